@@ -1,0 +1,3 @@
+"""One module a case. Each has `run(settings)`, which yields its rows as they finish."""
+
+NAMES = ("disk", "benzene", "gemm", "tccg", "shapes", "fused", "networks", "outofcore")

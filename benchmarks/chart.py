@@ -1,0 +1,58 @@
+"""Draws the headline ratios of a run as a bar chart."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+_FASTER, _SLOWER = "#2a7ab0", "#d1702b"
+
+
+def draw(results: dict[str, Any], rows: list[dict[str, Any]]) -> Figure:
+    ratios = [row["ratio"] for row in rows]
+    figure = Figure(figsize=(8.5, 1.0 + 0.26 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    colours = [_FASTER if ratio >= 1 else _SLOWER for ratio in ratios]
+    bars = axes.barh(range(len(rows)), [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.2f}×" for ratio in ratios], padding=3)
+    labels = [f"{row['case']}: {row['name']} vs {row['against']}" for row in rows]
+    axes.set_yticks(range(len(rows)), labels)
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.axvline(1, color="black", linewidth=0.8)
+
+    low, high = math.log2(min(*ratios, 1)), math.log2(max(*ratios, 2))
+    margin = 0.22 * (high - low)  # Room for the bars' labels.
+    axes.set_xscale("log")
+    ticks = [2.0**power for power in range(math.floor(low), math.ceil(high) + 1)]
+    axes.set_xticks(ticks, [f"{tick:.2g}×" for tick in ticks])
+    axes.set_xlim(2 ** (low - margin), 2 ** (high + margin))
+    axes.minorticks_off()
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.set_xlabel("einstream's speed over the peer's")
+
+    title = "{cpu}, {threads} threads".format(**results["machine"])
+    figure.suptitle(f"{title} (smoke test, toy sizes)" if results["small"] else title)
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
+    parser.add_argument("results", type=Path, help="written by benchmarks/run --json")
+    parser.add_argument("output", type=Path, help="an .svg file")
+    arguments = parser.parse_args()
+    results = json.loads(arguments.results.read_text())
+    rows = [row for row in results["rows"] if row["charted"]]
+    if not rows:
+        parser.error(f"{arguments.results} holds no headline row")
+    # With a fixed salt and no date, the same results give the same file.
+    matplotlib.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "0"})
+    draw(results, rows).savefig(arguments.output, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()

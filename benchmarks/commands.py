@@ -1,0 +1,123 @@
+"""Sides that go from one HDF5 file to another, each run in a fresh process."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from benchmarks.harness import MIB, ROOT, Race, Settings, check_equal, race, sample
+from benchmarks.rows import Row, cost, quantity
+
+# What the command may hold beyond `--memory`: its code, stacks and allocator.
+RSS_ALLOWANCE_BYTES = 32 * MIB
+
+_HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Job:
+    expr: str
+    source: Path
+    names: Sequence[str]
+    cold_cache: bool = False
+
+
+class Command(ABC):
+    """A side that keeps its highest peak resident size, and a sample of its last result."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.peak_rss_bytes = 0
+        self.result_bytes = 0
+        self.sample = np.empty(0)
+
+    def __call__(self) -> float:
+        if self.job.cold_cache:
+            _evict(self.job.source)
+        # The result goes at once, or its write-back would slow the next run.
+        with tempfile.TemporaryDirectory(dir=self.job.source.parent) as folder:
+            output = Path(folder, "result.h5")
+            seconds = self._run(output)
+            with h5py.File(output) as file:
+                self.sample = sample(file["result"])
+                self.result_bytes = file["result"].nbytes
+        return seconds
+
+    @abstractmethod
+    def _run(self, output: Path) -> float: ...
+
+    def _launch(self, *command: str | Path) -> tuple[float, str]:
+        """Returns the command's seconds and its standard output."""
+        launcher = [sys.executable, "-I", "-S", _HERE / "launcher.py", *command]
+        child = subprocess.run(
+            list(map(str, launcher)), capture_output=True, text=True, check=False
+        )
+        if child.returncode:
+            raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{child.stderr}")
+        *printed, seconds, rss_bytes = child.stdout.rsplit(maxsplit=2)
+        self.peak_rss_bytes = max(self.peak_rss_bytes, int(rss_bytes))
+        return float(seconds), "".join(printed)
+
+
+class Einstream(Command):
+    """Our whole command is timed, from its start to the sync of its result."""
+
+    def __init__(self, job: Job, memory_bytes: int) -> None:
+        super().__init__(job)
+        self.memory_bytes = memory_bytes
+        self.report: dict[str, Any] = {}
+
+    def _run(self, output: Path) -> float:
+        target = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
+        program = os.environ.get("EINSTREAM") or target / "release" / "einstream"
+        operands = [f"{self.job.source}:/{name}" for name in self.job.names]
+        report = output.with_name("report.json")
+        options = [f"--memory={self.memory_bytes}", f"--report={report}"]
+        seconds, _ = self._launch(
+            program, "einsum", self.job.expr, *operands, "-o", f"{output}:/result", *options
+        )
+        self.report = json.loads(report.read_text())
+        return seconds
+
+    def rss_row(self, name: str) -> Row:
+        promise = self.memory_bytes + RSS_ALLOWANCE_BYTES
+        return cost(name, "budget + 32 MiB", self.peak_rss_bytes, promise, "bytes", 1.0)
+
+
+class H5pyPeer(Command):
+    """h5py with no memory limit. Only its reading, contracting and writing are timed."""
+
+    def _run(self, output: Path) -> float:
+        job = self.job
+        _, printed = self._launch(
+            sys.executable, _HERE / "h5py_peer.py", job.expr, job.source, output, *job.names
+        )
+        return float(printed)
+
+    def rss_note(self) -> str:
+        return f"its peak RSS {quantity(self.peak_rss_bytes, 'bytes')}"
+
+
+def race_commands(settings: Settings, ours: Command, peer: Command, peer_name: str) -> Race:
+    ours()
+    peer()
+    check_equal(ours.sample, peer.sample, peer_name)
+    # Beside a process's own pages, the page cache takes the result and any cold input.
+    cached_bytes = ours.result_bytes + (ours.job.source.stat().st_size * ours.job.cold_cache)
+    fresh_bytes = max(ours.peak_rss_bytes, peer.peak_rss_bytes) + cached_bytes
+    return race(settings, ours, {peer_name: peer}, fresh_bytes)
+
+
+def _evict(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())  # Only clean pages can be dropped.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
