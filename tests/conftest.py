@@ -1,0 +1,41 @@
+"""Fixtures for the tests of both the command and the package."""
+
+import types
+import zlib
+
+import numpy as np
+import pytest
+
+pytest.register_assert_rewrite("command", "references")
+
+
+@pytest.fixture
+def rng(request):
+    """A generator that is seeded by the test's name."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """An empty working directory for each test."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture(scope="session")
+def water():
+    """Water in cc-pVDZ: its integrals and orbitals, and PySCF's MP2 correlation energy."""
+    pytest.importorskip("pyscf")
+    from pyscf import gto, mp, scf
+
+    atoms = "O 0 0 0.1173; H 0 0.7572 -0.4692; H 0 -0.7572 -0.4692"
+    molecule = gto.M(atom=atoms, basis="cc-pvdz", verbose=0)
+    field = scf.RHF(molecule).run(conv_tol=1e-12)
+    occupied = molecule.nelectron // 2
+    return types.SimpleNamespace(
+        integrals=lambda symmetry: molecule.intor("int2e", aosym=symmetry),
+        occupied=field.mo_coeff[:, :occupied],
+        virtual=field.mo_coeff[:, occupied:],
+        gaps=field.mo_energy[:occupied, None] - field.mo_energy[None, occupied:],
+        energy=mp.MP2(field).kernel()[0],
+    )
