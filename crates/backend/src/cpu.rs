@@ -1,0 +1,24 @@
+//! The built-in kernels, one back end per instruction set.
+
+use einstream_kernels::InstructionSet;
+use einstream_tensor::{Operation, Result};
+
+use crate::{Backend, Resources, Task};
+
+pub struct Cpu(pub InstructionSet);
+
+impl Backend for Cpu {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn flops_per_second(&self) -> f64 {
+        // Two vector multiply-adds a cycle at 2 GHz come to 10⁹ flops per byte of vector.
+        self.0.vector_bytes() as f64 * 1e9
+    }
+
+    fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Result<()> {
+        einstream_kernels::run(self.0, operation, task, resources);
+        Ok(())
+    }
+}

@@ -1,0 +1,22 @@
+//! Back ends run the tasks that a plan is made of. The registry finds them by name.
+#![forbid(unsafe_code)]
+
+mod cpu;
+mod registry;
+
+use einstream_tensor::{Operation, Result};
+
+pub use einstream_kernels::{MIN_WORKSPACE_BYTES, Resources, Task, Team, ideal_workspace_bytes};
+pub use registry::{available, select};
+
+/// Something that computes on tiles in memory.
+pub trait Backend: Send + Sync {
+    /// The name by which users choose it.
+    fn name(&self) -> &str;
+
+    /// A nominal rate of one thread on large `f64` products, for the planner.
+    fn flops_per_second(&self) -> f64;
+
+    /// Runs one task. It may allocate nothing large: `resources` has its working memory.
+    fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Result<()>;
+}

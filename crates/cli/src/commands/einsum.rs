@@ -1,0 +1,73 @@
+//! `einstream einsum`.
+
+use std::path::{Path, PathBuf};
+
+use einstream::{Error, ErrorKind, Result};
+
+use super::job::Job;
+use crate::{output, progress};
+
+/// The most elements of a result that are printed.
+const MAX_PRINTED: usize = 10_000;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    job: Job,
+    /// Write what the run cost to this file
+    #[arg(long, value_name = "FILE.json")]
+    report: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    arguments.report.as_deref().map(check_report).transpose()?;
+    let job = arguments.job.build()?;
+    // Signals keep their usual meaning while the job is planned, which changes no file.
+    let keep_going = std::sync::OnceLock::new();
+    let mut show = progress::bar();
+    let job = job.on_progress(|share| {
+        show(share);
+        keep_going.get_or_init(progress::until_signalled)()
+    });
+    let mut plan = match &arguments.job.output {
+        Some(location) => job.plan_to(location)?,
+        None => job.plan()?,
+    };
+    let len = plan.forecast().shape.iter().map(|&extent| extent.max(1)).product::<usize>();
+    if arguments.job.output.is_none() && len > MAX_PRINTED {
+        return Err(Error::request(format!(
+            "the result has {len} elements, too many to print; write it to a file with -o"
+        )));
+    }
+    _ = keep_going.get_or_init(progress::until_signalled);
+    let outcome = plan.run()?;
+    drop(plan);
+    drop(show);
+    if let Some(path) = &arguments.report {
+        std::fs::write(path, output::json(&outcome.report)? + "\n")
+            .map_err(|cause| Error::io(ErrorKind::Io, "write", path, &cause))?;
+    }
+    if arguments.job.output.is_none() {
+        output::print(output::nested_lists(&outcome.tensor))?;
+    }
+    Ok(())
+}
+
+/// Finds out before the run, not after it, that the report has nowhere to go.
+fn check_report(path: &Path) -> Result<()> {
+    if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+        return Err(Error::request(format!(
+            "the report is JSON, so end the name {} in .json",
+            path.display()
+        )));
+    }
+    if path.is_dir()
+        || path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir())
+    {
+        return Err(Error::request(format!(
+            "cannot write the report to {}; name a file in a folder that exists",
+            path.display()
+        )));
+    }
+    Ok(())
+}

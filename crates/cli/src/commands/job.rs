@@ -1,0 +1,97 @@
+//! The arguments that describe an einsum, which `einsum` and `plan` share.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use einstream::{Complex64, Compression, DType, Einsum, Number, Order, Result, parse_size};
+
+#[derive(Args)]
+pub struct Job {
+    /// The expression, in numpy's language: 'ik,kj->ij'
+    #[arg(allow_hyphen_values = true)]
+    expression: String,
+    /// The operands: a.npy, a.h5:/group/name
+    #[arg(value_name = "LOCATION")]
+    operands: Vec<String>,
+    /// Where the result goes; its extension gives the format
+    #[arg(short, long, visible_alias = "out", value_name = "LOCATION")]
+    pub output: Option<String>,
+    /// The most memory to use: 512MiB, 2GB, 1.5g [default: half of what there is]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<usize>,
+    /// The most compute threads [default: all processors]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// The result's type, which is also that of the arithmetic: f32, float64, complex128
+    #[arg(long, value_name = "TYPE")]
+    dtype: Option<DType>,
+    /// Force a back end: scalar, avx2, avx512 [default: the fastest]
+    #[arg(long, value_name = "NAME")]
+    backend: Option<String>,
+    /// Store the result in chunks of this shape: 512,512
+    #[arg(long, value_name = "SHAPE", value_delimiter = ',')]
+    chunks: Option<Vec<usize>>,
+    /// Compress the result's chunks: gzip
+    #[arg(long, value_name = "CODEC", num_args = 0..=1, default_missing_value = "default")]
+    compress: Option<Compression>,
+    /// The order of the result's elements
+    #[arg(long, value_enum, ignore_case = true, default_value = "C")]
+    order: ElementOrder,
+    /// The folder for tensors that are spilled [default: the output's]
+    #[arg(long, value_name = "DIR")]
+    scratch: Option<PathBuf>,
+    /// Multiply the result by this
+    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
+    alpha: Option<Number>,
+    /// Add this times what the output holds
+    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
+    beta: Option<Number>,
+    /// Replace the output array if it exists
+    #[arg(long)]
+    overwrite: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "verbatim")]
+enum ElementOrder {
+    /// Row-major
+    C,
+    /// Column-major, for npy
+    F,
+}
+
+fn parse_number(text: &str) -> std::result::Result<Number, String> {
+    (text.parse::<i64>().map(Number::from).ok())
+        .or_else(|| text.parse::<f64>().map(Number::from).ok())
+        .or_else(|| text.parse::<Complex64>().map(Number::from).ok())
+        .ok_or_else(|| "write a number like 2, -0.5 or 1+2j".into())
+}
+
+impl Job {
+    pub fn build<'a>(&self) -> Result<Einsum<'a>> {
+        fn apply<'a, T>(
+            job: Einsum<'a>,
+            value: Option<T>,
+            set: impl FnOnce(Einsum<'a>, T) -> Einsum<'a>,
+        ) -> Einsum<'a> {
+            match value {
+                Some(value) => set(job, value),
+                None => job,
+            }
+        }
+        let mut job = self.operands.iter().fold(Einsum::new(&self.expression)?, Einsum::operand);
+        job = apply(job, self.memory, Einsum::memory);
+        job = apply(job, self.threads, Einsum::threads);
+        job = apply(job, self.dtype, Einsum::dtype);
+        job = apply(job, self.backend.as_deref(), Einsum::backend);
+        job = apply(job, self.chunks.as_deref(), Einsum::chunks);
+        job = apply(job, self.compress, Einsum::compress);
+        job = apply(job, self.scratch.as_deref(), Einsum::scratch);
+        job = apply(job, self.alpha, Einsum::alpha);
+        job = apply(job, self.beta, Einsum::beta);
+        Ok(job.overwrite(self.overwrite).order(match self.order {
+            ElementOrder::C => Order::RowMajor,
+            ElementOrder::F => Order::ColumnMajor,
+        }))
+    }
+}

@@ -1,0 +1,7 @@
+//! One module for each command.
+
+pub mod demo;
+pub mod einsum;
+pub mod info;
+mod job;
+pub mod plan;

@@ -1,0 +1,64 @@
+//! The `einstream` command, as a library so that the Python package can offer it too.
+//!
+//! Results go to standard output; progress and messages go to standard error.
+#![forbid(unsafe_code)]
+
+mod commands;
+mod output;
+mod progress;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use clap::{Parser, Subcommand};
+use einstream::ErrorKind;
+
+/// einsum for tensors that do not fit in memory
+#[derive(Parser)]
+#[command(name = "einstream", bin_name = "einstream", version, after_help = AFTER_HELP)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const AFTER_HELP: &str = "\
+Example:
+  einstream einsum 'ik,kj->ij' a.h5:/A b.npy -o c.h5:/C --memory 1GiB
+
+Exit status: 0 done, 1 the run or a check failed, 2 the request or an input is wrong, 4 stopped.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Contract arrays in files, under a memory budget
+    Einsum(commands::einsum::Arguments),
+    /// Show how an einsum would be done and what it would cost, without reading data
+    Plan(commands::plan::Arguments),
+    /// List the arrays in a file
+    Info(commands::info::Arguments),
+    /// Contract a tensor ten times the size of the budget, and check the result
+    Demo(commands::demo::Arguments),
+}
+
+/// Runs the command with `arguments`, the first of which is its name. Returns its exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let command = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments.command,
+        Err(error) => {
+            _ = error.print();
+            return error.exit_code() as u8;
+        }
+    };
+    let outcome = match command {
+        Command::Einsum(arguments) => commands::einsum::run(&arguments),
+        Command::Plan(arguments) => commands::plan::run(&arguments),
+        Command::Info(arguments) => commands::info::run(&arguments),
+        Command::Demo(arguments) => commands::demo::run(&arguments),
+    };
+    let Err(error) = outcome else { return 0 };
+    _ = writeln!(std::io::stderr(), "error: {error}");
+    match error.kind() {
+        ErrorKind::Io => 1,
+        ErrorKind::Stopped => 4,
+        _ => 2,
+    }
+}

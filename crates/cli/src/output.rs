@@ -1,0 +1,65 @@
+//! Standard output, and results as text.
+
+use std::io::{self, Write};
+
+use einstream::internal::Scalar;
+use einstream::{DType, Error, ErrorKind, Result, Tensor};
+
+/// The version of the JSON that the commands themselves put together.
+pub const SCHEMA: u32 = 1;
+
+/// Prints a line. A reader that has seen enough and closed the pipe is no error.
+pub fn print(text: impl std::fmt::Display) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(ErrorKind::Io, format!("cannot write to standard output: {cause}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn json(value: &impl serde::Serialize) -> Result<String> {
+    serde_json::to_string_pretty(value)
+        .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot write JSON: {cause}")))
+}
+
+/// A tensor in memory as nested lists, with every digit. Real ones are valid JSON, if finite.
+pub fn nested_lists(tensor: &Tensor<'_>) -> String {
+    fn list(tensor: &Tensor<'_>, index: &mut Vec<usize>) -> String {
+        let Some(&extent) = tensor.shape().get(index.len()) else {
+            let element = tensor.memory().map(|(bytes, layout)| {
+                Scalar::read(layout.dtype, &bytes[layout.position(index)..])
+            });
+            return element.map_or_else(String::new, |value| number(value, tensor.dtype()));
+        };
+        let is_row = index.len() + 1 == tensor.shape().len();
+        let separator = if is_row { ", ".into() } else { format!(",\n{:1$}", "", index.len() + 1) };
+        let items = (0..extent).map(|at| {
+            index.push(at);
+            let item = list(tensor, index);
+            index.pop();
+            item
+        });
+        format!("[{}]", items.collect::<Vec<_>>().join(&separator))
+    }
+    list(tensor, &mut Vec::new())
+}
+
+fn number(value: Scalar, dtype: DType) -> String {
+    let real = |x: f64| match () {
+        () if x.is_infinite() => if x < 0.0 { "-Infinity" } else { "Infinity" }.into(),
+        () if dtype.real() == DType::F64 => format!("{x:?}"),
+        () => format!("{:?}", x as f32),
+    };
+    match value {
+        Scalar::Int(x) => x.to_string(),
+        Scalar::Unsigned(x) => x.to_string(),
+        Scalar::Real(x) => real(x),
+        Scalar::Complex(re, im) => format!(
+            "{}{}{}j",
+            real(re),
+            if im.is_sign_negative() { '-' } else { '+' },
+            real(im.abs())
+        ),
+    }
+}

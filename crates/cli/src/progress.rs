@@ -1,0 +1,42 @@
+//! The progress bar, and the signals that stop a run.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+/// A run that ends sooner than this shows no bar.
+const DELAY: Duration = Duration::from_millis(200);
+
+const STEPS: u64 = 1_000_000;
+
+/// Catches Ctrl-C and SIGTERM from now on. The result says whether to go on. A second signal ends
+/// the process at once.
+pub fn until_signalled() -> impl Fn() -> ControlFlow<()> + Send + Sync {
+    let is_signalled = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        // Without a handler the signal kills the run, which loses nothing either.
+        _ = signal_hook::flag::register_conditional_default(signal, Arc::clone(&is_signalled));
+        _ = signal_hook::flag::register(signal, Arc::clone(&is_signalled));
+    }
+    move || {
+        if is_signalled.load(Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}
+
+/// Shows the share that is done and the time left, if standard error is a terminal.
+pub fn bar() -> impl FnMut(f64) + Send {
+    let style =
+        ProgressStyle::with_template("{wide_bar} {percent:>3}%  {elapsed} gone, {eta} left");
+    let bar =
+        ProgressBar::new(STEPS).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    let bar = bar.with_finish(ProgressFinish::AndClear);
+    move |share| {
+        if bar.elapsed() >= DELAY {
+            bar.set_position((share * STEPS as f64) as u64);
+        }
+    }
+}

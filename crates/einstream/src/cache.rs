@@ -1,0 +1,44 @@
+//! Plans that this process has made, so that a repeated call pays for no planning.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use einstream_plan::{Plan, Request};
+use einstream_tensor::Result;
+
+/// The most terms in all the plans of one generation.
+const GENERATION_TERMS: usize = 4096;
+
+/// Two generations: a plan that is not used for the whole of one is forgotten.
+#[derive(Default)]
+struct Cache {
+    young: HashMap<Request, Arc<Plan>>,
+    old: HashMap<Request, Arc<Plan>>,
+    young_terms: usize,
+}
+
+/// Only ever tried, never waited for: a fork may have copied it locked.
+static CACHE: Mutex<Option<Cache>> = Mutex::new(None);
+
+fn with_cache<T>(action: impl FnOnce(&mut Cache) -> Option<T>) -> Option<T> {
+    action(CACHE.try_lock().ok()?.get_or_insert_default())
+}
+
+/// The plan for `request`.
+pub fn plan(request: Request) -> Result<Arc<Plan>> {
+    if let Some(plan) = with_cache(|cache| cache.young.get(&request).cloned()) {
+        return Ok(plan);
+    }
+    let plan = match with_cache(|cache| cache.old.remove(&request)) {
+        Some(plan) => plan,
+        None => Arc::new(einstream_plan::plan(&request)?),
+    };
+    with_cache(|cache| {
+        if cache.young_terms >= GENERATION_TERMS {
+            (cache.old, cache.young_terms) = (std::mem::take(&mut cache.young), 0);
+        }
+        cache.young_terms += 1 + plan.stages.iter().map(|stage| stage.terms.len()).sum::<usize>();
+        cache.young.insert(request, Arc::clone(&plan))
+    });
+    Ok(plan)
+}

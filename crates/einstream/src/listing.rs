@@ -1,0 +1,57 @@
+//! What a file holds.
+
+use serde::Serialize;
+
+use crate::{DType, Location, Result};
+
+/// One array of a file.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ArrayEntry {
+    /// Its location, as text.
+    pub location: String,
+    /// Its name within the file, if the format has names.
+    pub name: Option<String>,
+    /// The name of the file's format.
+    pub format: &'static str,
+    /// Its shape; empty if it cannot be read.
+    pub shape: Vec<usize>,
+    /// Its element type, unless it cannot be read.
+    #[serde(serialize_with = "by_name")]
+    pub dtype: Option<DType>,
+    /// The shape of its chunks, if it has any.
+    pub chunks: Option<Vec<usize>>,
+    /// The filters that its chunks went through.
+    pub compression: Vec<String>,
+    /// The share of its chunks that are in the file.
+    pub stored_share: f64,
+    /// Why it cannot be read, if it cannot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+fn by_name<S: serde::Serializer>(
+    dtype: &Option<DType>,
+    serializer: S,
+) -> std::result::Result<S::Ok, S::Error> {
+    dtype.map(DType::name).serialize(serializer)
+}
+
+/// The array at `location`, or all the arrays of its file if it names none. Reads no data.
+pub fn list(location: impl Into<Location>) -> Result<Vec<ArrayEntry>> {
+    let entries = einstream_store::list(&location.into())?.into_iter().map(|entry| {
+        let info = entry.info.as_ref().ok();
+        ArrayEntry {
+            location: entry.location.to_string(),
+            name: entry.location.name().map(String::from),
+            format: entry.format,
+            shape: info.map(|info| info.shape.to_vec()).unwrap_or_default(),
+            dtype: info.map(|info| info.dtype),
+            chunks: info.and_then(|info| info.chunks.as_deref()).map(Vec::from),
+            compression: entry.filters,
+            stored_share: entry.stored_share,
+            error: entry.info.as_ref().err().map(ToString::to_string),
+        }
+    });
+    Ok(entries.collect())
+}

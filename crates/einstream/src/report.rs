@@ -1,0 +1,117 @@
+//! What a run is predicted to cost, and what it did cost. Both serialise to the command's JSON.
+
+use serde::Serialize;
+
+/// One step of a plan.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// Its inputs and result, in einsum's notation. Axes of extent 1 are left out.
+    pub expr: String,
+    /// The arithmetic that it uses, such as `f64`. Complex steps give that of their parts.
+    pub precision: &'static str,
+    /// Its predicted flops, repeats included.
+    pub flops: f64,
+    /// The number of its stage, from 0. The steps of a stage stream tiles to each other.
+    pub stage: usize,
+}
+
+/// The predicted cost of a plan.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Forecast {
+    schema: u32,
+    /// The shape of the result.
+    pub shape: Vec<usize>,
+    /// The name of the result's type.
+    pub dtype: &'static str,
+    /// Arithmetic: 2 for a real multiply-add.
+    pub flops: f64,
+    /// Bytes read from files, scratch included. Compressed chunks count at their full size.
+    pub bytes_read: u64,
+    /// Bytes written to files, scratch and `bytes_copied` included.
+    pub bytes_written: u64,
+    /// Bytes of the output file that are copied, to keep its other arrays safe.
+    pub bytes_copied: u64,
+    /// The most scratch space in use at one time.
+    pub scratch_bytes: u64,
+    /// The most memory in use at one time. A run never exceeds it.
+    pub peak_memory: u64,
+    /// The budget.
+    pub memory: u64,
+    /// Compute threads.
+    pub threads: usize,
+    /// The name of the back end.
+    pub backend: String,
+    /// The steps.
+    pub steps: Vec<Step>,
+}
+
+/// The measured cost of a run.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    schema: u32,
+    /// Time from the start of the run until the result was in place.
+    pub seconds: f64,
+    /// Arithmetic: 2 for a real multiply-add.
+    pub flops: f64,
+    /// Bytes read from files, scratch included.
+    pub bytes_read: u64,
+    /// Bytes written to files, scratch included.
+    pub bytes_written: u64,
+    /// The most memory that the run held at one time.
+    pub peak_memory: u64,
+    /// Compute threads.
+    pub threads: usize,
+    /// The name of the back end.
+    pub backend: String,
+    /// Products of tiles that were left out because one was zero.
+    pub tiles_skipped: u64,
+    /// Tiles of the result that were taken over from an earlier run.
+    pub tiles_reused: u64,
+    /// The result's relative error, if it was checked.
+    pub error_estimate: Option<f64>,
+    /// The steps.
+    pub steps: Vec<Step>,
+}
+
+/// The version of the JSON. Keys may be added without changing it.
+const SCHEMA: u32 = 1;
+
+impl Report {
+    pub(crate) fn new() -> Self {
+        Self { schema: SCHEMA, ..Self::default() }
+    }
+}
+
+impl Forecast {
+    pub(crate) fn new(plan: &crate::Plan<'_>) -> Self {
+        let (totals, bytes_copied) = (plan.planned.stages.totals, plan.copied_bytes());
+        Self {
+            schema: SCHEMA,
+            shape: plan.result.shape().to_vec(),
+            dtype: plan.result.dtype().name(),
+            flops: totals.flops,
+            bytes_read: totals.bytes_read.round() as u64,
+            bytes_written: (totals.bytes_written.round() as u64).saturating_add(bytes_copied),
+            bytes_copied,
+            scratch_bytes: plan.planned.stages.scratch_bytes as u64,
+            peak_memory: plan.planned.stages.peak_bytes as u64,
+            memory: plan.settings.budget_bytes() as u64,
+            threads: plan.planned.stages.threads,
+            backend: plan.planned.backend.name().into(),
+            steps: steps(&plan.planned.stages),
+        }
+    }
+}
+
+pub(crate) fn steps(plan: &einstream_plan::Plan) -> Vec<Step> {
+    let step = |step: einstream_plan::StepSummary| Step {
+        expr: step.expr,
+        precision: step.arithmetic.real().short_name(),
+        flops: step.flops,
+        stage: step.stage,
+    };
+    plan.steps().into_iter().map(step).collect()
+}

@@ -1,0 +1,183 @@
+//! Lazy tensors: handles to the nodes of a graph that is computed on demand.
+
+pub(crate) mod math;
+pub(crate) mod sources;
+mod views;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use einstream_plan::{Graph, Node, NodeId};
+use einstream_store::{Backing, Source};
+use einstream_tensor::{Dims, Layout, format_shape};
+
+use crate::{DType, Einsum, Element, Error, Location, Result};
+
+/// An array in a file or in memory, or one that is still to be computed from such.
+///
+/// Operations check shapes and types at once, but compute nothing. [`Einsum::from`] takes a tensor
+/// on to a plan, in which its element-wise work and reductions are fused. Cloning is cheap. The
+/// lifetime is that of any memory that the tensor borrows.
+///
+/// ```
+/// use einstream::Tensor;
+///
+/// let a = Tensor::from_slice(&[1.0, -2.0, 3.0, -4.5], &[2, 2])?;
+/// let weights = Tensor::from_slice(&[2.0, 0.5], &[2])?;
+/// let total = (&a.matmul(&a)?.abs() * &weights)?.sum(&[0, 1])?;
+/// assert_eq!(total.to_vec::<f64>()?, [41.625]);
+/// # Ok::<(), einstream::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor<'a>(Arc<Inner<'a>>);
+
+struct Inner<'a> {
+    node: Node,
+    arguments: Vec<Tensor<'a>>,
+    stored: Option<Stored<'a>>,
+}
+
+struct Stored<'a> {
+    source: Box<dyn Source + 'a>,
+    location: Option<Location>,
+}
+
+/// A chain of a million additions must not be dropped by recursion.
+impl Drop for Inner<'_> {
+    fn drop(&mut self) {
+        while let Some(argument) = self.arguments.pop() {
+            if let Some(mut inner) = Arc::into_inner(argument.0) {
+                self.arguments.append(&mut inner.arguments);
+            }
+        }
+    }
+}
+
+impl<'a> Tensor<'a> {
+    pub(crate) fn new(node: Node, arguments: Vec<Self>) -> Self {
+        Self(Arc::new(Inner { node, arguments, stored: None }))
+    }
+
+    pub(crate) fn node(&self) -> &Node {
+        &self.0.node
+    }
+
+    pub(crate) fn source(&self) -> Option<&dyn Source> {
+        self.0.stored.as_ref().map(|stored| &*stored.source as &dyn Source)
+    }
+
+    /// The extent of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.node().shape
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.node().dtype
+    }
+
+    /// The shape of the chunks in which it is stored, if it is stored in chunks.
+    pub fn chunks(&self) -> Option<&[usize]> {
+        self.source()?.info().chunks.as_deref()
+    }
+
+    /// Where it is stored, if it is an array in a file.
+    pub fn location(&self) -> Option<&Location> {
+        self.0.stored.as_ref()?.location.as_ref()
+    }
+
+    /// The elements as they lie in memory, if they are there, of type `T`, and without gaps in
+    /// row-major or column-major order.
+    pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
+        let (bytes, layout) = self.memory().filter(|_| self.dtype() == T::DTYPE)?;
+        let len = self.shape().iter().product::<usize>() * size_of::<T>();
+        let is_dense = len == 0
+            || (layout.run_bytes() == len && {
+                let moving: Dims<usize> =
+                    layout.order().into_iter().filter(|&axis| layout.shape[axis] > 1).collect();
+                moving.is_sorted() || moving.iter().rev().is_sorted()
+            });
+        bytemuck::try_cast_slice(
+            bytes.get(layout.offset..layout.offset + len).filter(|_| is_dense)?,
+        )
+        .ok()
+    }
+
+    /// Computes or reads all the elements, converted to `T`, in row-major order.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        let len = einstream_tensor::checked_bytes(T::DTYPE, self.shape())? / size_of::<T>();
+        let mut elements = Vec::new();
+        elements.try_reserve_exact(len).map_err(|_| {
+            Error::new(
+                crate::ErrorKind::Memory,
+                format!("{len} elements do not fit in memory; take a slice"),
+            )
+        })?;
+        elements.resize(len, T::zeroed());
+        Einsum::from(self).write_into(&mut elements)?;
+        Ok(elements)
+    }
+
+    /// Its bytes and their layout, if it is an array in memory.
+    #[doc(hidden)]
+    pub fn memory(&self) -> Option<(&[u8], &Layout)> {
+        let source = self.source()?;
+        match source.backing()? {
+            Backing::Memory(bytes) => Some((bytes, source.info().layout.as_ref()?)),
+            Backing::File(..) => None,
+        }
+    }
+
+    /// The graph that ends in this tensor, and its sources by number.
+    pub(crate) fn graph(&self) -> (Graph, Vec<Self>) {
+        let (mut graph, mut sources) = (Graph::default(), Vec::new());
+        // Only a tensor with several handles can be met twice.
+        let mut shared: HashMap<*const Inner<'a>, NodeId> = HashMap::new();
+        let mut stack = vec![(self, Dims::<NodeId>::new())];
+        while let Some((tensor, mut arguments)) = stack.pop() {
+            if let Some(next) = tensor.0.arguments.get(arguments.len()) {
+                let known = shared.get(&Arc::as_ptr(&next.0)).copied();
+                arguments.extend(known);
+                stack.push((tensor, arguments));
+                stack.extend(known.is_none().then(|| (next, Dims::new())));
+                continue;
+            }
+            let is_shared = Arc::strong_count(&tensor.0) > 1;
+            let id = match tensor.source() {
+                Some(source) => {
+                    sources.push(tensor.clone());
+                    graph.add_source(source.info())
+                }
+                None => graph.add(tensor.node().clone(), arguments),
+            };
+            if let Some(parent) = stack.last_mut() {
+                parent.1.push(id);
+                shared.extend(is_shared.then_some((Arc::as_ptr(&tensor.0), id)));
+            }
+        }
+        (graph, sources)
+    }
+}
+
+impl<'a> From<&Tensor<'a>> for Tensor<'a> {
+    fn from(tensor: &Tensor<'a>) -> Self {
+        tensor.clone()
+    }
+}
+
+impl fmt::Debug for Tensor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor(shape={}, dtype={}", format_shape(self.shape()), self.dtype())?;
+        if let Some(chunks) = self.chunks() {
+            write!(f, ", chunks={}", format_shape(chunks))?;
+        }
+        match (self.location(), self.source()) {
+            (Some(location), _) => write!(f, ", location='{location}')"),
+            (None, None) => f.write_str(", lazy)"),
+            (None, Some(_)) => {
+                f.write_str(if self.memory().is_some() { ", in memory)" } else { ", on demand)" })
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Threads and workspace, and how work is shared out among them.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::isa::{InstructionSet, Kernels};
+use crate::{Resources, Team, Watch};
+
+/// The least workspace in which any task runs, on one thread.
+pub const MIN_WORKSPACE_BYTES: usize = 32 << 10;
+
+/// The least that a thread is left with when part of the workspace is set aside.
+pub const MIN_SHARE_BYTES: usize = MIN_WORKSPACE_BYTES / 2 - 2 * LINE;
+
+/// Bytes in a cache line.
+pub const LINE: usize = 64;
+
+/// An address in an operand or in the workspace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Address(pub *mut u8);
+
+// SAFETY: an address gives no access by itself. Each use states why it does not race.
+unsafe impl Send for Address {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Address {}
+
+impl Address {
+    #[inline(always)]
+    pub fn offset(self, bytes: isize) -> Self {
+        Self(self.0.wrapping_offset(bytes))
+    }
+
+    #[inline(always)]
+    pub fn add(self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+}
+
+/// Some threads, and the part of the workspace that is theirs.
+#[derive(Clone, Copy)]
+pub struct Crew<'a> {
+    pub kernels: &'static Kernels,
+    pub threads: usize,
+    team: &'a Team,
+    workspace: Address,
+    pub workspace_bytes: usize,
+    watch: Watch<'a>,
+    /// False inside another operation, which counts the same points itself.
+    counts: bool,
+}
+
+impl<'a> Crew<'a> {
+    pub fn new(set: InstructionSet, resources: Resources<'a>) -> Self {
+        let Resources { team, threads, workspace, watch } = resources;
+        assert!(workspace.len() >= MIN_WORKSPACE_BYTES, "the workspace is too small");
+        let skip = workspace.as_ptr().align_offset(LINE);
+        Self {
+            kernels: set.kernels(),
+            threads: threads.clamp(1, workspace.len() / MIN_WORKSPACE_BYTES),
+            team,
+            workspace: Address(workspace.as_mut_ptr()).add(skip),
+            workspace_bytes: (workspace.len() - skip) / LINE * LINE,
+            watch,
+            counts: true,
+        }
+    }
+
+    /// Sets `bytes` of the workspace aside, at the start of a cache line.
+    pub fn take(&mut self, bytes: usize) -> Address {
+        let bytes = bytes.next_multiple_of(LINE);
+        assert!(bytes <= self.workspace_bytes, "the blocks outgrew the workspace");
+        let start = self.workspace;
+        self.workspace = start.add(bytes);
+        self.workspace_bytes -= bytes;
+        start
+    }
+
+    /// The crew with no more threads than can each have `grain` of `work`.
+    pub fn limited(self, work: f64, grain: f64) -> Self {
+        Self { threads: self.threads.min((work / grain) as usize).max(1), ..self }
+    }
+
+    /// The crew for work that is part of a larger operation.
+    pub fn uncounted(self) -> Self {
+        Self { counts: false, ..self }
+    }
+
+    /// Reports `points` more done. Returns whether to go on.
+    pub fn advance(&self, points: usize) -> bool {
+        (self.watch)(if self.counts { points as f64 } else { 0.0 })
+    }
+
+    /// Runs `work` on each thread, with a crew of that thread alone and a queue of `items`.
+    pub fn share(&self, items: usize, work: impl Fn(Crew<'a>, &Queue) + Sync) {
+        let queue = Queue { next: AtomicUsize::new(0), items, threads: self.threads };
+        let workspace_bytes = self.workspace_bytes / self.threads / LINE * LINE;
+        let job = |member: usize| {
+            let workspace = self.workspace.add(member * workspace_bytes);
+            work(Self { threads: 1, workspace, workspace_bytes, ..*self }, &queue);
+        };
+        match self.threads.min(items) {
+            0 => {}
+            1 => job(0),
+            members => self.team.run(members, &job, &|| _ = self.advance(0)),
+        }
+    }
+}
+
+/// Numbered items of work that threads take in order.
+pub struct Queue {
+    next: AtomicUsize,
+    items: usize,
+    threads: usize,
+}
+
+impl Queue {
+    /// The next items, from within one aligned run of `run`. Fewer are given as the queue drains,
+    /// so that the threads finish together.
+    pub fn take(&self, run: usize) -> Option<Range<usize>> {
+        let end = |start: usize| {
+            let left = self.items - start;
+            let fair = if self.threads == 1 { left } else { left.div_ceil(2 * self.threads) };
+            start + fair.min(run - start % run)
+        };
+        let step = |start| (start < self.items).then(|| end(start));
+        self.next.fetch_update(Relaxed, Relaxed, step).ok().map(|start| start..end(start))
+    }
+}

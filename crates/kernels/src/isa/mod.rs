@@ -1,0 +1,128 @@
+//! Instruction sets. Loops are written once over [`Vector`], and each set's folder supplies the
+//! vectors and compiles the loops for its features.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+mod vector;
+
+use std::sync::OnceLock;
+
+use einstream_tensor::DType;
+
+use crate::pack::{Pack, Packer};
+use crate::product::MicroKernel;
+use crate::sweep::{RowFunction, RowOp, real_row_function};
+use portable::Array;
+pub use portable::Portable;
+pub use vector::{Arithmetic, MAX_TRANSPOSE, Transpose, Vector, prefetch};
+
+/// A loop that each instruction set compiles for itself.
+pub trait Routine {
+    type Arguments;
+
+    /// Must be `#[inline(always)]`, to take on the features of [`Target::enter`].
+    ///
+    /// # Safety
+    /// The addresses in `arguments` must be valid for what the routine does with them.
+    unsafe fn run(arguments: &Self::Arguments);
+}
+
+/// An instruction set, as a type.
+pub trait Target {
+    /// Runs `R` with this set's features enabled.
+    ///
+    /// # Safety
+    /// The processor must have the features, and `R`'s own conditions must hold.
+    unsafe fn enter<R: Routine>(arguments: &R::Arguments);
+}
+
+/// One instruction set's compiled loops.
+pub struct Kernels {
+    name: &'static str,
+    /// By the base-2 logarithm of the element's size.
+    pub pack: [unsafe fn(&Packer); 5],
+    f32: MicroKernel,
+    f64: MicroKernel,
+    i64: MicroKernel,
+    /// The element-wise loops for `f32` and `f64`.
+    pub row_function: fn(RowOp, DType) -> Option<RowFunction>,
+}
+
+impl Kernels {
+    /// The table for target `T`, which packs 4- and 8-byte elements with `P4` and `P8`.
+    const fn new<T: Target, P4: Transpose, P8: Transpose>(
+        name: &'static str,
+        f32: MicroKernel,
+        f64: MicroKernel,
+    ) -> Self {
+        let pack = [
+            Portable::enter::<Pack<Array<u8, 8>>>,
+            Portable::enter::<Pack<Array<u16, 8>>>,
+            T::enter::<Pack<P4>>,
+            T::enter::<Pack<P8>>,
+            T::enter::<Pack<Array<[u64; 2], 2>>>,
+        ];
+        let i64 = MicroKernel::new::<T, Array<i64, 8>, 4, 2, 1>();
+        Self { name, pack, f32, f64, i64, row_function: real_row_function::<T> }
+    }
+
+    /// The micro-kernel for `dtype`. Complex numbers use that of their parts.
+    pub fn micro_kernel(&self, dtype: DType) -> &MicroKernel {
+        match dtype.real() {
+            DType::F32 => &self.f32,
+            DType::F64 => &self.f64,
+            _ => &self.i64,
+        }
+    }
+}
+
+/// An instruction set that this processor has. Only detection makes one, so that holding one makes
+/// its kernels safe to call.
+#[derive(Clone, Copy)]
+pub struct InstructionSet(&'static Kernels);
+
+impl InstructionSet {
+    /// The sets that this processor has, fastest first.
+    pub fn available() -> &'static [Self] {
+        static AVAILABLE: OnceLock<Vec<InstructionSet>> = OnceLock::new();
+        AVAILABLE.get_or_init(|| {
+            let detected = [
+                #[cfg(target_arch = "x86_64")]
+                avx512::detect(),
+                #[cfg(target_arch = "x86_64")]
+                avx2::detect(),
+                Some(&portable::KERNELS),
+            ];
+            detected.into_iter().flatten().map(Self).collect()
+        })
+    }
+
+    /// The name by which users choose it.
+    pub fn name(self) -> &'static str {
+        self.0.name
+    }
+
+    /// Bytes in one of its vectors.
+    pub fn vector_bytes(self) -> usize {
+        self.0.f64.lanes * size_of::<f64>()
+    }
+
+    pub(crate) fn kernels(self) -> &'static Kernels {
+        self.0
+    }
+}
+
+/// Bytes of second-level cache per core.
+pub fn l2_bytes() -> usize {
+    static BYTES: OnceLock<usize> = OnceLock::new();
+    *BYTES.get_or_init(|| {
+        #[cfg(target_arch = "x86_64")]
+        let reported = (std::arch::x86_64::__cpuid(0x8000_0006).ecx as usize >> 16) << 10;
+        #[cfg(not(target_arch = "x86_64"))]
+        let reported = 1 << 20;
+        usize::clamp(reported, 256 << 10, 2 << 20)
+    })
+}

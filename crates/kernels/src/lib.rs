@@ -1,0 +1,75 @@
+//! The arithmetic: packing, micro-kernels and blocked loops, for every instruction set.
+//!
+//! [`run`] checks a task's views once and turns them into a [`nest::Nest`] of raw pointers. Every
+//! `unsafe` block below it rests on that check: a point of the nest is in bounds for each operand,
+//! and two points give the same output element only if they differ in reduced axes alone.
+#![allow(unsafe_code, reason = "SIMD and threads that write disjoint parts of one array")]
+
+mod crew;
+mod group;
+mod isa;
+mod nest;
+mod pack;
+mod product;
+mod split;
+mod sweep;
+mod table;
+mod team;
+
+use einstream_tensor::{Operation, View, ViewMut};
+
+pub use crew::MIN_WORKSPACE_BYTES;
+pub use isa::InstructionSet;
+pub use team::Team;
+
+/// The arrays of one run of an [`Operation`]. All have the shape of its loop nest.
+pub struct Task<'a> {
+    /// The arrays that the programs read.
+    pub inputs: &'a [View<'a>],
+    /// The result, with stride zero along the reduced axes.
+    pub output: ViewMut<'a>,
+    /// Whether the output holds a partial result that this one joins.
+    pub accumulate: bool,
+    /// Whether the sums are complete after this task, so that a product's `finish` runs.
+    pub last: bool,
+}
+
+/// Told, from any thread, how many more points of the nest are done. Returns false to abandon
+/// the task, which leaves the output undefined.
+pub type Watch<'a> = &'a (dyn Fn(f64) -> bool + Sync);
+
+/// What a task runs on.
+pub struct Resources<'a> {
+    /// The threads.
+    pub team: &'a mut Team,
+    /// The most threads to use.
+    pub threads: usize,
+    /// Memory for packed blocks: at least [`MIN_WORKSPACE_BYTES`].
+    pub workspace: &'a mut [u8],
+    /// Hears of progress.
+    pub watch: Watch<'a>,
+}
+
+/// Runs one task.
+///
+/// # Panics
+/// If the views disagree in shape or leave their memory, or the output overlaps itself.
+pub fn run(set: InstructionSet, operation: &Operation, task: Task<'_>, resources: Resources<'_>) {
+    let Task { inputs, mut output, accumulate, last } = task;
+    let nest = nest::Nest::new(inputs, &mut output);
+    let crew = crew::Crew::new(set, resources);
+    match operation {
+        Operation::Sweep { program, reduction } => {
+            sweep::run(&nest, &sweep::Sweep { program, reduction: *reduction, accumulate }, crew);
+        }
+        Operation::Product { left, right, finish } => {
+            let finish = finish.as_ref().filter(|_| last);
+            product::run(&nest, &product::Product { left, right, finish, accumulate }, crew);
+        }
+    }
+}
+
+/// The workspace beyond which `threads` threads get no faster.
+pub fn ideal_workspace_bytes(threads: usize) -> usize {
+    (13 << 20) + threads * (3 << 19)
+}

@@ -1,0 +1,170 @@
+//! Block sizes, from the caches, the workspace and the operands' layouts.
+//!
+//! A strip of A stays in the first-level cache while a block of B streams from the second. The
+//! smaller factor is packed once into panels that all threads share; each thread packs blocks of
+//! the larger one for itself.
+
+use einstream_tensor::DType;
+
+use super::Product;
+use super::roles::Roles;
+use super::symmetric;
+use crate::crew::{LINE, MIN_SHARE_BYTES};
+use crate::group::Wish;
+use crate::isa::l2_bytes;
+use crate::nest::Nest;
+use crate::pack::Panels;
+
+/// Bytes of one packed row of A: a strip of them fills half of a first-level cache.
+const A_ROW_BYTES: usize = 3072;
+
+/// Which factor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    A,
+    B,
+}
+
+impl Side {
+    pub fn other(self) -> Self {
+        if self == Self::A { Self::B } else { Self::A }
+    }
+}
+
+/// Everything that is decided before the loops of a product start.
+pub struct Blocking<'a> {
+    pub product: Product<'a>,
+    pub roles: Roles<'a>,
+    pub dtype: DType,
+    /// The factor whose packed blocks the threads share.
+    pub shared: Side,
+    /// How many of its blocks the workspace holds.
+    pub shared_slots: usize,
+    /// Bytes from one packed row of A to the next, or `None` if A is read where it lies.
+    pub a_pitch: Option<usize>,
+    /// The layout of a packed block of B, or `None` if B is read where it lies.
+    pub b_panels: Option<Panels>,
+    /// Whether only the upper triangle is computed, and then mirrored.
+    pub is_symmetric: bool,
+}
+
+impl<'a> Blocking<'a> {
+    pub fn new(
+        nest: &Nest,
+        product: &Product<'a>,
+        mut roles: Roles<'a>,
+        threads: usize,
+        workspace_bytes: usize,
+    ) -> Self {
+        let dtype = nest.output().dtype;
+        let (size, parts) = (dtype.size(), dtype.size() / dtype.real().size());
+        let width = roles.kernel.lanes * roles.kernel.vectors / parts;
+        let shared = if roles.rows.len() <= roles.columns.len() { Side::A } else { Side::B };
+
+        // A thread needs room for a packed block, an evaluated one, and the sweeps that fill it.
+        let evaluates = !roles.a.is_plain || !roles.b.is_plain;
+        let own_bytes =
+            (workspace_bytes / 2 / threads).min(3 * l2_bytes() / 2).max(MIN_SHARE_BYTES);
+        let block_bytes = own_bytes * if evaluates { 5 } else { 10 } / 16;
+        let b_bytes = block_bytes.min(l2_bytes() * 9 / 16);
+        let a_bytes = block_bytes.min(l2_bytes() / 4);
+        cut(nest, &mut roles, a_bytes, b_bytes, threads);
+
+        let depth = roles.depth.block_len();
+        let mut blocking = Self {
+            product: *product,
+            is_symmetric: symmetric::applies(nest, product, &roles),
+            dtype,
+            shared,
+            shared_slots: 0,
+            // An odd number of lines, so that rows and panels do not fall in the same cache sets.
+            a_pitch: (!reads_a_in_place(&roles, dtype))
+                .then(|| (depth * size).next_multiple_of(LINE) | LINE),
+            b_panels: (!reads_b_in_place(&roles, dtype)).then(|| {
+                let row_bytes = width * size * parts;
+                let panel_pitch = (depth * row_bytes).next_multiple_of(LINE) | LINE;
+                Panels { width, row_pitch: row_bytes as isize, panel_pitch }
+            }),
+            roles,
+        };
+        let slots =
+            (workspace_bytes - threads * own_bytes) / blocking.block_bytes(shared).max(LINE);
+        blocking.shared_slots =
+            slots.clamp(1, blocking.blocks(shared) * blocking.roles.depth.blocks());
+        blocking
+    }
+
+    /// The number of blocks of rows or of columns.
+    pub fn blocks(&self, side: Side) -> usize {
+        match side {
+            Side::A => self.roles.rows.blocks(),
+            Side::B => self.roles.columns.blocks(),
+        }
+    }
+
+    /// Bytes in a packed block.
+    pub fn block_bytes(&self, side: Side) -> usize {
+        match side {
+            Side::A => self.a_pitch.map_or(0, |pitch| pitch * self.roles.rows.block_len()),
+            Side::B => self.b_panels.map_or(0, |panels| {
+                self.roles.columns.block_len().div_ceil(panels.width) * panels.panel_pitch
+            }),
+        }
+    }
+}
+
+/// Cuts the groups so that packed blocks take at most `a_bytes` and `b_bytes`.
+fn cut(nest: &Nest, roles: &mut Roles<'_>, a_bytes: usize, b_bytes: usize, threads: usize) {
+    let Roles { kernel, a, b, batch, rows, columns, depth } = roles;
+    let output = nest.output();
+    let (size, parts) = (output.dtype.size(), output.dtype.size() / output.dtype.real().size());
+    let (lanes, width) = (kernel.lanes / parts, kernel.lanes * kernel.vectors / parts);
+    let (m, n, k) = (rows.len() as f64, columns.len() as f64, depth.len() as f64);
+    let (a_mover, b_mover, c_mover) = ((a.lead, m * k), (b.lead, k * n), (output, 2.0 * m * n));
+
+    // Deep blocks touch C seldom, but must leave room for a few panels.
+    let panels = columns.len().div_ceil(width).min(4);
+    let limit = (A_ROW_BYTES / size)
+        .min((b_bytes - 2 * LINE * panels) / (panels * width * size * parts))
+        .min((a_bytes / kernel.rows - 2 * LINE) / size);
+    let movers = &[a_mover, b_mover];
+    depth.cut(nest, &Wish { limit, quantum: 8, movers, settled: &[batch] });
+
+    let panel_bytes = depth.block_len() * width * size * parts + 2 * LINE;
+    let mut column_limit = (b_bytes / panel_bytes).max(1) * width;
+    let mut row_limit = a_bytes / (depth.block_len() * size + 2 * LINE);
+    // Small products still need a few blocks for each thread.
+    if threads > 1 && m > n {
+        row_limit = row_limit.min(rows.len().div_ceil(4 * threads).next_multiple_of(kernel.rows));
+    } else if threads > 1 {
+        column_limit =
+            column_limit.min(columns.len().div_ceil(2 * threads).next_multiple_of(width));
+    }
+    let transposed = columns.axes[1..].iter().any(|&axis| b.lead.is_contiguous(axis));
+    let quantum = if transposed { lanes } else { width };
+    let movers = &[b_mover, c_mover];
+    columns.cut(nest, &Wish { limit: column_limit, quantum, movers, settled: &[batch, depth] });
+    let (quantum, movers) = (kernel.rows, &[a_mover, c_mover]);
+    rows.cut(nest, &Wish { limit: row_limit, quantum, movers, settled: &[batch, depth, columns] });
+}
+
+/// Packing A does not pay if each strip meets one block of B and streams well as it is.
+fn reads_a_in_place(roles: &Roles<'_>, dtype: DType) -> bool {
+    let Some(step) = roles.depth.walk(&roles.depth.tiles, roles.a.lead).step() else {
+        return false;
+    };
+    let streams = step == dtype.size() as isize || (!dtype.is_complex() && step.abs() <= 1024);
+    roles.a.is_plain && roles.columns.blocks() == 1 && streams
+}
+
+/// Packing B does not pay if its rows are whole vectors that fit the first-level cache together.
+fn reads_b_in_place(roles: &Roles<'_>, dtype: DType) -> bool {
+    let Roles { kernel, b, columns, depth, .. } = roles;
+    let step = depth.walk(&depth.tiles, b.lead).step();
+    let near = step.is_some_and(|step| step.unsigned_abs() * depth.block_len() <= 32 << 10);
+    let whole = columns.axes.len() == 1
+        && b.lead.is_contiguous(columns.axes[0])
+        && columns.len().is_multiple_of(kernel.lanes)
+        && columns.block_len().is_multiple_of(kernel.lanes);
+    b.is_plain && !dtype.is_complex() && near && whole && roles.rows.len() <= 64
+}

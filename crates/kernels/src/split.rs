@@ -1,0 +1,53 @@
+//! Threads for a long reduction into a small output: each part of the range gets its own copy of
+//! the output, and the copies are joined in a fixed order.
+
+use einstream_tensor::{Program, Reduction};
+
+use crate::crew::{Crew, MIN_SHARE_BYTES};
+use crate::nest::{Nest, Operand};
+use crate::sweep::{self, Sweep};
+
+/// More parts than threads, so that a slow thread does not hold up the rest.
+const PARTS_PER_THREAD: usize = 4;
+
+/// Runs `part` on parts of the nest and joins the results in the output, which must be of the type
+/// that `part` computes in. Returns false, having done nothing, if the nest cannot be split.
+pub fn reduce<'a>(
+    nest: &Nest,
+    reduction: Reduction,
+    accumulate: bool,
+    mut crew: Crew<'a>,
+    part: impl Fn(&Nest, Crew<'a>) + Sync,
+) -> bool {
+    let output = nest.output();
+    let bytes = nest.len_of(output) * output.dtype.size();
+    let spare = crew.workspace_bytes.saturating_sub(crew.threads * 2 * MIN_SHARE_BYTES);
+    let wanted = (PARTS_PER_THREAD * crew.threads).min(spare / 2 / bytes);
+    let slowness = |axis: usize| nest.operands.iter().map(|o| o.strides[axis].unsigned_abs()).max();
+    let axis = (0..nest.extents.len())
+        .filter(|&axis| !output.moves(axis))
+        .max_by_key(|&axis| (nest.extents[axis].min(wanted), slowness(axis)));
+    let Some(axis) = axis.filter(|_| crew.threads > 1 && wanted >= crew.threads) else {
+        return false;
+    };
+    let extent = nest.extents[axis];
+    let parts = wanted.min(extent);
+    let mut partial =
+        Operand::dense(crew.take(parts * bytes), output.dtype, &nest.extents, &output.axes());
+    crew.share(parts, |solo, queue| {
+        while let Some(item) = queue.take(1) {
+            let (start, end) = (extent * item.start / parts, extent * item.end / parts);
+            let mut nest = nest.clone();
+            nest.narrow(axis, start, end - start);
+            let address = partial.address.add(item.start * bytes);
+            *nest.output_mut() = Operand { address, ..partial.clone() };
+            part(&nest, solo);
+        }
+    });
+    let mut extents = nest.kept().extents;
+    (extents[axis], partial.strides[axis]) = (parts, bytes as isize);
+    let joining = Nest { extents, operands: [partial, output.clone()].into_iter().collect() };
+    let program = &Program::input(0, output.dtype);
+    sweep::run_unsplit(&joining, &Sweep { program, reduction, accumulate }, crew.uncounted());
+    true
+}

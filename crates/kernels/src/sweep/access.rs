@@ -1,0 +1,82 @@
+//! Reading and writing one operand's part of a patch.
+
+use crate::crew::Address;
+use crate::isa::Kernels;
+use crate::pack::{Packer, Panels};
+use crate::table::Walk;
+
+use super::rows::Rows;
+
+/// How patches of one shape lie in an operand.
+#[derive(Default)]
+pub struct Access {
+    size: usize,
+    lanes: Walk,
+    rows: Walk,
+    /// The pitch, and whether each row is a splat, if the patch can be used where it lies.
+    in_place: Option<(isize, bool)>,
+    packer: Packer,
+    /// The pitch for which `packer` is prepared.
+    packed_pitch: Option<isize>,
+}
+
+impl Access {
+    pub fn set(&mut self, size: usize, lanes: Walk, rows: Walk) {
+        self.in_place = match (lanes.step(), rows.step()) {
+            (Some(0), Some(pitch)) => Some((pitch, lanes.len() > 1)),
+            (Some(step), Some(pitch)) if step == size as isize => Some((pitch, false)),
+            _ => None,
+        };
+        (self.size, self.lanes, self.rows, self.packed_pitch) = (size, lanes, rows, None);
+    }
+
+    /// The patch at `address` as rows, if it is laid out as such.
+    pub fn in_place(&self, address: Address) -> Option<Rows> {
+        self.in_place.map(|(pitch, is_splat)| Rows { address, pitch, is_splat })
+    }
+
+    fn prepare(&mut self, pitch: isize) {
+        if self.packed_pitch.replace(pitch) != Some(pitch) {
+            self.packer.prepare(
+                self.size,
+                self.lanes.clone(),
+                self.rows.clone(),
+                Panels::matrix(pitch),
+            );
+        }
+    }
+
+    /// Copies the patch at `from` into rows.
+    ///
+    /// # Safety
+    /// The patch must be readable, and the rows writable by this thread alone.
+    pub unsafe fn gather(&mut self, kernels: &Kernels, from: Address, to: Rows) {
+        self.prepare(to.pitch);
+        // SAFETY: passed on to the caller.
+        unsafe { self.packer.pack(kernels, from, to.address) }
+    }
+
+    /// Copies rows, which are no splat, into the patch at `to`.
+    ///
+    /// # Safety
+    /// The rows must be readable, and the patch writable by this thread alone.
+    pub unsafe fn scatter(&mut self, from: Rows, to: Address) {
+        self.prepare(from.pitch);
+        let run = self.lanes.run(self.size);
+        let bytes = run * self.size;
+        for (row, &offset) in self.packer.rows.offsets.iter().enumerate() {
+            for (i, &lane) in self.packer.lanes.offsets.iter().step_by(run).enumerate() {
+                let (from, to) = (from.row(row).add(i * bytes).0, to.offset(offset + lane).0);
+                // SAFETY: one run of the patch. Copies of known length are single moves.
+                unsafe {
+                    match bytes {
+                        4 => to.copy_from(from, 4),
+                        8 => to.copy_from(from, 8),
+                        16 => to.copy_from(from, 16),
+                        _ => to.copy_from(from, bytes),
+                    }
+                }
+            }
+        }
+    }
+}

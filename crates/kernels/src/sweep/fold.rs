@@ -1,0 +1,153 @@
+//! Reducing loops: terms `F(a, b)` joined by `J`, four rows at a time so that four streams and four
+//! chains of additions are in flight.
+
+use std::marker::PhantomData;
+
+use super::number::Number;
+use super::rows::{Function, RowArguments, lanewise, read, read_or_splat, write};
+use crate::isa::Routine;
+
+/// The terms of `N` lanes of one row.
+#[inline(always)]
+unsafe fn terms<T: Number, F: Function<T, Output = T>, const N: usize, const SPLAT: bool>(
+    arguments: &RowArguments,
+    row: usize,
+    lane: usize,
+) -> [T; N] {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let b = read_or_splat::<T, N, SPLAT>(arguments.b.row(row), lane);
+        lanewise::<T, F, N>(read(arguments.a.row(row), lane), b)
+    }
+}
+
+macro_rules! fold {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        pub struct $name<T, J, F, const N: usize>(PhantomData<(T, J, F)>);
+
+        impl<T, J, F, const N: usize> Routine for $name<T, J, F, N>
+        where
+            T: Number,
+            J: Function<T, Output = T>,
+            F: Function<T, Output = T>,
+        {
+            type Arguments = RowArguments;
+
+            #[inline(always)]
+            unsafe fn run(arguments: &RowArguments) {
+                // A copy, which the compiler knows that no store changes.
+                let arguments = &RowArguments { ..*arguments };
+                let mut row = 0;
+                while row < arguments.rows {
+                    let four = row + 4 <= arguments.rows;
+                    // SAFETY: the rows exist, and the caller vouches for them.
+                    unsafe {
+                        match (four, arguments.b.is_splat) {
+                            (true, true) => Self::rows::<4, true>(arguments, row),
+                            (true, false) => Self::rows::<4, false>(arguments, row),
+                            (false, true) => Self::rows::<1, true>(arguments, row),
+                            (false, false) => Self::rows::<1, false>(arguments, row),
+                        }
+                    }
+                    row += if four { 4 } else { 1 };
+                }
+            }
+        }
+    };
+}
+
+fold! {
+    /// Joins each row into its element of `out`.
+    Across
+}
+
+fold! {
+    /// Joins each lane into its element of `out`.
+    Down
+}
+
+impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N: usize>
+    Across<T, J, F, N>
+{
+    #[inline(always)]
+    unsafe fn rows<const R: usize, const SPLAT: bool>(arguments: &RowArguments, row: usize) {
+        let whole = arguments.lanes / N * N;
+        // SAFETY: `R` rows from `row` exist, and every lane is below `lanes`.
+        unsafe {
+            let mut totals: [T; R] = read(arguments.out.address, row);
+            if whole > 0 {
+                let mut partial = [[T::zeroed(); N]; R];
+                for (i, partial) in partial.iter_mut().enumerate() {
+                    *partial = terms::<T, F, N, SPLAT>(arguments, row + i, 0);
+                }
+                let mut lane = N;
+                while lane < whole {
+                    for (i, partial) in partial.iter_mut().enumerate() {
+                        *partial = lanewise::<T, J, N>(
+                            *partial,
+                            terms::<T, F, N, SPLAT>(arguments, row + i, lane),
+                        );
+                    }
+                    lane += N;
+                }
+                // Hidden from the optimiser, which would otherwise vectorise across the rows.
+                let partial = std::hint::black_box(partial);
+                for (total, mut partial) in totals.iter_mut().zip(partial) {
+                    let mut width = N / 2;
+                    while width > 0 {
+                        for i in 0..width {
+                            partial[i] = J::apply(partial[i], partial[i + width]);
+                        }
+                        width /= 2;
+                    }
+                    *total = J::apply(*total, partial[0]);
+                }
+            }
+            for lane in whole..arguments.lanes {
+                for (i, total) in totals.iter_mut().enumerate() {
+                    *total = J::apply(*total, terms::<T, F, 1, SPLAT>(arguments, row + i, lane)[0]);
+                }
+            }
+            write(arguments.out.address, row, totals);
+        }
+    }
+}
+
+impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N: usize>
+    Down<T, J, F, N>
+{
+    #[inline(always)]
+    unsafe fn rows<const R: usize, const SPLAT: bool>(arguments: &RowArguments, row: usize) {
+        let mut lane = 0;
+        // SAFETY: `R` rows from `row` exist, and every lane is below `lanes`.
+        unsafe {
+            while lane + N <= arguments.lanes {
+                Self::lanes::<N, R, SPLAT>(arguments, row, lane);
+                lane += N;
+            }
+            while lane < arguments.lanes {
+                Self::lanes::<1, R, SPLAT>(arguments, row, lane);
+                lane += 1;
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn lanes<const L: usize, const R: usize, const SPLAT: bool>(
+        arguments: &RowArguments,
+        row: usize,
+        lane: usize,
+    ) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let mut partial = terms::<T, F, L, SPLAT>(arguments, row, lane);
+            for i in 1..R {
+                partial =
+                    lanewise::<T, J, L>(partial, terms::<T, F, L, SPLAT>(arguments, row + i, lane));
+            }
+            let out = arguments.out.address;
+            write(out, lane, lanewise::<T, J, L>(read(out, lane), partial));
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Sweeps: a program evaluated at every point of a nest, and reduced along some axes. Copies,
+//! permutations, casts, sums and matrix-vector products are all sweeps.
+
+mod access;
+mod evaluator;
+mod exp;
+mod fold;
+mod number;
+mod patch;
+mod rows;
+
+use einstream_tensor::{Instruction, Op, Program, Reduction, Scalar};
+use smallvec::SmallVec;
+
+pub use number::Number;
+pub use rows::{RowFunction, RowOp, real_row_function};
+
+use crate::crew::Crew;
+use crate::nest::Nest;
+use crate::split;
+use evaluator::Evaluator;
+use patch::Patches;
+use rows::Direction;
+
+/// Points that repay handing work to another thread.
+const GRAIN: usize = 32 << 10;
+
+/// What to compute over a nest.
+pub struct Sweep<'a> {
+    pub program: &'a Program,
+    pub reduction: Reduction,
+    pub accumulate: bool,
+}
+
+impl<'a> Sweep<'a> {
+    /// The sweep that overwrites the output with the program's values.
+    pub fn map(program: &'a Program) -> Self {
+        Self { program, reduction: Reduction::Sum, accumulate: false }
+    }
+
+    fn identity(&self) -> Scalar {
+        // Conversion to an integer saturates, so infinity serves for every type.
+        match self.reduction {
+            Reduction::Sum => Scalar::Int(0),
+            Reduction::Min => Scalar::Complex(f64::INFINITY, f64::INFINITY),
+            Reduction::Max => Scalar::Complex(f64::NEG_INFINITY, f64::NEG_INFINITY),
+        }
+    }
+}
+
+/// Which piece of the workspace holds each instruction's value.
+struct Slots {
+    of: SmallVec<[usize; 8]>,
+    count: usize,
+    /// Bytes in the widest element that a slot may hold.
+    size: usize,
+}
+
+impl Slots {
+    /// For a value on its way between two types.
+    const SPARE: usize = 0;
+    /// For a patch on its way to the output.
+    const OUTPUT: usize = 1;
+    /// For the partial results of a reduction, at two levels.
+    const TOTALS: [usize; 2] = [2, 3];
+    const RESERVED: usize = 4;
+
+    /// Gives each value the first slot whose last value is no longer needed.
+    fn assign(nest: &Nest, program: &Program) -> Self {
+        let mut needed_until: SmallVec<[usize; 8]> = SmallVec::new();
+        let mut of = SmallVec::new();
+        for at in 0..program.instructions.len() {
+            let uses = |later: &Instruction| later.op.arguments().any(|argument| argument == at);
+            let until = program.instructions.iter().rposition(uses).unwrap_or(usize::MAX);
+            let slot = needed_until.iter().position(|&until| until < at).unwrap_or_else(|| {
+                needed_until.push(0);
+                needed_until.len() - 1
+            });
+            needed_until[slot] = until;
+            of.push(Self::RESERVED + slot);
+        }
+        let sizes = program.instructions.iter().map(|instruction| match instruction.op {
+            Op::Input(input) => nest.operands[input].dtype.size().max(instruction.dtype.size()),
+            Op::Cast(_, through) => through.size().max(instruction.dtype.size()),
+            _ => instruction.dtype.size(),
+        });
+        let size = sizes.fold(nest.output().dtype.size(), usize::max);
+        Self { of, count: Self::RESERVED + needed_until.len(), size }
+    }
+
+    /// The most elements that a slot can have in `bytes` of workspace.
+    fn capacity(&self, bytes: usize) -> usize {
+        (bytes / self.count / 64 * 64).saturating_sub(64) / self.size
+    }
+
+    /// Slots are a line longer than they need be, so that they do not share cache sets.
+    fn bytes_each(&self, len: usize) -> usize {
+        (len * self.size).next_multiple_of(64) + 64
+    }
+}
+
+pub fn run(nest: &Nest, sweep: &Sweep<'_>, crew: Crew<'_>) {
+    let nest = &nest.simplified();
+    let crew = crew.limited(nest.points(), GRAIN as f64);
+    let output = nest.output();
+    let is_long = nest.points() >= (1024 * crew.threads * nest.len_of(output)) as f64;
+    let part = Sweep { accumulate: false, ..*sweep };
+    let was_split = crew.threads > 1
+        && is_long
+        && output.dtype == sweep.program.dtype()
+        && split::reduce(nest, sweep.reduction, sweep.accumulate, crew, |nest, solo| {
+            run_unsplit(&nest.simplified(), &part, solo);
+        });
+    if !was_split {
+        run_unsplit(nest, sweep, crew);
+    }
+}
+
+/// Runs a sweep with threads along the kept axes only.
+pub fn run_unsplit(nest: &Nest, sweep: &Sweep<'_>, crew: Crew<'_>) {
+    let dtype = sweep.program.dtype();
+    assert!(!sweep.accumulate || nest.output().dtype == dtype);
+    if nest.extents.contains(&0) {
+        let kept = nest.kept();
+        if !sweep.accumulate && !kept.extents.contains(&0) {
+            let mut program = Program::default();
+            program.push(Op::Constant(sweep.identity()), dtype);
+            run(&kept, &Sweep::map(&program), crew);
+        }
+        return;
+    }
+    let crew = crew.limited(nest.points(), GRAIN as f64);
+    let slots = &Slots::assign(nest, sweep.program);
+    let capacity = slots.capacity(crew.workspace_bytes / crew.threads / 64 * 64);
+    assert!(capacity > 0, "the program has too many values for the workspace");
+    let patches = &Patches::new(nest, sweep, slots.size, capacity);
+    let (lanes, rows) = (&patches.lanes, &patches.rows);
+    let Some(direction) = patches.direction else {
+        let (across, patch_len) = (lanes.blocks(), lanes.block_len() * rows.block_len());
+        return crew.share(across * rows.blocks(), |solo, queue| {
+            let mut evaluator = Evaluator::new(nest, sweep, patches, slots, solo);
+            while let Some(items) = queue.take((16 * GRAIN).div_ceil(patch_len)) {
+                for item in items.clone() {
+                    evaluator.map(&lanes.block(item % across), &rows.block(item / across));
+                }
+                if !solo.advance(items.len() * patch_len) {
+                    return;
+                }
+            }
+        });
+    };
+    let kept = if direction == Direction::Down { lanes } else { rows };
+    let points_each = kept
+        .block_len()
+        .saturating_mul(if direction == Direction::Down { rows } else { lanes }.len());
+    crew.share(kept.blocks(), |solo, queue| {
+        let mut evaluator = Evaluator::new(nest, sweep, patches, slots, solo);
+        while let Some(mut items) = queue.take((16 * GRAIN).div_ceil(points_each)) {
+            if !items.all(|item| reduce_block(nest, patches, &mut evaluator, item, solo)) {
+                return;
+            }
+        }
+    });
+}
+
+/// Computes one block of the output. Returns whether to go on.
+fn reduce_block(
+    nest: &Nest,
+    patches: &Patches,
+    evaluator: &mut Evaluator<'_>,
+    index: usize,
+    crew: Crew<'_>,
+) -> bool {
+    let direction = patches.direction.unwrap_or(Direction::Down);
+    let (kept, reduced) = match direction {
+        Direction::Down => (&patches.lanes, &patches.rows),
+        Direction::Across => (&patches.rows, &patches.lanes),
+    };
+    let (block, count) = (&kept.block(index), reduced.blocks());
+    // Summing in two levels keeps the rounding of long sums near that of short ones.
+    let [totals, subtotals] = Slots::TOTALS.map(|slot| evaluator.slot(slot));
+    let group_len = count.isqrt().max(32);
+    for first in (0..count).step_by(group_len) {
+        let into = if first == 0 { totals } else { subtotals };
+        evaluator.clear(into, block.len());
+        let mut points = 0;
+        for part in (first..count.min(first + group_len)).map(|i| reduced.block(i)) {
+            let (lanes, rows) =
+                if direction == Direction::Down { (block, &part) } else { (&part, block) };
+            evaluator.reduce(lanes, rows, direction, into);
+            points += block.len() * part.len();
+        }
+        if first > 0 {
+            evaluator.join(totals, subtotals, block.len());
+        }
+        if !crew.advance(points) {
+            return false;
+        }
+    }
+    let output = nest.output();
+    let to = output.address.offset(kept.offset(block, output));
+    evaluator.store_totals(totals, kept.walk(&block.extents, output), to);
+    true
+}

@@ -1,0 +1,259 @@
+//! Every instruction set against a naive loop, on seeded random nests.
+
+use einstream_kernels::{InstructionSet, MIN_WORKSPACE_BYTES, Resources, Task, Team, run};
+use einstream_tensor::types::Complex64 as C;
+use einstream_tensor::*;
+use fastrand::Rng;
+
+const ARITHMETIC: [DType; 5] = [DType::F32, DType::F64, DType::C64, DType::C128, DType::I64];
+
+/// An array over some axes of a nest, in a random order, with gaps and reversed axes.
+#[derive(Clone)]
+struct Array {
+    bytes: Vec<u8>,
+    layout: Layout,
+}
+
+impl Array {
+    fn random(rng: &mut Rng, dtype: DType, shape: &[usize], axes: &[usize]) -> Self {
+        let mut axes = axes.to_vec();
+        rng.shuffle(&mut axes);
+        let strides = Dims::from_elem(0, shape.len());
+        let mut layout = Layout { dtype, shape: shape.into(), strides, offset: rng.usize(..2) };
+        let mut span = dtype.size() * if rng.u8(..8) == 0 { 2 } else { 1 };
+        for axis in axes {
+            layout.strides[axis] = span as isize;
+            if rng.u8(..10) == 0 {
+                layout.strides[axis] *= -1;
+                layout.offset += span * shape[axis].saturating_sub(1);
+            }
+            span *= shape[axis].max(1) + usize::from(rng.u8(..5) == 0);
+        }
+        let mut bytes = vec![0; span + 1];
+        let scale = if dtype.is_exact() { 9.0 } else { 1.0 };
+        for at in (layout.offset % dtype.size()..span + 2 - dtype.size()).step_by(dtype.size()) {
+            Scalar::Complex(scale * (rng.f64() - 0.4), rng.f64() - 0.5)
+                .write(dtype, &mut bytes[at..]);
+        }
+        Self { bytes, layout }
+    }
+
+    fn get(&self, index: &[usize]) -> C {
+        C::from_scalar(Scalar::read(self.layout.dtype, &self.bytes[self.layout.position(index)..]))
+    }
+}
+
+fn evaluate(program: &Program, inputs: &[C]) -> C {
+    let mut values: Dims<C> = Dims::new();
+    for instruction in &program.instructions {
+        values.push(match instruction.op {
+            Op::Input(i) => inputs[i],
+            Op::Constant(value) => C::from_scalar(value),
+            Op::Unary(Unary::Conj, a) => values[a].conj(),
+            Op::Binary(Binary::Add, a, b) => values[a] + values[b],
+            Op::Binary(Binary::Subtract, a, b) => values[a] - values[b],
+            Op::Binary(Binary::Multiply, a, b) => values[a] * values[b],
+            other => panic!("the reference lacks {other:?}"),
+        });
+    }
+    values[values.len() - 1]
+}
+
+/// Checks the whole output buffer, so that a stray write fails too.
+fn check(seed: u64, operation: &Operation, inputs: &[&Array], output: &Array, accumulate: bool) {
+    let (shape, dtype) = (&output.layout.shape, output.layout.dtype);
+    let (term, reduction, finish) = match operation {
+        Operation::Sweep { program, reduction } => (program.clone(), *reduction, None),
+        Operation::Product { left, right, finish } => {
+            (left.times(right), Reduction::Sum, finish.as_ref())
+        }
+    };
+    let at = |index: &[usize]| -> Dims<C> { inputs.iter().map(|input| input.get(index)).collect() };
+    let kept: Vec<_> = (0..shape.len())
+        .map(|a| if output.layout.strides[a] == 0 { 1 } else { shape[a] })
+        .collect();
+    let reduced: Vec<_> = (0..shape.len())
+        .map(|a| if output.layout.strides[a] == 0 { shape[a] } else { 1 })
+        .collect();
+    let expected: Vec<_> = (Region::whole(&kept).indices())
+        .map(|index| {
+            let terms =
+                Region::new(&index, &reduced).indices().map(|point| evaluate(&term, &at(&point)));
+            let terms = terms.chain(accumulate.then(|| output.get(&index)));
+            let total = match reduction {
+                Reduction::Sum => terms.sum(),
+                Reduction::Min => terms.map(|t| t.re).fold(f64::INFINITY, f64::min).into(),
+                Reduction::Max => terms.map(|t| t.re).fold(-f64::INFINITY, f64::max).into(),
+            };
+            let finished = finish.map(|f| evaluate(f, &[&at(&index)[..], &[total]].concat()));
+            (index, finished.unwrap_or(total))
+        })
+        .collect();
+
+    let mut rng = Rng::with_seed(seed);
+    let terms = reduced.iter().product::<usize>() as f64 + 8.0;
+    let tolerance = terms * if dtype.real() == DType::F32 { 2e-6 } else { 1e-14 };
+    for &set in InstructionSet::available() {
+        let mut found = output.clone();
+        let views: Vec<_> =
+            inputs.iter().map(|i| View { bytes: &i.bytes, layout: i.layout.clone() }).collect();
+        let view = ViewMut { bytes: &mut found.bytes, layout: output.layout.clone() };
+        let workspace = &mut vec![0xff; MIN_WORKSPACE_BYTES << rng.usize(..8)];
+        let resources = Resources {
+            team: &mut Team::default(),
+            threads: rng.usize(1..5),
+            workspace,
+            watch: &|_| true,
+        };
+        run(
+            set,
+            operation,
+            Task { inputs: &views, output: view, accumulate, last: true },
+            resources,
+        );
+        for (index, expected) in &expected {
+            let value = found.get(index);
+            let is_close = (value - expected).norm() <= tolerance * (1.0 + expected.norm());
+            assert!(is_close, "seed {seed} on {}: {value} for {expected} at {index:?}", set.name());
+            let at = output.layout.position(index);
+            found.bytes[at..at + dtype.size()]
+                .copy_from_slice(&output.bytes[at..at + dtype.size()]);
+        }
+        assert!(found.bytes == output.bytes, "seed {seed} on {}: a stray write", set.name());
+    }
+}
+
+/// Extents on both sides of every vector and tile edge, of at most `points` in all.
+fn random_shape(rng: &mut Rng, rank: usize, points: usize) -> Vec<usize> {
+    const EXTENTS: [usize; 20] =
+        [1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 23, 24, 25, 48, 49, 130, 400, 2100];
+    let mut shape: Vec<_> = (0..rank).map(|_| EXTENTS[rng.usize(..EXTENTS.len())]).collect();
+    while shape.iter().map(|&n| n as f64).product::<f64>() > points as f64 {
+        let axis = rng.usize(..rank);
+        shape[axis] = shape[axis].div_ceil(2);
+    }
+    shape
+}
+
+/// Mostly `dtype`, sometimes a narrower one that converts to it exactly.
+fn stored_type(rng: &mut Rng, dtype: DType) -> DType {
+    match rng.u8(..12) {
+        0 => DType::I8,
+        1 if !dtype.is_exact() => DType::F16,
+        2 => dtype.real(),
+        _ => dtype,
+    }
+}
+
+fn combine(function: Binary, a: usize, b: usize, dtype: DType) -> Program {
+    let mut program = Program::input(a, dtype);
+    let (three, b) =
+        (program.push(Op::Constant(Scalar::Int(3)), dtype), program.push(Op::Input(b), dtype));
+    let scaled = program.push(Op::Binary(Binary::Multiply, b, three), dtype);
+    let conjugate = program.push(Op::Unary(Unary::Conj, scaled), dtype);
+    program.push(Op::Binary(function, 0, conjugate), dtype);
+    program
+}
+
+#[test]
+fn products() {
+    for seed in 0..400 {
+        let rng = &mut Rng::with_seed(seed);
+        let rank = rng.usize(3..7);
+        let shape = random_shape(rng, rank, if seed % 8 == 0 { 600_000 } else { 40_000 });
+        // 0 is a row, 1 a column, 2 summed and 3 a batch.
+        let roles: Vec<_> =
+            (0..rank).map(|axis| if axis < 3 { axis } else { rng.usize(..4) }).collect();
+        let lacking = |role| (0..rank).filter(|&axis| roles[axis] != role).collect::<Vec<_>>();
+        let dtype = ARITHMETIC[rng.usize(..5)];
+        let [a, b, extra, addend] = [1, 0, 1, 2].map(|role| {
+            let stored = stored_type(rng, dtype);
+            Array::random(rng, stored, &shape, &lacking(role))
+        });
+        let operation = Operation::Product {
+            left: if rng.u8(..5) == 0 {
+                combine(Binary::Subtract, 0, 2, dtype)
+            } else {
+                Program::input(0, dtype)
+            },
+            right: Program::input(1, dtype),
+            finish: (rng.u8(..5) == 0).then(|| combine(Binary::Add, 3, 4, dtype)),
+        };
+        let output = Array::random(rng, dtype, &shape, &lacking(2));
+        check(seed, &operation, &[&a, &b, &extra, &addend], &output, rng.bool());
+    }
+}
+
+#[test]
+fn sweeps() {
+    for seed in 0..800 {
+        let rng = &mut Rng::with_seed(seed);
+        let rank = rng.usize(..6);
+        let mut shape = random_shape(rng, rank, if seed % 8 == 0 { 400_000 } else { 20_000 });
+        let dtype = ARITHMETIC[rng.usize(..5)];
+        let orders = !dtype.is_complex() && rng.u8(..3) == 0;
+        let reduction =
+            if orders { [Reduction::Min, Reduction::Max][rng.usize(..2)] } else { Reduction::Sum };
+        if rank > 0 && !orders && rng.u8(..20) == 0 {
+            shape[0] = 0;
+        }
+        let mut array = |dtype, share: u8| {
+            let axes: Vec<_> = (0..rank).filter(|_| rng.u8(..10) < share).collect();
+            let stored = if share == 7 { dtype } else { stored_type(rng, dtype) };
+            Array::random(rng, stored, &shape, &axes)
+        };
+        let (a, b, output) = (array(dtype, 9), array(dtype, 6), array(dtype, 7));
+        let program = match rng.u8(..3) {
+            0 => Program::input(0, dtype),
+            1 => Program::input(0, dtype).times(&Program::input(1, dtype)),
+            _ => combine(Binary::Subtract, 0, 1, dtype),
+        };
+        check(seed, &Operation::Sweep { program, reduction }, &[&a, &b], &output, rng.bool());
+    }
+}
+
+#[test]
+fn a_matrix_times_its_transpose() {
+    for (seed, (side, depth)) in
+        [(17, 300), (70, 260), (9, 9000), (133, 256)].into_iter().enumerate()
+    {
+        for dtype in [DType::F32, DType::F64, DType::C128] {
+            let rng = &mut Rng::with_seed(seed as u64);
+            let a = Array::random(rng, dtype, &[side, side, depth], &[0, 2]);
+            let views = [a.layout.clone(), a.layout.select(&[1, 0, 2])]
+                .map(|layout| View { bytes: &a.bytes, layout });
+            let operation = Operation::Product {
+                left: Program::input(0, dtype),
+                right: Program::input(1, dtype),
+                finish: None,
+            };
+            let before = Array::random(rng, dtype, &[side, side, depth], &[0, 1]);
+            for &set in InstructionSet::available() {
+                let mut found = before.clone();
+                let output = ViewMut { bytes: &mut found.bytes, layout: before.layout.clone() };
+                let workspace = &mut vec![0; 1 << 20];
+                let resources = Resources {
+                    team: &mut Team::default(),
+                    threads: 2,
+                    workspace,
+                    watch: &|_| true,
+                };
+                run(
+                    set,
+                    &operation,
+                    Task { inputs: &views, output, accumulate: false, last: true },
+                    resources,
+                );
+                for index in Region::whole(&[side, side, 1]).indices() {
+                    let exact: C = (0..depth)
+                        .map(|k| a.get(&[index[0], 0, k]) * a.get(&[index[1], 0, k]))
+                        .sum();
+                    assert!(
+                        (found.get(&index) - exact).norm() < 1e-6 * depth as f64,
+                        "{dtype} {index:?}"
+                    );
+                }
+            }
+        }
+    }
+}

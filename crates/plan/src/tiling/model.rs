@@ -1,0 +1,291 @@
+//! The cost of a stage under one tiling.
+
+use einstream_tensor::{ArrayInfo, Dims, Medium, Operation, Program};
+
+use super::memory::{self, Memory};
+use super::transfer::{Transfer, transfer};
+use super::{Placement, Tiling, Tree};
+use crate::machine::Machine;
+use crate::plan::Totals;
+use crate::term::{Label, Load, Step, Term, TermKind};
+
+/// The time and memory of a tiling.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Estimate {
+    pub totals: Totals,
+    pub memory: Memory,
+    /// All buffers together: a smooth measure for the search, which no maximum flattens.
+    pub buffer_bytes: f64,
+}
+
+/// Judges tilings of one tree.
+pub struct Model<'a> {
+    pub tree: &'a Tree,
+    machine: &'a Machine,
+    /// Bytes for tiles.
+    pub budget: f64,
+    /// By label: loops of greater weight go further in.
+    weights: Vec<f64>,
+    /// By term, for the tiling that was judged last.
+    pub placements: Vec<Placement>,
+    /// By term: the loops that its inputs are computed in, outermost first.
+    nests: Vec<Vec<Label>>,
+    /// By term: the last pass that was worked out, with its tile.
+    transfers: Vec<(Dims<usize>, Transfer)>,
+    /// By term: its time.
+    seconds: Vec<f64>,
+    peaks: Vec<f64>,
+}
+
+impl<'a> Model<'a> {
+    pub fn new(tree: &'a Tree, machine: &'a Machine, budget: f64) -> Self {
+        // What lacks the innermost loop's label is kept through it, so the label that the most work
+        // lacks goes innermost. Otherwise loops follow the order of the largest arrays.
+        let mut weights = vec![0.0; tree.extents.len()];
+        let mut total = 0.0;
+        for term in &tree.terms {
+            let len =
+                |labels: &[Label]| labels.iter().map(|&l| tree.extents[l] as f64).product::<f64>();
+            let work = match term.as_load() {
+                Some(load) if load.info.medium == Medium::Memory => 0.0,
+                Some(load) => load.info.bytes() / machine.disk_bytes_per_second as f64,
+                None => len(&term.labels) * len(term.reduced()) / machine.flops_per_second as f64,
+            };
+            total += work;
+            for (rank, &label) in term.labels.iter().enumerate() {
+                weights[label] -= work * (1.0 - 1e-3 * rank as f64);
+            }
+        }
+        weights.iter_mut().for_each(|weight| *weight += total);
+        let count = tree.terms.len();
+        Self {
+            tree,
+            machine,
+            budget,
+            weights,
+            placements: vec![Placement::default(); count],
+            nests: vec![Vec::new(); count],
+            transfers: vec![Default::default(); count],
+            seconds: vec![0.0; count],
+            peaks: Vec::new(),
+        }
+    }
+
+    pub fn estimate(&mut self, tiling: &Tiling) -> Estimate {
+        self.place(tiling);
+        let memory = memory::measure(&self.tree.terms, &self.placements, &mut self.peaks);
+        let mut estimate = Estimate { memory, ..Estimate::default() };
+        let is_cramped = memory.comfortable > self.budget;
+        for (at, term) in self.tree.terms.iter().enumerate() {
+            let Placement { buffer_bytes, buffers, turns, .. } = self.placements[at];
+            let bytes = buffer_bytes as f64 * buffers as f64;
+            let mappings =
+                if is_cramped && term.as_step().is_some() { 1.0 + turns / 4.0 } else { 1.0 };
+            estimate.buffer_bytes += bytes;
+            let mut totals = match &term.kind {
+                TermKind::Load(load) => self.load_cost(at, load, &tiling.tiles),
+                TermKind::Step(step) => self.step_cost(at, term, step, &tiling.tiles),
+            };
+            if at + 1 == self.seconds.len() {
+                totals += self.write_cost(tiling);
+            }
+            totals.seconds += mappings * bytes / self.machine.fresh_bytes_per_second as f64;
+            self.seconds[at] = totals.seconds;
+            estimate.totals += totals;
+        }
+        estimate
+    }
+
+    /// A bound from below: the tiling that was judged last, had it done nothing twice.
+    pub fn ideal_seconds(&self) -> f64 {
+        (0..self.seconds.len()).map(|at| self.seconds[at] - self.waste(at)).sum()
+    }
+
+    /// The part of a term's time that goes into repeats, and into bytes that are not wanted.
+    fn waste(&self, at: usize) -> f64 {
+        let once = match self.tree.terms[at].as_load() {
+            Some(load) if load.info.medium != Medium::Memory => {
+                transfer(&load.info, &load.info.shape, false, self.machine).seconds
+            }
+            _ => self.seconds[at] / self.placements[at].passes,
+        };
+        (self.seconds[at] - once).max(0.0)
+    }
+
+    /// How promising it is to store a term: the time that it and its inputs waste.
+    pub fn regret(&self, at: usize) -> f64 {
+        let inputs = self.tree.terms[at].inputs().iter().map(|&input| self.waste(input));
+        self.waste(at) + inputs.sum::<f64>() + f64::MIN_POSITIVE
+    }
+
+    /// Works out each term's loops and buffers, from the result down.
+    fn place(&mut self, tiling: &Tiling) {
+        let Tree { terms, extents, target, .. } = self.tree;
+        let (tiles, root) = (&tiling.tiles, terms.len() - 1);
+        let count = |label: &Label| extents[*label].div_ceil(tiles[*label]) as f64;
+        let ordered = |labels: &[Label]| {
+            let mut loops: Dims<Label> =
+                labels.iter().copied().filter(|&l| tiles[l] < extents[l]).collect();
+            loops.sort_by(|&a, &b| self.weights[a].total_cmp(&self.weights[b]));
+            loops
+        };
+        let place = |term: &Term, around: &[Label]| {
+            let depth =
+                around.iter().rposition(|label| term.labels.contains(label)).map_or(0, |at| at + 1);
+            let (own, is_kept) = (&around[..depth], depth < around.len());
+            let tile = |label: &Label| tiles[*label] as f64;
+            let (len, buffers) = match term.as_load() {
+                Some(load) if load.info.medium == Medium::Memory => (0.0, 0),
+                Some(load) => (
+                    load.axes.iter().flatten().map(tile).product(),
+                    if is_kept || depth == 0 { 1 } else { 2 },
+                ),
+                None => (term.labels.iter().map(tile).product(), 1),
+            };
+            let placement = Placement {
+                loops: ordered(term.reduced()),
+                buffer_bytes: (len * term.dtype.size() as f64) as usize,
+                buffers,
+                is_kept,
+                passes: own
+                    .iter()
+                    .filter(|label| !term.labels.contains(label))
+                    .map(count)
+                    .product(),
+                turns: own.iter().map(count).product(),
+                ..Placement::default()
+            };
+            (placement, depth)
+        };
+
+        let outer_loops = ordered(&terms[root].labels);
+        let (mut placement, _) = place(&terms[root], &outer_loops);
+        if target.medium == Medium::Memory {
+            (placement.buffer_bytes, placement.buffers) = (0, 0);
+        } else if tiling.writes_behind && placement.turns > 1.0 {
+            placement.buffers = 2;
+        }
+        self.nests[root].clear();
+        self.nests[root].extend(outer_loops.iter().chain(&placement.loops));
+        self.placements[root] = Placement { outer_loops, ..placement };
+        for (at, term) in terms.iter().enumerate().rev() {
+            let (before, rest) = self.nests.split_at_mut(at);
+            for (position, &input) in term.inputs().iter().enumerate() {
+                let (mut placement, depth) = place(&terms[input], &rest[0]);
+                let is_twin =
+                    |other: &&usize| are_twins(&terms[**other], &terms[input], tiles, extents);
+                placement.twin = term.inputs()[..position].iter().find(is_twin).copied();
+                if placement.twin.is_some() {
+                    placement.buffers = 0;
+                }
+                before[input].clear();
+                before[input].extend(rest[0][..depth].iter().chain(&placement.loops));
+                self.placements[input] = placement;
+            }
+        }
+    }
+
+    /// One pass over an array. The search changes a label or two at a time, so most are known.
+    fn pass(
+        &mut self,
+        at: usize,
+        info: &ArrayInfo,
+        axes: &[Option<Label>],
+        tiles: &[usize],
+    ) -> Transfer {
+        let tile: Dims<usize> =
+            axes.iter().map(|axis| axis.map_or(1, |label| tiles[label])).collect();
+        if self.transfers[at].0 != tile || tile.is_empty() {
+            let pass = transfer(info, &tile, at + 1 == self.transfers.len(), self.machine);
+            self.transfers[at] = (tile, pass);
+        }
+        self.transfers[at].1
+    }
+
+    fn load_cost(&mut self, at: usize, load: &Load, tiles: &[usize]) -> Totals {
+        let Placement { passes, turns, buffers, twin, .. } = self.placements[at];
+        if twin.is_some() {
+            return Totals::default();
+        }
+        let pass = self.pass(at, &load.info, &load.axes, tiles);
+        // A diagonal needs only the tiles that it crosses.
+        let extents = &self.tree.extents;
+        let all: f64 =
+            load.axes.iter().flatten().map(|&l| extents[l].div_ceil(tiles[l]) as f64).product();
+        let share = turns / all;
+        debug_assert!(share <= passes * 1.001);
+        let waited = match buffers {
+            0 => 0.0,
+            1 => 1.0,
+            _ => 1.0 / turns,
+        };
+        let handovers = buffers.min(1) as f64 * turns * 2e-9 * self.machine.task_nanoseconds as f64;
+        let seconds = share * pass.seconds * (1.0 + waited) + handovers;
+        Totals { bytes_read: share * pass.bytes, seconds, ..Totals::default() }
+    }
+
+    fn write_cost(&mut self, tiling: &Tiling) -> Totals {
+        let (tree, root) = (self.tree, self.tree.terms.len() - 1);
+        let pass = self.pass(root, &tree.target, &tree.target_axes, &tiling.tiles);
+        let Placement { turns, buffers, .. } = self.placements[root];
+        let waited = [0.0, 1.0, 1.0 / turns][buffers];
+        let handovers = buffers.min(1) as f64 * turns * 2e-9 * self.machine.task_nanoseconds as f64;
+        Totals {
+            bytes_written: pass.bytes,
+            seconds: pass.seconds * (1.0 + waited) + handovers,
+            ..Totals::default()
+        }
+    }
+
+    fn step_cost(&self, at: usize, term: &Term, step: &Step, tiles: &[usize]) -> Totals {
+        let (Tree { terms, extents, .. }, machine) = (self.tree, self.machine);
+        let placement = &self.placements[at];
+        let count = |label: &Label| extents[*label].div_ceil(tiles[*label]) as f64;
+        let mean = |label: &Label| extents[*label] as f64 / count(label);
+        let len = |labels: &[Label]| labels.iter().map(mean).product::<f64>();
+        let calls = placement.turns * placement.loops.iter().map(count).product::<f64>();
+        let points = len(&term.labels) * len(&step.reduced);
+        let flops = points * term.flops_per_point();
+
+        let moving = |term: &Term, passes: f64| {
+            let bytes = len(&term.labels) * term.dtype.size() as f64;
+            let is_cached = bytes <= machine.cache_bytes as f64;
+            passes * bytes
+                / if is_cached {
+                    machine.cache_bytes_per_second
+                } else {
+                    machine.memory_bytes_per_second
+                } as f64
+        };
+        let mut seconds = moving(term, if placement.loops.is_empty() { 1.0 } else { 2.0 });
+        seconds += step.inputs.iter().map(|&input| moving(&terms[input], 1.0)).sum::<f64>();
+        let rate =
+            machine.flops_per_second as f64 * 8.0 / term.dtype.arithmetic().real().size() as f64;
+        seconds += match &step.operation {
+            Operation::Sweep { .. } => 4.0 * flops / rate,
+            Operation::Product { left, right, .. } => {
+                let has = |program: &Program, label| {
+                    program.inputs().any(|i| terms[step.inputs[i]].labels.contains(label))
+                };
+                let side = |other: &Program| {
+                    term.labels.iter().filter(|label| !has(other, label)).map(mean).product::<f64>()
+                };
+                // Thin tiles leave the micro-kernel partly idle.
+                flops / rate
+                    * (1.0 + 3.0 / side(left) + 3.0 / side(right) + 6.0 / len(&step.reduced))
+            }
+        };
+        let seconds = seconds / machine.threads as f64 + machine.task_nanoseconds as f64 * 1e-9;
+        Totals { flops: (calls * flops).round(), seconds: calls * seconds, ..Totals::default() }
+    }
+}
+
+/// Whether two terms always read the same box of the same file.
+fn are_twins(a: &Term, b: &Term, tiles: &[usize], extents: &[usize]) -> bool {
+    let (Some(a), Some(b)) = (a.as_load(), b.as_load()) else { return false };
+    let is_whole = |axis: &Option<Label>| axis.is_none_or(|label| tiles[label] == extents[label]);
+    a.array == b.array
+        && a.info.medium != Medium::Memory
+        && a.views == b.views
+        && a.axes.iter().zip(&b.axes).all(|(x, y)| x == y || (is_whole(x) && is_whole(y)))
+}

@@ -1,0 +1,112 @@
+//! The threads that read and write.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Mutex, PoisonError};
+
+use einstream_tensor::{ArrayInfo, Error, ErrorKind, Region, Result};
+
+use crate::event::{Events, PULSE};
+use crate::pool::Buffer;
+
+/// A tile is moved in parts of about this size, which threads share, and between which a run stops.
+const PART_BYTES: usize = 8 << 20;
+
+/// A smaller part is not worth a thread of its own.
+const MIN_PART_BYTES: usize = 256 << 10;
+
+/// Work that is lent a workspace, and returns the bytes that it moved.
+pub type Transfer<'a> = Box<dyn FnOnce(&mut [u8]) -> Result<u64> + Send + 'a>;
+
+/// The queue of the I/O threads.
+pub struct Io<'a> {
+    queue: Option<Sender<(Transfer<'a>, Sender<Result<u64>>)>>,
+    threads: usize,
+}
+
+/// Transfers that are under way.
+pub struct Ticket {
+    results: Receiver<Result<u64>>,
+    count: usize,
+}
+
+/// Runs `body` with an I/O thread for each workspace. Transfers still queued at its end are dropped.
+pub fn with_threads<'a>(
+    workspaces: &mut [Buffer],
+    body: impl FnOnce(&Io<'a>) -> Result<()>,
+) -> Result<()> {
+    if workspaces.is_empty() {
+        return body(&Io { queue: None, threads: 0 });
+    }
+    let (queue, transfers) = mpsc::channel();
+    let (transfers, is_over) = (&Mutex::new(transfers), &AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        let io = Io { queue: Some(queue), threads: workspaces.len() };
+        for workspace in workspaces {
+            let next = || transfers.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
+            let serve = move || {
+                while let Some((transfer, done)) = next().filter(|_| !is_over.load(Relaxed)) {
+                    let result = catch_unwind(AssertUnwindSafe(|| transfer(workspace)));
+                    _ = done.send(result.unwrap_or_else(|_| Err(lost())));
+                }
+            };
+            let spawned =
+                std::thread::Builder::new().name("einstream-io".into()).spawn_scoped(scope, serve);
+            spawned.map_err(|cause| {
+                Error::new(ErrorKind::Io, format!("cannot start a thread: {cause}"))
+            })?;
+        }
+        let outcome = body(&io);
+        is_over.store(true, Relaxed);
+        outcome
+    })
+}
+
+fn lost() -> Error {
+    Error::new(ErrorKind::Io, "a read or a write ended in a panic")
+}
+
+impl<'a> Io<'a> {
+    pub fn submit(&self, transfers: impl IntoIterator<Item = Transfer<'a>>) -> Ticket {
+        let (done, results) = mpsc::channel();
+        let send = |transfer| self.queue.as_ref().map(|queue| queue.send((transfer, done.clone())));
+        Ticket { count: transfers.into_iter().map(send).count(), results }
+    }
+
+    /// Cuts a box of an array along its slowest axis, never within a chunk.
+    pub fn parts(&self, region: &Region, info: &ArrayInfo) -> Vec<Region> {
+        let bytes = region.len() * info.dtype.size();
+        let count = bytes
+            .div_ceil(PART_BYTES)
+            .next_multiple_of(self.threads.max(1))
+            .min(bytes / MIN_PART_BYTES);
+        let Some(&axis) =
+            info.order.iter().find(|&&axis| region.shape[axis] > 1).filter(|_| count > 1)
+        else {
+            return vec![region.clone()];
+        };
+        let mut cell = info.shape.clone();
+        cell[axis] = region.shape[axis]
+            .div_ceil(count)
+            .next_multiple_of(info.chunks.as_ref().map_or(1, |chunks| chunks[axis]));
+        region.pieces(&cell).collect()
+    }
+}
+
+impl Ticket {
+    /// Waits for all the transfers. Returns the bytes that they moved.
+    pub fn wait(self, events: &Events<'_>) -> Result<u64> {
+        let (mut total, mut left) = (0, self.count);
+        while left > 0 {
+            match self.results.recv_timeout(PULSE) {
+                Ok(bytes) => (total, left) = (total + bytes?, left - 1),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return Err(lost()),
+            }
+            events.advance(0.0);
+            events.check()?;
+        }
+        Ok(total)
+    }
+}

@@ -1,0 +1,174 @@
+//! An output that has been checked, but not begun.
+
+use std::str::FromStr;
+
+use einstream_tensor::{
+    ArrayInfo, DType, Dims, Error, ErrorKind, Layout, Order, Result, checked_bytes, format_shape,
+};
+
+use crate::format::Format;
+use crate::strided::file_info;
+use crate::{Location, Sink, hdf5};
+
+/// The size of the chunks that are chosen when only compression is asked for.
+const DEFAULT_CHUNK_BYTES: usize = 1 << 20;
+
+/// How an output's chunks are compressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Compression {
+    /// What every reader of the format can decode: gzip in HDF5.
+    Default,
+    /// gzip, after shuffling the bytes of the elements.
+    Gzip,
+}
+
+impl FromStr for Compression {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.to_ascii_lowercase().as_str() {
+            "default" => Ok(Self::Default),
+            "gzip" => Ok(Self::Gzip),
+            _ => Err(Error::request(format!("unknown compression '{text}'; use gzip"))),
+        }
+    }
+}
+
+/// How an array is to be stored.
+#[derive(Clone, Debug, Default)]
+pub struct WriteOptions {
+    /// Whether an array that is there may be replaced.
+    pub overwrite: bool,
+    /// Whether the array is there, and gets new values but keeps its attributes and its storage.
+    pub updates: bool,
+    /// The shape of a chunk.
+    pub chunks: Option<Vec<usize>>,
+    /// How chunks are compressed.
+    pub compression: Option<Compression>,
+    /// The order of the elements.
+    pub order: Order,
+}
+
+/// What a format is asked to write.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub location: Location,
+    pub dtype: DType,
+    pub shape: Dims<usize>,
+    pub options: WriteOptions,
+}
+
+/// A format's answer: how it would write the target.
+pub struct Prepared {
+    pub location: Location,
+    pub info: ArrayInfo,
+    /// Bytes of an existing file that are copied to keep its other arrays.
+    pub copied_bytes: u64,
+    pub begin: fn(&Target) -> Result<Box<dyn Sink>>,
+}
+
+impl Target {
+    pub fn exists_error(&self) -> Error {
+        Error::new(
+            ErrorKind::Exists,
+            format!("{} exists; use --overwrite to replace it", self.location),
+        )
+    }
+
+    /// The chunks that were asked for, cut to the array; or if only compression was, near-cubes.
+    pub fn chunks(&self) -> Result<Option<Dims<usize>>> {
+        let Self { shape, options, .. } = self;
+        let chunks = match &options.chunks {
+            Some(chunks) if chunks.len() != shape.len() || chunks.contains(&0) => {
+                return Err(Error::request(format!(
+                    "chunks {} do not suit an array of shape {}; give one positive number for each axis",
+                    format_shape(chunks),
+                    format_shape(shape)
+                )));
+            }
+            Some(chunks) => {
+                chunks.iter().zip(shape).map(|(&chunk, &extent)| chunk.min(extent)).collect()
+            }
+            None if options.compression.is_none() => return Ok(None),
+            None => {
+                let mut chunks = shape.clone();
+                while chunks.iter().product::<usize>() * self.dtype.size() > DEFAULT_CHUNK_BYTES {
+                    let longest = chunks.iter_mut().rev().max();
+                    longest.into_iter().for_each(|chunk| *chunk = chunk.next_power_of_two() / 2);
+                }
+                chunks
+            }
+        };
+        Ok(Some(chunks).filter(|_| !shape.is_empty() && !shape.contains(&0)))
+    }
+}
+
+/// A place to which an array can be written.
+pub struct Destination {
+    target: Target,
+    prepared: Prepared,
+}
+
+impl Destination {
+    /// Checks all that can be known without writing.
+    pub fn new(
+        location: &Location,
+        dtype: DType,
+        shape: &[usize],
+        options: &WriteOptions,
+    ) -> Result<Self> {
+        checked_bytes(dtype, shape)?;
+        let format = Format::for_output(&location.path)?;
+        let mut target = Target {
+            location: location.clone(),
+            dtype,
+            shape: shape.into(),
+            options: options.clone(),
+        };
+        let prepared = (format.prepare)(&target)?;
+        target.location = prepared.location.clone();
+        Ok(Self { target, prepared })
+    }
+
+    /// How an array would be stored in a new file of a format that has these options.
+    pub fn describe(dtype: DType, shape: &[usize], options: &WriteOptions) -> Result<ArrayInfo> {
+        checked_bytes(dtype, shape)?;
+        let target = Target {
+            location: Location::new("", None),
+            dtype,
+            shape: shape.into(),
+            options: options.clone(),
+        };
+        match target.chunks()? {
+            Some(chunks) => hdf5::chunked_info(&target, chunks, options.compression.is_some()),
+            None => Ok(file_info(Layout::dense(dtype, shape, &options.order.axes(shape.len())))),
+        }
+    }
+
+    /// The array's full location.
+    pub fn location(&self) -> &Location {
+        &self.target.location
+    }
+
+    /// How the array will be stored.
+    pub fn info(&self) -> &ArrayInfo {
+        &self.prepared.info
+    }
+
+    /// Bytes of an existing file that are copied, to keep its other arrays safe.
+    pub fn copied_bytes(&self) -> u64 {
+        self.prepared.copied_bytes
+    }
+
+    /// Bytes of disk that writing certainly takes.
+    pub fn needed_bytes(&self) -> f64 {
+        let own = if self.target.options.compression.is_some() { 0.0 } else { self.info().bytes() };
+        own + self.copied_bytes() as f64
+    }
+
+    /// Starts the array aside.
+    pub fn begin(&self) -> Result<Box<dyn Sink>> {
+        (self.prepared.begin)(&self.target)
+    }
+}

@@ -1,0 +1,101 @@
+//! HDF5's types for our element types.
+//!
+//! h5py stores booleans as an enum and complex numbers as a compound of `r` and `i`; MATLAB calls
+//! the parts `real` and `imag`.
+
+use einstream_tensor::{DType, Error, Result};
+use rust_hdf5::format::messages::datatype::CompoundMember;
+use rust_hdf5::{ByteOrder, DatatypeMessage as Type};
+
+/// The little-endian HDF5 type for `dtype`.
+pub fn encode(dtype: DType) -> Type {
+    let part = |name: &str, index: usize| CompoundMember {
+        name: name.into(),
+        offset: (index * dtype.real().size()) as u32,
+        datatype: encode(dtype.real()),
+    };
+    match dtype {
+        DType::Bool => Type::bool_type(),
+        DType::I8 => Type::i8_type(),
+        DType::I16 => Type::i16_type(),
+        DType::I32 => Type::i32_type(),
+        DType::I64 => Type::i64_type(),
+        DType::U8 => Type::u8_type(),
+        DType::U16 => Type::u16_type(),
+        DType::U32 => Type::u32_type(),
+        DType::U64 => Type::u64_type(),
+        DType::F16 => Type::f16_type(),
+        DType::F32 => Type::f32_type(),
+        DType::F64 => Type::f64_type(),
+        DType::BF16 => {
+            let mut bf16 = Type::f16_type();
+            if let Type::FloatingPoint {
+                exponent_location,
+                exponent_size,
+                mantissa_size,
+                exponent_bias,
+                ..
+            } = &mut bf16
+            {
+                (*exponent_location, *exponent_size, *mantissa_size, *exponent_bias) =
+                    (7, 8, 7, 127);
+            }
+            bf16
+        }
+        _ => Type::compound(dtype.size() as u32, vec![part("r", 0), part("i", 1)]),
+    }
+}
+
+/// The element type, and whether it is stored big-endian.
+pub fn decode(stored: &Type) -> Result<(DType, bool)> {
+    let refuse = |what: &str| {
+        Error::input(format!("its elements are {what}, which einstream cannot compute with"))
+    };
+    let complex = |(real, is_big_endian): (DType, bool)| match real {
+        DType::F32 | DType::F64 if stored.element_size() as usize == 2 * real.size() => {
+            Ok((DType::promote([real, DType::C64]), is_big_endian))
+        }
+        _ => Err(refuse("complex numbers of an unusual kind")),
+    };
+    match stored {
+        Type::FixedPoint { .. } | Type::FloatingPoint { .. } => {
+            let mut little = stored.clone();
+            if let Type::FixedPoint { byte_order, .. } | Type::FloatingPoint { byte_order, .. } =
+                &mut little
+            {
+                *byte_order = ByteOrder::LittleEndian;
+            }
+            let dtype = DType::all().find(|&dtype| encode(dtype) == little);
+            match stored.scalar_byte_order() {
+                Some(ByteOrder::LittleEndian) => dtype.map(|dtype| (dtype, false)),
+                Some(ByteOrder::BigEndian) => dtype.map(|dtype| (dtype, true)),
+                #[allow(unreachable_patterns, reason = "VAX order")]
+                _ => None,
+            }
+            .ok_or_else(|| {
+                refuse(&format!("numbers of a non-standard {}-byte format", stored.element_size()))
+            })
+        }
+        Type::Enum { base, members }
+            if members.iter().map(|m| m.name.as_str()).eq(["FALSE", "TRUE"])
+                && base.element_size() == 1 =>
+        {
+            Ok((DType::Bool, false))
+        }
+        Type::Enum { base, .. } => decode(base),
+        Type::Compound { members, .. } => match &members[..] {
+            [re, im]
+                if matches!(
+                    (&*re.name, &*im.name),
+                    ("r", "i") | ("re", "im") | ("real", "imag")
+                ) && (re.offset, im.offset) == (0, re.datatype.element_size())
+                    && re.datatype == im.datatype =>
+            {
+                complex(decode(&re.datatype)?)
+            }
+            _ => Err(refuse("records")),
+        },
+        Type::FixedString { .. } | Type::VarLenString { .. } => Err(refuse("strings")),
+        _ => Err(refuse("not numbers")),
+    }
+}

@@ -1,0 +1,243 @@
+//! Follows a name through a file's groups to the message that says where a dataset's data lies.
+
+use einstream_tensor::{Error, Result};
+use rust_hdf5::format::btree_v1::BTreeV1Node;
+use rust_hdf5::format::dense_link::read_dense_links;
+use rust_hdf5::format::local_heap::LocalHeapHeader;
+use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
+use rust_hdf5::format::messages::link::{LinkMessage, LinkTarget};
+use rust_hdf5::format::messages::link_info::LinkInfoMessage;
+use rust_hdf5::format::messages::{
+    MSG_DATA_LAYOUT, MSG_LINK, MSG_LINK_INFO, MSG_OBJ_HEADER_CONTINUATION, MSG_SYMBOL_TABLE,
+};
+use rust_hdf5::format::{BlockReader, FormatContext, FormatError, FormatResult};
+
+use super::{components, superblock_offset};
+use crate::raw::RawFile;
+
+/// As many as libhdf5 follows.
+const MAX_SOFT_LINKS: usize = 16;
+
+/// The largest piece of metadata that is read.
+const MAX_BLOCK_BYTES: u64 = 256 << 20;
+
+/// A file's structure. Addresses count from the superblock.
+pub struct Objects {
+    pub file: RawFile,
+    pub context: FormatContext,
+    pub base: u64,
+    root: u64,
+    /// Where the superblock says that the file ends.
+    end: u64,
+}
+
+/// Little-endian fields, one after another.
+pub struct Fields<'a>(pub &'a [u8]);
+
+pub fn invalid<T>(what: &str) -> FormatResult<T> {
+    Err(FormatError::InvalidData(what.into()))
+}
+
+impl<'a> Fields<'a> {
+    pub fn take(&mut self, len: usize) -> FormatResult<&'a [u8]> {
+        self.0.split_off(..len).map_or_else(|| invalid("a structure is cut short"), Ok)
+    }
+
+    pub fn number(&mut self, len: usize) -> FormatResult<u64> {
+        Ok(self.take(len)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+    }
+
+    /// An address, unless it is the undefined one.
+    pub fn address(&mut self, context: &FormatContext) -> FormatResult<Option<u64>> {
+        let bytes = self.take(context.sizeof_addr.into())?;
+        Fields(bytes)
+            .number(bytes.len())
+            .map(|address| bytes.iter().any(|&byte| byte != 0xff).then_some(address))
+    }
+}
+
+impl BlockReader for &Objects {
+    /// Short at the end of the file, as the library's decoders expect.
+    fn read_block(&mut self, address: u64, len: u64) -> FormatResult<Vec<u8>> {
+        let offset = self.base.saturating_add(address);
+        let len = len.min(self.file.len().saturating_sub(offset));
+        if len > MAX_BLOCK_BYTES {
+            return invalid("a structure is implausibly large");
+        }
+        self.file.read_vec(offset, len).or_else(|error| invalid(&error.to_string()))
+    }
+}
+
+impl Objects {
+    pub fn open(file: RawFile) -> Result<Self> {
+        let base = superblock_offset(&file).unwrap_or(0);
+        let context = FormatContext { sizeof_addr: 8, sizeof_size: 8 };
+        let mut objects = Self { file, context, base, root: 0, end: 0 };
+        objects.read_superblock().map_err(|error| objects.damaged(error))?;
+        Ok(objects)
+    }
+
+    pub fn damaged(&self, error: FormatError) -> Error {
+        Error::input(format!("{} is damaged or truncated: {error}", self.file.path().display()))
+    }
+
+    pub fn block(&self, address: u64, len: usize) -> FormatResult<Vec<u8>> {
+        { self }.read_block(address, len as u64)
+    }
+
+    /// An error if the file is shorter than its superblock says.
+    pub fn require_whole(&self) -> Result<()> {
+        self.file.require(self.end)
+    }
+
+    fn read_superblock(&mut self) -> FormatResult<()> {
+        let block = self.block(0, 128)?;
+        let mut fields = Fields(&block);
+        let version = fields.take(9)?[8];
+        let sizes = fields.take(if version < 2 { 15 + 4 * usize::from(version) } else { 3 })?;
+        let sizes = if version < 2 { &sizes[4..] } else { sizes };
+        self.context = FormatContext { sizeof_addr: sizes[0], sizeof_size: sizes[1] };
+        if ![2, 4, 8].contains(&sizes[0]) || ![2, 4, 8].contains(&sizes[1]) {
+            return invalid("its addresses have an unusual size");
+        }
+        let width = usize::from(sizes[0]);
+        fields.take(2 * width)?;
+        self.end = fields.number(width)?;
+        fields.take(if version < 2 { width + usize::from(sizes[1]) } else { 0 })?;
+        self.root = fields.number(width)?;
+        Ok(())
+    }
+
+    /// The type and body of each message in an object's header.
+    fn messages(&self, address: u64) -> FormatResult<Vec<(u16, Vec<u8>)>> {
+        let prefix = self.block(address, 40)?;
+        let mut fields = Fields(&prefix);
+        let is_new = prefix.starts_with(b"OHDR");
+        let flags = if is_new { fields.take(6)?[5] } else { 0 };
+        let first = if is_new {
+            fields.take(usize::from(flags >> 5 & 1) * 16 + usize::from(flags >> 4 & 1) * 4)?;
+            let len = fields.number(1 << (flags & 3))?;
+            (address + (prefix.len() - fields.0.len()) as u64, len)
+        } else {
+            (address + 16, Fields(&fields.take(12)?[8..]).number(4)?)
+        };
+        // Bytes of the type, and of the flags and padding that follow the length.
+        let (type_len, padding) =
+            if is_new { (1, 1 + 2 * usize::from(flags >> 2 & 1)) } else { (2, 4) };
+        let (mut blocks, mut messages, mut next) = (vec![first], Vec::new(), 0);
+        while let Some(&(address, len)) = blocks.get(next) {
+            if blocks[..next].iter().any(|seen| seen.0 == address) {
+                return invalid("an object header runs in a circle");
+            }
+            next += 1;
+            let block = self.block(address, len as usize)?;
+            let mut fields = Fields(&block);
+            while fields.0.len() >= type_len + 2 + padding {
+                let (kind, len) = (fields.number(type_len)? as u16, fields.number(2)? as usize);
+                let body = &fields.take(padding + len)?[padding..];
+                if kind == MSG_OBJ_HEADER_CONTINUATION {
+                    let mut body = Fields(body);
+                    let address = body.number(self.context.sizeof_addr.into())?;
+                    let len = body.number(self.context.sizeof_size.into())?;
+                    // A new continuation has a signature and a checksum.
+                    blocks.push(if is_new {
+                        (address.saturating_add(4), len.saturating_sub(8))
+                    } else {
+                        (address, len)
+                    });
+                } else {
+                    messages.push((kind, body.to_vec()));
+                }
+            }
+        }
+        Ok(messages)
+    }
+
+    /// The link called `name` in the group at `group`.
+    fn link(&self, group: u64, name: &str) -> FormatResult<Option<LinkTarget>> {
+        let mut links = Vec::new();
+        for (kind, body) in self.messages(group)? {
+            match kind {
+                MSG_SYMBOL_TABLE => return self.old_link(&body, name),
+                MSG_LINK => links.push(LinkMessage::decode(&body, &self.context)?.0),
+                MSG_LINK_INFO => {
+                    let info = LinkInfoMessage::decode(&body, &self.context)?.0;
+                    if info.fractal_heap_address < self.file.len() {
+                        links.extend(
+                            read_dense_links(&info, &self.context, &mut { self })?.whole()?,
+                        );
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(links.into_iter().find(|link| link.name == name).map(|link| link.target))
+    }
+
+    /// The same in a group of the first format: a B-tree over names in a heap.
+    fn old_link(&self, table: &[u8], name: &str) -> FormatResult<Option<LinkTarget>> {
+        let (width, len_width) =
+            (usize::from(self.context.sizeof_addr), usize::from(self.context.sizeof_size));
+        let mut table = Fields(table);
+        let (mut node, heap) = (table.number(width)?, table.number(width)?);
+        let heap = LocalHeapHeader::decode(&self.block(heap, 64)?, width, len_width)?;
+        let heap = self.block(heap.data_addr, heap.data_size as usize)?;
+        let text = |offset: u64| {
+            heap.get(offset as usize..)
+                .and_then(|rest| rest.split(|&byte| byte == 0).next())
+                .unwrap_or_default()
+        };
+        for _ in 0..=u8::MAX {
+            let head = self.block(node, 8)?;
+            let count = Fields(&Fields(&head).take(8)?[6..]).number(2)? as usize;
+            if head.starts_with(b"SNOD") {
+                let entries = self.block(node + 8, count * (len_width + width + 24))?;
+                for entry in entries.chunks_exact(len_width + width + 24) {
+                    let mut entry = Fields(entry);
+                    if text(entry.number(len_width)?) == name.as_bytes() {
+                        let (address, is_soft) =
+                            (entry.number(width)?, entry.number(8)? as u32 == 2);
+                        let target = String::from_utf8_lossy(text(entry.number(4)?)).into();
+                        return Ok(Some(if is_soft {
+                            LinkTarget::Soft { target }
+                        } else {
+                            LinkTarget::Hard { address }
+                        }));
+                    }
+                }
+                return Ok(None);
+            }
+            let block = self.block(node, 8 + 2 * width + (count + 1) * (width + len_width))?;
+            let tree = BTreeV1Node::decode(&block, width, len_width, u16::MAX)?;
+            let child = tree
+                .keys
+                .iter()
+                .skip(1)
+                .zip(&tree.children)
+                .find(|(key, _)| name.as_bytes() <= text(**key));
+            let Some((_, &child)) = child else { return Ok(None) };
+            node = child;
+        }
+        invalid("a group's tree runs in a circle")
+    }
+
+    /// The layout of the dataset called `name`; `None` if the way there leaves this file.
+    pub fn layout(&self, name: &str) -> FormatResult<Option<DataLayoutMessage>> {
+        let mut ahead: Vec<String> = components(name).rev().map(String::from).collect();
+        let (mut object, mut soft_links) = (self.root, 0);
+        while let Some(part) = ahead.pop() {
+            match self.link(object, &part)? {
+                Some(LinkTarget::Hard { address }) => object = address,
+                Some(LinkTarget::Soft { target }) if soft_links < MAX_SOFT_LINKS => {
+                    soft_links += 1;
+                    object = if target.starts_with('/') { self.root } else { object };
+                    ahead.extend(components(&target).rev().map(String::from));
+                }
+                _ => return Ok(None),
+            }
+        }
+        let message =
+            self.messages(object)?.into_iter().find(|message| message.0 == MSG_DATA_LAYOUT);
+        message.map(|(_, body)| Ok(DataLayoutMessage::decode(&body, &self.context)?.0)).transpose()
+    }
+}

@@ -1,0 +1,107 @@
+//! Writing the chunks of a dataset.
+
+use einstream_tensor::{
+    ArrayInfo, Dims, Error, ErrorKind, Layout, Medium, Region, Result, View, ViewMut, checked_bytes,
+};
+use rust_hdf5::{H5Dataset, H5File};
+
+use super::filters::{CODEC_BYTES, Filters};
+use super::guarded;
+use crate::Sink;
+use crate::destination::Target;
+use crate::staging::Staging;
+
+/// What the library keeps for each chunk that it has written.
+const INDEX_BYTES_PER_CHUNK: f64 = 96.0;
+
+/// What writing `target` in `chunks` is like.
+pub fn chunked_info(target: &Target, chunks: Dims<usize>, is_filtered: bool) -> Result<ArrayInfo> {
+    let chunk_bytes = checked_bytes(target.dtype, &chunks)?;
+    if chunk_bytes > u32::MAX as usize {
+        return Err(Error::request("HDF5 chunks must be under 4 GiB; choose smaller --chunks"));
+    }
+    let count: f64 = target
+        .shape
+        .iter()
+        .zip(&chunks)
+        .map(|(extent, &chunk)| extent.div_ceil(chunk) as f64)
+        .product();
+    Ok(ArrayInfo {
+        // Our copy of a chunk, and the library's after each filter.
+        workspace_bytes: if is_filtered { 4 * chunk_bytes + CODEC_BYTES } else { 2 * chunk_bytes },
+        index_bytes: (count * INDEX_BYTES_PER_CHUNK) as usize,
+        chunks: Some(chunks),
+        ..ArrayInfo::new(target.dtype, &target.shape, Medium::Coded)
+    })
+}
+
+/// Encodes chunks on the calling threads, and has the library store and index them.
+pub struct ChunkedSink {
+    // Dropped in this order: the library lets go of the file before it is removed.
+    dataset: H5Dataset,
+    file: H5File,
+    staging: Staging,
+    filters: Filters,
+    chunk: Layout,
+    info: ArrayInfo,
+    place: String,
+}
+
+impl ChunkedSink {
+    /// `place` begins the message of any error.
+    pub fn begin(
+        staging: Staging,
+        (file, dataset): (H5File, H5Dataset),
+        info: ArrayInfo,
+        place: String,
+    ) -> Result<Box<dyn Sink>> {
+        let filters = Filters::new(guarded(ErrorKind::Output, &place, || dataset.filters())?)?;
+        let chunk = Layout::row_major(info.dtype, info.chunks.as_ref().unwrap_or(&info.shape));
+        Ok(Box::new(Self { dataset, file, staging, filters, chunk, info, place }))
+    }
+}
+
+impl Sink for ChunkedSink {
+    fn info(&self) -> &ArrayInfo {
+        &self.info
+    }
+
+    fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
+        let bytes = &mut workspace[..checked_bytes(self.chunk.dtype, &self.chunk.shape)?];
+        let mut total = 0;
+        for position in region.cells(&self.chunk.shape).indices() {
+            let cell = Region::cell(&position, &self.chunk.shape);
+            let (part, position) =
+                (cell.intersect(region), position.iter().map(|&at| at as u64).collect::<Dims<_>>());
+            total += guarded(ErrorKind::Io, &self.place, || {
+                if part != cell {
+                    // A box that covers only part of a chunk joins what other boxes put there.
+                    let is_shared = part != cell.intersect(&Region::whole(&self.info.shape));
+                    match is_shared.then(|| self.dataset.read_chunk_raw_at(&position)) {
+                        Some(Ok((stored, mask))) => self.filters.decode(&stored, mask, bytes)?,
+                        None | Some(Err(rust_hdf5::Hdf5Error::InvalidState(_))) => bytes.fill(0),
+                        Some(Err(error)) => return Err(error),
+                    }
+                }
+                let layout = self.chunk.slice(&part.relative_to(&cell));
+                ViewMut { bytes, layout }.copy_from(&data.slice(&part.relative_to(region)));
+                if self.filters.is_empty() {
+                    return self.dataset.write_chunk_at(&position, bytes).map(|()| bytes.len());
+                }
+                let (stored, mask) = self.filters.encode(bytes)?;
+                self.dataset.write_chunk_raw_at(&position, &stored, mask).map(|()| stored.len())
+            })? as u64;
+        }
+        Ok(total)
+    }
+
+    fn commit(self: Box<Self>) -> Result<()> {
+        let Self { dataset, file, staging, place, .. } = *self;
+        guarded(ErrorKind::Io, &place, || {
+            dataset.flush()?;
+            drop(dataset);
+            file.close_no_sync()
+        })?;
+        staging.commit()
+    }
+}

@@ -1,0 +1,145 @@
+//! Starting a dataset, in a new file or in a copy of one that holds other things.
+//!
+//! The library is never trusted with the user's own file: a kill between its writes can corrupt
+//! the indexes of everything in it.
+
+use einstream_tensor::{ArrayInfo, Error, ErrorKind, Layout, Order, Result};
+use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
+use rust_hdf5::{FillTime, FilterPipeline, H5Dataset, H5File, H5Group, LibverBound};
+
+use super::objects::Objects;
+use super::sink::{ChunkedSink, chunked_info};
+use super::survey::{Survey, survey};
+use super::{components, datatype, guarded};
+use crate::destination::{Prepared, Target};
+use crate::raw::RawFile;
+use crate::staging::Staging;
+use crate::strided::{ContiguousSink, file_info};
+use crate::{Location, Sink};
+
+/// Higher levels gain a few percent on numbers, at several times the cost.
+const GZIP_LEVEL: u32 = 1;
+
+/// HDF5's limit.
+const MAX_RANK: usize = 32;
+
+pub fn prepare(target: &Target) -> Result<Prepared> {
+    let rank = target.shape.len();
+    if target.options.order != Order::RowMajor && rank > 1 {
+        return Err(Error::request(
+            "HDF5 stores arrays in row-major order only; write to an .npy file, or transpose",
+        ));
+    }
+    if rank > MAX_RANK {
+        return Err(Error::request(format!(
+            "HDF5 holds at most {MAX_RANK} axes, not {rank}; write to an .npy file"
+        )));
+    }
+    let survey = survey(target)?;
+    let location = Location::new(&target.location.path, Some(&survey.name));
+    Ok(Prepared {
+        location,
+        info: describe(target, &survey)?,
+        copied_bytes: survey.kept_bytes,
+        begin,
+    })
+}
+
+fn describe(target: &Target, survey: &Survey) -> Result<ArrayInfo> {
+    let (chunks, is_filtered) = match &survey.updated {
+        Some(updated) => (updated.chunks.clone(), updated.is_filtered),
+        None => (target.chunks()?, target.options.compression.is_some()),
+    };
+    match chunks {
+        Some(chunks) => chunked_info(target, chunks, is_filtered),
+        None => Ok(file_info(Layout::row_major(target.dtype, &target.shape))),
+    }
+}
+
+fn begin(target: &Target) -> Result<Box<dyn Sink>> {
+    let staging = Staging::begin(&target.location.path)?;
+    // Again, now that no other run can change the file.
+    let survey = survey(target)?;
+    if survey.kept_bytes > 0 {
+        staging.copy_target()?;
+    }
+    let (info, place) = (describe(target, &survey)?, format!("cannot write {}", target.location));
+    let (file, dataset) = guarded(ErrorKind::Output, &place, || {
+        create(&staging, target, &survey, info.chunks.as_deref())
+    })?;
+    if info.chunks.is_some() {
+        return ChunkedSink::begin(staging, (file, dataset), info, place);
+    }
+    drop(dataset);
+    guarded(ErrorKind::Output, &place, || file.close_no_sync())?;
+    let objects = Objects::open(RawFile::open(staging.aside())?)?;
+    let offset = match objects.layout(&survey.name).map_err(|error| objects.damaged(error))? {
+        _ if target.shape.contains(&0) => 0,
+        Some(DataLayoutMessage::Contiguous { address, .. }) if address != u64::MAX => {
+            objects.base + address
+        }
+        _ => {
+            return Err(Error::new(
+                ErrorKind::Output,
+                format!("{place}: no space was set aside for it"),
+            ));
+        }
+    };
+    ContiguousSink::begin(
+        staging,
+        Layout { offset: offset as usize, ..Layout::row_major(target.dtype, &target.shape) },
+    )
+}
+
+/// Opens the dataset in the file aside, adding it with no data unless it is updated.
+fn create(
+    staging: &Staging,
+    target: &Target,
+    survey: &Survey,
+    chunks: Option<&[usize]>,
+) -> rust_hdf5::Result<(H5File, H5Dataset)> {
+    let options = H5File::options().no_locking();
+    let file = match survey.kept_bytes {
+        0 => options.libver(LibverBound::V18).create(staging.aside())?,
+        _ => options.open_rw(staging.aside())?,
+    };
+    if survey.updated.is_some() {
+        let dataset = file.dataset_writer(&survey.name)?;
+        if chunks.is_none() && !target.shape.is_empty() && !target.shape.contains(&0) {
+            // Space for a dataset that was never written is set aside at its first write.
+            let (corner, one) = (vec![0; target.shape.len()], vec![1; target.shape.len()]);
+            match target.dtype.size() {
+                1 => dataset.write_slice(&corner, &one, &[0u8]),
+                2 => dataset.write_slice(&corner, &one, &[0u16]),
+                4 => dataset.write_slice(&corner, &one, &[0u32]),
+                8 => dataset.write_slice(&corner, &one, &[0u64]),
+                _ => {
+                    dataset.write_slice(&corner, &one, &[rust_hdf5::Complex64 { re: 0.0, im: 0.0 }])
+                }
+            }?;
+        }
+        return Ok((file, dataset));
+    }
+    if survey.replaces && survey.kept_bytes > 0 {
+        file.delete_link(&survey.name)?;
+    }
+    let mut parts = components(&survey.name);
+    let leaf = parts.next_back().unwrap_or_default();
+    let descend =
+        |group: H5Group, part: &str| group.group(part).or_else(|_| group.create_group(part));
+    let group = parts.try_fold(file.root_group(), descend)?;
+
+    let wide = |dims: &[usize]| dims.iter().map(|&extent| extent as u64).collect::<Vec<_>>();
+    let builder = group.new_dataset::<u8>().datatype(datatype::encode(target.dtype));
+    let builder =
+        if target.shape.is_empty() { builder.scalar() } else { builder.shape(wide(&target.shape)) };
+    let builder = match (chunks, target.options.compression) {
+        (None, _) => builder.early_allocation().fill_time(FillTime::Never),
+        (Some(chunks), None) => builder.chunk(&wide(chunks)),
+        (Some(chunks), Some(_)) => builder
+            .chunk(&wide(chunks))
+            .filter_pipeline(FilterPipeline::shuffle_deflate(GZIP_LEVEL)),
+    };
+    let dataset = builder.create(leaf)?;
+    Ok((file, dataset))
+}

@@ -1,0 +1,149 @@
+//! NumPy's `.npy`, versions 1 to 3: a magic string, a Python dict, then the elements.
+//!
+//! Specification: `numpy.lib.format`. Python 2 wrote extents as `2L`. `ml_dtypes` arrays are saved
+//! as anonymous bytes (`V2`), whose type cannot be known.
+
+use einstream_tensor::{DType, Error, Layout, Order, Result, checked_bytes, format_shape};
+
+use crate::destination::{Prepared, Target};
+use crate::format::{Format, Opened};
+use crate::raw::RawFile;
+use crate::staging::{Staging, is_occupied};
+use crate::strided::{Contiguous, ContiguousSink, file_info};
+use crate::{Location, Sink};
+
+const MAGIC: &[u8] = b"\x93NUMPY";
+
+/// Far above any plain array's header.
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+
+pub static FORMAT: Format = Format {
+    name: "npy",
+    extensions: &["npy"],
+    recognises: |file| file.has_magic(0, MAGIC),
+    names: |_| Ok(vec![None]),
+    open,
+    prepare,
+};
+
+fn refuse_name(location: &Location) -> Result<()> {
+    let Some(name) = &location.name else { return Ok(()) };
+    Err(Error::request(format!(
+        "{} is an npy file, whose one array has no name; leave out ':{name}'",
+        location.path.display()
+    )))
+}
+
+fn open(location: &Location) -> Result<Opened> {
+    refuse_name(location)?;
+    let file = RawFile::open(&location.path)?;
+    let within = |error: Error| error.within(location);
+    let prefix = file.read_vec(MAGIC.len() as u64, 6)?;
+    let (start, len) = match prefix[0] {
+        1 => (10, u16::from_le_bytes([prefix[2], prefix[3]]).into()),
+        2 | 3 => (12, u32::from_le_bytes([prefix[2], prefix[3], prefix[4], prefix[5]]).into()),
+        version => {
+            return Err(within(Error::input(format!("npy version {version} is not supported"))));
+        }
+    };
+    if len > MAX_HEADER_BYTES {
+        return Err(within(Error::input(format!(
+            "the header claims {len} bytes; the limit is {MAX_HEADER_BYTES}"
+        ))));
+    }
+    let (layout, is_big_endian) =
+        parse_header(&String::from_utf8_lossy(&file.read_vec(start, len)?)).map_err(within)?;
+    Ok(Opened::plain(Contiguous::new(
+        file,
+        Layout { offset: (start + len) as usize, ..layout },
+        is_big_endian,
+    )?))
+}
+
+/// The layout, and whether the numbers are big-endian.
+fn parse_header(header: &str) -> Result<(Layout, bool)> {
+    let header = header.replace('"', "'");
+    let damaged =
+        |key: &str| Error::input(format!("the npy header is damaged: it has no valid '{key}'"));
+    let value = |key: &str| {
+        let (_, rest) = header.split_once(&format!("'{key}'"))?;
+        Some(rest.trim_start().strip_prefix(':')?.trim_start())
+    };
+    let enclosed = |key, open, close| Some(value(key)?.strip_prefix(open)?.split_once(close)?.0);
+
+    if value("descr").is_some_and(|descr| descr.starts_with('[')) {
+        return Err(Error::input("its elements are records, not numbers; save one field instead"));
+    }
+    let descr = enclosed("descr", '\'', '\'').ok_or_else(|| damaged("descr"))?;
+    let mut code = descr.trim_start_matches(['<', '>', '|', '=']).chars();
+    let dtype = code.next().and_then(|kind| DType::from_numpy(kind, code.as_str().parse().ok()?));
+    let dtype = dtype.ok_or_else(|| {
+        Error::input(format!(
+            "its element type '{}' is not a number type that einstream reads",
+            descr.escape_debug()
+        ))
+    })?;
+    let order = match value("fortran_order") {
+        Some(flag) if flag.starts_with("True") => Order::ColumnMajor,
+        Some(flag) if flag.starts_with("False") => Order::RowMajor,
+        _ => return Err(damaged("fortran_order")),
+    };
+    let extents =
+        enclosed("shape", '(', ')').ok_or_else(|| damaged("shape"))?.split_terminator(',');
+    let extents = extents.map(str::trim).filter(|extent| !extent.is_empty());
+    let shape: Vec<usize> = extents
+        .map(|n| n.trim_end_matches('L').parse().map_err(|_| damaged("shape")))
+        .collect::<Result<_>>()?;
+    checked_bytes(dtype, &shape)?;
+    Ok((Layout::dense(dtype, &shape, &order.axes(shape.len())), descr.starts_with('>')))
+}
+
+/// The bytes before the data, and the data's layout.
+fn header(target: &Target) -> Result<(Vec<u8>, Layout)> {
+    let Target { dtype, shape, options, .. } = target;
+    let kind = dtype.numpy_kind().ok_or_else(|| {
+        Error::request(format!("npy cannot hold {dtype}; choose another --dtype or format"))
+    })?;
+    let fortran = if options.order == Order::ColumnMajor { "True" } else { "False" };
+    let endian = if dtype.size() == 1 { '|' } else { '<' };
+    let dict = format!(
+        "{{'descr': '{endian}{kind}{}', 'fortran_order': {fortran}, 'shape': {}, }}",
+        dtype.size(),
+        format_shape(shape)
+    );
+    // A large array starts on a page, so that tiles do not share pages needlessly.
+    let alignment = if checked_bytes(*dtype, shape)? >= 1 << 20 { 4096 } else { 64 };
+    let offset = (dict.len() + 11).next_multiple_of(alignment);
+    let len = offset - 10;
+    let bytes =
+        [MAGIC, &[1, 0], &(len as u16).to_le_bytes(), format!("{dict:0$}\n", len - 1).as_bytes()]
+            .concat();
+    Ok((bytes, Layout { offset, ..Layout::dense(*dtype, shape, &options.order.axes(shape.len())) }))
+}
+
+fn prepare(target: &Target) -> Result<Prepared> {
+    refuse_name(&target.location)?;
+    if target.options.chunks.is_some() || target.options.compression.is_some() {
+        return Err(Error::request(
+            "npy has no chunks or compression; write to an .h5 file for those",
+        ));
+    }
+    if is_occupied(&target.location.path)? && !target.options.overwrite && !target.options.updates {
+        return Err(target.exists_error());
+    }
+    Ok(Prepared {
+        location: target.location.clone(),
+        info: file_info(header(target)?.1),
+        copied_bytes: 0,
+        begin,
+    })
+}
+
+fn begin(target: &Target) -> Result<Box<dyn Sink>> {
+    let staging = Staging::begin(&target.location.path)?;
+    // Again, now that no other run can make the file.
+    prepare(target)?;
+    let (header, layout) = header(target)?;
+    staging.file().write_at(0, &header)?;
+    ContiguousSink::begin(staging, layout)
+}

@@ -1,0 +1,124 @@
+//! File operations that differ between systems. Hints do nothing where they do not exist.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+
+#[cfg(unix)]
+pub fn read_exact_at(file: &File, into: &mut [u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, into, offset)
+}
+
+#[cfg(unix)]
+pub fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
+}
+
+#[cfg(windows)]
+pub fn read_exact_at(file: &File, into: &mut [u8], offset: u64) -> io::Result<()> {
+    let mut done = 0;
+    while done < into.len() {
+        match std::os::windows::fs::FileExt::seek_read(
+            file,
+            &mut into[done..],
+            offset + done as u64,
+        )? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            count => done += count,
+        }
+    }
+    Ok(())
+}
+
+#[cfg(windows)]
+pub fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    let mut done = 0;
+    while done < bytes.len() {
+        match std::os::windows::fs::FileExt::seek_write(file, &bytes[done..], offset + done as u64)?
+        {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            count => done += count,
+        }
+    }
+    Ok(())
+}
+
+/// What tells one file from another that later has its name.
+#[cfg(unix)]
+pub fn identity(metadata: &Metadata) -> (u64, u64) {
+    use std::os::unix::fs::MetadataExt;
+    (metadata.dev(), metadata.ino())
+}
+
+#[cfg(not(unix))]
+pub fn identity(_: &Metadata) -> (u64, u64) {
+    (0, 0)
+}
+
+/// Bytes that can still be written in `folder`, if that is known.
+#[cfg(unix)]
+pub fn free_bytes(folder: &Path) -> Option<f64> {
+    let stats = rustix::fs::statvfs(folder).ok().filter(|stats| stats.f_blocks > 0)?;
+    Some(stats.f_bavail as f64 * stats.f_frsize as f64)
+}
+
+#[cfg(not(unix))]
+pub fn free_bytes(_: &Path) -> Option<f64> {
+    None
+}
+
+#[cfg(target_os = "linux")]
+mod hints {
+    use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
+    use rustix::io::{Errno, ReadWriteFlags, preadv2};
+
+    use super::*;
+
+    /// Reads only if that needs no disk. Returns whether it read everything.
+    pub fn read_if_cached(file: &File, into: &mut [u8], offset: u64) -> bool {
+        let len = into.len();
+        preadv2(file, &mut [io::IoSliceMut::new(into)], offset, ReadWriteFlags::NOWAIT) == Ok(len)
+    }
+
+    pub fn will_need(file: &File, bytes: Range<usize>) {
+        advise(file, bytes, Advice::WillNeed);
+    }
+
+    /// Starts writing dirty pages, and frees those that are written.
+    pub fn write_back(file: &File, bytes: Range<usize>) {
+        advise(file, bytes, Advice::DontNeed);
+    }
+
+    fn advise(file: &File, bytes: Range<usize>, advice: Advice) {
+        if let Some(len) = std::num::NonZero::new(bytes.len() as u64) {
+            _ = fadvise(file, bytes.start as u64, Some(len), advice);
+        }
+    }
+
+    pub fn allocate(file: &File, len: u64) -> io::Result<()> {
+        match fallocate(file, FallocateFlags::empty(), 0, len) {
+            Err(error @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod hints {
+    use super::*;
+
+    pub fn read_if_cached(_: &File, _: &mut [u8], _: u64) -> bool {
+        false
+    }
+
+    pub fn will_need(_: &File, _: Range<usize>) {}
+
+    pub fn write_back(_: &File, _: Range<usize>) {}
+
+    pub fn allocate(_: &File, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub use hints::{allocate, read_if_cached, will_need, write_back};

@@ -1,0 +1,143 @@
+//! A file that is built aside and renamed into place, so that no reader sees it half done.
+//!
+//! The file aside has a fixed name beside the target and is locked. So a second run on one output
+//! is refused, and what a killed run left is taken over by the next.
+
+use std::fs::{self, File, Metadata, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use einstream_tensor::{Error, ErrorKind, Result};
+
+use crate::os;
+use crate::raw::RawFile;
+
+pub struct Staging {
+    /// Called by the target's name, which is what the user knows.
+    file: RawFile,
+    aside: PathBuf,
+    target: PathBuf,
+    /// The target as it was found.
+    found: Option<Metadata>,
+    is_committed: bool,
+}
+
+/// The folder that holds `path`.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Whether there is something at `path` that writing would destroy.
+pub fn is_occupied(path: &Path) -> Result<bool> {
+    match path.metadata() {
+        Ok(found) if found.is_file() => Ok(found.len() > 0),
+        Ok(_) => Err(Error::new(
+            ErrorKind::Output,
+            format!("{} is not a file; choose another output", path.display()),
+        )),
+        Err(_) => Ok(false),
+    }
+}
+
+impl Staging {
+    /// Starts an empty file that will become `path`.
+    pub fn begin(path: &Path) -> Result<Self> {
+        let failed = |cause: io::Error| Error::io(ErrorKind::Output, "write", path, &cause);
+        let refuse = |why: &str| Error::new(ErrorKind::Output, format!("{} {why}", path.display()));
+        // Through a link, it is the file that is replaced and not the link.
+        let target =
+            fs::canonicalize(path).or_else(|_| std::path::absolute(path)).map_err(failed)?;
+        let mut name = std::ffi::OsString::from(".");
+        name.push(target.file_name().unwrap_or_default());
+        name.push(".einstream-part");
+        let aside = target.with_file_name(name);
+        let file = loop {
+            if aside.is_symlink() {
+                fs::remove_file(&aside).map_err(failed)?;
+            }
+            let file = File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(&aside)
+                .map_err(failed)?;
+            // File systems without locks get no protection rather than no service.
+            if let Err(TryLockError::WouldBlock) = file.try_lock() {
+                return Err(refuse(
+                    "is being written by another run; wait for it or choose another output",
+                ));
+            }
+            // The run that held the lock may have renamed this file meanwhile.
+            let identity = os::identity(&file.metadata().map_err(failed)?);
+            if aside.symlink_metadata().is_ok_and(|now| os::identity(&now) == identity) {
+                break file;
+            }
+        };
+        let found = target.metadata().ok();
+        let staging =
+            Self { file: RawFile::new(file, path, 0), aside, target, found, is_committed: false };
+        staging.file.file().set_len(0).map_err(failed)?;
+        if let Some(found) = &staging.found {
+            // Renaming would get past the file's own permissions, so they are asked here.
+            let existing =
+                File::options().read(true).write(true).open(&staging.target).map_err(failed)?;
+            if let Err(TryLockError::WouldBlock) = existing.try_lock_shared() {
+                return Err(refuse("is open for writing in another program; close it there first"));
+            }
+            _ = staging.file.file().set_permissions(found.permissions());
+        }
+        Ok(staging)
+    }
+
+    pub fn file(&self) -> &RawFile {
+        &self.file
+    }
+
+    /// The path of the file aside, for a library that opens it itself.
+    pub fn aside(&self) -> &Path {
+        &self.aside
+    }
+
+    /// Fills the file aside with the target's bytes; as a clone, where the file system has them.
+    pub fn copy_target(&self) -> Result<()> {
+        let copy = || io::copy(&mut File::open(&self.target)?, &mut self.file.file());
+        copy().map(drop).map_err(|cause| {
+            Error::io(ErrorKind::Output, "make a working copy of", self.file.path(), &cause)
+        })
+    }
+
+    /// Syncs the file and renames it into place, unless someone else has changed the target.
+    pub fn commit(mut self) -> Result<()> {
+        let failed = |cause: io::Error| Error::io(ErrorKind::Io, "write", self.file.path(), &cause);
+        self.file.file().sync_all().map_err(failed)?;
+        let stamp = |found: &Metadata| (os::identity(found), found.len(), found.modified().ok());
+        if self
+            .target
+            .metadata()
+            .ok()
+            .is_some_and(|now| Some(stamp(&now)) != self.found.as_ref().map(stamp))
+        {
+            let path = self.file.path().display();
+            let message = format!(
+                "another program changed {path} during the run, so it was left as it is; run again"
+            );
+            return Err(Error::new(ErrorKind::Io, message));
+        }
+        fs::rename(&self.aside, &self.target).map_err(failed)?;
+        self.is_committed = true;
+        // Not every system can sync a folder, and the rename is atomic regardless.
+        _ = File::open(folder_of(&self.target)).and_then(|folder| folder.sync_all());
+        Ok(())
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        if !self.is_committed {
+            _ = fs::remove_file(&self.aside);
+        }
+        // A forked child shares the lock, and must not keep readers out of the result.
+        _ = self.file.file().unlock();
+    }
+}

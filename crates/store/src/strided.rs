@@ -1,0 +1,117 @@
+//! Arrays whose elements lie at fixed strides, in a file or in memory.
+
+use einstream_tensor::{
+    ArrayInfo, Layout, Medium, Region, Result, SIEVE_BYTES, View, ViewMut, checked_bytes,
+};
+
+use crate::raw::RawFile;
+use crate::staging::Staging;
+use crate::{Sink, Source};
+
+/// What an array's strides point into.
+#[derive(Clone, Copy)]
+pub enum Backing<'a> {
+    /// Memory.
+    Memory(&'a [u8]),
+    /// A file, and whether its numbers are big-endian.
+    File(&'a RawFile, bool),
+}
+
+impl Backing<'_> {
+    /// Copies out the elements that `layout` describes. Returns the bytes read from files.
+    pub(crate) fn read(
+        self,
+        layout: Layout,
+        mut into: ViewMut<'_>,
+        workspace: &mut [u8],
+    ) -> Result<u64> {
+        match self {
+            Self::Memory(bytes) => {
+                into.copy_from(&View { bytes, layout });
+                Ok(0)
+            }
+            Self::File(file, is_big_endian) => {
+                let bytes = file.read_box(&layout, &mut into, workspace)?;
+                if is_big_endian {
+                    into.swap_bytes();
+                }
+                Ok(bytes)
+            }
+        }
+    }
+}
+
+/// What planning needs to know of an array at `layout` in a file.
+pub fn file_info(layout: Layout) -> ArrayInfo {
+    let info = ArrayInfo::strided(layout, Medium::Plain);
+    ArrayInfo { workspace_bytes: SIEVE_BYTES.min(info.bytes() as usize), ..info }
+}
+
+/// An array stored in one piece in a file.
+pub struct Contiguous {
+    file: RawFile,
+    layout: Layout,
+    info: ArrayInfo,
+    is_big_endian: bool,
+}
+
+impl Contiguous {
+    /// Checks that the file holds all of the dense `layout`.
+    pub fn new(file: RawFile, layout: Layout, is_big_endian: bool) -> Result<Self> {
+        let bytes = checked_bytes(layout.dtype, &layout.shape)
+            .map_err(|error| error.within(file.path().display()))?;
+        file.require((layout.offset as u64).saturating_add(bytes as u64))?;
+        Ok(Self { file, info: file_info(layout.clone()), layout, is_big_endian })
+    }
+}
+
+impl Source for Contiguous {
+    fn info(&self) -> &ArrayInfo {
+        &self.info
+    }
+
+    fn backing(&self) -> Option<Backing<'_>> {
+        Some(Backing::File(&self.file, self.is_big_endian))
+    }
+
+    fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
+        Backing::File(&self.file, self.is_big_endian).read(
+            self.layout.slice(region),
+            into,
+            workspace,
+        )
+    }
+}
+
+/// An array being written in one piece into a file whose metadata is complete.
+pub struct ContiguousSink {
+    staging: Staging,
+    layout: Layout,
+    info: ArrayInfo,
+}
+
+impl ContiguousSink {
+    pub fn begin(staging: Staging, layout: Layout) -> Result<Box<dyn Sink>> {
+        staging
+            .file()
+            .reserve((layout.offset + checked_bytes(layout.dtype, &layout.shape)?) as u64)?;
+        Ok(Box::new(Self { staging, info: file_info(layout.clone()), layout }))
+    }
+}
+
+impl Sink for ContiguousSink {
+    fn info(&self) -> &ArrayInfo {
+        &self.info
+    }
+
+    fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
+        let layout = self.layout.slice(region);
+        let bytes = self.staging.file().write_box(&layout, data, workspace)?;
+        self.staging.file().start_writeback(&layout);
+        Ok(bytes)
+    }
+
+    fn commit(self: Box<Self>) -> Result<()> {
+        self.staging.commit()
+    }
+}

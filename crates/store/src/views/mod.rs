@@ -1,0 +1,97 @@
+//! Views of sources. Strides express most; the rest are read through the source, piece by piece.
+
+mod reshape;
+mod slice;
+mod triangle;
+
+use einstream_tensor::{ArrayInfo, Dims, IndexMap, Layout, Region, Result, ViewMut};
+
+use crate::{Backing, Source};
+
+/// `source` seen through `maps`, the innermost first.
+pub fn view<'a>(source: &'a dyn Source, maps: &[IndexMap]) -> Box<dyn Source + 'a> {
+    maps.iter().fold(Box::new(Whole(source)), |inner, map| {
+        Box::new(Viewed { info: map.describe(inner.info()), inner, map: map.clone() })
+    })
+}
+
+struct Whole<'a>(&'a dyn Source);
+
+impl Source for Whole<'_> {
+    fn info(&self) -> &ArrayInfo {
+        self.0.info()
+    }
+
+    fn backing(&self) -> Option<Backing<'_>> {
+        self.0.backing()
+    }
+
+    fn is_zero(&self, region: &Region) -> bool {
+        self.0.is_zero(region)
+    }
+
+    fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
+        self.0.read(region, into, workspace)
+    }
+}
+
+struct Viewed<'a> {
+    inner: Box<dyn Source + 'a>,
+    map: IndexMap,
+    info: ArrayInfo,
+}
+
+impl Source for Viewed<'_> {
+    fn info(&self) -> &ArrayInfo {
+        &self.info
+    }
+
+    fn backing(&self) -> Option<Backing<'_>> {
+        self.inner.backing().filter(|_| self.info.layout.is_some())
+    }
+
+    fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
+        if region.is_empty() {
+            return Ok(0);
+        }
+        if let (Some(layout), Some(backing)) = (&self.info.layout, self.backing()) {
+            return backing.read(layout.slice(region), into, workspace);
+        }
+        let inner = &*self.inner;
+        let (staging, workspace) =
+            workspace.split_at_mut(self.info.workspace_bytes - inner.info().workspace_bytes);
+        match &self.map {
+            IndexMap::Slice(strides) => {
+                slice::read(inner, strides, region, into, [staging, workspace])
+            }
+            IndexMap::Reshape(shape) => reshape::read(inner, shape, region, into, workspace),
+            &IndexMap::UnpackTril(axis) => {
+                triangle::read(inner, axis, region, into, [staging, workspace])
+            }
+            IndexMap::Axes(axes) => {
+                let mut own = Region::whole(&Dims::from_elem(1, inner.info().shape.len()));
+                for (axis, source) in
+                    axes.iter().enumerate().filter_map(|(axis, source)| Some((axis, (*source)?)))
+                {
+                    (own.start[source], own.shape[source]) =
+                        (region.start[axis], region.shape[axis]);
+                }
+                let layout = into.layout.along(axes.iter().copied(), &own.shape);
+                inner.read(&own, ViewMut { bytes: into.bytes, layout }, workspace)
+            }
+        }
+    }
+}
+
+/// Reads `region` of `source` into `staging`. Returns its layout there, and the bytes read.
+fn stage(
+    source: &dyn Source,
+    region: &Region,
+    staging: &mut [u8],
+    workspace: &mut [u8],
+) -> Result<(Layout, u64)> {
+    let layout = Layout::dense(source.info().dtype, &region.shape, &source.info().order);
+    let bytes =
+        source.read(region, ViewMut { bytes: staging, layout: layout.clone() }, workspace)?;
+    Ok((layout, bytes))
+}

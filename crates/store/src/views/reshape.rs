@@ -1,0 +1,120 @@
+//! A reshape: a box of the view is a set of runs in row-major order, and each run a few boxes of
+//! the source.
+
+use std::ops::Range;
+
+use einstream_tensor::{Dims, Layout, Region, Result, ViewMut, reshape_groups};
+
+use crate::Source;
+
+/// A box over some axes of the source, and its place in the destination.
+struct Piece {
+    region: Region,
+    offset: isize,
+    strides: Dims<isize>,
+}
+
+pub fn read(
+    source: &dyn Source,
+    shape: &[usize],
+    region: &Region,
+    into: ViewMut<'_>,
+    workspace: &mut [u8],
+) -> Result<u64> {
+    let old = &source.info().shape;
+    let mut reader = Reader {
+        source,
+        shape,
+        region,
+        groups: &reshape_groups(old, shape),
+        into,
+        workspace,
+        total: 0,
+    };
+    reader.visit(0, &Piece { region: Region::default(), offset: 0, strides: Dims::new() })?;
+    Ok(reader.total)
+}
+
+struct Reader<'a, 'b> {
+    source: &'a dyn Source,
+    shape: &'a [usize],
+    region: &'a Region,
+    /// Runs of the source's axes, each with the run of the view's that holds the same elements.
+    groups: &'a [(Range<usize>, Range<usize>)],
+    into: ViewMut<'b>,
+    workspace: &'a mut [u8],
+    total: u64,
+}
+
+impl Reader<'_, '_> {
+    /// Reads every box that extends `outer`, which covers the groups before `group`.
+    fn visit(&mut self, group: usize, outer: &Piece) -> Result<()> {
+        let Some((from, to)) = self.groups.get(group).cloned() else {
+            let Layout { dtype, offset, .. } = self.into.layout;
+            let (shape, strides) = (outer.region.shape.clone(), outer.strides.clone());
+            let layout =
+                Layout { dtype, shape, strides, offset: offset.wrapping_add_signed(outer.offset) };
+            self.total += self.source.read(
+                &outer.region,
+                ViewMut { bytes: self.into.bytes, layout },
+                self.workspace,
+            )?;
+            return Ok(());
+        };
+        let (old, new) = (&self.source.info().shape[from], &self.shape[to.clone()]);
+        let (start, strides) =
+            (&self.region.start[to.clone()], Dims::from(&self.into.layout.strides[to.clone()]));
+        // The last axes make one run as long as they are whole, and even in the destination.
+        let mut rows = Dims::from(&self.region.shape[to]);
+        let (step, mut run) = (strides.last().copied().unwrap_or(0), 1);
+        for axis in (0..new.len()).rev() {
+            if rows[axis] > 1 && strides[axis] != step * run as isize {
+                break;
+            }
+            let taken = std::mem::replace(&mut rows[axis], 1);
+            run *= taken;
+            if taken < new[axis] {
+                break;
+            }
+        }
+        for row in Region::whole(&rows).indices() {
+            let first =
+                (0..new.len()).fold(0, |flat, axis| flat * new[axis] + start[axis] + row[axis]);
+            let base: isize =
+                row.iter().zip(&strides).map(|(&at, stride)| at as isize * stride).sum();
+            let mut flat = first;
+            while flat < first + run {
+                let own = first_box(old, flat..first + run);
+                let mut piece = Piece {
+                    region: Region::new(
+                        &[&outer.region.start[..], &own.start].concat(),
+                        &[&outer.region.shape[..], &own.shape].concat(),
+                    ),
+                    offset: outer.offset + base + (flat - first) as isize * step,
+                    strides: outer.strides.clone(),
+                };
+                piece.strides.extend(
+                    (1..=old.len())
+                        .map(|next| step * old[next..].iter().product::<usize>() as isize),
+                );
+                self.visit(group + 1, &piece)?;
+                flat += own.len();
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The largest box of an array of `shape` that begins the row-major range `flat`.
+fn first_box(shape: &[usize], flat: Range<usize>) -> Region {
+    let mut region = Region::whole(shape);
+    let (mut below, mut is_growing) = (1, true);
+    for axis in (0..shape.len()).rev() {
+        region.start[axis] = flat.start / below % shape[axis];
+        let room = (shape[axis] - region.start[axis]).min(flat.len() / below);
+        region.shape[axis] = if is_growing { room } else { 1 };
+        is_growing &= room == shape[axis];
+        below *= shape[axis];
+    }
+    region
+}

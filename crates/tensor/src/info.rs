@@ -1,0 +1,89 @@
+//! What is known of an array without reading its data.
+
+use crate::{DType, Dims, Error, Layout, Order, Result, format_shape};
+
+/// The most axes that a stored array may have.
+pub const MAX_RANK: usize = 64;
+
+/// Working memory for picking elements out of a larger read.
+pub const SIEVE_BYTES: usize = 128 << 10;
+
+/// How an array's elements are reached, which decides what a box of it costs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Medium {
+    /// In memory: used where it lies.
+    Memory,
+    /// In a file, as plain elements: any run can be read or written alone.
+    Plain,
+    /// In chunks that are decoded, encoded or computed whole.
+    Coded,
+}
+
+/// The facts about an array that planning needs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ArrayInfo {
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The extent of each axis.
+    pub shape: Dims<usize>,
+    /// The axes from slowest to fastest as stored. Boxes are best read in the same order.
+    pub order: Dims<usize>,
+    /// Where the elements lie in memory or in the file, if strides can say it.
+    pub layout: Option<Layout>,
+    /// The shape of a stored chunk, if the array is stored in chunks.
+    pub chunks: Option<Dims<usize>>,
+    /// How the elements are reached.
+    pub medium: Medium,
+    /// Whether some chunks are known to be zero, and are not stored.
+    pub is_sparse: bool,
+    /// Bytes of working memory that one read or write needs.
+    pub workspace_bytes: usize,
+    /// Bytes of index that are held in memory while the array is in use.
+    pub index_bytes: usize,
+}
+
+impl ArrayInfo {
+    /// An unchunked row-major array.
+    pub fn new(dtype: DType, shape: &[usize], medium: Medium) -> Self {
+        Self {
+            dtype,
+            shape: shape.into(),
+            order: Order::RowMajor.axes(shape.len()),
+            layout: None,
+            chunks: None,
+            medium,
+            is_sparse: false,
+            workspace_bytes: 0,
+            index_bytes: 0,
+        }
+    }
+
+    /// An array that `layout` describes.
+    pub fn strided(layout: Layout, medium: Medium) -> Self {
+        let plain = Self::new(layout.dtype, &layout.shape, medium);
+        Self { order: layout.order(), layout: Some(layout), ..plain }
+    }
+
+    /// The size of all the elements together.
+    pub fn bytes(&self) -> f64 {
+        self.shape.iter().map(|&extent| extent as f64).product::<f64>() * self.dtype.size() as f64
+    }
+}
+
+/// The size of an array in bytes, or an error if no file or memory could hold it.
+pub fn checked_bytes(dtype: DType, shape: &[usize]) -> Result<usize> {
+    if shape.len() > MAX_RANK {
+        let rank = shape.len();
+        return Err(Error::request(format!("an array has {rank} axes; the limit is {MAX_RANK}")));
+    }
+    // Empty axes count as 1, so that the strides of an empty array cannot overflow either.
+    let bytes = shape.iter().try_fold(dtype.size(), |bytes, &n| bytes.checked_mul(n.max(1)));
+    match bytes.filter(|&bytes| bytes < 1 << 62) {
+        Some(_) if shape.contains(&0) => Ok(0),
+        Some(bytes) => Ok(bytes),
+        None => Err(Error::request(format!(
+            "an array of shape {} is larger than the limit of 4 EiB",
+            format_shape(shape)
+        ))),
+    }
+}

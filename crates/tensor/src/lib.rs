@@ -1,0 +1,25 @@
+//! The vocabulary that einstream's crates share: element types, views, programs and tile grids.
+#![forbid(unsafe_code)]
+
+mod dtype;
+mod element;
+mod error;
+mod index_map;
+mod info;
+mod program;
+mod region;
+mod size;
+mod view;
+
+pub use dtype::DType;
+pub use element::{Element, Scalar, types};
+pub use error::{Error, ErrorKind, Result};
+pub use index_map::{IndexMap, Stride, reshape_groups, triangle_side};
+pub use info::{ArrayInfo, MAX_RANK, Medium, SIEVE_BYTES, checked_bytes};
+pub use program::{Binary, Instruction, Op, Operation, Program, Reduction, Unary};
+pub use region::{Region, advance};
+pub use size::{format_shape, format_size, parse_size};
+pub use view::{Layout, Order, View, ViewMut};
+
+/// One value per axis, kept on the stack at the usual ranks.
+pub type Dims<T> = smallvec::SmallVec<[T; 6]>;

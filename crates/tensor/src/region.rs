@@ -1,0 +1,140 @@
+//! Boxes of an array, and the grids that cut them up.
+
+use crate::Dims;
+
+/// A box of an array: a range on every axis.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Region {
+    /// The first index on each axis.
+    pub start: Dims<usize>,
+    /// The number of indices on each axis.
+    pub shape: Dims<usize>,
+}
+
+/// Steps `index` to the next position in `shape`, last axis fastest. Returns false on wrapping.
+#[inline]
+pub fn advance(index: &mut [usize], shape: &[usize]) -> bool {
+    for (position, &extent) in index.iter_mut().zip(shape).rev() {
+        *position += 1;
+        if *position < extent {
+            return true;
+        }
+        *position = 0;
+    }
+    false
+}
+
+impl Region {
+    /// The box that begins at `start`.
+    pub fn new(start: &[usize], shape: &[usize]) -> Self {
+        Self { start: start.into(), shape: shape.into() }
+    }
+
+    /// All of an array.
+    pub fn whole(shape: &[usize]) -> Self {
+        Self { start: Dims::from_elem(0, shape.len()), shape: shape.into() }
+    }
+
+    /// The cell at `index` of a grid of `cell`-shaped boxes. It may reach past the array.
+    pub fn cell(index: &[usize], cell: &[usize]) -> Self {
+        Self { start: index.iter().zip(cell).map(|(i, c)| i * c).collect(), shape: cell.into() }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        if self.is_empty() { 0 } else { self.shape.iter().product() }
+    }
+
+    /// Whether the box holds no element.
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// One past the last index on `axis`.
+    pub fn end(&self, axis: usize) -> usize {
+        self.start[axis] + self.shape[axis]
+    }
+
+    /// The part that the two boxes share.
+    pub fn intersect(&self, other: &Self) -> Self {
+        let (start, shape) = (0..self.shape.len())
+            .map(|axis| {
+                let start = self.start[axis].max(other.start[axis]);
+                (start, self.end(axis).min(other.end(axis)).saturating_sub(start))
+            })
+            .unzip();
+        Self { start, shape }
+    }
+
+    /// The same box, counted from the corner of `outer`.
+    pub fn relative_to(&self, outer: &Self) -> Self {
+        let start = self.start.iter().zip(&outer.start).map(|(inner, outer)| inner - outer);
+        Self { start: start.collect(), shape: self.shape.clone() }
+    }
+
+    /// Every index in the box, in row-major order.
+    pub fn indices(&self) -> impl Iterator<Item = Dims<usize>> + use<> {
+        let Self { start, shape } = self.clone();
+        let mut offset: Dims<usize> = Dims::from_elem(0, shape.len());
+        let mut more = !self.is_empty();
+        std::iter::from_fn(move || {
+            let index = more.then(|| start.iter().zip(&offset).map(|(s, o)| s + o).collect())?;
+            more = advance(&mut offset, &shape);
+            Some(index)
+        })
+    }
+
+    /// The box cut along a grid of `cell`-shaped boxes.
+    pub fn pieces(&self, cell: &[usize]) -> impl Iterator<Item = Self> + use<> {
+        let (region, cell) = (self.clone(), Dims::from(cell));
+        self.cells(&cell).indices().map(move |index| Self::cell(&index, &cell).intersect(&region))
+    }
+
+    /// The box cut into row-major slabs of at most `limit` elements.
+    pub fn slabs(&self, mut limit: usize) -> impl Iterator<Item = Self> + use<> {
+        let mut cell = self.shape.clone();
+        for extent in cell.iter_mut().rev() {
+            *extent = limit.min(*extent).max(1);
+            limit /= *extent;
+        }
+        let corner = self.start.clone();
+        Self::whole(&self.shape).pieces(&cell).map(move |mut slab| {
+            slab.start.iter_mut().zip(&corner).for_each(|(start, corner)| *start += corner);
+            slab
+        })
+    }
+
+    /// The indices of the `cell`-shaped grid cells that the box touches.
+    pub fn cells(&self, cell: &[usize]) -> Self {
+        let (start, shape) = (0..cell.len())
+            .map(|axis| {
+                let first = self.start[axis] / cell[axis];
+                let count = self.end(axis).div_ceil(cell[axis]) - first;
+                (first, if self.shape[axis] == 0 { 0 } else { count })
+            })
+            .unzip();
+        Self { start, shape }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cells_cover_a_box_exactly() {
+        let region = Region::new(&[3, 0], &[6, 5]);
+        let parts: Vec<_> = (region.cells(&[4, 2]).indices())
+            .map(|index| Region::cell(&index, &[4, 2]).intersect(&region))
+            .collect();
+        assert_eq!(parts.len(), 9);
+        assert_eq!(parts.iter().map(Region::len).sum::<usize>(), 30);
+        assert_eq!(parts[8], Region::new(&[8, 4], &[1, 1]));
+    }
+
+    #[test]
+    fn a_scalar_has_one_index_and_an_empty_box_none() {
+        assert_eq!(Region::whole(&[]).indices().count(), 1);
+        assert_eq!(Region::new(&[3], &[0]).cells(&[2]).indices().count(), 0);
+    }
+}

@@ -1,0 +1,5 @@
+//! Things that the command offers besides contracting the user's arrays.
+#![forbid(unsafe_code)]
+
+pub mod demo;
+pub mod process;
