@@ -8,7 +8,8 @@ use einstream_store::{Destination, WriteOptions};
 use einstream_tensor::{ArrayInfo, Layout, Medium, Scalar, ViewMut, checked_bytes, format_shape};
 
 use crate::operand::Kind;
-use crate::plan::{Settings, Target};
+use crate::plan::Target;
+use crate::settings::Settings;
 use crate::tensor::math::check_conversion;
 use crate::tensor::sources::dense;
 use crate::update::Update;
@@ -174,17 +175,18 @@ impl<'a> Einsum<'a> {
 
     /// Computes the result into `elements`, converted to their type. They do not count against
     /// the budget.
-    pub fn write_into<T: Element>(mut self, elements: &mut [T]) -> Result<Report> {
-        let result = self.product()?;
-        let shape = dense::<T>(elements.len(), result.shape())?.shape;
+    pub fn write_into<T: Element>(mut self, elements: &'a mut [T]) -> Result<Report> {
+        let product = self.product()?;
+        let shape = dense::<T>(elements.len(), product.shape())?.shape;
         let layout = Layout::dense(T::DTYPE, &shape, &self.write.order.axes(shape.len()));
-        self.finish_into(result, ViewMut { bytes: bytemuck::cast_slice_mut(elements), layout })
+        self.finish_into(product, ViewMut { bytes: bytemuck::cast_slice_mut(elements), layout })?.execute()
     }
 
+    /// Plans computing the result into `view`, which [`Plan::execute`] does.
     #[doc(hidden)]
-    pub fn write_into_view(mut self, view: ViewMut<'_>) -> Result<Report> {
-        let result = self.product()?;
-        self.finish_into(result, view)
+    pub fn plan_into(mut self, view: ViewMut<'a>) -> Result<Plan<'a>> {
+        let product = self.product()?;
+        self.finish_into(product, view)
     }
 
     /// Plans [`compute`](Self::compute), reading no data. If the result would not fit the budget,
@@ -246,7 +248,7 @@ impl<'a> Einsum<'a> {
         Ok(Plan::new(planned, result, Target::Unnamed, self.settings))
     }
 
-    fn finish_into(self, product: Tensor<'a>, view: ViewMut<'_>) -> Result<Report> {
+    fn finish_into(self, product: Tensor<'a>, view: ViewMut<'a>) -> Result<Plan<'a>> {
         check_shape(&product, &view.layout.shape)?;
         let is_broadcast = view
             .layout
@@ -259,20 +261,18 @@ impl<'a> Einsum<'a> {
                 "the output's elements overlap in memory; give it memory of its own",
             ));
         }
-        let (beta, mut settings) = (self.beta, self.settings);
-        let Some(beta) = beta else {
-            let result = product.astype(view.layout.dtype);
-            let planned = settings.plan(
-                &result,
-                ArrayInfo::strided(view.layout.clone(), Medium::Memory),
-                0,
-            )?;
-            return settings.run(&planned, einstream_runtime::Output::Memory(view), None);
+        let (result, output, target) = match self.beta {
+            None => {
+                let output = ArrayInfo::strided(view.layout.clone(), Medium::Memory);
+                (product.astype(output.dtype), output, Target::Borrowed(view))
+            }
+            Some(beta) => {
+                let update = Update::new(view);
+                let result = add_scaled(&product, beta, &Tensor::from_source(update.clone()))?;
+                (result, einstream_store::Sink::info(&update).clone(), Target::Updated(Box::new(update)))
+            }
         };
-        let update = Update::new(view);
-        let result = add_scaled(&product, beta, &Tensor::from_source(update.clone()))?;
-        let planned = settings.plan(&result, einstream_store::Sink::info(&update).clone(), 0)?;
-        settings.run(&planned, einstream_runtime::Output::Sink(&update), None)
+        Ok(Plan::new(self.settings.plan(&result, output, 0)?, result, target, self.settings))
     }
 
     /// `alpha` times the einsum, plus `beta` times `old`.
@@ -355,7 +355,8 @@ fn check_shape(product: &Tensor<'_>, output: &[usize]) -> Result<()> {
 
 /// `product + beta * old`, in the type of `old`.
 fn add_scaled<'a>(product: &Tensor<'a>, beta: Number, old: &Tensor<'a>) -> Result<Tensor<'a>> {
-    check_shape(product, old.shape())?;
+    let place = |error: Error| old.location().into_iter().fold(error, Error::within);
+    check_shape(product, old.shape()).map_err(place)?;
     let mut sum = old.clone();
     sum.assign((product + (old * beta)?)?)?;
     Ok(sum)

@@ -1,144 +1,24 @@
 //! A job that is planned, and running it.
 
 use std::fmt;
-use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Instant;
 
-use einstream_backend::Backend;
-use einstream_plan::{ArrayId, Machine, Request};
-use einstream_runtime::{Block, Event, Job, Output};
-use einstream_store::{Destination, Source, check_space, folder_of};
-use einstream_tensor::{
-    ArrayInfo, Dims, Layout, ViewMut, checked_bytes, format_shape, format_size,
-};
+use einstream_plan::ArrayId;
+use einstream_runtime::{Block, Output};
+use einstream_store::{Destination, check_space, folder_of};
+use einstream_tensor::{Layout, ViewMut, checked_bytes, format_shape, format_size};
 
-use crate::{Error, ErrorKind, Forecast, Report, Result, Tensor, cache, limits, report};
+use crate::settings::{Planned, Settings};
+use crate::update::Update;
+use crate::{Error, ErrorKind, Forecast, Report, Result, Tensor};
 
-/// Far above any machine, and low enough that nothing sized by it overflows.
-const MAX_THREADS: usize = 4096;
-
-/// The options that say how, not what.
-#[derive(Default)]
-pub(crate) struct Settings<'a> {
-    pub memory: Option<usize>,
-    pub threads: Option<usize>,
-    pub backend: Option<String>,
-    pub scratch: Option<PathBuf>,
-    pub progress: Option<Box<dyn FnMut(f64) -> ControlFlow<()> + Send + 'a>>,
-}
-
-/// Stages, and what they run on.
-pub(crate) struct Planned<'a> {
-    pub stages: Arc<einstream_plan::Plan>,
-    pub backend: Arc<dyn Backend>,
-    sources: Vec<Tensor<'a>>,
-}
-
-impl Settings<'_> {
-    pub fn budget_bytes(&self) -> usize {
-        self.memory.unwrap_or_else(limits::default_memory)
-    }
-
-    /// Plans computing `result` into `output`, which takes `reserved_bytes` of the budget.
-    pub fn plan<'t>(
-        &self,
-        result: &Tensor<'t>,
-        output: ArrayInfo,
-        reserved_bytes: usize,
-    ) -> Result<Planned<'t>> {
-        let backend = einstream_backend::select(self.backend.as_deref())?;
-        let threads = self.threads.unwrap_or_else(|| limits::default_threads().min(MAX_THREADS));
-        if !(1..=MAX_THREADS).contains(&threads) {
-            return Err(Error::request(format!(
-                "--threads must be from 1 to {MAX_THREADS}, not {threads}"
-            )));
-        }
-        let machine = Machine {
-            flops_per_second: backend.flops_per_second() as u64,
-            min_workspace_bytes: einstream_backend::MIN_WORKSPACE_BYTES,
-            ideal_workspace_bytes: einstream_backend::ideal_workspace_bytes(threads),
-            ..Machine::typical(threads)
-        };
-        let (graph, sources) = result.graph();
-        let stages = cache::plan(Request {
-            graph,
-            output,
-            budget_bytes: self.budget_bytes(),
-            reserved_bytes,
-            machine,
-        })?;
-        Ok(Planned { stages, backend, sources })
-    }
-
-    /// The folder for scratch, checked for room. `folder` is the output's.
-    fn scratch_folder(&self, planned: &Planned<'_>, folder: Option<&Path>) -> Result<PathBuf> {
-        let bytes = planned.stages.scratch_bytes;
-        if bytes == 0.0 && self.scratch.is_none() {
-            return Ok(PathBuf::new());
-        }
-        let folder =
-            self.scratch.as_deref().or(folder).map_or_else(std::env::temp_dir, PathBuf::from);
-        check_space(&folder, bytes, "scratch (see --scratch)")?;
-        Ok(folder)
-    }
-
-    /// Runs the stages. The report has no steps yet: spelling them costs more than a small job.
-    pub fn run_bare(
-        &mut self,
-        planned: &Planned<'_>,
-        output: Output<'_>,
-        folder: Option<&Path>,
-    ) -> Result<Report> {
-        let (start, mut report) = (Instant::now(), Report::new());
-        let scratch = &self.scratch_folder(planned, folder)?;
-        let observer = &mut |event| {
-            match event {
-                Event::Progress(share) => {
-                    return self
-                        .progress
-                        .as_mut()
-                        .map_or(ControlFlow::Continue(()), |hear| hear(share));
-                }
-                Event::Read(bytes) => report.bytes_read += bytes,
-                Event::Wrote(bytes) => report.bytes_written += bytes,
-                Event::Computed(flops) => report.flops += flops,
-                Event::Skipped => report.tiles_skipped += 1,
-                Event::PeakMemory(bytes) => report.peak_memory = bytes as u64,
-            }
-            ControlFlow::Continue(())
-        };
-        let sources: Dims<&dyn Source> =
-            planned.sources.iter().filter_map(Tensor::source).collect();
-        let (plan, backend) = (&*planned.stages, &*planned.backend);
-        einstream_runtime::run(Job {
-            plan,
-            sources: &sources,
-            output,
-            backend,
-            scratch,
-            observer,
-        })?;
-        report.seconds = start.elapsed().as_secs_f64();
-        Ok(report)
-    }
-
-    pub fn run(
-        &mut self,
-        planned: &Planned<'_>,
-        output: Output<'_>,
-        folder: Option<&Path>,
-    ) -> Result<Report> {
-        let mut report = self.run_bare(planned, output, folder)?;
-        (report.threads, report.backend) = (planned.stages.threads, planned.backend.name().into());
-        report.steps = report::steps(&planned.stages);
-        Ok(report)
-    }
-}
-
-pub(crate) enum Target {
+pub(crate) enum Target<'a> {
+    /// Memory that the run allocates.
     Memory(Layout),
+    /// The caller's memory, which is overwritten.
+    Borrowed(ViewMut<'a>),
+    /// The caller's memory, which is added to.
+    Updated(Box<Update<'a>>),
     File(Box<Destination>),
     /// A file that the caller has not named.
     Unnamed,
@@ -148,7 +28,7 @@ pub(crate) enum Target {
 pub struct Plan<'a> {
     pub(crate) planned: Planned<'a>,
     pub(crate) result: Tensor<'a>,
-    target: Target,
+    target: Target<'a>,
     pub(crate) settings: Settings<'a>,
 }
 
@@ -166,7 +46,7 @@ impl<'a> Plan<'a> {
     pub(crate) fn new(
         planned: Planned<'a>,
         result: Tensor<'a>,
-        target: Target,
+        target: Target<'a>,
         settings: Settings<'a>,
     ) -> Self {
         Self { planned, result, target, settings }
@@ -201,6 +81,17 @@ impl<'a> Plan<'a> {
         report.bytes_written += destination.copied_bytes();
         report.seconds = start.elapsed().as_secs_f64();
         Ok(Outcome { tensor: Tensor::open(destination.location())?, report })
+    }
+
+    /// Runs a plan for any target, and gives only the report.
+    #[doc(hidden)]
+    pub fn execute(&mut self) -> Result<Report> {
+        let output = match &mut self.target {
+            Target::Borrowed(view) => Output::Memory(ViewMut { bytes: view.bytes, layout: view.layout.clone() }),
+            Target::Updated(update) => Output::Sink(&**update),
+            _ => return self.run().map(|outcome| outcome.report),
+        };
+        self.settings.run(&self.planned, output, None)
     }
 
     /// The layout of a result in memory, or the error for a result that does not fit there.
@@ -240,8 +131,8 @@ impl fmt::Display for Plan<'_> {
                 .location()
                 .map_or_else(|| format!("input {number}"), ToString::to_string),
             (_, Target::File(destination)) => destination.location().to_string(),
-            (_, Target::Memory(_)) => "the result, in memory".into(),
             (_, Target::Unnamed) => "the result, in a file".into(),
+            _ => "the result, in memory".into(),
         };
         let forecast = self.forecast();
         let size = |bytes: u64| format_size(bytes as f64);

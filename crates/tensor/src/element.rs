@@ -83,7 +83,7 @@ pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
     #[doc(hidden)]
     fn to_scalar(self) -> Scalar;
 
-    /// Converts as numpy's `astype` does, except that floats saturate at an integer's limits.
+    /// Converts as numpy's `astype` does, and floats beyond `i64` saturate at its limits.
     #[doc(hidden)]
     fn from_scalar(value: Scalar) -> Self;
 }
@@ -109,26 +109,37 @@ macro_rules! element {
 }
 
 macro_rules! primitives {
-    ($($type:ty, $dtype:ident, $variant:ident;)*) => {$(
+    ($($type:ty, $dtype:ident, $variant:ident, $wide:ty;)*) => {$(
         element!($type, $dtype, |x| Scalar::$variant(x.into()), |value| match value {
             Scalar::Int(x) => x as _,
             Scalar::Unsigned(x) => x as _,
-            Scalar::Real(x) | Scalar::Complex(x, _) => x as _,
+            Scalar::Real(x) | Scalar::Complex(x, _) => x as $wide as _,
         });
     )*};
 }
 
 primitives! {
-    i8, I8, Int; i16, I16, Int; i32, I32, Int; i64, I64, Int;
-    u8, U8, Int; u16, U16, Int; u32, U32, Int; u64, U64, Unsigned;
-    f32, F32, Real; f64, F64, Real;
+    i8, I8, Int, i64; i16, I16, Int, i64; i32, I32, Int, i64; i64, I64, Int, i64;
+    u8, U8, Int, i64; u16, U16, Int, i64; u32, U32, Int, i64; u64, U64, Unsigned, i128;
+    f32, F32, Real, f64; f64, F64, Real, f64;
+}
+
+/// The `f32` towards zero, with its last bit set if it is inexact. Rounding that to a narrower
+/// float gives what rounding `value` itself would.
+#[inline(always)]
+fn round_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    if f64::from(nearest) == value || !nearest.is_finite() {
+        return nearest;
+    }
+    f32::from_bits((nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs())) | 1)
 }
 
 element!(f16, F16, |x| Scalar::Real(x.to_f32_const().into()), |value| {
-    f16::from_f64_const(f64::from_scalar(value))
+    f16::from_f32_const(round_to_odd(f64::from_scalar(value)))
 });
 element!(bf16, BF16, |x| Scalar::Real(x.to_f32().into()), |value| {
-    bf16::from_f64(f64::from_scalar(value))
+    bf16::from_f32(round_to_odd(f64::from_scalar(value)))
 });
 element!(Complex64, C128, |x| Scalar::Complex(x.re, x.im), |value| match value {
     Scalar::Complex(re, im) => Self::new(re, im),

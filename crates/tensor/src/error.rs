@@ -1,6 +1,8 @@
 //! The one error type.
 
-use std::{fmt, io, path::Path};
+use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, io};
 
 /// What went wrong, broadly. The message has the particulars.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +31,7 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    cause: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 /// A result with einstream's [`Error`].
@@ -37,7 +40,13 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     /// An error of any kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), cause: None }
+    }
+
+    /// An error of the caller's own, such as one in a function that computes an operand. It comes
+    /// back as the [`source`](std::error::Error::source) of the error that ends the run.
+    pub fn caused_by(cause: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self { kind: ErrorKind::Io, message: cause.to_string(), cause: Some(Arc::new(cause)) }
     }
 
     /// The broad class of the error.
@@ -73,7 +82,7 @@ impl Error {
 
     /// The same error, said to have happened in `place`.
     pub fn within(self, place: impl fmt::Display) -> Self {
-        Self::new(self.kind, format!("{place}: {}", self.message))
+        Self { message: format!("{place}: {}", self.message), ..self }
     }
 }
 
@@ -83,4 +92,8 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.cause.as_deref().map(|cause| cause as _)
+    }
+}

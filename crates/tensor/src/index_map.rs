@@ -195,6 +195,6 @@ impl IndexMap {
     pub fn staging_bytes(old: &ArrayInfo) -> usize {
         let chunks = old.chunks.iter().filter(|_| old.medium == Medium::Coded);
         let bytes = chunks.map(|chunks| chunks.iter().product::<usize>() * old.dtype.size());
-        bytes.fold(SIEVE_BYTES, usize::max).min(64 * SIEVE_BYTES)
+        bytes.sum::<usize>().min(old.workspace_bytes / 2).max(SIEVE_BYTES)
     }
 }

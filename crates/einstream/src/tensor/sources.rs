@@ -170,6 +170,6 @@ impl<T: Element, F: Fn(&[usize], &[usize], &mut [T]) -> Result<()> + Send + Sync
             into.slice(&part.relative_to(region))
                 .copy_from(&View { bytes: bytemuck::cast_slice(&elements), layout });
         }
-        Ok(0)
+        Ok((region.len() * size_of::<T>()) as u64)
     }
 }

@@ -9,6 +9,10 @@ use crate::machine::Machine;
 use crate::plan::Totals;
 use crate::term::{Label, Load, Step, Term, TermKind};
 
+/// I/O always counts once, since others share the disk. That which arithmetic must wait for counts
+/// this much more.
+const WAIT_WEIGHT: f64 = 0.5;
+
 /// The time and memory of a tiling.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Estimate {
@@ -220,7 +224,7 @@ impl<'a> Model<'a> {
             _ => 1.0 / turns,
         };
         let handovers = buffers.min(1) as f64 * turns * 2e-9 * self.machine.task_nanoseconds as f64;
-        let seconds = share * pass.seconds * (1.0 + waited) + handovers;
+        let seconds = share * pass.seconds * (1.0 + WAIT_WEIGHT * waited) + handovers;
         Totals { bytes_read: share * pass.bytes, seconds, ..Totals::default() }
     }
 
@@ -232,7 +236,7 @@ impl<'a> Model<'a> {
         let handovers = buffers.min(1) as f64 * turns * 2e-9 * self.machine.task_nanoseconds as f64;
         Totals {
             bytes_written: pass.bytes,
-            seconds: pass.seconds * (1.0 + waited) + handovers,
+            seconds: pass.seconds * (1.0 + WAIT_WEIGHT * waited) + handovers,
             ..Totals::default()
         }
     }
@@ -257,12 +261,12 @@ impl<'a> Model<'a> {
                     machine.memory_bytes_per_second
                 } as f64
         };
-        let mut seconds = moving(term, if placement.loops.is_empty() { 1.0 } else { 2.0 });
-        seconds += step.inputs.iter().map(|&input| moving(&terms[input], 1.0)).sum::<f64>();
+        let storing = moving(term, if placement.loops.is_empty() { 1.0 } else { 2.0 });
+        let mut seconds = step.inputs.iter().map(|&input| moving(&terms[input], 1.0)).sum::<f64>();
         let rate =
             machine.flops_per_second as f64 * 8.0 / term.dtype.arithmetic().real().size() as f64;
         seconds += match &step.operation {
-            Operation::Sweep { .. } => 4.0 * flops / rate,
+            Operation::Sweep { .. } => 4.0 * flops / rate + storing,
             Operation::Product { left, right, .. } => {
                 let has = |program: &Program, label| {
                     program.inputs().any(|i| terms[step.inputs[i]].labels.contains(label))
@@ -270,9 +274,9 @@ impl<'a> Model<'a> {
                 let side = |other: &Program| {
                     term.labels.iter().filter(|label| !has(other, label)).map(mean).product::<f64>()
                 };
-                // Thin tiles leave the micro-kernel partly idle.
-                flops / rate
-                    * (1.0 + 3.0 / side(left) + 3.0 / side(right) + 6.0 / len(&step.reduced))
+                // Thin tiles leave the micro-kernel partly idle. Its stores hide behind its sums.
+                let idle = 3.0 / side(left) + 3.0 / side(right) + 6.0 / len(&step.reduced);
+                (flops / rate * (1.0 + idle)).hypot(storing)
             }
         };
         let seconds = seconds / machine.threads as f64 + machine.task_nanoseconds as f64 * 1e-9;

@@ -15,6 +15,9 @@ const PLANNING_SHARE: f64 = 0.02;
 /// With more labels than this, only those of the largest tiles are tried.
 const MAX_LABELS: usize = 24;
 
+/// The thinnest panel that the kernels still run well on.
+const THIN_TILE: usize = 128;
+
 /// How much searching is left, in terms judged. It is counted, not timed, so that plans repeat.
 pub struct Effort(pub f64);
 
@@ -61,14 +64,19 @@ pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
     let first = search.fit(whole.clone(), None)?;
     let allowance = search.spent + worth(&first);
     let mut best = search.improve(first, allowance);
-    // A label that stays whole leads to a different resident block, which trading seldom reaches.
+    // A label that stays whole, or starts thin, leads to another resident block, which trading
+    // seldom reaches.
     if whole.estimate.memory.peak > search.model.budget {
         for label in search.labels(&whole) {
-            if search.spent < allowance
-                && let Some(start) = search.fit(whole.clone(), Some(label))
-            {
-                let other = search.improve(start, allowance);
-                best = if other.beats(&best) { other } else { best };
+            let thin = search.choices[label].iter().copied().find(|&tile| tile <= THIN_TILE);
+            for tile in [tree.extents[label]].into_iter().chain(thin.filter(|&tile| tile < tree.extents[label])) {
+                let start = search.with(&whole, label, tile);
+                if search.spent < allowance
+                    && let Some(start) = search.fit(start, Some(label))
+                {
+                    let other = search.improve(start, allowance);
+                    best = if other.beats(&best) { other } else { best };
+                }
             }
         }
     }

@@ -238,6 +238,12 @@ impl Objects {
         }
         let message =
             self.messages(object)?.into_iter().find(|message| message.0 == MSG_DATA_LAYOUT);
-        message.map(|(_, body)| Ok(DataLayoutMessage::decode(&body, &self.context)?.0)).transpose()
+        let Some((_, body)) = message else { return Ok(None) };
+        // The oldest contiguous layouts state no size, so the library will not decode them alone.
+        if let [version @ (1 | 2), _, 1, _, _, _, _, _, rest @ ..] = &body[..] {
+            let address = Fields(rest).address(&self.context)?.unwrap_or(u64::MAX);
+            return Ok(Some(DataLayoutMessage::Contiguous { version: *version, address, size: 0 }));
+        }
+        Ok(Some(DataLayoutMessage::decode(&body, &self.context)?.0))
     }
 }

@@ -1,0 +1,135 @@
+//! The options that say how a job is done, and the way from them to the planner and the runtime.
+
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use einstream_backend::Backend;
+use einstream_plan::{Machine, Request};
+use einstream_runtime::{Event, Job, Output};
+use einstream_store::{Source, check_space};
+use einstream_tensor::{ArrayInfo, Dims};
+
+use crate::{Error, Report, Result, Tensor, cache, limits, report};
+
+/// Far above any machine, and low enough that nothing sized by it overflows.
+const MAX_THREADS: usize = 4096;
+
+#[derive(Default)]
+pub(crate) struct Settings<'a> {
+    pub memory: Option<usize>,
+    pub threads: Option<usize>,
+    pub backend: Option<String>,
+    pub scratch: Option<PathBuf>,
+    pub progress: Option<Box<dyn FnMut(f64) -> ControlFlow<()> + Send + 'a>>,
+}
+
+/// Stages, and what they run on.
+pub(crate) struct Planned<'a> {
+    pub stages: Arc<einstream_plan::Plan>,
+    pub backend: Arc<dyn Backend>,
+    pub sources: Vec<Tensor<'a>>,
+}
+
+impl Settings<'_> {
+    pub fn budget_bytes(&self) -> usize {
+        self.memory.unwrap_or_else(limits::default_memory)
+    }
+
+    /// Plans computing `result` into `output`, which takes `reserved_bytes` of the budget.
+    pub fn plan<'t>(
+        &self,
+        result: &Tensor<'t>,
+        output: ArrayInfo,
+        reserved_bytes: usize,
+    ) -> Result<Planned<'t>> {
+        let backend = einstream_backend::select(self.backend.as_deref())?;
+        let threads = self.threads.unwrap_or_else(|| limits::default_threads().min(MAX_THREADS));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::request(format!(
+                "--threads must be from 1 to {MAX_THREADS}, not {threads}"
+            )));
+        }
+        let machine = Machine {
+            flops_per_second: backend.flops_per_second() as u64,
+            min_workspace_bytes: einstream_backend::MIN_WORKSPACE_BYTES,
+            ideal_workspace_bytes: einstream_backend::ideal_workspace_bytes(threads),
+            ..Machine::typical(threads)
+        };
+        let (graph, sources) = result.graph();
+        let stages = cache::plan(Request {
+            graph,
+            output,
+            budget_bytes: self.budget_bytes(),
+            reserved_bytes,
+            machine,
+        })?;
+        Ok(Planned { stages, backend, sources })
+    }
+
+    /// The folder for scratch, checked for room. `folder` is the output's.
+    pub fn scratch_folder(&self, planned: &Planned<'_>, folder: Option<&Path>) -> Result<PathBuf> {
+        let bytes = planned.stages.scratch_bytes;
+        if bytes == 0.0 && self.scratch.is_none() {
+            return Ok(PathBuf::new());
+        }
+        let folder =
+            self.scratch.as_deref().or(folder).map_or_else(std::env::temp_dir, PathBuf::from);
+        check_space(&folder, bytes, "scratch (see --scratch)")?;
+        Ok(folder)
+    }
+
+    /// Runs the stages. The report has no steps yet: spelling them costs more than a small job.
+    pub fn run_bare(
+        &mut self,
+        planned: &Planned<'_>,
+        output: Output<'_>,
+        folder: Option<&Path>,
+    ) -> Result<Report> {
+        let (start, mut report) = (Instant::now(), Report::new());
+        let scratch = &self.scratch_folder(planned, folder)?;
+        let observer = &mut |event| {
+            match event {
+                Event::Progress(share) => {
+                    return self
+                        .progress
+                        .as_mut()
+                        .map_or(ControlFlow::Continue(()), |hear| hear(share));
+                }
+                Event::Read(bytes) => report.bytes_read += bytes,
+                Event::Wrote(bytes) => report.bytes_written += bytes,
+                Event::Computed(flops) => report.flops += flops,
+                Event::Skipped => report.tiles_skipped += 1,
+                Event::PeakMemory(bytes) => report.peak_memory = bytes as u64,
+            }
+            ControlFlow::Continue(())
+        };
+        let sources: Dims<&dyn Source> =
+            planned.sources.iter().filter_map(Tensor::source).collect();
+        let (plan, backend) = (&*planned.stages, &*planned.backend);
+        einstream_runtime::run(Job {
+            plan,
+            sources: &sources,
+            output,
+            backend,
+            scratch,
+            observer,
+        })?;
+        report.seconds = start.elapsed().as_secs_f64();
+        Ok(report)
+    }
+
+    pub fn run(
+        &mut self,
+        planned: &Planned<'_>,
+        output: Output<'_>,
+        folder: Option<&Path>,
+    ) -> Result<Report> {
+        let mut report = self.run_bare(planned, output, folder)?;
+        (report.threads, report.backend) = (planned.stages.threads, planned.backend.name().into());
+        report.steps = report::steps(&planned.stages);
+        Ok(report)
+    }
+}
+

@@ -1,0 +1,36 @@
+//! einstream's errors as Python exceptions.
+
+use std::error::Error as _;
+
+use pyo3::prelude::*;
+
+/// Either side's error.
+pub struct Failure(PyErr);
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Self {
+        Self(error)
+    }
+}
+
+impl From<Failure> for PyErr {
+    fn from(failure: Failure) -> Self {
+        failure.0
+    }
+}
+
+impl From<einstream::Error> for Failure {
+    /// An exception from a callback comes back as itself.
+    fn from(error: einstream::Error) -> Self {
+        Python::attach(|py| {
+            if let Some(original) = error.source().and_then(|cause| cause.downcast_ref::<PyErr>()) {
+                return Self(original.clone_ref(py));
+            }
+            let arguments = (format!("{:?}", error.kind()), error.to_string());
+            let made = py.import("einstream._errors").and_then(|errors| errors.call_method1("from_native", arguments));
+            Self(made.map_or_else(|failure| failure, PyErr::from_value))
+        })
+    }
+}

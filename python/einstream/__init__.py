@@ -1,0 +1,51 @@
+"""einsum for tensors that do not fit in memory.
+
+`einsum` takes what `numpy.einsum` takes. Add `memory=` and `out=` when the data grows, and name
+files in place of arrays:
+
+>>> import einstream as es
+>>> es.einsum("ik,k->i", [[1.0, 2.0], [3.0, 4.0]], [0.5, 2.0], memory="64MiB")
+array([4.5, 9.5])
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from einstream._errors import Error
+from einstream._native import VERSION, backends
+
+if TYPE_CHECKING:
+    from einstream._einsum import einsum, matmul, plan, tensordot
+    from einstream._job import Plan
+    from einstream._sources import from_function, open
+    from einstream._tensor import Tensor
+
+__version__: str = VERSION
+__all__ = [
+    "Error",
+    "Plan",
+    "Tensor",
+    "backends",
+    "einsum",
+    "from_function",
+    "matmul",
+    "open",
+    "plan",
+    "tensordot",
+]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on first use: the command needs none of this, and numpy alone would take the memory
+        # that the command is allowed beside its budget.
+        if name in __all__:
+            for part in ("_job", "_sources", "_tensor", "_einsum"):
+                found = getattr(importlib.import_module(f"{__name__}.{part}"), name, None)
+                if found is not None:
+                    return globals().setdefault(name, found)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

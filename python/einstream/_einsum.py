@@ -1,0 +1,263 @@
+"""`einsum` with numpy's signature, and its kin."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from einstream import _indexing, _native, _sources
+from einstream._arrays import as_dtype, dtype_named, engine_name, name_of
+from einstream._errors import KindError, RequestError
+from einstream._job import Job, Keywords, Out, Plan, check_keywords, scaled
+from einstream._native import Node
+from einstream._tensor import Tensor
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
+
+
+def einsum(
+    *operands: Any,
+    out: Out = None,
+    dtype: DTypeLike | None = None,
+    order: str | None = "K",
+    casting: str = "safe",
+    optimize: Any = None,
+    lazy: bool = False,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """Evaluates an Einstein summation, as `numpy.einsum` does, within a memory budget.
+
+    An operand is a location such as `"a.h5:/A"`, a `Tensor`, or any array that numpy, DLPack or
+    h5py can describe. `dtype`, `order` and `casting` are numpy's. The contraction order is always
+    optimised, unless `optimize` gives a path.
+
+    Args:
+        out: An array to fill and return; or a location to write, for which a `Tensor` is returned.
+        lazy: Return a `Tensor` that is not computed yet.
+        memory: Bounds all that the call allocates, in bytes or as text such as `"512MiB"`. The
+            default is half of the machine's, the container's or the batch job's memory.
+        threads: The most compute threads. The default is `OMP_NUM_THREADS`, or all processors.
+        backend: One of `backends()`.
+        scratch: The folder for tensors that are spilled.
+        chunks: The shape of the chunks in which a file's array is stored.
+        compress: `True` or `"gzip"`, to compress them.
+        overwrite: Whether an array in a file may be replaced.
+        alpha: A factor for the result.
+        beta: A factor for what `out` holds, which is added to the result.
+        progress: Whether to show a bar, or a function that hears the share that is done. By
+            default a long run shows one in a terminal or a notebook.
+
+    >>> a = np.array([[1.0, 2.0], [3.0, 4.0]])
+    >>> es.einsum("ij,jk->ik", a, a)
+    array([[ 7., 10.],
+           [15., 22.]])
+    >>> float(es.einsum(a, [0, 0]))
+    5.0
+    """
+    is_plain = out is None and dtype is None and casting == "safe" and not (lazy or keywords)
+    if is_plain and (optimize is None or type(optimize) is bool) and order in ("K", "C"):
+        result = _native.quick_einsum(operands, order == "K")
+        if result is not None:
+            return result if result.ndim else result[()]
+    call = _Call(operands, out, dtype, order, casting, optimize)
+    if lazy:
+        check_keywords(keywords)
+        if out is not None or keywords.keys() - {"alpha"}:
+            raise RequestError("a lazy einsum computes nothing; give its options to compute()")
+        return Tensor(scaled(call.node(), keywords.get("alpha", 1)))
+    if call.needs_numpy and not keywords:
+        return call.through_numpy()
+    return Job(call.node(), out, call.order, keywords).run()[0]
+
+
+def plan(
+    *operands: Any,
+    out: Out = None,
+    dtype: DTypeLike | None = None,
+    order: str | None = "K",
+    casting: str = "safe",
+    optimize: Any = None,
+    **keywords: Unpack[Keywords],
+) -> Plan:
+    """The `Plan` for `einsum` with the same arguments. Reads no data and changes no file.
+
+    >>> es.plan("ij,jk,k->i", np.ones((9, 9)), np.ones((9, 9)), np.ones(9)).flops
+    324.0
+    """
+    call = _Call(operands, out, dtype, order, casting, optimize)
+    return Plan(Job(call.node(), out, call.order, keywords))
+
+
+def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
+    """Sums the products of two arrays over some axes, as `numpy.tensordot` does.
+
+    Takes `einsum`'s keywords.
+
+    >>> float(es.tensordot(np.eye(3), np.eye(3)))
+    3.0
+    """
+    operands = [_described(a), _described(b)]
+    shapes = [operand.shape for operand in operands]
+    if isinstance(axes, (int, np.integer)):
+        axes = (range(-axes, 0), range(axes))
+    left, right = (_indexing.axes_in(own, len(shape)) for own, shape in zip(axes, shapes))
+    is_repeated = len(set(left)) < len(left) or len(set(right)) < len(right)
+    if is_repeated or [shapes[0][axis] for axis in left] != [shapes[1][axis] for axis in right]:
+        raise RequestError(f"shapes {shapes[0]} and {shapes[1]} do not agree on the axes {axes}")
+    first = list(range(len(shapes[0])))
+    paired = dict(zip(right, left))
+    second = [paired.get(axis, len(first) + axis) for axis in range(len(shapes[1]))]
+    output = [label for label in first + second if label not in left]
+    return einsum(operands[0], first, operands[1], second, output, **{"order": "C", **keywords})
+
+
+def matmul(a: Any, b: Any, out: Out = None, **keywords: Any) -> Any:
+    """The matrix product, as `numpy.matmul`. Takes `einsum`'s keywords.
+
+    >>> es.matmul(np.array([[1.0, 2.0], [3.0, 4.0]]), np.array([0.5, 2.0]))
+    array([4.5, 9.5])
+    """
+    a, b = _described(a), _described(b)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(-2, -b.ndim)]:
+        raise RequestError(f"shapes {a.shape} and {b.shape} do not fit a matrix product")
+    rows, columns = "i" * (a.ndim > 1), "j" * (b.ndim > 1)
+    expression = f"...{rows}k,...k{columns}->...{rows}{columns}"
+    return einsum(expression, a, b, out=out, **{"order": "C", **keywords})
+
+
+def _described(operand: Any) -> Tensor | NDArray[Any]:
+    """The operand as something that has a shape."""
+    found = _sources.to_node_or_array(operand)
+    return Tensor(found) if isinstance(found, Node) else found
+
+
+def _term(labels: Any) -> _native.Term:
+    """Labels of the interleaved form, with None for an ellipsis."""
+    try:
+        term = [None if label is Ellipsis else operator.index(label) for label in labels]
+    except TypeError:
+        raise KindError(f"{labels!r} is not a list of integers and ellipses") from None
+    if any(label is not None and not 0 <= label < 2**63 for label in term):
+        raise RequestError(f"labels must be from 0 to 2**63, unlike {labels!r}")
+    return term
+
+
+def _path(optimize: Any) -> Sequence[Sequence[int]] | None:
+    """The explicit path in `optimize`, if there is one. Any search is left to the planner."""
+    if optimize is None or isinstance(optimize, (bool, str)) or callable(optimize):
+        return None
+    if not isinstance(optimize, (list, tuple)):
+        raise KindError(f"optimize must be a bool, a name or a path, not {optimize!r}")
+    steps = list(optimize)
+    if steps[:1] == ["einsum_path"]:
+        del steps[0]
+    elif steps and isinstance(steps[0], str):
+        return None
+    if not all(isinstance(step, (list, tuple)) and min(step, default=0) >= 0 for step in steps):
+        raise KindError(f"each step of a path lists positions of operands, unlike {optimize!r}")
+    return steps
+
+
+class _Call:
+    """The arguments that `numpy.einsum` has too, checked as it checks them."""
+
+    def __init__(
+        self,
+        arguments: tuple[Any, ...],
+        out: Out,
+        dtype: DTypeLike | None,
+        order: str | None,
+        casting: str,
+        optimize: Any,
+    ) -> None:
+        if len(arguments) < 2:
+            raise RequestError("einsum needs subscripts and at least one operand")
+        self._arguments, self._out, self._casting, self._optimize = arguments, out, casting, optimize
+        self._expression: _native.Expression
+        if isinstance(arguments[0], bytes):
+            arguments = (arguments[0].decode(), *arguments[1:])
+        if isinstance(arguments[0], str):
+            self._expression, operands = arguments[0], arguments[1:]
+        else:
+            output = _term(arguments[-1]) if len(arguments) % 2 else None
+            self._expression = ([_term(labels) for labels in arguments[1::2]], output)
+            operands = arguments[:-1:2]
+        # An object that is given twice is one array, and can be read once.
+        distinct = {id(operand): operand for operand in operands}
+        found = {key: _sources.to_node_or_array(operand) for key, operand in distinct.items()}
+        self._operands = [found[id(operand)] for operand in operands]
+        self._dtype = None if dtype is None else as_dtype(dtype)
+
+        if casting not in _CASTINGS:
+            raise RequestError(f"casting must be one of {_CASTINGS}, not {casting!r}")
+        arrays = [operand for operand in self._operands if isinstance(operand, np.ndarray)]
+        self.order = self._order(order, arrays)
+        types = [array.dtype for array in [*arrays, out] if isinstance(array, np.ndarray)]
+        types += [self._dtype] if self._dtype is not None else []
+        self.needs_numpy = any(kind.char in "OgG" and not engine_name(kind) for kind in types)
+
+    def _order(self, order: str | None, arrays: list[NDArray[Any]]) -> str:
+        letter = "K" if order is None else str(order).upper()
+        if letter not in ("C", "F", "A", "K"):
+            raise RequestError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}")
+        if letter in "CF":
+            return letter
+        is_in_memory = len(arrays) == len(self._operands) and not _sources.as_location(self._out)
+        if not is_in_memory or not all(array.flags.f_contiguous for array in arrays):
+            return "C"
+        return "C" if letter == "K" and all(array.flags.c_contiguous for array in arrays) else "F"
+
+    def through_numpy(self) -> Any:
+        """Objects and extended precision have no kernels here, so numpy computes with them."""
+        function: Any = np.einsum
+        result = function(
+            *self._arguments,
+            out=self._out,
+            order=self.order,
+            casting=self._casting,
+            optimize=self._optimize or False,
+            **({} if self._dtype is None else {"dtype": self._dtype}),
+        )
+        if self._out is not None or not isinstance(result, np.ndarray):
+            return result
+        return result[()] if result.ndim == 0 else result.copy("K")
+
+    def node(self) -> Node:
+        """The result, not yet computed."""
+        made: dict[int, Node] = {}
+        for operand in self._operands:
+            if id(operand) not in made:
+                is_node = isinstance(operand, Node)
+                made[id(operand)] = operand if is_node else _sources.array_node(operand)  # type: ignore[arg-type,assignment]
+        nodes = [made[id(operand)] for operand in self._operands]
+        out = self._out if isinstance(self._out, np.ndarray) else None
+        if self._dtype is None and out is None and self._casting not in ("no", "equiv"):
+            return Node.einsum(self._expression, nodes, None, _path(self._optimize))
+
+        types = [
+            operand.dtype if isinstance(operand, np.ndarray) else dtype_named(operand.dtype)
+            for operand in self._operands
+        ]
+        common = self._dtype
+        if common is None:
+            common = np.result_type(*types, *([] if out is None else [out.dtype]))
+        casts = [(own, common) for own in types]
+        # numpy converts to `out` unchecked once it is asked to optimise.
+        if out is not None and not (self._optimize and len(nodes) > 1):
+            casts.append((common, out.dtype))
+        casting: Any = self._casting
+        for source, target in casts:
+            if not np.can_cast(source, target, casting):
+                raise KindError(f"casting={casting!r} does not allow {source} to become {target}")
+        name = name_of(common)
+        is_exact = [np.can_cast(own, common) for own in types]
+        nodes = [node if exact else node.astype(name) for node, exact in zip(nodes, is_exact)]
+        is_free = self._dtype is None and out is None
+        return Node.einsum(self._expression, nodes, None if is_free else name, _path(self._optimize))

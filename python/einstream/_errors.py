@@ -1,0 +1,60 @@
+"""The exceptions. Each is an `Error`, and also the built-in one that its cause calls for."""
+
+import re
+
+
+class Error(Exception):
+    """The base of einstream's exceptions.
+
+    Each is also a `ValueError`, `TypeError`, `IndexError`, `OSError` or `MemoryError`.
+    """
+
+
+class RequestError(Error, ValueError):
+    """The expression, an option or the combination of operands is wrong."""
+
+
+class KindError(Error, TypeError):
+    """An argument has the wrong type, or a cast is not allowed."""
+
+
+class RangeError(Error, IndexError, ValueError):
+    """An index or an axis is out of range."""
+
+
+class NotFoundError(Error, FileNotFoundError):
+    """A file or an array does not exist."""
+
+
+class InputError(Error, OSError, ValueError):
+    """An input is damaged or not supported."""
+
+
+class ExistsError(Error, FileExistsError):
+    """The output exists."""
+
+
+class BudgetError(Error, MemoryError):
+    """The memory budget is too small."""
+
+
+class StorageError(Error, OSError):
+    """Reading or writing failed."""
+
+
+_BY_KIND: dict[str, type[Error]] = {
+    "Request": RequestError,
+    "NotFound": NotFoundError,
+    "Input": InputError,
+    "Exists": ExistsError,
+    "Memory": BudgetError,
+}
+
+
+def from_native(kind: str, message: str) -> Error:
+    """The exception for an error of the engine, with keywords in place of the command's flags."""
+    message = re.sub(r" \((-o|--memory)\)", "", message)
+    message = re.sub(r"--memory (\d+[KM]iB)", r'memory="\1"', message)
+    message = re.sub(r"(?<= )--overwrite\b", "overwrite=True", message)
+    message = re.sub(r"(?<!\S)--(memory|threads|scratch|chunks|dtype)\b", r"\1=", message)
+    return _BY_KIND.get(kind, StorageError)(message)

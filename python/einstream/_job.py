@@ -1,0 +1,173 @@
+"""Plans, and running them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import operator
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from einstream import _native, _sources, _tensor
+from einstream._arrays import name_of
+from einstream._errors import BudgetError, KindError, RequestError
+
+Out: TypeAlias = str | os.PathLike[str] | NDArray[Any] | None
+
+
+class Keywords(TypedDict, total=False):
+    """The keywords of everything that plans or computes. `einsum` explains them."""
+
+    memory: int | str | None
+    threads: int | None
+    backend: str | None
+    scratch: str | os.PathLike[str] | None
+    chunks: Sequence[int] | None
+    compress: str | bool | None
+    overwrite: bool
+    alpha: complex
+    beta: complex
+    progress: bool | Callable[[float], object] | None
+
+
+@dataclasses.dataclass
+class Options:
+    """The keywords as the engine takes them."""
+
+    column_major: bool
+    memory: int | None = None
+    threads: int | None = None
+    backend: str | None = None
+    scratch: str | os.PathLike[str] | None = None
+    chunks: Sequence[int] | None = None
+    compress: str | None = None
+    overwrite: bool = False
+    beta: complex = 0
+    progress: bool | Callable[[float], object] | None = None
+
+
+def check_keywords(keywords: Keywords) -> None:
+    """An error for a keyword that is not one of `Keywords`."""
+    for name in keywords.keys() - Keywords.__annotations__.keys():
+        known = ", ".join(Keywords.__annotations__)
+        raise KindError(f"unexpected keyword {name!r}; the options are {known}")
+
+
+def scaled(node: _native.Node, alpha: complex) -> _native.Node:
+    """`alpha` times the node."""
+    return node if alpha == 1 else node.binary("multiply", node.number(alpha))
+
+
+class Job:
+    """A result to compute, where it goes, and how."""
+
+    def __init__(self, node: _native.Node, out: Out, order: str, keywords: Keywords) -> None:
+        check_keywords(keywords)
+        if order not in ("C", "F"):
+            raise RequestError(f"order must be 'C' or 'F', not {order!r}")
+        given: dict[str, Any] = dict(keywords)
+        self._node = scaled(node, given.pop("alpha", 1))
+        if given.get("memory") is not None:
+            given["memory"] = _native.budget(str(given["memory"]))
+        if isinstance(given.get("compress"), bool):
+            given["compress"] = "default" if given["compress"] else None
+        counts = [given.get("threads") or 0, *(given.get("chunks") or ())]
+        if any(operator.index(count) < 0 for count in counts):
+            raise RequestError("threads and chunks cannot be negative")
+        self._options = Options(column_major=order == "F", **given)
+        self._out = out
+        if isinstance(out, np.ndarray):
+            self._check_array(out)
+        elif out is not None and _sources.as_location(out) is None:
+            raise KindError(f"out must be a numpy array or a location, not {type(out).__name__}")
+
+    def _check_array(self, out: NDArray[Any]) -> None:
+        if not out.flags.writeable:
+            raise RequestError("the out array is read-only")
+        if self._options.chunks is not None or self._options.compress is not None:
+            raise RequestError("chunks and compression need an output file")
+        # An array that the engine cannot write in place gets the result by way of a copy.
+        self._is_indirect = not out.dtype.isnative or self._node.reads(out, name_of(out.dtype))
+        if self._is_indirect:
+            budget = self._options.memory or _native.budget(None)
+            if out.nbytes >= budget:
+                raise BudgetError(
+                    "out overlaps an operand or is byte-swapped, so the result needs a copy of "
+                    f"{out.nbytes} bytes; raise memory=, or choose another out="
+                )
+            self._options.memory = budget - out.nbytes
+
+    def _target(self, keeps_values: bool) -> _native.Out:
+        out = self._out
+        if not isinstance(out, np.ndarray):
+            return _sources.as_location(out)
+        if self._is_indirect:
+            native = out.dtype.newbyteorder("=")
+            out = out.astype(native) if keeps_values else np.empty_like(out, native)
+        return out, name_of(out.dtype)
+
+    def forecast(self) -> tuple[dict[str, Any], str]:
+        """The plan's figures, and its text."""
+        figures, text = _native.forecast(self._node, self._target(False), self._options)
+        return json.loads(figures), text
+
+    def run(self) -> tuple[Any, str]:
+        """The result, and the report as JSON."""
+        target: Any = self._target(self._options.beta != 0)
+        result, report = _native.run(self._node, target, self._options)
+        if isinstance(self._out, np.ndarray):
+            if self._is_indirect:
+                self._out[...] = target[0]
+            return self._out, report
+        if self._out is not None:
+            return _tensor.Tensor(result), report
+        return result[()] if result.ndim == 0 else result, report
+
+
+class Plan:
+    """How a job will be done, and what it will cost. Making one reads no data.
+
+    >>> plan = es.plan("ik,kj->ij", np.ones((20, 30)), np.ones((30, 40)))
+    >>> plan.flops
+    48000.0
+    >>> plan.run().shape
+    (20, 40)
+    >>> plan.report["peak_memory"] <= plan.peak_memory
+    True
+    """
+
+    flops: float
+    """Arithmetic: 2 for a real multiply-add."""
+    bytes_read: int
+    """Bytes read from files and functions, scratch included."""
+    bytes_written: int
+    """Bytes written to files, scratch included."""
+    peak_memory: int
+    """The most memory in use at one time, in bytes. A run never exceeds it."""
+    steps: list[dict[str, Any]]
+    """Each step's `expr`, `precision`, `flops` and `stage`."""
+    report: dict[str, Any] | None
+    """What the last `run` cost, with the keys of the command's `--report`."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        figures, self._text = job.forecast()
+        self.flops = figures["flops"]
+        self.bytes_read = figures["bytes_read"]
+        self.bytes_written = figures["bytes_written"]
+        self.peak_memory = figures["peak_memory"]
+        self.steps = figures["steps"]
+        self.report = None
+
+    def run(self) -> Any:
+        """Computes the result, and returns what `einsum` would."""
+        result, report = self._job.run()
+        self.report = json.loads(report)
+        return result
+
+    def __repr__(self) -> str:
+        return self._text
