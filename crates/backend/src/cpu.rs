@@ -17,6 +17,10 @@ impl Backend for Cpu {
         self.0.vector_bytes() as f64 * 1e9
     }
 
+    fn exercise(&self, rounds: usize) -> f64 {
+        self.0.exercise(rounds)
+    }
+
     fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Result<()> {
         einstream_kernels::run(self.0, operation, task, resources);
         Ok(())

@@ -17,6 +17,9 @@ pub trait Backend: Send + Sync {
     /// A nominal rate of one thread on large `f64` products, for the planner.
     fn flops_per_second(&self) -> f64;
 
+    /// Does `rounds` of `f64` arithmetic at its peak rate on this thread. Returns the flops.
+    fn exercise(&self, rounds: usize) -> f64;
+
     /// Runs one task. It may allocate nothing large: `resources` has its working memory.
     fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Result<()>;
 }

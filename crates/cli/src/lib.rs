@@ -37,6 +37,8 @@ enum Command {
     Info(commands::info::Arguments),
     /// Contract a tensor ten times the size of the budget, and check the result
     Demo(commands::demo::Arguments),
+    /// Measure this machine, and the standard cases against its roofline
+    Bench(commands::bench::Arguments),
 }
 
 /// Runs the command with `arguments`, the first of which is its name. Returns its exit status.
@@ -52,6 +54,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Einsum(arguments) => commands::einsum::run(&arguments),
         Command::Plan(arguments) => commands::plan::run(&arguments),
         Command::Info(arguments) => commands::info::run(&arguments),
+        Command::Bench(arguments) => commands::bench::run(&arguments),
         Command::Demo(arguments) => commands::demo::run(&arguments),
     };
     let Err(error) = outcome else { return 0 };

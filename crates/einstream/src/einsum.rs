@@ -179,7 +179,8 @@ impl<'a> Einsum<'a> {
         let product = self.product()?;
         let shape = dense::<T>(elements.len(), product.shape())?.shape;
         let layout = Layout::dense(T::DTYPE, &shape, &self.write.order.axes(shape.len()));
-        self.finish_into(product, ViewMut { bytes: bytemuck::cast_slice_mut(elements), layout })?.execute()
+        self.finish_into(product, ViewMut { bytes: bytemuck::cast_slice_mut(elements), layout })?
+            .execute()
     }
 
     /// Plans computing the result into `view`, which [`Plan::execute`] does.
@@ -269,7 +270,11 @@ impl<'a> Einsum<'a> {
             Some(beta) => {
                 let update = Update::new(view);
                 let result = add_scaled(&product, beta, &Tensor::from_source(update.clone()))?;
-                (result, einstream_store::Sink::info(&update).clone(), Target::Updated(Box::new(update)))
+                (
+                    result,
+                    einstream_store::Sink::info(&update).clone(),
+                    Target::Updated(Box::new(update)),
+                )
             }
         };
         Ok(Plan::new(self.settings.plan(&result, output, 0)?, result, target, self.settings))

@@ -67,8 +67,10 @@ pub fn backends() -> Vec<String> {
 /// For einstream's own front ends. Nothing here, or hidden elsewhere, is a stable interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use einstream_backend::select as select_backend;
     pub use einstream_plan::{Expression, Subscript};
-    pub use einstream_store::{Memory, Source};
+    pub use einstream_runtime::Block;
+    pub use einstream_store::Source;
     pub use einstream_tensor::{
         ArrayInfo, Dims, Layout, Medium, Region, Scalar, View, ViewMut, format_shape, format_size,
     };

@@ -87,7 +87,9 @@ impl<'a> Plan<'a> {
     #[doc(hidden)]
     pub fn execute(&mut self) -> Result<Report> {
         let output = match &mut self.target {
-            Target::Borrowed(view) => Output::Memory(ViewMut { bytes: view.bytes, layout: view.layout.clone() }),
+            Target::Borrowed(view) => {
+                Output::Memory(ViewMut { bytes: view.bytes, layout: view.layout.clone() })
+            }
             Target::Updated(update) => Output::Sink(&**update),
             _ => return self.run().map(|outcome| outcome.report),
         };

@@ -132,4 +132,3 @@ impl Settings<'_> {
         Ok(report)
     }
 }
-

@@ -10,6 +10,7 @@ mod group;
 mod isa;
 mod nest;
 mod pack;
+mod peak;
 mod product;
 mod split;
 mod sweep;

@@ -47,14 +47,16 @@ pub struct Request {
 
 /// Plans `request`, or says what budget it needs.
 pub fn plan(request: &Request) -> Result<Plan> {
-    let mut best = stages::schedule(&lower::lower(request, 0), request);
+    let orders = &mut order::Orders::default();
+    let mut best = stages::schedule(&lower::lower(request, orders), request);
     // Orders of equal arithmetic differ in what they read, once the operands do not fit.
     for variant in 1.. {
         if best.as_ref().is_ok_and(|plan| plan.is_near_ideal) {
             break;
         }
-        let forest = lower::lower(request, variant);
-        if !forest.is_new_variant {
+        (orders.variant, orders.has_variant) = (variant, false);
+        let forest = lower::lower(request, orders);
+        if !orders.has_variant {
             break;
         }
         let Ok(other) = stages::schedule(&forest, request) else { continue };

@@ -135,8 +135,6 @@ pub struct Forest {
     pub letters: Vec<Option<char>>,
     /// The temporaries that must be whole before they are read, by number; then the result.
     pub roots: Vec<Root>,
-    /// Whether some contraction had an order of the rank that was asked for.
-    pub is_new_variant: bool,
 }
 
 impl Forest {

@@ -40,14 +40,27 @@ pub fn native_dtype(array: &Bound<'_, PyUntypedArray>) -> Option<DType> {
 
 impl Borrowed {
     /// The array's bytes, and their layout as elements of `dtype`.
-    pub fn new(array: &Bound<'_, PyUntypedArray>, dtype: DType) -> einstream::Result<(Self, Layout)> {
-        let mut layout = Layout { dtype, shape: array.shape().into(), strides: array.strides().into(), offset: 0 };
+    pub fn new(
+        array: &Bound<'_, PyUntypedArray>,
+        dtype: DType,
+    ) -> einstream::Result<(Self, Layout)> {
+        let mut layout = Layout {
+            dtype,
+            shape: array.shape().into(),
+            strides: array.strides().into(),
+            offset: 0,
+        };
         let reach = layout.reach().filter(|_| array.dtype().itemsize() == dtype.size());
-        let reach = reach.ok_or_else(|| Error::request(format!("the array does not hold {dtype}")))?;
+        let reach =
+            reach.ok_or_else(|| Error::request(format!("the array does not hold {dtype}")))?;
         layout.offset = reach.start.unsigned_abs();
         // SAFETY: the object is a numpy array.
         let first = unsafe { (*array.as_array_ptr()).fields.data.cast::<u8>() };
-        let start = if reach.is_empty() { std::ptr::dangling_mut() } else { first.wrapping_offset(reach.start) };
+        let start = if reach.is_empty() {
+            std::ptr::dangling_mut()
+        } else {
+            first.wrapping_offset(reach.start)
+        };
         Ok((Self { _array: array.clone().unbind(), start, len: reach.len() }, layout))
     }
 
@@ -59,7 +72,10 @@ impl Borrowed {
 }
 
 /// A tensor that uses the array where it lies.
-pub fn tensor(array: &Bound<'_, PyUntypedArray>, dtype: DType) -> einstream::Result<Tensor<'static>> {
+pub fn tensor(
+    array: &Bound<'_, PyUntypedArray>,
+    dtype: DType,
+) -> einstream::Result<Tensor<'static>> {
     let (bytes, layout) = Borrowed::new(array, dtype)?;
     Tensor::from_bytes(bytes, layout)
 }

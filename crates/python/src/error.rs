@@ -29,7 +29,9 @@ impl From<einstream::Error> for Failure {
                 return Self(original.clone_ref(py));
             }
             let arguments = (format!("{:?}", error.kind()), error.to_string());
-            let made = py.import("einstream._errors").and_then(|errors| errors.call_method1("from_native", arguments));
+            let made = py
+                .import("einstream._errors")
+                .and_then(|errors| errors.call_method1("from_native", arguments));
             Self(made.map_or_else(|failure| failure, PyErr::from_value))
         })
     }

@@ -22,12 +22,20 @@ impl Source for Function {
     fn read(&self, region: &Region, mut into: ViewMut<'_>, _: &mut [u8]) -> Result<u64> {
         for part in Tensor::function_boxes(&self.info, region) {
             Python::attach(|py| {
-                let call = || self.compute.bind(py).call1((&part.start[..], &part.shape[..]))?.cast_into::<PyUntypedArray>().map_err(PyErr::from);
-                let (array, layout) = Borrowed::new(&call().map_err(Error::caused_by)?, self.info.dtype)?;
+                let call = || {
+                    self.compute
+                        .bind(py)
+                        .call1((&part.start[..], &part.shape[..]))?
+                        .cast_into::<PyUntypedArray>()
+                        .map_err(PyErr::from)
+                };
+                let (array, layout) =
+                    Borrowed::new(&call().map_err(Error::caused_by)?, self.info.dtype)?;
                 if layout.shape != part.shape {
                     return Err(Error::request("the function returned a box of the wrong shape"));
                 }
-                into.slice(&part.relative_to(region)).copy_from(&View { bytes: array.as_ref(), layout });
+                into.slice(&part.relative_to(region))
+                    .copy_from(&View { bytes: array.as_ref(), layout });
                 Ok(())
             })?;
         }

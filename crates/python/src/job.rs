@@ -42,15 +42,23 @@ fn with_plan<T>(
     (node, out, options): (&Node, Option<Out<'_>>, Options),
     body: impl FnOnce(&mut Plan<'_>, Pulse) -> Result<T>,
 ) -> Result<T> {
-    let (pulse, order) = (Pulse::default(), if options.column_major { Order::ColumnMajor } else { Order::RowMajor });
+    let (pulse, order) =
+        (Pulse::default(), if options.column_major { Order::ColumnMajor } else { Order::RowMajor });
     let mut borrowed;
-    let mut job = Einsum::from(&node.0).order(order).overwrite(options.overwrite).beta(options.beta);
+    let mut job =
+        Einsum::from(&node.0).order(order).overwrite(options.overwrite).beta(options.beta);
     job = options.memory.into_iter().fold(job, Einsum::memory);
     job = options.threads.into_iter().fold(job, Einsum::threads);
     job = options.backend.into_iter().fold(job, Einsum::backend);
     job = options.scratch.into_iter().fold(job, Einsum::scratch);
     job = options.chunks.as_deref().into_iter().fold(job, Einsum::chunks);
-    job = options.compress.as_deref().map(str::parse).transpose()?.into_iter().fold(job, Einsum::compress);
+    job = options
+        .compress
+        .as_deref()
+        .map(str::parse)
+        .transpose()?
+        .into_iter()
+        .fold(job, Einsum::compress);
     let job = job.on_progress(pulse.callback(options.progress));
     let mut plan = match out {
         None => py.detach(|| job.plan())?,
@@ -69,7 +77,12 @@ fn json(value: &impl serde::Serialize) -> Result<String> {
 }
 
 /// Runs a plan into a new array.
-fn run_into_new<'py>(py: Python<'py>, plan: &mut Plan<'_>, pulse: Pulse, wants_steps: bool) -> Result<(Bound<'py, PyAny>, Report)> {
+fn run_into_new<'py>(
+    py: Python<'py>,
+    plan: &mut Plan<'_>,
+    pulse: Pulse,
+    wants_steps: bool,
+) -> Result<(Bound<'py, PyAny>, Report)> {
     static ALLOCATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let layout = plan.layout()?.clone();
     let is_column_major = !layout.strides.is_sorted_by(|slower, faster| slower >= faster);
@@ -78,19 +91,33 @@ fn run_into_new<'py>(py: Python<'py>, plan: &mut Plan<'_>, pulse: Pulse, wants_s
     let (mut borrowed, _) = Borrowed::new(array.cast().map_err(PyErr::from)?, layout.dtype)?;
     let bytes = borrowed.view_mut(layout).bytes;
     // Getting the lock back can take longer than a tiny job does.
-    let outcome = if plan.is_instant() { plan.run_into(bytes, wants_steps) } else { py.detach(|| plan.run_into(bytes, wants_steps)) };
+    let outcome = if plan.is_instant() {
+        plan.run_into(bytes, wants_steps)
+    } else {
+        py.detach(|| plan.run_into(bytes, wants_steps))
+    };
     Ok((array, pulse.finish(py, outcome)?))
 }
 
 /// The plan as JSON and as text.
 #[pyfunction]
-pub fn forecast(py: Python<'_>, node: &Node, out: Option<Out<'_>>, options: Options) -> Result<(String, String)> {
+pub fn forecast(
+    py: Python<'_>,
+    node: &Node,
+    out: Option<Out<'_>>,
+    options: Options,
+) -> Result<(String, String)> {
     with_plan(py, (node, out, options), |plan, _| Ok((json(&plan.forecast())?, plan.to_string())))
 }
 
 /// The new array, the stored result's node or `None`; and the report as JSON.
 #[pyfunction]
-pub fn run<'py>(py: Python<'py>, node: &Node, out: Option<Out<'py>>, options: Options) -> Result<(Bound<'py, PyAny>, String)> {
+pub fn run<'py>(
+    py: Python<'py>,
+    node: &Node,
+    out: Option<Out<'py>>,
+    options: Options,
+) -> Result<(Bound<'py, PyAny>, String)> {
     let (is_new, is_file) = (out.is_none(), matches!(out, Some(Out::File(_))));
     let (result, report) = with_plan(py, (node, out, options), |plan, pulse| {
         if is_new {
@@ -108,19 +135,32 @@ pub fn run<'py>(py: Python<'py>, node: &Node, out: Option<Out<'py>>, options: Op
 /// An einsum of plain numpy arrays with no options, at the least cost per call. `None` if an operand
 /// is anything else.
 #[pyfunction]
-pub fn quick_einsum<'py>(py: Python<'py>, arguments: &Bound<'py, PyTuple>, keeps_order: bool) -> Result<Option<Bound<'py, PyAny>>> {
+pub fn quick_einsum<'py>(
+    py: Python<'py>,
+    arguments: &Bound<'py, PyTuple>,
+    keeps_order: bool,
+) -> Result<Option<Bound<'py, PyAny>>> {
     let mut items = arguments.iter_borrowed();
-    let Some(expression) = items.next().and_then(|first| first.extract::<std::borrow::Cow<'_, str>>().ok().map(|text| Einsum::new(&text))) else {
+    let Some(expression) = items.next().and_then(|first| {
+        first.extract::<std::borrow::Cow<'_, str>>().ok().map(|text| Einsum::new(&text))
+    }) else {
         return Ok(None);
     };
     let (mut job, mut is_column_major, mut is_row_major) = (expression?, true, true);
     for item in items {
         let Ok(array) = item.cast::<PyUntypedArray>() else { return Ok(None) };
         let Some(dtype) = native_dtype(&array) else { return Ok(None) };
-        (is_column_major, is_row_major) = (is_column_major && array.is_fortran_contiguous(), is_row_major && array.is_c_contiguous());
+        (is_column_major, is_row_major) = (
+            is_column_major && array.is_fortran_contiguous(),
+            is_row_major && array.is_c_contiguous(),
+        );
         job = job.operand(array::tensor(&array, dtype)?);
     }
-    let order = if keeps_order && is_column_major && !is_row_major { Order::ColumnMajor } else { Order::RowMajor };
+    let order = if keeps_order && is_column_major && !is_row_major {
+        Order::ColumnMajor
+    } else {
+        Order::RowMajor
+    };
     let pulse = Pulse::default();
     let job = job.order(order).on_progress(pulse.callback(None));
     // Only many operands make planning slow.

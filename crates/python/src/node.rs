@@ -85,20 +85,33 @@ impl Node {
     }
 
     #[staticmethod]
-    fn from_function(compute: Py<PyAny>, shape: Vec<usize>, dtype: &str, chunks: Option<Vec<usize>>) -> Result<Self> {
+    fn from_function(
+        compute: Py<PyAny>,
+        shape: Vec<usize>,
+        dtype: &str,
+        chunks: Option<Vec<usize>>,
+    ) -> Result<Self> {
         let info = Tensor::function_info(dtype.parse()?, &shape, chunks.as_deref())?;
         Ok(Self(Tensor::from_source(Function { info, compute })))
     }
 
     #[staticmethod]
-    fn einsum(expression: PyExpression, operands: Vec<PyRef<'_, Self>>, dtype: Option<&str>, path: Option<Vec<Vec<usize>>>) -> Result<Self> {
+    fn einsum(
+        expression: PyExpression,
+        operands: Vec<PyRef<'_, Self>>,
+        dtype: Option<&str>,
+        path: Option<Vec<Vec<usize>>>,
+    ) -> Result<Self> {
         let expression = match expression {
             PyExpression::Text(text) => Expression::parse(&text)?,
-            PyExpression::Interleaved(inputs, output) => {
-                Expression::new(inputs.into_iter().map(subscripts).collect(), output.map(subscripts))?
-            }
+            PyExpression::Interleaved(inputs, output) => Expression::new(
+                inputs.into_iter().map(subscripts).collect(),
+                output.map(subscripts),
+            )?,
         };
-        let mut job = operands.iter().fold(Einsum::with_expression(Some(expression)), |job, node| job.operand(&node.0));
+        let mut job = operands
+            .iter()
+            .fold(Einsum::with_expression(Some(expression)), |job, node| job.operand(&node.0));
         job = dtype.map(str::parse).transpose()?.into_iter().fold(job, Einsum::dtype);
         Ok(Self(path.into_iter().fold(job, Einsum::path).lazy()?))
     }

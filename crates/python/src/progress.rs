@@ -20,7 +20,10 @@ pub struct Pulse(Arc<State>);
 
 impl Pulse {
     /// The callback for a run. `option` is the user's `progress=`.
-    pub fn callback(&self, option: Option<Py<PyAny>>) -> impl FnMut(f64) -> ControlFlow<()> + Send + use<> {
+    pub fn callback(
+        &self,
+        option: Option<Py<PyAny>>,
+    ) -> impl FnMut(f64) -> ControlFlow<()> + Send + use<> {
         let state = Arc::clone(&self.0);
         move |share| {
             let outcome = Python::attach(|py| {
@@ -29,9 +32,15 @@ impl Pulse {
                     let bar = py.import("einstream._progress")?.call_method1("Bar", (&option,))?;
                     _ = state.bar.set(bar.unbind());
                 }
-                state.bar.get().map_or(Ok(()), |bar| bar.call_method1(py, "show", (share,)).map(drop))
+                state
+                    .bar
+                    .get()
+                    .map_or(Ok(()), |bar| bar.call_method1(py, "show", (share,)).map(drop))
             });
-            outcome.map_or_else(|raised| ControlFlow::Break(_ = state.raised.set(raised)), ControlFlow::Continue)
+            outcome.map_or_else(
+                |raised| ControlFlow::Break(_ = state.raised.set(raised)),
+                ControlFlow::Continue,
+            )
         }
     }
 

@@ -1,5 +1,6 @@
 //! Things that the command offers besides contracting the user's arrays.
 #![forbid(unsafe_code)]
 
+pub mod bench;
 pub mod demo;
 pub mod process;

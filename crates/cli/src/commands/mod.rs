@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod bench;
 pub mod demo;
 pub mod einsum;
 pub mod info;

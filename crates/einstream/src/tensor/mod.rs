@@ -132,8 +132,11 @@ impl<'a> Tensor<'a> {
     /// Whether computing it reads any of the memory at `addresses`.
     #[doc(hidden)]
     pub fn reads(&self, addresses: std::ops::Range<*const u8>) -> bool {
-        let ranges = self.graph().1.into_iter().filter_map(|source| Some(source.memory()?.0.as_ptr_range()));
-        ranges.into_iter().any(|range| range.start.max(addresses.start) < range.end.min(addresses.end))
+        let ranges =
+            self.graph().1.into_iter().filter_map(|source| Some(source.memory()?.0.as_ptr_range()));
+        ranges
+            .into_iter()
+            .any(|range| range.start.max(addresses.start) < range.end.min(addresses.end))
     }
 
     /// The graph that ends in this tensor, and its sources by number.

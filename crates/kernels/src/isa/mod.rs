@@ -17,7 +17,7 @@ use crate::product::MicroKernel;
 use crate::sweep::{RowFunction, RowOp, real_row_function};
 use portable::Array;
 pub use portable::Portable;
-pub use vector::{Arithmetic, MAX_TRANSPOSE, Transpose, Vector, prefetch};
+pub use vector::{Arithmetic, MAX_TRANSPOSE, Transpose, Vector, keep_turns_apart, prefetch};
 
 /// A loop that each instruction set compiles for itself.
 pub trait Routine {
@@ -108,6 +108,13 @@ impl InstructionSet {
     /// Bytes in one of its vectors.
     pub fn vector_bytes(self) -> usize {
         self.0.f64.lanes * size_of::<f64>()
+    }
+
+    /// Does `rounds` of `f64` arithmetic at the processor's peak rate. Returns the flops.
+    pub fn exercise(self, rounds: usize) -> f64 {
+        // SAFETY: the set was detected, and the routine touches no memory but its own.
+        unsafe { (self.0.f64.peak)(&rounds) };
+        (2 * crate::peak::CHAINS * self.0.f64.lanes) as f64 * rounds as f64
     }
 
     pub(crate) fn kernels(self) -> &'static Kernels {

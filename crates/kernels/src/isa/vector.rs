@@ -53,6 +53,17 @@ pub fn prefetch(address: Address) {
     let _ = address;
 }
 
+/// Keeps the compiler from vectorising a loop across its turns. A loop whose body is a vector
+/// already would get gathers and scatters.
+#[inline(always)]
+pub fn keep_turns_apart() {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("", options(nomem, nostack, preserves_flags));
+    }
+}
+
 /// Implements [`Vector`], and [`Arithmetic`] if its three intrinsics follow, on a newtype.
 #[cfg(target_arch = "x86_64")]
 macro_rules! x86_vector {

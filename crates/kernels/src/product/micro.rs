@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 
 use crate::crew::{Address, LINE};
 use crate::isa::{Arithmetic, Routine, Target, prefetch};
+use crate::peak::Peak;
 use crate::table::{Table, Walk};
 
 /// A micro-kernel and the shape of its tile.
@@ -18,6 +19,8 @@ pub struct MicroKernel {
     /// Vectors across a tile, and so across a panel of B.
     pub vectors: usize,
     pub multiply: unsafe fn(&BlockProduct),
+    /// The same arithmetic with no memory traffic.
+    pub peak: unsafe fn(&usize),
 }
 
 impl MicroKernel {
@@ -28,7 +31,7 @@ impl MicroKernel {
         V: Arithmetic,
     {
         let multiply = T::enter::<Multiply<V, MR, HALF, NV>>;
-        Self { rows: MR, lanes: V::LANES, vectors: NV, multiply }
+        Self { rows: MR, lanes: V::LANES, vectors: NV, multiply, peak: T::enter::<Peak<V>> }
     }
 }
 

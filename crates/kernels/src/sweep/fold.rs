@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use super::number::Number;
 use super::rows::{Function, RowArguments, lanewise, read, read_or_splat, write};
-use crate::isa::Routine;
+use crate::isa::{Routine, keep_turns_apart};
 
 /// The terms of `N` lanes of one row.
 #[inline(always)]
@@ -90,6 +90,7 @@ impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N:
                         );
                     }
                     lane += N;
+                    keep_turns_apart();
                 }
                 // Hidden from the optimiser, which would otherwise vectorise across the rows.
                 let partial = std::hint::black_box(partial);
@@ -125,6 +126,7 @@ impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N:
             while lane + N <= arguments.lanes {
                 Self::lanes::<N, R, SPLAT>(arguments, row, lane);
                 lane += N;
+                keep_turns_apart();
             }
             while lane < arguments.lanes {
                 Self::lanes::<1, R, SPLAT>(arguments, row, lane);

@@ -11,7 +11,7 @@ use einstream_tensor::{Binary, DType, Element, Reduction, Unary, with_element};
 use super::fold::{Across, Down};
 use super::number::Number;
 use crate::crew::Address;
-use crate::isa::{Kernels, Portable, Routine, Target};
+use crate::isa::{Kernels, Portable, Routine, Target, keep_turns_apart};
 
 /// Rows of elements.
 #[derive(Clone, Copy, Debug)]
@@ -240,6 +240,7 @@ impl<T: Number, F: Function<T>, const N: usize> Map<T, F, N> {
                         (read_or_splat::<T, N, A>(a, lane), read_or_splat::<T, N, B>(b, lane));
                     write(out, lane, lanewise::<T, F, N>(a, b));
                     lane += N;
+                    keep_turns_apart();
                 }
                 while lane < lanes {
                     let (a, b) =

@@ -5,7 +5,7 @@ use einstream_tensor::{Binary, DType, Dims, Operation, Program, Reduction};
 use super::value::{MIN_FUSED_BLOCK, Value};
 use super::{Axis, Lowered, Lowering};
 use crate::graph::{NodeId, NodeKind};
-use crate::order::{self, Network};
+use crate::order::Network;
 use crate::term::{Label, Step};
 
 impl Lowering<'_> {
@@ -38,9 +38,7 @@ impl Lowering<'_> {
             _ => {
                 let inputs = values.iter().flatten().map(|value| value.labels.clone()).collect();
                 let network = Network { inputs, output: &kept, extents: &self.forest.extents };
-                let (path, is_new) = order::find(&network, self.variant);
-                self.forest.is_new_variant |= is_new;
-                path
+                self.orders.find(&network)
             }
         };
         for (a, b) in path {

@@ -14,6 +14,7 @@ use einstream_tensor::{
 
 use crate::Request;
 use crate::graph::{Function, Graph, NodeId, NodeKind};
+use crate::order::Orders;
 use crate::plan::ArrayId;
 use crate::term::{Forest, Label, Load, Root, Term};
 use value::Value;
@@ -43,8 +44,7 @@ type Lowered<T> = Result<T, MustStore>;
 
 struct Lowering<'a> {
     graph: &'a Graph,
-    /// Which of the good contraction orders to take.
-    variant: usize,
+    orders: &'a mut Orders,
     forest: Forest,
     /// By node: its number as a temporary, once that is lowered.
     temporaries: Vec<Option<usize>>,
@@ -56,8 +56,8 @@ struct Lowering<'a> {
     loads: HashMap<Load, usize>,
 }
 
-/// Lowers the request's graph, with the `variant`th best order for its contractions.
-pub fn lower(request: &Request, variant: usize) -> Forest {
+/// Lowers the request's graph, with contractions in the order that `orders` gives.
+pub fn lower(request: &Request, orders: &mut Orders) -> Forest {
     let graph = &request.graph.without_duplicates();
     let count = graph.nodes.len();
     let (mut is_stored, mut depths, mut uses) =
@@ -71,7 +71,7 @@ pub fn lower(request: &Request, variant: usize) -> Forest {
     loop {
         let lowering = Lowering {
             graph,
-            variant,
+            orders,
             forest: Forest::default(),
             temporaries: vec![None; count],
             uses: uses.clone(),

@@ -45,7 +45,8 @@ impl Subsets {
         Self { operands, touched, summed }
     }
 
-    /// As [`super::find`]. Orders of more than twice the least flops are not offered.
+    /// The `variant`th best order and true; or the best and false, if there is no such order within
+    /// twice the least flops.
     pub fn nth_best(&self, variant: usize) -> (Path, bool) {
         let offers_more = variant > 0 && self.operands <= MAX_OPERANDS_WITH_VARIANTS;
         let keep = if offers_more { VARIANTS } else { 1 };

@@ -1,7 +1,10 @@
 //! The order in which an einsum's operands are contracted.
 
+mod anneal;
 mod exhaustive;
 mod greedy;
+
+use std::collections::HashMap;
 
 use einstream_tensor::{Dims, Error, Result};
 
@@ -13,6 +16,18 @@ pub type Path = Vec<(usize, usize)>;
 /// Up to this many operands, the best order is always found.
 const ALWAYS_EXHAUSTIVE: usize = 10;
 
+/// Up to this many, it is found if the job is worth the search.
+const MAX_EXHAUSTIVE: usize = 16;
+
+/// Search effort is counted in steps of about a nanosecond, not timed, so that plans repeat. A job
+/// gets a step for this many of its flops, which is about a tenth of its time, up to a limit.
+const FLOPS_PER_STEP: f64 = 300.0;
+const MIN_STEPS: f64 = 3e6;
+const MAX_STEPS: f64 = 2.4e9;
+
+/// Steps for each pair of subsets in the exhaustive search.
+const STEPS_PER_SPLIT: f64 = 5.0;
+
 /// An einsum in which every label is on two operands or in the output.
 pub struct Network<'a> {
     pub inputs: Vec<Dims<Label>>,
@@ -21,13 +36,54 @@ pub struct Network<'a> {
     pub extents: &'a [usize],
 }
 
-/// The `variant`th best order, and true; or the best and false if there is no such other order.
-pub fn find(network: &Network<'_>, variant: usize) -> (Path, bool) {
-    match network.inputs.len() {
-        0 | 1 => (Path::new(), false),
-        2 => (vec![(0, 1)], false),
-        count if count <= ALWAYS_EXHAUSTIVE => exhaustive::Subsets::new(network).nth_best(variant),
-        _ => (greedy::order(network), false),
+/// Finds orders, and remembers the costly ones: a graph may be lowered several times.
+#[derive(Default)]
+pub struct Orders {
+    /// Which of the good orders to take: 0 for the best.
+    pub variant: usize,
+    /// Whether some einsum had an order of that rank.
+    pub has_variant: bool,
+    /// By the operands' and then the output's labels, with their extents.
+    known: HashMap<Vec<Dims<(Label, usize)>>, Path>,
+}
+
+impl Orders {
+    /// The order for `network`: of the rank asked for if there is one, and else the best.
+    pub fn find(&mut self, network: &Network<'_>) -> Path {
+        match network.inputs.len() {
+            0 | 1 => Path::new(),
+            2 => vec![(0, 1)],
+            ..=ALWAYS_EXHAUSTIVE => {
+                let (path, exists) = exhaustive::Subsets::new(network).nth_best(self.variant);
+                self.has_variant |= exists;
+                path
+            }
+            _ => {
+                let terms = network.inputs.iter().map(|labels| &labels[..]).chain([network.output]);
+                let key = terms.map(|labels| {
+                    labels.iter().map(|&label| (label, network.extents[label])).collect()
+                });
+                self.known.entry(key.collect()).or_insert_with(|| search(network)).clone()
+            }
+        }
+    }
+}
+
+fn search(network: &Network<'_>) -> Path {
+    let allowance = |flops: f64| (flops / FLOPS_PER_STEP).clamp(MIN_STEPS, MAX_STEPS);
+    let operands = network.inputs.len();
+    let exhaustive_steps = if operands <= MAX_EXHAUSTIVE {
+        STEPS_PER_SPLIT * 3f64.powi(operands as i32)
+    } else {
+        f64::INFINITY
+    };
+    let (path, flops) = anneal::improve(network, &greedy::order(network), |flops| {
+        allowance(flops).min(exhaustive_steps / 4.0)
+    });
+    if exhaustive_steps <= allowance(flops) {
+        exhaustive::Subsets::new(network).nth_best(0).0
+    } else {
+        path
     }
 }
 

@@ -69,7 +69,10 @@ pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
     if whole.estimate.memory.peak > search.model.budget {
         for label in search.labels(&whole) {
             let thin = search.choices[label].iter().copied().find(|&tile| tile <= THIN_TILE);
-            for tile in [tree.extents[label]].into_iter().chain(thin.filter(|&tile| tile < tree.extents[label])) {
+            for tile in [tree.extents[label]]
+                .into_iter()
+                .chain(thin.filter(|&tile| tile < tree.extents[label]))
+            {
                 let start = search.with(&whole, label, tile);
                 if search.spent < allowance
                     && let Some(start) = search.fit(start, Some(label))

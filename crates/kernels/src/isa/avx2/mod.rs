@@ -1,4 +1,5 @@
-//! AVX2 with FMA: 16 registers of 256 bits. A tile of 4 rows by 3 vectors uses them all.
+//! AVX2 with FMA: 16 registers of 256 bits. A tile is 6 rows by 2 vectors: one of 4 by 3 would
+//! take every register, and the compiler then spills.
 
 use std::arch::x86_64::*;
 
@@ -9,8 +10,8 @@ use crate::product::MicroKernel;
 
 static KERNELS: Kernels = Kernels::new::<Avx2, F32x8, F64x4>(
     "avx2",
-    MicroKernel::new::<Avx2, F32x8, 4, 2, 3>(),
-    MicroKernel::new::<Avx2, F64x4, 4, 2, 3>(),
+    MicroKernel::new::<Avx2, F32x8, 6, 3, 2>(),
+    MicroKernel::new::<Avx2, F64x4, 6, 3, 2>(),
 );
 
 pub fn detect() -> Option<&'static Kernels> {

@@ -1,0 +1,118 @@
+//! The standard cases.
+
+use std::path::{Path, PathBuf};
+
+use einstream::internal::{Block, Layout, Scalar, ViewMut};
+use einstream::{DType, Einsum, Report, Result, Tensor, mib};
+
+pub struct Case {
+    pub name: &'static str,
+    pub expression: &'static str,
+    /// The extents of the indices, in the order in which they first appear.
+    extents: &'static [usize],
+    pub dtype: DType,
+    /// For a case that runs from files to a file, its budget.
+    memory: Option<usize>,
+}
+
+const fn case(name: &'static str, expression: &'static str, extents: &'static [usize]) -> Case {
+    Case { name, expression, extents, dtype: DType::F64, memory: None }
+}
+
+pub static CASES: [Case; 12] = [
+    Case { dtype: DType::F32, ..case("product-f32", "ik,kj->ij", &[2048; 3]) },
+    case("product-f64", "ik,kj->ij", &[2048; 3]),
+    Case { dtype: DType::C128, ..case("product-c128", "ik,kj->ij", &[1280; 3]) },
+    case("contraction", "akbl,clkd->abcd", &[48; 6]),
+    case("thin-contraction", "adb,cd->cba", &[288, 288, 288, 24]),
+    case("small-batches", "bik,bkj->bij", &[200_000, 8, 8, 8]),
+    case("attention-scores", "hqd,hkd->hqk", &[32, 1024, 64, 1024]),
+    case("matrix-vector", "ik,k->i", &[6000, 6000]),
+    case("permutation", "abcd->dcba", &[64; 4]),
+    case("chain", "bi,ij,bj->b", &[200_000, 128, 128]),
+    Case { memory: Some(mib(32)), ..case("product-on-disk", "ik,kj->ij", &[3072; 3]) },
+    Case {
+        memory: Some(mib(32)),
+        ..case("transform-on-disk", "pqrs,pi,qa,rj,sb->iajb", &[80, 80, 80, 80, 16, 64, 16, 64])
+    },
+];
+
+/// A case's arrays.
+pub struct Prepared {
+    operands: Vec<Tensor<'static>>,
+    output: Output,
+    /// The size of the operands and the result together.
+    pub bytes: f64,
+}
+
+enum Output {
+    Memory(Block, Layout),
+    File(PathBuf, usize),
+}
+
+/// A row-major array of numbers of both signs.
+pub fn filled(dtype: DType, shape: &[usize]) -> Result<(Block, Layout)> {
+    const PERIOD: usize = 10_007;
+    let (rng, mut pattern) = (&mut fastrand::Rng::with_seed(1), vec![0; PERIOD * dtype.size()]);
+    for element in pattern.chunks_mut(dtype.size()) {
+        Scalar::Complex(rng.f64() - 0.5, rng.f64() - 0.5).write(dtype, element);
+    }
+    let mut block = Block::new(shape.iter().product::<usize>() * dtype.size())?;
+    block.chunks_mut(pattern.len()).for_each(|run| run.copy_from_slice(&pattern[..run.len()]));
+    Ok((block, Layout::row_major(dtype, shape)))
+}
+
+impl Case {
+    /// Makes the arrays, with any files in `folder`.
+    pub fn prepare(&self, folder: &Path) -> Result<Prepared> {
+        let mut letters: Vec<char> = Vec::new();
+        let mut shapes: Vec<Vec<usize>> = Vec::new();
+        for term in self.expression.replace("->", ",").split(',') {
+            letters.extend(
+                term.chars().filter(|letter| !letters.contains(letter)).collect::<Vec<_>>(),
+            );
+            let extent =
+                |letter| self.extents[letters.iter().take_while(|&&known| known != letter).count()];
+            shapes.push(term.chars().map(extent).collect());
+        }
+        let bytes = shapes
+            .iter()
+            .map(|shape| (shape.iter().product::<usize>() * self.dtype.size()) as f64)
+            .sum();
+        let output = match (self.memory, shapes.pop().unwrap_or_default()) {
+            (Some(memory), _) => Output::File(folder.join("result.h5"), memory),
+            (None, shape) => {
+                filled(self.dtype, &shape).map(|(block, layout)| Output::Memory(block, layout))?
+            }
+        };
+        let operand = |(number, shape): (usize, &Vec<usize>)| {
+            let (block, layout) = filled(self.dtype, shape)?;
+            let tensor = Tensor::from_bytes(block, layout)?;
+            match self.memory {
+                Some(_) => {
+                    Ok(Einsum::from(tensor).write_to(folder.join(format!("{number}.h5")))?.tensor)
+                }
+                None => Ok(tensor),
+            }
+        };
+        Ok(Prepared {
+            operands: shapes.iter().enumerate().map(operand).collect::<Result<_>>()?,
+            output,
+            bytes,
+        })
+    }
+}
+
+impl Prepared {
+    pub fn run<'a>(&'a mut self, job: Einsum<'a>) -> Result<Report> {
+        let job = self.operands.iter().fold(job, |job, operand| job.operand(operand.clone()));
+        match &mut self.output {
+            Output::Memory(block, layout) => {
+                job.plan_into(ViewMut { bytes: block, layout: layout.clone() })?.execute()
+            }
+            Output::File(path, memory) => {
+                Ok(job.memory(*memory).overwrite(true).write_to(&**path)?.report)
+            }
+        }
+    }
+}
