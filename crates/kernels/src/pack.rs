@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 
 use crate::crew::Address;
-use crate::isa::{Kernels, MAX_TRANSPOSE, Routine, Transpose};
+use crate::isa::{Kernels, MAX_TRANSPOSE, PREFETCH_BYTES, Routine, Transpose, prefetch};
 use crate::table::{Table, UnitAxis, Walk};
 
 /// Below this many neighbours, vector moves gain nothing on single ones.
@@ -124,6 +124,7 @@ unsafe fn gather<V: Transpose>(packer: &Packer, from: Address, mut to: Address) 
 
 #[inline(always)]
 unsafe fn runs<V: Transpose>(packer: &Packer, run: usize, from: Address, to: Address) {
+    let (rows, rows_ahead) = (&packer.rows.offsets, PREFETCH_BYTES.div_ceil(run * V::SIZE));
     for (index, targets) in packer.targets.chunks_exact(run).enumerate() {
         let start = from.offset(packer.lanes.offsets[index * run]);
         // Vectors are aligned with the panels, so that none straddles two.
@@ -133,13 +134,16 @@ unsafe fn runs<V: Transpose>(packer: &Packer, run: usize, from: Address, to: Add
         // SAFETY: the lanes of one run in one row; masks cut the vectors to the run.
         unsafe {
             let (head_mask, tail_mask) = (V::mask(0, head), V::mask(0, tail));
-            for &row in &packer.rows.offsets {
+            for (at, &row) in rows.iter().enumerate() {
                 let from = start.offset(row);
+                // Rows are too short and too far apart for the hardware to see the next one coming.
+                let ahead = rows.get(at + rows_ahead).map_or(0, |next| next - row);
                 if head > 0 {
                     V::load_masked(from, head_mask).store_masked(to.add(targets[0]), head_mask);
                 }
                 let mut lane = head;
                 while lane < run - tail {
+                    prefetch(from.offset(ahead).add(lane * V::SIZE));
                     V::load(from.add(lane * V::SIZE)).store(to.add(*targets.get_unchecked(lane)));
                     lane += V::LANES;
                 }
@@ -154,18 +158,20 @@ unsafe fn runs<V: Transpose>(packer: &Packer, run: usize, from: Address, to: Add
 }
 
 /// Reads `count` neighbours at each of the offsets `lanes`. Vector `i` of the result holds the
-/// `i`th of each.
+/// `i`th of each. What lies `ahead` of them is asked for.
 #[inline(always)]
 unsafe fn transposed<V: Transpose>(
     from: Address,
     lanes: &[isize],
     count: usize,
+    ahead: isize,
 ) -> [V; MAX_TRANSPOSE] {
     // SAFETY: the caller vouches for `count` elements at each offset.
     unsafe {
         let mut square = [V::zero(); MAX_TRANSPOSE];
         if lanes.len() == V::LANES && count == V::LANES {
             for i in 0..V::LANES {
+                prefetch(from.offset(lanes[i] + ahead));
                 square[i] = V::load(from.offset(lanes[i]));
             }
         } else {
@@ -187,6 +193,8 @@ unsafe fn across_rows<V: Transpose>(packer: &Packer, unit: UnitAxis, from: Addre
     let step = unit.pitch as isize * row_pitch;
     for (index, lanes) in packer.lanes.offsets.chunks(V::LANES).enumerate() {
         let to = to.add(packer.targets[index * V::LANES]);
+        let ahead =
+            packer.lanes.offsets.get((index + 1) * V::LANES).map_or(0, |next| next - lanes[0]);
         for outer in (0..rows.len()).step_by(unit.pitch * unit.extent) {
             for row in outer..outer + unit.pitch {
                 let (from, mut to) = (from.offset(rows[row]), to.offset(row as isize * row_pitch));
@@ -195,7 +203,7 @@ unsafe fn across_rows<V: Transpose>(packer: &Packer, unit: UnitAxis, from: Addre
                     let count = V::LANES.min(unit.extent - done);
                     // SAFETY: `count` more indices of the unit axis, for the lanes that exist.
                     unsafe {
-                        let square = transposed::<V>(from.add(done * V::SIZE), lanes, count);
+                        let square = transposed::<V>(from.add(done * V::SIZE), lanes, count, ahead);
                         let mask = V::mask(0, lanes.len());
                         for (i, vector) in square.into_iter().enumerate().take(V::LANES) {
                             if i < count {
@@ -218,19 +226,25 @@ unsafe fn across_rows<V: Transpose>(packer: &Packer, unit: UnitAxis, from: Addre
 #[inline(always)]
 unsafe fn across_lanes<V: Transpose>(packer: &Packer, unit: UnitAxis, from: Address, to: Address) {
     let targets = &packer.targets[..];
+    let rows_ahead = PREFETCH_BYTES.div_ceil(V::LANES * unit.extent * V::SIZE);
     let aligned = unit.pitch.is_multiple_of(V::LANES);
     for outer in (0..targets.len()).step_by(unit.pitch * unit.extent) {
         let inner = &packer.lanes.offsets[outer..outer + unit.pitch];
         for (index, lanes) in inner.chunks(V::LANES).enumerate() {
             let mut to = to;
-            for &row in &packer.rows.offsets {
+            for (at, &row) in packer.rows.offsets.iter().enumerate() {
+                let ahead = packer.rows.offsets.get(at + rows_ahead).map_or(0, |next| next - row);
                 let (mut done, mut lane) = (0, outer + index * V::LANES);
                 while done < unit.extent {
                     let count = V::LANES.min(unit.extent - done);
                     // SAFETY: `count` more indices of the unit axis, for the lanes that exist.
                     unsafe {
-                        let square =
-                            transposed::<V>(from.offset(row).add(done * V::SIZE), lanes, count);
+                        let square = transposed::<V>(
+                            from.offset(row).add(done * V::SIZE),
+                            lanes,
+                            count,
+                            ahead,
+                        );
                         for (i, vector) in square.into_iter().enumerate().take(V::LANES) {
                             if i < count {
                                 if aligned {

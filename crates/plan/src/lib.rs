@@ -47,11 +47,14 @@ pub struct Request {
 
 /// Plans `request`, or says what budget it needs.
 pub fn plan(request: &Request) -> Result<Plan> {
-    let orders = &mut order::Orders::default();
-    let mut best = stages::schedule(&lower::lower(request, orders), request);
+    let (orders, effort) = (&mut order::Orders::default(), &mut tiling::Effort::default());
+    let mut best = stages::schedule(&lower::lower(request, orders), request, effort);
     // Orders of equal arithmetic differ in what they read, once the operands do not fit.
     for variant in 1.. {
-        if best.as_ref().is_ok_and(|plan| plan.is_near_ideal) {
+        if best
+            .as_ref()
+            .is_ok_and(|plan| plan.is_near_ideal || !effort.allows_more(plan.totals.seconds))
+        {
             break;
         }
         (orders.variant, orders.has_variant) = (variant, false);
@@ -59,7 +62,7 @@ pub fn plan(request: &Request) -> Result<Plan> {
         if !orders.has_variant {
             break;
         }
-        let Ok(other) = stages::schedule(&forest, request) else { continue };
+        let Ok(other) = stages::schedule(&forest, request, effort) else { continue };
         let wins = |best: &Plan| {
             let margin = if other.totals.flops > 1.001 * best.totals.flops { 0.8 } else { 0.98 };
             other.totals.seconds < margin * best.totals.seconds

@@ -17,7 +17,9 @@ use crate::product::MicroKernel;
 use crate::sweep::{RowFunction, RowOp, real_row_function};
 use portable::Array;
 pub use portable::Portable;
-pub use vector::{Arithmetic, MAX_TRANSPOSE, Transpose, Vector, keep_turns_apart, prefetch};
+pub use vector::{
+    Arithmetic, MAX_TRANSPOSE, PREFETCH_BYTES, Transpose, Vector, keep_turns_apart, prefetch,
+};
 
 /// A loop that each instruction set compiles for itself.
 pub trait Routine {

@@ -40,6 +40,9 @@ pub trait Arithmetic: Vector {
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
 }
 
+/// How far ahead of its use memory is asked for.
+pub const PREFETCH_BYTES: usize = 4096;
+
 /// Asks for the cache line at `address`, which may be anywhere.
 #[inline(always)]
 pub fn prefetch(address: Address) {

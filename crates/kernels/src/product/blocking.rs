@@ -44,6 +44,8 @@ pub struct Blocking<'a> {
     pub a_pitch: Option<usize>,
     /// The layout of a packed block of B, or `None` if B is read where it lies.
     pub b_panels: Option<Panels>,
+    /// Whether A, being B's transpose, is read from B's packed block.
+    pub a_is_packed_b: bool,
     /// Whether only the upper triangle is computed, and then mirrored.
     pub is_symmetric: bool,
 }
@@ -70,17 +72,24 @@ impl<'a> Blocking<'a> {
         let a_bytes = block_bytes.min(l2_bytes() / 4);
         cut(nest, &mut roles, a_bytes, b_bytes, threads);
 
-        let depth = roles.depth.block_len();
+        let (depth, is_symmetric) =
+            (roles.depth.block_len(), symmetric::applies(nest, product, &roles));
+        let packs_b = !reads_b_in_place(&roles, dtype);
+        let a_is_packed_b = is_symmetric && packs_b && parts == 1 && roles.columns.blocks() == 1;
+        if a_is_packed_b {
+            roles.rows.tiles.clone_from(&roles.columns.tiles);
+        }
         let mut blocking = Self {
             product: *product,
-            is_symmetric: symmetric::applies(nest, product, &roles),
+            is_symmetric,
+            a_is_packed_b,
             dtype,
             shared,
             shared_slots: 0,
             // An odd number of lines, so that rows and panels do not fall in the same cache sets.
-            a_pitch: (!reads_a_in_place(&roles, dtype))
+            a_pitch: (!a_is_packed_b && !reads_a_in_place(&roles, dtype))
                 .then(|| (depth * size).next_multiple_of(LINE) | LINE),
-            b_panels: (!reads_b_in_place(&roles, dtype)).then(|| {
+            b_panels: packs_b.then(|| {
                 let row_bytes = width * size * parts;
                 let panel_pitch = (depth * row_bytes).next_multiple_of(LINE) | LINE;
                 Panels { width, row_pitch: row_bytes as isize, panel_pitch }
@@ -153,7 +162,9 @@ fn reads_a_in_place(roles: &Roles<'_>, dtype: DType) -> bool {
     let Some(step) = roles.depth.walk(&roles.depth.tiles, roles.a.lead).step() else {
         return false;
     };
-    let streams = step == dtype.size() as isize || (!dtype.is_complex() && step.abs() <= 1024);
+    // A step of many lines that is a power of two would use a few cache sets only.
+    let is_near = step.abs() <= 256 || (step.abs() <= 1024 && step % 256 != 0);
+    let streams = step == dtype.size() as isize || (!dtype.is_complex() && is_near);
     roles.a.is_plain && roles.columns.blocks() == 1 && streams
 }
 

@@ -10,6 +10,12 @@ use crate::isa::{Arithmetic, Routine, Target, prefetch};
 use crate::peak::Peak;
 use crate::table::{Table, Walk};
 
+/// Steps of the sum in one turn of its loop, where rows of A are contiguous.
+const UNROLL: usize = 4;
+
+/// Steps of the sum that cover the latency of the second-level cache for a whole tile.
+const LATE_PREFETCH_DEPTH: usize = 24;
+
 /// A micro-kernel and the shape of its tile.
 pub struct MicroKernel {
     /// Rows in a tile.
@@ -174,6 +180,42 @@ unsafe fn strip<V: Arithmetic, const MR: usize, const NV: usize>(block: &BlockPr
     }
 }
 
+/// Asks for the cache lines of a tile of C.
+#[inline(always)]
+fn prefetch_tile<const NV: usize>(c: Address, rows: &[isize], pieces: &[Piece]) {
+    let pieces = &pieces[..NV];
+    for &row in rows {
+        prefetch(c.offset(row + pieces[0].offset));
+        for piece in pieces {
+            prefetch(c.offset(row + piece.offset).add(LINE - 1));
+        }
+    }
+}
+
+/// One step of the sum: the elements of A at `along`, times the row of B at `b`.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
+unsafe fn add_products<V: Arithmetic, const MR: usize, const NV: usize>(
+    sums: &mut [[V; NV]; MR],
+    a: &[Address; MR],
+    along: isize,
+    b: Address,
+) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let mut factors = [V::zero(); NV];
+        for v in 0..NV {
+            factors[v] = V::load(b.add(v * V::LANES * V::SIZE));
+        }
+        for i in 0..MR {
+            let element = V::splat(a[i].offset(along));
+            for v in 0..NV {
+                sums[i][v] = sums[i][v].add_product(element, factors[v]);
+            }
+        }
+    }
+}
+
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
 unsafe fn tile<V: Arithmetic, const MR: usize, const NV: usize>(
@@ -188,38 +230,43 @@ unsafe fn tile<V: Arithmetic, const MR: usize, const NV: usize>(
     unsafe {
         let first = block.c_columns.first.get_unchecked(vector..=vector + NV);
         let pieces = block.c_columns.pieces.get_unchecked(first[0] as usize..first[NV] as usize);
-        for &row in c_rows {
-            for v in 0..NV {
-                prefetch(block.c.offset(row + pieces.get_unchecked(v).offset).add(LINE - 1));
-            }
-            prefetch(block.c.offset(row + pieces.get_unchecked(0).offset));
-        }
-
+        prefetch_tile::<NV>(block.c, c_rows, pieces);
         let mut sums = [[V::zero(); NV]; MR];
-        let (a_step, b_step) = (block.a_step, block.b_step);
-        let mut along = 0;
-        for _ in 0..block.depth {
-            let mut factors = [V::zero(); NV];
-            for v in 0..NV {
-                factors[v] = V::load(b.add(v * V::LANES * V::SIZE));
-            }
-            for i in 0..MR {
-                let element = V::splat(a[i].offset(along));
-                for v in 0..NV {
-                    sums[i][v] = sums[i][v].add_product(element, factors[v]);
+        let (mut along, mut left, b_step) = (0, block.depth, block.b_step);
+        if block.a_step == V::SIZE as isize {
+            // B pushes C out of the first-level cache, so a long sum asks for it again near its end.
+            for remainder in [LATE_PREFETCH_DEPTH, 0] {
+                while left >= remainder + UNROLL {
+                    for turn in 0..UNROLL {
+                        add_products(&mut sums, a, along + (turn * V::SIZE) as isize, b);
+                        b = b.offset(b_step);
+                    }
+                    (along, left) = (along + (UNROLL * V::SIZE) as isize, left - UNROLL);
+                }
+                if remainder > 0 && block.depth > 4 * remainder {
+                    prefetch_tile::<NV>(block.c, c_rows, pieces);
                 }
             }
-            along += a_step;
-            b = b.offset(b_step);
+        }
+        for _ in 0..left {
+            add_products(&mut sums, a, along, b);
+            (along, b) = (along + block.a_step, b.offset(b_step));
         }
 
         let whole = pieces.len() == NV && pieces[NV - 1].end as usize == V::LANES;
         if whole && c_rows.len() == MR {
+            // All loads come first: with rows a multiple of 4 KiB apart, one would wait for a store.
+            if block.accumulate {
+                for i in 0..MR {
+                    for v in 0..NV {
+                        sums[i][v] =
+                            sums[i][v].add(V::load(block.c.offset(c_rows[i] + pieces[v].offset)));
+                    }
+                }
+            }
             for i in 0..MR {
                 for v in 0..NV {
-                    let to = block.c.offset(c_rows[i] + pieces[v].offset);
-                    if block.accumulate { sums[i][v].add(V::load(to)) } else { sums[i][v] }
-                        .store(to);
+                    sums[i][v].store(block.c.offset(c_rows[i] + pieces[v].offset));
                 }
             }
             return;

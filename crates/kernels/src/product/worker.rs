@@ -117,11 +117,19 @@ impl<'a> Worker<'a> {
         let product = &mut self.product;
 
         product.depth = depth.len() * parts;
-        product.a_rows.set(match *a_pitch {
-            Some(pitch) => Walk::new([(rows.len(), pitch as isize)]),
-            None => roles.rows.walk(&rows.extents, a),
-        });
-        product.a_step = if a_pitch.is_some() || parts == 2 { part as isize } else { step(a) };
+        let (a_rows, a_step) = match (*a_pitch, b_panels) {
+            (Some(pitch), _) => (Walk::new([(rows.len(), pitch as isize)]), part as isize),
+            (None, Some(panels)) if self.blocking.a_is_packed_b => {
+                let across = (rows.len().div_ceil(panels.width), panels.panel_pitch as isize);
+                (Walk::new([(panels.width, part as isize), across]), panels.row_pitch)
+            }
+            (None, _) => (
+                roles.rows.walk(&rows.extents, a),
+                if parts == 2 { part as isize } else { step(a) },
+            ),
+        };
+        product.a_rows.set(a_rows);
+        product.a_step = a_step;
         (product.b_step, product.b_panel_pitch) = match b_panels {
             Some(panels) => (panels.row_pitch / parts as isize, panels.panel_pitch),
             None => (step(b), roles.kernel.vectors * lanes * part),
@@ -144,6 +152,9 @@ impl<'a> Worker<'a> {
         let product = &mut self.product;
         product.a = if self.blocking.a_pitch.is_some() { slots[0] } else { sources[0] };
         product.b = if self.blocking.b_panels.is_some() { slots[1] } else { sources[1] };
+        if self.blocking.a_is_packed_b {
+            product.a = product.b;
+        }
         (product.c, product.accumulate) = (sources[2], accumulate);
         // SAFETY: the tables describe blocks of checked operands or of packed slots; B is read in
         // place only in whole vectors; and the driver gives each block of C to one thread.

@@ -1,7 +1,7 @@
 //! Reading and writing one operand's part of a patch.
 
 use crate::crew::Address;
-use crate::isa::Kernels;
+use crate::isa::{Kernels, PREFETCH_BYTES};
 use crate::pack::{Packer, Panels};
 use crate::table::Walk;
 
@@ -32,7 +32,14 @@ impl Access {
 
     /// The patch at `address` as rows, if it is laid out as such.
     pub fn in_place(&self, address: Address) -> Option<Rows> {
-        self.in_place.map(|(pitch, is_splat)| Rows { address, pitch, is_splat })
+        let (pitch, is_splat) = self.in_place?;
+        // Short rows are read four at a time, and the hardware does not see the next four coming.
+        let row_bytes = self.lanes.len() * self.size;
+        let rows_ahead = PREFETCH_BYTES.div_ceil(row_bytes).next_multiple_of(4);
+        let is_short = row_bytes <= 2 * PREFETCH_BYTES && self.rows.len() > 1;
+        let ahead =
+            if is_short { rows_ahead as isize * pitch } else { PREFETCH_BYTES as isize / 2 };
+        Some(Rows { address, pitch, is_splat, ahead })
     }
 
     fn prepare(&mut self, pitch: isize) {

@@ -1,12 +1,13 @@
 //! Runs a program on one patch at a time, an instruction at a time.
 
-use einstream_tensor::{Binary, DType, Dims, Instruction, Op, Program};
+use einstream_tensor::{DType, Dims, Instruction, Op, Program};
 use smallvec::SmallVec;
 
+use super::Sweep;
 use super::access::Access;
 use super::patch::Patches;
 use super::rows::{Direction, RowArguments, RowFunction, RowOp, Rows, cast_function, row_function};
-use super::{Slots, Sweep};
+use super::slots::{Role, Slots};
 use crate::crew::{Address, Crew};
 use crate::group::Block;
 use crate::isa::Kernels;
@@ -67,7 +68,7 @@ impl<'a> Evaluator<'a> {
     /// A slot as the rows of a patch, or as one element per row if `is_splat`.
     fn dense(&self, slot: usize, dtype: DType, is_splat: bool) -> Rows {
         let pitch = dtype.size() * if is_splat { 1 } else { self.lanes };
-        Rows { address: self.slot(slot), pitch: pitch as isize, is_splat }
+        Rows { address: self.slot(slot), pitch: pitch as isize, is_splat, ahead: 0 }
     }
 
     /// Computes `out` from `a` and `b`. If it is a splat, so are they.
@@ -121,86 +122,76 @@ impl<'a> Evaluator<'a> {
         )
     }
 
-    /// Evaluates the first `count` instructions. The last of them may write to `target`.
-    fn evaluate(&mut self, count: usize, lanes: &Block, rows: &Block, target: Option<Rows>) {
+    /// The value of the instruction `at`, which may be written to `target`.
+    fn evaluate(&mut self, at: usize, lanes: &Block, rows: &Block, target: Option<Rows>) -> Rows {
         let program: &Program = self.sweep.program;
-        self.values.clear();
-        for (at, &Instruction { op, dtype }) in program.instructions[..count].iter().enumerate() {
-            let target = target.filter(|_| at + 1 == count);
-            let place = |this: &Self, is_splat: bool| {
-                target.filter(|_| !is_splat).unwrap_or(this.dense(
-                    self.slots.of[at],
-                    dtype,
-                    is_splat,
-                ))
-            };
-            let type_of = |argument: usize| program.instructions[argument].dtype;
-            let value = match op {
-                Op::Input(input) => {
-                    let (from, stored) =
-                        (self.address(input, lanes, rows), self.nest.operands[input].dtype);
-                    let value = self.accesses[input].in_place(from).unwrap_or_else(|| {
-                        let to = if stored == dtype {
-                            place(self, false)
-                        } else {
-                            self.dense(Slots::SPARE, stored, false)
-                        };
-                        // SAFETY: see the type's comment.
-                        unsafe { self.accesses[input].gather(self.kernels, from, to) };
-                        to
-                    });
-                    if stored == dtype {
-                        value
+        let Instruction { op, dtype } = program.instructions[at];
+        let place = |this: &Self, is_splat: bool| {
+            target.filter(|_| !is_splat).unwrap_or(this.dense(self.slots.of[at], dtype, is_splat))
+        };
+        let type_of = |argument: usize| program.instructions[argument].dtype;
+        match op {
+            Op::Input(input) => {
+                let (from, stored) =
+                    (self.address(input, lanes, rows), self.nest.operands[input].dtype);
+                let value = self.accesses[input].in_place(from).unwrap_or_else(|| {
+                    let to = if stored == dtype {
+                        place(self, false)
                     } else {
-                        self.call(
-                            cast_function(stored, dtype),
-                            place(self, value.is_splat),
-                            value,
-                            value,
-                        )
-                    }
-                }
-                Op::Constant(value) => {
-                    let address = self.slot(self.slots.of[at]);
-                    // SAFETY: a slot holds at least one element.
-                    value.write(dtype, unsafe {
-                        std::slice::from_raw_parts_mut(address.0, dtype.size())
-                    });
-                    Rows { address, pitch: 0, is_splat: true }
-                }
-                Op::Cast(argument, through) => {
-                    let (mut value, mut from) = (self.values[argument], type_of(argument));
-                    if through != dtype {
-                        let narrow = self.dense(Slots::SPARE, through, value.is_splat);
-                        (value, from) = (
-                            self.call(cast_function(from, through), narrow, value, value),
-                            through,
-                        );
-                    }
-                    self.call(cast_function(from, dtype), place(self, value.is_splat), value, value)
-                }
-                Op::Unary(function, argument) => {
-                    let value = self.values[argument];
-                    self.apply(
-                        RowOp::Unary(function),
-                        type_of(argument),
+                        self.dense(Slots::SPARE, stored, false)
+                    };
+                    // SAFETY: see the type's comment.
+                    unsafe { self.accesses[input].gather(self.kernels, from, to) };
+                    to
+                });
+                if stored == dtype {
+                    value
+                } else {
+                    self.call(
+                        cast_function(stored, dtype),
                         place(self, value.is_splat),
                         value,
                         value,
                     )
                 }
-                Op::Binary(function, a, b) => {
-                    let (a, b) = (self.values[a], self.values[b]);
-                    self.apply(
-                        RowOp::Binary(function),
-                        dtype,
-                        place(self, a.is_splat && b.is_splat),
-                        a,
-                        b,
-                    )
+            }
+            Op::Constant(value) => {
+                let address = self.slot(self.slots.of[at]);
+                // SAFETY: a slot holds at least one element.
+                value.write(dtype, unsafe {
+                    std::slice::from_raw_parts_mut(address.0, dtype.size())
+                });
+                Rows { address, pitch: 0, is_splat: true, ahead: 0 }
+            }
+            Op::Cast(argument, through) => {
+                let (mut value, mut from) = (self.values[argument], type_of(argument));
+                if through != dtype {
+                    let narrow = self.dense(Slots::SPARE, through, value.is_splat);
+                    (value, from) =
+                        (self.call(cast_function(from, through), narrow, value, value), through);
                 }
-            };
-            self.values.push(value);
+                self.call(cast_function(from, dtype), place(self, value.is_splat), value, value)
+            }
+            Op::Unary(function, argument) => {
+                let value = self.values[argument];
+                self.apply(
+                    RowOp::Unary(function),
+                    type_of(argument),
+                    place(self, value.is_splat),
+                    value,
+                    value,
+                )
+            }
+            Op::Binary(function, a, b) => {
+                let (a, b) = (self.values[a], self.values[b]);
+                self.apply(
+                    RowOp::Binary(function),
+                    dtype,
+                    place(self, a.is_splat && b.is_splat),
+                    a,
+                    b,
+                )
+            }
         }
     }
 
@@ -212,7 +203,11 @@ impl<'a> Evaluator<'a> {
         let overwrites =
             !self.sweep.accumulate && self.nest.output().dtype == self.sweep.program.dtype();
         let target = self.accesses[output].in_place(to).filter(|_| overwrites);
-        self.evaluate(count, lanes, rows, target);
+        self.values.clear();
+        for at in 0..count {
+            let value = self.evaluate(at, lanes, rows, target.filter(|_| at + 1 == count));
+            self.values.push(value);
+        }
         let value = self.values[count - 1];
         if target.is_none_or(|target| target.address != value.address) {
             self.store(value, to);
@@ -222,25 +217,39 @@ impl<'a> Evaluator<'a> {
     /// Joins the terms of one patch into the partial results at `totals`.
     pub fn reduce(&mut self, lanes: &Block, rows: &Block, direction: Direction, totals: Address) {
         self.set_shape(lanes, rows);
-        let (dtype, count) = (self.sweep.program.dtype(), self.sweep.program.instructions.len());
-        let totals = Rows::new(totals, 0);
-        match self.sweep.program.instructions[count - 1].op {
-            Op::Binary(Binary::Multiply, a, b) if self.sweep.reduction.binary() == Binary::Add => {
-                self.evaluate(count - 1, lanes, rows, None);
-                let (a, b) = if self.values[a].is_splat { (b, a) } else { (a, b) };
-                let a = self.spread(self.values[a], dtype, Slots::SPARE);
-                self.apply(RowOp::SumProducts(direction), dtype, totals, a, self.values[b]);
+        let (dtype, totals) = (self.sweep.program.dtype(), Rows::new(totals, 0));
+        self.values.clear();
+        for (at, &role) in self.slots.roles.iter().enumerate() {
+            let mut value = totals;
+            if matches!(role, Role::Value | Role::Term) {
+                value = self.evaluate(at, lanes, rows, None);
             }
-            _ => {
-                self.evaluate(count, lanes, rows, None);
-                let value = self.spread(self.values[count - 1], dtype, Slots::SPARE);
-                self.apply(
-                    RowOp::Reduce(self.sweep.reduction, direction),
-                    dtype,
-                    totals,
-                    value,
-                    value,
-                );
+            self.values.push(value);
+            match (role, self.sweep.program.instructions[at].op) {
+                (Role::ProductTerm, Op::Binary(_, a, b)) => {
+                    // The loops take a splat, or one row for all, as their second argument.
+                    let (a, b) = (self.values[a], self.values[b]);
+                    let (a, b) =
+                        if a.is_splat || (a.pitch == 0 && !b.is_splat) { (b, a) } else { (a, b) };
+                    self.apply(
+                        RowOp::SumProducts(direction),
+                        dtype,
+                        totals,
+                        self.spread(a, dtype, Slots::SPARE),
+                        b,
+                    );
+                }
+                (Role::Term, _) => {
+                    let value = self.spread(value, dtype, Slots::SPARE);
+                    self.apply(
+                        RowOp::Reduce(self.sweep.reduction, direction),
+                        dtype,
+                        totals,
+                        value,
+                        value,
+                    );
+                }
+                _ => {}
             }
         }
     }
@@ -250,7 +259,8 @@ impl<'a> Evaluator<'a> {
         let dtype = self.sweep.program.dtype();
         let mut identity = [0u8; 16];
         self.sweep.identity().write(dtype, &mut identity);
-        let a = Rows { address: Address(identity.as_mut_ptr()), pitch: 0, is_splat: true };
+        let a =
+            Rows { address: Address(identity.as_mut_ptr()), pitch: 0, is_splat: true, ahead: 0 };
         self.on_totals(RowOp::Copy, totals, a, len);
     }
 

@@ -7,16 +7,31 @@ use super::number::Number;
 use super::rows::{Function, RowArguments, lanewise, read, read_or_splat, write};
 use crate::isa::{Routine, keep_turns_apart};
 
+/// How `b` lies: like `a`, as one element a row, or as one row for all.
+const ROWS: u8 = 0;
+const SPLAT: u8 = 1;
+const ONE_ROW: u8 = 2;
+
 /// The terms of `N` lanes of one row.
 #[inline(always)]
-unsafe fn terms<T: Number, F: Function<T, Output = T>, const N: usize, const SPLAT: bool>(
+unsafe fn terms<T: Number, F: Function<T, Output = T>, const N: usize, const B: u8>(
     arguments: &RowArguments,
     row: usize,
     lane: usize,
 ) -> [T; N] {
+    if N > 1 {
+        arguments.a.prefetch::<T>(arguments.a.row(row), lane);
+        if F::READS_BOTH && B == ROWS {
+            arguments.b.prefetch::<T>(arguments.b.row(row), lane);
+        }
+    }
     // SAFETY: passed on to the caller.
     unsafe {
-        let b = read_or_splat::<T, N, SPLAT>(arguments.b.row(row), lane);
+        let b = match B {
+            SPLAT => read_or_splat::<T, N, true>(arguments.b.row(row), lane),
+            ONE_ROW => read(arguments.b.address, lane),
+            _ => read(arguments.b.row(row), lane),
+        };
         lanewise::<T, F, N>(read(arguments.a.row(row), lane), b)
     }
 }
@@ -43,11 +58,14 @@ macro_rules! fold {
                     let four = row + 4 <= arguments.rows;
                     // SAFETY: the rows exist, and the caller vouches for them.
                     unsafe {
-                        match (four, arguments.b.is_splat) {
-                            (true, true) => Self::rows::<4, true>(arguments, row),
-                            (true, false) => Self::rows::<4, false>(arguments, row),
-                            (false, true) => Self::rows::<1, true>(arguments, row),
-                            (false, false) => Self::rows::<1, false>(arguments, row),
+                        match (four, F::READS_BOTH && arguments.b.is_splat) {
+                            (true, true) => Self::rows::<4, SPLAT>(arguments, row),
+                            (true, false) if F::READS_BOTH && arguments.b.pitch == 0 => {
+                                Self::rows::<4, ONE_ROW>(arguments, row)
+                            }
+                            (true, false) => Self::rows::<4, ROWS>(arguments, row),
+                            (false, true) => Self::rows::<1, SPLAT>(arguments, row),
+                            (false, false) => Self::rows::<1, ROWS>(arguments, row),
                         }
                     }
                     row += if four { 4 } else { 1 };
@@ -71,7 +89,7 @@ impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N:
     Across<T, J, F, N>
 {
     #[inline(always)]
-    unsafe fn rows<const R: usize, const SPLAT: bool>(arguments: &RowArguments, row: usize) {
+    unsafe fn rows<const R: usize, const B: u8>(arguments: &RowArguments, row: usize) {
         let whole = arguments.lanes / N * N;
         // SAFETY: `R` rows from `row` exist, and every lane is below `lanes`.
         unsafe {
@@ -79,14 +97,14 @@ impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N:
             if whole > 0 {
                 let mut partial = [[T::zeroed(); N]; R];
                 for (i, partial) in partial.iter_mut().enumerate() {
-                    *partial = terms::<T, F, N, SPLAT>(arguments, row + i, 0);
+                    *partial = terms::<T, F, N, B>(arguments, row + i, 0);
                 }
                 let mut lane = N;
                 while lane < whole {
                     for (i, partial) in partial.iter_mut().enumerate() {
                         *partial = lanewise::<T, J, N>(
                             *partial,
-                            terms::<T, F, N, SPLAT>(arguments, row + i, lane),
+                            terms::<T, F, N, B>(arguments, row + i, lane),
                         );
                     }
                     lane += N;
@@ -107,7 +125,7 @@ impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N:
             }
             for lane in whole..arguments.lanes {
                 for (i, total) in totals.iter_mut().enumerate() {
-                    *total = J::apply(*total, terms::<T, F, 1, SPLAT>(arguments, row + i, lane)[0]);
+                    *total = J::apply(*total, terms::<T, F, 1, B>(arguments, row + i, lane)[0]);
                 }
             }
             write(arguments.out.address, row, totals);
@@ -119,34 +137,34 @@ impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N:
     Down<T, J, F, N>
 {
     #[inline(always)]
-    unsafe fn rows<const R: usize, const SPLAT: bool>(arguments: &RowArguments, row: usize) {
+    unsafe fn rows<const R: usize, const B: u8>(arguments: &RowArguments, row: usize) {
         let mut lane = 0;
         // SAFETY: `R` rows from `row` exist, and every lane is below `lanes`.
         unsafe {
             while lane + N <= arguments.lanes {
-                Self::lanes::<N, R, SPLAT>(arguments, row, lane);
+                Self::lanes::<N, R, B>(arguments, row, lane);
                 lane += N;
                 keep_turns_apart();
             }
             while lane < arguments.lanes {
-                Self::lanes::<1, R, SPLAT>(arguments, row, lane);
+                Self::lanes::<1, R, B>(arguments, row, lane);
                 lane += 1;
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn lanes<const L: usize, const R: usize, const SPLAT: bool>(
+    unsafe fn lanes<const L: usize, const R: usize, const B: u8>(
         arguments: &RowArguments,
         row: usize,
         lane: usize,
     ) {
         // SAFETY: passed on to the caller.
         unsafe {
-            let mut partial = terms::<T, F, L, SPLAT>(arguments, row, lane);
+            let mut partial = terms::<T, F, L, B>(arguments, row, lane);
             for i in 1..R {
                 partial =
-                    lanewise::<T, J, L>(partial, terms::<T, F, L, SPLAT>(arguments, row + i, lane));
+                    lanewise::<T, J, L>(partial, terms::<T, F, L, B>(arguments, row + i, lane));
             }
             let out = arguments.out.address;
             write(out, lane, lanewise::<T, J, L>(read(out, lane), partial));

@@ -8,9 +8,9 @@ mod fold;
 mod number;
 mod patch;
 mod rows;
+mod slots;
 
-use einstream_tensor::{Instruction, Op, Program, Reduction, Scalar};
-use smallvec::SmallVec;
+use einstream_tensor::{Op, Program, Reduction, Scalar};
 
 pub use number::Number;
 pub use rows::{RowFunction, RowOp, real_row_function};
@@ -21,6 +21,7 @@ use crate::split;
 use evaluator::Evaluator;
 use patch::Patches;
 use rows::Direction;
+use slots::Slots;
 
 /// Points that repay handing work to another thread.
 const GRAIN: usize = 32 << 10;
@@ -45,57 +46,6 @@ impl<'a> Sweep<'a> {
             Reduction::Min => Scalar::Complex(f64::INFINITY, f64::INFINITY),
             Reduction::Max => Scalar::Complex(f64::NEG_INFINITY, f64::NEG_INFINITY),
         }
-    }
-}
-
-/// Which piece of the workspace holds each instruction's value.
-struct Slots {
-    of: SmallVec<[usize; 8]>,
-    count: usize,
-    /// Bytes in the widest element that a slot may hold.
-    size: usize,
-}
-
-impl Slots {
-    /// For a value on its way between two types.
-    const SPARE: usize = 0;
-    /// For a patch on its way to the output.
-    const OUTPUT: usize = 1;
-    /// For the partial results of a reduction, at two levels.
-    const TOTALS: [usize; 2] = [2, 3];
-    const RESERVED: usize = 4;
-
-    /// Gives each value the first slot whose last value is no longer needed.
-    fn assign(nest: &Nest, program: &Program) -> Self {
-        let mut needed_until: SmallVec<[usize; 8]> = SmallVec::new();
-        let mut of = SmallVec::new();
-        for at in 0..program.instructions.len() {
-            let uses = |later: &Instruction| later.op.arguments().any(|argument| argument == at);
-            let until = program.instructions.iter().rposition(uses).unwrap_or(usize::MAX);
-            let slot = needed_until.iter().position(|&until| until < at).unwrap_or_else(|| {
-                needed_until.push(0);
-                needed_until.len() - 1
-            });
-            needed_until[slot] = until;
-            of.push(Self::RESERVED + slot);
-        }
-        let sizes = program.instructions.iter().map(|instruction| match instruction.op {
-            Op::Input(input) => nest.operands[input].dtype.size().max(instruction.dtype.size()),
-            Op::Cast(_, through) => through.size().max(instruction.dtype.size()),
-            _ => instruction.dtype.size(),
-        });
-        let size = sizes.fold(nest.output().dtype.size(), usize::max);
-        Self { of, count: Self::RESERVED + needed_until.len(), size }
-    }
-
-    /// The most elements that a slot can have in `bytes` of workspace.
-    fn capacity(&self, bytes: usize) -> usize {
-        (bytes / self.count / 64 * 64).saturating_sub(64) / self.size
-    }
-
-    /// Slots are a line longer than they need be, so that they do not share cache sets.
-    fn bytes_each(&self, len: usize) -> usize {
-        (len * self.size).next_multiple_of(64) + 64
     }
 }
 
@@ -130,7 +80,7 @@ pub fn run_unsplit(nest: &Nest, sweep: &Sweep<'_>, crew: Crew<'_>) {
         return;
     }
     let crew = crew.limited(nest.points(), GRAIN as f64);
-    let slots = &Slots::assign(nest, sweep.program);
+    let slots = &Slots::assign(nest, sweep);
     let capacity = slots.capacity(crew.workspace_bytes / crew.threads / 64 * 64);
     assert!(capacity > 0, "the program has too many values for the workspace");
     let patches = &Patches::new(nest, sweep, slots.size, capacity);

@@ -11,8 +11,12 @@ use crate::nest::{Nest, Operand};
 /// An axis this long fills vectors well enough to be the lanes by itself.
 const LONG: usize = 24;
 
-/// Bytes of one intermediate value of a patch: several stay in the first-level cache.
-const VALUE_BYTES: usize = 8 << 10;
+/// Bytes of one intermediate value of a patch. Smaller ones would stay in the first-level cache,
+/// but memory streams in such short runs at two thirds of its speed.
+const VALUE_BYTES: usize = 32 << 10;
+
+/// A patch of fewer points does not repay its fixed cost.
+const MIN_PATCH: usize = 1024;
 
 /// Bytes of a patch that is transposed: enough for long runs both ways.
 const TRANSPOSED_BYTES: usize = 128 << 10;
@@ -45,11 +49,13 @@ impl Patches {
         let all_stream = movers.iter().all(|mover| streams(mover.0));
         let is_long =
             |group: &Group, long| group.axes.len() <= 1 || nest.extents[group.axes[0]] >= long;
-        if all_stream && is_long(&lanes, LONG) && is_long(&rows, 4) {
+        let first_extent = |group: &Group| group.axes.first().map_or(1, |&axis| nest.extents[axis]);
+        let least_rows = (MIN_PATCH / first_extent(&lanes)).min(rows.len());
+        if all_stream && is_long(&lanes, LONG) && is_long(&rows, least_rows) {
             let is_lean =
                 first.is_some_and(|axis| lead.moves(axis)) && is_lean(nest, sweep, direction);
             let value_len =
-                capacity.min(if is_lean { 4 * VALUE_BYTES } else { VALUE_BYTES } / size);
+                capacity.min(if is_lean { 2 * VALUE_BYTES } else { VALUE_BYTES } / size);
             lanes.cut_first(value_len, 16);
             let patch_len = if is_lean { 8 * value_len } else { value_len };
             rows.cut_first((patch_len / lanes.block_len()).min(value_len), 4);

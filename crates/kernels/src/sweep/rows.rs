@@ -11,7 +11,7 @@ use einstream_tensor::{Binary, DType, Element, Reduction, Unary, with_element};
 use super::fold::{Across, Down};
 use super::number::Number;
 use crate::crew::Address;
-use crate::isa::{Kernels, Portable, Routine, Target, keep_turns_apart};
+use crate::isa::{Kernels, Portable, Routine, Target, keep_turns_apart, prefetch};
 
 /// Rows of elements.
 #[derive(Clone, Copy, Debug)]
@@ -21,11 +21,19 @@ pub struct Rows {
     pub pitch: isize,
     /// Whether a row's first element stands for all of its lanes.
     pub is_splat: bool,
+    /// Bytes from an element to one that is read soon after it; zero if the rows are in cache.
+    pub ahead: isize,
 }
 
 impl Rows {
     pub fn new(address: Address, pitch: isize) -> Self {
-        Self { address, pitch, is_splat: false }
+        Self { address, pitch, is_splat: false, ahead: 0 }
+    }
+
+    /// Asks for what is read soon after the element of type `T` at `lane` of the row at `row`.
+    #[inline(always)]
+    pub fn prefetch<T>(&self, row: Address, lane: usize) {
+        prefetch(row.add(lane * size_of::<T>()).offset(self.ahead));
     }
 
     #[inline(always)]
@@ -135,15 +143,17 @@ pub unsafe fn read_or_splat<T: Copy, const N: usize, const SPLAT: bool>(
 /// A function of two elements, as a type. Unary ones ignore the second.
 pub trait Function<T> {
     type Output: Element;
+    const READS_BOTH: bool;
     const TAKES_SPLATS: bool;
     fn apply(a: T, b: T) -> Self::Output;
 }
 
 macro_rules! functions {
-    ($($name:ident, $splats:expr, $output:ty, |$a:ident, $b:pat_param| $body:expr;)*) => {$(
+    ($($name:ident, $both:expr, $splats:expr, $output:ty, |$a:ident, $b:pat_param| $body:expr;)*) => {$(
         pub struct $name;
         impl<T: Number> Function<T> for $name {
             type Output = $output;
+            const READS_BOTH: bool = $both;
             const TAKES_SPLATS: bool = $splats;
             #[inline(always)]
             fn apply($a: T, $b: T) -> $output {
@@ -154,20 +164,20 @@ macro_rules! functions {
 }
 
 functions! {
-    First, true, T, |a, _| a;
-    Add, true, T, |a, b| a.add(b);
-    Subtract, true, T, |a, b| a.subtract(b);
-    Multiply, true, T, |a, b| a.multiply(b);
-    Divide, true, T, |a, b| a.divide(b);
-    Power, true, T, |a, b| a.power(b);
-    Min, true, T, |a, b| a.min(b);
-    Max, true, T, |a, b| a.max(b);
-    Negate, false, T, |a, _| a.negate();
-    Abs, false, T::Real, |a, _| a.abs();
-    AbsSquared, false, T::Real, |a, _| a.abs_squared();
-    Conj, false, T, |a, _| a.conj();
-    Exp, false, T, |a, _| a.exp();
-    Sqrt, false, T, |a, _| a.sqrt();
+    First, false, true, T, |a, _| a;
+    Add, true, true, T, |a, b| a.add(b);
+    Subtract, true, true, T, |a, b| a.subtract(b);
+    Multiply, true, true, T, |a, b| a.multiply(b);
+    Divide, true, true, T, |a, b| a.divide(b);
+    Power, true, true, T, |a, b| a.power(b);
+    Min, true, true, T, |a, b| a.min(b);
+    Max, true, true, T, |a, b| a.max(b);
+    Negate, false, false, T, |a, _| a.negate();
+    Abs, false, false, T::Real, |a, _| a.abs();
+    AbsSquared, false, false, T::Real, |a, _| a.abs_squared();
+    Conj, false, false, T, |a, _| a.conj();
+    Exp, false, false, T, |a, _| a.exp();
+    Sqrt, false, false, T, |a, _| a.sqrt();
 }
 
 fn select<X: Target, T: Number, const N: usize>(op: RowOp) -> RowFunction {
@@ -229,13 +239,15 @@ impl<T: Number, F: Function<T>, const N: usize> Routine for Map<T, F, N> {
 impl<T: Number, F: Function<T>, const N: usize> Map<T, F, N> {
     #[inline(always)]
     unsafe fn map<const A: bool, const B: bool>(arguments: &RowArguments) {
-        let RowArguments { out, a, b, rows, lanes } = *arguments;
+        let RowArguments { out, a: left, b: right, rows, lanes } = *arguments;
         for row in 0..rows {
-            let (out, a, b) = (out.row(row), a.row(row), b.row(row));
+            let (out, a, b) = (out.row(row), left.row(row), right.row(row));
             let mut lane = 0;
             // SAFETY: every lane is below `lanes`.
             unsafe {
                 while lane + N <= lanes {
+                    left.prefetch::<T>(a, if A { 0 } else { lane });
+                    right.prefetch::<T>(b, if B { 0 } else { lane });
                     let (a, b) =
                         (read_or_splat::<T, N, A>(a, lane), read_or_splat::<T, N, B>(b, lane));
                     write(out, lane, lanewise::<T, F, N>(a, b));

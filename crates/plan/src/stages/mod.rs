@@ -17,13 +17,12 @@ use threads::Threads;
 /// The most cuts that are tried in one round.
 const MAX_CANDIDATES: usize = 6;
 
-pub fn schedule(forest: &Forest, request: &Request) -> Result<Plan> {
+pub fn schedule(forest: &Forest, request: &Request, effort: &mut Effort) -> Result<Plan> {
     let forced = forced_cuts(forest);
     let mut everywhere = forced.clone();
     for term in forest.terms.iter().flat_map(|term| term.inputs()) {
         everywhere[*term] |= forest.terms[*term].as_step().is_some();
     }
-    let effort = &mut Effort::for_job(f64::INFINITY, 0.3);
     let roomy = Builder {
         forest,
         request,
@@ -73,7 +72,7 @@ fn forced_cuts(forest: &Forest) -> Vec<bool> {
 /// Adds the cut that saves the most, for as long as one does.
 fn add_cuts(builder: &Builder<'_>, mut best: Built, effort: &mut Effort) -> Built {
     let forest = builder.forest;
-    while !best.plan.is_near_ideal && effort.0 > 0.0 {
+    while !best.plan.is_near_ideal && effort.allows_more(best.plan.totals.seconds) {
         let mut candidates: Vec<usize> =
             (0..forest.terms.len()).filter(|&term| best.regrets[term] > 0.0).collect();
         candidates.retain(|&term| {
@@ -94,17 +93,18 @@ fn add_cuts(builder: &Builder<'_>, mut best: Built, effort: &mut Effort) -> Buil
             .filter(|&term| best.regrets[term] > 0.0)
             .filter(is_oversize)
             .collect();
-        let trials = candidates
-            .iter()
-            .map(std::slice::from_ref)
-            .chain((oversize.len() > 1).then_some(&oversize[..]));
+        let trials = (oversize.len() > 1)
+            .then_some(&oversize[..])
+            .into_iter()
+            .chain(candidates.iter().map(std::slice::from_ref));
         let built = trials.filter_map(|terms| {
+            effort.allows_more(best.plan.totals.seconds).then_some(())?;
             let mut cuts = best.cuts.clone();
             terms.iter().for_each(|&term| cuts[term] = true);
             builder.build(&cuts, effort)
         });
         match built.min_by(|a, b| a.plan.totals.seconds.total_cmp(&b.plan.totals.seconds)) {
-            Some(other) if other.plan.totals.seconds < 0.95 * best.plan.totals.seconds => {
+            Some(other) if other.plan.totals.seconds < 0.9 * best.plan.totals.seconds => {
                 best = other
             }
             _ => break,

@@ -251,8 +251,9 @@ impl<'a> Model<'a> {
         let points = len(&term.labels) * len(&step.reduced);
         let flops = points * term.flops_per_point();
 
+        let bytes_of = |term: &Term| len(&term.labels) * term.dtype.size() as f64;
         let moving = |term: &Term, passes: f64| {
-            let bytes = len(&term.labels) * term.dtype.size() as f64;
+            let bytes = bytes_of(term);
             let is_cached = bytes <= machine.cache_bytes as f64;
             passes * bytes
                 / if is_cached {
@@ -262,7 +263,15 @@ impl<'a> Model<'a> {
                 } as f64
         };
         let storing = moving(term, if placement.loops.is_empty() { 1.0 } else { 2.0 });
-        let mut seconds = step.inputs.iter().map(|&input| moving(&terms[input], 1.0)).sum::<f64>();
+        let mut seconds = (step.inputs.iter().map(|&input| &terms[input]))
+            .map(|input| match input.as_load().map(|load| load.info.medium) {
+                None => moving(input, 1.0),
+                // A tile from a file is written and read again, and both miss if it is large.
+                Some(Medium::Plain | Medium::Coded) => moving(input, 3.0),
+                // The load has paid for main memory; this is for packing.
+                Some(Medium::Memory) => bytes_of(input) / machine.cache_bytes_per_second as f64,
+            })
+            .sum::<f64>();
         let rate =
             machine.flops_per_second as f64 * 8.0 / term.dtype.arithmetic().real().size() as f64;
         seconds += match &step.operation {

@@ -7,10 +7,14 @@ use crate::machine::Machine;
 use crate::term::Label;
 
 /// About what judging one term of one tiling costs.
-const SECONDS_PER_TERM: f64 = 2e-7;
+const SECONDS_PER_TERM: f64 = 2.5e-7;
 
-/// The share of a job's time that may go into improving its tiles.
-const PLANNING_SHARE: f64 = 0.02;
+/// The share of a stage's time that may go into improving its tiles, and the limit in seconds.
+const STAGE_SHARE: (f64, f64) = (0.004, 0.05);
+
+/// The same for trying other cuts and orders of a whole job, which may always take `MIN_SECONDS`.
+const JOB_SHARE: (f64, f64) = (0.01, 0.4);
+const MIN_SECONDS: f64 = 0.004;
 
 /// With more labels than this, only those of the largest tiles are tried.
 const MAX_LABELS: usize = 24;
@@ -18,13 +22,14 @@ const MAX_LABELS: usize = 24;
 /// The thinnest panel that the kernels still run well on.
 const THIN_TILE: usize = 128;
 
-/// How much searching is left, in terms judged. It is counted, not timed, so that plans repeat.
-pub struct Effort(pub f64);
+/// How much searching has been done, in terms judged. It is counted, not timed, so that plans repeat.
+#[derive(Default)]
+pub struct Effort(f64);
 
 impl Effort {
-    /// The effort that a job of `seconds` is worth, up to `limit` seconds.
-    pub fn for_job(seconds: f64, limit: f64) -> Self {
-        Self((seconds * PLANNING_SHARE).min(limit) / SECONDS_PER_TERM)
+    /// Whether a job whose best plan takes `seconds` is worth more search.
+    pub fn allows_more(&self, seconds: f64) -> bool {
+        self.0 * SECONDS_PER_TERM < (seconds * JOB_SHARE.0).clamp(MIN_SECONDS, JOB_SHARE.1)
     }
 }
 
@@ -47,14 +52,15 @@ struct Search<'a, 'b> {
     spent: f64,
 }
 
-/// The best tiling found that fits the model's budget. What the search cost comes off `effort`,
-/// and when that is used up, the first tiling that fits is taken.
+/// The best tiling found that fits the model's budget. What the search cost is added to `effort`.
 pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
     let tree = model.tree;
     let tiling = Tiling { tiles: tree.extents.clone(), writes_behind: false };
     let whole = State { estimate: model.estimate(&tiling), tiling };
-    let worth =
-        |state: &State| Effort::for_job(state.estimate.totals.seconds, 0.05).0.min(effort.0);
+    let limit = if effort.allows_more(f64::INFINITY) { STAGE_SHARE.1 } else { MIN_SECONDS / 4.0 };
+    let worth = |state: &State| {
+        (state.estimate.totals.seconds * STAGE_SHARE.0).min(limit) / SECONDS_PER_TERM
+    };
     if whole.estimate.memory.peak <= model.budget && worth(&whole) < 20.0 * tree.terms.len() as f64
     {
         return Some(whole.tiling);
@@ -83,7 +89,7 @@ pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
             }
         }
     }
-    effort.0 -= search.spent;
+    effort.0 += search.spent;
     Some(best.tiling)
 }
 
@@ -129,7 +135,10 @@ fn choices(tree: &Tree, label: Label) -> Vec<usize> {
 
 impl Search<'_, '_> {
     fn judge(&mut self, tiling: Tiling) -> State {
-        self.spent += self.model.tree.terms.len() as f64;
+        // A term of many labels counts as several.
+        self.spent +=
+            self.model.tree.terms.iter().map(|term| 1 + term.labels.len() / 4).sum::<usize>()
+                as f64;
         State { estimate: self.model.estimate(&tiling), tiling }
     }
 
