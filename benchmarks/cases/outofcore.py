@@ -3,8 +3,10 @@
 import dataclasses
 import math
 import statistics
+import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import einstream as es
 import h5py
@@ -13,7 +15,7 @@ import numpy as np
 from benchmarks.cases.disk import reads_row
 from benchmarks.commands import Einstream, Job, race_commands
 from benchmarks.harness import MIB, Array, Settings, check_equal, race, sample, sample_axis, timed
-from benchmarks.inputs import matrices
+from benchmarks.inputs import matrices, random_operands
 from benchmarks.rows import Row, cost
 
 PRODUCT = "ik,kj->ij"
@@ -25,6 +27,9 @@ def run(settings: Settings) -> Iterator[Row]:
         yield _against_memory(settings, name, n)
     if settings.wants(name := "bytes read, data 64× the budget"):
         yield reads_row(name, _checked_product(settings, n, _budget(n, 64)), n)
+    for name, share in [("throttled store, I/O-bound", 2.0), ("throttled store, balanced", 1.0)]:
+        if settings.wants(name):
+            yield _throttled(settings, name, n // 2, share)
     if settings.wants(name := "gzip chunked by rows, needed by columns"):
         yield _against_the_grain(settings, name, n // 2)
     if settings.wants(name := "peak RSS at 10× the data"):
@@ -60,6 +65,49 @@ def _against_memory(settings: Settings, name: str, n: int) -> Row:
     check_equal(ours.sample, sample(in_memory()), peer_name)
     peers = {peer_name: timed(settings, in_memory)}
     return race(settings, ours, peers, fresh_bytes=2 * a.nbytes).row(name, 0.9)
+
+
+class _Link:
+    """A store that serves one box at a time, at a fixed rate. It counts the time that it is busy."""
+
+    def __init__(self) -> None:
+        self.seconds_per_byte = 0.0
+        self.busy_seconds = 0.0
+        self._lock = threading.Lock()
+        self._free_at = 0.0
+
+    def serve(self, array: Array, box: tuple[slice, ...]) -> Array:
+        values = array[box]
+        with self._lock:
+            seconds = values.nbytes * self.seconds_per_byte
+            self.busy_seconds += seconds
+            done = self._free_at = max(self._free_at, time.perf_counter()) + seconds
+        time.sleep(max(0.0, done - time.perf_counter()))
+        return values
+
+
+def _throttled(settings: Settings, name: str, n: int, io_share: float) -> Row:
+    """A product whose reads take `io_share` times as long as the same plan takes unthrottled."""
+    a, b = random_operands(PRODUCT, dict.fromkeys("ijk", n))
+    link, out = _Link(), np.zeros((n, n))
+    operands = [es.from_function(partial(link.serve, x), x.shape, x.dtype) for x in (a, b)]
+    plan = es.plan(PRODUCT, *operands, out=out, memory=_budget(n, 8))
+
+    def seconds_at(seconds_per_byte: float) -> float:
+        link.seconds_per_byte, link.busy_seconds = seconds_per_byte, 0.0
+        start = time.perf_counter()
+        plan.run()
+        return time.perf_counter() - start
+
+    seconds_at(0.0)
+    check_equal(out[:8], a[:8] @ b, "numpy")
+    pairs = []
+    for _ in range(settings.pairs):
+        compute = seconds_at(0.0)
+        total = seconds_at(io_share * compute / plan.bytes_read)
+        pairs.append((total, max(compute, link.busy_seconds)))
+    total, bound = sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
+    return cost(name, "the larger of I/O and compute time", total, bound, "seconds", 1.15)
 
 
 def _against_the_grain(settings: Settings, name: str, n: int) -> Row:

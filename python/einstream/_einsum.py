@@ -179,7 +179,12 @@ class _Call:
     ) -> None:
         if len(arguments) < 2:
             raise RequestError("einsum needs subscripts and at least one operand")
-        self._arguments, self._out, self._casting, self._optimize = arguments, out, casting, optimize
+        self._arguments, self._out, self._casting, self._optimize = (
+            arguments,
+            out,
+            casting,
+            optimize,
+        )
         self._expression: _native.Expression
         if isinstance(arguments[0], bytes):
             arguments = (arguments[0].decode(), *arguments[1:])
@@ -260,4 +265,6 @@ class _Call:
         is_exact = [np.can_cast(own, common) for own in types]
         nodes = [node if exact else node.astype(name) for node, exact in zip(nodes, is_exact)]
         is_free = self._dtype is None and out is None
-        return Node.einsum(self._expression, nodes, None if is_free else name, _path(self._optimize))
+        return Node.einsum(
+            self._expression, nodes, None if is_free else name, _path(self._optimize)
+        )

@@ -127,7 +127,9 @@ class Tensor:
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """The same elements in row-major order, in another shape. One extent may be -1."""
-        return Tensor(self._node.reshape(_indexing.full_shape(_indexing.integers(shape), self.size)))
+        return Tensor(
+            self._node.reshape(_indexing.full_shape(_indexing.integers(shape), self.size))
+        )
 
     def transpose(self, *axes: Axes) -> Tensor:
         """The tensor with its axes in this order, or reversed."""
@@ -230,7 +232,11 @@ class Tensor:
         """`np.sum(tensor)` and its kin would pass the methods keywords that they lack."""
         name = {"amin": "min", "amax": "max"}.get(function.__name__, function.__name__)
         is_plain = args and args[0] is self and len(args) <= 2
-        if name in ("sum", "mean", "min", "max") and is_plain and keywords.keys() <= {"axis", "keepdims"}:
+        if (
+            name in ("sum", "mean", "min", "max")
+            and is_plain
+            and keywords.keys() <= {"axis", "keepdims"}
+        ):
             return getattr(self, name)(*args[1:], **keywords)
         implementation = getattr(function, "_implementation", None)
         return NotImplemented if implementation is None else implementation(*args, **keywords)

@@ -196,8 +196,8 @@ unsafe fn across_rows<V: Transpose>(packer: &Packer, unit: UnitAxis, from: Addre
         let ahead =
             packer.lanes.offsets.get((index + 1) * V::LANES).map_or(0, |next| next - lanes[0]);
         for outer in (0..rows.len()).step_by(unit.pitch * unit.extent) {
-            for row in outer..outer + unit.pitch {
-                let (from, mut to) = (from.offset(rows[row]), to.offset(row as isize * row_pitch));
+            for (row, &offset) in (outer..).zip(&rows[outer..outer + unit.pitch]) {
+                let (from, mut to) = (from.offset(offset), to.offset(row as isize * row_pitch));
                 let mut done = 0;
                 while done < unit.extent {
                     let count = V::LANES.min(unit.extent - done);

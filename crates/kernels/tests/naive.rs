@@ -155,6 +155,14 @@ fn combine(function: Binary, a: usize, b: usize, dtype: DType) -> Program {
     program
 }
 
+/// `a*b + a*a`.
+fn sum_of_products(dtype: DType) -> Program {
+    let mut program = Program::input(0, dtype).times(&Program::input(1, dtype));
+    let square = program.push(Op::Binary(Binary::Multiply, 0, 0), dtype);
+    program.push(Op::Binary(Binary::Add, 2, square), dtype);
+    program
+}
+
 #[test]
 fn products() {
     for seed in 0..400 {
@@ -185,6 +193,28 @@ fn products() {
 }
 
 #[test]
+fn many_small_products() {
+    for seed in 0..300 {
+        let rng = &mut Rng::with_seed(seed);
+        let shape = [rng.usize(2..10), rng.usize(2..10), rng.usize(2..10), rng.usize(2..40)];
+        let dtype = ARITHMETIC[rng.usize(..5)];
+        let [a, b, output] = [[0, 2, 3], [1, 2, 3], [0, 1, 3]].map(|axes| {
+            // Mostly with the columns contiguous, as the narrow kernel needs.
+            let tries = (0..6).map(|_| Array::random(rng, dtype, &shape, &axes));
+            tries.min_by_key(|array| array.layout.strides[1].unsigned_abs()).unwrap()
+        });
+        let (left, right) = (Program::input(0, dtype), Program::input(1, dtype));
+        check(
+            seed,
+            &Operation::Product { left, right, finish: None },
+            &[&a, &b],
+            &output,
+            rng.bool(),
+        );
+    }
+}
+
+#[test]
 fn sweeps() {
     for seed in 0..800 {
         let rng = &mut Rng::with_seed(seed);
@@ -203,7 +233,8 @@ fn sweeps() {
             Array::random(rng, stored, &shape, &axes)
         };
         let (a, b, output) = (array(dtype, 9), array(dtype, 6), array(dtype, 7));
-        let program = match rng.u8(..3) {
+        let program = match rng.u8(..4) {
+            3 => sum_of_products(dtype),
             0 => Program::input(0, dtype),
             1 => Program::input(0, dtype).times(&Program::input(1, dtype)),
             _ => combine(Binary::Subtract, 0, 1, dtype),

@@ -70,8 +70,13 @@ fn lost() -> Error {
 impl<'a> Io<'a> {
     pub fn submit(&self, transfers: impl IntoIterator<Item = Transfer<'a>>) -> Ticket {
         let (done, results) = mpsc::channel();
-        let send = |transfer| self.queue.as_ref().map(|queue| queue.send((transfer, done.clone())));
-        Ticket { count: transfers.into_iter().map(send).count(), results }
+        let mut count = 0;
+        for transfer in transfers {
+            // A transfer that cannot be sent shows as a lost one when it is waited for.
+            _ = self.queue.as_ref().map(|queue| queue.send((transfer, done.clone())));
+            count += 1;
+        }
+        Ticket { count, results }
     }
 
     /// Cuts a box of an array along its slowest axis, never within a chunk.

@@ -5,6 +5,7 @@
 
 use std::marker::PhantomData;
 
+use super::narrow::{Batches, Narrow};
 use crate::crew::{Address, LINE};
 use crate::isa::{Arithmetic, Routine, Target, prefetch};
 use crate::peak::Peak;
@@ -25,6 +26,8 @@ pub struct MicroKernel {
     /// Vectors across a tile, and so across a panel of B.
     pub vectors: usize,
     pub multiply: unsafe fn(&BlockProduct),
+    /// The kernel for many products of one vector's width.
+    pub narrow: unsafe fn(&Batches),
     /// The same arithmetic with no memory traffic.
     pub peak: unsafe fn(&usize),
 }
@@ -37,7 +40,14 @@ impl MicroKernel {
         V: Arithmetic,
     {
         let multiply = T::enter::<Multiply<V, MR, HALF, NV>>;
-        Self { rows: MR, lanes: V::LANES, vectors: NV, multiply, peak: T::enter::<Peak<V>> }
+        Self {
+            rows: MR,
+            lanes: V::LANES,
+            vectors: NV,
+            multiply,
+            narrow: T::enter::<Narrow<V>>,
+            peak: T::enter::<Peak<V>>,
+        }
     }
 }
 

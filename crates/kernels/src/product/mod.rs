@@ -3,6 +3,7 @@
 mod blocking;
 mod driver;
 mod micro;
+mod narrow;
 mod roles;
 mod symmetric;
 mod worker;
@@ -45,6 +46,10 @@ pub fn run(nest: &Nest, product: &Product<'_>, crew: Crew<'_>) {
     // Narrow products are bound by memory, and count as wider ones.
     let work = batches as f64 * (rows + 8) as f64 * (columns + 8) as f64 * (depth + 8) as f64;
     let crew = crew.limited(work, GRAIN);
+
+    if narrow::run(nest, product, &roles, crew) {
+        return;
+    }
 
     let part = Product { finish: None, accumulate: false, ..*product };
     if batches < crew.threads

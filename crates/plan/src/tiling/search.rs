@@ -89,6 +89,14 @@ pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
             }
         }
     }
+    // Last, because tiles that were chosen around a second buffer do not grow back into its room.
+    if search.model.tree.target.medium != Medium::Memory {
+        let behind = search.judge(Tiling { writes_behind: true, ..best.tiling.clone() });
+        if let Some(start) = search.fit(behind, None) {
+            let other = search.improve(start, search.spent + worth(&best) / 2.0);
+            best = if other.beats(&best) { other } else { best };
+        }
+    }
     effort.0 += search.spent;
     Some(best.tiling)
 }
@@ -220,10 +228,6 @@ impl Search<'_, '_> {
                 (0..self.choices.len()).filter(|&l| state.tiling.tiles[l] < self.choices[l][0]);
             labels.extend(tiled.filter(|label| !labels.contains(label)).collect::<Vec<_>>());
             let before = state.clone();
-            let toggled =
-                Tiling { writes_behind: !state.tiling.writes_behind, ..state.tiling.clone() };
-            let toggled = self.judge(toggled);
-            state = self.best_of(state, toggled, &labels, None);
             for &label in &labels {
                 let origin = state.clone();
                 let at = self.choices[label]
@@ -240,7 +244,7 @@ impl Search<'_, '_> {
                         return state;
                     }
                     let next = self.with(&origin, label, self.choices[label][to as usize]);
-                    state = self.best_of(state, next, &labels, Some(label));
+                    state = self.best_of(state, next, &labels, label);
                 }
             }
             if !state.beats(&before) {
@@ -250,17 +254,11 @@ impl Search<'_, '_> {
     }
 
     /// The better of `best` and `next`, where `next` may shrink one label but `changed` to fit.
-    fn best_of(
-        &mut self,
-        mut best: State,
-        next: State,
-        labels: &[Label],
-        changed: Option<Label>,
-    ) -> State {
+    fn best_of(&mut self, mut best: State, next: State, labels: &[Label], changed: Label) -> State {
         if self.fits(&next) {
             return if next.beats(&best) { next } else { best };
         }
-        for &label in labels.iter().filter(|&&label| Some(label) != changed) {
+        for &label in labels.iter().filter(|&&label| label != changed) {
             if let Some(repaired) =
                 self.repair(&next, label).filter(|repaired| repaired.beats(&best))
             {
