@@ -33,6 +33,8 @@ def integers(arguments: tuple[Any, ...]) -> list[int]:
 
 def full_shape(shape: list[int], size: int) -> list[int]:
     """`shape` with its -1 worked out from the number of elements."""
+    if size >= 2**62:
+        raise RequestError(f"{size} elements are too many to reshape")
     known = math.prod(extent for extent in shape if extent != -1)
     if shape.count(-1) > 1 or any(extent < -1 for extent in shape) or (-1 in shape and known == 0):
         raise RequestError(f"{tuple(shape)} is not a shape for {size} elements")
@@ -69,7 +71,7 @@ def indexed(node: Node, key: Any) -> Node:
 
 
 def _single(item: Any, axis: int, extent: int) -> range:
-    if isinstance(item, (bool, np.bool_)) or not isinstance(item, (int, np.integer)):
+    if np.ndim(item) != 0 or (type(item) is not int and np.asarray(item).dtype.kind not in "iu"):
         raise RangeError("a Tensor takes integers, slices, None and ... as indices")
     if not -extent <= item < extent:
         raise RangeError(f"index {item} is out of range for axis {axis}, of extent {extent}")

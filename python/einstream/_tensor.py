@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -49,6 +50,11 @@ def _operators(name: str) -> tuple[Operator, Operator, Operator]:
         lambda self, other: Tensor(_binary(name, other, self)),
         in_place,
     )
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Any]:
+    """The engine has no comparisons, so both sides are computed."""
+    return lambda self, other: compare(np.asarray(self), other)
 
 
 def _kind_of(node: Node) -> type:
@@ -185,6 +191,10 @@ class Tensor:
     __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
     __pow__, __rpow__, __ipow__ = _operators("power")
     __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __contains__ = _comparison(operator.contains)
 
     def _reduce(self, name: str, axis: Axes, keepdims: bool) -> Tensor:
         axes = _indexing.axes_in(axis, self.ndim)
@@ -231,13 +241,10 @@ class Tensor:
     def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:
         """`np.sum(tensor)` and its kin would pass the methods keywords that they lack."""
         name = {"amin": "min", "amax": "max"}.get(function.__name__, function.__name__)
-        is_plain = args and args[0] is self and len(args) <= 2
-        if (
-            name in ("sum", "mean", "min", "max")
-            and is_plain
-            and keywords.keys() <= {"axis", "keepdims"}
-        ):
-            return getattr(self, name)(*args[1:], **keywords)
+        if name in ("sum", "mean", "min", "max") and args and args[0] is self:
+            if len(args) <= 2 and keywords.keys() <= {"axis", "keepdims"}:
+                return getattr(self, name)(*args[1:], **keywords)
+            args = (np.asarray(self), *args[1:])
         implementation = getattr(function, "_implementation", None)
         return NotImplemented if implementation is None else implementation(*args, **keywords)
 

@@ -247,3 +247,36 @@ def test_a_tensor_may_be_computed_into_its_source(rng):
     expected, x = values + values.T - values[::-1], es.open(values)
     (x + x.T - x[::-1]).compute(out=values)
     assert_close(values, expected)
+
+
+def test_reducing_an_empty_sum():
+    np.testing.assert_array_equal(es.open(np.ones((100, 100, 0))).sum(2).sum(0), np.zeros(100))
+    product = es.open(np.ones((50, 0))) @ np.ones((0, 50))
+    np.testing.assert_array_equal(product.max(1), np.zeros(50))
+
+
+def test_comparisons_compute():
+    tensor = es.open(np.array([0.5, 1.5]))
+    assert (tensor == 0.5).tolist() == (tensor < 1).tolist() == [True, False]
+    assert (tensor != tensor).tolist() == [False, False]  # noqa: PLR0124
+    assert 1.5 in tensor
+
+
+def test_a_negative_power_of_a_tiny_complex_number():
+    values = np.array([1e-30, 2e30j], "complex64")
+    np.testing.assert_allclose(es.open(values) ** -1, 1 / values, rtol=1e-6)
+
+
+@pytest.mark.parametrize("view", ["reshape", "unpack_tril"])
+def test_a_view_of_compressed_chunks_decodes_them_once(rng, view):
+    values = rng.random((595, 595))
+    stored = es.open(values).compute("a.h5", chunks=(50, 50), compress=True)
+    rows, columns = np.ogrid[:34, :34]
+    packed = np.maximum(rows, columns) * (np.maximum(rows, columns) + 1) // 2
+    if view == "reshape":
+        tensor, expected = stored.reshape(-1)[::7], values.reshape(-1)[::7]
+    else:
+        tensor, expected = stored.unpack_tril(0).T, values[packed + np.minimum(rows, columns)].T
+    plan = tensor.plan("b.npy", memory="2MiB")
+    np.testing.assert_array_equal(plan.run(), expected)
+    assert plan.report["bytes_read"] < 5 * values.nbytes

@@ -22,6 +22,9 @@ pub fn until_signalled() -> impl Fn() -> ControlFlow<()> + Send + Sync {
         _ = signal_hook::flag::register_conditional_default(signal, Arc::clone(&is_signalled));
         _ = signal_hook::flag::register(signal, Arc::clone(&is_signalled));
     }
+    // Caught, a write past `ulimit -f` is an error like a full disk.
+    #[cfg(unix)]
+    drop(signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default()));
     move || {
         if is_signalled.load(Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }

@@ -204,13 +204,12 @@ impl<'a> Einsum<'a> {
             return Err(Error::request("chunks and compression need an output file"));
         }
         let budget = self.settings.budget_bytes();
-        if bytes <= budget {
-            match self.settings.plan(
-                &result,
-                ArrayInfo::strided(layout.clone(), Medium::Memory),
-                bytes,
-            ) {
-                Err(error) if error.kind() == ErrorKind::Memory && 2 * bytes > budget => {}
+        // A result of a few pages is not what a budget is too small for.
+        let is_large = 2 * bytes > budget.max(256 << 10);
+        if bytes <= budget || !is_large {
+            let output = ArrayInfo::strided(layout.clone(), Medium::Memory);
+            match self.settings.plan(&result, output, bytes) {
+                Err(error) if error.kind() == ErrorKind::Memory && is_large => {}
                 planned => {
                     return Ok(Plan::new(planned?, result, Target::Memory(layout), self.settings));
                 }

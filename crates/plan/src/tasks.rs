@@ -1,6 +1,6 @@
 //! A stage's tasks, drawn one at a time: a stage may have millions.
 
-use einstream_tensor::{Dims, Operation, Region};
+use einstream_tensor::{Dims, Operation, Program, Reduction, Region};
 
 use crate::plan::Stage;
 use crate::term::{Label, Step};
@@ -28,7 +28,7 @@ pub enum Task {
         /// Whether this task completes it.
         last: bool,
     },
-    /// In place of a product with a factor that is zero.
+    /// In place of a product with a factor that is zero, or a sum or copy of zeros.
     Skip {
         /// The step.
         term: usize,
@@ -95,11 +95,9 @@ impl<'a> Tasks<'a> {
         })
     }
 
-    /// Whether a product's present tiles include a factor that is known to be zero.
+    /// Whether a step adds up products, or copies, with a factor whose present tile is known to be zero.
     fn has_zero_factor(&self, at: usize) -> bool {
-        let Some(Step { operation: Operation::Product { left, right, finish }, inputs, .. }) =
-            self.stage.terms[at].as_step()
-        else {
+        let Some(Step { operation, inputs, .. }) = self.stage.terms[at].as_step() else {
             return false;
         };
         let is_last = || {
@@ -108,16 +106,24 @@ impl<'a> Tasks<'a> {
                 .iter()
                 .all(|&label| self.position[label] + 1 == self.turns(label))
         };
-        let is_zero = |term: usize| {
-            let load = self.stage.terms[term].as_load().filter(|load| load.info.is_sparse);
-            load.is_some_and(|load| (self.is_zero)(term, &self.region(load.axes.iter().copied())))
+        let is_zero = |factor: &Program| {
+            factor.as_input().is_some_and(|input| {
+                let load =
+                    self.stage.terms[inputs[input]].as_load().filter(|load| load.info.is_sparse);
+                load.is_some_and(|load| {
+                    (self.is_zero)(inputs[input], &self.region(load.axes.iter().copied()))
+                })
+            })
         };
-        // The last task also runs `finish`, so it cannot be left out.
-        [left, right]
-            .iter()
-            .filter_map(|factor| factor.as_input())
-            .any(|input| is_zero(inputs[input]))
-            && !(finish.is_some() && is_last())
+        match operation {
+            // The last task also runs `finish`, so it cannot be left out.
+            Operation::Product { left, right, finish } => {
+                (is_zero(left) || is_zero(right)) && !(finish.is_some() && is_last())
+            }
+            Operation::Sweep { program, reduction } => {
+                *reduction == Reduction::Sum && is_zero(program)
+            }
+        }
     }
 
     /// When the present tile of a load is next read: at the next turn of the innermost loop that

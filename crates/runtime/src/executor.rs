@@ -108,10 +108,10 @@ impl<'a> Executor<'a, '_, '_> {
 
     fn skip(&mut self, at: usize, region: &Region, clear: bool) -> Result<()> {
         let term = &self.stage.terms[at];
-        self.events.advance(points(region) * term.flops_per_point());
+        self.events.advance(points(region) * term.flops_per_point().max(1.0));
         if clear {
             let mut program = Program::default();
-            program.push(Op::Constant(Scalar::Int(0)), term.dtype);
+            program.push(Op::Constant(Scalar::Int(0)), term.dtype.arithmetic());
             let kept = term.labels.len();
             let region = Region::new(&region.start[..kept], &region.shape[..kept]);
             self.compute(

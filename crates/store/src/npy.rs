@@ -104,7 +104,14 @@ fn header(target: &Target) -> Result<(Vec<u8>, Layout)> {
     let kind = dtype.numpy_kind().ok_or_else(|| {
         Error::request(format!("npy cannot hold {dtype}; choose another --dtype or format"))
     })?;
-    let fortran = if options.order == Order::ColumnMajor { "True" } else { "False" };
+    // An array that is added to keeps its order.
+    let old = options.updates.then(|| open(&target.location)).transpose()?;
+    let order = match old.as_ref().and_then(|old| old.source.info().layout.as_ref()) {
+        Some(layout) if layout.strides.first() < layout.strides.last() => Order::ColumnMajor,
+        Some(_) => Order::RowMajor,
+        None => options.order,
+    };
+    let fortran = if order == Order::ColumnMajor { "True" } else { "False" };
     let endian = if dtype.size() == 1 { '|' } else { '<' };
     let dict = format!(
         "{{'descr': '{endian}{kind}{}', 'fortran_order': {fortran}, 'shape': {}, }}",
@@ -118,7 +125,7 @@ fn header(target: &Target) -> Result<(Vec<u8>, Layout)> {
     let bytes =
         [MAGIC, &[1, 0], &(len as u16).to_le_bytes(), format!("{dict:0$}\n", len - 1).as_bytes()]
             .concat();
-    Ok((bytes, Layout { offset, ..Layout::dense(*dtype, shape, &options.order.axes(shape.len())) }))
+    Ok((bytes, Layout { offset, ..Layout::dense(*dtype, shape, &order.axes(shape.len())) }))
 }
 
 fn prepare(target: &Target) -> Result<Prepared> {

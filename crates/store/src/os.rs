@@ -56,6 +56,17 @@ pub fn identity(_: &Metadata) -> (u64, u64) {
     (0, 0)
 }
 
+/// Gives `file` the group and the owner in `from`, as far as this process may.
+#[cfg(unix)]
+pub fn copy_owner(file: &File, from: &Metadata) {
+    use std::os::unix::fs::{MetadataExt, fchown};
+    _ = fchown(file, None, Some(from.gid()));
+    _ = fchown(file, Some(from.uid()), None);
+}
+
+#[cfg(not(unix))]
+pub fn copy_owner(_: &File, _: &Metadata) {}
+
 /// Bytes that can still be written in `folder`, if that is known.
 #[cfg(unix)]
 pub fn free_bytes(folder: &Path) -> Option<f64> {

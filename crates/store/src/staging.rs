@@ -39,14 +39,20 @@ pub fn is_occupied(path: &Path) -> Result<bool> {
     }
 }
 
+/// Where `path` leads, also if nothing is there yet.
+fn followed(path: &Path) -> PathBuf {
+    const MAX_LINKS: usize = 40;
+    let next = |path: &PathBuf| Some(folder_of(path).join(path.read_link().ok()?));
+    std::iter::successors(Some(path.to_owned()), next).take(MAX_LINKS).last().unwrap_or_default()
+}
+
 impl Staging {
     /// Starts an empty file that will become `path`.
     pub fn begin(path: &Path) -> Result<Self> {
         let failed = |cause: io::Error| Error::io(ErrorKind::Output, "write", path, &cause);
         let refuse = |why: &str| Error::new(ErrorKind::Output, format!("{} {why}", path.display()));
         // Through a link, it is the file that is replaced and not the link.
-        let target =
-            fs::canonicalize(path).or_else(|_| std::path::absolute(path)).map_err(failed)?;
+        let target = std::path::absolute(followed(path)).map_err(failed)?;
         let mut name = std::ffi::OsString::from(".");
         name.push(target.file_name().unwrap_or_default());
         name.push(".einstream-part");
@@ -85,6 +91,7 @@ impl Staging {
             if let Err(TryLockError::WouldBlock) = existing.try_lock_shared() {
                 return Err(refuse("is open for writing in another program; close it there first"));
             }
+            os::copy_owner(staging.file.file(), found);
             _ = staging.file.file().set_permissions(found.permissions());
         }
         Ok(staging)

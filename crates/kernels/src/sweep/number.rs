@@ -73,7 +73,8 @@ macro_rules! floats {
                     Self::new(a.re * ratio + a.im, a.im * ratio - a.re) / (b.im + b.re * ratio)
                 };
                 power(a, b) -> Self = if b.im == 0.0 && b.re.fract() == 0.0 && b.re.abs() < 100.0 {
-                    a.powi(b.re as i32)
+                    let power = a.powu(b.re.abs() as u32);
+                    if b.re < 0.0 { Self::new(1.0, 0.0).divide(power) } else { power }
                 } else if a.re == 0.0 && a.im == 0.0 && b.re > 0.0 {
                     Self::new(0.0, 0.0)
                 } else {

@@ -52,8 +52,9 @@ impl Patches {
         let first_extent = |group: &Group| group.axes.first().map_or(1, |&axis| nest.extents[axis]);
         let least_rows = (MIN_PATCH / first_extent(&lanes)).min(rows.len());
         if all_stream && is_long(&lanes, LONG) && is_long(&rows, least_rows) {
-            let is_lean =
-                first.is_some_and(|axis| lead.moves(axis)) && is_lean(nest, sweep, direction);
+            let is_lean = sweep.program.inputs().next().is_some()
+                && first.is_some_and(|axis| lead.moves(axis))
+                && is_lean(nest, sweep, direction);
             let value_len =
                 capacity.min(if is_lean { 2 * VALUE_BYTES } else { VALUE_BYTES } / size);
             lanes.cut_first(value_len, 16);

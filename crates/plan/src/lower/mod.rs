@@ -25,6 +25,13 @@ const MAX_DEPTH: usize = 100;
 /// How often a cheap element-wise node is computed again rather than stored.
 const MAX_RECOMPUTES: usize = 4;
 
+/// Lowering starts again for each node that must be stored. After this many, the graph is taken for
+/// an unrolled loop, and all its shared sums are stored at once.
+const MAX_RESTARTS: usize = 16;
+
+/// A view is read piecemeal, however slow that is, if less than this share of it is wanted.
+const MIN_STORED_SHARE: f64 = 0.02;
+
 /// What a consumer wants of one axis of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Axis {
@@ -68,7 +75,13 @@ pub fn lower(request: &Request, orders: &mut Orders) -> Forest {
         depths[id] = depth % MAX_DEPTH;
         arguments.iter().for_each(|&argument| uses[argument] += 1);
     }
-    loop {
+    for restart in 0.. {
+        if restart == MAX_RESTARTS {
+            for (id, (node, _)) in graph.nodes.iter().enumerate() {
+                is_stored[id] |= uses[id] > 1
+                    && matches!(node.kind, NodeKind::Contract(..) | NodeKind::Reduce(..));
+            }
+        }
         let lowering = Lowering {
             graph,
             orders,
@@ -84,6 +97,7 @@ pub fn lower(request: &Request, orders: &mut Orders) -> Forest {
             Err(MustStore(id)) => is_stored[id] = true,
         }
     }
+    unreachable!("each restart stores one more node")
 }
 
 impl Lowering<'_> {
@@ -189,6 +203,8 @@ impl Lowering<'_> {
         {
             views.push(IndexMap::Slice(axes.iter().map(|axis| axis.indices).collect()));
         }
+        // The node below each view.
+        let mut bases = vec![id; views.len()];
         let (array, info) = loop {
             match (&self.graph.nodes[id], self.temporaries[id]) {
                 (_, Some(number)) => break (ArrayId::Temporary(number), self.temporary_info(id)),
@@ -199,13 +215,32 @@ impl Lowering<'_> {
                     NodeKind::View(map) => {
                         views.push(map.clone());
                         id = arguments[0];
+                        bases.push(id);
                     }
                     _ => return Err(MustStore(id)),
                 },
             }
         };
         views.reverse();
-        let info = views.iter().fold(info, |info, view| view.describe(&info));
+        let is_coded = info.medium == Medium::Coded;
+        let wanted: f64 = axes.iter().map(|axis| axis.indices.len as f64).product();
+        let mut info = info;
+        for (view, &base) in views.iter().zip(bases.iter().rev()) {
+            let seen = view.describe(&info);
+            // These views read in many small pieces, which is ruinous if each decodes a chunk or
+            // runs against the order of storage. A plain row-major copy is then made first.
+            if matches!(view, IndexMap::Reshape(_) | IndexMap::UnpackTril(_))
+                && seen.layout.is_none()
+                && wanted * info.dtype.size() as f64 >= MIN_STORED_SHARE * info.bytes()
+            {
+                let is_row_major =
+                    info.order.iter().filter(|&&axis| info.shape[axis] > 1).is_sorted();
+                if is_coded || (matches!(view, IndexMap::Reshape(_)) && !is_row_major) {
+                    return Err(MustStore(base));
+                }
+            }
+            info = seen;
+        }
         let load = Load { array, views, axes: axes.iter().map(|axis| axis.label).collect(), info };
         let terms = &mut self.forest.terms;
         let term = *self.loads.entry(load).or_insert_with_key(|load| {

@@ -76,11 +76,7 @@ impl Source for Chunked {
     }
 
     fn is_zero(&self, region: &Region) -> bool {
-        self.info.is_sparse
-            && region
-                .cells(&self.chunk.shape)
-                .indices()
-                .all(|at| self.storage.index.find(&at).is_none())
+        self.info.is_sparse && !self.storage.index.has_any(&region.cells(&self.chunk.shape))
     }
 
     fn read(&self, region: &Region, mut into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {

@@ -1,15 +1,16 @@
-//! Datasets that the library reads itself: compact, virtual, unallocated, and those in other files.
+//! Datasets that the library reads itself: compact, virtual, unallocated, and those in raw files.
 
 use std::path::Path;
 
 use einstream_tensor::{
-    ArrayInfo, Error, ErrorKind, Layout, Region, Result, SIEVE_BYTES, View, ViewMut,
+    ArrayInfo, ErrorKind, Layout, Medium, Region, Result, SIEVE_BYTES, View, ViewMut,
 };
 use rust_hdf5::{H5Dataset, H5Type};
 
-use super::{guarded, open_file};
-use crate::Source;
-use crate::staging::folder_of;
+use super::guarded;
+use super::read::open_referred;
+use crate::raw::RawFile;
+use crate::{Location, Source};
 
 /// The most that is asked of the library at a time.
 const PIECE_BYTES: usize = 2 * SIEVE_BYTES;
@@ -21,9 +22,56 @@ pub struct Fallback {
 }
 
 impl Fallback {
-    pub fn new(dataset: H5Dataset, info: ArrayInfo, name: String) -> Self {
-        let workspace_bytes = 3 * PIECE_BYTES.min(info.bytes() as usize);
-        Self { dataset, info: ArrayInfo { workspace_bytes, ..info }, name }
+    /// Checks that all the data is there: the library reads what is missing as the fill value.
+    pub fn new(
+        dataset: H5Dataset,
+        mut info: ArrayInfo,
+        location: &Location,
+        depth: usize,
+    ) -> Result<Self> {
+        let (mappings, segments) = guarded(ErrorKind::Input, "it", || {
+            Ok((dataset.virtual_mappings()?, dataset.external_files()?))
+        })?;
+        let mut left = info.bytes() as u64;
+        for segment in segments {
+            let len = left.min(segment.size);
+            if len > 0 {
+                RawFile::open(Path::new(&segment.name))?
+                    .require(segment.offset.saturating_add(len))?;
+            }
+            left -= len;
+        }
+        let mut sources: Vec<_> =
+            mappings.iter().map(|m| (&*m.source_file_name, &*m.source_dset_name)).collect();
+        sources.sort_unstable();
+        sources.dedup();
+        // A pattern stands for however many files there are.
+        sources.retain(|(file, name)| !file.contains("%b") && !name.contains("%b"));
+        for source in sources {
+            let opened = open_referred(&location.path, source, depth)?;
+            let own = opened.source.info();
+            info.index_bytes += 3 * own.index_bytes;
+            // The library decodes a chunk anew for each piece, so pieces are made like the chunks.
+            if let Some(chunks) = own.chunks.as_ref().filter(|_| {
+                own.medium == Medium::Coded && own.workspace_bytes > info.workspace_bytes
+            }) {
+                let extent = |axis: usize| {
+                    (axis + chunks.len()).checked_sub(info.shape.len()).map_or(1, |at| chunks[at])
+                };
+                info.chunks = Some(
+                    (0..info.shape.len())
+                        .map(|axis| extent(axis).min(info.shape[axis]).max(1))
+                        .collect(),
+                );
+                (info.medium, info.workspace_bytes) = (Medium::Coded, own.workspace_bytes);
+            }
+        }
+        let piece_bytes = info
+            .chunks
+            .as_ref()
+            .map_or(PIECE_BYTES, |chunks| chunks.iter().product::<usize>() * info.dtype.size());
+        info.workspace_bytes += 3 * piece_bytes.min(info.bytes() as usize);
+        Ok(Self { dataset, info, name: location.to_string() })
     }
 
     /// The elements of `region` in this machine's byte order. The library only minds their width.
@@ -62,39 +110,15 @@ impl Source for Fallback {
 
     fn read(&self, region: &Region, mut into: ViewMut<'_>, _: &mut [u8]) -> Result<u64> {
         let dtype = self.info.dtype;
-        for slab in region.slabs(PIECE_BYTES / dtype.size()) {
+        let pieces: Box<dyn Iterator<Item = Region>> = match &self.info.chunks {
+            Some(chunks) => Box::new(region.pieces(chunks)),
+            None => Box::new(region.slabs(PIECE_BYTES / dtype.size())),
+        };
+        for slab in pieces {
             let bytes = guarded(ErrorKind::Input, &self.name, || self.bytes(&slab))?;
             let layout = Layout::row_major(dtype, &slab.shape);
             into.slice(&slab.relative_to(region)).copy_from(&View { bytes: &bytes, layout });
         }
         Ok((region.len() * dtype.size()) as u64)
     }
-}
-
-/// An error if a source of a virtual dataset is missing, which HDF5 would read as the fill value.
-pub fn check_virtual_sources(dataset: &H5Dataset, path: &Path) -> Result<()> {
-    for mapping in guarded(ErrorKind::Input, path.display(), || dataset.virtual_mappings())? {
-        let (file, name) = (&mapping.source_file_name, &mapping.source_dset_name);
-        // A pattern stands for however many files there are.
-        if file.contains("%b") || name.contains("%b") {
-            continue;
-        }
-        let given = Path::new(file);
-        let beside = [given, Path::new(given.file_name().unwrap_or_default())]
-            .map(|part| folder_of(path).join(part));
-        let found = if file == "." {
-            Some(path)
-        } else {
-            beside.iter().map(|p| &**p).chain([given]).find(|p| p.is_file())
-        };
-        let missing = |what: String| {
-            Error::new(
-                ErrorKind::NotFound,
-                format!("it is a virtual dataset whose source {what} is missing"),
-            )
-        };
-        let source = open_file(found.ok_or_else(|| missing(format!("file {file}")))?)?;
-        source.dataset(name).map_err(|_| missing(format!("{file}:{name}")))?;
-    }
-    Ok(())
 }

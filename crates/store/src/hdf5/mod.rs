@@ -20,7 +20,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use einstream_tensor::{Error, ErrorKind, Result};
-use rust_hdf5::{H5File, Hdf5Error};
+use rust_hdf5::{FillValue, H5Dataset, H5File, Hdf5Error};
 
 use crate::format::Format;
 use crate::raw::RawFile;
@@ -33,7 +33,7 @@ pub static FORMAT: Format = Format {
     extensions: &["h5", "hdf5", "hdf", "he5"],
     recognises: |file| superblock_offset(file).is_some(),
     names: |path| names(&open_file(path)?, path),
-    open: read::open,
+    open: |location| read::open(location, 0),
     prepare: write::prepare,
 };
 
@@ -54,7 +54,10 @@ fn guarded<T>(
         Ok(Err(error)) if kind == ErrorKind::Input => {
             format!("{place} is damaged, truncated or not supported: {error}")
         }
-        Ok(Err(error)) => format!("{place}: {error}"),
+        // The library's advice after the cause is about the file aside, which is thrown away.
+        Ok(Err(error)) => {
+            format!("{place}: {}", error.to_string().split(". ").next().unwrap_or_default())
+        }
         Err(_) => format!("{place} is damaged"),
     };
     Err(Error::new(kind, message))
@@ -70,6 +73,14 @@ fn names(file: &H5File, path: &Path) -> Result<Vec<Option<String>>> {
     let mut names = guarded(ErrorKind::Input, path.display(), || file.dataset_names())?;
     names.sort();
     Ok(names.iter().map(|name| Some(absolute(name))).collect())
+}
+
+/// The bytes of the element that stands where nothing was written.
+fn fill_element(dataset: &H5Dataset) -> rust_hdf5::Result<Vec<u8>> {
+    Ok(match dataset.fill_value()? {
+        FillValue::UserDefined(element) if element.len() == dataset.element_size() => element,
+        _ => vec![0; dataset.element_size()],
+    })
 }
 
 /// A name as HDF5 writes it in full.

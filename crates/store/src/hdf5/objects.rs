@@ -31,6 +31,12 @@ pub struct Objects {
     end: u64,
 }
 
+/// Where a name leads.
+pub enum Place {
+    Here(DataLayoutMessage),
+    Elsewhere { file: String, name: String },
+}
+
 /// Little-endian fields, one after another.
 pub struct Fields<'a>(pub &'a [u8]);
 
@@ -223,6 +229,11 @@ impl Objects {
 
     /// The layout of the dataset called `name`; `None` if the way there leaves this file.
     pub fn layout(&self, name: &str) -> FormatResult<Option<DataLayoutMessage>> {
+        Ok(if let Some(Place::Here(layout)) = self.locate(name)? { Some(layout) } else { None })
+    }
+
+    /// Where the dataset called `name` is.
+    pub fn locate(&self, name: &str) -> FormatResult<Option<Place>> {
         let mut ahead: Vec<String> = components(name).rev().map(String::from).collect();
         let (mut object, mut soft_links) = (self.root, 0);
         while let Some(part) = ahead.pop() {
@@ -233,6 +244,10 @@ impl Objects {
                     object = if target.starts_with('/') { self.root } else { object };
                     ahead.extend(components(&target).rev().map(String::from));
                 }
+                Some(LinkTarget::External { file, path }) => {
+                    let name = ahead.iter().rev().fold(path, |name, part| format!("{name}/{part}"));
+                    return Ok(Some(Place::Elsewhere { file, name }));
+                }
                 _ => return Ok(None),
             }
         }
@@ -242,8 +257,12 @@ impl Objects {
         // The oldest contiguous layouts state no size, so the library will not decode them alone.
         if let [version @ (1 | 2), _, 1, _, _, _, _, _, rest @ ..] = &body[..] {
             let address = Fields(rest).address(&self.context)?.unwrap_or(u64::MAX);
-            return Ok(Some(DataLayoutMessage::Contiguous { version: *version, address, size: 0 }));
+            return Ok(Some(Place::Here(DataLayoutMessage::Contiguous {
+                version: *version,
+                address,
+                size: 0,
+            })));
         }
-        Ok(Some(DataLayoutMessage::decode(&body, &self.context)?.0))
+        Ok(Some(Place::Here(DataLayoutMessage::decode(&body, &self.context)?.0)))
     }
 }

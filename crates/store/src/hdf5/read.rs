@@ -1,23 +1,61 @@
 //! Opens a dataset with the reader that suits its layout.
 
+use std::path::Path;
+
 use einstream_tensor::{ArrayInfo, Dims, Error, ErrorKind, Layout, Medium, Result, checked_bytes};
 use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
-use rust_hdf5::{FillValue, H5Dataset, Hdf5Error};
+use rust_hdf5::{H5Dataset, Hdf5Error};
 
 use super::chunked::{Chunked, Storage};
-use super::fallback::{Fallback, check_virtual_sources};
+use super::fallback::Fallback;
 use super::filters::Filters;
 use super::index::Index;
-use super::objects::Objects;
-use super::{absolute, datatype, guarded, names, open_file};
+use super::objects::{Objects, Place};
+use super::{absolute, datatype, fill_element, guarded, names, open_file};
 use crate::Location;
 use crate::format::{Opened, which_array};
 use crate::raw::RawFile;
+use crate::staging::folder_of;
 use crate::strided::Contiguous;
 
-pub fn open(location: &Location) -> Result<Opened> {
+/// As many links to other files as libhdf5 follows.
+const MAX_DEPTH: usize = 16;
+
+/// Opens the dataset `name` in `file`, to which the file at `from` refers.
+pub fn open_referred(from: &Path, (file, name): (&str, &str), depth: usize) -> Result<Opened> {
+    let given = Path::new(file);
+    let beside = [given, Path::new(given.file_name().unwrap_or_default())]
+        .map(|part| folder_of(from).join(part));
+    let found = if file == "." {
+        Some(from)
+    } else {
+        beside.iter().map(|p| &**p).chain([given]).find(|p| p.is_file())
+    };
+    let missing = || {
+        Error::new(
+            ErrorKind::NotFound,
+            format!("its data is in the file {}, which is missing", file.escape_debug()),
+        )
+    };
+    if depth >= MAX_DEPTH {
+        return Err(Error::input("its references to other datasets run in a circle"));
+    }
+    open(&Location::new(found.ok_or_else(missing)?, Some(name)), depth + 1)
+}
+
+/// `depth` counts the references that led here.
+pub fn open(location: &Location, depth: usize) -> Result<Opened> {
     let (path, name) = (&location.path, absolute(location.name().unwrap_or_default()));
     let file = open_file(path)?;
+    let objects = Objects::open(RawFile::open(path)?)?;
+    let layout = match guarded(ErrorKind::Input, location, || Ok(objects.locate(&name)?))? {
+        Some(Place::Here(layout)) => Some(layout),
+        Some(Place::Elsewhere { file, name }) => {
+            return open_referred(path, (&file, &name), depth)
+                .map_err(|error| error.within(location));
+        }
+        None => None,
+    };
     let dataset = guarded(ErrorKind::Input, location, || match file.dataset(&name) {
         Err(Hdf5Error::NotFound(_)) => Ok(None),
         other => other.map(Some),
@@ -36,8 +74,7 @@ pub fn open(location: &Location) -> Result<Opened> {
     let bytes = checked_bytes(dtype, &shape).map_err(within)?;
     let info = ArrayInfo::new(dtype, &shape, Medium::Plain);
 
-    let objects = Objects::open(RawFile::open(path)?)?;
-    match guarded(ErrorKind::Input, location, || Ok(objects.layout(&name)?))? {
+    match layout {
         // Unallocated and external storage have no address.
         Some(DataLayoutMessage::Contiguous { address, .. }) if address != u64::MAX && bytes > 0 => {
             let layout = Layout {
@@ -49,12 +86,7 @@ pub fn open(location: &Location) -> Result<Opened> {
         Some(
             layout @ (DataLayoutMessage::ChunkedV3 { .. } | DataLayoutMessage::ChunkedV4 { .. }),
         ) => open_chunked(location, &dataset, (objects, layout), info, is_big_endian),
-        layout => {
-            if matches!(layout, Some(DataLayoutMessage::Virtual { .. }) | None) {
-                check_virtual_sources(&dataset, path).map_err(within)?;
-            }
-            Ok(Opened::plain(Fallback::new(dataset, info, location.to_string())))
-        }
+        _ => Ok(Opened::plain(Fallback::new(dataset, info, location, depth).map_err(within)?)),
     }
 }
 
@@ -66,13 +98,9 @@ fn open_chunked(
     is_big_endian: bool,
 ) -> Result<Opened> {
     let (filters, fill, largest_shape) = guarded(ErrorKind::Input, location, || {
-        Ok((dataset.filters()?, dataset.fill_value()?, dataset.max_shape()?))
+        Ok((dataset.filters()?, fill_element(dataset)?, dataset.max_shape()?))
     })?;
     let filters = Filters::new(filters).map_err(|error| error.within(location))?;
-    let fill = match fill {
-        FillValue::UserDefined(element) if element.len() == info.dtype.size() => element,
-        _ => vec![0; info.dtype.size()],
-    };
     let chunks: Dims<usize> =
         dataset.chunk_dims().iter().flatten().map(|&extent| extent as usize).collect();
     let chunk_bytes =

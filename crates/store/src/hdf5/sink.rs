@@ -6,13 +6,13 @@ use einstream_tensor::{
 use rust_hdf5::{H5Dataset, H5File};
 
 use super::filters::{CODEC_BYTES, Filters};
-use super::guarded;
+use super::{fill_element, guarded};
 use crate::Sink;
 use crate::destination::Target;
 use crate::staging::Staging;
 
-/// What the library keeps for each chunk that it has written.
-const INDEX_BYTES_PER_CHUNK: f64 = 96.0;
+/// What the library keeps for each chunk that it has written, as measured.
+const INDEX_BYTES_PER_CHUNK: f64 = 288.0;
 
 /// What writing `target` in `chunks` is like.
 pub fn chunked_info(target: &Target, chunks: Dims<usize>, is_filtered: bool) -> Result<ArrayInfo> {
@@ -43,6 +43,8 @@ pub struct ChunkedSink {
     staging: Staging,
     filters: Filters,
     chunk: Layout,
+    /// What a chunk holds where nothing was written.
+    fill: Vec<u8>,
     info: ArrayInfo,
     place: String,
 }
@@ -57,7 +59,8 @@ impl ChunkedSink {
     ) -> Result<Box<dyn Sink>> {
         let filters = Filters::new(guarded(ErrorKind::Output, &place, || dataset.filters())?)?;
         let chunk = Layout::row_major(info.dtype, info.chunks.as_ref().unwrap_or(&info.shape));
-        Ok(Box::new(Self { dataset, file, staging, filters, chunk, info, place }))
+        let fill = guarded(ErrorKind::Output, &place, || fill_element(&dataset))?;
+        Ok(Box::new(Self { dataset, file, staging, filters, chunk, fill, info, place }))
     }
 }
 
@@ -79,7 +82,9 @@ impl Sink for ChunkedSink {
                     let is_shared = part != cell.intersect(&Region::whole(&self.info.shape));
                     match is_shared.then(|| self.dataset.read_chunk_raw_at(&position)) {
                         Some(Ok((stored, mask))) => self.filters.decode(&stored, mask, bytes)?,
-                        None | Some(Err(rust_hdf5::Hdf5Error::InvalidState(_))) => bytes.fill(0),
+                        None | Some(Err(rust_hdf5::Hdf5Error::InvalidState(_))) => {
+                            ViewMut { bytes, layout: self.chunk.clone() }.fill(&self.fill)
+                        }
                         Some(Err(error)) => return Err(error),
                     }
                 }
@@ -96,8 +101,13 @@ impl Sink for ChunkedSink {
     }
 
     fn commit(self: Box<Self>) -> Result<()> {
-        let Self { dataset, file, staging, place, .. } = *self;
+        let Self { dataset, file, staging, info, place, .. } = *self;
         guarded(ErrorKind::Io, &place, || {
+            // The library grows a resizable dataset to the end of its last chunks.
+            let shape: Vec<u64> = info.shape.iter().map(|&extent| extent as u64).collect();
+            if dataset.shape()? != shape {
+                dataset.set_extent(&shape)?;
+            }
             dataset.flush()?;
             drop(dataset);
             file.close_no_sync()

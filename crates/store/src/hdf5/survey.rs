@@ -1,5 +1,7 @@
 //! What an output file holds already, and what of that must be kept.
 
+use std::path::Path;
+
 use einstream_tensor::{Dims, Error, ErrorKind, Result};
 use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
 use rust_hdf5::{H5File, LinkClass};
@@ -21,6 +23,8 @@ pub struct Survey {
     pub replaces: bool,
     /// The length of the file, if it holds anything else.
     pub kept_bytes: u64,
+    /// The memory that the library takes to open such a file for writing.
+    pub catalogue_bytes: usize,
     /// The dataset that is there, if it takes the new values itself and so keeps its attributes.
     pub updated: Option<Updated>,
 }
@@ -70,6 +74,7 @@ pub fn survey(target: &Target) -> Result<Survey> {
             name: given.unwrap_or(DEFAULT_NAME.into()),
             replaces: false,
             kept_bytes: 0,
+            catalogue_bytes: 0,
             updated: None,
         });
     }
@@ -123,10 +128,36 @@ pub fn survey(target: &Target) -> Result<Survey> {
         );
     }
     let updated = target.options.updates.then(|| updated(&file, &name, target)).transpose()?;
-    Ok(Survey {
-        name,
-        replaces,
-        kept_bytes: if holds_more || updated.is_some() { raw.len() } else { 0 },
-        updated,
-    })
+    let kept_bytes = if holds_more || updated.is_some() { raw.len() } else { 0 };
+    let catalogue_bytes =
+        if kept_bytes > 0 { catalogue_bytes(&file, path, kept_bytes)? } else { 0 };
+    Ok(Survey { name, replaces, kept_bytes, catalogue_bytes, updated })
+}
+
+/// To write to a file, the library loads every object and every chunk index in it.
+fn catalogue_bytes(file: &H5File, path: &Path, file_bytes: u64) -> Result<usize> {
+    /// Both as measured.
+    const PER_DATASET: f64 = 6144.0;
+    const PER_CHUNK: f64 = 96.0;
+    /// A chunk takes at least its address in the file, which bounds a sparse grid.
+    const FILE_BYTES_PER_CHUNK: f64 = 9.0;
+    /// This much fits in what the command is allowed beside its budget.
+    const FREE: f64 = (4 << 20) as f64;
+    let chunks_of = |name: &String| {
+        let dataset = file.dataset(name).ok()?;
+        let (chunks, shape) = (dataset.chunk_dims()?, dataset.shape().ok()?);
+        Some(
+            shape
+                .iter()
+                .zip(chunks)
+                .map(|(extent, chunk)| extent.div_ceil(chunk.max(1)) as f64)
+                .product::<f64>(),
+        )
+    };
+    let (names, chunks) = guarded(ErrorKind::Input, path.display(), || {
+        let names = file.dataset_names()?;
+        Ok((names.len() as f64, names.iter().filter_map(chunks_of).sum::<f64>()))
+    })?;
+    Ok((names * PER_DATASET + chunks.min(file_bytes as f64 / FILE_BYTES_PER_CHUNK) * PER_CHUNK
+        - FREE) as usize)
 }

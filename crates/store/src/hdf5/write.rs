@@ -50,10 +50,11 @@ fn describe(target: &Target, survey: &Survey) -> Result<ArrayInfo> {
         Some(updated) => (updated.chunks.clone(), updated.is_filtered),
         None => (target.chunks()?, target.options.compression.is_some()),
     };
-    match chunks {
-        Some(chunks) => chunked_info(target, chunks, is_filtered),
-        None => Ok(file_info(Layout::row_major(target.dtype, &target.shape))),
-    }
+    let info = match chunks {
+        Some(chunks) => chunked_info(target, chunks, is_filtered)?,
+        None => file_info(Layout::row_major(target.dtype, &target.shape)),
+    };
+    Ok(ArrayInfo { index_bytes: info.index_bytes.saturating_add(survey.catalogue_bytes), ..info })
 }
 
 fn begin(target: &Target) -> Result<Box<dyn Sink>> {

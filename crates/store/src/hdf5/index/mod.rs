@@ -3,7 +3,7 @@
 mod arrays;
 mod trees;
 
-use einstream_tensor::Dims;
+use einstream_tensor::{Dims, Region};
 use rust_hdf5::format::FormatResult;
 use rust_hdf5::format::messages::data_layout::{ChunkIndexType, DataLayoutMessage};
 
@@ -128,6 +128,29 @@ impl Index {
             offset: run.stored.offset + skipped * u64::from(run.stored.len),
             ..run.stored
         })
+    }
+
+    /// Whether any of the chunks at the positions in `cells` is stored. A box with no stored chunk
+    /// between its corners is settled at once; any other is halved.
+    pub fn has_any(&self, cells: &Region) -> bool {
+        let corner = |at: &dyn Fn(usize) -> usize| {
+            self.number((0..self.grid.len()).map(|axis| at(axis) as u64))
+        };
+        let (Some(first), Some(last)) =
+            (corner(&|axis| cells.start[axis]), corner(&|axis| cells.end(axis).wrapping_sub(1)))
+        else {
+            return false;
+        };
+        let next = self.runs.get(self.runs.partition_point(|run| run.first + run.count <= first));
+        if next.is_none_or(|run| run.first > last) {
+            return false;
+        }
+        let Some(axis) = cells.shape.iter().position(|&count| count > 1) else { return true };
+        let (mut lower, mut upper) = (cells.clone(), cells.clone());
+        lower.shape[axis] /= 2;
+        (upper.start[axis], upper.shape[axis]) =
+            (lower.end(axis), cells.shape[axis] - lower.shape[axis]);
+        self.has_any(&lower) || self.has_any(&upper)
     }
 
     /// The memory that the index takes.
