@@ -10,9 +10,11 @@ from numpy.typing import DTypeLike, NDArray
 
 from einstream._errors import KindError
 
-_NAMES = frozenset(
-    ["bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"]
-    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+# The types that numpy has only through ml_dtypes.
+_EXTENSIONS = frozenset(["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+_NAMES = _EXTENSIONS.union(
+    ["bool", "float16", "float32", "float64", "complex64", "complex128"],
+    [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)],
 )
 _SHORT_NAMES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"} | {
     "c64": "complex64",
@@ -33,14 +35,14 @@ _LINE_BYTES = 64
 @functools.cache
 def dtype_named(name: str) -> np.dtype[Any]:
     """The numpy type that the engine calls `name`."""
-    if name != "bfloat16":
+    if name not in _EXTENSIONS:
         return np.dtype(name)
     try:
-        bfloat16: np.dtype[Any] = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+        found: np.dtype[Any] = np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
     except ImportError:
-        message = "numpy has no bfloat16: install ml_dtypes, or ask for dtype float32"
+        message = f"numpy has no {name}: install ml_dtypes, or ask for dtype float32"
         raise KindError(message) from None
-    return bfloat16
+    return found
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:

@@ -47,7 +47,7 @@ def einsum(
         backend: One of `backends()`.
         scratch: The folder for tensors that are spilled.
         chunks: The shape of the chunks in which a file's array is stored.
-        compress: `True` or `"gzip"`, to compress them.
+        compress: `True`, `"gzip"` or `"zstd"`, to compress them.
         overwrite: Whether an array in a file may be replaced.
         alpha: A factor for the result.
         beta: A factor for what `out` holds, which is added to the result.

@@ -24,18 +24,18 @@ if TYPE_CHECKING:
 _BOX_BYTES = 256 << 10
 
 
-def open(source: Any, name: str | None = None) -> _tensor.Tensor:
+def open(source: Any, name: str | None = None, *, raw: bool = False) -> _tensor.Tensor:
     """An array in a file or in memory, as a lazy `Tensor`. No data is read or copied.
 
     `source` is a location such as `"a.h5:/group/name"`, or any array that numpy, DLPack or h5py
-    can describe. With `name`, `source` is a path and is not parsed.
+    can describe. With `name`, `source` is a path and is not parsed. With `raw`, a netCDF
+    variable's `scale_factor`, `add_offset` and `_FillValue` are left unapplied.
 
     >>> es.open(np.eye(3)).shape
     (3, 3)
     """
-    if name is not None:
-        return _tensor.Tensor(Node.open((source, name)))
-    return _tensor.Tensor(to_node(source))
+    location = as_location(source) if name is None else (source, name)
+    return _tensor.Tensor(to_node(source) if location is None else Node.open(location, raw))
 
 
 def from_function(
@@ -98,7 +98,7 @@ def to_node_or_array(operand: Any) -> Node | NDArray[Any]:
     if isinstance(operand, _tensor.Tensor):
         return operand._node
     if (location := as_location(operand)) is not None:
-        return Node.open(location)
+        return Node.open(location, False)
     if "torch" in sys.modules and _is_instance(operand, "torch", "Tensor"):
         return _from_torch(operand)
     if hasattr(operand, "__dlpack__"):
@@ -145,7 +145,7 @@ def _open_directly(dataset: Any) -> Node | None:
     try:
         if not os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(file.filename)):
             return None
-        node = Node.open((file.filename, dataset.name))
+        node = Node.open((file.filename, dataset.name), True)
     except (Error, OSError):
         return None
     return node if (tuple(node.shape), node.dtype) == (dataset.shape, dataset.dtype.name) else None

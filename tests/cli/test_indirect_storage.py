@@ -3,7 +3,6 @@
 import json
 import os
 import resource
-import subprocess
 
 import h5py
 import numpy as np
@@ -17,12 +16,6 @@ def make_virtual(path, source, name, shape=VALUES.shape):
     layout[...] = h5py.VirtualSource(source, name, shape)
     with h5py.File(path, "w") as file:
         file.create_virtual_dataset("V", layout)
-
-
-def refusal(cli, *args, **options):
-    done = subprocess.run(cli.line(*args), capture_output=True, text=True, check=False, **options)
-    assert done.returncode == 2, done.stderr
-    return done.stderr
 
 
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
@@ -52,7 +45,7 @@ def test_a_missing_source_is_found_through_two_virtual_datasets(cli):
     make_virtual("outer.h5", "inner.h5", "V")
     assert json.loads(cli.run("einsum", "ij->i", "outer.h5")) == VALUES.sum(1).tolist()
     os.remove("source.h5")
-    assert "source.h5" in refusal(cli, "einsum", "ij->", "outer.h5")
+    assert "source.h5" in cli.refusal("einsum", "ij->", "outer.h5")
 
 
 def test_a_short_external_file_is_an_error(cli):
@@ -60,7 +53,7 @@ def test_a_short_external_file_is_an_error(cli):
         file.create_dataset("A", data=VALUES, external=[("raw.bin", 0, VALUES.nbytes)])
     assert json.loads(cli.run("einsum", "ij->", "a.h5")) == VALUES.sum()
     os.truncate("raw.bin", 100)
-    assert "raw.bin is truncated" in refusal(cli, "einsum", "ij->", "a.h5")
+    assert "raw.bin is truncated" in cli.refusal("einsum", "ij->", "a.h5")
 
 
 def test_absent_chunks_are_not_summed(cli):
@@ -75,7 +68,7 @@ def test_the_budget_covers_the_catalogue_of_a_crowded_file(cli):
     with h5py.File("a.h5", "w") as file:
         for number in range(3000):
             file[f"d{number}"] = [0.5, 1.5]
-    assert "--memory" in refusal(cli, "einsum", "i", "a.h5:d1", "-o", "a.h5:n", "--memory", "2MiB")
+    assert "--memory" in cli.refusal("einsum", "i", "a.h5:d1", "-o", "a.h5:n", "--memory", "2MiB")
 
 
 def test_a_file_size_limit_is_an_error_that_leaves_nothing(cli):
@@ -84,11 +77,11 @@ def test_a_file_size_limit_is_an_error_that_leaves_nothing(cli):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
 
-    assert "c.npy" in refusal(cli, "einsum", "ij->ji", "a.npy", "-o", "c.npy", preexec_fn=limit)
+    assert "c.npy" in cli.refusal("einsum", "ij->ji", "a.npy", "-o", "c.npy", preexec_fn=limit)
     assert os.listdir() == ["a.npy"]
 
 
 def test_the_least_budget_for_a_printed_result_works(cli):
     np.save("a.npy", np.full((700, 700), 0.5))
-    least = refusal(cli, "einsum", "ii->", "a.npy", "--memory", "1").split("--memory ")[1].split()
+    least = cli.refusal("einsum", "ii->", "a.npy", "--memory", "1").split("--memory ")[1].split()
     assert json.loads(cli.run("einsum", "ii->", "a.npy", "--memory", least[0])) == 350

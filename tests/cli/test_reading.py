@@ -158,7 +158,6 @@ def readable(entries):
     return [
         pytest.param(entry, id=f"{entry['file']}:{entry['dataset']}")
         for entry in entries
-        if not entry["file"].endswith((".zarr", ".npz")) and "sum_unpacked" not in entry
     ]
 
 
@@ -167,13 +166,19 @@ def test_a_file_from_other_software(cli, entry):
     location = str(SHARED_DATA / "files" / entry["file"])
     location += f":/{entry['dataset']}" if entry["dataset"] else ""
     [array] = cli.arrays(location)
-    assert (array["shape"], array["dtype"]) == (entry["shape"], entry["dtype"])
+    # The index has the values as they are stored, which only netCDF's attributes change.
+    assert array["shape"] == entry["shape"]
+    assert array["dtype"] == entry["dtype"] or "netCDF" in array["note"]
+    if "sum_unpacked" in entry:
+        cli.run("convert", location, "unpacked.npy")
+        assert np.isnan(np.load("unpacked.npy")).sum() == entry["fill_count"]
+        assert np.nansum(np.load("unpacked.npy")) == pytest.approx(entry["sum_unpacked"])
 
     shape = entry["shape"]
     labels = string.ascii_lowercase[: len(shape)]
     np.save("sum.npy", np.ones(shape))
     np.save("weighted.npy", (1.0 + np.arange(np.prod(shape, dtype=int)) % 7).reshape(shape))
     for key in ["sum", "weighted"]:
-        got = cli.einsum(f"{labels},{labels}->", location, f"{key}.npy")
+        got = cli.einsum(f"{labels},{labels}->", location, f"{key}.npy", "--raw")
         expected = complex(*np.atleast_1d(entry[key]))
         assert complex(got) == pytest.approx(expected, rel=1e-10, abs=1e-10)

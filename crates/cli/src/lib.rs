@@ -35,6 +35,8 @@ enum Command {
     Plan(commands::plan::Arguments),
     /// List the arrays in a file
     Info(commands::info::Arguments),
+    /// Copy an array into another format, type, order or chunking
+    Convert(commands::convert::Arguments),
     /// Contract a tensor ten times the size of the budget, and check the result
     Demo(commands::demo::Arguments),
     /// Measure this machine, and the standard cases against its roofline
@@ -55,6 +57,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Plan(arguments) => commands::plan::run(&arguments),
         Command::Info(arguments) => commands::info::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
+        Command::Convert(arguments) => commands::convert::run(&arguments),
         Command::Demo(arguments) => commands::demo::run(&arguments),
     };
     let Err(error) = outcome else { return 0 };

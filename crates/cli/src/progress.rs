@@ -1,10 +1,11 @@
 //! The progress bar, and the signals that stop a run.
 
 use std::ops::ControlFlow;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use einstream::{Einsum, Outcome, Plan, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -30,8 +31,24 @@ pub fn until_signalled() -> impl Fn() -> ControlFlow<()> + Send + Sync {
     }
 }
 
+/// Plans `job` with `plan`, and runs it with a bar until it ends or a signal stops it.
+pub fn watched<'a>(
+    job: Einsum<'a>,
+    plan: impl FnOnce(Einsum<'a>) -> Result<Plan<'a>>,
+) -> Result<Outcome> {
+    let (keep_going, mut show) = (Arc::new(OnceLock::new()), bar());
+    let handle = Arc::clone(&keep_going);
+    let mut plan = plan(job.on_progress(move |share| {
+        show(share);
+        handle.get_or_init(until_signalled)()
+    }))?;
+    // Only now: while the job is planned no file changes, and a signal may simply end the process.
+    keep_going.get_or_init(until_signalled);
+    plan.run()
+}
+
 /// Shows the share that is done and the time left, if standard error is a terminal.
-pub fn bar() -> impl FnMut(f64) + Send {
+fn bar() -> impl FnMut(f64) + Send {
     let style =
         ProgressStyle::with_template("{wide_bar} {percent:>3}%  {elapsed} gone, {eta} left");
     let bar =

@@ -157,6 +157,12 @@ impl<'a> Einsum<'a> {
         self
     }
 
+    /// Leaves out the result's chunks whose Frobenius norm is under `norm`; they read as zeros.
+    pub fn drop_below(mut self, norm: f64) -> Self {
+        self.write.drop_below = Some(norm);
+        self
+    }
+
     /// The result as a tensor that is not computed yet. Of the options, only `path`, `dtype` and
     /// `alpha` apply.
     pub fn lazy(mut self) -> Result<Tensor<'a>> {
@@ -200,7 +206,10 @@ impl<'a> Einsum<'a> {
             result.shape(),
             &self.write.order.axes(result.shape().len()),
         );
-        if self.write.chunks.is_some() || self.write.compression.is_some() {
+        if self.write.chunks.is_some()
+            || self.write.compression.is_some()
+            || self.write.drop_below.is_some()
+        {
             return Err(Error::request("chunks and compression need an output file"));
         }
         let budget = self.settings.budget_bytes();

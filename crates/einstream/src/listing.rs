@@ -25,6 +25,9 @@ pub struct ArrayEntry {
     pub compression: Vec<String>,
     /// The share of its chunks that are in the file.
     pub stored_share: f64,
+    /// What a user should know about how it is read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<&'static str>,
     /// Why it cannot be read, if it cannot.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -50,6 +53,7 @@ pub fn list(location: impl Into<Location>) -> Result<Vec<ArrayEntry>> {
             chunks: info.and_then(|info| info.chunks.as_deref()).map(Vec::from),
             compression: entry.filters,
             stored_share: entry.stored_share,
+            note: entry.note,
             error: entry.info.as_ref().err().map(ToString::to_string),
         }
     });

@@ -38,6 +38,16 @@ pub struct Totals {
     pub seconds: f64,
 }
 
+impl Totals {
+    /// The costs of a share of the work.
+    pub(crate) fn scaled(self, share: f64) -> Self {
+        let [flops, bytes_read, bytes_written, seconds] =
+            [self.flops, self.bytes_read, self.bytes_written, self.seconds]
+                .map(|cost| cost * share);
+        Self { flops, bytes_read, bytes_written, seconds }
+    }
+}
+
 impl std::ops::AddAssign for Totals {
     fn add_assign(&mut self, other: Self) {
         self.flops += other.flops;

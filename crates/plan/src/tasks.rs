@@ -1,6 +1,6 @@
 //! A stage's tasks, drawn one at a time: a stage may have millions.
 
-use einstream_tensor::{Dims, Operation, Program, Reduction, Region};
+use einstream_tensor::{Dims, Operation, Region};
 
 use crate::plan::Stage;
 use crate::term::{Label, Step};
@@ -97,33 +97,22 @@ impl<'a> Tasks<'a> {
 
     /// Whether a step adds up products, or copies, with a factor whose present tile is known to be zero.
     fn has_zero_factor(&self, at: usize) -> bool {
-        let Some(Step { operation, inputs, .. }) = self.stage.terms[at].as_step() else {
-            return false;
+        let Stage { terms, placements, .. } = self.stage;
+        let is_zero = |term: usize| {
+            let load = terms[term].as_load().filter(|load| load.info.is_sparse());
+            load.is_some_and(|load| (self.is_zero)(term, &self.region(load.axes.iter().copied())))
         };
-        let is_last = || {
-            self.stage.placements[at]
+        // The last task also runs `finish`, so it cannot be left out.
+        let finishes = || {
+            matches!(
+                terms[at].as_step(),
+                Some(Step { operation: Operation::Product { finish: Some(_), .. }, .. })
+            ) && placements[at]
                 .loops
                 .iter()
                 .all(|&label| self.position[label] + 1 == self.turns(label))
         };
-        let is_zero = |factor: &Program| {
-            factor.as_input().is_some_and(|input| {
-                let load =
-                    self.stage.terms[inputs[input]].as_load().filter(|load| load.info.is_sparse);
-                load.is_some_and(|load| {
-                    (self.is_zero)(inputs[input], &self.region(load.axes.iter().copied()))
-                })
-            })
-        };
-        match operation {
-            // The last task also runs `finish`, so it cannot be left out.
-            Operation::Product { left, right, finish } => {
-                (is_zero(left) || is_zero(right)) && !(finish.is_some() && is_last())
-            }
-            Operation::Sweep { program, reduction } => {
-                *reduction == Reduction::Sum && is_zero(program)
-            }
-        }
+        terms[at].factors().any(is_zero) && !finishes()
     }
 
     /// When the present tile of a load is next read: at the next turn of the innermost loop that

@@ -87,6 +87,16 @@ impl Term {
         self.as_step().map_or(&[], |step| &step.inputs)
     }
 
+    /// The inputs whose being zero makes all that the step adds up zero.
+    pub fn factors(&self) -> impl Iterator<Item = usize> {
+        let programs = match self.as_step().map(|step| &step.operation) {
+            Some(Operation::Product { left, right, .. }) => [Some(left), Some(right)],
+            Some(Operation::Sweep { program, reduction: Reduction::Sum }) => [Some(program), None],
+            _ => [None, None],
+        };
+        programs.into_iter().filter_map(|program| Some(self.inputs()[program?.as_input()?]))
+    }
+
     /// The labels that it reduces.
     pub fn reduced(&self) -> &[Label] {
         self.as_step().map_or(&[], |step| &step.reduced)

@@ -75,8 +75,10 @@ fn unknown<T>(name: &str) -> einstream::Result<T> {
 #[pymethods]
 impl Node {
     #[staticmethod]
-    fn open(py: Python<'_>, location: PyLocation) -> Result<Self> {
-        Ok(Self(py.detach(|| Tensor::open(location))?))
+    fn open(py: Python<'_>, location: PyLocation, raw: bool) -> Result<Self> {
+        Ok(Self(
+            py.detach(|| if raw { Tensor::open_raw(location) } else { Tensor::open(location) })?,
+        ))
     }
 
     #[staticmethod]

@@ -109,7 +109,11 @@ impl<'a> Executor<'a, '_, '_> {
     fn skip(&mut self, at: usize, region: &Region, clear: bool) -> Result<()> {
         let term = &self.stage.terms[at];
         self.events.advance(points(region) * term.flops_per_point().max(1.0));
-        if clear {
+        // A unit that has no tile is not written.
+        let is_result = at + 1 == self.stage.terms.len();
+        if clear
+            && !(is_result && matches!(self.target, Target::Sink(sink) if sink.starts_as_zeros()))
+        {
             let mut program = Program::default();
             program.push(Op::Constant(Scalar::Int(0)), term.dtype.arithmetic());
             let kept = term.labels.len();

@@ -67,7 +67,7 @@ pub struct Tiles<'a, 'io> {
 impl<'a, 'io> Tiles<'a, 'io> {
     pub fn new(stage: &'a Stage, loads: &'a Loads<'a>, io: &'io Io<'a>, pool: &'io Pool) -> Self {
         let slots = stage.terms.iter().map(|_| Slot::default()).collect();
-        let is_sparse = loads.iter().flatten().any(|source| source.info().is_sparse);
+        let is_sparse = loads.iter().flatten().any(|source| source.info().is_sparse());
         Self {
             stage,
             loads,

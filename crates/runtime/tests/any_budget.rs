@@ -58,7 +58,7 @@ fn stored(rng: &mut Rng, path: &Path, array: &Array) -> Box<dyn Source> {
     )
     .unwrap();
     sink.commit().unwrap();
-    einstream_store::open(destination.location()).unwrap().0
+    einstream_store::open(destination.location(), false).unwrap().0
 }
 
 /// The labels of each operand and of the output, and the extent of each label.
@@ -194,7 +194,7 @@ fn any_budget_gives_the_right_answer() {
 
             let (mut found, result) = (
                 Array::new(dtype, &shape),
-                einstream_store::open(destination.location()).unwrap().0,
+                einstream_store::open(destination.location(), false).unwrap().0,
             );
             let into = ViewMut { bytes: &mut found.bytes, layout: found.layout.clone() };
             result

@@ -2,8 +2,10 @@
 
 use std::str::FromStr;
 
+use einstream_tensor::types::Complex64;
 use einstream_tensor::{
-    ArrayInfo, DType, Dims, Error, ErrorKind, Layout, Order, Result, checked_bytes, format_shape,
+    ArrayInfo, DType, Dims, Element, Error, ErrorKind, Layout, Order, Result, Scalar,
+    checked_bytes, format_shape,
 };
 
 use crate::format::Format;
@@ -17,10 +19,12 @@ const DEFAULT_CHUNK_BYTES: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Compression {
-    /// What every reader of the format can decode: gzip in HDF5.
+    /// What every reader of the format can decode: gzip in HDF5, and zstd in Zarr.
     Default,
-    /// gzip, after shuffling the bytes of the elements.
+    /// gzip.
     Gzip,
+    /// Zstandard, in Zarr only.
+    Zstd,
 }
 
 impl FromStr for Compression {
@@ -30,7 +34,8 @@ impl FromStr for Compression {
         match text.to_ascii_lowercase().as_str() {
             "default" => Ok(Self::Default),
             "gzip" => Ok(Self::Gzip),
-            _ => Err(Error::request(format!("unknown compression '{text}'; use gzip"))),
+            "zstd" => Ok(Self::Zstd),
+            _ => Err(Error::request(format!("unknown compression '{text}'; use gzip or zstd"))),
         }
     }
 }
@@ -48,6 +53,25 @@ pub struct WriteOptions {
     pub compression: Option<Compression>,
     /// The order of the elements.
     pub order: Order,
+    /// Chunks whose norm is under this are not stored.
+    pub drop_below: Option<f64>,
+}
+
+impl WriteOptions {
+    /// Whether `chunk` need not be stored in an array whose absent chunks hold `fill`.
+    pub(crate) fn leaves_out(&self, chunk: &[u8], dtype: DType, fill: &[u8]) -> bool {
+        let is_zero = |bytes: &[u8]| {
+            bytes.chunks(256).all(|run| run.iter().fold(0, |any, byte| any | byte) == 0)
+        };
+        let is_under = |limit: f64| {
+            let value = |element| Complex64::from_scalar(Scalar::read(dtype, element)) / limit;
+            // Stops at the first element that settles it, as a NaN does.
+            let add =
+                |sum: f64, element| Some(sum + value(element).norm_sqr()).filter(|&sum| sum < 1.0);
+            chunk.chunks_exact(dtype.size()).try_fold(0.0, add).is_some()
+        };
+        is_zero(fill) && (is_zero(chunk) || self.drop_below.is_some_and(is_under))
+    }
 }
 
 /// What a format is asked to write.
@@ -76,7 +100,19 @@ impl Target {
         )
     }
 
-    /// The chunks that were asked for, cut to the array; or if only compression was, near-cubes.
+    /// Near-cubes of about a mebibyte.
+    pub fn default_chunks(&self) -> Dims<usize> {
+        let mut chunks = self.shape.clone();
+        while chunks.iter().map(|&extent| extent.max(1)).product::<usize>() * self.dtype.size()
+            > DEFAULT_CHUNK_BYTES
+        {
+            let longest = chunks.iter_mut().rev().max();
+            longest.into_iter().for_each(|chunk| *chunk = chunk.next_power_of_two() / 2);
+        }
+        chunks
+    }
+
+    /// The chunks that were asked for, cut to the array; or the default, if an option needs some.
     pub fn chunks(&self) -> Result<Option<Dims<usize>>> {
         let Self { shape, options, .. } = self;
         let chunks = match &options.chunks {
@@ -90,15 +126,10 @@ impl Target {
             Some(chunks) => {
                 chunks.iter().zip(shape).map(|(&chunk, &extent)| chunk.min(extent)).collect()
             }
-            None if options.compression.is_none() => return Ok(None),
-            None => {
-                let mut chunks = shape.clone();
-                while chunks.iter().product::<usize>() * self.dtype.size() > DEFAULT_CHUNK_BYTES {
-                    let longest = chunks.iter_mut().rev().max();
-                    longest.into_iter().for_each(|chunk| *chunk = chunk.next_power_of_two() / 2);
-                }
-                chunks
+            None if options.compression.is_none() && options.drop_below.is_none() => {
+                return Ok(None);
             }
+            None => self.default_chunks(),
         };
         Ok(Some(chunks).filter(|_| !shape.is_empty() && !shape.contains(&0)))
     }
@@ -127,6 +158,19 @@ impl Destination {
             options: options.clone(),
         };
         let prepared = (format.prepare)(&target)?;
+        match options.drop_below {
+            Some(limit) if limit.is_nan() || limit < 0.0 => {
+                return Err(Error::request(format!("--drop-below must be 0 or more, not {limit}")));
+            }
+            Some(_)
+                if prepared.info.chunks.is_none() && !shape.is_empty() && !shape.contains(&0) =>
+            {
+                return Err(Error::request(
+                    "--drop-below needs a format with chunks: .h5 or .zarr",
+                ));
+            }
+            _ => {}
+        }
         target.location = prepared.location.clone();
         Ok(Self { target, prepared })
     }
@@ -163,7 +207,13 @@ impl Destination {
 
     /// Bytes of disk that writing certainly takes.
     pub fn needed_bytes(&self) -> f64 {
-        let own = if self.target.options.compression.is_some() { 0.0 } else { self.info().bytes() };
+        let own = if self.target.options.compression.is_some()
+            || self.target.options.drop_below.is_some()
+        {
+            0.0
+        } else {
+            self.info().bytes()
+        };
         own + self.copied_bytes() as f64
     }
 

@@ -7,7 +7,7 @@ use einstream_tensor::{ArrayInfo, Error, ErrorKind, Result};
 
 use crate::destination::{Prepared, Target};
 use crate::raw::RawFile;
-use crate::{Location, Source, hdf5, npy};
+use crate::{Location, Source, hdf5, npy, npz, safetensors, zarr};
 
 /// What a format module provides.
 pub struct Format {
@@ -29,15 +29,27 @@ pub struct Opened {
     pub filters: Vec<String>,
     /// The share of its chunks that are in the file.
     pub stored_share: f64,
+    /// What a user should know about how it is read.
+    pub note: Option<&'static str>,
 }
 
 impl Opened {
     pub fn plain(source: impl Source + 'static) -> Self {
-        Self { source: Box::new(source), filters: Vec::new(), stored_share: 1.0 }
+        Self { source: Box::new(source), filters: Vec::new(), stored_share: 1.0, note: None }
     }
 }
 
-static FORMATS: [&Format; 2] = [&npy::FORMAT, &hdf5::FORMAT];
+static FORMATS: [&Format; 6] = [
+    &npy::FORMAT,
+    &hdf5::FORMAT,
+    &zarr::FORMAT,
+    &safetensors::FORMAT,
+    &npz::FORMAT,
+    &safetensors::INDEX_FORMAT,
+];
+
+/// The formats that can be written come first.
+const WRITABLE: usize = 4;
 
 impl Format {
     pub fn from_extension(path: &Path) -> Option<&'static Self> {
@@ -47,8 +59,10 @@ impl Format {
 
     pub fn for_output(path: &Path) -> Result<&'static Self> {
         Self::from_extension(path).ok_or_else(|| {
-            let known: Vec<_> =
-                FORMATS.iter().map(|format| format!(".{}", format.extensions[0])).collect();
+            let known: Vec<_> = FORMATS[..WRITABLE]
+                .iter()
+                .map(|format| format!(".{}", format.extensions[0]))
+                .collect();
             let path = path.display();
             Error::request(format!(
                 "cannot tell which format to write {path} in; end its name in {}",
@@ -58,6 +72,9 @@ impl Format {
     }
 
     fn of_input(path: &Path) -> Result<&'static Self> {
+        if path.is_dir() && (zarr::FORMAT.names)(path).is_ok_and(|names| !names.is_empty()) {
+            return Ok(&zarr::FORMAT);
+        }
         let file = RawFile::open(path)?;
         FORMATS.iter().copied().find(|format| (format.recognises)(&file)).ok_or_else(|| {
             let known: Vec<_> = FORMATS.iter().map(|format| format.name).collect();
@@ -92,8 +109,9 @@ pub fn which_array(path: &Path, missing: Option<&str>, names: &[Option<String>])
     }
 }
 
-/// Opens the array at `location`. Returns it with its full location.
-pub fn open(location: &Location) -> Result<(Box<dyn Source>, Location)> {
+/// Opens the array at `location`. Returns it with its full location. If `is_raw`, netCDF's
+/// attributes are not applied.
+pub fn open(location: &Location, is_raw: bool) -> Result<(Box<dyn Source>, Location)> {
     let format = Format::of_input(&location.path)?;
     let mut location = location.clone();
     if location.name.is_none() {
@@ -102,7 +120,11 @@ pub fn open(location: &Location) -> Result<(Box<dyn Source>, Location)> {
             names => return Err(which_array(&location.path, None, names)),
         }
     }
-    Ok(((format.open)(&location)?.source, location))
+    let opened =
+        if is_raw && format.name == hdf5::FORMAT.name { hdf5::open_raw } else { format.open }(
+            &location,
+        )?;
+    Ok((opened.source, location))
 }
 
 /// One array of a file.
@@ -117,6 +139,8 @@ pub struct Entry {
     pub filters: Vec<String>,
     /// The share of its chunks that are in the file.
     pub stored_share: f64,
+    /// What a user should know about how it is read.
+    pub note: Option<&'static str>,
 }
 
 /// The array at `location`, or all the arrays of its file if it names none. Reads no data.
@@ -129,12 +153,14 @@ pub fn list(location: &Location) -> Result<Vec<Entry>> {
     let is_single = names.len() == 1;
     let entry = |name| {
         let location = Location { path: location.path.clone(), name };
-        let (info, filters, stored_share) = match (format.open)(&location) {
-            Ok(opened) => (Ok(opened.source.info().clone()), opened.filters, opened.stored_share),
+        let (info, filters, stored_share, note) = match (format.open)(&location) {
+            Ok(opened) => {
+                (Ok(opened.source.info().clone()), opened.filters, opened.stored_share, opened.note)
+            }
             Err(error) if is_single => return Err(error),
-            Err(error) => (Err(error), Vec::new(), 0.0),
+            Err(error) => (Err(error), Vec::new(), 0.0, None),
         };
-        Ok(Entry { location, format: format.name, info, filters, stored_share })
+        Ok(Entry { location, format: format.name, info, filters, stored_share, note })
     };
     names.into_iter().map(entry).collect()
 }

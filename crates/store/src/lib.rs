@@ -4,18 +4,23 @@
 //! lends the workspace that the array's [`ArrayInfo`] asks for.
 #![forbid(unsafe_code)]
 
+mod codec;
 mod destination;
 mod format;
 mod hdf5;
+mod json;
 mod location;
 mod memory;
 mod npy;
+mod npz;
 mod os;
 mod raw;
+mod safetensors;
 mod scratch;
 mod staging;
 mod strided;
 mod views;
+mod zarr;
 
 use einstream_tensor::{ArrayInfo, Region, Result, View, ViewMut};
 
@@ -52,6 +57,11 @@ pub trait Source: Send + Sync {
 pub trait Sink: Send + Sync {
     /// Its type, shape and storage.
     fn info(&self) -> &ArrayInfo;
+
+    /// Whether what is never written reads as zero, so that zeros need not be.
+    fn starts_as_zeros(&self) -> bool {
+        false
+    }
 
     /// Writes `data` to `region`. Threads must not share a chunk. Returns the bytes that it wrote
     /// to files.

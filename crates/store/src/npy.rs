@@ -3,6 +3,8 @@
 //! Specification: `numpy.lib.format`. Python 2 wrote extents as `2L`. `ml_dtypes` arrays are saved
 //! as anonymous bytes (`V2`), whose type cannot be known.
 
+use std::io::Read;
+
 use einstream_tensor::{DType, Error, Layout, Order, Result, checked_bytes, format_shape};
 
 use crate::destination::{Prepared, Target};
@@ -15,7 +17,7 @@ use crate::{Location, Sink};
 const MAGIC: &[u8] = b"\x93NUMPY";
 
 /// Far above any plain array's header.
-const MAX_HEADER_BYTES: u64 = 1 << 20;
+const MAX_HEADER_BYTES: usize = 1 << 20;
 
 pub static FORMAT: Format = Format {
     name: "npy",
@@ -37,27 +39,39 @@ fn refuse_name(location: &Location) -> Result<()> {
 fn open(location: &Location) -> Result<Opened> {
     refuse_name(location)?;
     let file = RawFile::open(&location.path)?;
-    let within = |error: Error| error.within(location);
-    let prefix = file.read_vec(MAGIC.len() as u64, 6)?;
-    let (start, len) = match prefix[0] {
-        1 => (10, u16::from_le_bytes([prefix[2], prefix[3]]).into()),
-        2 | 3 => (12, u32::from_le_bytes([prefix[2], prefix[3], prefix[4], prefix[5]]).into()),
-        version => {
-            return Err(within(Error::input(format!("npy version {version} is not supported"))));
-        }
-    };
-    if len > MAX_HEADER_BYTES {
-        return Err(within(Error::input(format!(
-            "the header claims {len} bytes; the limit is {MAX_HEADER_BYTES}"
-        ))));
-    }
     let (layout, is_big_endian) =
-        parse_header(&String::from_utf8_lossy(&file.read_vec(start, len)?)).map_err(within)?;
-    Ok(Opened::plain(Contiguous::new(
-        file,
-        Layout { offset: (start + len) as usize, ..layout },
-        is_big_endian,
-    )?))
+        read_header(&mut file.file()).map_err(|error| error.within(location))?;
+    Ok(Opened::plain(Contiguous::new(file, layout, is_big_endian)?))
+}
+
+/// The layout of the array that `stream` begins, and whether its numbers are big-endian.
+pub fn read_header(stream: &mut impl Read) -> Result<(Layout, bool)> {
+    let mut take = |len: usize| {
+        let mut bytes = vec![0; len];
+        let read = stream.read_exact(&mut bytes).map(|()| bytes);
+        read.map_err(|cause| {
+            Error::input(format!("the npy header is truncated or damaged: {cause}"))
+        })
+    };
+    let width = match take(MAGIC.len() + 2)?.strip_prefix(MAGIC) {
+        Some([1, _]) => 2,
+        Some([2 | 3, _]) => 4,
+        _ => return Err(Error::input("it is not npy of version 1, 2 or 3")),
+    };
+    let len = take(width)?.iter().rev().fold(0, |len, &byte| len << 8 | usize::from(byte));
+    if len > MAX_HEADER_BYTES {
+        return Err(Error::input(format!(
+            "the header claims {len} bytes; the limit is {MAX_HEADER_BYTES}"
+        )));
+    }
+    let (layout, is_big_endian) = parse_header(&String::from_utf8_lossy(&take(len)?))?;
+    Ok((Layout { offset: MAGIC.len() + 2 + width + len, ..layout }, is_big_endian))
+}
+
+/// The type that a string such as `<f8` names.
+pub fn parse_type(descr: &str) -> Option<DType> {
+    let mut code = descr.trim_start_matches(['<', '>', '|', '=']).chars();
+    DType::from_numpy(code.next()?, code.as_str().parse().ok()?)
 }
 
 /// The layout, and whether the numbers are big-endian.
@@ -75,9 +89,7 @@ fn parse_header(header: &str) -> Result<(Layout, bool)> {
         return Err(Error::input("its elements are records, not numbers; save one field instead"));
     }
     let descr = enclosed("descr", '\'', '\'').ok_or_else(|| damaged("descr"))?;
-    let mut code = descr.trim_start_matches(['<', '>', '|', '=']).chars();
-    let dtype = code.next().and_then(|kind| DType::from_numpy(kind, code.as_str().parse().ok()?));
-    let dtype = dtype.ok_or_else(|| {
+    let dtype = parse_type(descr).ok_or_else(|| {
         Error::input(format!(
             "its element type '{}' is not a number type that einstream reads",
             descr.escape_debug()
@@ -132,7 +144,7 @@ fn prepare(target: &Target) -> Result<Prepared> {
     refuse_name(&target.location)?;
     if target.options.chunks.is_some() || target.options.compression.is_some() {
         return Err(Error::request(
-            "npy has no chunks or compression; write to an .h5 file for those",
+            "npy has no chunks or compression; write to .h5 or .zarr for those",
         ));
     }
     if is_occupied(&target.location.path)? && !target.options.overwrite && !target.options.updates {
@@ -152,5 +164,5 @@ fn begin(target: &Target) -> Result<Box<dyn Sink>> {
     prepare(target)?;
     let (header, layout) = header(target)?;
     staging.file().write_at(0, &header)?;
-    ContiguousSink::begin(staging, layout)
+    ContiguousSink::begin(staging, layout, true)
 }

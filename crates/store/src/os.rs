@@ -67,6 +67,40 @@ pub fn copy_owner(file: &File, from: &Metadata) {
 #[cfg(not(unix))]
 pub fn copy_owner(_: &File, _: &Metadata) {}
 
+/// Makes all that is in `folder` durable.
+pub fn sync_tree(folder: &Path) -> io::Result<()> {
+    for entry in folder.read_dir()? {
+        let path = entry?.path();
+        if path.is_dir() {
+            sync_tree(&path)
+        } else {
+            File::options().write(true).open(path)?.sync_all()
+        }?;
+    }
+    // Not every system can sync a folder.
+    _ = File::open(folder).and_then(|folder| folder.sync_all());
+    Ok(())
+}
+
+/// Puts the folder `new` at `place`, and what was there at `new`. Without an atomic exchange, a
+/// kill between two renames leaves the old folder beside `new`, named `*.old`.
+pub fn replace_folder(new: &Path, place: &Path) -> io::Result<()> {
+    if !place.exists() {
+        return std::fs::rename(new, place);
+    }
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        if renameat_with(CWD, new, CWD, place, RenameFlags::EXCHANGE).is_ok() {
+            return Ok(());
+        }
+    }
+    let old = new.with_extension("old");
+    std::fs::rename(place, &old)?;
+    std::fs::rename(new, place).inspect_err(|_| _ = std::fs::rename(&old, place))?;
+    std::fs::rename(old, new)
+}
+
 /// Bytes that can still be written in `folder`, if that is known.
 #[cfg(unix)]
 pub fn free_bytes(folder: &Path) -> Option<f64> {

@@ -76,6 +76,10 @@ impl Sink for Scratch {
         &self.info
     }
 
+    fn starts_as_zeros(&self) -> bool {
+        true
+    }
+
     fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
         self.parts(region)
             .map(|(part, layout)| self.file.write_box(&layout, &data.slice(&part), workspace))

@@ -15,11 +15,11 @@ use crate::raw::RawFile;
 pub struct Staging {
     /// Called by the target's name, which is what the user knows.
     file: RawFile,
-    aside: PathBuf,
+    /// The lock is on the file aside itself.
+    lock: Lock,
     target: PathBuf,
     /// The target as it was found.
     found: Option<Metadata>,
-    is_committed: bool,
 }
 
 /// The folder that holds `path`.
@@ -53,36 +53,10 @@ impl Staging {
         let refuse = |why: &str| Error::new(ErrorKind::Output, format!("{} {why}", path.display()));
         // Through a link, it is the file that is replaced and not the link.
         let target = std::path::absolute(followed(path)).map_err(failed)?;
-        let mut name = std::ffi::OsString::from(".");
-        name.push(target.file_name().unwrap_or_default());
-        name.push(".einstream-part");
-        let aside = target.with_file_name(name);
-        let file = loop {
-            if aside.is_symlink() {
-                fs::remove_file(&aside).map_err(failed)?;
-            }
-            let file = File::options()
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .open(&aside)
-                .map_err(failed)?;
-            // File systems without locks get no protection rather than no service.
-            if let Err(TryLockError::WouldBlock) = file.try_lock() {
-                return Err(refuse(
-                    "is being written by another run; wait for it or choose another output",
-                ));
-            }
-            // The run that held the lock may have renamed this file meanwhile.
-            let identity = os::identity(&file.metadata().map_err(failed)?);
-            if aside.symlink_metadata().is_ok_and(|now| os::identity(&now) == identity) {
-                break file;
-            }
-        };
+        let lock = Lock::take(&target, ".einstream-part", path)?;
+        let file = lock.file.try_clone().map_err(failed)?;
         let found = target.metadata().ok();
-        let staging =
-            Self { file: RawFile::new(file, path, 0), aside, target, found, is_committed: false };
+        let staging = Self { file: RawFile::new(file, path, 0), lock, target, found };
         staging.file.file().set_len(0).map_err(failed)?;
         if let Some(found) = &staging.found {
             // Renaming would get past the file's own permissions, so they are asked here.
@@ -103,7 +77,7 @@ impl Staging {
 
     /// The path of the file aside, for a library that opens it itself.
     pub fn aside(&self) -> &Path {
-        &self.aside
+        self.lock.path()
     }
 
     /// Fills the file aside with the target's bytes; as a clone, where the file system has them.
@@ -131,20 +105,66 @@ impl Staging {
             );
             return Err(Error::new(ErrorKind::Io, message));
         }
-        fs::rename(&self.aside, &self.target).map_err(failed)?;
-        self.is_committed = true;
+        fs::rename(self.lock.path(), &self.target).map_err(failed)?;
+        self.lock.is_renamed = true;
         // Not every system can sync a folder, and the rename is atomic regardless.
         _ = File::open(folder_of(&self.target)).and_then(|folder| folder.sync_all());
         Ok(())
     }
 }
 
-impl Drop for Staging {
+/// A hidden file beside an output, which one run holds at a time and which goes when it is dropped.
+pub struct Lock {
+    file: File,
+    path: PathBuf,
+    is_renamed: bool,
+}
+
+impl Lock {
+    /// Takes the file whose name is `target`'s between a dot and `suffix`. Messages name `shown`.
+    pub fn take(target: &Path, suffix: &str, shown: &Path) -> Result<Self> {
+        let failed = |cause: io::Error| Error::io(ErrorKind::Output, "write", shown, &cause);
+        let mut name = std::ffi::OsString::from(".");
+        name.extend([target.file_name().unwrap_or_default(), suffix.as_ref()]);
+        let path = target.with_file_name(name);
+        loop {
+            if path.is_symlink() {
+                fs::remove_file(&path).map_err(failed)?;
+            }
+            let file = File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(&path)
+                .map_err(failed)?;
+            // File systems without locks get no protection rather than no service.
+            if let Err(TryLockError::WouldBlock) = file.try_lock() {
+                let message = format!(
+                    "{} is being written by another run; wait for it or choose another output",
+                    shown.display()
+                );
+                return Err(Error::new(ErrorKind::Output, message));
+            }
+            // The run that held the lock may have renamed or removed this file meanwhile.
+            let identity = os::identity(&file.metadata().map_err(failed)?);
+            if path.symlink_metadata().is_ok_and(|now| os::identity(&now) == identity) {
+                return Ok(Self { file, path, is_renamed: false });
+            }
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for Lock {
     fn drop(&mut self) {
-        if !self.is_committed {
-            _ = fs::remove_file(&self.aside);
+        if !self.is_renamed {
+            _ = fs::remove_file(&self.path);
         }
         // A forked child shares the lock, and must not keep readers out of the result.
-        _ = self.file.file().unlock();
+        _ = self.file.unlock();
     }
 }

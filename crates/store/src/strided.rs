@@ -88,20 +88,25 @@ pub struct ContiguousSink {
     staging: Staging,
     layout: Layout,
     info: ArrayInfo,
+    starts_as_zeros: bool,
 }
 
 impl ContiguousSink {
-    pub fn begin(staging: Staging, layout: Layout) -> Result<Box<dyn Sink>> {
+    pub fn begin(staging: Staging, layout: Layout, starts_as_zeros: bool) -> Result<Box<dyn Sink>> {
         staging
             .file()
             .reserve((layout.offset + checked_bytes(layout.dtype, &layout.shape)?) as u64)?;
-        Ok(Box::new(Self { staging, info: file_info(layout.clone()), layout }))
+        Ok(Box::new(Self { staging, info: file_info(layout.clone()), layout, starts_as_zeros }))
     }
 }
 
 impl Sink for ContiguousSink {
     fn info(&self) -> &ArrayInfo {
         &self.info
+    }
+
+    fn starts_as_zeros(&self) -> bool {
+        self.starts_as_zeros
     }
 
     fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {

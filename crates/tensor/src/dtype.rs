@@ -26,12 +26,16 @@ pub enum DType {
     C64,
     /// Two `f64`s: numpy's `complex128`.
     C128,
+    /// 8 bits with 4 of exponent and no infinity. Arithmetic on it gives `f32`.
+    F8E4M3,
+    /// 8 bits with 5 of exponent. Arithmetic on it gives `f32`.
+    F8E5M2,
 }
 
 use DType::*;
 
 /// Each type with its numpy name, short name and size in bytes, in the order of the enum.
-const TABLE: [(DType, &str, &str, usize); 15] = [
+const TABLE: [(DType, &str, &str, usize); 17] = [
     (Bool, "bool", "bool", 1),
     (I8, "int8", "i8", 1),
     (I16, "int16", "i16", 2),
@@ -47,6 +51,8 @@ const TABLE: [(DType, &str, &str, usize); 15] = [
     (F64, "float64", "f64", 8),
     (C64, "complex64", "c64", 8),
     (C128, "complex128", "c128", 16),
+    (F8E4M3, "float8_e4m3fn", "fp8_e4m3", 1),
+    (F8E5M2, "float8_e5m2", "fp8_e5m2", 1),
 ];
 
 impl DType {
@@ -89,7 +95,7 @@ impl DType {
             U8 | U16 | U32 | U64 => Some('u'),
             F16 | F32 | F64 => Some('f'),
             C64 | C128 => Some('c'),
-            BF16 => None,
+            BF16 | F8E4M3 | F8E5M2 => None,
         }
     }
 
@@ -109,7 +115,7 @@ impl DType {
     /// The type in which arithmetic on this one is done.
     pub const fn arithmetic(self) -> Self {
         match self {
-            F16 | BF16 => F32,
+            F16 | BF16 | F8E4M3 | F8E5M2 => F32,
             F32 | F64 | C64 | C128 => self,
             _ => I64,
         }
@@ -124,7 +130,7 @@ impl DType {
                 continue;
             }
             complex |= dtype.is_complex();
-            float = Some(match (float, dtype.real()) {
+            float = Some(match (float, if dtype.size() == 1 { F32 } else { dtype.real() }) {
                 (None, new) => new,
                 (Some(old), new) if old == new => new,
                 (Some(F64), _) | (_, F64) => F64,

@@ -7,6 +7,7 @@ use types::*;
 
 /// The element types that Rust itself lacks.
 pub mod types {
+    pub use float8::{F8E4M3, F8E5M2};
     pub use half::{bf16, f16};
     pub use num_complex::{Complex32, Complex64};
 
@@ -141,6 +142,12 @@ element!(f16, F16, |x| Scalar::Real(x.to_f32_const().into()), |value| {
 element!(bf16, BF16, |x| Scalar::Real(x.to_f32().into()), |value| {
     bf16::from_f32(round_to_odd(f64::from_scalar(value)))
 });
+element!(F8E4M3, F8E4M3, |x| Scalar::Real(x.to_f64()), |value| Self::from_f64(f64::from_scalar(
+    value
+)));
+element!(F8E5M2, F8E5M2, |x| Scalar::Real(x.to_f64()), |value| Self::from_f64(f64::from_scalar(
+    value
+)));
 element!(Complex64, C128, |x| Scalar::Complex(x.re, x.im), |value| match value {
     Scalar::Complex(re, im) => Self::new(re, im),
     real => Self::new(f64::from_scalar(real), 0.0),
@@ -162,6 +169,7 @@ macro_rules! with_element {
             Bool: $crate::types::Bool, I8: i8, I16: i16, I32: i32, I64: i64,
             U8: u8, U16: u16, U32: u32, U64: u64,
             F16: $crate::types::f16, BF16: $crate::types::bf16, F32: f32, F64: f64,
+            F8E4M3: $crate::types::F8E4M3, F8E5M2: $crate::types::F8E5M2,
             C64: $crate::types::Complex32, C128: $crate::types::Complex64)
     };
     (@ $dtype:expr, $T:ident, $body:expr, $($variant:ident: $type:ty),*) => {

@@ -34,8 +34,8 @@ pub struct ArrayInfo {
     pub chunks: Option<Dims<usize>>,
     /// How the elements are reached.
     pub medium: Medium,
-    /// Whether some chunks are known to be zero, and are not stored.
-    pub is_sparse: bool,
+    /// How many in a million of its chunks are not stored, and are known to be zero.
+    pub absent_millionths: u32,
     /// Bytes of working memory that one read or write needs.
     pub workspace_bytes: usize,
     /// Bytes of index that are held in memory while the array is in use.
@@ -52,7 +52,7 @@ impl ArrayInfo {
             layout: None,
             chunks: None,
             medium,
-            is_sparse: false,
+            absent_millionths: 0,
             workspace_bytes: 0,
             index_bytes: 0,
         }
@@ -62,6 +62,17 @@ impl ArrayInfo {
     pub fn strided(layout: Layout, medium: Medium) -> Self {
         let plain = Self::new(layout.dtype, &layout.shape, medium);
         Self { order: layout.order(), layout: Some(layout), ..plain }
+    }
+
+    /// Notes the share of the chunks that are stored. The others hold `fill`.
+    pub fn set_stored_share(&mut self, share: f64, fill: &[u8]) {
+        let is_zero = fill.iter().all(|&byte| byte == 0);
+        self.absent_millionths = if is_zero { ((1.0 - share) * 1e6).ceil() as u32 } else { 0 };
+    }
+
+    /// Whether some chunks are known to be zero.
+    pub fn is_sparse(&self) -> bool {
+        self.absent_millionths > 0
     }
 
     /// The size of all the elements together.

@@ -104,6 +104,18 @@ impl Region {
         })
     }
 
+    /// The box cut along `chunks` if there are any, and else into slabs of at most `limit` elements.
+    pub fn pieces_or_slabs(
+        &self,
+        chunks: Option<&[usize]>,
+        limit: usize,
+    ) -> Box<dyn Iterator<Item = Self>> {
+        match chunks {
+            Some(chunks) => Box::new(self.pieces(chunks)),
+            None => Box::new(self.slabs(limit)),
+        }
+    }
+
     /// The indices of the `cell`-shaped grid cells that the box touches.
     pub fn cells(&self, cell: &[usize]) -> Self {
         let (start, shape) = (0..cell.len())

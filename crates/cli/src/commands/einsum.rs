@@ -21,28 +21,19 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     arguments.report.as_deref().map(check_report).transpose()?;
-    let job = arguments.job.build()?;
-    // Signals keep their usual meaning while the job is planned, which changes no file.
-    let keep_going = std::sync::OnceLock::new();
-    let mut show = progress::bar();
-    let job = job.on_progress(|share| {
-        show(share);
-        keep_going.get_or_init(progress::until_signalled)()
-    });
-    let mut plan = match &arguments.job.output {
-        Some(location) => job.plan_to(location)?,
-        None => job.plan()?,
-    };
-    let len = plan.forecast().shape.iter().map(|&extent| extent.max(1)).product::<usize>();
-    if arguments.job.output.is_none() && len > MAX_PRINTED {
-        return Err(Error::request(format!(
-            "the result has {len} elements, too many to print; write it to a file with -o"
-        )));
-    }
-    _ = keep_going.get_or_init(progress::until_signalled);
-    let outcome = plan.run()?;
-    drop(plan);
-    drop(show);
+    let outcome = progress::watched(arguments.job.build()?, |job| {
+        if let Some(location) = &arguments.job.output {
+            return job.plan_to(location);
+        }
+        let plan = job.plan()?;
+        let len = plan.forecast().shape.iter().map(|&extent| extent.max(1)).product::<usize>();
+        if len > MAX_PRINTED {
+            return Err(Error::request(format!(
+                "the result has {len} elements, too many to print; write it to a file with -o"
+            )));
+        }
+        Ok(plan)
+    })?;
     if let Some(path) = &arguments.report {
         std::fs::write(path, output::json(&outcome.report)? + "\n")
             .map_err(|cause| Error::io(ErrorKind::Io, "write", path, &cause))?;

@@ -50,5 +50,6 @@ fn describe(array: &ArrayEntry) -> String {
     if !array.compression.is_empty() {
         facts.push(array.compression.join(" + "));
     }
+    facts.extend(array.note.map(String::from));
     format!("{}  {}", plain(&array.location), facts.join(", "))
 }

@@ -1,9 +1,9 @@
-//! The arguments that describe an einsum, which `einsum` and `plan` share.
+//! The arguments that describe an einsum, which `einsum` and `plan` share, and `convert` in part.
 
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use einstream::{Complex64, Compression, DType, Einsum, Number, Order, Result, parse_size};
+use einstream::{Complex64, Compression, DType, Einsum, Number, Order, Result, Tensor, parse_size};
 
 #[derive(Args)]
 pub struct Job {
@@ -16,6 +16,22 @@ pub struct Job {
     /// Where the result goes; its extension gives the format
     #[arg(short, long, visible_alias = "out", value_name = "LOCATION")]
     pub output: Option<String>,
+    /// Multiply the result by this
+    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
+    alpha: Option<Number>,
+    /// Add this times what the output holds
+    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
+    beta: Option<Number>,
+    /// Leave netCDF's scale_factor, add_offset and _FillValue unapplied
+    #[arg(long)]
+    raw: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+/// The options of every command that writes an array.
+#[derive(Args)]
+pub struct Options {
     /// The most memory to use: 512MiB, 2GB, 1.5g [default: half of what there is]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<usize>,
@@ -31,7 +47,7 @@ pub struct Job {
     /// Store the result in chunks of this shape: 512,512
     #[arg(long, value_name = "SHAPE", value_delimiter = ',')]
     chunks: Option<Vec<usize>>,
-    /// Compress the result's chunks: gzip
+    /// Compress the result's chunks: gzip, zstd
     #[arg(long, value_name = "CODEC", num_args = 0..=1, default_missing_value = "default")]
     compress: Option<Compression>,
     /// The order of the result's elements
@@ -40,12 +56,6 @@ pub struct Job {
     /// The folder for tensors that are spilled [default: the output's]
     #[arg(long, value_name = "DIR")]
     scratch: Option<PathBuf>,
-    /// Multiply the result by this
-    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
-    alpha: Option<Number>,
-    /// Add this times what the output holds
-    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
-    beta: Option<Number>,
     /// Replace the output array if it exists
     #[arg(long)]
     overwrite: bool,
@@ -56,7 +66,7 @@ pub struct Job {
 enum ElementOrder {
     /// Row-major
     C,
-    /// Column-major, for npy
+    /// Column-major, for npy and Zarr
     F,
 }
 
@@ -69,29 +79,31 @@ fn parse_number(text: &str) -> std::result::Result<Number, String> {
 
 impl Job {
     pub fn build<'a>(&self) -> Result<Einsum<'a>> {
-        fn apply<'a, T>(
-            job: Einsum<'a>,
-            value: Option<T>,
-            set: impl FnOnce(Einsum<'a>, T) -> Einsum<'a>,
-        ) -> Einsum<'a> {
-            match value {
-                Some(value) => set(job, value),
-                None => job,
-            }
+        let mut job = Einsum::new(&self.expression)?;
+        for location in &self.operands {
+            job = if self.raw {
+                job.operand(Tensor::open_raw(location)?)
+            } else {
+                job.operand(location)
+            };
         }
-        let mut job = self.operands.iter().fold(Einsum::new(&self.expression)?, Einsum::operand);
-        job = apply(job, self.memory, Einsum::memory);
-        job = apply(job, self.threads, Einsum::threads);
-        job = apply(job, self.dtype, Einsum::dtype);
-        job = apply(job, self.backend.as_deref(), Einsum::backend);
-        job = apply(job, self.chunks.as_deref(), Einsum::chunks);
-        job = apply(job, self.compress, Einsum::compress);
-        job = apply(job, self.scratch.as_deref(), Einsum::scratch);
-        job = apply(job, self.alpha, Einsum::alpha);
-        job = apply(job, self.beta, Einsum::beta);
-        Ok(job.overwrite(self.overwrite).order(match self.order {
+        job = self.alpha.into_iter().fold(job, Einsum::alpha);
+        Ok(self.options.apply(self.beta.into_iter().fold(job, Einsum::beta)))
+    }
+}
+
+impl Options {
+    pub fn apply<'a>(&self, mut job: Einsum<'a>) -> Einsum<'a> {
+        job = self.memory.into_iter().fold(job, Einsum::memory);
+        job = self.threads.into_iter().fold(job, Einsum::threads);
+        job = self.dtype.into_iter().fold(job, Einsum::dtype);
+        job = self.backend.iter().fold(job, Einsum::backend);
+        job = self.chunks.as_deref().into_iter().fold(job, Einsum::chunks);
+        job = self.compress.into_iter().fold(job, Einsum::compress);
+        job = self.scratch.iter().fold(job, Einsum::scratch);
+        job.overwrite(self.overwrite).order(match self.order {
             ElementOrder::C => Order::RowMajor,
             ElementOrder::F => Order::ColumnMajor,
-        }))
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! One module for each command.
 
 pub mod bench;
+pub mod convert;
 pub mod demo;
 pub mod einsum;
 pub mod info;

@@ -15,7 +15,13 @@ use crate::{DType, Element, Error, Location, Result};
 impl<'a> Tensor<'a> {
     /// The array at `location`. Reads none of its data.
     pub fn open(location: impl Into<Location>) -> Result<Self> {
-        let (source, location) = einstream_store::open(&location.into())?;
+        let (source, location) = einstream_store::open(&location.into(), false)?;
+        Ok(Self::stored(source, Some(location)))
+    }
+
+    /// The same, with netCDF's `scale_factor`, `add_offset` and `_FillValue` left unapplied.
+    pub fn open_raw(location: impl Into<Location>) -> Result<Self> {
+        let (source, location) = einstream_store::open(&location.into(), true)?;
         Ok(Self::stored(source, Some(location)))
     }
 
@@ -100,11 +106,11 @@ impl<'a> Tensor<'a> {
 
     /// The boxes in which `region` is asked of a function that [`Self::function_info`] describes.
     #[doc(hidden)]
-    pub fn function_boxes(info: &ArrayInfo, region: &Region) -> Vec<Region> {
-        match &info.chunks {
-            Some(chunks) => region.pieces(chunks).collect(),
-            None => region.slabs(MAX_BOX_BYTES / info.dtype.size()).collect(),
-        }
+    pub fn function_boxes(
+        info: &ArrayInfo,
+        region: &Region,
+    ) -> impl Iterator<Item = Region> + use<> {
+        region.pieces_or_slabs(info.chunks.as_deref(), MAX_BOX_BYTES / info.dtype.size())
     }
 
     #[doc(hidden)]

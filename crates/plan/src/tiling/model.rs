@@ -36,6 +36,8 @@ pub struct Model<'a> {
     nests: Vec<Vec<Label>>,
     /// By term: the last pass that was worked out, with its tile.
     transfers: Vec<(Dims<usize>, Transfer)>,
+    /// By term: the share of its turns that are not skipped for a tile of zeros.
+    shares: Vec<f64>,
     /// By term: its time.
     seconds: Vec<f64>,
     peaks: Vec<f64>,
@@ -70,6 +72,7 @@ impl<'a> Model<'a> {
             placements: vec![Placement::default(); count],
             nests: vec![Vec::new(); count],
             transfers: vec![Default::default(); count],
+            shares: vec![1.0; count],
             seconds: vec![0.0; count],
             peaks: Vec::new(),
         }
@@ -77,6 +80,7 @@ impl<'a> Model<'a> {
 
     pub fn estimate(&mut self, tiling: &Tiling) -> Estimate {
         self.place(tiling);
+        self.weigh_sparsity(&tiling.tiles);
         let memory = memory::measure(&self.tree.terms, &self.placements, &mut self.peaks);
         let mut estimate = Estimate { memory, ..Estimate::default() };
         let is_cramped = memory.comfortable > self.budget;
@@ -90,8 +94,14 @@ impl<'a> Model<'a> {
                 TermKind::Load(load) => self.load_cost(at, load, &tiling.tiles),
                 TermKind::Step(step) => self.step_cost(at, term, step, &tiling.tiles),
             };
+            totals = totals.scaled(self.shares[at]);
             if at + 1 == self.seconds.len() {
-                totals += self.write_cost(tiling);
+                let sums: f64 = self.placements[at]
+                    .loops
+                    .iter()
+                    .map(|&l| self.tree.extents[l].div_ceil(tiling.tiles[l]) as f64)
+                    .product();
+                totals += self.write_cost(tiling).scaled(1.0 - (1.0 - self.shares[at]).powf(sums));
             }
             totals.seconds += mappings * bytes / self.machine.fresh_bytes_per_second as f64;
             self.seconds[at] = totals.seconds;
@@ -185,6 +195,33 @@ impl<'a> Model<'a> {
                 before[input].clear();
                 before[input].extend(rest[0][..depth].iter().chain(&placement.loops));
                 self.placements[input] = placement;
+            }
+        }
+    }
+
+    /// Works out `shares`, taking stored chunks to be scattered at random.
+    fn weigh_sparsity(&mut self, tiles: &[usize]) {
+        let terms = &self.tree.terms;
+        let stored = |load: &Load| {
+            let chunks = load.info.chunks.iter().flatten().zip(&load.axes);
+            // A tile that is out of step with the chunks touches one more.
+            let touched = |(&chunk, axis): (&usize, &Option<Label>)| {
+                let tile = axis.map_or(1, |label| tiles[label]);
+                let is_in_step = tile.is_multiple_of(chunk) || chunk.is_multiple_of(tile);
+                (tile as f64 / chunk as f64 + f64::from(!is_in_step)).max(1.0)
+            };
+            1.0 - (f64::from(load.info.absent_millionths) / 1e6)
+                .min(1.0 - 1e-9)
+                .powf(chunks.map(touched).product())
+        };
+        self.shares[terms.len() - 1] = 1.0;
+        for (at, term) in terms.iter().enumerate().rev() {
+            let factors = term.factors().filter_map(|factor| terms[factor].as_load());
+            self.shares[at] *=
+                factors.filter(|load| load.info.is_sparse()).map(stored).product::<f64>();
+            for &input in term.inputs() {
+                self.shares[input] =
+                    if self.placements[input].is_kept { 1.0 } else { self.shares[at] };
             }
         }
     }

@@ -89,13 +89,28 @@ pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
             }
         }
     }
+    // Tiles like the chunks of a sparse input skip the most, but no path of small changes leads there.
+    let mut like_chunks = whole.tiling.clone();
+    for load in
+        tree.terms.iter().filter_map(|term| term.as_load()).filter(|load| load.info.is_sparse())
+    {
+        for (label, &chunk) in load
+            .axes
+            .iter()
+            .zip(load.info.chunks.iter().flatten())
+            .filter_map(|(axis, chunk)| Some(((*axis)?, chunk)))
+        {
+            like_chunks.tiles[label] =
+                chunk.next_multiple_of(quantum(tree, label)).min(tree.extents[label]);
+        }
+    }
+    if like_chunks != whole.tiling {
+        best = search.restart(like_chunks, worth(&best) / 2.0, best);
+    }
     // Last, because tiles that were chosen around a second buffer do not grow back into its room.
     if search.model.tree.target.medium != Medium::Memory {
-        let behind = search.judge(Tiling { writes_behind: true, ..best.tiling.clone() });
-        if let Some(start) = search.fit(behind, None) {
-            let other = search.improve(start, search.spent + worth(&best) / 2.0);
-            best = if other.beats(&best) { other } else { best };
-        }
+        let behind = Tiling { writes_behind: true, ..best.tiling.clone() };
+        best = search.restart(behind, worth(&best) / 2.0, best);
     }
     effort.0 += search.spent;
     Some(best.tiling)
@@ -201,6 +216,13 @@ impl Search<'_, '_> {
             state = best?.1;
         }
         Some(state)
+    }
+
+    /// The better of `best` and what `effort` more makes of `start`.
+    fn restart(&mut self, start: Tiling, effort: f64, best: State) -> State {
+        let start = self.judge(start);
+        let other = self.fit(start, None).map(|start| self.improve(start, self.spent + effort));
+        other.filter(|other| other.beats(&best)).unwrap_or(best)
     }
 
     /// `state` with the largest tile for `label` that makes it fit.

@@ -41,8 +41,7 @@ impl Chunked {
                 storage.index.longest() + chunk_bytes + storage.filters.hidden_bytes(chunk_bytes),
             ),
         };
-        info.is_sparse =
-            storage.index.stored_share() < 1.0 && storage.fill.iter().all(|&byte| byte == 0);
+        info.set_stored_share(storage.index.stored_share(), &storage.fill);
         info.index_bytes = storage.index.bytes();
         let chunk = Layout::row_major(info.dtype, &chunks);
         Self { storage, info: ArrayInfo { chunks: Some(chunks), ..info }, chunk, chunk_bytes, name }
@@ -76,7 +75,7 @@ impl Source for Chunked {
     }
 
     fn is_zero(&self, region: &Region) -> bool {
-        self.info.is_sparse && !self.storage.index.has_any(&region.cells(&self.chunk.shape))
+        self.info.is_sparse() && !self.storage.index.has_any(&region.cells(&self.chunk.shape))
     }
 
     fn read(&self, region: &Region, mut into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {

@@ -42,6 +42,8 @@ pub fn encode(dtype: DType) -> Type {
             }
             bf16
         }
+        // Never written, and only here so that no stored type equals them.
+        DType::F8E4M3 | DType::F8E5M2 => Type::fixed_string(1),
         _ => Type::compound(dtype.size() as u32, vec![part("r", 0), part("i", 1)]),
     }
 }
@@ -65,7 +67,7 @@ pub fn decode(stored: &Type) -> Result<(DType, bool)> {
             {
                 *byte_order = ByteOrder::LittleEndian;
             }
-            let dtype = DType::all().find(|&dtype| encode(dtype) == little);
+            let dtype = DType::all().find(|&dtype| !dtype.is_complex() && encode(dtype) == little);
             match stored.scalar_byte_order() {
                 Some(ByteOrder::LittleEndian) => dtype.map(|dtype| (dtype, false)),
                 Some(ByteOrder::BigEndian) => dtype.map(|dtype| (dtype, true)),

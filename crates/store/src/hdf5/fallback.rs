@@ -110,11 +110,8 @@ impl Source for Fallback {
 
     fn read(&self, region: &Region, mut into: ViewMut<'_>, _: &mut [u8]) -> Result<u64> {
         let dtype = self.info.dtype;
-        let pieces: Box<dyn Iterator<Item = Region>> = match &self.info.chunks {
-            Some(chunks) => Box::new(region.pieces(chunks)),
-            None => Box::new(region.slabs(PIECE_BYTES / dtype.size())),
-        };
-        for slab in pieces {
+        for slab in region.pieces_or_slabs(self.info.chunks.as_deref(), PIECE_BYTES / dtype.size())
+        {
             let bytes = guarded(ErrorKind::Input, &self.name, || self.bytes(&slab))?;
             let layout = Layout::row_major(dtype, &slab.shape);
             into.slice(&slab.relative_to(region)).copy_from(&View { bytes: &bytes, layout });

@@ -1,9 +1,12 @@
 //! The filters that a dataset's chunks pass through.
 
 use einstream_tensor::{Error, Result};
+use rust_hdf5::Hdf5Error;
 use rust_hdf5::format::messages::filter::*;
 
-const KNOWN: [(u16, &str); 9] = [
+use crate::codec::{CODEC_BYTES, Codec};
+
+const KNOWN: [(u16, &str); 10] = [
     (FILTER_DEFLATE, "gzip"),
     (FILTER_SHUFFLE, "shuffle"),
     (FILTER_FLETCHER32, "fletcher32"),
@@ -13,10 +16,8 @@ const KNOWN: [(u16, &str); 9] = [
     (FILTER_LZF, "lzf"),
     (FILTER_BLOSC, "blosc"),
     (FILTER_LZ4, "lz4"),
+    (FILTER_ZSTD, "zstd"),
 ];
-
-/// The state of a compressor or a decompressor.
-pub const CODEC_BYTES: usize = 384 << 10;
 
 /// A pipeline of filters that are all supported.
 pub struct Filters(FilterPipeline);
@@ -52,7 +53,8 @@ impl Filters {
             .filters
             .len()
             .saturating_sub(self.0.filters.first().is_some_and(is_direct).into());
-        buffers.min(2) * chunk_bytes + if self.is_empty() { 0 } else { CODEC_BYTES }
+        let own = self.own_codec().map_or(0, |(_, codec)| codec.hidden_bytes(chunk_bytes));
+        own + buffers.min(2) * chunk_bytes + if self.is_empty() { 0 } else { CODEC_BYTES }
     }
 
     pub fn decode(
@@ -61,12 +63,40 @@ impl Filters {
         filter_mask: u32,
         chunk: &mut [u8],
     ) -> rust_hdf5::Result<()> {
-        reverse_filters_masked_into(&self.0, stored, filter_mask, chunk)?;
+        let Some((at, codec)) = self.own_codec().filter(|(at, _)| filter_mask >> at & 1 == 0)
+        else {
+            reverse_filters_masked_into(&self.0, stored, filter_mask, chunk)?;
+            return Ok(());
+        };
+        // The filters before the compressor keep the length, so its output has the chunk's.
+        let (before, after) = (self.part(0..at), self.part(at + 1..self.0.filters.len()));
+        let compressed =
+            reverse_filters_masked_bounded(&after, stored, filter_mask >> at >> 1, stored.len())?;
+        if before.filters.is_empty() {
+            return codec.decode(&compressed, chunk).map_err(Hdf5Error::InvalidState);
+        }
+        let mut plain = vec![0; chunk.len()];
+        codec.decode(&compressed, &mut plain).map_err(Hdf5Error::InvalidState)?;
+        reverse_filters_masked_into(&before, &plain, filter_mask, chunk)?;
         Ok(())
     }
 
     /// The bytes to store, and the mask of the filters that were skipped.
     pub fn encode(&self, chunk: &[u8]) -> rust_hdf5::Result<(Vec<u8>, u32)> {
         Ok(apply_filters_masked(&self.0, chunk)?)
+    }
+
+    /// The position of a compressor that may use zstd, which the library is built without.
+    fn own_codec(&self) -> Option<(usize, Codec)> {
+        let at = self.0.filters.iter().take(31).position(|filter| filter.id != FILTER_SHUFFLE)?;
+        match self.0.filters[at].id {
+            FILTER_ZSTD => Some((at, Codec::Zstd)),
+            FILTER_BLOSC => Some((at, Codec::Blosc)),
+            _ => None,
+        }
+    }
+
+    fn part(&self, range: std::ops::Range<usize>) -> FilterPipeline {
+        FilterPipeline { filters: self.0.filters[range].to_vec() }
     }
 }

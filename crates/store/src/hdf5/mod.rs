@@ -10,6 +10,7 @@ mod datatype;
 mod fallback;
 mod filters;
 mod index;
+mod netcdf;
 mod objects;
 mod read;
 mod sink;
@@ -22,7 +23,8 @@ use std::path::Path;
 use einstream_tensor::{Error, ErrorKind, Result};
 use rust_hdf5::{FillValue, H5Dataset, H5File, Hdf5Error};
 
-use crate::format::Format;
+use crate::Location;
+use crate::format::{Format, Opened};
 use crate::raw::RawFile;
 pub use sink::chunked_info;
 
@@ -33,9 +35,33 @@ pub static FORMAT: Format = Format {
     extensions: &["h5", "hdf5", "hdf", "he5"],
     recognises: |file| superblock_offset(file).is_some(),
     names: |path| names(&open_file(path)?, path),
-    open: |location| read::open(location, 0),
+    open,
     prepare: write::prepare,
 };
+
+/// The dataset's values as they are stored.
+pub fn open_raw(location: &Location) -> Result<Opened> {
+    read::open(location, 0)
+}
+
+/// The dataset's values as the program that wrote it means them.
+fn open(location: &Location) -> Result<Opened> {
+    let (opened, file) = (open_raw(location)?, open_file(&location.path)?);
+    let (source, is_decoded) = guarded(ErrorKind::Input, location, || {
+        Ok(netcdf::decode(
+            &file.dataset(&absolute(location.name().unwrap_or_default()))?,
+            opened.source,
+        ))
+    })?;
+    let note = if is_decoded {
+        Some("netCDF's scale, offset and missing values are applied")
+    } else {
+        RawFile::open(&location.path)?
+            .has_magic(0, b"MATLAB")
+            .then_some("axes as h5py shows them, the reverse of MATLAB's")
+    };
+    Ok(Opened { source, note, ..opened })
+}
 
 /// The superblock follows a user block, whose size is 0 or a power of two from 512.
 fn superblock_offset(file: &RawFile) -> Option<u64> {

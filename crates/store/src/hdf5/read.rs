@@ -119,5 +119,5 @@ fn open_chunked(
     let storage =
         Storage { file: objects.file, index, filters, has_plain_edges, is_big_endian, fill };
     let source = Box::new(Chunked::new(storage, info, chunks, location.to_string()));
-    Ok(Opened { source, filters: names, stored_share })
+    Ok(Opened { source, filters: names, stored_share, note: None })
 }

@@ -5,10 +5,11 @@ use einstream_tensor::{
 };
 use rust_hdf5::{H5Dataset, H5File};
 
-use super::filters::{CODEC_BYTES, Filters};
+use super::filters::Filters;
 use super::{fill_element, guarded};
 use crate::Sink;
-use crate::destination::Target;
+use crate::codec::CODEC_BYTES;
+use crate::destination::{Target, WriteOptions};
 use crate::staging::Staging;
 
 /// What the library keeps for each chunk that it has written, as measured.
@@ -45,6 +46,7 @@ pub struct ChunkedSink {
     chunk: Layout,
     /// What a chunk holds where nothing was written.
     fill: Vec<u8>,
+    options: WriteOptions,
     info: ArrayInfo,
     place: String,
 }
@@ -54,19 +56,23 @@ impl ChunkedSink {
     pub fn begin(
         staging: Staging,
         (file, dataset): (H5File, H5Dataset),
-        info: ArrayInfo,
+        (info, options): (ArrayInfo, WriteOptions),
         place: String,
     ) -> Result<Box<dyn Sink>> {
         let filters = Filters::new(guarded(ErrorKind::Output, &place, || dataset.filters())?)?;
         let chunk = Layout::row_major(info.dtype, info.chunks.as_ref().unwrap_or(&info.shape));
         let fill = guarded(ErrorKind::Output, &place, || fill_element(&dataset))?;
-        Ok(Box::new(Self { dataset, file, staging, filters, chunk, fill, info, place }))
+        Ok(Box::new(Self { dataset, file, staging, filters, chunk, fill, options, info, place }))
     }
 }
 
 impl Sink for ChunkedSink {
     fn info(&self) -> &ArrayInfo {
         &self.info
+    }
+
+    fn starts_as_zeros(&self) -> bool {
+        !self.options.updates
     }
 
     fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
@@ -77,9 +83,9 @@ impl Sink for ChunkedSink {
             let (part, position) =
                 (cell.intersect(region), position.iter().map(|&at| at as u64).collect::<Dims<_>>());
             total += guarded(ErrorKind::Io, &self.place, || {
+                // A box that covers only part of a chunk joins what other boxes put there.
+                let is_shared = part != cell.intersect(&Region::whole(&self.info.shape));
                 if part != cell {
-                    // A box that covers only part of a chunk joins what other boxes put there.
-                    let is_shared = part != cell.intersect(&Region::whole(&self.info.shape));
                     match is_shared.then(|| self.dataset.read_chunk_raw_at(&position)) {
                         Some(Ok((stored, mask))) => self.filters.decode(&stored, mask, bytes)?,
                         None | Some(Err(rust_hdf5::Hdf5Error::InvalidState(_))) => {
@@ -90,6 +96,12 @@ impl Sink for ChunkedSink {
                 }
                 let layout = self.chunk.slice(&part.relative_to(&cell));
                 ViewMut { bytes, layout }.copy_from(&data.slice(&part.relative_to(region)));
+                // A chunk cannot be taken out again, so one that may be there already is written.
+                let may_exist =
+                    || self.options.updates || self.dataset.read_chunk_raw_at(&position).is_ok();
+                if self.options.leaves_out(bytes, self.info.dtype, &self.fill) && !may_exist() {
+                    return Ok(0);
+                }
                 if self.filters.is_empty() {
                     return self.dataset.write_chunk_at(&position, bytes).map(|()| bytes.len());
                 }

@@ -7,7 +7,7 @@ use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
 use rust_hdf5::{H5File, LinkClass};
 
 use super::objects::Objects;
-use super::{absolute, components, datatype, guarded, names, open_file, superblock_offset};
+use super::{absolute, components, datatype, guarded, names, netcdf, open_file, superblock_offset};
 use crate::Location;
 use crate::destination::Target;
 use crate::format::which_array;
@@ -60,6 +60,14 @@ fn updated(file: &H5File, name: &str, target: &Target) -> Result<Updated> {
         return refuse(
             "it is big-endian, compact, virtual or in another file; copy it to a plain dataset first",
         );
+    }
+    if netcdf::decode(
+        &dataset,
+        super::open_raw(&Location::new(&target.location.path, Some(name)))?.source,
+    )
+    .1
+    {
+        return refuse("it is a packed or masked netCDF variable");
     }
     let chunks =
         dataset.chunk_dims().map(|dims| dims.iter().map(|&extent| extent as usize).collect());

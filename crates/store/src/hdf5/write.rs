@@ -3,7 +3,7 @@
 //! The library is never trusted with the user's own file: a kill between its writes can corrupt
 //! the indexes of everything in it.
 
-use einstream_tensor::{ArrayInfo, Error, ErrorKind, Layout, Order, Result};
+use einstream_tensor::{ArrayInfo, DType, Error, ErrorKind, Layout, Order, Result};
 use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
 use rust_hdf5::{FillTime, FilterPipeline, H5Dataset, H5File, H5Group, LibverBound};
 
@@ -11,7 +11,7 @@ use super::objects::Objects;
 use super::sink::{ChunkedSink, chunked_info};
 use super::survey::{Survey, survey};
 use super::{components, datatype, guarded};
-use crate::destination::{Prepared, Target};
+use crate::destination::{Compression, Prepared, Target};
 use crate::raw::RawFile;
 use crate::staging::Staging;
 use crate::strided::{ContiguousSink, file_info};
@@ -29,6 +29,14 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
         return Err(Error::request(
             "HDF5 stores arrays in row-major order only; write to an .npy file, or transpose",
         ));
+    }
+    if matches!(target.dtype, DType::F8E4M3 | DType::F8E5M2) {
+        return Err(Error::request(
+            "HDF5 cannot hold 8-bit floats; choose another --dtype or format",
+        ));
+    }
+    if target.options.compression == Some(Compression::Zstd) {
+        return Err(Error::request("zstd is not written to HDF5; use gzip, or write to .zarr"));
     }
     if rank > MAX_RANK {
         return Err(Error::request(format!(
@@ -69,7 +77,7 @@ fn begin(target: &Target) -> Result<Box<dyn Sink>> {
         create(&staging, target, &survey, info.chunks.as_deref())
     })?;
     if info.chunks.is_some() {
-        return ChunkedSink::begin(staging, (file, dataset), info, place);
+        return ChunkedSink::begin(staging, (file, dataset), (info, target.options.clone()), place);
     }
     drop(dataset);
     guarded(ErrorKind::Output, &place, || file.close_no_sync())?;
@@ -86,10 +94,10 @@ fn begin(target: &Target) -> Result<Box<dyn Sink>> {
             ));
         }
     };
-    ContiguousSink::begin(
-        staging,
-        Layout { offset: offset as usize, ..Layout::row_major(target.dtype, &target.shape) },
-    )
+    // In a copied file, the space may be some that a deleted dataset left.
+    let layout =
+        Layout { offset: offset as usize, ..Layout::row_major(target.dtype, &target.shape) };
+    ContiguousSink::begin(staging, layout, offset >= survey.kept_bytes)
 }
 
 /// Opens the dataset in the file aside, adding it with no data unless it is updated.

@@ -1,0 +1,241 @@
+//! safetensors: the length of a JSON header, the header, then each tensor's bytes with no gaps.
+//!
+//! Specification: the README of `huggingface/safetensors`. A model in several files has an index,
+//! `*.safetensors.index.json`, whose `weight_map` gives each tensor's file.
+
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use einstream_tensor::{DType, Error, ErrorKind, Layout, Order, Result, checked_bytes};
+use serde_json::{Map, Value, json};
+
+use crate::destination::{Prepared, Target};
+use crate::format::{Format, Opened, which_array};
+use crate::json::{self as json_file, numbers};
+use crate::raw::RawFile;
+use crate::staging::{Staging, folder_of, is_occupied};
+use crate::strided::{Contiguous, ContiguousSink, file_info};
+use crate::{Location, Sink};
+
+const METADATA: &str = "__metadata__";
+
+/// The name of an array for which none was given.
+const DEFAULT_NAME: &str = "result";
+
+pub static FORMAT: Format = Format {
+    name: "safetensors",
+    extensions: &["safetensors"],
+    // No header is so long that the upper half of its length is not zero.
+    recognises: |file| file.has_magic(4, b"\0\0\0\0{"),
+    names: |path| Ok(names(&Header::read(&RawFile::open(path)?)?.entries)),
+    open,
+    prepare,
+};
+
+pub static INDEX_FORMAT: Format = Format {
+    name: "safetensors index",
+    extensions: &[],
+    recognises: |file| file.has_magic(0, b"{") && weight_map(file.path()).is_ok(),
+    names: |path| Ok(names(&weight_map(path)?)),
+    open: open_through_index,
+    prepare,
+};
+
+/// The format's name for a type.
+fn type_name(dtype: DType) -> String {
+    match dtype {
+        DType::F8E4M3 => "F8_E4M3".into(),
+        DType::F8E5M2 => "F8_E5M2".into(),
+        other => other.short_name().to_uppercase(),
+    }
+}
+
+fn names(entries: &Map<String, Value>) -> Vec<Option<String>> {
+    entries.keys().filter(|name| *name != METADATA).cloned().map(Some).collect()
+}
+
+struct Header {
+    entries: Map<String, Value>,
+    /// Where the tensors' bytes begin.
+    end: u64,
+}
+
+impl Header {
+    fn read(file: &RawFile) -> Result<Self> {
+        let len =
+            file.read_vec(0, 8)?.iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
+        match json_file::read_at(file, 8, len)? {
+            Value::Object(entries) => Ok(Self { entries, end: 8 + len }),
+            _ => Err(Error::input(format!(
+                "{} is damaged: its header lists no tensors",
+                file.path().display()
+            ))),
+        }
+    }
+
+    /// Where a tensor's bytes start in the file, and how many there are.
+    fn span(&self, entry: &Value) -> Result<(u64, u64)> {
+        match numbers(entry, "data_offsets")?[..] {
+            [start, end] if start <= end => {
+                Ok((self.end.saturating_add(start as u64), (end - start) as u64))
+            }
+            _ => Err(Error::input("its header is damaged: a tensor ends before it starts")),
+        }
+    }
+}
+
+fn open(location: &Location) -> Result<Opened> {
+    let (file, name) = (RawFile::open(&location.path)?, location.name().unwrap_or_default());
+    let header = Header::read(&file)?;
+    let Some(entry) = header.entries.get(name).filter(|_| name != METADATA) else {
+        return Err(which_array(&location.path, Some(name), &names(&header.entries)));
+    };
+    let layout = || {
+        let dtype = DType::all().find(|&dtype| entry["dtype"] == type_name(dtype));
+        let dtype = dtype.ok_or_else(|| {
+            Error::input(format!("its element type {} is not supported", entry["dtype"]))
+        })?;
+        let (shape, (offset, len)) = (numbers(entry, "shape")?, header.span(entry)?);
+        if checked_bytes(dtype, &shape)? as u64 != len {
+            return Err(Error::input(format!(
+                "its header is damaged: {len} bytes do not make the shape {shape:?}"
+            )));
+        }
+        Ok(Layout { offset: offset as usize, ..Layout::row_major(dtype, &shape) })
+    };
+    Ok(Opened::plain(Contiguous::new(
+        file,
+        layout().map_err(|error| error.within(location))?,
+        false,
+    )?))
+}
+
+fn weight_map(path: &Path) -> Result<Map<String, Value>> {
+    match json_file::read(path)?.get_mut("weight_map").map(Value::take) {
+        Some(Value::Object(map)) => Ok(map),
+        _ => Err(Error::input(format!("{} has no weight_map", path.display()))),
+    }
+}
+
+fn open_through_index(location: &Location) -> Result<Opened> {
+    let (map, name) = (weight_map(&location.path)?, location.name().unwrap_or_default());
+    let file = map
+        .get(name)
+        .and_then(Value::as_str)
+        .ok_or_else(|| which_array(&location.path, Some(name), &names(&map)))?;
+    if !Path::new(file).components().all(|part| matches!(part, std::path::Component::Normal(_))) {
+        return Err(Error::input(format!(
+            "{location} is said to be in '{}', outside the model's folder",
+            file.escape_debug()
+        )));
+    }
+    open(&Location::new(folder_of(&location.path).join(file), Some(name)))
+}
+
+/// The file to write: the new tensor first, so that it is aligned, then those that are kept.
+struct Draft {
+    name: String,
+    header: Vec<u8>,
+    layout: Layout,
+    /// The start and length in the old file of each tensor that is kept.
+    kept: Vec<(u64, u64)>,
+}
+
+fn draft(target: &Target) -> Result<Draft> {
+    let Target { location, dtype, shape, options } = target;
+    if options.chunks.is_some()
+        || options.compression.is_some()
+        || (options.order != Order::RowMajor && shape.len() > 1)
+    {
+        return Err(Error::request(
+            "safetensors has no chunks, compression or column-major order; write to .zarr for those",
+        ));
+    }
+    if *dtype == DType::C128 || location.name() == Some(METADATA) {
+        return Err(Error::request(format!(
+            "safetensors cannot hold {dtype} under that name; choose another --dtype or name"
+        )));
+    }
+    let mut old = Header { entries: Map::new(), end: 0 };
+    if is_occupied(&location.path)? {
+        old = Header::read(&RawFile::open(&location.path)?).map_err(|_| {
+            Error::new(
+                ErrorKind::Exists,
+                format!(
+                    "{} exists and is not a safetensors file; remove it or choose another output",
+                    location.path.display()
+                ),
+            )
+        })?;
+    }
+    let name = match (location.name(), &names(&old.entries)[..]) {
+        (Some(name), _) => name.to_owned(),
+        (None, []) => DEFAULT_NAME.into(),
+        (None, [Some(only)]) => only.clone(),
+        (None, names) => return Err(which_array(&location.path, None, names)),
+    };
+    if old.entries.remove(&name).is_some() && !options.overwrite && !options.updates {
+        return Err(Target {
+            location: Location::new(&location.path, Some(&name)),
+            ..target.clone()
+        }
+        .exists_error());
+    }
+    let mut end = checked_bytes(*dtype, shape)? as u64;
+    let mut entries = old.entries.clone();
+    let (own, mut kept) = (
+        json!({ "dtype": type_name(*dtype), "shape": &shape[..], "data_offsets": [0, end] }),
+        Vec::new(),
+    );
+    for (_, entry) in entries.iter_mut().filter(|(name, _)| *name != METADATA) {
+        let (start, len) =
+            old.span(entry).map_err(|error| error.within(location.path.display()))?;
+        entry["data_offsets"] = json!([end, end.saturating_add(len)]);
+        end = end.saturating_add(len);
+        kept.push((start, len));
+    }
+    entries.insert(name.clone(), own);
+    let mut text = Value::Object(entries).to_string().into_bytes();
+    text.resize((text.len() + 8).next_multiple_of(64) - 8, b' ');
+    let header = [&(text.len() as u64).to_le_bytes(), &text[..]].concat();
+    Ok(Draft {
+        name,
+        layout: Layout { offset: header.len(), ..Layout::row_major(*dtype, shape) },
+        header,
+        kept,
+    })
+}
+
+fn prepare(target: &Target) -> Result<Prepared> {
+    let Draft { name, layout, kept, .. } = draft(target)?;
+    let copied_bytes = kept.iter().fold(0, |sum: u64, span| sum.saturating_add(span.1));
+    Ok(Prepared {
+        location: Location::new(&target.location.path, Some(&name)),
+        info: file_info(layout),
+        copied_bytes,
+        begin,
+    })
+}
+
+fn begin(target: &Target) -> Result<Box<dyn Sink>> {
+    let (path, staging) = (&target.location.path, Staging::begin(&target.location.path)?);
+    // Again, now that no other run can change the file.
+    let Draft { header, layout, kept, .. } = draft(target)?;
+    staging.file().write_at(0, &header)?;
+    if !kept.is_empty() {
+        let (old, mut new) = (RawFile::open(path)?, staging.file().file());
+        let failed = |cause| Error::io(ErrorKind::Output, "make a working copy of", path, &cause);
+        new.seek(SeekFrom::Start(
+            (header.len() + checked_bytes(target.dtype, &target.shape)?) as u64,
+        ))
+        .map_err(failed)?;
+        for (start, len) in kept {
+            old.require(start.saturating_add(len))?;
+            old.file()
+                .seek(SeekFrom::Start(start))
+                .and_then(|_| io::copy(&mut old.file().take(len), &mut new))
+                .map_err(failed)?;
+        }
+    }
+    ContiguousSink::begin(staging, layout, true)
+}

@@ -1,0 +1,72 @@
+//! Zarr: a folder of chunk files, with its metadata in JSON. Versions 2 and 3 are read, and 3 is
+//! written.
+//!
+//! Specifications: <https://zarr-specs.readthedocs.io>. Chunks are decoded here rather than by a
+//! library, so that they go straight into the caller's workspace and count against its budget. Some
+//! writers leave out the metadata of parent groups; version 2 writes `null` for no fill value.
+
+mod metadata;
+mod read;
+mod write;
+
+use std::path::{Path, PathBuf};
+
+use einstream_tensor::{Error, Result};
+
+use crate::format::Format;
+use crate::{Location, json};
+
+/// Deeper than any hierarchy, and a stop to links that run in a circle.
+const MAX_DEPTH: usize = 16;
+
+pub static FORMAT: Format = Format {
+    name: "Zarr",
+    extensions: &["zarr"],
+    recognises: |_| false,
+    names: |path| Ok(names(path)),
+    open: read::open,
+    prepare: write::prepare,
+};
+
+/// Whether `folder` is an array, not a group. Metadata that cannot be read is taken for an array's,
+/// so that opening it says what is wrong.
+fn is_array(folder: &Path) -> bool {
+    let metadata = folder.join("zarr.json");
+    folder.join(".zarray").is_file()
+        || (metadata.is_file()
+            && !json::read(&metadata).is_ok_and(|node| node["node_type"] == "group"))
+}
+
+fn names(root: &Path) -> Vec<Option<String>> {
+    let (mut names, mut pending) = (Vec::new(), vec![(root.to_owned(), String::new(), 0)]);
+    while let Some((folder, name, depth)) = pending.pop() {
+        if is_array(&folder) {
+            names.push(Some(name).filter(|name| !name.is_empty()));
+        } else if depth < MAX_DEPTH {
+            let entries = folder.read_dir().into_iter().flatten().flatten();
+            for entry in entries.filter(|entry| entry.path().is_dir()) {
+                let part = entry.file_name().to_string_lossy().into_owned();
+                pending.extend(
+                    (!part.starts_with('.'))
+                        .then(|| (entry.path(), format!("{name}/{part}"), depth + 1)),
+                );
+            }
+        }
+    }
+    names.sort();
+    names
+}
+
+/// The folder of the array at `location`, which never lies outside the store.
+fn folder_at(location: &Location) -> Result<PathBuf> {
+    let name = location.name().unwrap_or_default();
+    name.split('/').filter(|part| !part.is_empty()).try_fold(
+        location.path.clone(),
+        |folder, part| {
+            if part.starts_with('.') || part.contains('\\') || part == "zarr.json" {
+                return Err(Error::request(format!("'{part}' cannot be part of a name in Zarr")));
+            }
+            Ok(folder.join(part))
+        },
+    )
+}

@@ -1,0 +1,252 @@
+//! Writing an array as Zarr 3: in a folder aside, which then takes the array's place.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use einstream_tensor::{
+    ArrayInfo, DType, Error, ErrorKind, Medium, Order, Region, Result, View, ViewMut, checked_bytes,
+};
+use serde_json::{Value, json};
+
+use super::metadata::Metadata;
+use super::read::Array;
+use super::{folder_at, is_array, names};
+use crate::codec::{CODEC_BYTES, longest_encoding};
+use crate::destination::{Compression, Prepared, Target};
+use crate::staging::Lock;
+use crate::{Sink, json as json_file, os};
+
+/// The metadata to write, after checking that the array's place is free or may be taken.
+fn survey(target: &Target) -> Result<Value> {
+    let (root, folder, Target { dtype, shape, options, .. }) =
+        (&target.location.path, folder_at(&target.location)?, target);
+    let refuse = |path: &Path, why: &str| {
+        Err(Error::new(
+            ErrorKind::Exists,
+            format!("{} {why}; choose another output", path.display()),
+        ))
+    };
+    for parent in folder.ancestors().skip(1).take_while(|parent| parent.starts_with(root)) {
+        if parent.is_file() || is_array(parent) {
+            return refuse(parent, "is not a group");
+        } else if parent.join(".zgroup").is_file() {
+            return refuse(parent, "is a group of Zarr 2, and einstream writes Zarr 3");
+        }
+    }
+    let is_empty = folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    if is_array(&folder) && !options.overwrite && !options.updates {
+        return Err(target.exists_error());
+    } else if folder.exists() && !is_empty && !is_array(&folder) {
+        let arrays = names(&folder).len();
+        return refuse(&folder, &format!("exists and is not an array (it holds {arrays})"));
+    }
+    if options.updates {
+        let is_plain = |old: &Metadata| {
+            old.shards.is_none()
+                && !old.has_checksum
+                && !old.is_big_endian
+                && old.codec.is_none_or(|codec| codec.encode(&[]).is_ok())
+        };
+        if options.chunks.is_some()
+            || options.compression.is_some()
+            || !folder.join("zarr.json").is_file()
+            || !is_plain(&Metadata::read(&folder)?)
+        {
+            return Err(Error::request(format!(
+                "cannot add to {}: beta keeps an array's storage, which must be Zarr 3 without shards, plain or in zstd or gzip",
+                target.location
+            )));
+        }
+        return json_file::read(&folder.join("zarr.json"));
+    }
+    if dtype.numpy_kind().is_none() {
+        return Err(Error::request(format!(
+            "Zarr cannot hold {dtype}; choose another --dtype or format"
+        )));
+    }
+    let chunks: Vec<usize> = target
+        .chunks()?
+        .unwrap_or_else(|| target.default_chunks())
+        .iter()
+        .map(|&extent| extent.max(1))
+        .collect();
+    let transpose = json!({ "name": "transpose", "configuration": { "order": &options.order.axes(shape.len())[..] } });
+    let compressor = options.compression.map(|compression| match compression {
+        Compression::Gzip => json!({ "name": "gzip", "configuration": { "level": 1 } }),
+        _ => json!({ "name": "zstd", "configuration": { "level": 1, "checksum": true } }),
+    });
+    let bytes = json!({ "name": "bytes", "configuration": { "endian": "little" } });
+    let codecs = [
+        (options.order != Order::RowMajor && shape.len() > 1).then_some(transpose),
+        Some(bytes),
+        compressor,
+    ];
+    Ok(json!({
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": &shape[..],
+        "data_type": dtype.name(),
+        "chunk_grid": { "name": "regular", "configuration": { "chunk_shape": chunks } },
+        "chunk_key_encoding": { "name": "default", "configuration": { "separator": "/" } },
+        "fill_value": if *dtype == DType::Bool { json!(false) } else if dtype.is_complex() { json!([0, 0]) } else { json!(0) },
+        "codecs": codecs.into_iter().flatten().collect::<Vec<_>>(),
+        "attributes": {},
+    }))
+}
+
+fn describe(metadata: &Metadata) -> ArrayInfo {
+    let bytes = metadata.chunk_bytes();
+    ArrayInfo {
+        order: metadata.chunk.order(),
+        chunks: Some(metadata.chunk.shape.clone()),
+        workspace_bytes: bytes
+            + metadata.codec.map_or(0, |_| longest_encoding(bytes) + 4 * CODEC_BYTES),
+        ..ArrayInfo::new(metadata.chunk.dtype, &metadata.shape, Medium::Coded)
+    }
+}
+
+pub fn prepare(target: &Target) -> Result<Prepared> {
+    let metadata =
+        Metadata::version_3(&survey(target)?).map_err(|error| Error::request(error.to_string()))?;
+    Ok(Prepared {
+        location: target.location.clone(),
+        info: describe(&metadata),
+        copied_bytes: 0,
+        begin,
+    })
+}
+
+struct ZarrSink {
+    /// The array aside, to read back chunks that several boxes share.
+    array: Array,
+    info: ArrayInfo,
+    aside: PathBuf,
+    target: Target,
+    /// Dropped last, once the folder aside is gone.
+    _lock: Lock,
+}
+
+fn write_file(path: &Path, bytes: &[u8]) -> io::Result<File> {
+    let mut file = File::create(path).or_else(|_| {
+        path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(path))
+    })?;
+    file.write_all(bytes).map(|()| file)
+}
+
+fn begin(target: &Target) -> Result<Box<dyn Sink>> {
+    // Beside the store, where no reader of it looks; and named for the array, so that runs on
+    // different arrays of one store do not meet.
+    let root = fs::canonicalize(&target.location.path).unwrap_or(target.location.path.clone());
+    let within = folder_at(&target.location)?
+        .strip_prefix(&target.location.path)
+        .unwrap_or(Path::new(""))
+        .to_owned();
+    let suffix = format!("-{:08x}", crc32c::crc32c(within.as_os_str().as_encoded_bytes()));
+    let lock = Lock::take(&root, &format!("{suffix}.einstream-lock"), &target.location.path)?;
+    let (aside, description) = (lock.path().with_extension("einstream-part"), survey(target)?);
+    _ = fs::remove_dir_all(&aside);
+    let metadata = Metadata::version_3(&description)?;
+    let sink = ZarrSink {
+        info: describe(&metadata),
+        array: Array::new(aside.clone(), metadata),
+        aside,
+        target: target.clone(),
+        _lock: lock,
+    };
+    write_file(&sink.aside.join("zarr.json"), format!("{description:#}\n").as_bytes())
+        .map_err(|cause| sink.failed(ErrorKind::Output, &cause))?;
+    Ok(Box::new(sink))
+}
+
+impl ZarrSink {
+    fn failed(&self, kind: ErrorKind, cause: &io::Error) -> Error {
+        Error::io(kind, "write", &self.target.location.path, cause)
+    }
+
+    /// Makes the groups above `folder` that are missing.
+    fn make_groups(&self, folder: &Path) -> io::Result<()> {
+        let parents = folder
+            .ancestors()
+            .skip(1)
+            .take_while(|parent| parent.starts_with(&self.target.location.path));
+        for parent in parents
+            .filter(|parent| !parent.join("zarr.json").exists())
+            .collect::<Vec<_>>()
+            .into_iter()
+            .rev()
+        {
+            let draft = self.aside.join("group.json");
+            write_file(&draft, br#"{"zarr_format": 3, "node_type": "group", "attributes": {}}"#)?
+                .sync_all()?;
+            fs::create_dir_all(parent)?;
+            fs::rename(draft, parent.join("zarr.json"))?;
+        }
+        Ok(())
+    }
+}
+
+impl Sink for ZarrSink {
+    fn info(&self) -> &ArrayInfo {
+        &self.info
+    }
+
+    fn starts_as_zeros(&self) -> bool {
+        self.array.metadata().fill.iter().all(|&byte| byte == 0)
+    }
+
+    fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
+        let metadata = self.array.metadata();
+        let bytes = &mut workspace[..checked_bytes(self.info.dtype, &metadata.chunk.shape)?];
+        let mut total = 0;
+        for position in region.cells(&metadata.chunk.shape).indices() {
+            let cell = Region::cell(&position, &metadata.chunk.shape);
+            let (part, path) = (cell.intersect(region), self.aside.join(metadata.key(&position)));
+            let mut chunk = ViewMut { bytes, layout: metadata.chunk.clone() };
+            if part != cell && path.exists() {
+                // A box that covers only part of a chunk joins what other boxes put there.
+                let workspace = &mut vec![0; crate::Source::info(&self.array).workspace_bytes];
+                self.array.read_file(&position, &cell, &mut chunk, workspace)?;
+            } else if part != cell {
+                chunk.fill(&metadata.fill);
+            }
+            chunk.slice(&part.relative_to(&cell)).copy_from(&data.slice(&part.relative_to(region)));
+            if self.target.options.leaves_out(bytes, self.info.dtype, &metadata.fill) {
+                _ = fs::remove_file(&path);
+                continue;
+            }
+            let encoded = metadata
+                .codec
+                .map(|codec| codec.encode(bytes))
+                .transpose()
+                .map_err(|cause| self.failed(ErrorKind::Io, &cause))?;
+            let stored = encoded.as_deref().unwrap_or(bytes);
+            let file =
+                write_file(&path, stored).map_err(|cause| self.failed(ErrorKind::Io, &cause))?;
+            os::write_back(&file, 0..stored.len());
+            total += stored.len() as u64;
+        }
+        Ok(total)
+    }
+
+    fn commit(self: Box<Self>) -> Result<()> {
+        survey(&self.target)?;
+        let folder = folder_at(&self.target.location)?;
+        let folder = fs::canonicalize(&folder).unwrap_or(folder);
+        let place = || {
+            self.make_groups(&folder_at(&self.target.location).unwrap_or_default())?;
+            os::sync_tree(&self.aside)?;
+            os::replace_folder(&self.aside, &folder)
+        };
+        place().map_err(|cause| self.failed(ErrorKind::Io, &cause))?;
+        _ = File::open(crate::folder_of(&folder)).and_then(|parent| parent.sync_all());
+        Ok(())
+    }
+}
+
+/// Removes the unfinished array, or after a commit the one that it replaced.
+impl Drop for ZarrSink {
+    fn drop(&mut self) {
+        _ = fs::remove_dir_all(&self.aside);
+    }
+}
