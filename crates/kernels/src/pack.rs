@@ -148,6 +148,7 @@ unsafe fn runs<V: Transpose>(packer: &Packer, run: usize, from: Address, to: Add
                     lane += V::LANES;
                 }
                 if tail > 0 {
+                    prefetch(from.offset(ahead).add(lane * V::SIZE));
                     let vector = V::load_masked(from.add(lane * V::SIZE), tail_mask);
                     vector.store_masked(to.add(targets[lane]), tail_mask);
                 }
@@ -178,6 +179,7 @@ unsafe fn transposed<V: Transpose>(
             let mask = V::mask(0, count);
             for i in 0..V::LANES {
                 if i < lanes.len() {
+                    prefetch(from.offset(lanes[i] + ahead));
                     square[i] = V::load_masked(from.offset(lanes[i]), mask);
                 }
             }
@@ -191,10 +193,14 @@ unsafe fn transposed<V: Transpose>(
 unsafe fn across_rows<V: Transpose>(packer: &Packer, unit: UnitAxis, from: Address, to: Address) {
     let (rows, row_pitch) = (&packer.rows.offsets, packer.panels.row_pitch);
     let step = unit.pitch as isize * row_pitch;
+    let groups_ahead = PREFETCH_BYTES.div_ceil(V::LANES * rows.len() * V::SIZE);
     for (index, lanes) in packer.lanes.offsets.chunks(V::LANES).enumerate() {
         let to = to.add(packer.targets[index * V::LANES]);
-        let ahead =
-            packer.lanes.offsets.get((index + 1) * V::LANES).map_or(0, |next| next - lanes[0]);
+        let ahead = packer
+            .lanes
+            .offsets
+            .get((index + groups_ahead) * V::LANES)
+            .map_or(0, |next| next - lanes[0]);
         for outer in (0..rows.len()).step_by(unit.pitch * unit.extent) {
             for (row, &offset) in (outer..).zip(&rows[outer..outer + unit.pitch]) {
                 let (from, mut to) = (from.offset(offset), to.offset(row as isize * row_pitch));

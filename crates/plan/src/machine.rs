@@ -39,7 +39,7 @@ impl Machine {
             flops_per_second: 50_000_000_000,
             memory_bytes_per_second: 12_000_000_000,
             cache_bytes_per_second: 40_000_000_000,
-            cache_bytes: (2 << 20) * threads.clamp(2, 16),
+            cache_bytes: (1 << 20) * threads.clamp(2, 16),
             fresh_bytes_per_second: 3_000_000_000,
             disk_bytes_per_second: 1_000_000_000,
             decode_bytes_per_second: 400_000_000,

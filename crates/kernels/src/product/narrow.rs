@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::Product;
 use super::roles::Roles;
 use crate::crew::{Address, Crew};
-use crate::isa::{Arithmetic, Routine};
+use crate::isa::{Arithmetic, PREFETCH_BYTES, Routine, prefetch};
 use crate::nest::Nest;
 
 /// Rows that are summed at a time.
@@ -46,7 +46,8 @@ pub fn run(nest: &Nest, product: &Product<'_>, roles: &Roles<'_>, crew: Crew<'_>
         && product.finish.is_none()
         && !nest.output().dtype.is_complex()
         && operands[1..].iter().all(|operand| operand.is_contiguous(column))
-        && columns <= roles.kernel.lanes
+        // Whole vectors of B are read in place by the general kernel too.
+        && (columns < roles.kernel.lanes || (columns == roles.kernel.lanes && rows <= ROWS))
         && rows.saturating_mul(depth) <= MAX_POINTS / columns;
     if !applies {
         return false;
@@ -99,6 +100,9 @@ impl<V: Arithmetic> Routine for Narrow<V> {
         // the columns that exist.
         unsafe {
             let mask = V::mask(0, batches.columns);
+            // The hardware does not fetch ahead of masked accesses.
+            let ahead = batch_steps
+                .map(|step| step * PREFETCH_BYTES.div_ceil(step.unsigned_abs().max(1)) as isize);
             for _ in 0..batches.count {
                 let mut first = 0;
                 while first < rows {
@@ -107,6 +111,7 @@ impl<V: Arithmetic> Routine for Narrow<V> {
                     };
                     let mut sums = [V::zero(); ROWS];
                     for level in 0..batches.depth as isize {
+                        prefetch(b.offset(level * depth_steps[1] + ahead[1]));
                         let factor = V::load_masked(b.offset(level * depth_steps[1]), mask);
                         for i in 0..ROWS {
                             sums[i] = sums[i].add_product(
@@ -117,6 +122,8 @@ impl<V: Arithmetic> Routine for Narrow<V> {
                     }
                     for i in 0..ROWS {
                         let to = c.offset(offset(i, 2));
+                        prefetch(a.offset(offset(i, 0) + ahead[0]));
+                        prefetch(to.offset(ahead[2]));
                         if first + i < rows {
                             if batches.accumulate {
                                 sums[i].add(V::load_masked(to, mask))

@@ -21,6 +21,8 @@ pub struct Subsets {
     touched: Vec<f64>,
     /// The same for the labels that are summed within the subset.
     summed: Vec<f64>,
+    /// How slow those labels are in their operands' memory, added up.
+    slowness: Vec<f64>,
 }
 
 impl Subsets {
@@ -30,19 +32,26 @@ impl Subsets {
         labels.sort_unstable();
         labels.dedup();
         let (mut touched, mut summed) = (vec![1.0; 1 << operands], vec![1.0; 1 << operands]);
+        let mut slowness = vec![0.0; 1 << operands];
         for label in labels {
             let holders = network.inputs.iter().enumerate().filter(|(_, own)| own.contains(&label));
             let mask: usize = holders.map(|(operand, _)| 1 << operand).sum();
             let (extent, is_summed) =
                 (network.extents[label] as f64, !network.output.contains(&label));
+            let faster = network
+                .inputs
+                .iter()
+                .filter_map(|own| own.iter().rev().position(|&other| other == label));
+            let faster = faster.max().unwrap_or(0) as f64;
             for subset in (1..1 << operands).filter(|subset| subset & mask != 0) {
                 touched[subset] *= extent;
                 if is_summed && subset & mask == mask {
                     summed[subset] *= extent;
+                    slowness[subset] += faster;
                 }
             }
         }
-        Self { operands, touched, summed }
+        Self { operands, touched, summed, slowness }
     }
 
     /// The `variant`th best order and true; or the best and false, if there is no such order within
@@ -64,6 +73,11 @@ impl Subsets {
                 let inner = self.summed[part] * self.summed[other];
                 let own = self.touched[subset] / inner
                     * if self.summed[subset] > inner { 2.0 } else { 1.0 };
+                // Of equal orders, the one that leaves an operand's slow labels for last streams best.
+                let own = own
+                    * (1.0
+                        + 1e-12
+                            * (self.slowness[subset] - self.slowness[part] - self.slowness[other]));
                 for (i, a) in ways[part].iter().enumerate() {
                     for (j, b) in ways[other].iter().enumerate() {
                         let flops = own + a.flops + b.flops;

@@ -321,7 +321,8 @@ impl<'a> Model<'a> {
                     term.labels.iter().filter(|label| !has(other, label)).map(mean).product::<f64>()
                 };
                 // Thin tiles leave the micro-kernel partly idle. Its stores hide behind its sums.
-                let idle = 3.0 / side(left) + 3.0 / side(right) + 6.0 / len(&step.reduced);
+                let thinness = 12.0 / len(&step.reduced);
+                let idle = 3.0 / side(left) + 3.0 / side(right) + thinness + thinness * thinness;
                 (flops / rate * (1.0 + idle)).hypot(storing)
             }
         };
