@@ -155,10 +155,7 @@ def test_the_format_comes_from_the_content(cli, rng, layout, path):
 
 
 def readable(entries):
-    return [
-        pytest.param(entry, id=f"{entry['file']}:{entry['dataset']}")
-        for entry in entries
-    ]
+    return [pytest.param(entry, id=f"{entry['file']}:{entry['dataset']}") for entry in entries]
 
 
 @pytest.mark.parametrize("entry", shared_cases("files/index.json", readable))

@@ -228,3 +228,9 @@ def test_from_function_passes_exceptions_on(folder):
 def test_from_function_refuses_a_box_of_the_wrong_shape():
     with pytest.raises(ValueError, match="shape"):
         np.asarray(es.from_function(lambda _: np.ones((2, 3)), (5, 7), "float64"))
+
+
+def test_zarr_array(large):
+    zarr = pytest.importorskip("zarr")
+    array = zarr.create_array("a.zarr", data=large[:300, :200], chunks=(70, 90))
+    assert_einsum(es.einsum("ij,kj->ik", array, "a.zarr"), "ij,kj->ik", array[...], array[...])

@@ -72,7 +72,7 @@ impl Format {
     }
 
     fn of_input(path: &Path) -> Result<&'static Self> {
-        if path.is_dir() && (zarr::FORMAT.names)(path).is_ok_and(|names| !names.is_empty()) {
+        if zarr::is_store(path) {
             return Ok(&zarr::FORMAT);
         }
         let file = RawFile::open(path)?;

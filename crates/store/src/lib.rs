@@ -20,6 +20,7 @@ mod scratch;
 mod staging;
 mod strided;
 mod views;
+mod writeback;
 mod zarr;
 
 use einstream_tensor::{ArrayInfo, Region, Result, View, ViewMut};

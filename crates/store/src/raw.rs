@@ -182,17 +182,6 @@ impl RawFile {
         Ok((whole.len() * layout.dtype.size()) as u64)
     }
 
-    /// Starts writing a box out to the disk, so that the final sync has little left to do.
-    pub fn start_writeback(&self, layout: &Layout) {
-        // Short runs share pages with boxes that are still to come.
-        if layout.run_bytes() >= LONG_RUN_BYTES {
-            os::write_back(
-                &self.file,
-                layout.offset..layout.offset + layout.reach().unwrap_or_default().len(),
-            );
-        }
-    }
-
     /// Makes the file `len` bytes long, claiming the space now where the file system can.
     pub fn reserve(&self, len: u64) -> Result<()> {
         let grown =

@@ -6,6 +6,7 @@ use einstream_tensor::{
 
 use crate::raw::RawFile;
 use crate::staging::Staging;
+use crate::writeback::Writeback;
 use crate::{Sink, Source};
 
 /// What an array's strides point into.
@@ -89,14 +90,16 @@ pub struct ContiguousSink {
     layout: Layout,
     info: ArrayInfo,
     starts_as_zeros: bool,
+    writeback: Writeback,
 }
 
 impl ContiguousSink {
     pub fn begin(staging: Staging, layout: Layout, starts_as_zeros: bool) -> Result<Box<dyn Sink>> {
-        staging
-            .file()
-            .reserve((layout.offset + checked_bytes(layout.dtype, &layout.shape)?) as u64)?;
-        Ok(Box::new(Self { staging, info: file_info(layout.clone()), layout, starts_as_zeros }))
+        let bytes = checked_bytes(layout.dtype, &layout.shape)?;
+        staging.file().reserve((layout.offset + bytes) as u64)?;
+        let (writeback, info) =
+            (Writeback::new(staging.file().file(), bytes), file_info(layout.clone()));
+        Ok(Box::new(Self { staging, layout, info, starts_as_zeros, writeback }))
     }
 }
 
@@ -112,7 +115,7 @@ impl Sink for ContiguousSink {
     fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
         let layout = self.layout.slice(region);
         let bytes = self.staging.file().write_box(&layout, data, workspace)?;
-        self.staging.file().start_writeback(&layout);
+        self.writeback.written(&self.layout, region);
         Ok(bytes)
     }
 

@@ -135,7 +135,8 @@ impl IndexMap {
         }
         let shape = self.shape(&old.shape);
         let medium = if old.medium == Medium::Memory { Medium::Plain } else { old.medium };
-        let mut new = ArrayInfo { shape, layout: None, medium, ..old.clone() };
+        let mut new =
+            ArrayInfo { shape, layout: None, medium, absent_millionths: 0, ..old.clone() };
         match self {
             Self::Slice(slices) => {
                 for (chunk, slice) in new.chunks.iter_mut().flatten().zip(slices) {

@@ -28,6 +28,13 @@ pub static FORMAT: Format = Format {
     prepare: write::prepare,
 };
 
+/// Whether `path` is a store. Some have no metadata at their root, and are known by their name.
+pub fn is_store(path: &Path) -> bool {
+    let has_metadata =
+        ["zarr.json", ".zarray", ".zgroup"].iter().any(|name| path.join(name).is_file());
+    has_metadata || (path.is_dir() && path.extension().is_some_and(|extension| extension == "zarr"))
+}
+
 /// Whether `folder` is an array, not a group. Metadata that cannot be read is taken for an array's,
 /// so that opening it says what is wrong.
 fn is_array(folder: &Path) -> bool {
