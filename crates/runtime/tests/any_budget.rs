@@ -190,7 +190,13 @@ fn any_budget_gives_the_right_answer() {
             .expect(&context);
             sink.commit().unwrap();
             assert!(0 < peak && peak <= plan.peak_bytes && plan.peak_bytes <= budget, "{context}");
-            assert_eq!(flops, plan.totals.flops, "{context}");
+            // Small integers can make a chunk of zeros, and what is skipped is only estimated.
+            if sources.iter().any(|source| source.info().is_sparse()) {
+                let dense: f64 = plan.steps().iter().map(|step| step.flops).sum();
+                assert!(flops <= dense && plan.totals.flops <= dense, "{context}");
+            } else {
+                assert_eq!(flops, plan.totals.flops, "{context}");
+            }
 
             let (mut found, result) = (
                 Array::new(dtype, &shape),
