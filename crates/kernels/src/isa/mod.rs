@@ -19,6 +19,7 @@ use portable::Array;
 pub use portable::Portable;
 pub use vector::{
     Arithmetic, MAX_TRANSPOSE, PREFETCH_BYTES, Transpose, Vector, keep_turns_apart, prefetch,
+    prefetch_far,
 };
 
 /// A loop that each instruction set compiles for itself.

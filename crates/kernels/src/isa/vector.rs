@@ -56,6 +56,19 @@ pub fn prefetch(address: Address) {
     let _ = address;
 }
 
+/// The same, but only into the second-level cache.
+#[inline(always)]
+pub fn prefetch_far(address: Address) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as for `prefetch`.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.0.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// Keeps the compiler from vectorising a loop across its turns. A loop whose body is a vector
 /// already would get gathers and scatters.
 #[inline(always)]

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 
 use super::narrow::{Batches, Narrow};
 use crate::crew::{Address, LINE};
-use crate::isa::{Arithmetic, Routine, Target, prefetch};
+use crate::isa::{Arithmetic, Routine, Target, prefetch, prefetch_far};
 use crate::peak::Peak;
 use crate::table::{Table, Walk};
 
@@ -16,6 +16,9 @@ const UNROLL: usize = 4;
 
 /// Steps of the sum that cover the latency of the second-level cache for a whole tile.
 const LATE_PREFETCH_DEPTH: usize = 24;
+
+/// Steps of the sum that repay a call.
+const MIN_DEEP: usize = 64;
 
 /// A micro-kernel and the shape of its tile.
 pub struct MicroKernel {
@@ -39,7 +42,7 @@ impl MicroKernel {
         T: Target,
         V: Arithmetic,
     {
-        let multiply = T::enter::<Multiply<V, MR, HALF, NV>>;
+        let multiply = T::enter::<Multiply<T, V, MR, HALF, NV>>;
         Self {
             rows: MR,
             lanes: V::LANES,
@@ -92,6 +95,16 @@ impl Columns {
         self.first.push(self.pieces.len() as u32);
     }
 
+    /// The pieces of `NV` vectors from `vector` on, which must exist.
+    #[inline(always)]
+    unsafe fn pieces<const NV: usize>(&self, vector: usize) -> &[Piece] {
+        // SAFETY: `first` has an entry for each vector and one more.
+        unsafe {
+            let first = self.first.get_unchecked(vector..=vector + NV);
+            self.pieces.get_unchecked(first[0] as usize..first[NV] as usize)
+        }
+    }
+
     fn vectors(&self) -> usize {
         self.first.len() - 1
     }
@@ -139,10 +152,10 @@ impl Default for BlockProduct {
     }
 }
 
-struct Multiply<V, const MR: usize, const HALF: usize, const NV: usize>(PhantomData<V>);
+struct Multiply<T, V, const MR: usize, const HALF: usize, const NV: usize>(PhantomData<(T, V)>);
 
-impl<V: Arithmetic, const MR: usize, const HALF: usize, const NV: usize> Routine
-    for Multiply<V, MR, HALF, NV>
+impl<T: Target, V: Arithmetic, const MR: usize, const HALF: usize, const NV: usize> Routine
+    for Multiply<T, V, MR, HALF, NV>
 {
     type Arguments = BlockProduct;
 
@@ -153,9 +166,9 @@ impl<V: Arithmetic, const MR: usize, const HALF: usize, const NV: usize> Routine
             // SAFETY: the caller vouches for the block; `row` is one of its rows.
             unsafe {
                 if rows - row > HALF {
-                    strip::<V, MR, NV>(block, row);
+                    strip::<T, V, MR, NV>(block, row);
                 } else {
-                    strip::<V, HALF, NV>(block, row);
+                    strip::<T, V, HALF, NV>(block, row);
                 }
             }
         }
@@ -164,7 +177,10 @@ impl<V: Arithmetic, const MR: usize, const HALF: usize, const NV: usize> Routine
 
 /// Multiplies up to `MR` rows of A, which stay in the first-level cache, with every panel of B.
 #[inline(always)]
-unsafe fn strip<V: Arithmetic, const MR: usize, const NV: usize>(block: &BlockProduct, row: usize) {
+unsafe fn strip<T: Target, V: Arithmetic, const MR: usize, const NV: usize>(
+    block: &BlockProduct,
+    row: usize,
+) {
     let c_rows = &block.c_rows.offsets[row..block.c_rows.offsets.len().min(row + MR)];
     let a_rows = &block.a_rows.offsets[row..row + c_rows.len()];
     let mut a = [block.a; MR];
@@ -175,18 +191,73 @@ unsafe fn strip<V: Arithmetic, const MR: usize, const NV: usize>(block: &BlockPr
     let vectors = block.c_columns.vectors();
     let skipped = block.diagonal.map_or(0, |column| (column + row as isize).max(0) as usize);
     let mut vector = skipped / V::LANES;
+    let is_deep = block.depth >= MIN_DEEP
+        && block.a_step == V::SIZE as isize
+        && block.b_step == (NV * V::LANES * V::SIZE) as isize;
+    // Each tile asks for one row of the next strip.
+    let mut next_rows = block.a_rows.offsets.iter().skip(row + MR).take(MR);
     while vector < vectors {
         let b = block.b.add(vector / NV * block.b_panel_pitch + vector % NV * V::LANES * V::SIZE);
         let count = (NV - vector % NV).min(vectors - vector);
         // SAFETY: these rows and vectors are within the block.
         unsafe {
             match count {
+                _ if is_deep && count == NV => {
+                    let ahead = next_rows.next().map_or(a[0], |&next| block.a.offset(next));
+                    T::enter::<Deep<V, MR, NV>>(&DeepTile { block, a, b, ahead, c_rows, vector });
+                }
                 3 if NV >= 3 => tile::<V, MR, 3>(block, &a, b, c_rows, vector),
                 2 if NV >= 2 => tile::<V, MR, 2>(block, &a, b, c_rows, vector),
                 _ => tile::<V, MR, 1>(block, &a, b, c_rows, vector),
             }
         }
         vector += count;
+    }
+}
+
+/// A whole tile with a long sum over rows of A and a packed panel of B.
+struct DeepTile<const MR: usize> {
+    block: *const BlockProduct,
+    a: [Address; MR],
+    b: Address,
+    /// A row of A that is needed soon.
+    ahead: Address,
+    c_rows: *const [isize],
+    vector: usize,
+}
+
+/// A function of its own, so that its few pointers stay in registers.
+struct Deep<V, const MR: usize, const NV: usize>(PhantomData<V>);
+
+impl<V: Arithmetic, const MR: usize, const NV: usize> Routine for Deep<V, MR, NV> {
+    type Arguments = DeepTile<MR>;
+
+    #[inline(always)]
+    unsafe fn run(&DeepTile { block, ref a, mut b, ahead, c_rows, vector }: &DeepTile<MR>) {
+        // SAFETY: as for `tile`; the pointers are the caller's references.
+        unsafe {
+            let (block, c_rows) = (&*block, &*c_rows);
+            let pieces = block.c_columns.pieces::<NV>(vector);
+            let (mut sums, mut along) = ([[V::zero(); NV]; MR], 0);
+            let (b_step, end) = (NV * V::LANES * V::SIZE, (block.depth * V::SIZE) as isize);
+            // B pushes C out of the first-level cache, so it is asked for again near the end.
+            for remainder in [LATE_PREFETCH_DEPTH, 0] {
+                prefetch_tile::<NV>(block.c, c_rows, pieces);
+                while along + ((remainder + UNROLL) * V::SIZE) as isize <= end {
+                    prefetch_far(ahead.offset(along));
+                    for turn in 0..UNROLL {
+                        add_products(&mut sums, a, along + (turn * V::SIZE) as isize, b);
+                        b = b.add(b_step);
+                    }
+                    along += (UNROLL * V::SIZE) as isize;
+                }
+            }
+            while along < end {
+                add_products(&mut sums, a, along, b);
+                (along, b) = (along + V::SIZE as isize, b.add(b_step));
+            }
+            store(block, sums, c_rows, pieces);
+        }
     }
 }
 
@@ -238,24 +309,17 @@ unsafe fn tile<V: Arithmetic, const MR: usize, const NV: usize>(
     // SAFETY: A and B are read for `depth` steps, and C is touched only at the rows in `c_rows`
     // and the lanes that the pieces select. `first` has an entry for each vector and one more.
     unsafe {
-        let first = block.c_columns.first.get_unchecked(vector..=vector + NV);
-        let pieces = block.c_columns.pieces.get_unchecked(first[0] as usize..first[NV] as usize);
+        let pieces = block.c_columns.pieces::<NV>(vector);
         prefetch_tile::<NV>(block.c, c_rows, pieces);
         let mut sums = [[V::zero(); NV]; MR];
         let (mut along, mut left, b_step) = (0, block.depth, block.b_step);
         if block.a_step == V::SIZE as isize {
-            // B pushes C out of the first-level cache, so a long sum asks for it again near its end.
-            for remainder in [LATE_PREFETCH_DEPTH, 0] {
-                while left >= remainder + UNROLL {
-                    for turn in 0..UNROLL {
-                        add_products(&mut sums, a, along + (turn * V::SIZE) as isize, b);
-                        b = b.offset(b_step);
-                    }
-                    (along, left) = (along + (UNROLL * V::SIZE) as isize, left - UNROLL);
+            while left >= UNROLL {
+                for turn in 0..UNROLL {
+                    add_products(&mut sums, a, along + (turn * V::SIZE) as isize, b);
+                    b = b.offset(b_step);
                 }
-                if remainder > 0 && block.depth > 4 * remainder {
-                    prefetch_tile::<NV>(block.c, c_rows, pieces);
-                }
+                (along, left) = (along + (UNROLL * V::SIZE) as isize, left - UNROLL);
             }
         }
         for _ in 0..left {
@@ -263,6 +327,21 @@ unsafe fn tile<V: Arithmetic, const MR: usize, const NV: usize>(
             (along, b) = (along + block.a_step, b.offset(b_step));
         }
 
+        store(block, sums, c_rows, pieces);
+    }
+}
+
+/// Stores a tile's sums in C, or adds them to it.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
+unsafe fn store<V: Arithmetic, const MR: usize, const NV: usize>(
+    block: &BlockProduct,
+    mut sums: [[V; NV]; MR],
+    c_rows: &[isize],
+    pieces: &[Piece],
+) {
+    // SAFETY: C is touched only at the rows in `c_rows` and the lanes that the pieces select.
+    unsafe {
         let whole = pieces.len() == NV && pieces[NV - 1].end as usize == V::LANES;
         if whole && c_rows.len() == MR {
             // All loads come first: with rows a multiple of 4 KiB apart, one would wait for a store.

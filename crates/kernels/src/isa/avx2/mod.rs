@@ -22,6 +22,7 @@ struct Avx2;
 
 impl Target for Avx2 {
     #[target_feature(enable = "avx2,fma")]
+    #[inline(never)]
     unsafe fn enter<R: Routine>(arguments: &R::Arguments) {
         // SAFETY: passed on to the caller.
         unsafe { R::run(arguments) }

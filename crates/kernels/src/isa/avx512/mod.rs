@@ -25,6 +25,7 @@ struct Avx512;
 
 impl Target for Avx512 {
     #[target_feature(enable = "avx512f,avx512vl,avx512dq")]
+    #[inline(never)]
     unsafe fn enter<R: Routine>(arguments: &R::Arguments) {
         // SAFETY: passed on to the caller.
         unsafe { R::run(arguments) }

@@ -16,6 +16,7 @@ pub static KERNELS: Kernels = Kernels::new::<Portable, Array<u32, 2>, Array<u64,
 pub struct Portable;
 
 impl Target for Portable {
+    #[inline(never)]
     unsafe fn enter<R: Routine>(arguments: &R::Arguments) {
         // SAFETY: passed on to the caller.
         unsafe { R::run(arguments) }
