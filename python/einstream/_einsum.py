@@ -49,6 +49,7 @@ def einsum(
         chunks: The shape of the chunks in which a file's array is stored.
         compress: `True`, `"gzip"` or `"zstd"`, to compress them.
         overwrite: Whether an array in a file may be replaced.
+        resume: Whether to take up an unfinished run of the same job on `out`.
         alpha: A factor for the result.
         beta: A factor for what `out` holds, which is added to the result.
         progress: Whether to show a bar, or a function that hears the share that is done. By

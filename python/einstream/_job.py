@@ -29,6 +29,7 @@ class Keywords(TypedDict, total=False):
     chunks: Sequence[int] | None
     compress: str | bool | None
     overwrite: bool
+    resume: bool
     alpha: complex
     beta: complex
     progress: bool | Callable[[float], object] | None
@@ -46,6 +47,7 @@ class Options:
     chunks: Sequence[int] | None = None
     compress: str | None = None
     overwrite: bool = False
+    resume: bool = False
     beta: complex = 0
     progress: bool | Callable[[float], object] | None = None
 

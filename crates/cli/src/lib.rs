@@ -25,7 +25,7 @@ const AFTER_HELP: &str = "\
 Example:
   einstream einsum 'ik,kj->ij' a.h5:/A b.npy -o c.h5:/C --memory 1GiB
 
-Exit status: 0 done, 1 the run or a check failed, 2 the request or an input is wrong, 4 stopped.";
+Exit status: 0 done, 1 the run or a check failed, 2 the request or an input is wrong, 4 stopped and resumable.";
 
 #[derive(Subcommand)]
 enum Command {

@@ -15,7 +15,7 @@ use crate::tensor::sources::dense;
 use crate::update::Update;
 use crate::{
     Compression, DType, Element, Error, ErrorKind, Location, Number, Operand, Order, Outcome, Plan,
-    Report, Result, Tensor,
+    Report, Result, Tensor, resume,
 };
 
 /// An einsum, or any lazy [`Tensor`], with the options for computing it.
@@ -101,7 +101,7 @@ impl<'a> Einsum<'a> {
     }
 
     /// Calls `callback` on the calling thread many times a second, with the share of the work that
-    /// is done. If it breaks, the run ends with [`ErrorKind::Stopped`] and no file changes.
+    /// is done. If it breaks, the run ends with [`ErrorKind::Stopped`], and can be [resumed](Self::resume).
     pub fn on_progress(mut self, callback: impl FnMut(f64) -> ControlFlow<()> + Send + 'a) -> Self {
         self.settings.progress = Some(Box::new(callback));
         self
@@ -142,6 +142,14 @@ impl<'a> Einsum<'a> {
     /// Whether an array at the output may be replaced.
     pub fn overwrite(mut self, overwrite: bool) -> Self {
         self.write.overwrite = overwrite;
+        self
+    }
+
+    /// Takes up an unfinished run of the same job on the output file, following its plan, or starts
+    /// afresh if there is none. It is an error if an input has changed; a function is trusted not
+    /// to have. A job that finished is not applied a second time.
+    pub fn resume(mut self, resume: bool) -> Self {
+        self.settings.resume = resume;
         self
     }
 
@@ -212,6 +220,9 @@ impl<'a> Einsum<'a> {
         {
             return Err(Error::request("chunks and compression need an output file"));
         }
+        if self.settings.resume {
+            return Err(Error::request("--resume needs an output file"));
+        }
         let budget = self.settings.budget_bytes();
         // A result of a few pages is not what a budget is too small for.
         let is_large = 2 * bytes > budget.max(256 << 10);
@@ -246,9 +257,25 @@ impl<'a> Einsum<'a> {
             .transpose()?;
         self.write.updates = old.is_some();
         let result = self.result(old)?;
-        let destination = Destination::new(&location, result.dtype(), result.shape(), &self.write)?;
+        let open = |options: &WriteOptions| {
+            Destination::new(&location, result.dtype(), result.shape(), options).map(Box::new)
+        };
+        if self.settings.resume {
+            let destination = open(&WriteOptions { overwrite: true, ..self.write.clone() })?;
+            if resume::is_finished(&result, &destination, self.write.overwrite) {
+                let planned = self.settings.plan(&result, destination.info().clone(), 0)?;
+                return Ok(Plan::new(
+                    planned,
+                    result,
+                    Target::Finished(destination),
+                    self.settings,
+                ));
+            }
+            self.settings.basis = resume::basis_at(&result, &destination);
+        }
+        let destination = open(&self.write)?;
         let planned = self.settings.plan(&result, destination.info().clone(), 0)?;
-        Ok(Plan::new(planned, result, Target::File(Box::new(destination)), self.settings))
+        Ok(Plan::new(planned, result, Target::File(destination), self.settings))
     }
 
     fn finish_for_some_file(self, result: Tensor<'a>) -> Result<Plan<'a>> {

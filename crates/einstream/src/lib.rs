@@ -31,6 +31,7 @@ mod listing;
 mod operand;
 mod plan;
 mod report;
+mod resume;
 mod settings;
 mod tensor;
 mod update;

@@ -1,16 +1,15 @@
 //! A job that is planned, and running it.
 
 use std::fmt;
-use std::time::Instant;
 
 use einstream_plan::ArrayId;
 use einstream_runtime::{Block, Output};
-use einstream_store::{Destination, check_space, folder_of};
+use einstream_store::Destination;
 use einstream_tensor::{Layout, ViewMut, checked_bytes, format_shape, format_size};
 
 use crate::settings::{Planned, Settings};
 use crate::update::Update;
-use crate::{Error, ErrorKind, Forecast, Report, Result, Tensor};
+use crate::{Error, ErrorKind, Forecast, Report, Result, Tensor, resume};
 
 pub(crate) enum Target<'a> {
     /// Memory that the run allocates.
@@ -20,6 +19,8 @@ pub(crate) enum Target<'a> {
     /// The caller's memory, which is added to.
     Updated(Box<Update<'a>>),
     File(Box<Destination>),
+    /// A file that holds the result already.
+    Finished(Box<Destination>),
     /// A file that the caller has not named.
     Unnamed,
 }
@@ -63,6 +64,13 @@ impl<'a> Plan<'a> {
 
     /// Runs the plan.
     pub fn run(&mut self) -> Result<Outcome> {
+        if let Target::Finished(destination) = &self.target {
+            resume::tidy(&self.result, destination)?;
+            let mut report = Report::new();
+            (report.tiles_reused, report.backend) =
+                (self.planned.stages.units(), self.planned.basis.backend.clone());
+            return Ok(Outcome { tensor: Tensor::open(destination.location())?, report });
+        }
         let Target::File(destination) = &self.target else {
             let layout = self.layout()?.clone();
             let mut block = Block::new(checked_bytes(layout.dtype, &layout.shape)?)?;
@@ -70,16 +78,7 @@ impl<'a> Plan<'a> {
             let report = self.settings.run(&self.planned, output, None)?;
             return Ok(Outcome { tensor: Tensor::from_bytes(block, layout)?, report });
         };
-        let (start, folder) = (Instant::now(), folder_of(destination.location().path()));
-        let beside =
-            if self.settings.scratch.is_none() { self.planned.stages.scratch_bytes } else { 0.0 };
-        check_space(folder, destination.needed_bytes() + beside, "the result")?;
-        self.settings.scratch_folder(&self.planned, Some(folder))?;
-        let sink = destination.begin()?;
-        let mut report = self.settings.run(&self.planned, Output::Sink(&*sink), Some(folder))?;
-        sink.commit()?;
-        report.bytes_written += destination.copied_bytes();
-        report.seconds = start.elapsed().as_secs_f64();
+        let report = resume::run(&mut self.settings, &self.planned, &self.result, destination)?;
         Ok(Outcome { tensor: Tensor::open(destination.location())?, report })
     }
 
@@ -90,7 +89,7 @@ impl<'a> Plan<'a> {
             Target::Borrowed(view) => {
                 Output::Memory(ViewMut { bytes: view.bytes, layout: view.layout.clone() })
             }
-            Target::Updated(update) => Output::Sink(&**update),
+            Target::Updated(update) => Output::Sink(&**update, None),
             _ => return self.run().map(|outcome| outcome.report),
         };
         self.settings.run(&self.planned, output, None)
@@ -132,7 +131,9 @@ impl fmt::Display for Plan<'_> {
             (ArrayId::Source(number), _) => self.planned.sources[number]
                 .location()
                 .map_or_else(|| format!("input {number}"), ToString::to_string),
-            (_, Target::File(destination)) => destination.location().to_string(),
+            (_, Target::File(destination) | Target::Finished(destination)) => {
+                destination.location().to_string()
+            }
             (_, Target::Unnamed) => "the result, in a file".into(),
             _ => "the result, in memory".into(),
         };

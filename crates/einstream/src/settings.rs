@@ -11,6 +11,7 @@ use einstream_runtime::{Event, Job, Output};
 use einstream_store::{Source, check_space};
 use einstream_tensor::{ArrayInfo, Dims};
 
+use crate::resume::Basis;
 use crate::{Error, Report, Result, Tensor, cache, limits, report};
 
 /// Far above any machine, and low enough that nothing sized by it overflows.
@@ -22,6 +23,9 @@ pub(crate) struct Settings<'a> {
     pub threads: Option<usize>,
     pub backend: Option<String>,
     pub scratch: Option<PathBuf>,
+    pub resume: bool,
+    /// What the run that is resumed was planned from, which overrides the options.
+    pub basis: Option<Basis>,
     pub progress: Option<Box<dyn FnMut(f64) -> ControlFlow<()> + Send + 'a>>,
 }
 
@@ -30,6 +34,7 @@ pub(crate) struct Planned<'a> {
     pub stages: Arc<einstream_plan::Plan>,
     pub backend: Arc<dyn Backend>,
     pub sources: Vec<Tensor<'a>>,
+    pub basis: Basis,
 }
 
 impl Settings<'_> {
@@ -37,14 +42,7 @@ impl Settings<'_> {
         self.memory.unwrap_or_else(limits::default_memory)
     }
 
-    /// Plans computing `result` into `output`, which takes `reserved_bytes` of the budget.
-    pub fn plan<'t>(
-        &self,
-        result: &Tensor<'t>,
-        output: ArrayInfo,
-        reserved_bytes: usize,
-    ) -> Result<Planned<'t>> {
-        let backend = einstream_backend::select(self.backend.as_deref())?;
+    fn fresh_basis(&self, backend: &dyn Backend) -> Result<Basis> {
         let threads = self.threads.unwrap_or_else(|| limits::default_threads().min(MAX_THREADS));
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::request(format!(
@@ -57,15 +55,31 @@ impl Settings<'_> {
             ideal_workspace_bytes: einstream_backend::ideal_workspace_bytes(threads),
             ..Machine::typical(threads)
         };
-        let (graph, sources) = result.graph();
+        Ok(Basis { budget_bytes: self.budget_bytes(), machine, backend: backend.name().into() })
+    }
+
+    /// Plans computing `result` into `output`, which takes `reserved_bytes` of the budget.
+    pub fn plan<'t>(
+        &self,
+        result: &Tensor<'t>,
+        output: ArrayInfo,
+        reserved_bytes: usize,
+    ) -> Result<Planned<'t>> {
+        let backend = match &self.basis {
+            Some(basis) => einstream_backend::select(Some(&basis.backend))
+                .map_err(|error| error.within("cannot resume here"))?,
+            None => einstream_backend::select(self.backend.as_deref())?,
+        };
+        let basis = self.basis.clone().map_or_else(|| self.fresh_basis(&*backend), Ok)?;
+        let ((graph, sources), machine) = (result.graph(), basis.machine.clone());
         let stages = cache::plan(Request {
             graph,
             output,
-            budget_bytes: self.budget_bytes(),
+            budget_bytes: basis.budget_bytes,
             reserved_bytes,
             machine,
         })?;
-        Ok(Planned { stages, backend, sources })
+        Ok(Planned { stages, backend, sources, basis })
     }
 
     /// The folder for scratch, checked for room. `folder` is the output's.
@@ -101,6 +115,7 @@ impl Settings<'_> {
                 Event::Wrote(bytes) => report.bytes_written += bytes,
                 Event::Computed(flops) => report.flops += flops,
                 Event::Skipped => report.tiles_skipped += 1,
+                Event::Reused(units) => report.tiles_reused += units,
                 Event::PeakMemory(bytes) => report.peak_memory = bytes as u64,
             }
             ControlFlow::Continue(())

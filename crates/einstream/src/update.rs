@@ -45,9 +45,4 @@ impl Sink for Update<'_> {
         ViewMut { bytes: &mut bytes, layout: self.layout.slice(region) }.copy_from(data);
         Ok(0)
     }
-
-    /// Memory is changed as it is written.
-    fn commit(self: Box<Self>) -> Result<()> {
-        Ok(())
-    }
 }

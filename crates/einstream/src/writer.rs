@@ -1,6 +1,6 @@
 //! Creating an array in a file, box by box.
 
-use einstream_store::{Destination, Sink, WriteOptions, check_space, folder_of};
+use einstream_store::{Claim, Destination, Sink, WriteOptions, check_space, folder_of};
 use einstream_tensor::{Region, View, format_shape};
 
 use crate::tensor::sources::dense;
@@ -54,10 +54,12 @@ impl Writer {
     /// Starts the array aside.
     pub fn begin(self) -> Result<OpenWriter> {
         let destination = Destination::new(&self.location, self.dtype, &self.shape, &self.options)?;
-        check_space(folder_of(self.location.path()), destination.needed_bytes(), "the array")?;
+        check_space(folder_of(self.location.path()), destination.needed_bytes(false), "the array")?;
         let workspace = vec![0; destination.info().workspace_bytes];
+        let claim = Claim::take(destination.location())?;
         Ok(OpenWriter {
-            sink: destination.begin()?,
+            sink: destination.begin(&claim, false)?,
+            _claim: claim,
             location: destination.location().clone(),
             workspace,
         })
@@ -68,6 +70,8 @@ impl Writer {
 /// leaves no trace. Elements that were never written are zero.
 pub struct OpenWriter {
     sink: Box<dyn Sink>,
+    /// Dropped after the sink, whose files it removes.
+    _claim: Claim,
     location: Location,
     workspace: Vec<u8>,
 }
@@ -107,7 +111,7 @@ impl OpenWriter {
 
     /// Syncs the array, puts it in place and opens it.
     pub fn finish(self) -> Result<Tensor<'static>> {
-        self.sink.commit()?;
+        self.sink.commit(&|_| Ok(()))?;
         Tensor::open(self.location)
     }
 }

@@ -153,6 +153,11 @@ pub struct Graph {
 }
 
 impl Graph {
+    /// The nodes, each with its arguments.
+    pub fn nodes(&self) -> &[(Node, Dims<NodeId>)] {
+        &self.nodes
+    }
+
     /// Adds the next source.
     pub fn add_source(&mut self, info: &ArrayInfo) -> NodeId {
         let node = Node { kind: NodeKind::Source(self.sources.len()), ..Node::source(info) };

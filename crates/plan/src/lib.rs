@@ -26,7 +26,7 @@ pub use order::{Path, path_from_positions};
 pub use parse::{Expression, Subscript};
 pub use plan::{ArrayId, Plan, Stage, Temporary, Totals};
 pub use print::StepSummary;
-pub use tasks::{Task, Tasks};
+pub use tasks::{Known, Task, Tasks};
 pub use term::{Label, Load, Step, Term, TermKind};
 pub use tiling::Placement;
 

@@ -1,7 +1,7 @@
 //! The machine, as data for the cost model.
 
 /// Rates and sizes. They are whole numbers so that a machine can be part of a key.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Machine {
     /// Compute threads.
     pub threads: usize,

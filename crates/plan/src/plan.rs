@@ -112,3 +112,13 @@ pub struct Plan {
     /// Whether no other cut or order could be much faster.
     pub(crate) is_near_ideal: bool,
 }
+
+impl Plan {
+    /// The number of the result's tiles.
+    pub fn units(&self) -> u64 {
+        self.stages
+            .last()
+            .and_then(|stage| stage.placements.last())
+            .map_or(0, |result| result.turns as u64)
+    }
+}

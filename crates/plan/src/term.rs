@@ -87,14 +87,38 @@ impl Term {
         self.as_step().map_or(&[], |step| &step.inputs)
     }
 
-    /// The inputs whose being zero makes all that the step adds up zero.
-    pub fn factors(&self) -> impl Iterator<Item = usize> {
-        let programs = match self.as_step().map(|step| &step.operation) {
-            Some(Operation::Product { left, right, .. }) => [Some(left), Some(right)],
-            Some(Operation::Sweep { program, reduction: Reduction::Sum }) => [Some(program), None],
-            _ => [None, None],
-        };
-        programs.into_iter().filter_map(|program| Some(self.inputs()[program?.as_input()?]))
+    /// Whether all that a step adds up is zero, given which of the terms are.
+    pub fn adds_zero(&self, mut is_zero: impl FnMut(usize) -> bool) -> bool {
+        let mut is_zero = |input: usize| is_zero(self.inputs()[input]);
+        match self.as_step().map(|step| &step.operation) {
+            Some(Operation::Product { left, right, .. }) => {
+                left.is_zero_given(&mut is_zero) || right.is_zero_given(is_zero)
+            }
+            Some(Operation::Sweep { program, reduction: Reduction::Sum }) => {
+                program.is_zero_given(is_zero)
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether a step has work to do on its complete sums.
+    pub fn finishes(&self) -> bool {
+        matches!(
+            self.as_step(),
+            Some(Step { operation: Operation::Product { finish: Some(_), .. }, .. })
+        )
+    }
+
+    /// Whether a step's result is zero if its sums are, given which of the terms are.
+    pub fn keeps_zero(&self, mut is_zero: impl FnMut(usize) -> bool) -> bool {
+        match self.as_step() {
+            Some(Step {
+                operation: Operation::Product { finish: Some(finish), .. },
+                inputs,
+                ..
+            }) => finish.is_zero_given(|input| inputs.get(input).is_none_or(|&term| is_zero(term))),
+            _ => true,
+        }
     }
 
     /// The labels that it reduces.

@@ -115,10 +115,7 @@ fn ten_million_tiles_come_one_at_a_time() {
     let stage = plan.stages.last().unwrap();
     assert!(stage.placements.iter().any(|term| term.turns > 1e7));
     assert_eq!(
-        Tasks::new(stage, &|_, _| false)
-            .take(3000)
-            .filter(|task| matches!(task, Task::Run { .. }))
-            .count(),
+        Tasks::new(stage, &()).take(3000).filter(|task| matches!(task, Task::Run { .. })).count(),
         1000
     );
 }

@@ -23,6 +23,7 @@ pub struct Options {
     chunks: Option<Vec<usize>>,
     compress: Option<String>,
     overwrite: bool,
+    resume: bool,
     column_major: bool,
     beta: PyNumber,
     progress: Option<Py<PyAny>>,
@@ -45,8 +46,11 @@ fn with_plan<T>(
     let (pulse, order) =
         (Pulse::default(), if options.column_major { Order::ColumnMajor } else { Order::RowMajor });
     let mut borrowed;
-    let mut job =
-        Einsum::from(&node.0).order(order).overwrite(options.overwrite).beta(options.beta);
+    let mut job = Einsum::from(&node.0)
+        .order(order)
+        .overwrite(options.overwrite)
+        .resume(options.resume)
+        .beta(options.beta);
     job = options.memory.into_iter().fold(job, Einsum::memory);
     job = options.threads.into_iter().fold(job, Einsum::threads);
     job = options.backend.into_iter().fold(job, Einsum::backend);

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use einstream_plan::Plan;
+use einstream_plan::{Plan, Stage};
 use einstream_tensor::{Error, Result};
 
 /// The time between two progress events, and so how soon a request to stop is heard.
@@ -25,6 +25,8 @@ pub enum Event {
     Computed(f64),
     /// A product of tiles was left out, because one of them is zero.
     Skipped,
+    /// This many units of an earlier run are taken over.
+    Reused(u64),
     /// The run is over, and held at most this many bytes.
     PeakMemory(usize),
 }
@@ -44,25 +46,23 @@ pub struct Events<'a> {
 }
 
 impl<'a> Events<'a> {
-    pub fn new(plan: &Plan, observer: Observer<'a>) -> Self {
-        let terms = plan.stages.iter().flat_map(|stage| {
-            stage.terms.iter().zip(&stage.placements).map(move |term| (stage, term))
+    /// The work in a stage.
+    pub fn work_of(stage: &Stage) -> f64 {
+        let steps =
+            stage.terms.iter().zip(&stage.placements).filter(|(term, _)| term.as_step().is_some());
+        let work = steps.map(|(term, placement)| {
+            let labels = term.labels.iter().chain(term.reduced());
+            let points: f64 = labels.map(|&label| stage.extents[label] as f64).product();
+            points * placement.passes * term.flops_per_point().max(1.0)
         });
-        let work = terms.filter(|(_, (term, _))| term.as_step().is_some()).map(
-            |(stage, (term, placement))| {
-                let points: f64 = term
-                    .labels
-                    .iter()
-                    .chain(term.reduced())
-                    .map(|&label| stage.extents[label] as f64)
-                    .product();
-                points * placement.passes * term.flops_per_point().max(1.0)
-            },
-        );
+        work.sum()
+    }
+
+    pub fn new(plan: &Plan, observer: Observer<'a>) -> Self {
         Self {
             observer: Mutex::new((observer, Instant::now())),
             caller: thread::current().id(),
-            total_work: work.sum(),
+            total_work: plan.stages.iter().map(Self::work_of).sum(),
             work_done: AtomicU64::new(0),
             is_stopped: AtomicBool::new(false),
         }

@@ -3,18 +3,23 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 
 use einstream_backend::{self as backend, Backend, Resources, Team};
-use einstream_plan::{Label, Stage, Task, Tasks, Term};
+use einstream_plan::{ArrayId, Known, Label, Stage, Task, Tasks, Term};
 use einstream_store::Sink;
 use einstream_tensor::{
-    Dims, Layout, Op, Operation, Program, Reduction, Region, Result, Scalar, View, ViewMut,
+    Dims, Error, ErrorKind, Layout, Op, Operation, Program, Reduction, Region, Result, Scalar,
+    View, ViewMut,
 };
 use smallvec::SmallVec;
 
 use crate::event::{Event, Events};
 use crate::io::{Io, Ticket, Transfer};
+use crate::journal::{self, Journal};
 use crate::pool::Pool;
+use crate::recovery::Recovered;
+use crate::tile_map::TileMap;
 use crate::tiles::{Loads, Tiles};
 
 /// How many tasks are drawn ahead, for each term: enough to reach every term's next read.
@@ -43,22 +48,61 @@ struct Executor<'a, 'io, 'events> {
     pool: &'io Pool,
     events: &'io Events<'events>,
     writes: VecDeque<Ticket>,
+    history: History<'a>,
+    awaits_restoring: bool,
+    /// The units that are zero.
+    zeros: TileMap,
 }
 
+/// What earlier runs did of a stage, and where this one notes its own work.
+#[derive(Clone, Copy)]
+pub struct History<'a> {
+    pub recovered: &'a Recovered,
+    pub journal: Option<&'a Journal<'a>>,
+}
+
+struct Knowledge<'a>(&'a Loads<'a>, &'a Recovered);
+
+impl Known for Knowledge<'_> {
+    fn is_zero(&self, term: usize, region: &Region) -> bool {
+        self.0[term].as_ref().is_some_and(|source| source.is_zero(region))
+    }
+
+    fn turns_done(&self, region: &Region) -> usize {
+        let (Recovered { units, partial }, unit) = (self.1, self.1.units.number(region));
+        let partial = partial.filter(|record| record.unit == unit as u64);
+        if units.contains(unit) {
+            usize::MAX
+        } else {
+            partial.map_or(0, |record| record.turns as usize)
+        }
+    }
+}
+
+/// Runs `stage`. Returns the units that are known to be zero.
 pub fn run<'a, 'io>(
-    stage: &'a Stage,
-    loads: &'a Loads<'a>,
-    target: Target<'a>,
+    (stage, loads): (&'a Stage, &'a Loads<'a>),
+    (target, history): (Target<'a>, History<'a>),
     compute: Compute<'io>,
     (io, pool, events): (&'io Io<'a>, &'io Pool, &'io Events<'_>),
-) -> Result<()> {
-    let tiles = Tiles::new(stage, loads, io, pool);
-    let mut executor =
-        Executor { stage, tiles, target, compute, io, pool, events, writes: VecDeque::new() };
-    let is_zero = |term: usize, region: &Region| {
-        loads[term].as_ref().is_some_and(|source| source.is_zero(region))
+) -> Result<TileMap> {
+    let (tiles, writes, zeros) =
+        (Tiles::new(stage, loads, io, pool), VecDeque::new(), TileMap::new(stage));
+    let mut executor = Executor {
+        stage,
+        tiles,
+        target,
+        compute,
+        io,
+        pool,
+        events,
+        writes,
+        history,
+        zeros,
+        awaits_restoring: history.recovered.partial.is_some(),
     };
-    let (mut tasks, mut window) = (Tasks::new(stage, &is_zero), VecDeque::new());
+    let known = Knowledge(loads, history.recovered);
+    let (mut tasks, mut window) = (Tasks::new(stage, &known), VecDeque::new());
     loop {
         for task in tasks.by_ref().take(WINDOW_PER_TERM * stage.terms.len() - window.len()) {
             if let Task::Read { term, region, next_use } = &task {
@@ -70,12 +114,16 @@ pub fn run<'a, 'io>(
             Some(Task::Read { term, region, .. }) => {
                 executor.tiles.arrive(term, &region, events)?
             }
-            Some(Task::Run { term, region, accumulate, last }) => {
-                executor.run_step(term, &region, accumulate, last)?
+            Some(Task::Run { term, region, accumulate, last, turns }) => {
+                executor.run_step(term, &region, accumulate, last)?;
+                if !last && term + 1 == stage.terms.len() {
+                    executor.save_sum(&region, turns);
+                }
             }
             Some(Task::Skip { term, region, clear }) => executor.skip(term, &region, clear)?,
+            Some(Task::Restore { region }) => executor.restore(&region)?,
             Some(Task::Write { region }) => executor.write(&region),
-            None => return executor.await_writes(0),
+            None => return executor.await_writes(0).map(|()| executor.zeros),
         }
     }
 }
@@ -93,40 +141,105 @@ impl<'a> Executor<'a, '_, '_> {
     fn run_step(&mut self, at: usize, region: &Region, accumulate: bool, last: bool) -> Result<()> {
         let term = &self.stage.terms[at];
         let step = term.as_step().expect("only steps are run");
-        self.compute(
-            at,
-            (&step.operation, &step.inputs),
-            region,
-            (accumulate, last),
-            term.flops_per_point().max(1.0),
-        )?;
+        let work = points(region) * term.flops_per_point().max(1.0);
+        // A tile that turned out to be zero spares a product only where the result stays the same.
+        let is_idle = matches!(&step.operation, Operation::Product { left, right, .. } if left.as_input().and(right.as_input()).is_some())
+            && !(last && term.finishes())
+            && term.adds_zero(|input| self.tiles.is_zero(input))
+            && step
+                .inputs
+                .iter()
+                .all(|&input| self.tiles.is_zero(input) || self.tiles.view(input).is_finite());
+        if is_idle {
+            self.events.advance(work);
+            if !accumulate {
+                self.clear(at, region)?;
+            }
+        } else {
+            self.compute(
+                at,
+                (&step.operation, &step.inputs),
+                region,
+                (accumulate, last),
+                work / points(region),
+            )?;
+        }
         for &input in step.inputs.iter().filter(|&&input| !self.stage.placements[input].is_kept) {
             self.tiles.release(input)?;
         }
-        self.events.emit(Event::Computed(points(region) * term.flops_per_point()))
+        self.events.emit(if is_idle {
+            Event::Skipped
+        } else {
+            Event::Computed(points(region) * term.flops_per_point())
+        })
     }
 
     fn skip(&mut self, at: usize, region: &Region, clear: bool) -> Result<()> {
         let term = &self.stage.terms[at];
         self.events.advance(points(region) * term.flops_per_point().max(1.0));
-        // A unit that has no tile is not written.
         let is_result = at + 1 == self.stage.terms.len();
+        if clear && is_result && self.stage.target != ArrayId::Output {
+            self.zeros.insert(self.unit_of(region));
+        }
+        // A unit that has no tile is not written.
         if clear
             && !(is_result && matches!(self.target, Target::Sink(sink) if sink.starts_as_zeros()))
         {
-            let mut program = Program::default();
-            program.push(Op::Constant(Scalar::Int(0)), term.dtype.arithmetic());
-            let kept = term.labels.len();
-            let region = Region::new(&region.start[..kept], &region.shape[..kept]);
-            self.compute(
-                at,
-                (&Operation::Sweep { program, reduction: Reduction::Sum }, &[]),
-                &region,
-                (false, true),
-                0.0,
-            )?;
+            self.clear(at, region)?;
         }
         self.events.emit(Event::Skipped)
+    }
+
+    /// Gives the term `at` a tile of zeros.
+    fn clear(&mut self, at: usize, region: &Region) -> Result<()> {
+        let (term, mut program) = (&self.stage.terms[at], Program::default());
+        program.push(Op::Constant(Scalar::Int(0)), term.dtype.arithmetic());
+        let kept = term.labels.len();
+        let region = Region::new(&region.start[..kept], &region.shape[..kept]);
+        let operation = Operation::Sweep { program, reduction: Reduction::Sum };
+        self.compute(at, (&operation, &[]), &region, (false, true), 0.0)
+    }
+
+    /// The number of the unit that a part of the last step's nest belongs to.
+    fn unit_of(&self, region: &Region) -> usize {
+        let result = &self.stage.terms[self.stage.terms.len() - 1];
+        let loops = loops_of(result, self.stage.target_axes.iter().copied());
+        let (start, shape) = loops.map(|at| (at.map_or(0, |at| region.start[at]), 1)).unzip();
+        self.zeros.number(&Region { start, shape })
+    }
+
+    /// Saves the result's partial sum, if much work would be lost without.
+    fn save_sum(&self, region: &Region, turns: usize) {
+        // The one that an earlier run saved stays until it is taken up.
+        if let Some(journal) = self.history.journal.filter(|_| !self.awaits_restoring) {
+            let bytes = self.tiles.view(self.stage.terms.len() - 1).bytes;
+            if journal.is_sum_due(bytes.len()) {
+                journal.save_sum(self.unit_of(region), turns, bytes);
+            }
+        }
+    }
+
+    fn restore(&mut self, region: &Region) -> Result<()> {
+        let (result, History { recovered, journal }) = (self.stage.terms.len() - 1, self.history);
+        self.await_writes(0)?;
+        self.awaits_restoring = false;
+        let mut buffer =
+            self.pool.take(self.stage.placements[result].buffer_bytes, "a saved sum")?;
+        if !journal
+            .zip(recovered.partial)
+            .is_some_and(|(journal, record)| journal.load_sum(&record, &mut buffer))
+        {
+            return Err(Error::new(
+                ErrorKind::Io,
+                "a saved sum changed while the run was resuming",
+            ));
+        }
+        self.tiles.put(
+            result,
+            buffer,
+            Layout::row_major(self.stage.terms[result].dtype, &region.shape),
+        );
+        Ok(())
     }
 
     /// Runs `operation` on `inputs` into the tile of the term `at`. Each point is `weight` of work.
@@ -214,15 +327,27 @@ impl<'a> Executor<'a, '_, '_> {
         }
         let (buffer, layout) =
             (Arc::new(buffer), Layout { shape: region.shape.clone(), strides, ..layout });
-        let transfers: Vec<Transfer<'a>> = (self.io.parts(region, sink.info()).into_iter())
-            .map(|part| {
-                let (buffer, layout) =
-                    (Arc::clone(&buffer), layout.slice(&part.relative_to(region)));
-                Box::new(move |workspace: &mut [u8]| {
-                    sink.write(&part, &View { bytes: &buffer, layout }, workspace)
-                }) as _
-            })
-            .collect();
+        let (parts, journal, unit) =
+            (self.io.parts(region, sink.info()), self.history.journal, self.zeros.number(region));
+        // The unit's checksum so far, and the parts that are not written yet.
+        let tally = Arc::new((AtomicU32::new(0), AtomicUsize::new(parts.len())));
+        let transfers = parts.into_iter().enumerate().map(|(index, part)| {
+            let (buffer, tally, layout) =
+                (Arc::clone(&buffer), Arc::clone(&tally), layout.slice(&part.relative_to(region)));
+            Box::new(move |workspace: &mut [u8]| {
+                let data = View { bytes: &buffer, layout };
+                let bytes = sink.write(&part, &data, workspace)?;
+                if let Some(journal) = journal {
+                    tally.0.fetch_add(journal::checksum(index, &data), SeqCst);
+                    if tally.1.fetch_sub(1, SeqCst) == 1 {
+                        journal.record(unit, tally.0.load(SeqCst))?;
+                    }
+                }
+                Ok(bytes)
+            }) as Transfer<'a>
+        });
+        let transfers: Vec<_> = transfers.collect();
+        drop(buffer);
         self.writes.push_back(self.io.submit(transfers));
     }
 

@@ -32,10 +32,10 @@ pub struct Ticket {
 }
 
 /// Runs `body` with an I/O thread for each workspace. Transfers still queued at its end are dropped.
-pub fn with_threads<'a>(
+pub fn with_threads<'a, T>(
     workspaces: &mut [Buffer],
-    body: impl FnOnce(&Io<'a>) -> Result<()>,
-) -> Result<()> {
+    body: impl FnOnce(&Io<'a>) -> Result<T>,
+) -> Result<T> {
     if workspaces.is_empty() {
         return body(&Io { queue: None, threads: 0 });
     }
@@ -79,24 +79,26 @@ impl<'a> Io<'a> {
         Ticket { count, results }
     }
 
-    /// Cuts a box of an array along its slowest axis, never within a chunk.
+    /// The parts in which a box is moved.
     pub fn parts(&self, region: &Region, info: &ArrayInfo) -> Vec<Region> {
-        let bytes = region.len() * info.dtype.size();
-        let count = bytes
-            .div_ceil(PART_BYTES)
-            .next_multiple_of(self.threads.max(1))
-            .min(bytes / MIN_PART_BYTES);
-        let Some(&axis) =
-            info.order.iter().find(|&&axis| region.shape[axis] > 1).filter(|_| count > 1)
-        else {
-            return vec![region.clone()];
-        };
-        let mut cell = info.shape.clone();
-        cell[axis] = region.shape[axis]
-            .div_ceil(count)
-            .next_multiple_of(info.chunks.as_ref().map_or(1, |chunks| chunks[axis]));
-        region.pieces(&cell).collect()
+        parts(region, info, self.threads)
     }
+}
+
+/// Cuts a box of an array along its slowest axis, never within a chunk.
+pub fn parts(region: &Region, info: &ArrayInfo, threads: usize) -> Vec<Region> {
+    let bytes = region.len() * info.dtype.size();
+    let count =
+        bytes.div_ceil(PART_BYTES).next_multiple_of(threads.max(1)).min(bytes / MIN_PART_BYTES);
+    let Some(&axis) = info.order.iter().find(|&&axis| region.shape[axis] > 1).filter(|_| count > 1)
+    else {
+        return vec![region.clone()];
+    };
+    let mut cell = info.shape.clone();
+    cell[axis] = region.shape[axis]
+        .div_ceil(count)
+        .next_multiple_of(info.chunks.as_ref().map_or(1, |chunks| chunks[axis]));
+    region.pieces(&cell).collect()
 }
 
 impl Ticket {

@@ -4,9 +4,12 @@
 mod event;
 mod executor;
 mod io;
+mod journal;
 mod pool;
+mod recovery;
 mod registry;
 mod temporary;
+mod tile_map;
 mod tiles;
 
 use std::cell::Cell;
@@ -18,19 +21,21 @@ use einstream_store::{Sink, Source};
 use einstream_tensor::{Result, ViewMut};
 
 pub use event::{Event, Observer};
+pub use journal::Journal;
 pub use pool::Block;
 
 use event::Events;
-use executor::{Compute, Target};
+use executor::{Compute, History, Target};
 use pool::Pool;
+use recovery::Recovered;
 use temporary::Temporary;
 
 /// Where the result goes.
 pub enum Output<'a> {
     /// Memory, into which it is computed directly.
     Memory(ViewMut<'a>),
-    /// A sink, which the caller commits.
-    Sink(&'a dyn Sink),
+    /// A sink, which the caller commits, and the journal of what is written to it.
+    Sink(&'a dyn Sink, Option<&'a Journal<'a>>),
 }
 
 /// A plan, and the things that it is run on.
@@ -79,7 +84,20 @@ fn run_stages(job: Job<'_>, team: &mut Team) -> Result<()> {
         .map(|_| pool.take(plan.io_workspace_bytes, "reading and writing"))
         .collect::<Result<Vec<_>>>()?;
     let mut temporaries: Vec<Option<Temporary>> = plan.temporaries.iter().map(|_| None).collect();
-    for (index, stage) in plan.stages.iter().enumerate() {
+    let (mut recovered, mut journal) = (None, None);
+    if let (&Output::Sink(sink, Some(own)), Some(stage), [workspace, ..]) =
+        (&output, plan.stages.last(), &mut io_workspaces[..])
+    {
+        let check = || Recovered::check((plan, stage), (own, sink), workspace, (pool, events));
+        (recovered, journal) = ((!own.is_empty()).then(check).transpose()?, Some(own));
+    }
+    let is_whole =
+        recovered.as_ref().is_some_and(|done| done.units.count() == done.units.capacity());
+    for (index, stage) in plan.stages.iter().enumerate().filter(|_| !is_whole) {
+        let is_last = index + 1 == plan.stages.len();
+        let recovered =
+            &recovered.take_if(|_| is_last).unwrap_or_else(|| Recovered::nothing(stage));
+        let history = History { recovered, journal: journal.filter(|_| is_last) };
         let mut fresh = match stage.target {
             ArrayId::Temporary(number) => {
                 Some(Temporary::create(&plan.temporaries[number].info, pool, scratch)?)
@@ -91,12 +109,12 @@ fn run_stages(job: Job<'_>, team: &mut Team) -> Result<()> {
             (None, Output::Memory(view)) => {
                 Target::Memory(ViewMut { bytes: view.bytes, layout: view.layout.clone() })
             }
-            (None, Output::Sink(sink)) => Target::Sink(*sink),
+            (None, Output::Sink(sink, _)) => Target::Sink(*sink),
         };
         let array = |id: ArrayId| match id {
             ArrayId::Source(number) => sources[number],
             ArrayId::Temporary(number) => {
-                temporaries[number].as_ref().expect("an earlier stage wrote it").source()
+                temporaries[number].as_ref().expect("an earlier stage wrote it")
             }
             ArrayId::Output => unreachable!("the output is never read"),
         };
@@ -106,13 +124,16 @@ fn run_stages(job: Job<'_>, team: &mut Team) -> Result<()> {
         let loads: Vec<_> = loads.collect();
         let compute =
             Compute { backend, team: &mut *team, threads: plan.threads, workspace: &mut workspace };
-        io::with_threads(&mut io_workspaces, |io| {
-            executor::run(stage, &loads, target, compute, (io, pool, events))
+        let zeros = io::with_threads(&mut io_workspaces, |io| {
+            executor::run((stage, &loads), (target, history), compute, (io, pool, events))
         })?;
         drop(loads);
 
         if let ArrayId::Temporary(number) = stage.target {
-            temporaries[number] = fresh;
+            temporaries[number] = fresh.map(|mut fresh| {
+                fresh.zeros = Some(zeros);
+                fresh
+            });
         }
         for (temporary, planned) in temporaries.iter_mut().zip(&plan.temporaries) {
             temporary.take_if(|_| planned.last_use <= index);

@@ -1,12 +1,15 @@
 //! The tile registry: whether a tile of an input is zero, resident, or only stored.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use einstream_store::Source;
 use einstream_tensor::{Dims, Region};
 
 use crate::pool::Buffer;
+
+/// The most tiles that are remembered to be zero, which takes about a mebibyte.
+const MAX_ZEROS: usize = 7000;
 
 /// Where a tile is.
 pub enum State {
@@ -40,6 +43,8 @@ pub struct Registry {
     tiles: HashMap<Key, (Rank, Arc<Buffer>)>,
     ranking: BTreeMap<Rank, Key>,
     clock: u64,
+    /// Stored tiles that turned out to be zero.
+    zeros: HashSet<Key>,
 }
 
 impl Registry {
@@ -49,15 +54,24 @@ impl Registry {
             tiles: HashMap::new(),
             ranking: BTreeMap::new(),
             clock: 0,
+            zeros: HashSet::new(),
         }
     }
 
     /// Looks up the tile `region` of the load at `term`.
     pub fn claim(&mut self, term: usize, region: &Region, source: &dyn Source) -> State {
-        match self.remove(&(term, region.start.clone())) {
+        let key = (term, region.start.clone());
+        match self.remove(&key) {
             Some(buffer) => State::Resident(buffer),
-            None if source.is_zero(region) => State::Zero,
+            None if self.zeros.contains(&key) || source.is_zero(region) => State::Zero,
             None => State::Stored,
+        }
+    }
+
+    /// Remembers that a tile which was read is zero, so that it is not read again.
+    pub fn found_zero(&mut self, term: usize, region: &Region) {
+        if self.zeros.len() < MAX_ZEROS {
+            self.zeros.insert((term, region.start.clone()));
         }
     }
 

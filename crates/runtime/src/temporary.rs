@@ -7,58 +7,65 @@ use einstream_tensor::{ArrayInfo, Layout, Region, Result, View, ViewMut};
 
 use crate::executor::Target;
 use crate::pool::{Buffer, Pool};
+use crate::tile_map::TileMap;
 
-pub enum Temporary {
-    Resident(Resident),
-    Spilled(Scratch),
+pub struct Temporary {
+    storage: Storage,
+    info: ArrayInfo,
+    /// The tiles that the stage which wrote it knew to be zero.
+    pub zeros: Option<TileMap>,
 }
 
-pub struct Resident {
-    buffer: Buffer,
-    layout: Layout,
-    info: ArrayInfo,
+enum Storage {
+    Resident(Buffer, Layout),
+    Spilled(Box<Scratch>),
 }
 
 impl Temporary {
     /// Only a temporary in memory has a layout.
     pub fn create(info: &ArrayInfo, pool: &Pool, scratch: &Path) -> Result<Self> {
-        Ok(match info.layout.clone() {
+        let storage = match info.layout.clone() {
             Some(layout) => {
-                let buffer = pool.take(info.bytes() as usize, "a temporary")?;
-                Self::Resident(Resident { buffer, layout, info: info.clone() })
+                Storage::Resident(pool.take(info.bytes() as usize, "a temporary")?, layout)
             }
-            None => Self::Spilled(Scratch::create(scratch, info)?),
-        })
+            None => Storage::Spilled(Box::new(Scratch::create(scratch, info)?)),
+        };
+        Ok(Self { storage, info: info.clone(), zeros: None })
     }
 
     pub fn target(&mut self) -> Target<'_> {
-        match self {
-            Self::Resident(Resident { buffer, layout, .. }) => {
-                Target::Memory(ViewMut { bytes: buffer, layout: layout.clone() })
+        match &mut self.storage {
+            Storage::Resident(bytes, layout) => {
+                Target::Memory(ViewMut { bytes, layout: layout.clone() })
             }
-            Self::Spilled(scratch) => Target::Sink(scratch),
-        }
-    }
-
-    pub fn source(&self) -> &dyn Source {
-        match self {
-            Self::Resident(resident) => resident,
-            Self::Spilled(scratch) => scratch,
+            Storage::Spilled(scratch) => Target::Sink(&**scratch),
         }
     }
 }
 
-impl Source for Resident {
+impl Source for Temporary {
     fn info(&self) -> &ArrayInfo {
         &self.info
     }
 
     fn backing(&self) -> Option<Backing<'_>> {
-        Some(Backing::Memory(&self.buffer))
+        match &self.storage {
+            Storage::Resident(bytes, _) => Some(Backing::Memory(bytes)),
+            Storage::Spilled(_) => None,
+        }
     }
 
-    fn read(&self, region: &Region, mut into: ViewMut<'_>, _: &mut [u8]) -> Result<u64> {
-        into.copy_from(&View { bytes: &self.buffer, layout: self.layout.slice(region) });
-        Ok(0)
+    fn is_zero(&self, region: &Region) -> bool {
+        self.zeros.as_ref().is_some_and(|zeros| zeros.covers(region))
+    }
+
+    fn read(&self, region: &Region, mut into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
+        match &self.storage {
+            Storage::Resident(bytes, layout) => {
+                into.copy_from(&View { bytes, layout: layout.slice(region) });
+                Ok(0)
+            }
+            Storage::Spilled(scratch) => scratch.read(region, into, workspace),
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use einstream_plan::Stage;
 use einstream_store::{Backing, Source};
-use einstream_tensor::{Dims, Layout, Region, Result, View, ViewMut};
+use einstream_tensor::{Dims, Layout, Region, Result, View, ViewMut, is_all_zero};
 
 use crate::event::{Event, Events};
 use crate::io::{Io, Ticket, Transfer};
@@ -20,6 +20,7 @@ pub type Loads<'a> = [Option<Box<dyn Source + 'a>>];
 
 #[derive(Clone)]
 enum Bytes<'a> {
+    Zero,
     Borrowed(&'a [u8]),
     Pinned(Arc<Buffer>),
 }
@@ -29,6 +30,13 @@ enum Bytes<'a> {
 struct Tile<'a> {
     bytes: Bytes<'a>,
     layout: Layout,
+}
+
+impl Tile<'_> {
+    fn zero(layout: Layout) -> Self {
+        let strides = Dims::from_elem(0, layout.shape.len());
+        Self { bytes: Bytes::Zero, layout: Layout { strides, ..layout } }
+    }
 }
 
 /// A read that has been drawn from the plan.
@@ -108,13 +116,7 @@ impl<'a, 'io> Tiles<'a, 'io> {
                 State::Resident(buffer) => {
                     Fetch::Ready(Tile { bytes: Bytes::Pinned(buffer), layout })
                 }
-                State::Zero => {
-                    let strides = Dims::from_elem(0, layout.shape.len());
-                    Fetch::Ready(Tile {
-                        bytes: Bytes::Borrowed(&ZERO),
-                        layout: Layout { strides, ..layout },
-                    })
-                }
+                State::Zero => Fetch::Ready(Tile::zero(layout)),
                 State::Stored => self.start_reading(term, &read.region, layout)?,
             };
             self.slots[term].fetching.push_back((read, fetch));
@@ -158,7 +160,12 @@ impl<'a, 'io> Tiles<'a, 'io> {
                         events.emit(Event::Read(ticket.wait(events)?))?;
                         let buffer =
                             filling.finish().expect("a transfer drops its part before it reports");
-                        Tile { bytes: Bytes::Pinned(Arc::new(buffer)), layout }
+                        if is_all_zero(&buffer[..region.len() * layout.dtype.size()]) {
+                            self.registry.found_zero(term, region);
+                            Tile::zero(layout)
+                        } else {
+                            Tile { bytes: Bytes::Pinned(Arc::new(buffer)), layout }
+                        }
                     }
                 }
             }
@@ -186,10 +193,17 @@ impl<'a, 'io> Tiles<'a, 'io> {
         let Tile { bytes, layout } =
             self.slots[holder].tile.as_ref().expect("an earlier task made the tile");
         let bytes = match bytes {
-            Bytes::Borrowed(bytes) => bytes,
+            Bytes::Zero => &ZERO,
+            Bytes::Borrowed(bytes) => *bytes,
             Bytes::Pinned(buffer) => &buffer[..],
         };
         View { bytes, layout: layout.clone() }
+    }
+
+    /// Whether a load's present tile is zero.
+    pub fn is_zero(&self, term: usize) -> bool {
+        let holder = self.stage.placements[term].twin.unwrap_or(term);
+        matches!(self.slots[holder].tile, Some(Tile { bytes: Bytes::Zero, .. }))
     }
 
     /// Takes away a step's tile, to add to it or to write it.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use einstream_plan::{Expression, Graph, Machine, Node, Plan, Request};
 use einstream_runtime::{Event, Job, Output};
-use einstream_store::{Compression, Destination, Location, Memory, Source, WriteOptions};
+use einstream_store::{Claim, Compression, Destination, Location, Memory, Source, WriteOptions};
 use einstream_tensor::types::Complex64 as C;
 use einstream_tensor::*;
 use fastrand::Rng;
@@ -49,15 +49,18 @@ fn stored(rng: &mut Rng, path: &Path, array: &Array) -> Box<dyn Source> {
         return Box::new(Memory::new(array.bytes.clone(), array.layout.clone()).unwrap());
     }
     let destination = destination(rng, path, array.layout.dtype, &array.layout.shape);
-    let (sink, view) =
-        (destination.begin().unwrap(), View { bytes: &array.bytes, layout: array.layout.clone() });
+    let claim = Claim::take(destination.location()).unwrap();
+    let (sink, view) = (
+        destination.begin(&claim, false).unwrap(),
+        View { bytes: &array.bytes, layout: array.layout.clone() },
+    );
     sink.write(
         &Region::whole(&view.layout.shape),
         &view,
         &mut vec![0; destination.info().workspace_bytes],
     )
     .unwrap();
-    sink.commit().unwrap();
+    sink.commit(&|_| Ok(())).unwrap();
     einstream_store::open(destination.location(), false).unwrap().0
 }
 
@@ -167,7 +170,8 @@ fn any_budget_gives_the_right_answer() {
                     .any(|stage| stage.placements.iter().any(|term| term.turns >= 8.0)),
             );
 
-            let (sink, mut peak, mut flops) = (destination.begin().unwrap(), 0, 0.0);
+            let claim = Claim::take(destination.location()).unwrap();
+            let (sink, mut peak, mut flops) = (destination.begin(&claim, false).unwrap(), 0, 0.0);
             let observer = &mut |event| {
                 match event {
                     Event::PeakMemory(bytes) => peak = bytes,
@@ -176,8 +180,10 @@ fn any_budget_gives_the_right_answer() {
                 }
                 ControlFlow::Continue(())
             };
-            let (sources, output) =
-                (&sources.iter().map(|source| &**source).collect::<Vec<_>>(), Output::Sink(&*sink));
+            let (sources, output) = (
+                &sources.iter().map(|source| &**source).collect::<Vec<_>>(),
+                Output::Sink(&*sink, None),
+            );
             let context = format!("seed {seed}, {text} on {}", backend.name());
             einstream_runtime::run(Job {
                 plan: &plan,
@@ -188,7 +194,7 @@ fn any_budget_gives_the_right_answer() {
                 observer,
             })
             .expect(&context);
-            sink.commit().unwrap();
+            sink.commit(&|_| Ok(())).unwrap();
             assert!(0 < peak && peak <= plan.peak_bytes && plan.peak_bytes <= budget, "{context}");
             // Small integers can make a chunk of zeros, and what is skipped is only estimated.
             if sources.iter().any(|source| source.info().is_sparse()) {

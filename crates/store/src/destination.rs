@@ -5,12 +5,12 @@ use std::str::FromStr;
 use einstream_tensor::types::Complex64;
 use einstream_tensor::{
     ArrayInfo, DType, Dims, Element, Error, ErrorKind, Layout, Order, Result, Scalar,
-    checked_bytes, format_shape,
+    checked_bytes, format_shape, is_all_zero,
 };
 
 use crate::format::Format;
 use crate::strided::file_info;
-use crate::{Location, Sink, hdf5};
+use crate::{Claim, Location, Sink, Site, hdf5};
 
 /// The size of the chunks that are chosen when only compression is asked for.
 const DEFAULT_CHUNK_BYTES: usize = 1 << 20;
@@ -23,7 +23,7 @@ pub enum Compression {
     Default,
     /// gzip.
     Gzip,
-    /// Zstandard, in Zarr only.
+    /// Zstandard, for which readers of HDF5 need a plugin.
     Zstd,
 }
 
@@ -60,9 +60,6 @@ pub struct WriteOptions {
 impl WriteOptions {
     /// Whether `chunk` need not be stored in an array whose absent chunks hold `fill`.
     pub(crate) fn leaves_out(&self, chunk: &[u8], dtype: DType, fill: &[u8]) -> bool {
-        let is_zero = |bytes: &[u8]| {
-            bytes.chunks(256).all(|run| run.iter().fold(0, |any, byte| any | byte) == 0)
-        };
         let is_under = |limit: f64| {
             let value = |element| Complex64::from_scalar(Scalar::read(dtype, element)) / limit;
             // Stops at the first element that settles it, as a NaN does.
@@ -70,7 +67,7 @@ impl WriteOptions {
                 |sum: f64, element| Some(sum + value(element).norm_sqr()).filter(|&sum| sum < 1.0);
             chunk.chunks_exact(dtype.size()).try_fold(0.0, add).is_some()
         };
-        is_zero(fill) && (is_zero(chunk) || self.drop_below.is_some_and(is_under))
+        is_all_zero(fill) && (is_all_zero(chunk) || self.drop_below.is_some_and(is_under))
     }
 }
 
@@ -89,7 +86,10 @@ pub struct Prepared {
     pub info: ArrayInfo,
     /// Bytes of an existing file that are copied to keep its other arrays.
     pub copied_bytes: u64,
-    pub begin: fn(&Target) -> Result<Box<dyn Sink>>,
+    /// Starts the array aside, or with `true` takes up the one that an earlier run left there.
+    pub begin: fn(&Target, &Site, bool) -> Result<Box<dyn Sink>>,
+    /// Whether the chunks are written twice, and so need twice the space.
+    pub is_spooled: bool,
 }
 
 impl Target {
@@ -205,20 +205,27 @@ impl Destination {
         self.prepared.copied_bytes
     }
 
-    /// Bytes of disk that writing certainly takes.
-    pub fn needed_bytes(&self) -> f64 {
-        let own = if self.target.options.compression.is_some()
-            || self.target.options.drop_below.is_some()
-        {
-            0.0
-        } else {
-            self.info().bytes()
-        };
-        own + self.copied_bytes() as f64
+    /// Bytes of disk that writing certainly takes. `is_sparse` if many chunks may be zero.
+    pub fn needed_bytes(&self, is_sparse: bool) -> f64 {
+        let Self { target: Target { options, .. }, prepared } = self;
+        // Chunks that are compressed or left out may take next to nothing.
+        let is_certain =
+            options.compression.is_none() && options.drop_below.is_none() && !is_sparse;
+        let copies = f64::from(is_certain || prepared.info.chunks.is_none())
+            * (1.0 + f64::from(prepared.is_spooled));
+        copies * prepared.info.bytes() + prepared.copied_bytes as f64
     }
 
-    /// Starts the array aside.
-    pub fn begin(&self) -> Result<Box<dyn Sink>> {
-        (self.prepared.begin)(&self.target)
+    /// The options that it was asked for with.
+    pub fn options(&self) -> &WriteOptions {
+        &self.target.options
+    }
+
+    /// Starts the array aside. If it `resumes`, what an earlier run of the same job wrote stays.
+    pub fn begin(&self, claim: &Claim, resumes: bool) -> Result<Box<dyn Sink>> {
+        if !resumes {
+            claim.clear();
+        }
+        (self.prepared.begin)(&self.target, claim.site(), resumes)
     }
 }

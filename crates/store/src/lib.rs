@@ -4,6 +4,7 @@
 //! lends the workspace that the array's [`ArrayInfo`] asks for.
 #![forbid(unsafe_code)]
 
+mod claim;
 mod codec;
 mod destination;
 mod format;
@@ -15,22 +16,28 @@ mod npy;
 mod npz;
 mod os;
 mod raw;
+mod receipt;
 mod safetensors;
 mod scratch;
 mod staging;
+mod stamp;
 mod strided;
 mod views;
 mod writeback;
 mod zarr;
 
-use einstream_tensor::{ArrayInfo, Region, Result, View, ViewMut};
+use std::path::Path;
 
+use einstream_tensor::{ArrayInfo, Error, Region, Result, View, ViewMut};
+
+pub use claim::{Claim, Site, folder_of, followed, open_hidden};
 pub use destination::{Compression, Destination, WriteOptions};
 pub use format::{Entry, list, open};
 pub use location::Location;
 pub use memory::Memory;
+pub use receipt::Receipt;
 pub use scratch::{Scratch, check_space};
-pub use staging::folder_of;
+pub use stamp::{content_stamp, fingerprint, strict_stamp};
 pub use strided::Backing;
 pub use views::view;
 
@@ -44,6 +51,13 @@ pub trait Source: Send + Sync {
         None
     }
 
+    /// Adds the files and the folders that its values come from.
+    fn paths<'a>(&'a self, paths: &mut Vec<&'a Path>) {
+        if let Some(Backing::File(file, _)) = self.backing() {
+            paths.push(file.path());
+        }
+    }
+
     /// Whether `region` is known to be all zeros, without reading it.
     fn is_zero(&self, _region: &Region) -> bool {
         false
@@ -54,7 +68,10 @@ pub trait Source: Send + Sync {
     fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64>;
 }
 
-/// An array that is being written, from several threads at once. Dropping it leaves no trace.
+/// Hears where a whole result lies, just before it is put in place.
+pub type Seal<'a> = &'a dyn Fn(&Path) -> Result<()>;
+
+/// An array that is being written, from several threads at once.
 pub trait Sink: Send + Sync {
     /// Its type, shape and storage.
     fn info(&self) -> &ArrayInfo;
@@ -68,6 +85,18 @@ pub trait Sink: Send + Sync {
     /// to files.
     fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64>;
 
-    /// Makes the array durable, and then visible.
-    fn commit(self: Box<Self>) -> Result<()>;
+    /// Reads what was written to `region`, also by an earlier run. Returns the bytes read from files.
+    fn read_back(
+        &self,
+        _region: &Region,
+        _into: ViewMut<'_>,
+        _workspace: &mut [u8],
+    ) -> Result<u64> {
+        Err(Error::request("this output does not outlast a run"))
+    }
+
+    /// Makes the array durable, and then visible. One that does not outlast a run has nothing to do.
+    fn commit(self: Box<Self>, _seal: Seal<'_>) -> Result<()> {
+        Ok(())
+    }
 }

@@ -12,7 +12,7 @@ use crate::format::{Format, Opened};
 use crate::raw::RawFile;
 use crate::staging::{Staging, is_occupied};
 use crate::strided::{Contiguous, ContiguousSink, file_info};
-use crate::{Location, Sink};
+use crate::{Location, Sink, Site};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -58,7 +58,7 @@ pub fn read_header(stream: &mut impl Read) -> Result<(Layout, bool)> {
         Some([2 | 3, _]) => 4,
         _ => return Err(Error::input("it is not npy of version 1, 2 or 3")),
     };
-    let len = take(width)?.iter().rev().fold(0, |len, &byte| len << 8 | usize::from(byte));
+    let len = einstream_tensor::little_endian(&take(width)?) as usize;
     if len > MAX_HEADER_BYTES {
         return Err(Error::input(format!(
             "the header claims {len} bytes; the limit is {MAX_HEADER_BYTES}"
@@ -155,11 +155,12 @@ fn prepare(target: &Target) -> Result<Prepared> {
         info: file_info(header(target)?.1),
         copied_bytes: 0,
         begin,
+        is_spooled: false,
     })
 }
 
-fn begin(target: &Target) -> Result<Box<dyn Sink>> {
-    let staging = Staging::begin(&target.location.path)?;
+fn begin(target: &Target, site: &Site, _resumes: bool) -> Result<Box<dyn Sink>> {
+    let staging = Staging::begin(&target.location.path, site)?;
     // Again, now that no other run can make the file.
     prepare(target)?;
     let (header, layout) = header(target)?;

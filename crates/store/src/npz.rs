@@ -105,6 +105,10 @@ impl Source for Deflated {
         &self.info
     }
 
+    fn paths<'a>(&'a self, paths: &mut Vec<&'a std::path::Path>) {
+        paths.push(&self.location.path);
+    }
+
     fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
         self.inflated
             .get_or_init(|| self.inflate())

@@ -56,6 +56,42 @@ pub fn identity(_: &Metadata) -> (u64, u64) {
     (0, 0)
 }
 
+/// When anything about a file last changed.
+#[cfg(unix)]
+pub fn changed(metadata: &Metadata) -> (i64, i64) {
+    use std::os::unix::fs::MetadataExt;
+    (metadata.ctime(), metadata.ctime_nsec())
+}
+
+#[cfg(not(unix))]
+pub fn changed(_: &Metadata) -> (i64, i64) {
+    (0, 0)
+}
+
+/// An extended attribute of at most 4 KiB.
+#[cfg(any(target_os = "linux", target_os = "macos"))]
+pub fn attribute(path: &Path, name: &str) -> Option<Vec<u8>> {
+    let mut value = [0; 4096];
+    let len = rustix::fs::getxattr(path, name, &mut value).ok()?;
+    Some(value[..len].into())
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "macos")))]
+pub fn attribute(_: &Path, _: &str) -> Option<Vec<u8>> {
+    None
+}
+
+/// Sets an extended attribute. Returns whether the file system could.
+#[cfg(any(target_os = "linux", target_os = "macos"))]
+pub fn set_attribute(path: &Path, name: &str, value: &[u8]) -> bool {
+    rustix::fs::setxattr(path, name, value, rustix::fs::XattrFlags::empty()).is_ok()
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "macos")))]
+pub fn set_attribute(_: &Path, _: &str, _: &[u8]) -> bool {
+    false
+}
+
 /// Gives `file` the group and the owner in `from`, as far as this process may.
 #[cfg(unix)]
 pub fn copy_owner(file: &File, from: &Metadata) {

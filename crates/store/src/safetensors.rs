@@ -13,9 +13,9 @@ use crate::destination::{Prepared, Target};
 use crate::format::{Format, Opened, which_array};
 use crate::json::{self as json_file, numbers};
 use crate::raw::RawFile;
-use crate::staging::{Staging, folder_of, is_occupied};
+use crate::staging::{Staging, is_occupied};
 use crate::strided::{Contiguous, ContiguousSink, file_info};
-use crate::{Location, Sink};
+use crate::{Location, Sink, Site, folder_of};
 
 const METADATA: &str = "__metadata__";
 
@@ -62,8 +62,7 @@ struct Header {
 
 impl Header {
     fn read(file: &RawFile) -> Result<Self> {
-        let len =
-            file.read_vec(0, 8)?.iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
+        let len = einstream_tensor::little_endian(&file.read_vec(0, 8)?);
         match json_file::read_at(file, 8, len)? {
             Value::Object(entries) => Ok(Self { entries, end: 8 + len }),
             _ => Err(Error::input(format!(
@@ -214,11 +213,13 @@ fn prepare(target: &Target) -> Result<Prepared> {
         info: file_info(layout),
         copied_bytes,
         begin,
+        is_spooled: false,
     })
 }
 
-fn begin(target: &Target) -> Result<Box<dyn Sink>> {
-    let (path, staging) = (&target.location.path, Staging::begin(&target.location.path)?);
+/// All but the array itself is written anew, also when a run resumes.
+fn begin(target: &Target, site: &Site, _resumes: bool) -> Result<Box<dyn Sink>> {
+    let (path, staging) = (&target.location.path, Staging::begin(&target.location.path, site)?);
     // Again, now that no other run can change the file.
     let Draft { header, layout, kept, .. } = draft(target)?;
     staging.file().write_at(0, &header)?;

@@ -85,11 +85,6 @@ impl Sink for Scratch {
             .map(|(part, layout)| self.file.write_box(&layout, &data.slice(&part), workspace))
             .sum()
     }
-
-    /// Scratch is read where it was written, and is never meant to last.
-    fn commit(self: Box<Self>) -> Result<()> {
-        Ok(())
-    }
 }
 
 impl Source for Scratch {

@@ -7,7 +7,7 @@ use einstream_tensor::{
 use crate::raw::RawFile;
 use crate::staging::Staging;
 use crate::writeback::Writeback;
-use crate::{Sink, Source};
+use crate::{Seal, Sink, Source};
 
 /// What an array's strides point into.
 #[derive(Clone, Copy)]
@@ -119,7 +119,16 @@ impl Sink for ContiguousSink {
         Ok(bytes)
     }
 
-    fn commit(self: Box<Self>) -> Result<()> {
-        self.staging.commit()
+    fn read_back(
+        &self,
+        region: &Region,
+        mut into: ViewMut<'_>,
+        workspace: &mut [u8],
+    ) -> Result<u64> {
+        self.staging.file().read_box(&self.layout.slice(region), &mut into, workspace)
+    }
+
+    fn commit(self: Box<Self>, seal: Seal<'_>) -> Result<()> {
+        self.staging.commit(seal)
     }
 }

@@ -43,3 +43,25 @@ impl Writeback {
         }
     }
 }
+
+/// The same for a file that grows at its end.
+pub struct Tail {
+    writeback: Writeback,
+    unsent: Range<usize>,
+}
+
+impl Tail {
+    pub fn new(file: &File) -> Self {
+        let end = file.metadata().map_or(0, |file| file.len() as usize);
+        Self { writeback: Writeback::new(file, MIN_BYTES), unsent: end..end }
+    }
+
+    /// Hears that the file is `bytes` longer.
+    pub fn grown(&mut self, bytes: usize) {
+        self.unsent.end += bytes;
+        if let Some(sender) = self.writeback.0.as_ref().filter(|_| self.unsent.len() >= MIN_BYTES) {
+            _ = sender.send(self.unsent.clone());
+            self.unsent.start = self.unsent.end;
+        }
+    }
+}

@@ -80,6 +80,11 @@ impl Error {
         Self::new(kind, format!("cannot {action} {}: {cause}{advice}", path.display()))
     }
 
+    /// The same error, followed by what to do about it.
+    pub fn advising(self, advice: &str) -> Self {
+        Self { message: format!("{}; {advice}", self.message), ..self }
+    }
+
     /// The same error, said to have happened in `place`.
     pub fn within(self, place: impl fmt::Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }

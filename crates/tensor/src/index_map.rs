@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{ArrayInfo, Dims, Layout, Medium, Order, SIEVE_BYTES};
+use crate::{ArrayInfo, Dims, Layout, Medium, Order, Region, SIEVE_BYTES};
 
 /// Evenly spaced indices of one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -92,6 +92,49 @@ impl IndexMap {
         }
     }
 
+    /// The least box of an array of shape `old` that holds `region` of the view, which is not empty.
+    pub fn around(&self, region: &Region, old: &[usize]) -> Region {
+        let mut around = Region::whole(old);
+        let mut set = |axis: usize, first: usize, last: usize| {
+            (around.start[axis], around.shape[axis]) = (first.min(last), first.abs_diff(last) + 1);
+        };
+        match self {
+            Self::Slice(strides) => {
+                for (axis, stride) in strides.iter().enumerate() {
+                    set(axis, stride.at(region.start[axis]), stride.at(region.end(axis) - 1));
+                }
+            }
+            Self::Axes(axes) => {
+                for (axis, source) in axes.iter().enumerate() {
+                    source
+                        .iter()
+                        .for_each(|&source| set(source, region.start[axis], region.end(axis) - 1));
+                }
+            }
+            Self::Reshape(shape) => {
+                for (from, to) in reshape_groups(old, shape) {
+                    let [mut first, mut last] = to.fold([0, 0], |[first, last], axis| {
+                        [
+                            first * shape[axis] + region.start[axis],
+                            last * shape[axis] + region.end(axis) - 1,
+                        ]
+                    });
+                    // Axes are narrowed, slowest first, until the two corners part.
+                    for axis in from.clone() {
+                        let below: usize = old[axis + 1..from.end].iter().product();
+                        set(axis, first / below, last / below);
+                        if first / below != last / below {
+                            break;
+                        }
+                        (first, last) = (first % below, last % below);
+                    }
+                }
+            }
+            Self::UnpackTril(_) => {}
+        }
+        around
+    }
+
     /// The view as strides over the same bytes, if strides can say it.
     pub fn on_layout(&self, old: &Layout) -> Option<Layout> {
         let shape = self.shape(&old.shape);
@@ -131,12 +174,13 @@ impl IndexMap {
     pub fn describe(&self, old: &ArrayInfo) -> ArrayInfo {
         if let Some(layout) = old.layout.as_ref().and_then(|layout| self.on_layout(layout)) {
             let (shape, order) = (layout.shape.clone(), layout.order());
-            return ArrayInfo { shape, order, layout: Some(layout), ..old.clone() };
+            // Only a temporary in memory has both strides and chunks, which tell of its zeros.
+            let plain = ArrayInfo { chunks: None, absent_millionths: 0, ..old.clone() };
+            return ArrayInfo { shape, order, layout: Some(layout), ..plain };
         }
         let shape = self.shape(&old.shape);
         let medium = if old.medium == Medium::Memory { Medium::Plain } else { old.medium };
-        let mut new =
-            ArrayInfo { shape, layout: None, medium, absent_millionths: 0, ..old.clone() };
+        let mut new = ArrayInfo { shape, layout: None, medium, ..old.clone() };
         match self {
             Self::Slice(slices) => {
                 for (chunk, slice) in new.chunks.iter_mut().flatten().zip(slices) {
@@ -169,6 +213,7 @@ impl IndexMap {
                 });
             }
             &Self::UnpackTril(axis) => {
+                new.absent_millionths = 0;
                 let side = new.shape[axis].max(1);
                 let moved = |&a: &usize| (a + usize::from(a > axis))..=(a + usize::from(a >= axis));
                 new.order = old.order.iter().flat_map(moved).collect();

@@ -19,7 +19,7 @@ pub use info::{ArrayInfo, MAX_RANK, Medium, SIEVE_BYTES, checked_bytes};
 pub use program::{Binary, Instruction, Op, Operation, Program, Reduction, Unary};
 pub use region::{Region, advance};
 pub use size::{format_shape, format_size, parse_size};
-pub use view::{Layout, Order, View, ViewMut};
+pub use view::{Layout, Order, View, ViewMut, is_all_zero, little_endian};
 
 /// One value per axis, kept on the stack at the usual ranks.
 pub type Dims<T> = smallvec::SmallVec<[T; 6]>;

@@ -122,6 +122,22 @@ impl Program {
         })
     }
 
+    /// Whether the result is zero wherever the inputs that `is_zero` picks are, and the others finite.
+    pub fn is_zero_given(&self, mut is_zero: impl FnMut(usize) -> bool) -> bool {
+        let mut zeros = smallvec::SmallVec::<[bool; 48]>::new();
+        for instruction in &self.instructions {
+            zeros.push(match instruction.op {
+      Op::Input(input) => is_zero(input),
+      Op::Constant(_) | Op::Unary(Unary::Exp, _) | Op::Binary(Binary::Power, ..) => false,
+      Op::Cast(a, _) | Op::Unary(_, a) => zeros[a],
+      Op::Binary(Binary::Multiply, a, b) => zeros[a] || zeros[b],
+      Op::Binary(Binary::Divide, a, b) => zeros[a] && matches!(self.instructions[b].op, Op::Constant(divisor) if !divisor.is_zero()),
+      Op::Binary(_, a, b) => zeros[a] && zeros[b],
+    });
+        }
+        zeros[zeros.len() - 1]
+    }
+
     /// Adds an instruction unless an equal one is there, and returns its position.
     pub fn push(&mut self, op: Op, dtype: DType) -> usize {
         let instruction = Instruction { op, dtype };

@@ -206,6 +206,16 @@ impl Layout {
     }
 }
 
+/// Whether all of `bytes` are zero. Stops soon after the first that is not.
+pub fn is_all_zero(bytes: &[u8]) -> bool {
+    bytes.chunks(256).all(|run| run.iter().fold(0, |any, byte| any | byte) == 0)
+}
+
+/// The number whose bytes these are, the least significant first.
+pub fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte))
+}
+
 /// An array in borrowed memory.
 #[derive(Clone, Debug)]
 pub struct View<'a> {
@@ -225,6 +235,23 @@ pub struct ViewMut<'a> {
 }
 
 impl View<'_> {
+    /// Whether every element is known to be neither infinite nor NaN.
+    pub fn is_finite(&self) -> bool {
+        fn all<const N: usize>(run: &[u8], is_finite: impl Fn([u8; N]) -> bool) -> bool {
+            run.as_chunks().0.iter().fold(true, |all, &number| all & is_finite(number))
+        }
+        let check = |at, _, len| {
+            let run = &self.bytes[at..at + len];
+            let is_finite = match self.layout.dtype.real() {
+                DType::F32 => all(run, |bytes| f32::from_ne_bytes(bytes).is_finite()),
+                DType::F64 => all(run, |bytes| f64::from_ne_bytes(bytes).is_finite()),
+                _ => false,
+            };
+            is_finite.then_some(()).ok_or(())
+        };
+        self.layout.dtype.is_exact() || self.layout.try_for_each_run(&self.layout, check).is_ok()
+    }
+
     /// A box of this array.
     pub fn slice(&self, region: &Region) -> Self {
         Self { bytes: self.bytes, layout: self.layout.slice(region) }

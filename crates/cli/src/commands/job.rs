@@ -59,6 +59,9 @@ pub struct Options {
     /// Replace the output array if it exists
     #[arg(long)]
     overwrite: bool,
+    /// Take up an unfinished run of the same job, if there is one
+    #[arg(long)]
+    resume: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -101,7 +104,7 @@ impl Options {
         job = self.chunks.as_deref().into_iter().fold(job, Einsum::chunks);
         job = self.compress.into_iter().fold(job, Einsum::compress);
         job = self.scratch.iter().fold(job, Einsum::scratch);
-        job.overwrite(self.overwrite).order(match self.order {
+        job.overwrite(self.overwrite).resume(self.resume).order(match self.order {
             ElementOrder::C => Order::RowMajor,
             ElementOrder::F => Order::ColumnMajor,
         })

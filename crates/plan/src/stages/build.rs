@@ -173,7 +173,7 @@ impl Builder<'_> {
                 regrets[origins[at]] += model.regret(at);
             }
             let stage = self.stage(model, &tiling, estimate, targets.roots[index].0, &labels);
-            chunk_scratch(&stage, &mut targets.temporaries);
+            chunk_temporary(&stage, model.stored[tree.terms.len() - 1], &mut targets.temporaries);
             peak_bytes = peak_bytes.max(stage.tile_bytes as f64 + resident);
             scratch_bytes = scratch_bytes.max(targets.bytes_during(index, Medium::Plain));
             totals += stage.totals;
@@ -249,12 +249,14 @@ impl Builder<'_> {
     }
 }
 
-/// Chunks a scratch file that the stage writes like the stage's tiles, so that each is one run.
-fn chunk_scratch(stage: &Stage, temporaries: &mut [ArrayInfo]) {
-    if let ArrayId::Temporary(number) = stage.target
-        && temporaries[number].medium != Medium::Memory
-    {
+/// Chunks a temporary like the tiles of the stage that writes it: in scratch each is then one run,
+/// and those that are zero are known. `stored` is the share of the others.
+fn chunk_temporary(stage: &Stage, stored: f64, temporaries: &mut [ArrayInfo]) {
+    let ArrayId::Temporary(number) = stage.target else { return };
+    let info = &mut temporaries[number];
+    info.set_stored_share(stored, &[0]);
+    if info.medium != Medium::Memory || info.is_sparse() {
         let tile = stage.target_axes.iter().map(|axis| axis.map_or(1, |label| stage.tiles[label]));
-        temporaries[number].chunks = Some(tile.collect());
+        info.chunks = Some(tile.collect());
     }
 }

@@ -38,6 +38,8 @@ pub struct Model<'a> {
     transfers: Vec<(Dims<usize>, Transfer)>,
     /// By term: the share of its turns that are not skipped for a tile of zeros.
     shares: Vec<f64>,
+    /// By term: the share of its tiles that are not known to be zero.
+    pub stored: Vec<f64>,
     /// By term: its time.
     seconds: Vec<f64>,
     peaks: Vec<f64>,
@@ -73,6 +75,7 @@ impl<'a> Model<'a> {
             nests: vec![Vec::new(); count],
             transfers: vec![Default::default(); count],
             shares: vec![1.0; count],
+            stored: vec![1.0; count],
             seconds: vec![0.0; count],
             peaks: Vec::new(),
         }
@@ -96,12 +99,7 @@ impl<'a> Model<'a> {
             };
             totals = totals.scaled(self.shares[at]);
             if at + 1 == self.seconds.len() {
-                let sums: f64 = self.placements[at]
-                    .loops
-                    .iter()
-                    .map(|&l| self.tree.extents[l].div_ceil(tiling.tiles[l]) as f64)
-                    .product();
-                totals += self.write_cost(tiling).scaled(1.0 - (1.0 - self.shares[at]).powf(sums));
+                totals += self.write_cost(tiling).scaled(self.stored[at]);
             }
             totals.seconds += mappings * bytes / self.machine.fresh_bytes_per_second as f64;
             self.seconds[at] = totals.seconds;
@@ -201,7 +199,10 @@ impl<'a> Model<'a> {
 
     /// Works out `shares`, taking stored chunks to be scattered at random.
     fn weigh_sparsity(&mut self, tiles: &[usize]) {
-        let terms = &self.tree.terms;
+        let Tree { terms, extents, .. } = self.tree;
+        if !terms.iter().filter_map(Term::as_load).any(|load| load.info.is_sparse()) {
+            return;
+        }
         let stored = |load: &Load| {
             let chunks = load.info.chunks.iter().flatten().zip(&load.axes);
             // A tile that is out of step with the chunks touches one more.
@@ -214,14 +215,36 @@ impl<'a> Model<'a> {
                 .min(1.0 - 1e-9)
                 .powf(chunks.map(touched).product())
         };
-        self.shares[terms.len() - 1] = 1.0;
+        for (at, term) in terms.iter().enumerate() {
+            let is_factor = |&&input: &&usize| term.adds_zero(|other| other == input);
+            self.shares[at] =
+                term.inputs().iter().filter(is_factor).map(|&input| self.stored[input]).product();
+            let sums: f64 = self.placements[at]
+                .loops
+                .iter()
+                .map(|&l| extents[l].div_ceil(tiles[l]) as f64)
+                .product();
+            self.stored[at] = match term.as_load() {
+                Some(load) if load.info.is_sparse() => stored(load),
+                None if term.keeps_zero(|_| false) => {
+                    (1.0 - (1.0 - self.shares[at]).powf(sums)).max(1e-12)
+                }
+                _ => 1.0,
+            };
+        }
+        // An input is asked for when its step runs, and is then known not to be zero.
         for (at, term) in terms.iter().enumerate().rev() {
-            let factors = term.factors().filter_map(|factor| terms[factor].as_load());
-            self.shares[at] *=
-                factors.filter(|load| load.info.is_sparse()).map(stored).product::<f64>();
             for &input in term.inputs() {
-                self.shares[input] =
-                    if self.placements[input].is_kept { 1.0 } else { self.shares[at] };
+                let is_factor =
+                    term.adds_zero(|other| other == input) && terms[input].as_step().is_some();
+                let asked = if self.placements[input].is_kept {
+                    self.stored[input]
+                } else {
+                    self.shares[at]
+                };
+                self.shares[input] = (self.shares[input] * asked
+                    / if is_factor { self.stored[input] } else { 1.0 })
+                .min(1.0);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Datasets that the library reads itself: compact, virtual, unallocated, and those in raw files.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use einstream_tensor::{
     ArrayInfo, ErrorKind, Layout, Medium, Region, Result, SIEVE_BYTES, View, ViewMut,
@@ -19,6 +19,7 @@ pub struct Fallback {
     dataset: H5Dataset,
     info: ArrayInfo,
     name: String,
+    paths: Vec<PathBuf>,
 }
 
 impl Fallback {
@@ -32,7 +33,7 @@ impl Fallback {
         let (mappings, segments) = guarded(ErrorKind::Input, "it", || {
             Ok((dataset.virtual_mappings()?, dataset.external_files()?))
         })?;
-        let mut left = info.bytes() as u64;
+        let (mut left, mut paths) = (info.bytes() as u64, vec![location.path.clone()]);
         for segment in segments {
             let len = left.min(segment.size);
             if len > 0 {
@@ -40,6 +41,7 @@ impl Fallback {
                     .require(segment.offset.saturating_add(len))?;
             }
             left -= len;
+            paths.push(segment.name.into());
         }
         let mut sources: Vec<_> =
             mappings.iter().map(|m| (&*m.source_file_name, &*m.source_dset_name)).collect();
@@ -49,7 +51,9 @@ impl Fallback {
         sources.retain(|(file, name)| !file.contains("%b") && !name.contains("%b"));
         for source in sources {
             let opened = open_referred(&location.path, source, depth)?;
-            let own = opened.source.info();
+            let (own, mut referred) = (opened.source.info(), Vec::new());
+            opened.source.paths(&mut referred);
+            paths.extend(referred.into_iter().map(PathBuf::from));
             info.index_bytes += 3 * own.index_bytes;
             // The library decodes a chunk anew for each piece, so pieces are made like the chunks.
             if let Some(chunks) = own.chunks.as_ref().filter(|_| {
@@ -71,7 +75,7 @@ impl Fallback {
             .as_ref()
             .map_or(PIECE_BYTES, |chunks| chunks.iter().product::<usize>() * info.dtype.size());
         info.workspace_bytes += 3 * piece_bytes.min(info.bytes() as usize);
-        Ok(Self { dataset, info, name: location.to_string() })
+        Ok(Self { dataset, info, name: location.to_string(), paths })
     }
 
     /// The elements of `region` in this machine's byte order. The library only minds their width.
@@ -106,6 +110,10 @@ impl Fallback {
 impl Source for Fallback {
     fn info(&self) -> &ArrayInfo {
         &self.info
+    }
+
+    fn paths<'a>(&'a self, paths: &mut Vec<&'a std::path::Path>) {
+        paths.extend(self.paths.iter().map(PathBuf::as_path));
     }
 
     fn read(&self, region: &Region, mut into: ViewMut<'_>, _: &mut [u8]) -> Result<u64> {

@@ -83,7 +83,17 @@ impl Filters {
 
     /// The bytes to store, and the mask of the filters that were skipped.
     pub fn encode(&self, chunk: &[u8]) -> rust_hdf5::Result<(Vec<u8>, u32)> {
-        Ok(apply_filters_masked(&self.0, chunk)?)
+        let Some((at, Codec::Zstd)) = self.own_codec() else {
+            return Ok(apply_filters_masked(&self.0, chunk)?);
+        };
+        let (plain, before) = apply_filters_masked(&self.part(0..at), chunk)?;
+        let compressed = Codec::Zstd
+            .encode(&plain)
+            .map_err(|cause| Hdf5Error::InvalidState(cause.to_string()))?;
+        drop(plain);
+        let (stored, after) =
+            apply_filters_masked(&self.part(at + 1..self.0.filters.len()), &compressed)?;
+        Ok((stored, before | after << at << 1))
     }
 
     /// The position of a compressor that may use zstd, which the library is built without.

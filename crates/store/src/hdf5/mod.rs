@@ -14,8 +14,10 @@ mod netcdf;
 mod objects;
 mod read;
 mod sink;
+mod spool;
 mod survey;
 mod write;
+mod zstd;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;

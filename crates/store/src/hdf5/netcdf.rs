@@ -111,6 +111,10 @@ impl Source for Decoded {
         &self.info
     }
 
+    fn paths<'a>(&'a self, paths: &mut Vec<&'a std::path::Path>) {
+        self.stored.paths(paths);
+    }
+
     fn read(&self, region: &Region, mut into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
         let (stored_type, mut total) = (self.stored.info().dtype, 0);
         let (stored, rest) = workspace.split_at_mut(self.piece_len * stored_type.size());

@@ -37,6 +37,17 @@ pub enum Place {
     Elsewhere { file: String, name: String },
 }
 
+/// One message of an object's header.
+pub struct Message {
+    kind: u16,
+    pub body: Vec<u8>,
+    /// Where the body is.
+    pub address: u64,
+    /// The block that holds it, up to any checksum.
+    pub block: std::ops::Range<u64>,
+    pub has_checksum: bool,
+}
+
 /// Little-endian fields, one after another.
 pub struct Fields<'a>(pub &'a [u8]);
 
@@ -50,7 +61,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn number(&mut self, len: usize) -> FormatResult<u64> {
-        Ok(self.take(len)?.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+        self.take(len).map(einstream_tensor::little_endian)
     }
 
     /// An address, unless it is the undefined one.
@@ -114,8 +125,9 @@ impl Objects {
         Ok(())
     }
 
-    /// The type and body of each message in an object's header.
-    fn messages(&self, address: u64) -> FormatResult<Vec<(u16, Vec<u8>)>> {
+    /// The messages in an object's header.
+    fn messages(&self, address: u64) -> FormatResult<Vec<Message>> {
+        let header = address;
         let prefix = self.block(address, 40)?;
         let mut fields = Fields(&prefix);
         let is_new = prefix.starts_with(b"OHDR");
@@ -152,7 +164,16 @@ impl Objects {
                         (address, len)
                     });
                 } else {
-                    messages.push((kind, body.to_vec()));
+                    let start = if next == 1 { header } else { address - 4 * u64::from(is_new) };
+                    let end = address + block.len() as u64;
+                    let address = end - (fields.0.len() + len) as u64;
+                    messages.push(Message {
+                        kind,
+                        body: body.to_vec(),
+                        address,
+                        block: start..end,
+                        has_checksum: is_new,
+                    });
                 }
             }
         }
@@ -162,7 +183,7 @@ impl Objects {
     /// The link called `name` in the group at `group`.
     fn link(&self, group: u64, name: &str) -> FormatResult<Option<LinkTarget>> {
         let mut links = Vec::new();
-        for (kind, body) in self.messages(group)? {
+        for Message { kind, body, .. } in self.messages(group)? {
             match kind {
                 MSG_SYMBOL_TABLE => return self.old_link(&body, name),
                 MSG_LINK => links.push(LinkMessage::decode(&body, &self.context)?.0),
@@ -232,8 +253,8 @@ impl Objects {
         Ok(if let Some(Place::Here(layout)) = self.locate(name)? { Some(layout) } else { None })
     }
 
-    /// Where the dataset called `name` is.
-    pub fn locate(&self, name: &str) -> FormatResult<Option<Place>> {
+    /// The address of the object called `name`, or else where that name leads.
+    fn object(&self, name: &str) -> FormatResult<std::result::Result<u64, Option<Place>>> {
         let mut ahead: Vec<String> = components(name).rev().map(String::from).collect();
         let (mut object, mut soft_links) = (self.root, 0);
         while let Some(part) = ahead.pop() {
@@ -246,14 +267,28 @@ impl Objects {
                 }
                 Some(LinkTarget::External { file, path }) => {
                     let name = ahead.iter().rev().fold(path, |name, part| format!("{name}/{part}"));
-                    return Ok(Some(Place::Elsewhere { file, name }));
+                    return Ok(Err(Some(Place::Elsewhere { file, name })));
                 }
-                _ => return Ok(None),
+                _ => return Ok(Err(None)),
             }
         }
-        let message =
-            self.messages(object)?.into_iter().find(|message| message.0 == MSG_DATA_LAYOUT);
-        let Some((_, body)) = message else { return Ok(None) };
+        Ok(Ok(object))
+    }
+
+    /// The message of type `kind` of the object called `name`, if that is in this file.
+    pub fn message(&self, name: &str, kind: u16) -> FormatResult<Option<Message>> {
+        let Ok(object) = self.object(name)? else { return Ok(None) };
+        Ok(self.messages(object)?.into_iter().find(|message| message.kind == kind))
+    }
+
+    /// Where the dataset called `name` is.
+    pub fn locate(&self, name: &str) -> FormatResult<Option<Place>> {
+        if let Err(elsewhere) = self.object(name)? {
+            return Ok(elsewhere);
+        }
+        let Some(Message { body, .. }) = self.message(name, MSG_DATA_LAYOUT)? else {
+            return Ok(None);
+        };
         // The oldest contiguous layouts state no size, so the library will not decode them alone.
         if let [version @ (1 | 2), _, 1, _, _, _, _, _, rest @ ..] = &body[..] {
             let address = Fields(rest).address(&self.context)?.unwrap_or(u64::MAX);

@@ -13,9 +13,9 @@ use super::index::Index;
 use super::objects::{Objects, Place};
 use super::{absolute, datatype, fill_element, guarded, names, open_file};
 use crate::Location;
+use crate::folder_of;
 use crate::format::{Opened, which_array};
 use crate::raw::RawFile;
-use crate::staging::folder_of;
 use crate::strided::Contiguous;
 
 /// As many links to other files as libhdf5 follows.

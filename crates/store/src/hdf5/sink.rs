@@ -1,16 +1,19 @@
 //! Writing the chunks of a dataset.
 
 use einstream_tensor::{
-    ArrayInfo, Dims, Error, ErrorKind, Layout, Medium, Region, Result, View, ViewMut, checked_bytes,
+    ArrayInfo, DType, Dims, Error, ErrorKind, Layout, Medium, Region, Result, View, ViewMut,
+    checked_bytes,
 };
+use rust_hdf5::format::messages::filter::FILTER_LZ4;
 use rust_hdf5::{H5Dataset, H5File};
 
 use super::filters::Filters;
-use super::{fill_element, guarded};
-use crate::Sink;
+use super::spool::Spool;
+use super::{fill_element, guarded, zstd};
 use crate::codec::CODEC_BYTES;
-use crate::destination::{Target, WriteOptions};
+use crate::destination::{Compression, Target};
 use crate::staging::Staging;
+use crate::{Seal, Sink, Site};
 
 /// What the library keeps for each chunk that it has written, as measured.
 const INDEX_BYTES_PER_CHUNK: f64 = 288.0;
@@ -29,40 +32,86 @@ pub fn chunked_info(target: &Target, chunks: Dims<usize>, is_filtered: bool) -> 
         .product();
     Ok(ArrayInfo {
         // Our copy of a chunk, and the library's after each filter.
-        workspace_bytes: if is_filtered { 4 * chunk_bytes + CODEC_BYTES } else { 2 * chunk_bytes },
+        workspace_bytes: if is_filtered {
+            4 * chunk_bytes
+                + CODEC_BYTES
+                    * if target.options.compression == Some(Compression::Zstd) { 4 } else { 1 }
+        } else {
+            2 * chunk_bytes
+        },
         index_bytes: (count * INDEX_BYTES_PER_CHUNK) as usize,
         chunks: Some(chunks),
         ..ArrayInfo::new(target.dtype, &target.shape, Medium::Coded)
     })
 }
 
-/// Encodes chunks on the calling threads, and has the library store and index them.
+/// Encodes chunks into a spool on the calling threads. At the end the library stores and indexes them.
 pub struct ChunkedSink {
-    // Dropped in this order: the library lets go of the file before it is removed.
     dataset: H5Dataset,
     file: H5File,
     staging: Staging,
+    spool: Spool,
     filters: Filters,
+    /// Whether the library was told another filter than zstd.
+    has_stand_in: bool,
     chunk: Layout,
+    /// The grid of chunks as a layout of bytes, so that a position in it is a chunk's number.
+    grid: Layout,
     /// What a chunk holds where nothing was written.
     fill: Vec<u8>,
-    options: WriteOptions,
     info: ArrayInfo,
+    target: Target,
+    /// What the message of any error begins with.
     place: String,
 }
 
 impl ChunkedSink {
-    /// `place` begins the message of any error.
     pub fn begin(
-        staging: Staging,
+        (staging, site): (Staging, &Site),
         (file, dataset): (H5File, H5Dataset),
-        (info, options): (ArrayInfo, WriteOptions),
-        place: String,
+        info: ArrayInfo,
+        target: &Target,
     ) -> Result<Box<dyn Sink>> {
-        let filters = Filters::new(guarded(ErrorKind::Output, &place, || dataset.filters())?)?;
+        let (target, place) = (target.clone(), format!("cannot write {}", target.location));
+        let (mut filters, fill) = guarded(ErrorKind::Output, &place, || {
+            Ok((dataset.filters()?, fill_element(&dataset)?))
+        })?;
+        let has_stand_in =
+            !target.options.updates && filters.last().is_some_and(|filter| filter.id == FILTER_LZ4);
+        if has_stand_in {
+            filters[1] = zstd::pipeline(false).filters.remove(1);
+        }
+        let filters = Filters::new(filters)?;
         let chunk = Layout::row_major(info.dtype, info.chunks.as_ref().unwrap_or(&info.shape));
-        let fill = guarded(ErrorKind::Output, &place, || fill_element(&dataset))?;
-        Ok(Box::new(Self { dataset, file, staging, filters, chunk, fill, options, info, place }))
+        let grid =
+            Layout::row_major(DType::U8, &Region::whole(&info.shape).cells(&chunk.shape).shape);
+        let spool = Spool::open(site, &target.location.path, grid.shape.iter().product())?;
+        Ok(Box::new(Self {
+            dataset,
+            file,
+            staging,
+            spool,
+            filters,
+            has_stand_in,
+            chunk,
+            grid,
+            fill,
+            info,
+            target,
+            place,
+        }))
+    }
+
+    /// Fills `chunk` with what is written so far at `position`. Returns the bytes read.
+    fn load(&self, position: &[usize], chunk: &mut [u8]) -> Result<u64> {
+        let mut stored = Vec::new();
+        match self.spool.get(self.grid.position(position), &mut stored)? {
+            Some(mask) => {
+                guarded(ErrorKind::Io, &self.place, || self.filters.decode(&stored, mask, chunk))?
+            }
+            None => ViewMut { bytes: chunk, layout: self.chunk.clone() }.fill(&self.fill),
+        }
+        Ok(stored.len() as u64)
     }
 }
 
@@ -72,58 +121,94 @@ impl Sink for ChunkedSink {
     }
 
     fn starts_as_zeros(&self) -> bool {
-        !self.options.updates
+        !self.target.options.updates
     }
 
     fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
         let bytes = &mut workspace[..checked_bytes(self.chunk.dtype, &self.chunk.shape)?];
-        let mut total = 0;
+        let (options, mut total) = (&self.target.options, 0);
         for position in region.cells(&self.chunk.shape).indices() {
             let cell = Region::cell(&position, &self.chunk.shape);
-            let (part, position) =
-                (cell.intersect(region), position.iter().map(|&at| at as u64).collect::<Dims<_>>());
-            total += guarded(ErrorKind::Io, &self.place, || {
+            let (part, number) = (cell.intersect(region), self.grid.position(&position));
+            if part != cell.intersect(&Region::whole(&self.info.shape)) {
                 // A box that covers only part of a chunk joins what other boxes put there.
-                let is_shared = part != cell.intersect(&Region::whole(&self.info.shape));
-                if part != cell {
-                    match is_shared.then(|| self.dataset.read_chunk_raw_at(&position)) {
-                        Some(Ok((stored, mask))) => self.filters.decode(&stored, mask, bytes)?,
-                        None | Some(Err(rust_hdf5::Hdf5Error::InvalidState(_))) => {
-                            ViewMut { bytes, layout: self.chunk.clone() }.fill(&self.fill)
-                        }
-                        Some(Err(error)) => return Err(error),
-                    }
-                }
-                let layout = self.chunk.slice(&part.relative_to(&cell));
-                ViewMut { bytes, layout }.copy_from(&data.slice(&part.relative_to(region)));
-                // A chunk cannot be taken out again, so one that may be there already is written.
-                let may_exist =
-                    || self.options.updates || self.dataset.read_chunk_raw_at(&position).is_ok();
-                if self.options.leaves_out(bytes, self.info.dtype, &self.fill) && !may_exist() {
-                    return Ok(0);
-                }
-                if self.filters.is_empty() {
-                    return self.dataset.write_chunk_at(&position, bytes).map(|()| bytes.len());
-                }
-                let (stored, mask) = self.filters.encode(bytes)?;
-                self.dataset.write_chunk_raw_at(&position, &stored, mask).map(|()| stored.len())
-            })? as u64;
+                self.load(&position, bytes)?;
+            } else if part != cell {
+                ViewMut { bytes, layout: self.chunk.clone() }.fill(&self.fill);
+            }
+            let layout = self.chunk.slice(&part.relative_to(&cell));
+            ViewMut { bytes, layout }.copy_from(&data.slice(&part.relative_to(region)));
+            // A dataset that is added to may have the chunk, and cannot lose it.
+            if !options.updates && options.leaves_out(bytes, self.info.dtype, &self.fill) {
+                self.spool.remove(number)?;
+                continue;
+            }
+            let encode = || guarded(ErrorKind::Io, &self.place, || self.filters.encode(bytes));
+            let encoded = (!self.filters.is_empty()).then(encode).transpose()?;
+            let (stored, mask) =
+                encoded.as_ref().map_or((&*bytes, 0), |(stored, mask)| (stored, *mask));
+            self.spool.put(number, stored, mask)?;
+            total += stored.len() as u64;
         }
         Ok(total)
     }
 
-    fn commit(self: Box<Self>) -> Result<()> {
-        let Self { dataset, file, staging, info, place, .. } = *self;
+    fn read_back(
+        &self,
+        region: &Region,
+        mut into: ViewMut<'_>,
+        workspace: &mut [u8],
+    ) -> Result<u64> {
+        let bytes = &mut workspace[..checked_bytes(self.chunk.dtype, &self.chunk.shape)?];
+        let mut total = 0;
+        for position in region.cells(&self.chunk.shape).indices() {
+            let cell = Region::cell(&position, &self.chunk.shape);
+            let part = cell.intersect(region);
+            total += self.load(&position, bytes)?;
+            let layout = self.chunk.slice(&part.relative_to(&cell));
+            into.slice(&part.relative_to(region)).copy_from(&View { bytes, layout });
+        }
+        Ok(total)
+    }
+
+    fn commit(self: Box<Self>, seal: Seal<'_>) -> Result<()> {
+        let Self {
+            dataset,
+            file,
+            staging,
+            spool,
+            filters,
+            has_stand_in,
+            grid,
+            info,
+            target,
+            place,
+            ..
+        } = *self;
+        let wide = |dims: &[usize]| dims.iter().map(|&n| n as u64).collect::<Dims<_>>();
+        let (mut stored, mut writeback) =
+            (Vec::new(), crate::writeback::Tail::new(staging.file().file()));
+        for (number, position) in Region::whole(&grid.shape).indices().enumerate() {
+            if let Some(mask) = spool.get(number, &mut stored)? {
+                guarded(ErrorKind::Io, &place, || match filters.is_empty() {
+                    true => dataset.write_chunk_at(&wide(&position), &stored),
+                    false => dataset.write_chunk_raw_at(&wide(&position), &stored, mask),
+                })?;
+                writeback.grown(stored.len());
+            }
+        }
         guarded(ErrorKind::Io, &place, || {
             // The library grows a resizable dataset to the end of its last chunks.
-            let shape: Vec<u64> = info.shape.iter().map(|&extent| extent as u64).collect();
-            if dataset.shape()? != shape {
-                dataset.set_extent(&shape)?;
+            if dataset.shape()? != wide(&info.shape)[..] {
+                dataset.set_extent(&wide(&info.shape))?;
             }
             dataset.flush()?;
             drop(dataset);
             file.close_no_sync()
         })?;
-        staging.commit()
+        if has_stand_in {
+            zstd::replace_stand_in(&staging, target.location.name().unwrap_or_default())?;
+        }
+        staging.commit(seal)
     }
 }

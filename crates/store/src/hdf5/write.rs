@@ -15,7 +15,7 @@ use crate::destination::{Compression, Prepared, Target};
 use crate::raw::RawFile;
 use crate::staging::Staging;
 use crate::strided::{ContiguousSink, file_info};
-use crate::{Location, Sink};
+use crate::{Location, Sink, Site};
 
 /// Higher levels gain a few percent on numbers, at several times the cost.
 const GZIP_LEVEL: u32 = 1;
@@ -35,9 +35,6 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
             "HDF5 cannot hold 8-bit floats; choose another --dtype or format",
         ));
     }
-    if target.options.compression == Some(Compression::Zstd) {
-        return Err(Error::request("zstd is not written to HDF5; use gzip, or write to .zarr"));
-    }
     if rank > MAX_RANK {
         return Err(Error::request(format!(
             "HDF5 holds at most {MAX_RANK} axes, not {rank}; write to an .npy file"
@@ -45,9 +42,11 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
     }
     let survey = survey(target)?;
     let location = Location::new(&target.location.path, Some(&survey.name));
+    let info = describe(target, &survey)?;
     Ok(Prepared {
         location,
-        info: describe(target, &survey)?,
+        is_spooled: info.chunks.is_some(),
+        info,
         copied_bytes: survey.kept_bytes,
         begin,
     })
@@ -65,22 +64,24 @@ fn describe(target: &Target, survey: &Survey) -> Result<ArrayInfo> {
     Ok(ArrayInfo { index_bytes: info.index_bytes.saturating_add(survey.catalogue_bytes), ..info })
 }
 
-fn begin(target: &Target) -> Result<Box<dyn Sink>> {
-    let staging = Staging::begin(&target.location.path)?;
+fn begin(target: &Target, site: &Site, resumes: bool) -> Result<Box<dyn Sink>> {
+    let staging = Staging::begin(&target.location.path, site)?;
     // Again, now that no other run can change the file.
     let survey = survey(target)?;
-    if survey.kept_bytes > 0 {
-        staging.copy_target()?;
-    }
     let (info, place) = (describe(target, &survey)?, format!("cannot write {}", target.location));
-    let (file, dataset) = guarded(ErrorKind::Output, &place, || {
-        create(&staging, target, &survey, info.chunks.as_deref())
-    })?;
-    if info.chunks.is_some() {
-        return ChunkedSink::begin(staging, (file, dataset), (info, target.options.clone()), place);
+    if !resumes || info.chunks.is_some() {
+        staging.reset(survey.kept_bytes > 0)?;
+        let (file, dataset) = guarded(ErrorKind::Output, &place, || {
+            create(&staging, target, &survey, info.chunks.as_deref())
+        })?;
+        if info.chunks.is_some() {
+            return ChunkedSink::begin((staging, site), (file, dataset), info, target);
+        }
+        drop(dataset);
+        guarded(ErrorKind::Output, &place, || file.close_no_sync())?;
+        // No checksum covers what is there so far, and a run that resumes builds on it.
+        staging.sync()?;
     }
-    drop(dataset);
-    guarded(ErrorKind::Output, &place, || file.close_no_sync())?;
     let objects = Objects::open(RawFile::open(staging.aside())?)?;
     let offset = match objects.layout(&survey.name).map_err(|error| objects.damaged(error))? {
         _ if target.shape.contains(&0) => 0,
@@ -145,6 +146,9 @@ fn create(
     let builder = match (chunks, target.options.compression) {
         (None, _) => builder.early_allocation().fill_time(FillTime::Never),
         (Some(chunks), None) => builder.chunk(&wide(chunks)),
+        (Some(chunks), Some(Compression::Zstd)) => {
+            builder.chunk(&wide(chunks)).filter_pipeline(super::zstd::pipeline(true))
+        }
         (Some(chunks), Some(_)) => builder
             .chunk(&wide(chunks))
             .filter_pipeline(FilterPipeline::shuffle_deflate(GZIP_LEVEL)),

@@ -4,7 +4,7 @@ mod reshape;
 mod slice;
 mod triangle;
 
-use einstream_tensor::{ArrayInfo, Dims, IndexMap, Layout, Region, Result, ViewMut};
+use einstream_tensor::{ArrayInfo, IndexMap, Layout, Region, Result, ViewMut};
 
 use crate::{Backing, Source};
 
@@ -50,6 +50,12 @@ impl Source for Viewed<'_> {
         self.inner.backing().filter(|_| self.info.layout.is_some())
     }
 
+    fn is_zero(&self, region: &Region) -> bool {
+        self.info.is_sparse()
+            && !region.is_empty()
+            && self.inner.is_zero(&self.map.around(region, &self.inner.info().shape))
+    }
+
     fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
         if region.is_empty() {
             return Ok(0);
@@ -69,13 +75,7 @@ impl Source for Viewed<'_> {
                 triangle::read(inner, axis, region, into, [staging, workspace])
             }
             IndexMap::Axes(axes) => {
-                let mut own = Region::whole(&Dims::from_elem(1, inner.info().shape.len()));
-                for (axis, source) in
-                    axes.iter().enumerate().filter_map(|(axis, source)| Some((axis, (*source)?)))
-                {
-                    (own.start[source], own.shape[source]) =
-                        (region.start[axis], region.shape[axis]);
-                }
+                let own = self.map.around(region, &inner.info().shape);
                 let layout = into.layout.along(axes.iter().copied(), &own.shape);
                 inner.read(&own, ViewMut { bytes: into.bytes, layout }, workspace)
             }

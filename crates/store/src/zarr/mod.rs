@@ -65,7 +65,7 @@ fn names(root: &Path) -> Vec<Option<String>> {
 }
 
 /// The folder of the array at `location`, which never lies outside the store.
-fn folder_at(location: &Location) -> Result<PathBuf> {
+pub fn folder_at(location: &Location) -> Result<PathBuf> {
     let name = location.name().unwrap_or_default();
     name.split('/').filter(|part| !part.is_empty()).try_fold(
         location.path.clone(),

@@ -239,6 +239,10 @@ impl Source for Array {
         &self.info
     }
 
+    fn paths<'a>(&'a self, paths: &mut Vec<&'a std::path::Path>) {
+        paths.push(&self.folder);
+    }
+
     fn is_zero(&self, region: &Region) -> bool {
         self.info.is_sparse()
             && !region.cells(&self.file_shape).indices().any(|position| self.has_file(&position))

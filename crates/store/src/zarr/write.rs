@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use super::metadata::Metadata;
 use super::read::Array;
 use super::{folder_at, is_array, names};
+use crate::claim::PART;
 use crate::codec::{CODEC_BYTES, longest_encoding};
 use crate::destination::{Compression, Prepared, Target};
-use crate::staging::Lock;
-use crate::{Sink, json as json_file, os};
+use crate::{Seal, Sink, Site, Source, json as json_file, os};
 
 /// The metadata to write, after checking that the array's place is free or may be taken.
 fn survey(target: &Target) -> Result<Value> {
@@ -114,6 +114,7 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
         info: describe(&metadata),
         copied_bytes: 0,
         begin,
+        is_spooled: false,
     })
 }
 
@@ -123,8 +124,8 @@ struct ZarrSink {
     info: ArrayInfo,
     aside: PathBuf,
     target: Target,
-    /// Dropped last, once the folder aside is gone.
-    _lock: Lock,
+    /// The array's own folder.
+    place: PathBuf,
 }
 
 fn write_file(path: &Path, bytes: &[u8]) -> io::Result<File> {
@@ -134,25 +135,15 @@ fn write_file(path: &Path, bytes: &[u8]) -> io::Result<File> {
     file.write_all(bytes).map(|()| file)
 }
 
-fn begin(target: &Target) -> Result<Box<dyn Sink>> {
-    // Beside the store, where no reader of it looks; and named for the array, so that runs on
-    // different arrays of one store do not meet.
-    let root = fs::canonicalize(&target.location.path).unwrap_or(target.location.path.clone());
-    let within = folder_at(&target.location)?
-        .strip_prefix(&target.location.path)
-        .unwrap_or(Path::new(""))
-        .to_owned();
-    let suffix = format!("-{:08x}", crc32c::crc32c(within.as_os_str().as_encoded_bytes()));
-    let lock = Lock::take(&root, &format!("{suffix}.einstream-lock"), &target.location.path)?;
-    let (aside, description) = (lock.path().with_extension("einstream-part"), survey(target)?);
-    _ = fs::remove_dir_all(&aside);
+fn begin(target: &Target, site: &Site, _resumes: bool) -> Result<Box<dyn Sink>> {
+    let (aside, description) = (site.hidden(PART), survey(target)?);
     let metadata = Metadata::version_3(&description)?;
     let sink = ZarrSink {
         info: describe(&metadata),
         array: Array::new(aside.clone(), metadata),
         aside,
         target: target.clone(),
-        _lock: lock,
+        place: site.place.clone(),
     };
     write_file(&sink.aside.join("zarr.json"), format!("{description:#}\n").as_bytes())
         .map_err(|cause| sink.failed(ErrorKind::Output, &cause))?;
@@ -203,9 +194,9 @@ impl Sink for ZarrSink {
             let cell = Region::cell(&position, &metadata.chunk.shape);
             let (part, path) = (cell.intersect(region), self.aside.join(metadata.key(&position)));
             let mut chunk = ViewMut { bytes, layout: metadata.chunk.clone() };
-            if part != cell && path.exists() {
+            if part != cell.intersect(&Region::whole(&self.info.shape)) && path.exists() {
                 // A box that covers only part of a chunk joins what other boxes put there.
-                let workspace = &mut vec![0; crate::Source::info(&self.array).workspace_bytes];
+                let workspace = &mut vec![0; self.array.info().workspace_bytes];
                 self.array.read_file(&position, &cell, &mut chunk, workspace)?;
             } else if part != cell {
                 chunk.fill(&metadata.fill);
@@ -229,24 +220,33 @@ impl Sink for ZarrSink {
         Ok(total)
     }
 
-    fn commit(self: Box<Self>) -> Result<()> {
-        survey(&self.target)?;
-        let folder = folder_at(&self.target.location)?;
-        let folder = fs::canonicalize(&folder).unwrap_or(folder);
-        let place = || {
-            self.make_groups(&folder_at(&self.target.location).unwrap_or_default())?;
-            os::sync_tree(&self.aside)?;
-            os::replace_folder(&self.aside, &folder)
-        };
-        place().map_err(|cause| self.failed(ErrorKind::Io, &cause))?;
-        _ = File::open(crate::folder_of(&folder)).and_then(|parent| parent.sync_all());
-        Ok(())
+    fn read_back(
+        &self,
+        region: &Region,
+        mut into: ViewMut<'_>,
+        workspace: &mut [u8],
+    ) -> Result<u64> {
+        let (metadata, mut total) = (self.array.metadata(), 0);
+        for position in region.cells(&metadata.chunk.shape).indices() {
+            let part = Region::cell(&position, &metadata.chunk.shape).intersect(region);
+            let mut into = into.slice(&part.relative_to(region));
+            match self.aside.join(metadata.key(&position)).exists() {
+                true => total += self.array.read_file(&position, &part, &mut into, workspace)?,
+                false => into.fill(&metadata.fill),
+            }
+        }
+        Ok(total)
     }
-}
 
-/// Removes the unfinished array, or after a commit the one that it replaced.
-impl Drop for ZarrSink {
-    fn drop(&mut self) {
-        _ = fs::remove_dir_all(&self.aside);
+    /// The array that is replaced ends up aside, and goes with the claim.
+    fn commit(self: Box<Self>, seal: Seal<'_>) -> Result<()> {
+        survey(&self.target)?;
+        let failed = |cause| self.failed(ErrorKind::Io, &cause);
+        os::sync_tree(&self.aside).map_err(failed)?;
+        self.make_groups(&folder_at(&self.target.location)?).map_err(failed)?;
+        seal(&self.aside)?;
+        os::replace_folder(&self.aside, &self.place).map_err(failed)?;
+        _ = File::open(crate::folder_of(&self.place)).and_then(|parent| parent.sync_all());
+        Ok(())
     }
 }

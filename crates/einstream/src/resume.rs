@@ -1,0 +1,225 @@
+//! Running a plan into a file, so that a later run can take up what this one does not finish.
+
+use std::path::Path;
+use std::time::Instant;
+
+use einstream_plan::Machine;
+use einstream_runtime::{Journal, Output};
+use einstream_store::{
+    Claim, Destination, Receipt, Site, WriteOptions, check_space, content_stamp, fingerprint,
+    folder_of, followed, strict_stamp,
+};
+use einstream_tensor::format_size;
+use serde::{Deserialize, Serialize};
+
+use crate::settings::{Planned, Settings};
+use crate::{Error, ErrorKind, Location, Report, Result, Tensor};
+
+/// Unless resuming is asked for, operands in memory are hashed only up to this size, and this much
+/// more for each second that the job takes. That is a twentieth of its time.
+const HASHED_BYTES: (f64, f64) = (64e6, 4e8);
+
+/// All that a plan is made from, besides the job. The planner is pure, so this is the plan.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Basis {
+    pub budget_bytes: usize,
+    pub machine: Machine,
+    pub backend: String,
+}
+
+/// What a journal is about.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Header {
+    /// A hash of the graph, the inputs' places and the output's options.
+    job: u64,
+    /// By source: a number that changes when it does.
+    inputs: Vec<u64>,
+    /// The same for the output, whose other arrays were copied.
+    output: u64,
+    basis: Basis,
+    /// A hash of the plan and of einstream's version.
+    plan: u64,
+}
+
+impl Header {
+    fn read(site: &Site) -> Option<Self> {
+        serde_json::from_slice(&Journal::header_at(&site.journal())?).ok()
+    }
+}
+
+/// What tells a job from any other.
+struct Identity {
+    job: u64,
+    inputs: Vec<u64>,
+    receipt: Receipt,
+    /// Whether the job changes a file that it reads.
+    reads_output: bool,
+}
+
+/// A hash of an array's name in its file.
+fn name_of(location: &Location) -> u64 {
+    fingerprint(location.name().unwrap_or_default().trim_matches('/')) | 1
+}
+
+impl Identity {
+    fn of(result: &Tensor<'_>, site: &Site, destination: &Destination) -> Self {
+        let (output, options) = (destination.location(), destination.options());
+        let (graph, sources) = result.graph();
+        let place = |location: &Location| (followed(location.path()), name_of(location));
+        let places: Vec<_> = sources.iter().map(|source| source.location().map(place)).collect();
+        let WriteOptions { chunks, compression, order, drop_below, .. } = options;
+        let storage = (chunks, compression, order, drop_below.map(f64::to_bits));
+        let job = fingerprint(&(graph.nodes(), &places, name_of(output), storage));
+        let (mut inputs, mut outside) = (Vec::new(), Vec::new());
+        let (mut reads_output, mut reads_neighbour) = (false, false);
+        for (tensor, place) in sources.iter().zip(&places) {
+            let mut paths: Vec<&Path> = Vec::new();
+            tensor.source().into_iter().for_each(|source| source.paths(&mut paths));
+            let stamps: Vec<u64> = paths.iter().map(|path| strict_stamp(path)).collect();
+            let stamp = fingerprint(&(stamps, tensor.memory()));
+            inputs.push(stamp);
+            if paths.iter().any(|path| followed(path) == site.place()) {
+                reads_output = true;
+                reads_neighbour |= place.as_ref().is_none_or(|place| place.1 != name_of(output));
+            } else {
+                outside.push(stamp);
+            }
+        }
+        // A neighbour in the output's file could change unseen, with the next array written there.
+        let array = if reads_neighbour { 0 } else { name_of(output) };
+        let receipt = Receipt { job: fingerprint(&(job, outside)), array };
+        Self { job, inputs, receipt, reads_output }
+    }
+}
+
+/// Whether the output holds this job's result, and doing it again would be wrong or be refused.
+pub fn is_finished(result: &Tensor<'_>, destination: &Destination, overwrite: bool) -> bool {
+    Site::of(destination.location()).is_ok_and(|site| {
+        let identity = Identity::of(result, &site, destination);
+        (identity.reads_output || !overwrite) && site.has_receipt(identity.receipt.job)
+    })
+}
+
+/// What the plan of this job's unfinished run was made from.
+pub fn basis_at(result: &Tensor<'_>, destination: &Destination) -> Option<Basis> {
+    let site = Site::of(destination.location()).ok()?;
+    let header = Header::read(&site)?;
+    (header.job == Identity::of(result, &site, destination).job).then_some(header.basis)
+}
+
+/// Clears away what a run left that was killed just after it had put its result in place.
+pub fn tidy(result: &Tensor<'_>, destination: &Destination) -> Result<()> {
+    let claim = Claim::take(destination.location())?;
+    let job = Identity::of(result, claim.site(), destination).job;
+    if Header::read(claim.site()).is_none_or(|header| header.job == job) {
+        claim.clear();
+    }
+    Ok(())
+}
+
+/// Whether the run that `old` describes goes on as `new`, or an error if the user must decide.
+fn goes_on(old: &Header, new: &Header, planned: &Planned<'_>, output: &Location) -> Result<bool> {
+    let changed = (old.inputs.iter().zip(&new.inputs)).position(|(old, new)| old != new);
+    let why = match changed {
+        _ if old.job != new.job => {
+            "it had another expression, other operands or other options".into()
+        }
+        Some(number) => match planned.sources[number].location() {
+            Some(location) => format!("{location} has changed since"),
+            None => "an operand in memory has changed since".into(),
+        },
+        None if old.basis != new.basis || old.plan != new.plan => {
+            "it was planned by another version of einstream".into()
+        }
+        None => return Ok(old.output == new.output),
+    };
+    Err(Error::request(format!(
+        "cannot resume the unfinished run on {output}: {why}; leave out --resume to start afresh"
+    )))
+}
+
+/// Whether an unasked journal is worth having. A function's values cannot be checked at all.
+fn is_checkable(planned: &Planned<'_>) -> bool {
+    let in_memory = planned.sources.iter().filter(|source| source.location().is_none());
+    let bytes = in_memory.map(|source| source.memory().map_or(f64::INFINITY, |m| m.0.len() as f64));
+    bytes.sum::<f64>() <= HASHED_BYTES.0 + HASHED_BYTES.1 * planned.stages.totals.seconds
+}
+
+/// Runs `planned` into `destination`.
+pub fn run(
+    settings: &mut Settings<'_>,
+    planned: &Planned<'_>,
+    result: &Tensor<'_>,
+    destination: &Destination,
+) -> Result<Report> {
+    let (start, location) = (Instant::now(), destination.location());
+    let folder = folder_of(location.path());
+    check_space(folder, 0.0, "the result")?;
+    let claim = Claim::take(location)?;
+    let site = claim.site();
+    let identity =
+        (settings.resume || is_checkable(planned)).then(|| Identity::of(result, site, destination));
+    let header = identity.as_ref().map(|identity| Header {
+        job: identity.job,
+        inputs: identity.inputs.clone(),
+        output: content_stamp(site.place()),
+        basis: planned.basis.clone(),
+        plan: fingerprint(&(env!("CARGO_PKG_VERSION"), format!("{:?}", planned.stages))),
+    });
+    let resumes = match (Header::read(site).filter(|_| settings.resume), &header) {
+        (Some(old), Some(new)) => goes_on(&old, new, planned, location)? && claim.has_part(),
+        _ => false,
+    };
+    if resumes && planned.stages.peak_bytes > settings.budget_bytes() {
+        let kib = planned.stages.peak_bytes.div_ceil(1024);
+        let message = format!(
+            "the unfinished run on {location} was planned for {}; resume it with --memory {kib}KiB or more, or leave out --resume to start afresh",
+            format_size(planned.stages.peak_bytes as f64)
+        );
+        return Err(Error::new(ErrorKind::Memory, message));
+    }
+    if !resumes {
+        claim.clear();
+        let beside = if settings.scratch.is_none() { planned.stages.scratch_bytes } else { 0.0 };
+        let is_sparse = planned
+            .sources
+            .iter()
+            .filter_map(Tensor::source)
+            .any(|source| source.info().is_sparse());
+        check_space(folder, destination.needed_bytes(is_sparse) + beside, "the result")?;
+    }
+    settings.scratch_folder(planned, Some(folder))?;
+    let sink = destination.begin(&claim, resumes)?;
+    let header = header.as_ref().map(serde_json::to_vec).transpose().map_err(Error::caused_by)?;
+    let journal = header.map(|header| Journal::open(&claim, &header)).transpose();
+    let journal = journal.inspect_err(|_| claim.clear())?;
+    let outcome = settings.run(planned, Output::Sink(&*sink, journal.as_ref()), Some(folder));
+    let outcome = outcome.and_then(|report| {
+        let replaced = (!destination.options().updates).then(|| name_of(location));
+        let receipt = identity.as_ref().map(|identity| identity.receipt);
+        let is_vital = identity.as_ref().is_some_and(|identity| identity.reads_output);
+        sink.commit(&|aside| site.issue(aside, receipt, replaced, is_vital)).map(|()| report)
+    });
+    let can_go_on = |error: &Error| matches!(error.kind(), ErrorKind::Stopped | ErrorKind::Io);
+    let has_work = journal.as_ref().is_some_and(|journal| !journal.is_empty());
+    match outcome {
+        Err(error) if can_go_on(&error) && has_work => {
+            Err(error.advising("the finished tiles are kept, so run it again with --resume"))
+        }
+        Err(error) => {
+            claim.clear();
+            Err(match error.kind() {
+                ErrorKind::Stopped => {
+                    error.advising("no tile was finished, so --resume starts afresh")
+                }
+                _ => error,
+            })
+        }
+        Ok(mut report) => {
+            claim.clear();
+            report.bytes_written += destination.copied_bytes();
+            report.seconds = start.elapsed().as_secs_f64();
+            Ok(report)
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Datasets in zstd. The library will not create one unless it has that compressor itself, which
+//! needs a newer Rust. So the dataset is created with a stand-in filter, whose number is changed
+//! once the file is closed.
+
+use einstream_tensor::Result;
+use rust_hdf5::FilterPipeline;
+use rust_hdf5::format::checksum::checksum_metadata;
+use rust_hdf5::format::messages::MSG_FILTER_PIPELINE;
+use rust_hdf5::format::messages::filter::{FILTER_LZ4, FILTER_ZSTD};
+
+use super::objects::{Objects, invalid};
+use crate::raw::RawFile;
+use crate::staging::Staging;
+
+/// Shuffle and zstd; or with `is_stand_in`, what the library is told in their place.
+pub fn pipeline(is_stand_in: bool) -> FilterPipeline {
+    let mut pipeline = FilterPipeline::shuffle_deflate(1);
+    pipeline.filters.truncate(1);
+    pipeline.filters.extend(FilterPipeline::zstd(1).filters);
+    pipeline.filters[1].name = Some("zstd".into());
+    pipeline.filters[1].id = if is_stand_in { FILTER_LZ4 } else { FILTER_ZSTD };
+    pipeline
+}
+
+/// Changes the stand-in of the dataset `name` to zstd.
+pub fn replace_stand_in(staging: &Staging, name: &str) -> Result<()> {
+    let objects = Objects::open(RawFile::open(staging.aside())?)?;
+    let changed = || {
+        let found = objects.message(name, MSG_FILTER_PIPELINE)?;
+        let is_stand_in = |pair: &[u8; 2]| *pair == FILTER_LZ4.to_le_bytes();
+        let found = found.and_then(|message| {
+            Some((message.body.as_chunks().0.iter().position(is_stand_in)?, message))
+        });
+        let Some((pair, message)) = found else { return invalid("its filter was not written") };
+        let mut block = objects.block(message.block.start, message.block.clone().count())?;
+        let at = (message.address - message.block.start) as usize + 2 * pair;
+        block[at..at + 2].copy_from_slice(&FILTER_ZSTD.to_le_bytes());
+        if message.has_checksum {
+            block.extend(checksum_metadata(&block).to_le_bytes());
+        }
+        Ok((message.block.start, block))
+    };
+    let (address, block) = changed().map_err(|error| objects.damaged(error))?;
+    staging.file().write_at(objects.base + address, &block)
+}
