@@ -130,9 +130,53 @@ def test_hdf5_plugin_filters(cli, rng, options, extra):
     np.testing.assert_array_equal(read_back(cli, "a.h5"), values)
 
 
-def test_zstd_is_not_written_to_hdf5(cli, rng):
-    np.save("a.npy", smooth(rng))
-    assert "gzip" in cli.refusal("convert", "a.npy", "b.h5:B", "--compress", "zstd")
+def assert_zstd(dataset, values):
+    pipeline = dataset.id.get_create_plist()
+    filters = [pipeline.get_filter(number)[0] for number in range(pipeline.get_nfilters())]
+    assert filters[-1] == hdf5plugin.Zstd.filter_id
+    assert dataset.id.get_storage_size() < values.nbytes / 2
+    np.testing.assert_array_equal(dataset[...], values, strict=True)
+
+
+@pytest.mark.parametrize("chunks", [[], ["--chunks", "20,16,30"]], ids=["own chunks", "ragged"])
+@pytest.mark.parametrize("libver", [None, "earliest", "latest"], ids=["new", "earliest", "latest"])
+def test_zstd_is_written_to_hdf5(cli, rng, libver, chunks):
+    np.save("a.npy", values := smooth(rng))
+    others = {"plain": smooth(rng), "packed": smooth(rng)} if libver else {}
+    if libver:
+        with h5py.File("b.h5", "w", libver=libver) as file:
+            file["plain"] = others["plain"]
+            file.create_dataset("packed", data=others["packed"], **hdf5plugin.Zstd())
+
+    def check(expected):
+        with h5py.File("b.h5", "r") as file:
+            assert set(file) == {"B", *others}
+            assert_zstd(file["B"], expected)
+            for name, other in others.items():
+                np.testing.assert_array_equal(file[name], other)
+
+    cli.run("convert", "a.npy", "b.h5:B", "--compress", "zstd", *chunks)
+    check(values)
+    cli.einsum("ijk->ijk", "a.npy", "-o", "b.h5:B", "--beta", 2)
+    check(3 * values)
+    for name, flags in {"later": [], "later zstd": ["--compress", "zstd"]}.items():
+        cli.run("convert", "a.npy", f"b.h5:{name}", *flags)
+        others[name] = values
+        check(3 * values)
+    np.testing.assert_array_equal(read_back(cli, "b.h5:B"), 3 * values)
+
+    with h5py.File("b.h5", "r+") as file:
+        file["B"][...] = values
+    check(values)
+
+
+def test_beta_onto_the_zstd_of_hdf5plugin(cli, rng):
+    np.save("a.npy", values := smooth(rng))
+    with h5py.File("b.h5", "w") as file:
+        file.create_dataset("B", data=values, chunks=CHUNKS, **hdf5plugin.Zstd())
+    cli.einsum("ijk->ijk", "a.npy", "-o", "b.h5:B", "--beta", 1)
+    with h5py.File("b.h5", "r") as file:
+        assert_zstd(file["B"], 2 * values)
 
 
 def test_netcdf_is_unpacked_unless_raw(cli):

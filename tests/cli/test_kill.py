@@ -1,54 +1,90 @@
-"""A run that is killed loses nothing, and shows no partial result."""
+"""A kill or a full disk loses nothing and shows no partial result, and the run can be resumed."""
 
-import os
-import subprocess
+import math
+import resource
+import signal
 import time
-from pathlib import Path
 
-import h5py
-import numpy as np
 import pytest
 
 from command import TIMEOUT_SECONDS
-from layouts import load
-from references import MIB, folder_contents, sample
+from scenes import FORMATS, SCENES, Scene
+
+KILLS_PER_FORMAT = 100
+
+each_scene = pytest.mark.parametrize(("kind", "mode"), SCENES)
 
 
-@pytest.fixture(scope="module")
-def long_job(tmp_path_factory):
-    """A product whose first tiles are written long before its last."""
-    path = tmp_path_factory.mktemp("long") / "a.npy"
-    np.save(path, sample(np.random.default_rng(0), (8192, 512), "float32"))
-    return ["ik,jk->ij", path, path, "--backend", "scalar", "--threads", 1, "--memory", "4MiB"]
+def kill(scene, number, share, *flags):
+    """Kills the job `share` of the way through its time, its tiles or its commit."""
+    with scene.started(*flags) as process:
+        # The clock alone would seldom meet the commit, and may miss the tiles on a busy machine.
+        if number % 4 == 0:
+            scene.wait_for_tiles(process, 1 + int(share * scene.tiles))
+        elif number % 4 == 1:
+            scene.wait_for_tiles(process, scene.tiles)
+            time.sleep(share * scene.commit_seconds)
+        else:
+            time.sleep(share * scene.seconds)
+        process.kill()
+        assert process.wait() in (0, -signal.SIGKILL), process.stderr.read()
 
 
-def wait_until_writing(process, aside):
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    while not (aside.exists() and aside.stat().st_blocks * 512 > MIB):
-        assert process.poll() is None, "the run ended before it could be killed"
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
+@each_scene
+def test_kills_at_random_moments(cli, rng, kind, mode):
+    scene = Scene(cli, rng, kind, mode)
+    kills = math.ceil(KILLS_PER_FORMAT / sum(kind == other for other, _ in SCENES))
+    reusing = 0
+    for number in range(kills):
+        scene.reset()
+        kill(scene, number, (number + rng.random()) / kills)
+        is_done = scene.is_done()
+        if rng.random() < 0.25:
+            kill(scene, 2, rng.random() / 2, "--resume")
+            was_done, is_done = is_done, scene.is_done()
+            assert is_done or not was_done
+        finished = 0 if is_done else scene.finished_tiles()
+        reused = scene.resume()
+        assert reused or not finished, f"kill {number}: {finished} finished tiles were not reused"
+        reusing += reused > 0 and not is_done
+    assert reusing >= kills // 5
 
 
-@pytest.mark.parametrize("output", ["new.npy", "old.npy", "new.h5:/C", "old.h5:/C", "old.h5:/A"])
-def test_kill(cli, rng, long_job, output):
-    values = sample(rng, (5, 4))
-    np.save("old.npy", values)
-    with h5py.File("old.h5", "w") as file:
-        file["A"] = file["B"] = values
-    before = folder_contents(".")
-    aside = Path(f".{output.split(':')[0]}.einstream-part")
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_run_without_resume_clears_away_a_killed_one(cli, rng, kind):
+    scene = Scene(cli, rng, kind, "adding")
+    scene.kill_midway()
+    assert scene.finish()["tiles_reused"] == 0
 
-    with subprocess.Popen(cli.line("einsum", *long_job, "-o", output, "--overwrite")) as process:
-        try:
-            wait_until_writing(process, aside)
-        finally:
-            process.kill()
-    assert set(os.listdir()) <= {*before, aside.name}
-    assert {name: Path(name).read_bytes() for name in before} == before
 
-    # What the dead run left does not hinder the next, which clears it away.
-    cli.einsum("ij->ji", "old.npy", "-o", output, "--overwrite")
-    np.testing.assert_array_equal(load(output), values.T)
-    np.testing.assert_array_equal(load("old.h5:/B"), values)
-    assert not aside.exists()
+def limit_files(size_bytes):
+    """For a child: a write beyond `size_bytes` of any file fails, as on a full disk."""
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, size_bytes))
+
+
+@each_scene
+def test_a_disk_that_is_too_small(cli, rng, kind, mode):
+    scene = Scene(cli, rng, kind, mode)
+    for size_bytes in [0, scene.largest_file_bytes // 2, scene.largest_file_bytes - 100]:
+        scene.reset()
+        done = cli.attempt(*scene.job, *scene.settings, preexec_fn=limit_files(size_bytes))
+        assert done.returncode in (1, 2), done.stderr
+        assert "too large" in done.stderr
+        assert not scene.is_done()
+        assert (scene.resume() > 0) == ("--resume" in done.stderr), done.stderr
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="cannot limit a running process")
+@each_scene
+def test_a_disk_that_fills_up_midway(cli, rng, kind, mode):
+    scene = Scene(cli, rng, kind, mode)
+    with scene.paused() as process:
+        finished = scene.finished_tiles()
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (4096, 4096))
+        process.send_signal(signal.SIGCONT)
+        message = process.communicate(timeout=TIMEOUT_SECONDS)[1]
+    assert process.returncode == 1, message
+    assert "too large" in message
+    assert "--resume" in message
+    assert not scene.is_done()
+    assert scene.resume() >= finished

@@ -94,7 +94,7 @@ def test_fork(with_endless_job, is_busy):
 
 
 @posix
-def test_ctrl_c_stops_a_run_and_leaves_no_file(with_endless_job):
+def test_ctrl_c_stops_a_run_and_leaves_no_output(with_endless_job):
     script = """
     def interrupt():
         wait_until_it_runs()
@@ -105,6 +105,6 @@ def test_ctrl_c_stops_a_run_and_leaves_no_file(with_endless_job):
     try:
         endless()
     except KeyboardInterrupt:
-        print(os.listdir(), is_right())
+        print([name for name in os.listdir() if not name.startswith(".")], is_right())
     """
     assert with_endless_job(script) == "[] True"
