@@ -1,5 +1,6 @@
-"""Sides that go from one HDF5 file to another, each run in a fresh process."""
+"""Sides that go from an HDF5 file to another file, each run in a fresh process."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+import zarr
 
 from benchmarks.harness import MIB, ROOT, Race, Settings, check_equal, race, sample
 from benchmarks.rows import Row, cost, quantity
@@ -29,10 +31,14 @@ class Job:
     source: Path
     names: Sequence[str]
     cold_cache: bool = False
+    # h5py ignores this, and writes a contiguous result.
+    result_chunks: tuple[int, int] | None = None
 
 
 class Command(ABC):
     """A side that keeps its highest peak resident size, and a sample of its last result."""
+
+    suffix = ".h5"
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -45,9 +51,9 @@ class Command(ABC):
             _evict(self.job.source)
         # The result goes at once, or its write-back would slow the next run.
         with tempfile.TemporaryDirectory(dir=self.job.source.parent) as folder:
-            output = Path(folder, "result.h5")
+            output = Path(folder, "result").with_suffix(self.suffix)
             seconds = self._run(output)
-            with h5py.File(output) as file:
+            with _open(output) as file:
                 self.sample = sample(file["result"])
                 self.result_bytes = file["result"].nbytes
         return seconds
@@ -67,6 +73,9 @@ class Command(ABC):
         self.peak_rss_bytes = max(self.peak_rss_bytes, int(rss_bytes))
         return float(seconds), "".join(printed)
 
+    def rss_note(self) -> str:
+        return f"its peak RSS {quantity(self.peak_rss_bytes, 'bytes')}"
+
 
 class Einstream(Command):
     """Our whole command is timed, from its start to the sync of its result."""
@@ -77,20 +86,33 @@ class Einstream(Command):
         self.report: dict[str, Any] = {}
 
     def _run(self, output: Path) -> float:
+        report = output.with_name("report.json")
+        seconds = self._call(
+            ["einsum", self.job.expr], f"--output={output}:/result", f"--report={report}"
+        )
+        self.report = json.loads(report.read_text())
+        return seconds
+
+    def _call(self, command: Sequence[str], *after_operands: str) -> float:
         target = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
         program = os.environ.get("EINSTREAM") or target / "release" / "einstream"
         operands = [f"{self.job.source}:/{name}" for name in self.job.names]
-        report = output.with_name("report.json")
-        options = [f"--memory={self.memory_bytes}", f"--report={report}"]
-        seconds, _ = self._launch(
-            program, "einsum", self.job.expr, *operands, "-o", f"{output}:/result", *options
-        )
-        self.report = json.loads(report.read_text())
+        options = [f"--memory={self.memory_bytes}"]
+        if self.job.result_chunks:
+            options.append("--chunks={},{}".format(*self.job.result_chunks))
+        seconds, _ = self._launch(program, *command, *operands, *after_operands, *options)
         return seconds
 
     def rss_row(self, name: str) -> Row:
         promise = self.memory_bytes + RSS_ALLOWANCE_BYTES
         return cost(name, "budget + 32 MiB", self.peak_rss_bytes, promise, "bytes", 1.0)
+
+
+class Convert(Einstream):
+    """`einstream convert` of the job's one operand."""
+
+    def _run(self, output: Path) -> float:
+        return self._call(["convert"], f"{output}:/result")
 
 
 class H5pyPeer(Command):
@@ -103,8 +125,22 @@ class H5pyPeer(Command):
         )
         return float(printed)
 
-    def rss_note(self) -> str:
-        return f"its peak RSS {quantity(self.peak_rss_bytes, 'bytes')}"
+
+class DaskRechunk(Command):
+    """Dask with no memory limit. Only its reading, rechunking and writing are timed."""
+
+    def __init__(self, job: Job, block: int, suffix: str) -> None:
+        super().__init__(job)
+        self.block, self.suffix = block, suffix
+
+    def _run(self, output: Path) -> float:
+        job = self.job
+        assert job.result_chunks
+        widths = map(str, (job.result_chunks[1], self.block))
+        _, printed = self._launch(
+            sys.executable, _HERE / "dask_peer.py", job.source, *job.names, output, *widths
+        )
+        return float(printed)
 
 
 def race_commands(settings: Settings, ours: Command, peer: Command, peer_name: str) -> Race:
@@ -115,6 +151,12 @@ def race_commands(settings: Settings, ours: Command, peer: Command, peer_name: s
     cached_bytes = ours.result_bytes + (ours.job.source.stat().st_size * ours.job.cold_cache)
     fresh_bytes = max(ours.peak_rss_bytes, peer.peak_rss_bytes) + cached_bytes
     return race(settings, ours, {peer_name: peer}, fresh_bytes)
+
+
+def _open(path: Path) -> contextlib.AbstractContextManager[Any]:
+    if path.suffix == ".zarr":
+        return contextlib.nullcontext(zarr.open_group(path, mode="r"))
+    return h5py.File(path)
 
 
 def _evict(path: Path) -> None:

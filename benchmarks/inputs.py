@@ -71,3 +71,30 @@ def matrices(settings: Settings, n: int, gzip_chunks: tuple[int, int] | None = N
 
     suffix = "-gzip-{}x{}".format(*gzip_chunks) if gzip_chunks else ""
     return cached(settings.data / f"matrices-{n}{suffix}.h5", make)
+
+
+def sparse_matrices(settings: Settings, n: int, chunk: int, share: float) -> Path:
+    """An HDF5 file with the n × n f64 matrices A and B, a random `share` of whose chunks exist."""
+
+    def make(path: Path) -> None:
+        rng, grid = np.random.default_rng(0), n // chunk
+        with h5py.File(path, "w") as file:
+            for name in "AB":
+                matrix = file.create_dataset(name, (n, n), "f8", chunks=(chunk, chunk))
+                for index in sorted(rng.choice(grid**2, round(share * grid**2), replace=False)):
+                    box = tuple(slice(at * chunk, (at + 1) * chunk) for at in divmod(index, grid))
+                    matrix[box] = rng.standard_normal((chunk, chunk))
+
+    return cached(settings.data / f"sparse-{n}-{chunk}-{share}.h5", make)
+
+
+def row_chunks(settings: Settings, n: int, rows: int) -> Path:
+    """An HDF5 file with the n × n f64 matrix A, in chunks of `rows` whole rows."""
+
+    def make(path: Path) -> None:
+        with h5py.File(path, "w") as file:
+            matrix = file.create_dataset("A", (n, n), "f8", chunks=(rows, n))
+            for seed, start in enumerate(range(0, n, rows)):
+                matrix[start : start + rows] = random_array((rows, n), seed)
+
+    return cached(settings.data / f"rows-{n}-{rows}.h5", make)

@@ -1,3 +1,14 @@
 """One module a case. Each has `run(settings)`, which yields its rows as they finish."""
 
-NAMES = ("disk", "benzene", "gemm", "tccg", "shapes", "fused", "networks", "outofcore")
+NAMES = (
+    "disk",
+    "benzene",
+    "gemm",
+    "tccg",
+    "shapes",
+    "fused",
+    "networks",
+    "outofcore",
+    "sparse",
+    "rechunk",
+)
