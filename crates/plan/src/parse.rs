@@ -1,5 +1,7 @@
 //! The text of an einsum expression, in numpy's language.
 
+use std::collections::HashSet;
+
 use einstream_tensor::{Error, Result};
 
 /// One item of an operand's subscripts. Labels order as their implicit output does.
@@ -62,8 +64,9 @@ impl Expression {
                 .map(|run| run[0])
                 .collect()
         });
-        for (at, label) in output.iter().enumerate().filter(|item| *item.1 != Subscript::Ellipsis) {
-            if output[..at].contains(label) {
+        let mut seen = HashSet::new();
+        for label in output.iter().filter(|&&label| label != Subscript::Ellipsis) {
+            if !seen.insert(label) {
                 return Err(Error::request(format!("index '{label}' appears twice in the output")));
             }
             if used.binary_search(label).is_err() {

@@ -62,12 +62,14 @@ impl Subscripts {
 
         // For each index, the operand and axis that set its extent.
         let mut setters: Vec<Option<(usize, usize)>> = vec![None; keys.len()];
+        // For each index, the last operand that had it, and its first axis there.
+        let mut firsts = setters.clone();
         for (operand, indices) in inputs.iter().enumerate() {
             for (axis, &index) in indices.iter().enumerate() {
                 let extent = shapes[operand][axis];
                 // Only different operands broadcast: a diagonal must be square.
-                let twin =
-                    indices[..axis].iter().position(|&other| other == index).map(|a| (operand, a));
+                let twin = firsts[index].filter(|&(o, _)| o == operand);
+                firsts[index] = twin.or(Some((operand, axis)));
                 let rival =
                     twin.or(setters[index].filter(|&(o, a)| extent != 1 && shapes[o][a] != 1));
                 if let Some((other, other_axis)) = rival.filter(|&(o, a)| shapes[o][a] != extent) {

@@ -1,5 +1,7 @@
 //! Follows a name through a file's groups to the message that says where a dataset's data lies.
 
+use std::collections::HashSet;
+
 use einstream_tensor::{Error, Result};
 use rust_hdf5::format::btree_v1::BTreeV1Node;
 use rust_hdf5::format::dense_link::read_dense_links;
@@ -15,11 +17,17 @@ use rust_hdf5::format::{BlockReader, FormatContext, FormatError, FormatResult};
 use super::{components, superblock_offset};
 use crate::raw::RawFile;
 
+/// The type of the message that pads a header.
+const MSG_NIL: u16 = 0;
+
 /// As many as libhdf5 follows.
 const MAX_SOFT_LINKS: usize = 16;
 
 /// The largest piece of metadata that is read.
 const MAX_BLOCK_BYTES: u64 = 256 << 20;
+
+/// A thousand messages of the largest size.
+const MAX_HEADER_BYTES: u64 = 64 << 20;
 
 /// A file's structure. Addresses count from the superblock.
 pub struct Objects {
@@ -137,17 +145,22 @@ impl Objects {
             let len = fields.number(1 << (flags & 3))?;
             (address + (prefix.len() - fields.0.len()) as u64, len)
         } else {
-            (address + 16, Fields(&fields.take(12)?[8..]).number(4)?)
+            (address.saturating_add(16), Fields(&fields.take(12)?[8..]).number(4)?)
         };
         // Bytes of the type, and of the flags and padding that follow the length.
         let (type_len, padding) =
             if is_new { (1, 1 + 2 * usize::from(flags >> 2 & 1)) } else { (2, 4) };
         let (mut blocks, mut messages, mut next) = (vec![first], Vec::new(), 0);
+        // Blocks do not overlap, so together they are no longer than the file.
+        let (mut seen, mut bytes_left) = (HashSet::new(), self.file.len().min(MAX_HEADER_BYTES));
         while let Some(&(address, len)) = blocks.get(next) {
-            if blocks[..next].iter().any(|seen| seen.0 == address) {
+            if !seen.insert(address) {
                 return invalid("an object header runs in a circle");
             }
-            next += 1;
+            if len > bytes_left {
+                return invalid("an object header is longer than the file, or than 64 MiB");
+            }
+            (next, bytes_left) = (next + 1, bytes_left - len);
             let block = self.block(address, len as usize)?;
             let mut fields = Fields(&block);
             while fields.0.len() >= type_len + 2 + padding {
@@ -163,7 +176,7 @@ impl Objects {
                     } else {
                         (address, len)
                     });
-                } else {
+                } else if kind != MSG_NIL {
                     let start = if next == 1 { header } else { address - 4 * u64::from(is_new) };
                     let end = address + block.len() as u64;
                     let address = end - (fields.0.len() + len) as u64;

@@ -114,7 +114,11 @@ impl Array {
                 continue;
             };
             let rank = self.grid.shape.len();
-            if position.len() < rank && entry.path().is_dir() {
+            // Only folders that begin a key are entered: others may be links that run in a circle.
+            let begins_key = self.metadata.separator == '/'
+                && position.len() < rank
+                && self.metadata.key(&position) == key;
+            if begins_key && entry.path().is_dir() {
                 self.list(&entry.path(), &format!("{key}/"))?;
                 continue;
             }
@@ -134,6 +138,26 @@ impl Array {
         self.stored
             .get(self.stored.partition_point(|run| run.end <= number))
             .is_some_and(|run| run.contains(&number))
+    }
+
+    /// Whether any of the files at the positions in `cells` exists. There may be far too many
+    /// positions to try each, so a box is halved until no file lies between its corners.
+    fn has_any(&self, cells: &Region) -> bool {
+        if cells.is_empty() {
+            return false;
+        }
+        let last: Dims<usize> = (0..cells.shape.len()).map(|axis| cells.end(axis) - 1).collect();
+        let (first, last) = (self.grid.position(&cells.start), self.grid.position(&last));
+        let next = self.stored.get(self.stored.partition_point(|run| run.end <= first));
+        if next.is_none_or(|run| run.start > last) {
+            return false;
+        }
+        let Some(axis) = cells.shape.iter().position(|&count| count > 1) else { return true };
+        let (mut lower, mut upper) = (cells.clone(), cells.clone());
+        lower.shape[axis] /= 2;
+        (upper.start[axis], upper.shape[axis]) =
+            (lower.end(axis), cells.shape[axis] - lower.shape[axis]);
+        self.has_any(&lower) || self.has_any(&upper)
     }
 
     pub fn metadata(&self) -> &Metadata {
@@ -244,8 +268,7 @@ impl Source for Array {
     }
 
     fn is_zero(&self, region: &Region) -> bool {
-        self.info.is_sparse()
-            && !region.cells(&self.file_shape).indices().any(|position| self.has_file(&position))
+        self.info.is_sparse() && !self.has_any(&region.cells(&self.file_shape))
     }
 
     fn read(&self, region: &Region, mut into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {

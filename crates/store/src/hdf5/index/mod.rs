@@ -108,6 +108,9 @@ impl Index {
             _ => {}
         }
         walk.index.runs.sort_unstable_by_key(|run| run.first);
+        if walk.index.runs.windows(2).any(|pair| pair[0].first + pair[0].count > pair[1].first) {
+            return invalid("a chunk is listed twice");
+        }
         walk.index.runs.shrink_to_fit();
         Ok(walk.index)
     }
