@@ -15,22 +15,30 @@ from einstream._errors import Error
 from einstream._native import VERSION, backends
 
 if TYPE_CHECKING:
+    from einstream._convolution import conv2d
     from einstream._einsum import einsum, matmul, plan, tensordot
     from einstream._job import Plan
+    from einstream._quantize import Calibrator, Quantizer, quantize
+    from einstream._quantized import QuantizedTensor
     from einstream._sources import from_function, open
     from einstream._tensor import Tensor
 
 __version__: str = VERSION
 __all__ = [
+    "Calibrator",
     "Error",
     "Plan",
+    "QuantizedTensor",
+    "Quantizer",
     "Tensor",
     "backends",
+    "conv2d",
     "einsum",
     "from_function",
     "matmul",
     "open",
     "plan",
+    "quantize",
     "tensordot",
 ]
 
@@ -41,7 +49,7 @@ if not TYPE_CHECKING:
         # Loaded on first use: the command needs none of this, and numpy alone would take the memory
         # that the command is allowed beside its budget.
         if name in __all__:
-            for part in ("_job", "_sources", "_tensor", "_einsum"):
+            for part in ("_job", "_sources", "_tensor", "_einsum", "_quantize", "_convolution"):
                 found = getattr(importlib.import_module(f"{__name__}.{part}"), name, None)
                 if found is not None:
                     return globals().setdefault(name, found)

@@ -45,6 +45,8 @@ def einsum(
             default is half of the machine's, the container's or the batch job's memory.
         threads: The most compute threads. The default is `OMP_NUM_THREADS`, or all processors.
         backend: One of `backends()`.
+        precision: Forces the arithmetic of products: `"f64"`, `"f32"`, `"int16"`, `"f16"`,
+            `"bf16"`, `"int8"`, `"fp8"` or `"int4"`.
         scratch: The folder for tensors that are spilled.
         chunks: The shape of the chunks in which a file's array is stored.
         compress: `True`, `"gzip"` or `"zstd"`, to compress them.

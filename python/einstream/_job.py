@@ -25,6 +25,7 @@ class Keywords(TypedDict, total=False):
     memory: int | str | None
     threads: int | None
     backend: str | None
+    precision: str | None
     scratch: str | os.PathLike[str] | None
     chunks: Sequence[int] | None
     compress: str | bool | None
@@ -43,6 +44,7 @@ class Options:
     memory: int | None = None
     threads: int | None = None
     backend: str | None = None
+    precision: str | None = None
     scratch: str | os.PathLike[str] | None = None
     chunks: Sequence[int] | None = None
     compress: str | None = None

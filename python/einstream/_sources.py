@@ -29,13 +29,20 @@ def open(source: Any, name: str | None = None, *, raw: bool = False) -> _tensor.
 
     `source` is a location such as `"a.h5:/group/name"`, or any array that numpy, DLPack or h5py
     can describe. With `name`, `source` is a path and is not parsed. With `raw`, a netCDF
-    variable's `scale_factor`, `add_offset` and `_FillValue` are left unapplied.
+    variable's `scale_factor`, `add_offset` and `_FillValue` are left unapplied, and a quantized
+    tensor is its stored bytes; without, it is a `QuantizedTensor`.
 
     >>> es.open(np.eye(3)).shape
     (3, 3)
     """
     location = as_location(source) if name is None else (source, name)
-    return _tensor.Tensor(to_node(source) if location is None else Node.open(location, raw))
+    node = to_node(source) if location is None else Node.open(location, raw)
+    if node.quantization() is None:
+        return _tensor.Tensor(node)
+    # Not at the top: that module's class derives from one whose module needs this one.
+    from einstream._quantized import QuantizedTensor
+
+    return QuantizedTensor(node)
 
 
 def from_function(

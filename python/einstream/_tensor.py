@@ -42,7 +42,7 @@ def _operators(name: str) -> tuple[Operator, Operator, Operator]:
         value = _binary(name, self, other)
         if not np.can_cast(_kind_of(value), _kind_of(self._node), "same_kind"):
             raise KindError(f"a tensor of {self._node.dtype} cannot take {value.dtype} in place")
-        self._node = self._node.assigned(value)
+        self._assign(self._node.assigned(value))
         return self
 
     return (
@@ -127,6 +127,9 @@ class Tensor:
             if not np.can_cast(_kind_of(self._node), kind, "same_kind"):
                 raise KindError(f"out holds {out.dtype}, not {self._node.dtype}; use astype")
         return _job.Job(self._node, out, order, keywords)
+
+    def _assign(self, node: Node) -> None:
+        self._node = node
 
     def __getitem__(self, key: Any) -> Tensor:
         return Tensor(_indexing.indexed(self._node, key))

@@ -4,9 +4,12 @@
 mod cpu;
 mod registry;
 
-use einstream_tensor::{Operation, Result};
+use einstream_tensor::{Operation, Precision, Result};
 
-pub use einstream_kernels::{MIN_WORKSPACE_BYTES, Resources, Task, Team, ideal_workspace_bytes};
+pub use einstream_kernels::{
+    Convolution, MAX_FILTER_LEN, MIN_REDUCED_WORKSPACE_BYTES, MIN_WORKSPACE_BYTES, Resources, Task,
+    Team, ideal_workspace_bytes,
+};
 pub use registry::{available, select};
 
 /// Something that computes on tiles in memory.
@@ -16,6 +19,17 @@ pub trait Backend: Send + Sync {
 
     /// A nominal rate of one thread on large `f64` products, for the planner.
     fn flops_per_second(&self) -> f64;
+
+    /// How many times as fast as that it is in `precision`.
+    fn speedup(&self, precision: Precision) -> f64;
+
+    /// Computes a convolution of 8-bit integers into `output`.
+    fn convolve(
+        &self,
+        job: &Convolution<'_>,
+        output: &mut [f32],
+        resources: Resources<'_>,
+    ) -> Result<()>;
 
     /// Does `rounds` of `f64` arithmetic at its peak rate on this thread. Returns the flops.
     fn exercise(&self, rounds: usize) -> f64;

@@ -37,6 +37,10 @@ enum Command {
     Info(commands::info::Arguments),
     /// Copy an array into another format, type, order or chunking
     Convert(commands::convert::Arguments),
+    /// Store an array, or all of a model, as codes with scales
+    Quantize(commands::quantize::Quantize),
+    /// Turn a quantized array or model back into floats
+    Dequantize(commands::quantize::Dequantize),
     /// Contract a tensor ten times the size of the budget, and check the result
     Demo(commands::demo::Arguments),
     /// Measure this machine, and the standard cases against its roofline
@@ -58,6 +62,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Info(arguments) => commands::info::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
         Command::Convert(arguments) => commands::convert::run(&arguments),
+        Command::Quantize(arguments) => commands::quantize::quantize(&arguments),
+        Command::Dequantize(arguments) => commands::quantize::dequantize(&arguments),
         Command::Demo(arguments) => commands::demo::run(&arguments),
     };
     let Err(error) = outcome else { return 0 };

@@ -18,6 +18,11 @@ pub fn print(text: impl std::fmt::Display) -> Result<()> {
     }
 }
 
+/// Names come from files, and must not steer the terminal.
+pub fn plain(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
 pub fn json(value: &impl serde::Serialize) -> Result<String> {
     serde_json::to_string_pretty(value)
         .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot write JSON: {cause}")))

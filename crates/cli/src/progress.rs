@@ -36,7 +36,7 @@ pub fn watched<'a>(
     job: Einsum<'a>,
     plan: impl FnOnce(Einsum<'a>) -> Result<Plan<'a>>,
 ) -> Result<Outcome> {
-    let (keep_going, mut show) = (Arc::new(OnceLock::new()), bar());
+    let (keep_going, show) = (Arc::new(OnceLock::new()), bar());
     let handle = Arc::clone(&keep_going);
     let mut plan = plan(job.on_progress(move |share| {
         show(share);
@@ -47,8 +47,17 @@ pub fn watched<'a>(
     plan.run()
 }
 
+/// A callback that shows a bar, and stops the work at a signal.
+pub fn watcher() -> impl Fn(f64) -> ControlFlow<()> + Send + Sync {
+    let (keep_going, show) = (until_signalled(), bar());
+    move |share| {
+        show(share);
+        keep_going()
+    }
+}
+
 /// Shows the share that is done and the time left, if standard error is a terminal.
-fn bar() -> impl FnMut(f64) + Send {
+fn bar() -> impl Fn(f64) + Send + Sync {
     let style =
         ProgressStyle::with_template("{wide_bar} {percent:>3}%  {elapsed} gone, {eta} left");
     let bar =

@@ -15,7 +15,7 @@ use crate::tensor::sources::dense;
 use crate::update::Update;
 use crate::{
     Compression, DType, Element, Error, ErrorKind, Location, Number, Operand, Order, Outcome, Plan,
-    Report, Result, Tensor, resume,
+    Precision, Report, Result, Tensor, resume,
 };
 
 /// An einsum, or any lazy [`Tensor`], with the options for computing it.
@@ -117,6 +117,18 @@ impl<'a> Einsum<'a> {
     /// The type of the result, and of an einsum's arithmetic (`f32` at least).
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.dtype = Some(dtype);
+        self
+    }
+
+    /// Forces the arithmetic of products. Other steps, which memory bounds, stay in the result's type.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.settings.precision = Some(precision);
+        self
+    }
+
+    /// Counts `bytes` of the budget as taken.
+    pub(crate) fn reserving(mut self, bytes: usize) -> Self {
+        self.settings.reserved_bytes = bytes;
         self
     }
 

@@ -25,11 +25,13 @@
 #![forbid(unsafe_code)]
 
 mod cache;
+mod convolution;
 mod einsum;
 mod limits;
 mod listing;
 mod operand;
 mod plan;
+mod quantize;
 mod report;
 mod resume;
 mod settings;
@@ -37,15 +39,20 @@ mod tensor;
 mod update;
 mod writer;
 
+pub use einstream_quant::{Calibration, Format, Per};
 pub use einstream_store::{Compression, Location};
-pub use einstream_tensor::{DType, Element, Error, ErrorKind, Order, Result, parse_size};
+pub use einstream_tensor::{
+    DType, Element, Error, ErrorKind, Order, Precision, Result, parse_size,
+};
 pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};
 
+pub use convolution::Conv2d;
 pub use einsum::Einsum;
 pub use listing::{ArrayEntry, list};
 pub use operand::{Number, Operand};
 pub use plan::{Outcome, Plan};
+pub use quantize::{Calibrator, Quantization, QuantizedTensor, Quantizer};
 pub use report::{Forecast, Report, Step};
 pub use tensor::Tensor;
 pub use writer::{OpenWriter, Writer};
@@ -77,4 +84,6 @@ pub mod internal {
     };
 
     pub use crate::limits::{default_memory, default_threads};
+    pub use crate::listing::holds_many;
+    pub use crate::quantize::dequantize_model;
 }

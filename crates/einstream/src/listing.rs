@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{DType, Location, Result};
+use crate::{DType, Location, Quantization, Result};
 
 /// One array of a file.
 #[derive(Clone, Debug, Serialize)]
@@ -25,6 +25,9 @@ pub struct ArrayEntry {
     pub compression: Vec<String>,
     /// The share of its chunks that are in the file.
     pub stored_share: f64,
+    /// How it is quantized, if it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<Quantization>,
     /// What a user should know about how it is read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<&'static str>,
@@ -49,7 +52,8 @@ pub fn list(location: impl Into<Location>) -> Result<Vec<ArrayEntry>> {
             name: entry.location.name().map(String::from),
             format: entry.format,
             shape: info.map(|info| info.shape.to_vec()).unwrap_or_default(),
-            dtype: info.map(|info| info.dtype),
+            dtype: entry.descriptor.as_ref().map(|own| own.dtype).or(info.map(|info| info.dtype)),
+            quantization: entry.descriptor.as_ref().map(Quantization::of),
             chunks: info.and_then(|info| info.chunks.as_deref()).map(Vec::from),
             compression: entry.filters,
             stored_share: entry.stored_share,
@@ -58,4 +62,9 @@ pub fn list(location: impl Into<Location>) -> Result<Vec<ArrayEntry>> {
         }
     });
     Ok(entries.collect())
+}
+
+/// Whether `location` names no array, in a file that has several.
+pub fn holds_many(location: &Location) -> Result<bool> {
+    Ok(location.name().is_none() && einstream_store::names(location.path())?.len() > 1)
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use einstream_tensor::Scalar;
 
-use crate::{Complex64, DType, Location, Result, Tensor};
+use crate::{Complex64, DType, Location, QuantizedTensor, Result, Tensor};
 
 /// An `i64`, `f64` or [`Complex64`]. Like a Python number in numpy, it takes on the precision of
 /// the tensor that it meets.
@@ -42,7 +42,7 @@ impl Number {
     }
 }
 
-/// A [`Tensor`], a [`Location`] (as text, a path or itself) or a [`Number`].
+/// A [`Tensor`], a [`QuantizedTensor`], a [`Location`] (as text, a path or itself) or a [`Number`].
 pub struct Operand<'a>(pub(crate) Kind<'a>);
 
 pub(crate) enum Kind<'a> {
@@ -73,7 +73,7 @@ macro_rules! operands {
 }
 
 operands! {
-    Tensor: Tensor<'a>, &Tensor<'a>;
+    Tensor: Tensor<'a>, &Tensor<'a>, &QuantizedTensor;
     Location: Location, &Location, &str, String, &String, &Path, PathBuf;
     Number: Number, i64, f64, Complex64;
 }

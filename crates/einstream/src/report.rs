@@ -109,7 +109,7 @@ impl Forecast {
 pub(crate) fn steps(plan: &einstream_plan::Plan) -> Vec<Step> {
     let step = |step: einstream_plan::StepSummary| Step {
         expr: step.expr,
-        precision: step.arithmetic.real().short_name(),
+        precision: step.precision,
         flops: step.flops,
         stage: step.stage,
     };

@@ -76,7 +76,18 @@ impl Identity {
             let mut paths: Vec<&Path> = Vec::new();
             tensor.source().into_iter().for_each(|source| source.paths(&mut paths));
             let stamps: Vec<u64> = paths.iter().map(|path| strict_stamp(path)).collect();
-            let stamp = fingerprint(&(stamps, tensor.memory()));
+            let coded =
+                tensor.source().and_then(|source| source.quantized()).filter(|_| paths.is_empty());
+            let codes = coded.and_then(|coded| coded.load().ok()).map(|codes| {
+                let parts = codes.parts();
+                fingerprint(&(
+                    format!("{:?}", codes.descriptor()),
+                    parts.codes,
+                    parts.scales,
+                    parts.zero_points,
+                ))
+            });
+            let stamp = fingerprint(&(stamps, tensor.memory(), codes));
             inputs.push(stamp);
             if paths.iter().any(|path| followed(path) == site.place()) {
                 reads_output = true;
@@ -141,7 +152,10 @@ fn goes_on(old: &Header, new: &Header, planned: &Planned<'_>, output: &Location)
 /// Whether an unasked journal is worth having. A function's values cannot be checked at all.
 fn is_checkable(planned: &Planned<'_>) -> bool {
     let in_memory = planned.sources.iter().filter(|source| source.location().is_none());
-    let bytes = in_memory.map(|source| source.memory().map_or(f64::INFINITY, |m| m.0.len() as f64));
+    let bytes = in_memory.map(|source| {
+        let codes = || Some(source.quantization()?.nbytes as f64);
+        source.memory().map(|memory| memory.0.len() as f64).or_else(codes).unwrap_or(f64::INFINITY)
+    });
     bytes.sum::<f64>() <= HASHED_BYTES.0 + HASHED_BYTES.1 * planned.stages.totals.seconds
 }
 

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use einstream_backend::Backend;
-use einstream_plan::{Machine, Request};
+use einstream_plan::{Machine, Request, Rungs};
 use einstream_runtime::{Event, Job, Output};
 use einstream_store::{Source, check_space};
 use einstream_tensor::{ArrayInfo, Dims};
 
 use crate::resume::Basis;
-use crate::{Error, Report, Result, Tensor, cache, limits, report};
+use crate::{Error, Precision, Report, Result, Tensor, cache, limits, report};
 
 /// Far above any machine, and low enough that nothing sized by it overflows.
 const MAX_THREADS: usize = 4096;
@@ -24,6 +24,9 @@ pub(crate) struct Settings<'a> {
     pub backend: Option<String>,
     pub scratch: Option<PathBuf>,
     pub resume: bool,
+    pub precision: Option<Precision>,
+    /// The part of the budget that the caller holds.
+    pub reserved_bytes: usize,
     /// What the run that is resumed was planned from, which overrides the options.
     pub basis: Option<Basis>,
     pub progress: Option<Box<dyn FnMut(f64) -> ControlFlow<()> + Send + 'a>>,
@@ -42,16 +45,26 @@ impl Settings<'_> {
         self.memory.unwrap_or_else(limits::default_memory)
     }
 
-    fn fresh_basis(&self, backend: &dyn Backend) -> Result<Basis> {
+    pub fn threads(&self) -> Result<usize> {
         let threads = self.threads.unwrap_or_else(|| limits::default_threads().min(MAX_THREADS));
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::request(format!(
                 "--threads must be from 1 to {MAX_THREADS}, not {threads}"
             )));
         }
+        Ok(threads)
+    }
+
+    fn fresh_basis(&self, backend: &dyn Backend) -> Result<Basis> {
+        let threads = self.threads()?;
         let machine = Machine {
             flops_per_second: backend.flops_per_second() as u64,
-            min_workspace_bytes: einstream_backend::MIN_WORKSPACE_BYTES,
+            rung_percents: Precision::ALL
+                .map(|precision| (100.0 * backend.speedup(precision)) as u16),
+            min_workspace_bytes: match self.precision {
+                Some(_) => einstream_backend::MIN_REDUCED_WORKSPACE_BYTES,
+                None => einstream_backend::MIN_WORKSPACE_BYTES,
+            },
             ideal_workspace_bytes: einstream_backend::ideal_workspace_bytes(threads),
             ..Machine::typical(threads)
         };
@@ -76,8 +89,9 @@ impl Settings<'_> {
             graph,
             output,
             budget_bytes: basis.budget_bytes,
-            reserved_bytes,
+            reserved_bytes: reserved_bytes + self.reserved_bytes,
             machine,
+            rungs: self.precision.map_or_else(Rungs::default, Rungs::forced),
         })?;
         Ok(Planned { stages, backend, sources, basis })
     }

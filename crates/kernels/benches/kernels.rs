@@ -44,13 +44,16 @@ fn time((_, dtype, shape, operands): Case, set: InstructionSet, rounds: usize) -
             left: Program::input(0, dtype),
             right: Program::input(1, dtype),
             finish: None,
+            precision: None,
         },
     };
     let (team, workspace) = (&mut Team::default(), &mut vec![0; ideal_workspace_bytes(1)]);
     let round = |_| {
         let output = ViewMut { bytes: &mut output.0, layout: output.1.clone() };
-        let (task, start) =
-            (Task { inputs: &inputs, output, accumulate: false, last: true }, Instant::now());
+        let (task, start) = (
+            Task { inputs: &inputs, encodings: &[], output, accumulate: false, last: true },
+            Instant::now(),
+        );
         run(set, &operation, task, Resources { team, threads: 1, workspace, watch: &|_| true });
         start.elapsed().as_secs_f64()
     };

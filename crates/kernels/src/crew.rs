@@ -76,6 +76,22 @@ impl<'a> Crew<'a> {
         start
     }
 
+    /// Sets `len` numbers of the workspace aside. Copies of the crew that were made before must not
+    /// be used while they are.
+    pub fn take_slice<T: bytemuck::Pod>(&mut self, len: usize) -> &'a mut [T] {
+        // SAFETY: the bytes are set aside, aligned and initialised, and any bits are a `T`.
+        unsafe { std::slice::from_raw_parts_mut(self.take(len * size_of::<T>()).0.cast(), len) }
+    }
+
+    /// Calls `work` on each of `items`, on any of the threads.
+    pub fn for_each<T>(
+        &self,
+        items: impl ExactSizeIterator<Item = T> + Send,
+        work: impl Fn(T) + Sync,
+    ) {
+        self.team.for_each(self.threads, items, work);
+    }
+
     /// The crew with no more threads than can each have `grain` of `work`.
     pub fn limited(self, work: f64, grain: f64) -> Self {
         Self { threads: self.threads.min((work / grain) as usize).max(1), ..self }

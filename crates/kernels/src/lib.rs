@@ -5,6 +5,7 @@
 //! and two points give the same output element only if they differ in reduced axes alone.
 #![allow(unsafe_code, reason = "SIMD and threads that write disjoint parts of one array")]
 
+mod convolve;
 mod crew;
 mod group;
 mod isa;
@@ -17,16 +18,19 @@ mod sweep;
 mod table;
 mod team;
 
-use einstream_tensor::{Operation, View, ViewMut};
+use einstream_tensor::{Encoded, Operation, View, ViewMut};
 
+pub use convolve::{Convolution, Filters, MAX_FILTER_LEN, convolve};
 pub use crew::MIN_WORKSPACE_BYTES;
-pub use isa::InstructionSet;
+pub use isa::{InstructionSet, keep_turns_apart};
 pub use team::Team;
 
 /// The arrays of one run of an [`Operation`]. All have the shape of its loop nest.
 pub struct Task<'a> {
     /// The arrays that the programs read.
     pub inputs: &'a [View<'a>],
+    /// By input, as far as it goes: the decoder that stands in for its bytes.
+    pub encodings: &'a [Option<&'a dyn Encoded>],
     /// The result, with stride zero along the reduced axes.
     pub output: ViewMut<'a>,
     /// Whether the output holds a partial result that this one joins.
@@ -56,16 +60,20 @@ pub struct Resources<'a> {
 /// # Panics
 /// If the views disagree in shape or leave their memory, or the output overlaps itself.
 pub fn run(set: InstructionSet, operation: &Operation, task: Task<'_>, resources: Resources<'_>) {
-    let Task { inputs, mut output, accumulate, last } = task;
-    let nest = nest::Nest::new(inputs, &mut output);
+    let Task { inputs, encodings, mut output, accumulate, last } = task;
+    let nest = nest::Nest::new(inputs, encodings, &mut output);
     let crew = crew::Crew::new(set, resources);
     match operation {
         Operation::Sweep { program, reduction } => {
             sweep::run(&nest, &sweep::Sweep { program, reduction: *reduction, accumulate }, crew);
         }
-        Operation::Product { left, right, finish } => {
+        Operation::Product { left, right, finish, precision } => {
             let finish = finish.as_ref().filter(|_| last);
-            product::run(&nest, &product::Product { left, right, finish, accumulate }, crew);
+            product::run(
+                &nest,
+                &product::Product { left, right, finish, accumulate, precision: *precision },
+                crew,
+            );
         }
     }
 }
@@ -74,3 +82,6 @@ pub fn run(set: InstructionSet, operation: &Operation, task: Task<'_>, resources
 pub fn ideal_workspace_bytes(threads: usize) -> usize {
     (13 << 20) + threads * (3 << 19)
 }
+
+/// The workspace that each thread needs for products in reduced precision.
+pub const MIN_REDUCED_WORKSPACE_BYTES: usize = 3 * product::reduced::MIN_REDUCED_BYTES;

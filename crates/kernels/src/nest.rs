@@ -1,6 +1,6 @@
 //! A loop nest over raw operands.
 
-use einstream_tensor::{DType, Dims, Layout, View, ViewMut};
+use einstream_tensor::{DType, Dims, Encoded, Layout, View, ViewMut};
 use smallvec::SmallVec;
 
 use crate::crew::Address;
@@ -12,6 +12,18 @@ pub struct Operand {
     pub address: Address,
     pub dtype: DType,
     pub strides: Dims<isize>,
+    /// If there is one, `address` counts from zero and only tells an element's number.
+    pub decoder: Option<Decoder>,
+}
+
+/// An input's decoder, which is borrowed for as long as its nest is used.
+#[derive(Clone, Copy)]
+pub struct Decoder(&'static dyn Encoded);
+
+impl std::fmt::Debug for Decoder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Decoder")
+    }
 }
 
 impl Operand {
@@ -23,7 +35,16 @@ impl Operand {
             strides[axis] = stride as isize;
             stride *= extents[axis];
         }
-        Self { address, dtype, strides }
+        Self { address, dtype, strides, decoder: None }
+    }
+
+    pub fn encoded(&self) -> Option<&dyn Encoded> {
+        self.decoder.map(|decoder| decoder.0)
+    }
+
+    /// The number of the encoded element at `address`.
+    pub fn index(&self, address: Address) -> usize {
+        address.0.addr() / self.dtype.size()
     }
 
     /// The axes along which it moves, fastest first.
@@ -53,7 +74,11 @@ pub struct Nest {
 
 impl Nest {
     /// Checks the views, which must stay borrowed for as long as the nest is used.
-    pub fn new(inputs: &[View<'_>], output: &mut ViewMut<'_>) -> Self {
+    pub fn new(
+        inputs: &[View<'_>],
+        encodings: &[Option<&dyn Encoded>],
+        output: &mut ViewMut<'_>,
+    ) -> Self {
         let extents = output.layout.shape.clone();
         assert!(output.layout.is_disjoint(), "the output overlaps itself");
         // An empty sum still has an output to clear, so reduced axes cannot excuse its bounds.
@@ -66,10 +91,21 @@ impl Nest {
             assert!(layout.shape == extents && layout.strides.len() == extents.len());
             assert!(layout.fits(len), "a view leaves its memory");
             let address = Address(base.cast_mut()).add(layout.offset);
-            Operand { address, dtype: layout.dtype, strides: layout.strides.clone() }
+            Operand { address, dtype: layout.dtype, strides: layout.strides.clone(), decoder: None }
         };
-        let mut operands: SmallVec<[Operand; 4]> =
-            inputs.iter().map(|v| operand(v.bytes.as_ptr(), v.bytes.len(), &v.layout)).collect();
+        let input = |(number, View { bytes, layout }): (usize, &View<'_>)| {
+            let Some(encoded) = encodings.get(number).copied().flatten() else {
+                return operand(bytes.as_ptr(), bytes.len(), layout);
+            };
+            assert!(matches!(layout.dtype, DType::F32 | DType::F64));
+            // SAFETY: only the lifetime changes, and the decoder stays borrowed as the views do.
+            let decoder = Decoder(unsafe {
+                std::mem::transmute::<&dyn Encoded, &'static dyn Encoded>(encoded)
+            });
+            let len = encoded.count() * layout.dtype.size();
+            Operand { decoder: Some(decoder), ..operand(std::ptr::null(), len, layout) }
+        };
+        let mut operands: SmallVec<[Operand; 4]> = inputs.iter().enumerate().map(input).collect();
         operands.push(operand(output.bytes.as_mut_ptr(), output.bytes.len(), &output.layout));
         Self { extents, operands }
     }
@@ -105,6 +141,15 @@ impl Nest {
         for operand in &mut self.operands {
             operand.address = operand.address.offset(start as isize * operand.strides[axis]);
         }
+    }
+
+    /// The nest cut in two along the longest of `axes`, which must have two indices.
+    pub fn halves(&self, axes: &[usize]) -> [Self; 2] {
+        let axis = axes.iter().copied().max_by_key(|&axis| self.extents[axis]).unwrap_or(0);
+        let (extent, mut halves) = (self.extents[axis], [self.clone(), self.clone()]);
+        halves[0].narrow(axis, 0, extent / 2);
+        halves[1].narrow(axis, extent / 2, extent - extent / 2);
+        halves
     }
 
     /// Cuts the axes of `group` to `block`.

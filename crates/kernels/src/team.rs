@@ -94,6 +94,19 @@ pub struct Team {
 }
 
 impl Team {
+    /// Calls `work` on each of `items`, on at most `threads` threads.
+    pub fn for_each<T>(
+        &self,
+        threads: usize,
+        items: impl ExactSizeIterator<Item = T> + Send,
+        work: impl Fn(T) + Sync,
+    ) {
+        let (members, items) = (threads.min(items.len()), Mutex::new(items));
+        let next = || items.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let job = |_| std::iter::from_fn(next).for_each(&work);
+        if members > 1 { self.run(members, &job, &|| ()) } else { job(0) }
+    }
+
     /// Calls `job(0)` here, and `job(member)` on each helper below `members` that turns up before
     /// that returns. So a job must share out its work dynamically. `idle` is called now and then
     /// while helpers finish.

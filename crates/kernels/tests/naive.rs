@@ -64,7 +64,7 @@ fn check(seed: u64, operation: &Operation, inputs: &[&Array], output: &Array, ac
     let (shape, dtype) = (&output.layout.shape, output.layout.dtype);
     let (term, reduction, finish) = match operation {
         Operation::Sweep { program, reduction } => (program.clone(), *reduction, None),
-        Operation::Product { left, right, finish } => {
+        Operation::Product { left, right, finish, .. } => {
             (left.times(right), Reduction::Sum, finish.as_ref())
         }
     };
@@ -108,7 +108,7 @@ fn check(seed: u64, operation: &Operation, inputs: &[&Array], output: &Array, ac
         run(
             set,
             operation,
-            Task { inputs: &views, output: view, accumulate, last: true },
+            Task { encodings: &[], inputs: &views, output: view, accumulate, last: true },
             resources,
         );
         for (index, expected) in &expected {
@@ -186,6 +186,7 @@ fn products() {
             },
             right: Program::input(1, dtype),
             finish: (rng.u8(..5) == 0).then(|| combine(Binary::Add, 3, 4, dtype)),
+            precision: None,
         };
         let output = Array::random(rng, dtype, &shape, &lacking(2));
         check(seed, &operation, &[&a, &b, &extra, &addend], &output, rng.bool());
@@ -206,7 +207,7 @@ fn many_small_products() {
         let (left, right) = (Program::input(0, dtype), Program::input(1, dtype));
         check(
             seed,
-            &Operation::Product { left, right, finish: None },
+            &Operation::Product { left, right, finish: None, precision: None },
             &[&a, &b],
             &output,
             rng.bool(),
@@ -257,6 +258,7 @@ fn a_matrix_times_its_transpose() {
                 left: Program::input(0, dtype),
                 right: Program::input(1, dtype),
                 finish: None,
+                precision: None,
             };
             let before = Array::random(rng, dtype, &[side, side, depth], &[0, 1]);
             for &set in InstructionSet::available() {
@@ -272,7 +274,7 @@ fn a_matrix_times_its_transpose() {
                 run(
                     set,
                     &operation,
-                    Task { inputs: &views, output, accumulate: false, last: true },
+                    Task { encodings: &[], inputs: &views, output, accumulate: false, last: true },
                     resources,
                 );
                 for index in Region::whole(&[side, side, 1]).indices() {

@@ -12,6 +12,7 @@ mod order;
 mod parse;
 mod plan;
 mod print;
+mod rungs;
 mod stages;
 mod subscripts;
 mod tasks;
@@ -26,6 +27,7 @@ pub use order::{Path, path_from_positions};
 pub use parse::{Expression, Subscript};
 pub use plan::{ArrayId, Plan, Stage, Temporary, Totals};
 pub use print::StepSummary;
+pub use rungs::Rungs;
 pub use tasks::{Known, Task, Tasks};
 pub use term::{Label, Load, Step, Term, TermKind};
 pub use tiling::Placement;
@@ -43,6 +45,8 @@ pub struct Request {
     pub reserved_bytes: usize,
     /// What it runs on.
     pub machine: Machine,
+    /// The arithmetic.
+    pub rungs: Rungs,
 }
 
 /// Plans `request`, or says what budget it needs.

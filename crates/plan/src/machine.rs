@@ -1,5 +1,7 @@
 //! The machine, as data for the cost model.
 
+use einstream_tensor::Precision;
+
 /// Rates and sizes. They are whole numbers so that a machine can be part of a key.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Machine {
@@ -7,6 +9,8 @@ pub struct Machine {
     pub threads: usize,
     /// One thread's rate on large `f64` products.
     pub flops_per_second: u64,
+    /// By rung, from `f64` down: its rate as a percentage of that.
+    pub rung_percents: [u16; Precision::ALL.len()],
     /// One thread's bandwidth to main memory.
     pub memory_bytes_per_second: u64,
     /// One thread's bandwidth to its caches.
@@ -32,11 +36,17 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// One thread's rate on large products in `precision`.
+    pub fn rate(&self, precision: Precision) -> f64 {
+        self.flops_per_second as f64 * f64::from(self.rung_percents[precision as usize]) / 100.0
+    }
+
     /// A typical server with a solid-state disk.
     pub fn typical(threads: usize) -> Self {
         Self {
             threads,
             flops_per_second: 50_000_000_000,
+            rung_percents: [100, 190, 300, 190, 190, 300, 190, 300],
             memory_bytes_per_second: 12_000_000_000,
             cache_bytes_per_second: 40_000_000_000,
             cache_bytes: (1 << 20) * threads.clamp(2, 16),

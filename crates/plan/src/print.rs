@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use einstream_tensor::{DType, Medium, Operation, format_size};
+use einstream_tensor::{Medium, Operation, format_size};
 
 use crate::plan::{ArrayId, Plan, Stage};
 use crate::term::{Forest, Label, Term};
@@ -12,8 +12,8 @@ use crate::term::{Forest, Label, Term};
 pub struct StepSummary {
     /// Its inputs and result in einsum's notation.
     pub expr: String,
-    /// The type that it computes in.
-    pub arithmetic: DType,
+    /// The name of its arithmetic. Complex steps give that of their parts.
+    pub precision: &'static str,
     /// Its arithmetic, repeats included.
     pub flops: f64,
     /// The number of its stage.
@@ -54,9 +54,10 @@ impl Stage {
             term.labels.iter().chain(&step.reduced).map(|&l| self.extents[l] as f64).product();
         Some(StepSummary {
             expr: format!("{}->{}", inputs.join(","), self.subscripts(at)),
-            arithmetic: match &step.operation {
+            precision: match &step.operation {
+                Operation::Product { precision: Some(precision), .. } => precision.name(),
                 Operation::Sweep { program, .. } | Operation::Product { left: program, .. } => {
-                    program.dtype()
+                    program.dtype().real().short_name()
                 }
             },
             flops: points * term.flops_per_point() * self.placements[at].passes,
@@ -111,9 +112,7 @@ impl Plan {
                         let verb = if is_product { "multiply" } else { "sweep   " };
                         format!(
                             "  {verb} {} in {}, {:.3e} flops",
-                            step.expr,
-                            step.arithmetic.short_name(),
-                            step.flops
+                            step.expr, step.precision, step.flops
                         )
                     }
                     _ => continue,

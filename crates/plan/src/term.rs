@@ -87,18 +87,26 @@ impl Term {
         self.as_step().map_or(&[], |step| &step.inputs)
     }
 
-    /// Whether all that a step adds up is zero, given which of the terms are.
-    pub fn adds_zero(&self, mut is_zero: impl FnMut(usize) -> bool) -> bool {
-        let mut is_zero = |input: usize| is_zero(self.inputs()[input]);
+    /// The chance that what a step adds up is not known to be zero, given that of each term.
+    pub fn stored_share(&self, mut of_term: impl FnMut(usize) -> f64) -> f64 {
+        let mut of_input = |input: usize| of_term(self.inputs()[input]);
         match self.as_step().map(|step| &step.operation) {
             Some(Operation::Product { left, right, .. }) => {
-                left.is_zero_given(&mut is_zero) || right.is_zero_given(is_zero)
+                match left.stored_share(&mut of_input) {
+                    0.0 => 0.0,
+                    share => share * right.stored_share(of_input),
+                }
             }
             Some(Operation::Sweep { program, reduction: Reduction::Sum }) => {
-                program.is_zero_given(is_zero)
+                program.stored_share(of_input)
             }
-            _ => false,
+            _ => 1.0,
         }
+    }
+
+    /// Whether all that a step adds up is zero, given which of the terms are.
+    pub fn adds_zero(&self, mut is_zero: impl FnMut(usize) -> bool) -> bool {
+        self.stored_share(|term| f64::from(!is_zero(term))) == 0.0
     }
 
     /// Whether a step has work to do on its complete sums.
@@ -116,7 +124,11 @@ impl Term {
                 operation: Operation::Product { finish: Some(finish), .. },
                 inputs,
                 ..
-            }) => finish.is_zero_given(|input| inputs.get(input).is_none_or(|&term| is_zero(term))),
+            }) => {
+                finish.stored_share(|input| {
+                    f64::from(inputs.get(input).is_some_and(|&term| !is_zero(term)))
+                }) == 0.0
+            }
             _ => true,
         }
     }

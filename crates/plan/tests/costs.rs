@@ -29,8 +29,14 @@ fn plan(expression: &str, operands: &[ArrayInfo], budget_bytes: usize) -> Plan {
     .unwrap();
     let output = file(&node.shape);
     graph.add(node, arguments);
-    let request =
-        Request { graph, output, budget_bytes, reserved_bytes: 0, machine: Machine::typical(2) };
+    let request = Request {
+        rungs: einstream_plan::Rungs::default(),
+        graph,
+        output,
+        budget_bytes,
+        reserved_bytes: 0,
+        machine: Machine::typical(2),
+    };
     let plan = einstream_plan::plan(&request).unwrap();
     assert!(plan.peak_bytes <= budget_bytes);
     plan

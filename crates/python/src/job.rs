@@ -24,6 +24,7 @@ pub struct Options {
     compress: Option<String>,
     overwrite: bool,
     resume: bool,
+    precision: Option<String>,
     column_major: bool,
     beta: PyNumber,
     progress: Option<Py<PyAny>>,
@@ -54,6 +55,13 @@ fn with_plan<T>(
     job = options.memory.into_iter().fold(job, Einsum::memory);
     job = options.threads.into_iter().fold(job, Einsum::threads);
     job = options.backend.into_iter().fold(job, Einsum::backend);
+    job = options
+        .precision
+        .as_deref()
+        .map(str::parse)
+        .transpose()?
+        .into_iter()
+        .fold(job, Einsum::precision);
     job = options.scratch.into_iter().fold(job, Einsum::scratch);
     job = options.chunks.as_deref().into_iter().fold(job, Einsum::chunks);
     job = options
@@ -76,8 +84,21 @@ fn with_plan<T>(
     body(&mut plan, pulse)
 }
 
-fn json(value: &impl serde::Serialize) -> Result<String> {
+pub fn json(value: &impl serde::Serialize) -> Result<String> {
     Ok(serde_json::to_string(value).map_err(Error::caused_by)?)
+}
+
+/// A new array as `layout` describes it, and its bytes.
+pub fn allocate<'py>(
+    py: Python<'py>,
+    layout: &einstream::internal::Layout,
+) -> Result<(Bound<'py, PyAny>, Borrowed)> {
+    static ALLOCATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let is_column_major = !layout.strides.is_sorted_by(|slower, faster| slower >= faster);
+    let arguments = (PyTuple::new(py, &layout.shape)?, layout.dtype.name(), is_column_major);
+    let array = ALLOCATE.import(py, "einstream._arrays", "allocate")?.call1(arguments)?;
+    let (borrowed, _) = Borrowed::new(array.cast().map_err(PyErr::from)?, layout.dtype)?;
+    Ok((array, borrowed))
 }
 
 /// Runs a plan into a new array.
@@ -87,12 +108,8 @@ fn run_into_new<'py>(
     pulse: Pulse,
     wants_steps: bool,
 ) -> Result<(Bound<'py, PyAny>, Report)> {
-    static ALLOCATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let layout = plan.layout()?.clone();
-    let is_column_major = !layout.strides.is_sorted_by(|slower, faster| slower >= faster);
-    let arguments = (PyTuple::new(py, &layout.shape)?, layout.dtype.name(), is_column_major);
-    let array = ALLOCATE.import(py, "einstream._arrays", "allocate")?.call1(arguments)?;
-    let (mut borrowed, _) = Borrowed::new(array.cast().map_err(PyErr::from)?, layout.dtype)?;
+    let (array, mut borrowed) = allocate(py, &layout)?;
     let bytes = borrowed.view_mut(layout).bytes;
     // Getting the lock back can take longer than a tiny job does.
     let outcome = if plan.is_instant() {

@@ -7,6 +7,7 @@ mod function;
 mod job;
 mod node;
 mod progress;
+mod quantize;
 
 use pyo3::prelude::*;
 
@@ -20,6 +21,8 @@ mod _native {
     use crate::job::{forecast, quick_einsum, run};
     #[pymodule_export]
     use crate::node::Node;
+    #[pymodule_export]
+    use crate::quantize::{Codes, Recipe, Statistics, conv2d};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

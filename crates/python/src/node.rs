@@ -133,6 +133,10 @@ impl Node {
         self.0.chunks()
     }
 
+    fn quantization(&self) -> Result<Option<String>> {
+        self.0.quantization().as_ref().map(crate::job::json).transpose()
+    }
+
     fn __repr__(&self) -> String {
         format!("{:?}", self.0)
     }

@@ -23,7 +23,7 @@ impl Pulse {
     pub fn callback(
         &self,
         option: Option<Py<PyAny>>,
-    ) -> impl FnMut(f64) -> ControlFlow<()> + Send + use<> {
+    ) -> impl Fn(f64) -> ControlFlow<()> + Send + Sync + use<> {
         let state = Arc::clone(&self.0);
         move |share| {
             let outcome = Python::attach(|py| {

@@ -146,10 +146,10 @@ impl<'a> Executor<'a, '_, '_> {
         let is_idle = matches!(&step.operation, Operation::Product { left, right, .. } if left.as_input().and(right.as_input()).is_some())
             && !(last && term.finishes())
             && term.adds_zero(|input| self.tiles.is_zero(input))
-            && step
-                .inputs
-                .iter()
-                .all(|&input| self.tiles.is_zero(input) || self.tiles.view(input).is_finite());
+            && step.inputs.iter().all(|&input| {
+                self.tiles.is_zero(input)
+                    || (self.tiles.encoding(input).is_none() && self.tiles.view(input).is_finite())
+            });
         if is_idle {
             self.events.advance(work);
             if !accumulate {
@@ -290,6 +290,7 @@ impl<'a> Executor<'a, '_, '_> {
             };
             View { bytes, layout }
         };
+        let encodings: Dims<_> = inputs.iter().map(|&input| self.tiles.encoding(input)).collect();
         let inputs: SmallVec<[View<'_>; 2]> = inputs.iter().map(view).collect();
         let (Compute { backend, team, threads, workspace }, events) =
             (&mut self.compute, self.events);
@@ -301,7 +302,7 @@ impl<'a> Executor<'a, '_, '_> {
         };
         backend.run(
             operation,
-            backend::Task { inputs: &inputs, output, accumulate, last },
+            backend::Task { inputs: &inputs, encodings: &encodings, output, accumulate, last },
             resources,
         )?;
         drop(inputs);

@@ -55,24 +55,36 @@ pub struct Job<'a> {
 }
 
 thread_local! {
-    /// This thread's helpers between runs, with the process that started them.
-    static TEAM: Cell<Option<(u32, Team)>> = const { Cell::new(None) };
+  /// This thread's helpers between uses, with the process that started them.
+  static TEAMS: Cell<(u32, Vec<Team>)> = const { Cell::new((0, Vec::new())) };
+}
+
+/// Lends `body` some compute threads, which outlive it. Calls may nest.
+pub fn with_team<T>(body: impl FnOnce(&mut Team) -> T) -> T {
+    let with_idle = |change: &mut dyn FnMut(&mut Vec<Team>)| {
+        let ((owner, mut idle), process) = (TEAMS.take(), std::process::id());
+        if owner != process {
+            // After a fork the helpers are gone, and may have left their lock held.
+            std::mem::forget(std::mem::take(&mut idle));
+        }
+        change(&mut idle);
+        TEAMS.set((process, idle));
+    };
+    let mut team = None;
+    with_idle(&mut |idle| team = idle.pop());
+    let outcome = body(team.get_or_insert_default());
+    with_idle(&mut |idle| idle.extend(team.take()));
+    outcome
+}
+
+/// Lends `body` working memory that a later call can have again without faulting it in.
+pub fn with_workspace<T>(bytes: usize, body: impl FnOnce(&mut [u8]) -> Result<T>) -> Result<T> {
+    body(&mut Pool::new(bytes).take(bytes, "packing")?)
 }
 
 /// Runs `job` to its end, or to its first error.
 pub fn run(job: Job<'_>) -> Result<()> {
-    let process = std::process::id();
-    let mut team = match TEAM.take() {
-        Some((owner, team)) if owner == process => team,
-        // After a fork the helpers are gone, and may have left their lock held.
-        inherited => {
-            std::mem::forget(inherited);
-            Team::default()
-        }
-    };
-    let outcome = run_stages(job, &mut team);
-    TEAM.set(Some((process, team)));
-    outcome
+    with_team(|team| run_stages(job, team))
 }
 
 fn run_stages(job: Job<'_>, team: &mut Team) -> Result<()> {

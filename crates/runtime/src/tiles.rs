@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use einstream_plan::Stage;
 use einstream_store::{Backing, Source};
-use einstream_tensor::{Dims, Layout, Region, Result, View, ViewMut, is_all_zero};
+use einstream_tensor::{Dims, Encoded, Layout, Region, Result, View, ViewMut, is_all_zero};
 
 use crate::event::{Event, Events};
 use crate::io::{Io, Ticket, Transfer};
@@ -22,6 +22,7 @@ pub type Loads<'a> = [Option<Box<dyn Source + 'a>>];
 enum Bytes<'a> {
     Zero,
     Borrowed(&'a [u8]),
+    Encoded(&'a dyn Encoded),
     Pinned(Arc<Buffer>),
 }
 
@@ -147,6 +148,9 @@ impl<'a, 'io> Tiles<'a, 'io> {
         let tile = match (self.stage.placements[term].twin, source.backing(), &source.info().layout)
         {
             (Some(_), ..) => return Ok(()),
+            (_, Some(Backing::Encoded(encoded)), Some(layout)) => {
+                Tile { bytes: Bytes::Encoded(encoded), layout: layout.slice(region) }
+            }
             (_, Some(Backing::Memory(bytes)), Some(layout)) => {
                 Tile { bytes: Bytes::Borrowed(bytes), layout: layout.slice(region) }
             }
@@ -193,11 +197,21 @@ impl<'a, 'io> Tiles<'a, 'io> {
         let Tile { bytes, layout } =
             self.slots[holder].tile.as_ref().expect("an earlier task made the tile");
         let bytes = match bytes {
-            Bytes::Zero => &ZERO,
+            Bytes::Zero => &ZERO[..],
+            Bytes::Encoded(_) => &[],
             Bytes::Borrowed(bytes) => *bytes,
             Bytes::Pinned(buffer) => &buffer[..],
         };
         View { bytes, layout: layout.clone() }
+    }
+
+    /// The decoder that stands in for the bytes of a load's present tile, if one does.
+    pub fn encoding(&self, term: usize) -> Option<&'a dyn Encoded> {
+        if let Bytes::Encoded(encoded) = self.slots[term].tile.as_ref()?.bytes {
+            Some(encoded)
+        } else {
+            None
+        }
     }
 
     /// Whether a load's present tile is zero.

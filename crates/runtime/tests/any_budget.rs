@@ -156,6 +156,7 @@ fn any_budget_gives_the_right_answer() {
                 (machine.flops_per_second, machine.task_nanoseconds) = (1_000_000, 100);
             }
             let request = Request {
+                rungs: einstream_plan::Rungs::default(),
                 graph: graph.clone(),
                 output: destination.info().clone(),
                 budget_bytes: 1,

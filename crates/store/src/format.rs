@@ -7,7 +7,7 @@ use einstream_tensor::{ArrayInfo, Error, ErrorKind, Result};
 
 use crate::destination::{Prepared, Target};
 use crate::raw::RawFile;
-use crate::{Location, Source, hdf5, npy, npz, safetensors, zarr};
+use crate::{Location, Source, gguf, hdf5, npy, npz, quantized, safetensors, zarr};
 
 /// What a format module provides.
 pub struct Format {
@@ -39,12 +39,13 @@ impl Opened {
     }
 }
 
-static FORMATS: [&Format; 6] = [
+static FORMATS: [&Format; 7] = [
     &npy::FORMAT,
     &hdf5::FORMAT,
     &zarr::FORMAT,
     &safetensors::FORMAT,
     &npz::FORMAT,
+    &gguf::FORMAT,
     &safetensors::INDEX_FORMAT,
 ];
 
@@ -110,7 +111,7 @@ pub fn which_array(path: &Path, missing: Option<&str>, names: &[Option<String>])
 }
 
 /// Opens the array at `location`. Returns it with its full location. If `is_raw`, netCDF's
-/// attributes are not applied.
+/// attributes are not applied, and a quantized tensor is its bytes.
 pub fn open(location: &Location, is_raw: bool) -> Result<(Box<dyn Source>, Location)> {
     let format = Format::of_input(&location.path)?;
     let mut location = location.clone();
@@ -120,11 +121,17 @@ pub fn open(location: &Location, is_raw: bool) -> Result<(Box<dyn Source>, Locat
             names => return Err(which_array(&location.path, None, names)),
         }
     }
-    let opened =
-        if is_raw && format.name == hdf5::FORMAT.name { hdf5::open_raw } else { format.open }(
-            &location,
-        )?;
+    let opened = match is_raw {
+        true if format.name == hdf5::FORMAT.name => hdf5::open_raw(&location)?,
+        true => (format.open)(&location)?,
+        false => quantized::interpret((format.open)(&location)?, &location)?,
+    };
     Ok((opened.source, location))
+}
+
+/// The names of a file's arrays; one `None` if its format has no names.
+pub fn names(path: &Path) -> Result<Vec<Option<String>>> {
+    (Format::of_input(path)?.names)(path)
 }
 
 /// One array of a file.
@@ -135,6 +142,8 @@ pub struct Entry {
     pub format: &'static str,
     /// Its type, shape and storage, or why it cannot be read.
     pub info: Result<ArrayInfo>,
+    /// How it is quantized, if it is.
+    pub descriptor: Option<einstream_quant::Descriptor>,
     /// The filters that its chunks went through.
     pub filters: Vec<String>,
     /// The share of its chunks that are in the file.
@@ -153,14 +162,20 @@ pub fn list(location: &Location) -> Result<Vec<Entry>> {
     let is_single = names.len() == 1;
     let entry = |name| {
         let location = Location { path: location.path.clone(), name };
-        let (info, filters, stored_share, note) = match (format.open)(&location) {
+        let opened =
+            (format.open)(&location).and_then(|opened| quantized::interpret(opened, &location));
+        let descriptor = opened
+            .as_ref()
+            .ok()
+            .and_then(|opened| Some(opened.source.quantized()?.descriptor().clone()));
+        let (info, filters, stored_share, note) = match opened {
             Ok(opened) => {
                 (Ok(opened.source.info().clone()), opened.filters, opened.stored_share, opened.note)
             }
             Err(error) if is_single => return Err(error),
             Err(error) => (Err(error), Vec::new(), 0.0, None),
         };
-        Ok(Entry { location, format: format.name, info, filters, stored_share, note })
+        Ok(Entry { location, format: format.name, info, descriptor, filters, stored_share, note })
     };
     names.into_iter().map(entry).collect()
 }

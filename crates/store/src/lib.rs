@@ -4,10 +4,13 @@
 //! lends the workspace that the array's [`ArrayInfo`] asks for.
 #![forbid(unsafe_code)]
 
+mod archive;
 mod claim;
 mod codec;
+mod decoded;
 mod destination;
 mod format;
+mod gguf;
 mod hdf5;
 mod json;
 mod location;
@@ -15,6 +18,7 @@ mod memory;
 mod npy;
 mod npz;
 mod os;
+mod quantized;
 mod raw;
 mod receipt;
 mod safetensors;
@@ -30,11 +34,13 @@ use std::path::Path;
 
 use einstream_tensor::{ArrayInfo, Error, Region, Result, View, ViewMut};
 
+pub use archive::{Archive, Member};
 pub use claim::{Claim, Site, folder_of, followed, open_hidden};
 pub use destination::{Compression, Destination, WriteOptions};
-pub use format::{Entry, list, open};
+pub use format::{Entry, list, names, open};
 pub use location::Location;
 pub use memory::Memory;
+pub use quantized::{Coded, QuantizedMemory};
 pub use receipt::Receipt;
 pub use scratch::{Scratch, check_space};
 pub use stamp::{content_stamp, fingerprint, strict_stamp};
@@ -56,6 +62,16 @@ pub trait Source: Send + Sync {
         if let Some(Backing::File(file, _)) = self.backing() {
             paths.push(file.path());
         }
+    }
+
+    /// The same array as a quantized tensor, if it is one.
+    fn quantized(&self) -> Option<&dyn Coded> {
+        None
+    }
+
+    /// Whether the first read, however small, has to go through all of it.
+    fn is_slow_to_start(&self) -> bool {
+        false
     }
 
     /// Whether `region` is known to be all zeros, without reading it.

@@ -109,6 +109,10 @@ impl Source for Deflated {
         paths.push(&self.location.path);
     }
 
+    fn is_slow_to_start(&self) -> bool {
+        true
+    }
+
     fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
         self.inflated
             .get_or_init(|| self.inflate())

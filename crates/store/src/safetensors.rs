@@ -15,7 +15,7 @@ use crate::json::{self as json_file, numbers};
 use crate::raw::RawFile;
 use crate::staging::{Staging, is_occupied};
 use crate::strided::{Contiguous, ContiguousSink, file_info};
-use crate::{Location, Sink, Site, folder_of};
+use crate::{Location, Member, Sink, Site, folder_of};
 
 const METADATA: &str = "__metadata__";
 
@@ -150,11 +150,7 @@ fn draft(target: &Target) -> Result<Draft> {
             "safetensors has no chunks, compression or column-major order; write to .zarr for those",
         ));
     }
-    if *dtype == DType::C128 || location.name() == Some(METADATA) {
-        return Err(Error::request(format!(
-            "safetensors cannot hold {dtype} under that name; choose another --dtype or name"
-        )));
-    }
+    check_type(*dtype, location.name())?;
     let mut old = Header { entries: Map::new(), end: 0 };
     if is_occupied(&location.path)? {
         old = Header::read(&RawFile::open(&location.path)?).map_err(|_| {
@@ -194,9 +190,7 @@ fn draft(target: &Target) -> Result<Draft> {
         kept.push((start, len));
     }
     entries.insert(name.clone(), own);
-    let mut text = Value::Object(entries).to_string().into_bytes();
-    text.resize((text.len() + 8).next_multiple_of(64) - 8, b' ');
-    let header = [&(text.len() as u64).to_le_bytes(), &text[..]].concat();
+    let header = header_bytes(entries);
     Ok(Draft {
         name,
         layout: Layout { offset: header.len(), ..Layout::row_major(*dtype, shape) },
@@ -239,4 +233,43 @@ fn begin(target: &Target, site: &Site, _resumes: bool) -> Result<Box<dyn Sink>> 
         }
     }
     ContiguousSink::begin(staging, layout, true)
+}
+
+/// Writes the header of a new file of `members`, with the metadata of `origin` if that has any.
+/// Returns where each goes.
+pub fn lay_out(staging: &Staging, members: &[Member], origin: &Path) -> Result<Vec<Layout>> {
+    let old = RawFile::open(origin)
+        .ok()
+        .filter(FORMAT.recognises)
+        .and_then(|file| Header::read(&file).ok());
+    let mut entries: Map<String, Value> =
+        old.and_then(|mut old| old.entries.remove_entry(METADATA)).into_iter().collect();
+    let mut layouts: Vec<Layout> =
+        members.iter().map(|member| Layout::row_major(member.dtype, &member.shape)).collect();
+    // The widest types come first, so that all are aligned with no gaps.
+    let (mut placed, mut end): (Vec<_>, _) = (members.iter().zip(&mut layouts).collect(), 0);
+    placed.sort_by_key(|(member, _)| std::cmp::Reverse(member.dtype.size()));
+    for (Member { name, dtype, shape }, layout) in placed {
+        check_type(*dtype, Some(name))?;
+        (layout.offset, end) = (end, end + checked_bytes(*dtype, shape)?);
+        entries.insert(name.clone(), json!({ "dtype": type_name(*dtype), "shape": shape, "data_offsets": [layout.offset, end] }));
+    }
+    let header = header_bytes(entries);
+    layouts.iter_mut().for_each(|layout| layout.offset += header.len());
+    staging.file().write_at(0, &header).map(|()| layouts)
+}
+
+fn header_bytes(entries: Map<String, Value>) -> Vec<u8> {
+    let mut text = Value::Object(entries).to_string().into_bytes();
+    text.resize((text.len() + 8).next_multiple_of(64) - 8, b' ');
+    [&(text.len() as u64).to_le_bytes(), &text[..]].concat()
+}
+
+fn check_type(dtype: DType, name: Option<&str>) -> Result<()> {
+    if dtype == DType::C128 || name == Some(METADATA) {
+        return Err(Error::request(format!(
+            "safetensors cannot hold {dtype} under that name; choose another --dtype or name"
+        )));
+    }
+    Ok(())
 }

@@ -1,7 +1,8 @@
 //! Arrays whose elements lie at fixed strides, in a file or in memory.
 
 use einstream_tensor::{
-    ArrayInfo, Layout, Medium, Region, Result, SIEVE_BYTES, View, ViewMut, checked_bytes,
+    ArrayInfo, DType, Encoded, Layout, Medium, Region, Result, SIEVE_BYTES, View, ViewMut,
+    checked_bytes,
 };
 
 use crate::raw::RawFile;
@@ -16,6 +17,8 @@ pub enum Backing<'a> {
     Memory(&'a [u8]),
     /// A file, and whether its numbers are big-endian.
     File(&'a RawFile, bool),
+    /// Codes in memory.
+    Encoded(&'a dyn Encoded),
 }
 
 impl Backing<'_> {
@@ -31,6 +34,15 @@ impl Backing<'_> {
                 into.copy_from(&View { bytes, layout });
                 Ok(0)
             }
+            Self::Encoded(encoded) => {
+                match layout.dtype {
+                    DType::F32 => {
+                        decode(&layout, into, |start, run| encoded.decode_f32(start, run))
+                    }
+                    _ => decode(&layout, into, |start, run| encoded.decode_f64(start, run)),
+                }
+                Ok(0)
+            }
             Self::File(file, is_big_endian) => {
                 let bytes = file.read_box(&layout, &mut into, workspace)?;
                 if is_big_endian {
@@ -40,6 +52,20 @@ impl Backing<'_> {
             }
         }
     }
+}
+
+/// Fills `into` with the elements that `layout` describes, of which `run` gives any neighbours.
+fn decode<T: bytemuck::Pod>(layout: &Layout, into: ViewMut<'_>, run: impl Fn(usize, &mut [T])) {
+    let (size, mut buffer) = (size_of::<T>(), [T::zeroed(); 512]);
+    layout.for_each_run(&into.layout, |from, to, len| {
+        for (part, start) in
+            into.bytes[to..to + len].chunks_mut(512 * size).zip((from / size..).step_by(512))
+        {
+            let values = &mut buffer[..part.len() / size];
+            run(start, values);
+            part.copy_from_slice(bytemuck::cast_slice(values));
+        }
+    });
 }
 
 /// What planning needs to know of an array at `layout` in a file.

@@ -172,7 +172,11 @@ impl IndexMap {
 
     /// What reading the view is like. Chunks are approximate: they guide the choice of tiles.
     pub fn describe(&self, old: &ArrayInfo) -> ArrayInfo {
-        if let Some(layout) = old.layout.as_ref().and_then(|layout| self.on_layout(layout)) {
+        // The elements of codes in a file lie nowhere, so strides cannot reach them.
+        let has_strides = old.encoded_millibytes.is_none() || old.medium == Medium::Memory;
+        if let Some(layout) =
+            old.layout.as_ref().filter(|_| has_strides).and_then(|layout| self.on_layout(layout))
+        {
             let (shape, order) = (layout.shape.clone(), layout.order());
             // Only a temporary in memory has both strides and chunks, which tell of its zeros.
             let plain = ArrayInfo { chunks: None, absent_millionths: 0, ..old.clone() };
@@ -211,6 +215,13 @@ impl IndexMap {
                     }
                     covering
                 });
+                // Each of these chunks takes in several of the old ones, which must all be absent.
+                let len = |info: &ArrayInfo| {
+                    info.chunks.iter().flatten().map(|&extent| extent as f64).product::<f64>()
+                };
+                let absent =
+                    (f64::from(old.absent_millionths) / 1e6).powf((len(&new) / len(old)).max(1.0));
+                new.absent_millionths = (1e6 * absent).ceil() as u32;
             }
             &Self::UnpackTril(axis) => {
                 new.absent_millionths = 0;

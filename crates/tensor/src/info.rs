@@ -36,6 +36,8 @@ pub struct ArrayInfo {
     pub medium: Medium,
     /// How many in a million of its chunks are not stored, and are known to be zero.
     pub absent_millionths: u32,
+    /// Bytes that are stored for a thousand elements, if they are codes with scales.
+    pub encoded_millibytes: Option<u32>,
     /// Bytes of working memory that one read or write needs.
     pub workspace_bytes: usize,
     /// Bytes of index that are held in memory while the array is in use.
@@ -53,6 +55,7 @@ impl ArrayInfo {
             chunks: None,
             medium,
             absent_millionths: 0,
+            encoded_millibytes: None,
             workspace_bytes: 0,
             index_bytes: 0,
         }
@@ -73,6 +76,12 @@ impl ArrayInfo {
     /// Whether some chunks are known to be zero.
     pub fn is_sparse(&self) -> bool {
         self.absent_millionths > 0
+    }
+
+    /// Bytes that are stored for each byte of elements.
+    pub fn stored_ratio(&self) -> f64 {
+        self.encoded_millibytes
+            .map_or(1.0, |stored| f64::from(stored) / 1e3 / self.dtype.size() as f64)
     }
 
     /// The size of all the elements together.

@@ -3,9 +3,11 @@
 
 mod dtype;
 mod element;
+mod encoding;
 mod error;
 mod index_map;
 mod info;
+mod precision;
 mod program;
 mod region;
 mod size;
@@ -13,9 +15,11 @@ mod view;
 
 pub use dtype::DType;
 pub use element::{Element, Scalar, types};
+pub use encoding::{Encoded, Grid, Integers};
 pub use error::{Error, ErrorKind, Result};
 pub use index_map::{IndexMap, Stride, reshape_groups, triangle_side};
 pub use info::{ArrayInfo, MAX_RANK, Medium, SIEVE_BYTES, checked_bytes};
+pub use precision::Precision;
 pub use program::{Binary, Instruction, Op, Operation, Program, Reduction, Unary};
 pub use region::{Region, advance};
 pub use size::{format_shape, format_size, parse_size};

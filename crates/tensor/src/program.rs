@@ -1,6 +1,6 @@
 //! Element-wise work as data, and the two operations that every step is one of.
 
-use crate::{DType, Scalar};
+use crate::{DType, Precision, Scalar};
 
 /// A function of one element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -122,20 +122,25 @@ impl Program {
         })
     }
 
-    /// Whether the result is zero wherever the inputs that `is_zero` picks are, and the others finite.
-    pub fn is_zero_given(&self, mut is_zero: impl FnMut(usize) -> bool) -> bool {
-        let mut zeros = smallvec::SmallVec::<[bool; 48]>::new();
+    /// The chance that the result is not known to be zero, given that of each input. Inputs are taken
+    /// to be finite, and independent.
+    pub fn stored_share(&self, mut of_input: impl FnMut(usize) -> f64) -> f64 {
+        let mut shares = smallvec::SmallVec::<[f64; 48]>::new();
+        let is_divisor = |at: usize| matches!(self.instructions[at].op, Op::Constant(divisor) if !divisor.is_zero());
         for instruction in &self.instructions {
-            zeros.push(match instruction.op {
-      Op::Input(input) => is_zero(input),
-      Op::Constant(_) | Op::Unary(Unary::Exp, _) | Op::Binary(Binary::Power, ..) => false,
-      Op::Cast(a, _) | Op::Unary(_, a) => zeros[a],
-      Op::Binary(Binary::Multiply, a, b) => zeros[a] || zeros[b],
-      Op::Binary(Binary::Divide, a, b) => zeros[a] && matches!(self.instructions[b].op, Op::Constant(divisor) if !divisor.is_zero()),
-      Op::Binary(_, a, b) => zeros[a] && zeros[b],
-    });
+            shares.push(match instruction.op {
+                Op::Input(input) => of_input(input),
+                Op::Binary(Binary::Divide, a, b) if is_divisor(b) => shares[a],
+                Op::Constant(_)
+                | Op::Unary(Unary::Exp, _)
+                | Op::Binary(Binary::Power | Binary::Divide, ..) => 1.0,
+                Op::Cast(a, _) | Op::Unary(_, a) => shares[a],
+                Op::Binary(_, a, b) if a == b => shares[a],
+                Op::Binary(Binary::Multiply, a, b) => shares[a] * shares[b],
+                Op::Binary(_, a, b) => shares[a] + shares[b] - shares[a] * shares[b],
+            });
         }
-        zeros[zeros.len() - 1]
+        shares[shares.len() - 1]
     }
 
     /// Adds an instruction unless an equal one is there, and returns its position.
@@ -145,6 +150,12 @@ impl Program {
             self.instructions.push(instruction);
             self.instructions.len() - 1
         })
+    }
+
+    /// Makes one more instruction, from the position of the present result, the result.
+    pub fn append(&mut self, op: impl FnOnce(usize) -> Op, dtype: DType) {
+        self.instructions
+            .push(Instruction { op: op(self.instructions.len().wrapping_sub(1)), dtype });
     }
 
     /// Adds all of `other`, with `input(self, number, dtype)` standing for each of its inputs.
@@ -197,5 +208,7 @@ pub enum Operation {
         right: Program,
         /// Work on each complete sum, which it reads as the input after the step's last.
         finish: Option<Program>,
+        /// The arithmetic, if it is to be less than the output's.
+        precision: Option<Precision>,
     },
 }

@@ -40,6 +40,20 @@ impl Region {
         Self { start: index.iter().zip(cell).map(|(i, c)| i * c).collect(), shape: cell.into() }
     }
 
+    /// The largest box of an array of `shape` that begins the row-major range `flat`.
+    pub fn first_box(shape: &[usize], flat: std::ops::Range<usize>) -> Self {
+        let mut region = Self::whole(shape);
+        let (mut below, mut is_growing) = (1, true);
+        for axis in (0..shape.len()).rev() {
+            region.start[axis] = flat.start / below % shape[axis];
+            let room = (shape[axis] - region.start[axis]).min(flat.len() / below);
+            region.shape[axis] = if is_growing { room } else { 1 };
+            is_growing &= room == shape[axis];
+            below *= shape[axis];
+        }
+        region
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         if self.is_empty() { 0 } else { self.shape.iter().product() }

@@ -3,7 +3,7 @@
 use einstream::internal::{format_shape, format_size};
 use einstream::{ArrayEntry, Result};
 
-use crate::output;
+use crate::output::{self, plain};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,8 +28,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn describe(array: &ArrayEntry) -> String {
-    // Names come from the file, and must not steer the terminal.
-    let plain = |text: &str| text.replace(char::is_control, "\u{fffd}");
     let Some(dtype) = array.dtype else {
         return plain(array.error.as_deref().unwrap_or_default());
     };
@@ -50,6 +48,7 @@ fn describe(array: &ArrayEntry) -> String {
     if !array.compression.is_empty() {
         facts.push(array.compression.join(" + "));
     }
+    facts.extend(array.quantization.as_ref().map(super::quantize::describe));
     facts.extend(array.note.map(String::from));
     format!("{}  {}", plain(&array.location), facts.join(", "))
 }

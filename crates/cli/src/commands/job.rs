@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use einstream::{Complex64, Compression, DType, Einsum, Number, Order, Result, Tensor, parse_size};
+use einstream::{
+    Complex64, Compression, DType, Einsum, Number, Order, Precision, Result, Tensor, parse_size,
+};
 
 #[derive(Args)]
 pub struct Job {
@@ -22,6 +24,9 @@ pub struct Job {
     /// Add this times what the output holds
     #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
     beta: Option<Number>,
+    /// Force the arithmetic of products: f64, f32, int16, f16, bf16, int8, fp8, int4
+    #[arg(long, value_name = "P")]
+    precision: Option<Precision>,
     /// Leave netCDF's scale_factor, add_offset and _FillValue unapplied
     #[arg(long)]
     raw: bool,
@@ -41,7 +46,7 @@ pub struct Options {
     /// The result's type, which is also that of the arithmetic: f32, float64, complex128
     #[arg(long, value_name = "TYPE")]
     dtype: Option<DType>,
-    /// Force a back end: scalar, avx2, avx512 [default: the fastest]
+    /// Force a back end: scalar, avx2, avxvnni, avx512 [default: the fastest]
     #[arg(long, value_name = "NAME")]
     backend: Option<String>,
     /// Store the result in chunks of this shape: 512,512
@@ -90,6 +95,7 @@ impl Job {
                 job.operand(location)
             };
         }
+        job = self.precision.into_iter().fold(job, Einsum::precision);
         job = self.alpha.into_iter().fold(job, Einsum::alpha);
         Ok(self.options.apply(self.beta.into_iter().fold(job, Einsum::beta)))
     }

@@ -7,3 +7,4 @@ pub mod einsum;
 pub mod info;
 mod job;
 pub mod plan;
+pub mod quantize;

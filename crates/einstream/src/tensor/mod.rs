@@ -67,6 +67,21 @@ impl<'a> Tensor<'a> {
         self.0.stored.as_ref().map(|stored| &*stored.source as &dyn Source)
     }
 
+    pub(crate) fn arguments(&self) -> &[Self] {
+        &self.0.arguments
+    }
+
+    /// `error`, said to be about this tensor if it is about its values and it has a location.
+    pub(crate) fn blamed(&self, error: Error) -> Error {
+        let is_about_it = error.kind() == crate::ErrorKind::Request;
+        self.location().filter(|_| is_about_it).into_iter().fold(error, Error::within)
+    }
+
+    /// How it is quantized, if it is a quantized tensor in a file or in memory.
+    pub fn quantization(&self) -> Option<crate::Quantization> {
+        Some(crate::Quantization::of(self.source()?.quantized()?.descriptor()))
+    }
+
     /// The extent of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.node().shape
@@ -125,7 +140,7 @@ impl<'a> Tensor<'a> {
         let source = self.source()?;
         match source.backing()? {
             Backing::Memory(bytes) => Some((bytes, source.info().layout.as_ref()?)),
-            Backing::File(..) => None,
+            _ => None,
         }
     }
 

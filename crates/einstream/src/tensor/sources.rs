@@ -19,7 +19,8 @@ impl<'a> Tensor<'a> {
         Ok(Self::stored(source, Some(location)))
     }
 
-    /// The same, with netCDF's `scale_factor`, `add_offset` and `_FillValue` left unapplied.
+    /// The same, with netCDF's `scale_factor`, `add_offset` and `_FillValue` left unapplied, and a
+    /// quantized tensor as its stored bytes.
     pub fn open_raw(location: impl Into<Location>) -> Result<Self> {
         let (source, location) = einstream_store::open(&location.into(), true)?;
         Ok(Self::stored(source, Some(location)))
@@ -125,7 +126,9 @@ impl<'a> Tensor<'a> {
     }
 
     fn stored(source: Box<dyn Source + 'a>, location: Option<Location>) -> Self {
-        let node = Node::source(source.info());
+        let mut node = Node::source(source.info());
+        // Codes that were made from narrow floats count as such, but are decoded to `f32`.
+        node.dtype = source.quantized().map_or(node.dtype, |coded| coded.descriptor().dtype);
         Self(Arc::new(Inner {
             node,
             arguments: Vec::new(),

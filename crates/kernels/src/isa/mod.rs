@@ -10,10 +10,11 @@ mod vector;
 
 use std::sync::OnceLock;
 
-use einstream_tensor::DType;
+use einstream_tensor::{DType, Precision};
 
 use crate::pack::{Pack, Packer};
 use crate::product::MicroKernel;
+use crate::product::reduced::{self, Lane, Round, Row};
 use crate::sweep::{RowFunction, RowOp, real_row_function};
 use portable::Array;
 pub use portable::Portable;
@@ -42,6 +43,36 @@ pub trait Target {
     unsafe fn enter<R: Routine>(arguments: &R::Arguments);
 }
 
+/// What the 4 bytes of a packed element hold, below the result's own precision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Words {
+    /// One `f32`.
+    Floats,
+    /// Two bfloat16s.
+    Brains,
+    /// Two 16-bit integers.
+    Pairs,
+    /// Four bytes: signed in A, and unsigned in B.
+    Quads,
+}
+
+impl Words {
+    /// Summed indices in a word.
+    pub fn group(self) -> usize {
+        match self {
+            Self::Floats => 1,
+            Self::Brains | Self::Pairs => 2,
+            Self::Quads => 4,
+        }
+    }
+}
+
+/// The kernel for a kind of words, if the processor has one. All have those for floats and pairs.
+type WordKernels = fn(Words) -> Option<&'static MicroKernel>;
+
+/// A row of bytes times weights of 4 bits, as [`reduced::dot`] defines it.
+type NibbleKernel = unsafe fn(&Row<'_>, &[u8], u8, [&[f32]; 2]) -> f32;
+
 /// One instruction set's compiled loops.
 pub struct Kernels {
     name: &'static str,
@@ -50,6 +81,9 @@ pub struct Kernels {
     f32: MicroKernel,
     f64: MicroKernel,
     i64: MicroKernel,
+    pub words: WordKernels,
+    pub round: unsafe fn(&Lane),
+    pub nibbles: NibbleKernel,
     /// The element-wise loops for `f32` and `f64`.
     pub row_function: fn(RowOp, DType) -> Option<RowFunction>,
 }
@@ -60,6 +94,7 @@ impl Kernels {
         name: &'static str,
         f32: MicroKernel,
         f64: MicroKernel,
+        words: WordKernels,
     ) -> Self {
         let pack = [
             Portable::enter::<Pack<Array<u8, 8>>>,
@@ -69,7 +104,22 @@ impl Kernels {
             T::enter::<Pack<Array<[u64; 2], 2>>>,
         ];
         let i64 = MicroKernel::new::<T, Array<i64, 8>, 4, 2, 1>();
-        Self { name, pack, f32, f64, i64, row_function: real_row_function::<T> }
+        Self {
+            name,
+            pack,
+            f32,
+            f64,
+            i64,
+            words,
+            round: T::enter::<Round>,
+            nibbles: reduced::dot,
+            row_function: real_row_function::<T>,
+        }
+    }
+
+    /// The micro-kernel for `words`, which this set must have.
+    pub fn word_kernel(&self, words: Words) -> &MicroKernel {
+        (self.words)(words).expect("the words were chosen for this set")
     }
 
     /// The micro-kernel for `dtype`. Complex numbers use that of their parts.
@@ -96,6 +146,8 @@ impl InstructionSet {
                 #[cfg(target_arch = "x86_64")]
                 avx512::detect(),
                 #[cfg(target_arch = "x86_64")]
+                avx2::detect_vnni(),
+                #[cfg(target_arch = "x86_64")]
                 avx2::detect(),
                 Some(&portable::KERNELS),
             ];
@@ -111,6 +163,43 @@ impl InstructionSet {
     /// Bytes in one of its vectors.
     pub fn vector_bytes(self) -> usize {
         self.0.f64.lanes * size_of::<f64>()
+    }
+
+    /// Runs `work` with this set's features, so that the compiler vectorises it for them. It must be
+    /// `#[inline(always)]`, as must all that it calls.
+    #[inline(always)]
+    pub fn vectorised<R>(self, work: impl FnOnce() -> R) -> R {
+        #[cfg(target_arch = "x86_64")]
+        if self.vector_bytes() >= 32 {
+            #[target_feature(enable = "avx2,fma")]
+            fn enter<R>(work: impl FnOnce() -> R) -> R {
+                work()
+            }
+            // SAFETY: every set with such vectors was detected to have these features.
+            return unsafe { enter(work) };
+        }
+        work()
+    }
+
+    /// How many times as fast as in `f64` a large product is in `precision`.
+    pub fn speedup(self, precision: Precision) -> f64 {
+        // The portable kernels on words are there to be right, not fast.
+        let has = |words| self.vector_bytes() >= 32 && (self.0.words)(words).is_some();
+        match precision {
+            Precision::F64 => 1.0,
+            Precision::Int8 | Precision::Int4 if has(Words::Quads) => 7.0,
+            Precision::Int16 if has(Words::Quads) => 3.7,
+            Precision::Int8 | Precision::Int4 | Precision::Int16 => {
+                if has(Words::Pairs) {
+                    3.0
+                } else {
+                    0.5
+                }
+            }
+            Precision::BF16 if has(Words::Brains) => 3.0,
+            Precision::BF16 if self.vector_bytes() < 32 => 0.5,
+            _ => 1.9,
+        }
     }
 
     /// Does `rounds` of `f64` arithmetic at the processor's peak rate. Returns the flops.

@@ -85,7 +85,7 @@ pub fn keep_turns_apart() {
 macro_rules! x86_vector {
     ($name:ident($register:ty): [$element:ty; $lanes:expr], $zero:ident, $load:ident, $store:ident,
      $mask_type:ty = $mask:expr, $load_masked:expr, $store_masked:ident
-     $(; $splat:ident, $add:ident, $fma:ident)?) => {
+     $(; $splat:ident, $add:ident, $fma:expr)?) => {
         #[derive(Clone, Copy)]
         pub struct $name($register);
 
@@ -143,3 +143,23 @@ macro_rules! x86_vector {
 
 #[cfg(target_arch = "x86_64")]
 pub(super) use x86_vector;
+
+/// Declares a [`Target`](super::Target) with these features.
+#[cfg(target_arch = "x86_64")]
+macro_rules! x86_target {
+    ($name:ident: $features:literal) => {
+        pub struct $name;
+
+        impl $crate::isa::Target for $name {
+            #[inline(never)]
+            #[target_feature(enable = $features)]
+            unsafe fn enter<R: $crate::isa::Routine>(arguments: &R::Arguments) {
+                // SAFETY: passed on to the caller.
+                unsafe { R::run(arguments) }
+            }
+        }
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(super) use x86_target;

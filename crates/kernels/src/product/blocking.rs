@@ -7,11 +7,12 @@
 use einstream_tensor::DType;
 
 use super::Product;
+use super::reduced::{MAX_INTEGER_DEPTH, Packing};
 use super::roles::Roles;
 use super::symmetric;
 use crate::crew::{LINE, MIN_SHARE_BYTES};
 use crate::group::Wish;
-use crate::isa::l2_bytes;
+use crate::isa::{Words, l2_bytes};
 use crate::nest::Nest;
 use crate::pack::Panels;
 
@@ -59,12 +60,14 @@ impl<'a> Blocking<'a> {
         workspace_bytes: usize,
     ) -> Self {
         let dtype = nest.output().dtype;
-        let (size, parts) = (dtype.size(), dtype.size() / dtype.real().size());
+        let parts = dtype.size() / dtype.real().size();
+        let (size, group) =
+            roles.packing.map_or((dtype.size(), 1), |packing| (4, packing.words.group()));
         let width = roles.kernel.lanes * roles.kernel.vectors / parts;
         let shared = if roles.rows.len() <= roles.columns.len() { Side::A } else { Side::B };
 
         // A thread needs room for a packed block, an evaluated one, and the sweeps that fill it.
-        let evaluates = !roles.a.is_plain || !roles.b.is_plain;
+        let evaluates = !roles.a.is_plain || !roles.b.is_plain || roles.packing.is_some();
         let own_bytes =
             (workspace_bytes / 2 / threads).min(3 * l2_bytes() / 2).max(MIN_SHARE_BYTES);
         let block_bytes = own_bytes * if evaluates { 5 } else { 10 } / 16;
@@ -73,7 +76,7 @@ impl<'a> Blocking<'a> {
         cut(nest, &mut roles, a_bytes, b_bytes, threads);
 
         let (depth, is_symmetric) =
-            (roles.depth.block_len(), symmetric::applies(nest, product, &roles));
+            (roles.depth.block_len().div_ceil(group), symmetric::applies(nest, product, &roles));
         let packs_b = !reads_b_in_place(&roles, dtype);
         let a_is_packed_b = is_symmetric && packs_b && parts == 1 && roles.columns.blocks() == 1;
         if a_is_packed_b {
@@ -111,22 +114,43 @@ impl<'a> Blocking<'a> {
         }
     }
 
+    /// The lanes that a packed block has room for.
+    pub fn lanes(&self, side: Side) -> usize {
+        match side {
+            Side::A => self.roles.rows.block_len(),
+            Side::B => self
+                .roles
+                .columns
+                .block_len()
+                .next_multiple_of(self.b_panels.map_or(1, |panels| panels.width)),
+        }
+    }
+
+    /// Bytes in a packed block, without its scales.
+    pub fn word_bytes(&self, side: Side) -> usize {
+        match side {
+            Side::A => self.a_pitch.map_or(0, |pitch| pitch * self.lanes(side)),
+            Side::B => self
+                .b_panels
+                .map_or(0, |panels| self.lanes(side) / panels.width * panels.panel_pitch),
+        }
+    }
+
     /// Bytes in a packed block.
     pub fn block_bytes(&self, side: Side) -> usize {
-        match side {
-            Side::A => self.a_pitch.map_or(0, |pitch| pitch * self.roles.rows.block_len()),
-            Side::B => self.b_panels.map_or(0, |panels| {
-                self.roles.columns.block_len().div_ceil(panels.width) * panels.panel_pitch
-            }),
-        }
+        self.word_bytes(side)
+            + self.roles.packing.map_or(0, |_| Packing::scale_bytes(side, self.lanes(side)))
     }
 }
 
 /// Cuts the groups so that packed blocks take at most `a_bytes` and `b_bytes`.
 fn cut(nest: &Nest, roles: &mut Roles<'_>, a_bytes: usize, b_bytes: usize, threads: usize) {
-    let Roles { kernel, a, b, batch, rows, columns, depth } = roles;
+    let Roles { kernel, a, b, batch, rows, columns, depth, packing } = roles;
     let output = nest.output();
-    let (size, parts) = (output.dtype.size(), output.dtype.size() / output.dtype.real().size());
+    let parts = output.dtype.size() / output.dtype.real().size();
+    let size = packing.map_or(output.dtype.size(), |packing| 4 / packing.words.group());
+    // A lane of words has a scale, and its last word may be part empty.
+    let spare = if packing.is_some() { 32 } else { 0 };
     let (lanes, width) = (kernel.lanes / parts, kernel.lanes * kernel.vectors / parts);
     let (m, n, k) = (rows.len() as f64, columns.len() as f64, depth.len() as f64);
     let (a_mover, b_mover, c_mover) = ((a.lead, m * k), (b.lead, k * n), (output, 2.0 * m * n));
@@ -134,14 +158,20 @@ fn cut(nest: &Nest, roles: &mut Roles<'_>, a_bytes: usize, b_bytes: usize, threa
     // Deep blocks touch C seldom, but must leave room for a few panels.
     let panels = columns.len().div_ceil(width).min(4);
     let limit = (A_ROW_BYTES / size)
-        .min((b_bytes - 2 * LINE * panels) / (panels * width * size * parts))
-        .min((a_bytes / kernel.rows - 2 * LINE) / size);
+        .min((b_bytes - (2 * LINE + spare * width) * panels) / (panels * width * size * parts))
+        .min((a_bytes / kernel.rows - 2 * LINE - spare) / size);
+    // Lanes are also staged in full precision.
+    let limit = match packing.map(|packing| packing.words) {
+        None => limit,
+        Some(Words::Pairs | Words::Quads) => limit.min(a_bytes / 32).min(MAX_INTEGER_DEPTH),
+        Some(_) => limit.min(a_bytes / 32),
+    };
     let movers = &[a_mover, b_mover];
     depth.cut(nest, &Wish { limit, quantum: 8, movers, settled: &[batch] });
 
-    let panel_bytes = depth.block_len() * width * size * parts + 2 * LINE;
+    let panel_bytes = (depth.block_len() * size * parts + spare) * width + 2 * LINE;
     let mut column_limit = (b_bytes / panel_bytes).max(1) * width;
-    let mut row_limit = a_bytes / (depth.block_len() * size + 2 * LINE);
+    let mut row_limit = a_bytes / (depth.block_len() * size + 2 * LINE + spare);
     // Small products still need a few blocks for each thread.
     if threads > 1 && m > n {
         row_limit = row_limit.min(rows.len().div_ceil(4 * threads).next_multiple_of(kernel.rows));
@@ -165,7 +195,7 @@ fn reads_a_in_place(roles: &Roles<'_>, dtype: DType) -> bool {
     // A step of many lines that is a power of two would use a few cache sets only.
     let is_near = step.abs() <= 256 || (step.abs() <= 1024 && step % 256 != 0);
     let streams = step == dtype.size() as isize || (!dtype.is_complex() && is_near);
-    roles.a.is_plain && roles.columns.blocks() == 1 && streams
+    roles.a.is_plain && roles.packing.is_none() && roles.columns.blocks() == 1 && streams
 }
 
 /// Packing B does not pay if its rows are whole vectors that fit the first-level cache together.
@@ -177,5 +207,10 @@ fn reads_b_in_place(roles: &Roles<'_>, dtype: DType) -> bool {
         && b.lead.is_contiguous(columns.axes[0])
         && columns.len().is_multiple_of(kernel.lanes)
         && columns.block_len().is_multiple_of(kernel.lanes);
-    b.is_plain && !dtype.is_complex() && near && whole && roles.rows.len() <= 64
+    b.is_plain
+        && roles.packing.is_none()
+        && !dtype.is_complex()
+        && near
+        && whole
+        && roles.rows.len() <= 64
 }

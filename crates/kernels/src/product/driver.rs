@@ -25,7 +25,10 @@ pub fn batches_in_turn(nest: &Nest, blocking: &Blocking<'_>, crew: Crew<'_>) {
 pub fn batches_in_parallel(nest: &Nest, blocking: &Blocking<'_>, crew: Crew<'_>) {
     let roles = &blocking.roles;
     let is_one_block = [&roles.rows, &roles.columns, &roles.depth].iter().all(|g| g.blocks() == 1);
-    let is_plain = roles.a.is_plain && roles.b.is_plain && blocking.product.finish.is_none();
+    let is_plain = roles.a.is_plain
+        && roles.b.is_plain
+        && blocking.product.finish.is_none()
+        && roles.packing.is_none();
     let points = roles.rows.len() * roles.columns.len() * roles.depth.len();
     crew.share(roles.batch.len(), |mut solo, queue| {
         if !is_one_block || !is_plain || blocking.is_symmetric {

@@ -4,13 +4,16 @@ mod blocking;
 mod driver;
 mod micro;
 mod narrow;
+pub mod reduced;
 mod roles;
+mod store;
 mod symmetric;
 mod worker;
 
-use einstream_tensor::{Program, Reduction};
+use einstream_tensor::{DType, Precision, Program, Reduction};
 
-pub use micro::MicroKernel;
+pub use micro::{BlockProduct, MicroKernel};
+pub use store::{RowScale, Scales};
 
 use crate::crew::Crew;
 use crate::nest::Nest;
@@ -29,18 +32,36 @@ pub struct Product<'a> {
     pub right: &'a Program,
     pub finish: Option<&'a Program>,
     pub accumulate: bool,
+    pub precision: Option<Precision>,
 }
 
 pub fn run(nest: &Nest, product: &Product<'_>, crew: Crew<'_>) {
-    let nest = &nest.simplified();
     let dtype = nest.output().dtype;
     assert!(product.left.dtype() == dtype && product.right.dtype() == dtype);
-    let Some(roles) = Roles::assign(nest, product, crew.kernels.micro_kernel(dtype)) else {
+    let product = &Product { precision: reduced::precision(nest, product), ..*product };
+    match product.precision {
+        Some(precision) => reduced::run(nest, product, precision, crew),
+        None => blocked(nest, product, crew),
+    }
+}
+
+/// Picks the loops that suit the product's shape, and runs them.
+fn blocked(nest: &Nest, product: &Product<'_>, crew: Crew<'_>) {
+    let nest = &nest.simplified();
+    let has_room = crew.workspace_bytes / crew.threads >= reduced::MIN_REDUCED_BYTES;
+    let precision = product.precision.filter(|_| has_room);
+    // Words have the tile of `f32`.
+    let dtype = if precision.is_some() { DType::F32 } else { nest.output().dtype };
+    let Some(mut roles) = Roles::assign(nest, product, crew.kernels.micro_kernel(dtype)) else {
         let program = &product.left.times(product.right);
         let sweep = Sweep { program, reduction: Reduction::Sum, accumulate: product.accumulate };
         sweep::run(nest, &sweep, crew);
         return finish(nest, product, crew);
     };
+    if let Some(precision) = precision {
+        let packing = reduced::Packing::choose(nest, &roles, precision, crew.kernels);
+        (roles.kernel, roles.packing) = (crew.kernels.word_kernel(packing.words), Some(packing));
+    }
     let [batches, rows, columns, depth] =
         [&roles.batch, &roles.rows, &roles.columns, &roles.depth].map(|group| group.len());
     // Narrow products are bound by memory, and count as wider ones.
@@ -55,7 +76,7 @@ pub fn run(nest: &Nest, product: &Product<'_>, crew: Crew<'_>) {
     if batches < crew.threads
         && depth >= 16 * crew.threads * rows.max(columns)
         && split::reduce(nest, Reduction::Sum, product.accumulate, crew, |nest, solo| {
-            run(nest, &part, solo);
+            blocked(nest, &part, solo);
         })
     {
         return finish(nest, product, crew);

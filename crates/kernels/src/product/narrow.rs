@@ -39,6 +39,7 @@ pub fn run(nest: &Nest, product: &Product<'_>, roles: &Roles<'_>, crew: Crew<'_>
     ) else {
         return false;
     };
+    let Some(kernel) = roles.kernel.narrow else { return false };
     let operands = [roles.a.lead, roles.b.lead, nest.output()];
     let [rows, columns, depth] = [row, column, level].map(|axis| nest.extents[axis]);
     let applies = roles.a.is_plain
@@ -71,7 +72,7 @@ pub fn run(nest: &Nest, product: &Product<'_>, roles: &Roles<'_>, crew: Crew<'_>
                 accumulate: product.accumulate,
             };
             // SAFETY: the steps are the nest's, and each block of batches goes to one thread.
-            unsafe { (roles.kernel.narrow)(&batches) };
+            unsafe { kernel(&batches) };
             if !solo.advance(block.len() * rows * columns * depth) {
                 return;
             }

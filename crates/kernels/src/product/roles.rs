@@ -2,6 +2,7 @@
 
 use einstream_tensor::{Dims, Program};
 
+use super::reduced::Packing;
 use super::{MicroKernel, Product};
 use crate::group::Group;
 use crate::nest::{Nest, Operand};
@@ -19,7 +20,8 @@ pub struct Factor<'a> {
 impl<'a> Factor<'a> {
     fn new(nest: &'a Nest, program: &'a Program) -> Option<Self> {
         let lead = program.inputs().map(|i| &nest.operands[i]).max_by_key(|o| nest.len_of(o))?;
-        let is_plain = program.as_input().is_some() && lead.dtype == program.dtype();
+        let is_plain =
+            program.as_input().is_some() && lead.dtype == program.dtype() && lead.decoder.is_none();
         Some(Self { program, lead, is_plain })
     }
 
@@ -38,6 +40,8 @@ pub struct Roles<'a> {
     pub rows: Group,
     pub columns: Group,
     pub depth: Group,
+    /// How the factors become words, in reduced precision.
+    pub packing: Option<Packing>,
 }
 
 impl<'a> Roles<'a> {
@@ -86,6 +90,6 @@ impl<'a> Roles<'a> {
         let guide = if leads(small) && !leads(large) { small } else { large };
         depth.sort_by_key(|&axis| guide.lead.strides[axis].unsigned_abs());
         let (batch, depth) = (Group::new(nest, batch).pointwise(), Group::new(nest, depth));
-        Some(Self { kernel, a, b, batch, rows, columns, depth })
+        Some(Self { kernel, a, b, batch, rows, columns, depth, packing: None })
     }
 }

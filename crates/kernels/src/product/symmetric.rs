@@ -15,6 +15,7 @@ pub fn applies(nest: &Nest, product: &Product<'_>, roles: &Roles<'_>) -> bool {
     let (a, b) = (roles.a.lead, roles.b.lead);
     let same = |axis: &usize| a.strides[*axis] == b.strides[*axis];
     !product.accumulate
+        && roles.packing.is_none()
         && product.finish.is_none()
         && roles.a.is_plain
         && roles.b.is_plain
@@ -41,6 +42,7 @@ pub fn mirror(output: &Operand, roles: &Roles<'_>, crew: Crew<'_>) {
                 address,
                 dtype: output.dtype,
                 strides: strides[..].into(),
+                decoder: None,
             };
             let operands =
                 [operand(at(0, start), [right, down]), operand(at(start, 0), [down, right])];

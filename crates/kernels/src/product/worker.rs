@@ -4,11 +4,12 @@ use einstream_tensor::DType;
 
 use super::blocking::{Blocking, Side};
 use super::micro::BlockProduct;
+use super::reduced::Job;
 use crate::crew::{Address, Crew};
 use crate::group::{Block, Group};
 use crate::nest::{Nest, Operand};
 use crate::pack::{Packer, Panels};
-use crate::sweep::{self, Sweep};
+use crate::sweep;
 use crate::table::Walk;
 
 /// A block of rows, one of columns and one of the depth.
@@ -34,9 +35,13 @@ impl<'a> Worker<'a> {
 
     /// Packs one block of a factor of `nest`, a single batch, into the slot at `to`.
     pub fn pack(&mut self, nest: &Nest, side: Side, block: &Block, depth: &Block, to: Address) {
-        let Blocking { roles, dtype, .. } = self.blocking;
+        let (blocking, roles) = (self.blocking, &self.blocking.roles);
         if self.blocking.block_bytes(side) == 0 {
             return;
+        }
+        if let Some(packing) = roles.packing {
+            let job = Job { nest, blocking, packing, side, depth, slot: to };
+            return job.run(block, &mut self.packers[side as usize], self.crew);
         }
         let (factor, group) = match side {
             Side::A => (&roles.a, &roles.rows),
@@ -48,21 +53,12 @@ impl<'a> Worker<'a> {
             let offset = group.offset(block, source) + roles.depth.offset(depth, source);
             return self.pack_prepared(side, source.address.offset(offset), to);
         }
-        // A factor with work of its own is evaluated a block at a time, in the order it is stored.
-        let mut crew = self.crew.uncounted();
-        let mut nest = nest.clone();
+        // A factor with work of its own is evaluated a block at a time.
         let other = if side == Side::A { &roles.columns } else { &roles.rows };
-        other.axes.iter().for_each(|&axis| nest.extents[axis] = 1);
-        nest.narrow_to(group, block);
-        nest.narrow_to(&roles.depth, depth);
-        let mut axes = group.axes.clone();
-        axes.extend_from_slice(&roles.depth.axes);
-        axes.sort_by_key(|&axis| factor.lead.strides[axis].unsigned_abs().wrapping_sub(1));
-        let staging = crew.take(block.len() * depth.len() * dtype.size());
-        *nest.output_mut() = Operand::dense(staging, *dtype, &nest.extents, &axes);
-        sweep::run(&nest, &Sweep::map(factor.program), crew);
-        self.prepare_packer(side, nest.output(), block, depth);
-        self.pack_prepared(side, staging, to);
+        let (boxes, crew) = ([(group, block), (&roles.depth, depth)], self.crew.uncounted());
+        let staged = sweep::evaluate(nest, (factor.program, factor.lead), boxes, other, crew);
+        self.prepare_packer(side, &staged, block, depth);
+        self.pack_prepared(side, staged.address, to);
     }
 
     /// Sets the tables for packing blocks shaped like `block` and `depth` from `source`.
@@ -116,9 +112,10 @@ impl<'a> Worker<'a> {
         let step = |source| roles.depth.walk(&depth.extents, source).step().unwrap_or(0);
         let product = &mut self.product;
 
-        product.depth = depth.len() * parts;
+        let (word, group) = roles.packing.map_or((part, 1), |packing| (4, packing.words.group()));
+        product.depth = (depth.len() * parts).div_ceil(group);
         let (a_rows, a_step) = match (*a_pitch, b_panels) {
-            (Some(pitch), _) => (Walk::new([(rows.len(), pitch as isize)]), part as isize),
+            (Some(pitch), _) => (Walk::new([(rows.len(), pitch as isize)]), word as isize),
             (None, Some(panels)) if self.blocking.a_is_packed_b => {
                 let across = (rows.len().div_ceil(panels.width), panels.panel_pitch as isize);
                 (Walk::new([(panels.width, part as isize), across]), panels.row_pitch)
@@ -154,6 +151,9 @@ impl<'a> Worker<'a> {
         product.b = if self.blocking.b_panels.is_some() { slots[1] } else { sources[1] };
         if self.blocking.a_is_packed_b {
             product.a = product.b;
+        }
+        if self.blocking.roles.packing.is_some() {
+            product.scales = self.blocking.scales(slots);
         }
         (product.c, product.accumulate) = (sources[2], accumulate);
         // SAFETY: the tables describe blocks of checked operands or of packed slots; B is read in

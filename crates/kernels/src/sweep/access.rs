@@ -2,6 +2,7 @@
 
 use crate::crew::Address;
 use crate::isa::{Kernels, PREFETCH_BYTES};
+use crate::nest::Operand;
 use crate::pack::{Packer, Panels};
 use crate::table::Walk;
 
@@ -21,8 +22,10 @@ pub struct Access {
 }
 
 impl Access {
-    pub fn set(&mut self, size: usize, lanes: Walk, rows: Walk) {
+    pub fn set(&mut self, operand: &Operand, lanes: Walk, rows: Walk) {
+        let size = operand.dtype.size();
         self.in_place = match (lanes.step(), rows.step()) {
+            _ if operand.decoder.is_some() => None,
             (Some(0), Some(pitch)) => Some((pitch, lanes.len() > 1)),
             (Some(step), Some(pitch)) if step == size as isize => Some((pitch, false)),
             _ => None,
@@ -57,10 +60,15 @@ impl Access {
     ///
     /// # Safety
     /// The patch must be readable, and the rows writable by this thread alone.
-    pub unsafe fn gather(&mut self, kernels: &Kernels, from: Address, to: Rows) {
+    pub unsafe fn gather(&mut self, kernels: &Kernels, operand: &Operand, from: Address, to: Rows) {
         self.prepare(to.pitch);
         // SAFETY: passed on to the caller.
-        unsafe { self.packer.pack(kernels, from, to.address) }
+        unsafe {
+            match operand.encoded() {
+                Some(encoded) => super::decode::decode(operand, encoded, &self.packer, from, to),
+                None => self.packer.pack(kernels, from, to.address),
+            }
+        }
     }
 
     /// Copies rows, which are no splat, into the patch at `to`.

@@ -107,11 +107,7 @@ impl<'a> Evaluator<'a> {
         self.shape = Some((lanes.extents.clone(), rows.extents.clone()));
         for (operand, access) in self.nest.operands.iter().zip(&mut self.accesses) {
             let across = self.patches.lanes.walk(&lanes.extents, operand);
-            access.set(
-                operand.dtype.size(),
-                across,
-                self.patches.rows.walk(&rows.extents, operand),
-            );
+            access.set(operand, across, self.patches.rows.walk(&rows.extents, operand));
         }
     }
 
@@ -141,7 +137,14 @@ impl<'a> Evaluator<'a> {
                         self.dense(Slots::SPARE, stored, false)
                     };
                     // SAFETY: see the type's comment.
-                    unsafe { self.accesses[input].gather(self.kernels, from, to) };
+                    unsafe {
+                        self.accesses[input].gather(
+                            self.kernels,
+                            &self.nest.operands[input],
+                            from,
+                            to,
+                        )
+                    };
                     to
                 });
                 if stored == dtype {
@@ -285,7 +288,7 @@ impl<'a> Evaluator<'a> {
     pub fn store_totals(&mut self, totals: Address, walk: Walk, to: Address) {
         (self.lanes, self.rows, self.shape) = (walk.len(), 1, None);
         let output = self.nest.operands.len() - 1;
-        self.accesses[output].set(self.nest.output().dtype.size(), walk, Walk::default());
+        self.accesses[output].set(self.nest.output(), walk, Walk::default());
         self.store(Rows::new(totals, 0), to);
     }
 
@@ -298,7 +301,7 @@ impl<'a> Evaluator<'a> {
         if self.sweep.accumulate {
             if in_place.is_none() {
                 // SAFETY: see the type's comment.
-                unsafe { self.accesses[output].gather(self.kernels, to, out) };
+                unsafe { self.accesses[output].gather(self.kernels, self.nest.output(), to, out) };
             }
             value =
                 self.apply(RowOp::Binary(self.sweep.reduction.binary()), dtype, out, out, value);

@@ -2,6 +2,7 @@
 //! permutations, casts, sums and matrix-vector products are all sweeps.
 
 mod access;
+mod decode;
 mod evaluator;
 mod exp;
 mod fold;
@@ -16,7 +17,8 @@ pub use number::Number;
 pub use rows::{RowFunction, RowOp, real_row_function};
 
 use crate::crew::Crew;
-use crate::nest::Nest;
+use crate::group::{Block, Group};
+use crate::nest::{Nest, Operand};
 use crate::split;
 use evaluator::Evaluator;
 use patch::Patches;
@@ -64,6 +66,29 @@ pub fn run(nest: &Nest, sweep: &Sweep<'_>, crew: Crew<'_>) {
     if !was_split {
         run_unsplit(nest, sweep, crew);
     }
+}
+
+/// The values of a factor's `program` on a box of two groups, in the workspace and in the order
+/// that `lead` is stored. It does not move along `other`.
+pub fn evaluate(
+    nest: &Nest,
+    (program, lead): (&Program, &Operand),
+    boxes: [(&Group, &Block); 2],
+    other: &Group,
+    mut crew: Crew<'_>,
+) -> Operand {
+    let (mut nest, mut axes, dtype) =
+        (nest.clone(), einstream_tensor::Dims::new(), program.dtype());
+    other.axes.iter().for_each(|&axis| nest.extents[axis] = 1);
+    for (group, block) in boxes {
+        nest.narrow_to(group, block);
+        axes.extend_from_slice(&group.axes);
+    }
+    axes.sort_by_key(|&axis| lead.strides[axis].unsigned_abs().wrapping_sub(1));
+    let staging = crew.take(boxes[0].1.len() * boxes[1].1.len() * dtype.size());
+    *nest.output_mut() = Operand::dense(staging, dtype, &nest.extents, &axes);
+    run(&nest, &Sweep::map(program), crew);
+    nest.output().clone()
 }
 
 /// Runs a sweep with threads along the kept axes only.

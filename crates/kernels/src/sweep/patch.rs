@@ -84,7 +84,10 @@ fn is_lean(nest: &Nest, sweep: &Sweep<'_>, direction: Option<Direction>) -> bool
     let writes_through = !sweep.accumulate && nest.output().dtype == sweep.program.dtype();
     (direction.is_some() || writes_through)
         && instructions.iter().enumerate().all(|(at, instruction)| match instruction.op {
-            Op::Input(input) => nest.operands[input].dtype == instruction.dtype,
+            Op::Input(input) => {
+                nest.operands[input].dtype == instruction.dtype
+                    && nest.operands[input].decoder.is_none()
+            }
             Op::Constant(_) => true,
             _ if at + 1 < instructions.len() => false,
             Op::Binary(Binary::Multiply, ..) if sweep.reduction == Reduction::Sum => true,

@@ -1,6 +1,6 @@
 //! An einsum as a tree of pairs.
 
-use einstream_tensor::{Binary, DType, Dims, Operation, Program, Reduction};
+use einstream_tensor::{Binary, DType, Dims, Medium, Operation, Precision, Program, Reduction};
 
 use super::value::{MIN_FUSED_BLOCK, Value};
 use super::{Axis, Lowered, Lowering};
@@ -17,7 +17,7 @@ impl Lowering<'_> {
         kept: Dims<Label>,
     ) -> Lowered<Value> {
         let node = &self.graph.nodes[id].0;
-        let dtype = node.dtype.arithmetic();
+        let dtype = self.rungs.arithmetic(node.dtype);
         let mut operands = Vec::new();
         if !self.gather(id, axes, dtype, &mut operands)? {
             return Ok(Value::zeros(kept, dtype));
@@ -110,7 +110,18 @@ impl Lowering<'_> {
         let fastest = large.labels.last().copied();
         let is_batch_fastest = fastest.is_some_and(|label| batch.contains(&label));
         let is_tiny = is_batch_fastest && len_of(&reduced) * len_of(&few) <= 256.0;
-        if many.is_empty() || few.is_empty() || reduced.is_empty() || is_tiny {
+        let precision = self
+            .rungs
+            .of_product(a.program.dtype(), [&many, &few, &reduced].map(|labels| len_of(labels)));
+        // A vector times codes has a kernel of its own among the products.
+        let is_coded = |&term: &usize| {
+            self.forest.terms[term].as_load().is_some_and(|load| {
+                load.info.encoded_millibytes.is_some() && load.info.medium == Medium::Memory
+            })
+        };
+        let has_rows = !few.is_empty()
+            || (precision == Some(Precision::Int8) && large.inputs.iter().any(is_coded));
+        if many.is_empty() || !has_rows || reduced.is_empty() || (is_tiny && precision.is_none()) {
             let product = self.combine(Binary::Multiply, a, b);
             return self.reduced(product, Reduction::Sum, &[batch, many, few].concat());
         }
@@ -129,7 +140,7 @@ impl Lowering<'_> {
             value.splice_into(&mut program, &mut inputs);
             program
         });
-        let operation = Operation::Product { left, right, finish: None };
+        let operation = Operation::Product { left, right, finish: None, precision };
         let term = self.add_step(Step { operation, inputs, reduced }, labels.into(), dtype);
         self.value_of(term)
     }

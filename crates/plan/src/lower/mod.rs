@@ -12,11 +12,11 @@ use einstream_tensor::{
     ArrayInfo, Binary, DType, Dims, IndexMap, Medium, Op, Reduction, Stride, Unary,
 };
 
-use crate::Request;
 use crate::graph::{Function, Graph, NodeId, NodeKind};
 use crate::order::Orders;
 use crate::plan::ArrayId;
 use crate::term::{Forest, Label, Load, Root, Term};
+use crate::{Request, Rungs};
 use value::Value;
 
 /// A chain of nodes is broken by a temporary at this length, which bounds the recursion.
@@ -53,6 +53,7 @@ struct Lowering<'a> {
     graph: &'a Graph,
     orders: &'a mut Orders,
     forest: Forest,
+    rungs: Rungs,
     /// By node: its number as a temporary, once that is lowered.
     temporaries: Vec<Option<usize>>,
     /// By node: how many nodes use it.
@@ -86,6 +87,7 @@ pub fn lower(request: &Request, orders: &mut Orders) -> Forest {
             graph,
             orders,
             forest: Forest::default(),
+            rungs: request.rungs,
             temporaries: vec![None; count],
             uses: uses.clone(),
             visits: vec![0; count],
@@ -118,7 +120,7 @@ impl Lowering<'_> {
 
     fn temporary_info(&self, id: NodeId) -> ArrayInfo {
         let node = &self.graph.nodes[id].0;
-        ArrayInfo::new(node.dtype.arithmetic(), &node.shape, Medium::Plain)
+        ArrayInfo::new(self.rungs.arithmetic(node.dtype), &node.shape, Medium::Plain)
     }
 
     /// Lowers all of a node as the contents of an array like `target`.
@@ -153,7 +155,7 @@ impl Lowering<'_> {
             | NodeKind::View(IndexMap::Reshape(_) | IndexMap::UnpackTril(_)) => {
                 self.load(id, axes)?
             }
-            &NodeKind::Constant(value) => Value::constant(value, node.dtype.arithmetic()),
+            &NodeKind::Constant(value) => Value::constant(value, self.rungs.arithmetic(node.dtype)),
             NodeKind::View(IndexMap::Slice(slices)) => {
                 let narrowed = axes
                     .iter()
@@ -247,12 +249,14 @@ impl Lowering<'_> {
             terms.push(Term::load(load.clone()));
             terms.len() - 1
         });
-        Ok(self.value_of(term))
+        let value = self.value_of(term);
+        let dtype = self.rungs.arithmetic(value.program.dtype());
+        Ok(value.converted(dtype))
     }
 
     fn map(&mut self, id: NodeId, function: Function, axes: &[Axis]) -> Lowered<Value> {
         let (node, arguments) = &self.graph.nodes[id];
-        let dtype = node.dtype.arithmetic();
+        let dtype = self.rungs.arithmetic(node.dtype);
         let mut values = Dims::<Value>::new();
         for &argument in arguments {
             let shape = &self.graph.nodes[argument].0.shape;
@@ -263,7 +267,7 @@ impl Lowering<'_> {
         }
         let value = values.remove(0);
         Ok(match function {
-            Function::Cast => value.rounded_to(node.dtype),
+            Function::Cast => value.rounded_to(node.dtype).converted(dtype),
             Function::Unary(function @ (Unary::Abs | Unary::AbsSquared)) => {
                 value.then(|a| Op::Unary(function, a), dtype)
             }
@@ -288,7 +292,7 @@ impl Lowering<'_> {
         let mut inner = Dims::from(axes);
         for &axis in reduced {
             if argument.shape[axis] == 0 {
-                return Ok(Value::zeros(labels_of(axes), node.dtype.arithmetic()));
+                return Ok(Value::zeros(labels_of(axes), self.rungs.arithmetic(node.dtype)));
             }
             inner.insert(axis, self.new_axis(argument.shape[axis], None));
         }
@@ -303,7 +307,7 @@ impl Lowering<'_> {
     fn is_mergeable(&self, id: NodeId, dtype: DType) -> bool {
         let node = &self.graph.nodes[id].0;
         matches!(node.kind, NodeKind::Contract(_, None))
-            && node.dtype.arithmetic() == dtype.arithmetic()
+            && self.rungs.arithmetic(node.dtype) == self.rungs.arithmetic(dtype)
             && self.uses[id] == 1
             && self.temporaries[id].is_none()
     }

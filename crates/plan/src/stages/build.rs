@@ -230,8 +230,10 @@ impl Builder<'_> {
                     (placement.buffer_bytes as f64, placement.turns / placement.passes);
                 let held = tiles.min(((model.budget - in_use - cache_bytes) / bytes).floor());
                 cache_bytes += held * bytes;
-                totals.bytes_read -=
-                    held / tiles * (placement.passes - 1.0) * load.info.bytes().min(tiles * bytes);
+                totals.bytes_read -= held / tiles
+                    * (placement.passes - 1.0)
+                    * load.info.bytes().min(tiles * bytes)
+                    * load.info.stored_ratio();
             }
         }
         Stage {

@@ -77,9 +77,9 @@ fn add_cuts(builder: &Builder<'_>, mut best: Built, effort: &mut Effort) -> Buil
             (0..forest.terms.len()).filter(|&term| best.regrets[term] > 0.0).collect();
         candidates.retain(|&term| {
             !best.cuts[term]
-                && forest.terms[term]
-                    .as_load()
-                    .is_none_or(|load| load.info.medium != Medium::Memory)
+                && forest.terms[term].as_load().is_none_or(|load| {
+                    load.info.medium != Medium::Memory && load.info.encoded_millibytes.is_none()
+                })
         });
         candidates.sort_by(|&a, &b| best.regrets[b].total_cmp(&best.regrets[a]));
         candidates.truncate(MAX_CANDIDATES);

@@ -13,6 +13,9 @@ use crate::term::{Label, Load, Step, Term, TermKind};
 /// this much more.
 const WAIT_WEIGHT: f64 = 0.5;
 
+/// A tile that is decoded from quantized codes counts as too large beyond this, whatever the budget.
+const MAX_DECODED_BYTES: f64 = (4 << 20) as f64;
+
 /// The time and memory of a tiling.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Estimate {
@@ -84,7 +87,15 @@ impl<'a> Model<'a> {
     pub fn estimate(&mut self, tiling: &Tiling) -> Estimate {
         self.place(tiling);
         self.weigh_sparsity(&tiling.tiles);
-        let memory = memory::measure(&self.tree.terms, &self.placements, &mut self.peaks);
+        let mut memory = memory::measure(&self.tree.terms, &self.placements, &mut self.peaks);
+        for (term, placement) in self.tree.terms.iter().zip(&self.placements) {
+            let excess = placement.buffer_bytes as f64 / MAX_DECODED_BYTES;
+            if excess > 1.0
+                && term.as_load().is_some_and(|load| load.info.encoded_millibytes.is_some())
+            {
+                memory.peak += excess * self.budget;
+            }
+        }
         let mut estimate = Estimate { memory, ..Estimate::default() };
         let is_cramped = memory.comfortable > self.budget;
         for (at, term) in self.tree.terms.iter().enumerate() {
@@ -216,9 +227,7 @@ impl<'a> Model<'a> {
                 .powf(chunks.map(touched).product())
         };
         for (at, term) in terms.iter().enumerate() {
-            let is_factor = |&&input: &&usize| term.adds_zero(|other| other == input);
-            self.shares[at] =
-                term.inputs().iter().filter(is_factor).map(|&input| self.stored[input]).product();
+            self.shares[at] = term.stored_share(|input| self.stored[input]);
             let sums: f64 = self.placements[at]
                 .loops
                 .iter()
@@ -336,7 +345,8 @@ impl<'a> Model<'a> {
             machine.flops_per_second as f64 * 8.0 / term.dtype.arithmetic().real().size() as f64;
         seconds += match &step.operation {
             Operation::Sweep { .. } => 4.0 * flops / rate + storing,
-            Operation::Product { left, right, .. } => {
+            Operation::Product { left, right, precision, .. } => {
+                let rate = precision.map_or(rate, |precision| machine.rate(precision));
                 let has = |program: &Program, label| {
                     program.inputs().any(|i| terms[step.inputs[i]].labels.contains(label))
                 };

@@ -63,7 +63,12 @@ pub fn transfer(info: &ArrayInfo, tile: &[usize], is_write: bool, machine: &Mach
             info.bytes() / size as f64 / len * spans,
         ),
     };
-    Transfer { bytes, seconds: bytes / disk + accesses * access }
+    // Codes and their scales are read apart, and decoded.
+    let (stored, decoded) =
+        (bytes * info.stored_ratio(), f64::from(info.encoded_millibytes.is_some()));
+    let decoding =
+        decoded * (bytes / machine.memory_bytes_per_second as f64 + 3.0 * accesses * access);
+    Transfer { bytes: stored, seconds: stored / disk + accesses * access + decoding }
 }
 
 fn lcm(a: usize, b: usize) -> usize {

@@ -29,6 +29,7 @@ use crate::Location;
 use crate::format::{Format, Opened};
 use crate::raw::RawFile;
 pub use sink::chunked_info;
+pub use write::lay_out;
 
 const MAGIC: &[u8] = b"\x89HDF\r\n\x1a\n";
 

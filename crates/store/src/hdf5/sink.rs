@@ -139,7 +139,9 @@ impl Sink for ChunkedSink {
             let layout = self.chunk.slice(&part.relative_to(&cell));
             ViewMut { bytes, layout }.copy_from(&data.slice(&part.relative_to(region)));
             // A dataset that is added to may have the chunk, and cannot lose it.
-            if !options.updates && options.leaves_out(bytes, self.info.dtype, &self.fill) {
+            let is_there =
+                || options.updates && self.dataset.read_chunk_raw_at(&wide(&position)).is_ok();
+            if options.leaves_out(bytes, self.info.dtype, &self.fill) && !is_there() {
                 self.spool.remove(number)?;
                 continue;
             }
@@ -185,7 +187,7 @@ impl Sink for ChunkedSink {
             place,
             ..
         } = *self;
-        let wide = |dims: &[usize]| dims.iter().map(|&n| n as u64).collect::<Dims<_>>();
+
         let (mut stored, mut writeback) =
             (Vec::new(), crate::writeback::Tail::new(staging.file().file()));
         for (number, position) in Region::whole(&grid.shape).indices().enumerate() {
@@ -211,4 +213,8 @@ impl Sink for ChunkedSink {
         }
         staging.commit(seal)
     }
+}
+
+fn wide(dims: &[usize]) -> Dims<u64> {
+    dims.iter().map(|&n| n as u64).collect()
 }

@@ -15,7 +15,7 @@ use crate::destination::{Compression, Prepared, Target};
 use crate::raw::RawFile;
 use crate::staging::Staging;
 use crate::strided::{ContiguousSink, file_info};
-use crate::{Location, Sink, Site};
+use crate::{Location, Member, Sink, Site};
 
 /// Higher levels gain a few percent on numbers, at several times the cost.
 const GZIP_LEVEL: u32 = 1;
@@ -30,11 +30,7 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
             "HDF5 stores arrays in row-major order only; write to an .npy file, or transpose",
         ));
     }
-    if matches!(target.dtype, DType::F8E4M3 | DType::F8E5M2) {
-        return Err(Error::request(
-            "HDF5 cannot hold 8-bit floats; choose another --dtype or format",
-        ));
-    }
+    check_type(target.dtype)?;
     if rank > MAX_RANK {
         return Err(Error::request(format!(
             "HDF5 holds at most {MAX_RANK} axes, not {rank}; write to an .npy file"
@@ -69,7 +65,10 @@ fn begin(target: &Target, site: &Site, resumes: bool) -> Result<Box<dyn Sink>> {
     // Again, now that no other run can change the file.
     let survey = survey(target)?;
     let (info, place) = (describe(target, &survey)?, format!("cannot write {}", target.location));
-    if !resumes || info.chunks.is_some() {
+    if !resumes
+        || info.chunks.is_some()
+        || placed(&staging, &survey.name, target.dtype, &target.shape).is_err()
+    {
         staging.reset(survey.kept_bytes > 0)?;
         let (file, dataset) = guarded(ErrorKind::Output, &place, || {
             create(&staging, target, &survey, info.chunks.as_deref())
@@ -82,23 +81,58 @@ fn begin(target: &Target, site: &Site, resumes: bool) -> Result<Box<dyn Sink>> {
         // No checksum covers what is there so far, and a run that resumes builds on it.
         staging.sync()?;
     }
+    let layout = placed(&staging, &survey.name, target.dtype, &target.shape)?;
+    // In a copied file, the space may be some that a deleted dataset left.
+    let starts_as_zeros = layout.offset as u64 >= survey.kept_bytes;
+    ContiguousSink::begin(staging, layout, starts_as_zeros)
+}
+
+/// Where the contiguous dataset `name` lies in the file aside, which is closed.
+fn placed(staging: &Staging, name: &str, dtype: DType, shape: &[usize]) -> Result<Layout> {
     let objects = Objects::open(RawFile::open(staging.aside())?)?;
-    let offset = match objects.layout(&survey.name).map_err(|error| objects.damaged(error))? {
-        _ if target.shape.contains(&0) => 0,
+    objects.require_whole()?;
+    let offset = match objects.layout(name).map_err(|error| objects.damaged(error))? {
+        _ if shape.contains(&0) => 0,
         Some(DataLayoutMessage::Contiguous { address, .. }) if address != u64::MAX => {
             objects.base + address
         }
         _ => {
+            let path = staging.file().path().display();
             return Err(Error::new(
                 ErrorKind::Output,
-                format!("{place}: no space was set aside for it"),
+                format!("cannot write {path}: no space was set aside for {name}"),
             ));
         }
     };
-    // In a copied file, the space may be some that a deleted dataset left.
-    let layout =
-        Layout { offset: offset as usize, ..Layout::row_major(target.dtype, &target.shape) };
-    ContiguousSink::begin(staging, layout, offset >= survey.kept_bytes)
+    Ok(Layout { offset: offset as usize, ..Layout::row_major(dtype, shape) })
+}
+
+/// Makes the file aside one of `members`, with no data. Returns where each goes.
+pub fn lay_out(staging: &Staging, members: &[Member]) -> Result<Vec<Layout>> {
+    members.iter().try_for_each(|member| check_type(member.dtype))?;
+    guarded(
+        ErrorKind::Output,
+        format_args!("cannot write {}", staging.file().path().display()),
+        || {
+            let file =
+                H5File::options().no_locking().libver(LibverBound::V18).create(staging.aside())?;
+            members.iter().try_for_each(|member| add(&file, member, None, None).map(drop))?;
+            file.close_no_sync()
+        },
+    )?;
+    members
+        .iter()
+        .map(|member| placed(staging, &member.name, member.dtype, &member.shape))
+        .collect()
+}
+
+fn check_type(dtype: DType) -> Result<()> {
+    if matches!(dtype, DType::F8E4M3 | DType::F8E5M2) {
+        return Err(Error::request(
+            "HDF5 cannot hold 8-bit floats; choose another --dtype or format",
+        ));
+    }
+    Ok(())
 }
 
 /// Opens the dataset in the file aside, adding it with no data unless it is updated.
@@ -133,17 +167,29 @@ fn create(
     if survey.replaces && survey.kept_bytes > 0 {
         file.delete_link(&survey.name)?;
     }
-    let mut parts = components(&survey.name);
+    let member =
+        Member { name: survey.name.clone(), dtype: target.dtype, shape: target.shape.to_vec() };
+    add(&file, &member, chunks, target.options.compression).map(|dataset| (file, dataset))
+}
+
+/// Adds a dataset with no data, and the groups above it.
+fn add(
+    file: &H5File,
+    member: &Member,
+    chunks: Option<&[usize]>,
+    compression: Option<Compression>,
+) -> rust_hdf5::Result<H5Dataset> {
+    let mut parts = components(&member.name);
     let leaf = parts.next_back().unwrap_or_default();
     let descend =
         |group: H5Group, part: &str| group.group(part).or_else(|_| group.create_group(part));
     let group = parts.try_fold(file.root_group(), descend)?;
 
     let wide = |dims: &[usize]| dims.iter().map(|&extent| extent as u64).collect::<Vec<_>>();
-    let builder = group.new_dataset::<u8>().datatype(datatype::encode(target.dtype));
+    let builder = group.new_dataset::<u8>().datatype(datatype::encode(member.dtype));
     let builder =
-        if target.shape.is_empty() { builder.scalar() } else { builder.shape(wide(&target.shape)) };
-    let builder = match (chunks, target.options.compression) {
+        if member.shape.is_empty() { builder.scalar() } else { builder.shape(wide(&member.shape)) };
+    let builder = match (chunks, compression) {
         (None, _) => builder.early_allocation().fill_time(FillTime::Never),
         (Some(chunks), None) => builder.chunk(&wide(chunks)),
         (Some(chunks), Some(Compression::Zstd)) => {
@@ -153,6 +199,5 @@ fn create(
             .chunk(&wide(chunks))
             .filter_pipeline(FilterPipeline::shuffle_deflate(GZIP_LEVEL)),
     };
-    let dataset = builder.create(leaf)?;
-    Ok((file, dataset))
+    builder.create(leaf)
 }

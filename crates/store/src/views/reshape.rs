@@ -84,7 +84,7 @@ impl Reader<'_, '_> {
                 row.iter().zip(&strides).map(|(&at, stride)| at as isize * stride).sum();
             let mut flat = first;
             while flat < first + run {
-                let own = first_box(old, flat..first + run);
+                let own = Region::first_box(old, flat..first + run);
                 let mut piece = Piece {
                     region: Region::new(
                         &[&outer.region.start[..], &own.start].concat(),
@@ -103,18 +103,4 @@ impl Reader<'_, '_> {
         }
         Ok(())
     }
-}
-
-/// The largest box of an array of `shape` that begins the row-major range `flat`.
-fn first_box(shape: &[usize], flat: Range<usize>) -> Region {
-    let mut region = Region::whole(shape);
-    let (mut below, mut is_growing) = (1, true);
-    for axis in (0..shape.len()).rev() {
-        region.start[axis] = flat.start / below % shape[axis];
-        let room = (shape[axis] - region.start[axis]).min(flat.len() / below);
-        region.shape[axis] = if is_growing { room } else { 1 };
-        is_growing &= room == shape[axis];
-        below *= shape[axis];
-    }
-    region
 }

@@ -1,33 +1,38 @@
 //! AVX2 with FMA: 16 registers of 256 bits. A tile is 6 rows by 2 vectors: one of 4 by 3 would
 //! take every register, and the compiler then spills.
 
+pub mod nibbles;
+mod words;
+
 use std::arch::x86_64::*;
 
-use super::vector::x86_vector;
-use super::{Kernels, MAX_TRANSPOSE, Routine, Target, Transpose};
+use super::vector::{x86_target, x86_vector};
+use super::{Kernels, MAX_TRANSPOSE, Transpose};
 use crate::crew::Address;
 use crate::product::MicroKernel;
 
-static KERNELS: Kernels = Kernels::new::<Avx2, F32x8, F64x4>(
-    "avx2",
-    MicroKernel::new::<Avx2, F32x8, 6, 3, 2>(),
-    MicroKernel::new::<Avx2, F64x4, 6, 3, 2>(),
-);
+const PLAIN: Kernels = Kernels {
+    nibbles: nibbles::dot,
+    ..Kernels::new::<Avx2, F32x8, F64x4>(
+        "avx2",
+        MicroKernel::new::<Avx2, F32x8, 6, 3, 2>(),
+        MicroKernel::new::<Avx2, F64x4, 6, 3, 2>(),
+        words::plain,
+    )
+};
+
+static KERNELS: Kernels = PLAIN;
+static WITH_VNNI: Kernels = Kernels { name: "avxvnni", words: words::with_vnni, ..PLAIN };
 
 pub fn detect() -> Option<&'static Kernels> {
     (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(&KERNELS)
 }
 
-struct Avx2;
-
-impl Target for Avx2 {
-    #[target_feature(enable = "avx2,fma")]
-    #[inline(never)]
-    unsafe fn enter<R: Routine>(arguments: &R::Arguments) {
-        // SAFETY: passed on to the caller.
-        unsafe { R::run(arguments) }
-    }
+pub fn detect_vnni() -> Option<&'static Kernels> {
+    detect().filter(|_| is_x86_feature_detected!("avxvnni")).and(Some(&WITH_VNNI))
 }
+
+x86_target!(Avx2: "avx2,fma");
 
 /// Selects the 32-bit lanes `start..end`.
 #[inline]

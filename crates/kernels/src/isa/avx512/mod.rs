@@ -1,36 +1,34 @@
 //! AVX-512: 32 registers of 512 bits, and masks. A tile is 8 rows by 3 vectors.
 
+mod words;
+
 use std::arch::x86_64::*;
 
 use super::avx2::transpose_8x8;
-use super::vector::x86_vector;
-use super::{Kernels, MAX_TRANSPOSE, Routine, Target, Transpose};
+use super::vector::{x86_target, x86_vector};
+use super::{Kernels, MAX_TRANSPOSE, Transpose};
 use crate::crew::Address;
 use crate::product::MicroKernel;
 
-static KERNELS: Kernels = Kernels::new::<Avx512, F32x8, F64x8>(
-    "avx512",
-    MicroKernel::new::<Avx512, F32x16, 8, 4, 3>(),
-    MicroKernel::new::<Avx512, F64x8, 8, 4, 3>(),
-);
+static KERNELS: Kernels = Kernels {
+    nibbles: super::avx2::nibbles::dot,
+    ..Kernels::new::<Avx512, F32x8, F64x8>(
+        "avx512",
+        MicroKernel::new::<Avx512, F32x16, 8, 4, 3>(),
+        MicroKernel::new::<Avx512, F64x8, 8, 4, 3>(),
+        words::kernel,
+    )
+};
 
 pub fn detect() -> Option<&'static Kernels> {
     let present = is_x86_feature_detected!("avx512f")
         && is_x86_feature_detected!("avx512vl")
-        && is_x86_feature_detected!("avx512dq");
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512bw");
     present.then_some(&KERNELS)
 }
 
-struct Avx512;
-
-impl Target for Avx512 {
-    #[target_feature(enable = "avx512f,avx512vl,avx512dq")]
-    #[inline(never)]
-    unsafe fn enter<R: Routine>(arguments: &R::Arguments) {
-        // SAFETY: passed on to the caller.
-        unsafe { R::run(arguments) }
-    }
-}
+x86_target!(Avx512: "avx512f,avx512vl,avx512dq,avx512bw");
 
 #[inline(always)]
 fn bits(start: usize, end: usize) -> u32 {

@@ -1,5 +1,7 @@
 //! Plain Rust for any processor. The compiler vectorises what it can.
 
+mod words;
+
 use bytemuck::Pod;
 
 use super::{Arithmetic, Kernels, MAX_TRANSPOSE, Routine, Target, Transpose, Vector};
@@ -11,6 +13,7 @@ pub static KERNELS: Kernels = Kernels::new::<Portable, Array<u32, 2>, Array<u64,
     "scalar",
     MicroKernel::new::<Portable, Array<f32, 4>, 4, 2, 2>(),
     MicroKernel::new::<Portable, Array<f64, 2>, 4, 2, 2>(),
+    words::kernel,
 );
 
 pub struct Portable;

@@ -1,0 +1,61 @@
+//! Integer words in 256 bits. AVX2's own product of bytes saturates at 16 bits, so without
+//! AVX-VNNI bytes are multiplied as pairs of 16-bit integers, which is exact.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+
+use super::{Avx2, F32x8, mask32};
+use crate::crew::Address;
+use crate::isa::Words;
+use crate::isa::vector::{x86_target, x86_vector};
+use crate::product::MicroKernel;
+
+x86_target!(AvxVnni: "avx2,fma,avxvnni");
+
+static FLOATS: MicroKernel = MicroKernel::scaled::<Avx2, F32x8, false, 6, 3, 2>();
+static PAIRS: MicroKernel = MicroKernel::scaled::<Avx2, Pairs, true, 6, 3, 2>();
+static VNNI_PAIRS: MicroKernel = MicroKernel::scaled::<AvxVnni, VnniPairs, true, 6, 3, 2>();
+static VNNI_QUADS: MicroKernel = MicroKernel::scaled::<AvxVnni, VnniQuads, true, 6, 3, 2>();
+
+pub fn plain(words: Words) -> Option<&'static MicroKernel> {
+    match words {
+        Words::Floats => Some(&FLOATS),
+        Words::Pairs => Some(&PAIRS),
+        Words::Quads | Words::Brains => None,
+    }
+}
+
+pub fn with_vnni(words: Words) -> Option<&'static MicroKernel> {
+    match words {
+        Words::Pairs => Some(&VNNI_PAIRS),
+        Words::Quads => Some(&VNNI_QUADS),
+        _ => plain(words),
+    }
+}
+
+/// In one piece, or the compiler would regroup the additions and run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_pairs(a: __m256i, b: __m256i, mut sum: __m256i) -> __m256i {
+    // SAFETY: two instructions of AVX2 on registers.
+    unsafe {
+        asm!("vpmaddwd {pairs}, {a}, {b}", "vpaddd {sum}, {sum}, {pairs}",
+            a = in(ymm_reg) a, b = in(ymm_reg) b, sum = inout(ymm_reg) sum, pairs = out(ymm_reg) _,
+            options(pure, nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
+macro_rules! words {
+    ($($name:ident: $add_product:expr;)*) => {$(
+        x86_vector!($name(__m256i): [i32; 8], _mm256_setzero_si256, _mm256_loadu_si256,
+            _mm256_storeu_si256, __m256i = mask32, _mm256_maskload_epi32, _mm256_maskstore_epi32;
+            _mm256_set1_epi32, _mm256_add_epi32, $add_product);
+    )*};
+}
+
+words! {
+    Pairs: add_pairs;
+    VnniPairs: |a, b, sum| _mm256_dpwssd_avx_epi32(sum, a, b);
+    VnniQuads: |a, b, sum| _mm256_dpbusd_avx_epi32(sum, b, a);
+}

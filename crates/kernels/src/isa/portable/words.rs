@@ -1,0 +1,67 @@
+//! Words in plain Rust. These define what the other instruction sets must compute.
+
+use super::{Array, Portable};
+use crate::crew::Address;
+use crate::isa::{Arithmetic, Vector, Words};
+use crate::product::MicroKernel;
+
+static FLOATS: MicroKernel = MicroKernel::scaled::<Portable, Array<f32, 4>, false, 4, 2, 2>();
+static PAIRS: MicroKernel = MicroKernel::scaled::<Portable, Array<Pair, 4>, true, 4, 2, 2>();
+static QUADS: MicroKernel = MicroKernel::scaled::<Portable, Array<Quad, 4>, true, 4, 2, 2>();
+static BRAINS: MicroKernel = MicroKernel::scaled::<Portable, Array<Brain, 4>, false, 4, 2, 2>();
+
+pub fn kernel(words: Words) -> Option<&'static MicroKernel> {
+    Some(match words {
+        Words::Floats => &FLOATS,
+        Words::Pairs => &PAIRS,
+        Words::Quads => &QUADS,
+        Words::Brains => &BRAINS,
+    })
+}
+
+fn add_pair(sum: u32, a: u32, b: u32) -> u32 {
+    let [a, b] = [a, b].map(bytemuck::cast::<u32, [i16; 2]>);
+    (0..2).fold(sum, |sum, i| sum.wrapping_add_signed(i32::from(a[i]) * i32::from(b[i])))
+}
+
+fn add_quad(sum: u32, a: u32, b: u32) -> u32 {
+    let (a, b) = (a.to_ne_bytes(), b.to_ne_bytes());
+    (0..4).fold(sum, |sum, i| sum.wrapping_add_signed(i32::from(a[i] as i8) * i32::from(b[i])))
+}
+
+fn add_brain(sum: u32, a: u32, b: u32) -> u32 {
+    let [a, b] = [a, b].map(|word| [word & 0xffff_0000, word << 16].map(f32::from_bits));
+    (f32::from_bits(sum) + a[0] * b[0] + a[1] * b[1]).to_bits()
+}
+
+macro_rules! words {
+    ($($name:ident: $add_product:ident;)*) => {$(
+        #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+        #[repr(transparent)]
+        pub struct $name(u32);
+
+        impl Arithmetic for Array<$name, 4> {
+            #[inline(always)]
+            unsafe fn splat(from: Address) -> Self {
+                // SAFETY: passed on to the caller.
+                Self([unsafe { from.0.cast::<$name>().read_unaligned() }; Self::LANES])
+            }
+
+            /// Sums of words are never added to each other: they are scaled first.
+            unsafe fn add(self, _: Self) -> Self {
+                unreachable!()
+            }
+
+            #[inline(always)]
+            unsafe fn add_product(self, a: Self, b: Self) -> Self {
+                Self(std::array::from_fn(|i| $name($add_product(self.0[i].0, a.0[i].0, b.0[i].0))))
+            }
+        }
+    )*};
+}
+
+words! {
+    Pair: add_pair;
+    Quad: add_quad;
+    Brain: add_brain;
+}

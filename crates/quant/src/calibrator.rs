@@ -1,0 +1,240 @@
+//! What calibration remembers of the batches that it has seen.
+
+use einstream_tensor::{DType, Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::descriptor::Descriptor;
+use crate::fit::{BINS, Fit, Fitter};
+use crate::histogram::{Histogram, range_of};
+use crate::survey::not_finite;
+use crate::{Calibration, Format, Input, Per, with_values};
+
+/// Bins for each channel, of which there may be thousands.
+const CHANNEL_BINS: usize = 512;
+
+const VERSION: u32 = 1;
+
+/// Histograms of batches of any shapes: one, or one for each index of an axis.
+#[derive(Clone, Debug)]
+pub struct Statistics {
+    /// The method that they are for.
+    pub calibration: Calibration,
+    /// What shares a histogram.
+    pub per: Per,
+    seen: Seen,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Seen {
+    count: u64,
+    /// None before the first batch.
+    histograms: Vec<Histogram>,
+    /// The sums of squares at each index of the last axis; none once batches disagree on its extent.
+    squares: Vec<f64>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    schema: u32,
+    calibration: String,
+    per: String,
+    #[serde(flatten)]
+    seen: Seen,
+}
+
+impl Statistics {
+    /// No batches yet.
+    pub fn new(calibration: Calibration, per: Per) -> Result<Self> {
+        if matches!(per, Per::Block { .. }) {
+            return Err(Error::request(
+                "batches are calibrated per tensor or per axis; blocks take their scales from their own values",
+            ));
+        }
+        Ok(Self { calibration: calibration.check()?, per, seen: Seen::default() })
+    }
+
+    fn bins(&self) -> usize {
+        match (self.calibration, self.per) {
+            (Calibration::MinMax, _) => 0,
+            (_, Per::Tensor) => BINS,
+            _ => CHANNEL_BINS,
+        }
+    }
+
+    /// The number of values seen.
+    pub fn count(&self) -> u64 {
+        self.seen.count
+    }
+
+    /// Adds a batch. After an error nothing has changed.
+    pub fn update(&mut self, input: &mut dyn Input) -> Result<()> {
+        let batch = Descriptor::new(Format::Int8, input.shape(), input.dtype(), self.per)?;
+        let features = batch.shape.last().copied().unwrap_or(1);
+        let stride = batch
+            .layout()
+            .strides
+            .last()
+            .map_or(1, |&stride| stride as usize / batch.dtype.arithmetic().size());
+        let (histograms, squares) =
+            (vec![Histogram::new(self.bins()); batch.rows], vec![0.0; features]);
+        let mut seen = Seen { count: batch.count() as u64, histograms, squares };
+        for slab in batch.slabs(input.slab_len()) {
+            let all = input.read(&batch.order, slab.clone())?;
+            for (row, part) in batch.segments(slab.clone()) {
+                with_values!(all.slice(part.start - slab.start..part.end - slab.start), values => {
+                    let range = range_of(values);
+                    if !(range.0.is_finite() && range.1.is_finite()) {
+                        return Err(not_finite(all, slab.start, &batch.shape, &batch.order));
+                    }
+                    seen.histograms[row].add(values, range);
+                    let (mut feature, mut within) = (part.start / stride % features, part.start % stride);
+                    for &value in values {
+                        seen.squares[feature] += Into::<f64>::into(value).powi(2);
+                        within = if within + 1 == stride { 0 } else { within + 1 };
+                        feature += usize::from(within == 0);
+                        feature = if feature == features { 0 } else { feature };
+                    }
+                });
+            }
+        }
+        self.absorb(seen)
+    }
+
+    /// Adds all that `other` has seen.
+    pub fn merge(&mut self, other: &Self) -> Result<()> {
+        if (self.calibration, self.per) != (other.calibration, other.per) {
+            return Err(Error::request(format!(
+                "a calibration by {} per {} cannot be merged with one by {} per {}",
+                self.calibration, self.per, other.calibration, other.per
+            )));
+        }
+        self.absorb(other.seen.clone())
+    }
+
+    fn absorb(&mut self, other: Seen) -> Result<()> {
+        let own = &mut self.seen;
+        if own.count == 0 || other.count == 0 {
+            *own = if other.count == 0 { std::mem::take(own) } else { other };
+            return Ok(());
+        }
+        if own.histograms.len() != other.histograms.len() {
+            let (before, now) = (own.histograms.len(), other.histograms.len());
+            return Err(Error::request(format!(
+                "earlier batches had {before} channels on '{}', but this has {now}",
+                self.per
+            )));
+        }
+        own.count = own.count.saturating_add(other.count);
+        own.histograms.iter_mut().zip(other.histograms).for_each(|(own, other)| own.merge(other));
+        if own.squares.len() != other.squares.len() {
+            own.squares.clear();
+        }
+        own.squares.iter_mut().zip(other.squares).for_each(|(own, other)| *own += other);
+        Ok(())
+    }
+
+    /// The mean square at each index of the last axis.
+    pub fn mean_squares(&self) -> Result<Vec<f64>> {
+        let Seen { count, squares, .. } = &self.seen;
+        if squares.is_empty() {
+            return Err(Error::request(
+                "weighting needs batches of activations that agree on their last axis",
+            ));
+        }
+        Ok(squares.iter().map(|sum| sum * squares.len() as f64 / *count as f64).collect())
+    }
+
+    pub(crate) fn largest(&self) -> f64 {
+        self.seen.histograms.iter().fold(0.0, |most, own| own.max.max(-own.min).max(most))
+    }
+
+    /// The fit of each group of a tensor.
+    pub(crate) fn fits(
+        &self,
+        descriptor: &Descriptor,
+        calibration: Calibration,
+    ) -> Result<Vec<Fit>> {
+        let (histograms, per) = (&self.seen.histograms, descriptor.per);
+        if self.seen.count == 0 {
+            return Err(Error::request("the calibrator has seen no values; give it a batch first"));
+        }
+        if self.per.resolved(descriptor.shape.len())? != per || histograms.len() != descriptor.rows
+        {
+            return Err(Error::request(format!(
+                "the calibrator has {} ranges per {}, but the tensor needs {} per {per}",
+                histograms.len(),
+                self.per,
+                descriptor.groups()
+            )));
+        }
+        if self.bins() == 0
+            && (calibration != Calibration::MinMax || descriptor.format == Format::Binary)
+        {
+            return Err(Error::request(
+                "a minmax calibrator keeps no histogram; calibrate with mse",
+            ));
+        }
+        let fit = |(row, histogram)| {
+            Fitter::new(descriptor, row, calibration).of_histogram(histogram, descriptor.factor)
+        };
+        Ok(histograms.iter().enumerate().map(fit).collect())
+    }
+
+    /// For each histogram, the part of its range that codes of `format` would cover.
+    pub fn ranges(&self, format: Format, is_asymmetric: bool) -> Result<Vec<(f64, f64)>> {
+        if matches!(format, Format::Mixed | Format::Rotated)
+            || (is_asymmetric && !format.is_integer())
+        {
+            return Err(Error::request(format!(
+                "{format} has no such range; ask for an integer format"
+            )));
+        }
+        let mut descriptor =
+            Descriptor { is_asymmetric, ..Descriptor::new(format, &[1], DType::F64, Per::Tensor)? };
+        descriptor.set_factor(self.largest());
+        let (fitter, uniform) =
+            (Fitter::new(&descriptor, 0, self.calibration), descriptor.uniform(0));
+        let range = |histogram: &Histogram| {
+            if self.calibration != Calibration::Mse {
+                return fitter.clipped(histogram);
+            }
+            let (scale, zero_point) = fitter.of_histogram(histogram, descriptor.factor);
+            let levels = if format.is_integer() {
+                [uniform.min, uniform.max].map(|code| (code - zero_point) as f32)
+            } else {
+                [-fitter.top(), fitter.top()]
+            };
+            let [low, high] = levels.map(|level| f64::from(level * scale) * descriptor.factor);
+            (low.max(histogram.min), high.min(histogram.max))
+        };
+        Ok(self.seen.histograms.iter().map(range).collect())
+    }
+
+    /// Everything as JSON.
+    pub fn to_json(&self) -> String {
+        let (calibration, per) = (self.calibration.to_string(), self.per.to_string());
+        let mut seen = self.seen.clone();
+        seen.squares.iter_mut().for_each(|sum| *sum = sum.min(f64::MAX));
+        serde_json::to_string(&Saved { schema: VERSION, calibration, per, seen })
+            .unwrap_or_default()
+    }
+
+    /// What [`Self::to_json`] gave.
+    pub fn from_json(text: &[u8]) -> Result<Self> {
+        let damaged = |why: &dyn std::fmt::Display| {
+            Error::input(format!("it is no saved calibration: {why}"))
+        };
+        let json: serde_json::Value =
+            serde_json::from_slice(text).map_err(|error| damaged(&error))?;
+        if let Some(version) = json["schema"].as_u64().filter(|&version| version > VERSION.into()) {
+            return Err(Error::input(format!(
+                "it has version {version}, but this einstream reads up to {VERSION}; upgrade einstream"
+            )));
+        }
+        let saved: Saved = serde_json::from_value(json).map_err(|error| damaged(&error))?;
+        let empty = || Self::new(saved.calibration.parse()?, saved.per.parse()?);
+        let own = Self { seen: saved.seen.clone(), ..empty().map_err(|error| damaged(&error))? };
+        let is_valid = own.seen.histograms.iter().all(|histogram| histogram.is_valid(own.bins()));
+        is_valid.then_some(own).ok_or_else(|| damaged(&"a histogram is malformed"))
+    }
+}

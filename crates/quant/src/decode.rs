@@ -1,0 +1,154 @@
+//! From codes back to numbers.
+
+use std::ops::Mul;
+
+use einstream_tensor::{Element, Grid};
+
+use crate::descriptor::{Descriptor, Spans};
+use crate::levels::Codebook;
+use crate::{Format, bits, rotated, vectorised};
+
+/// Codes that are unpacked at a time.
+const BUFFER_LEN: usize = 512;
+
+/// `f32` or `f64`.
+pub trait Real: Element + Mul<Output = Self> + Into<f64> + From<f32> {
+    /// The nearest to `value`.
+    fn nearest(value: f64) -> Self;
+}
+
+impl Real for f32 {
+    #[inline(always)]
+    fn nearest(value: f64) -> Self {
+        value as f32
+    }
+}
+
+impl Real for f64 {
+    #[inline(always)]
+    fn nearest(value: f64) -> Self {
+        value
+    }
+}
+
+/// The bytes that [`Descriptor::spans`] names for some elements.
+#[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub struct Parts<'a> {
+    pub codes: &'a [u8],
+    pub scales: &'a [u8],
+    pub zero_points: &'a [u8],
+}
+
+impl Parts<'_> {
+    /// Some of the parts of a whole tensor.
+    pub(crate) fn slice(&self, spans: Spans) -> Self {
+        Self {
+            codes: &self.codes[spans.codes],
+            scales: &self.scales[spans.scales],
+            zero_points: &self.zero_points[spans.zero_points],
+        }
+    }
+}
+
+impl Descriptor {
+    /// The grid of the group number `group` of `parts`. A symmetric one has its zero at `middle`.
+    #[inline(always)]
+    pub(crate) fn grid(&self, parts: &Parts<'_>, group: usize, middle: i32) -> Grid {
+        let bytes = parts.zero_points;
+        let zero_point = match (self.zero_point_size(), self.format.is_signed_integer()) {
+            (0, _) => middle,
+            (1, true) => (bytes[group] as i8).into(),
+            (1, false) => bytes[group].into(),
+            (_, true) => i16::from_le_bytes(bytes.as_chunks().0[group]).into(),
+            (_, false) => u16::from_le_bytes(bytes.as_chunks().0[group]).into(),
+        };
+        Grid {
+            scale: f64::from(self.scale_type.read(parts.scales, group)) * self.factor,
+            zero_point,
+        }
+    }
+
+    /// Decodes the elements from `start` on, which `parts` hold.
+    pub fn decode<T: Real>(&self, parts: &Parts<'_>, start: usize, into: &mut [T]) {
+        if !into.is_empty() {
+            vectorised(
+                #[inline(always)]
+                || self.decode_rows(parts, start, into),
+            );
+        }
+    }
+
+    #[inline(always)]
+    fn decode_rows<T: Real>(&self, parts: &Parts<'_>, start: usize, mut into: &mut [T]) {
+        let (mut row, mut column) = (start / self.columns, start % self.columns);
+        let origin = self.bit(row, column) / 8 * 8;
+        // The present group among the parts', and its columns that are still to come.
+        let (mut group, mut left) = (0, self.block - column % self.block);
+        let has_table = !self.format.is_integer() && self.format != Format::Rotated;
+        let (book, mut codes) = (has_table.then(|| Codebook::of(self.format)), [0; BUFFER_LEN]);
+        while !into.is_empty() {
+            let most = if self.format == Format::Rotated { left } else { BUFFER_LEN };
+            let len = into.len().min(self.columns - column).min(most);
+            let (bit, uniform) = ((self.bit(row, column) - origin) as usize, self.uniform(row));
+            let (bytes, mut run) =
+                (&parts.codes[bit / 8..], into.split_off_mut(..len).unwrap_or_default());
+            if self.format == Format::Rotated {
+                let (block, scale) = (
+                    rotated::decode(bytes, self.rate),
+                    T::nearest(self.grid(parts, group, 0).scale),
+                );
+                run.iter_mut()
+                    .zip(&block[self.block - left..])
+                    .for_each(|(to, &level)| *to = T::from(level) * scale);
+                left -= len;
+            } else {
+                bits::unpack(bytes, bit % 8, self.bits(row), &mut codes[..len]);
+                let mut codes = &codes[..len];
+                while !run.is_empty() {
+                    if left == 0 {
+                        (group, left) = (group + 1, self.block);
+                    }
+                    let (count, grid) =
+                        (left.min(run.len()), self.grid(parts, group, uniform.zero_point));
+                    let (to, own) = (
+                        run.split_off_mut(..count).unwrap_or_default(),
+                        codes.split_off(..count).unwrap_or_default(),
+                    );
+                    let scale = T::nearest(grid.scale);
+                    // Turning the top bit over makes a signed code count from the least.
+                    let (flip, zero) = (-uniform.min, grid.zero_point - uniform.min);
+                    match book {
+                        Some(book) => map(own, to, |code| {
+                            T::from(book.values[usize::from(code as u8)]) * scale
+                        }),
+                        None => map(own, to, |code| {
+                            T::from(((i32::from(code) ^ flip) - zero) as f32) * scale
+                        }),
+                    }
+                    left -= count;
+                }
+            }
+            column += len;
+            if column == self.columns {
+                (row, column, left) = (row + 1, 0, 0);
+            }
+            if left == 0 {
+                (group, left) = (group + 1, self.block);
+            }
+        }
+    }
+}
+
+/// In runs of a known length, because a group is too short for a loop that must find its own.
+#[inline(always)]
+fn map<T>(codes: &[u16], into: &mut [T], value: impl Fn(u16) -> T) {
+    let ((runs, rest), (to_runs, to_rest)) = (codes.as_chunks::<16>(), into.as_chunks_mut::<16>());
+    for (to, run) in to_runs.iter_mut().zip(runs) {
+        for i in 0..16 {
+            to[i] = value(run[i]);
+        }
+        einstream_kernels::keep_turns_apart();
+    }
+    to_rest.iter_mut().zip(rest).for_each(|(to, &code)| *to = value(code));
+}

@@ -1,0 +1,317 @@
+//! From numbers to codes, a slab at a time.
+
+use std::ops::Range;
+
+use einstream_tensor::{Error, Result};
+
+use crate::descriptor::{Descriptor, Spans};
+use crate::fit::{Fit, Fitter};
+use crate::levels::{Rounder, with_rounder};
+use crate::{
+    Calibration, Format, Input, Scheme, Values, Workers, bits, rotated, survey, vectorised,
+    with_values,
+};
+
+/// Room for the bytes that [`Encoder::spans`] names.
+#[allow(missing_docs, reason = "the names say it all")]
+pub struct PartsMut<'a> {
+    pub codes: &'a mut [u8],
+    pub scales: &'a mut [u8],
+    pub zero_points: &'a mut [u8],
+}
+
+impl PartsMut<'_> {
+    /// Takes off the front as much as `spans` are long.
+    pub(crate) fn take(&mut self, spans: &Spans) -> Self {
+        Self {
+            codes: self.codes.split_off_mut(..spans.codes.len()).unwrap_or_default(),
+            scales: self.scales.split_off_mut(..spans.scales.len()).unwrap_or_default(),
+            zero_points: self
+                .zero_points
+                .split_off_mut(..spans.zero_points.len())
+                .unwrap_or_default(),
+        }
+    }
+
+    /// Stores the fit of the group number `index` of these.
+    #[inline(always)]
+    pub(crate) fn set(&mut self, descriptor: &Descriptor, index: usize, (scale, zero_point): Fit) {
+        descriptor.scale_type.write(scale, self.scales, index);
+        match descriptor.zero_point_size() {
+            0 => {}
+            1 => self.zero_points[index] = zero_point as u8,
+            _ => self.zero_points.as_chunks_mut().0[index] = (zero_point as u16).to_le_bytes(),
+        }
+    }
+}
+
+/// Quantizes one tensor, which it has looked through already.
+pub struct Encoder {
+    descriptor: Descriptor,
+    calibration: Calibration,
+    seed: Option<u64>,
+    /// By group, if they are known before its values are coded.
+    fits: Option<Vec<Fit>>,
+    /// Weights along the fastest axis.
+    importance: Option<Vec<f32>>,
+    /// The sums of the squares of the errors and of the values so far.
+    squares: [f64; 2],
+}
+
+/// A number in 0..1 for the element `index`, whichever thread asks (SplitMix64).
+#[inline(always)]
+fn draw(seed: u64, index: usize) -> f32 {
+    let mix = |x: u64| {
+        let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        x ^ x >> 31
+    };
+    (mix(mix(seed).wrapping_add((index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15))) >> 40)
+        as f32
+        / 16_777_216.0
+}
+
+/// The sum of the squares of `values`, in an order that no vector width changes.
+#[inline(always)]
+fn sum_of_squares(values: &[f32]) -> f64 {
+    let (mut sums, (runs, rest)) = ([0.0f64; 16], values.as_chunks::<16>());
+    for run in runs {
+        (0..16).for_each(|lane| sums[lane] += f64::from(run[lane]).powi(2));
+    }
+    sums.iter().sum::<f64>() + rest.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>()
+}
+
+impl Encoder {
+    /// Reads `input` once or twice, to check it and to find what depends on all of it.
+    pub fn new(scheme: &Scheme, input: &mut dyn Input, workers: Workers<'_>) -> Result<Self> {
+        let (mut descriptor, calibration) =
+            (scheme.describe(input.shape(), input.dtype())?, scheme.calibration());
+        let needs_widths = descriptor.format == Format::Mixed && scheme.widths.is_none();
+        let ranges = survey::ranges(
+            &descriptor,
+            input,
+            needs_widths || descriptor.has_large_groups(),
+            workers,
+        )?;
+        if needs_widths {
+            descriptor.choose_widths(&ranges, scheme.bits)?;
+        }
+        let mut fits = scheme.given(&descriptor)?;
+        if let Some(statistics) = &scheme.statistics {
+            descriptor.set_factor(statistics.largest());
+            fits = Some(statistics.fits(&descriptor, calibration)?);
+        } else if fits.is_none() {
+            descriptor
+                .set_factor(ranges.iter().fold(0.0, |most, range| range.1.max(-range.0).max(most)));
+        }
+        let importance = scheme
+            .importance
+            .as_ref()
+            .map(|weights| Self::weights(&descriptor, weights))
+            .transpose()?;
+        if fits.is_none() && descriptor.has_large_groups() {
+            fits = Some(survey::fit_large(&descriptor, input, (&ranges, calibration), workers)?);
+        }
+        Ok(Self { descriptor, calibration, seed: scheme.seed, fits, importance, squares: [0.0; 2] })
+    }
+
+    fn weights(descriptor: &Descriptor, weights: &[f64]) -> Result<Vec<f32>> {
+        let Descriptor { shape, per, .. } = descriptor;
+        // The axis that a product sums: the blocks', or the last that is not the channels'.
+        let axis = descriptor.order.last().copied();
+        if axis.is_none_or(|axis| shape[axis] != weights.len()) {
+            let (len, shape) = (weights.len(), einstream_tensor::format_shape(shape));
+            return Err(Error::request(format!(
+                "the activations have {len} features, but axis {} of the shape {shape} does not; with '{per}' they meet that axis",
+                axis.unwrap_or(0)
+            )));
+        }
+        if descriptor.has_large_groups() {
+            return Err(Error::request(format!(
+                "weighting by activations needs at most {} elements to a scale; use --per axis:N or block:N",
+                survey::PIECE_LEN
+            )));
+        }
+        // A feature that was never active must not be rounded anyhow.
+        let largest = weights.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
+        Ok(weights.iter().map(|weight| (weight / largest).max(1e-6) as f32).collect())
+    }
+
+    /// The tensor, with the error of what has been coded.
+    pub fn descriptor(&self) -> Descriptor {
+        let [errors, values] = self.squares;
+        let error = if errors == 0.0 { 0.0 } else { (errors / values).sqrt() };
+        Descriptor {
+            error: Some(error).filter(|error| error.is_finite()),
+            ..self.descriptor.clone()
+        }
+    }
+
+    /// What a slab or a piece writes: its codes, and the fits of the groups that begin in it.
+    pub fn spans(&self, range: Range<usize>) -> Spans {
+        let (descriptor, mut spans) = (&self.descriptor, self.descriptor.spans(range.clone()));
+        if descriptor.group(descriptor.group_of(range.start)).start < range.start {
+            spans.scales.start += descriptor.scale_type.size();
+            spans.zero_points.start += descriptor.zero_point_size();
+        }
+        spans
+    }
+
+    /// Codes the next of the descriptor's slabs.
+    pub fn encode(
+        &mut self,
+        slab: Range<usize>,
+        values: Values<'_>,
+        mut into: PartsMut<'_>,
+        workers: Workers<'_>,
+    ) {
+        let pieces = self.descriptor.pieces(slab.clone());
+        let mut squares = vec![[0.0; 2]; pieces.len()];
+        let jobs = pieces
+            .into_iter()
+            .zip(&mut squares)
+            .map(|(piece, sums)| (into.take(&self.spans(piece.clone())), piece, sums));
+        workers.team.for_each(workers.threads, jobs, |(into, piece, sums)| {
+            let values = values.slice(piece.start - slab.start..piece.end - slab.start);
+            *sums = vectorised(
+                #[inline(always)]
+                || self.piece(piece, values, into),
+            );
+        });
+        for [errors, values] in squares {
+            self.squares = [self.squares[0] + errors, self.squares[1] + values];
+        }
+    }
+
+    /// Codes a piece. Returns the sums of the squares of its errors and of its values.
+    #[inline(always)]
+    fn piece(&self, piece: Range<usize>, values: Values<'_>, mut into: PartsMut<'_>) -> [f64; 2] {
+        let (descriptor, gain) = (&self.descriptor, 1.0 / self.descriptor.factor);
+        // The values, which become their errors.
+        let mut rest = vec![0.0f32; piece.len()];
+        with_values!(values, values => rest.iter_mut().zip(values).for_each(|(to, &x)| *to = (Into::<f64>::into(x) * gain) as f32));
+        let (own, mut codes) =
+            (sum_of_squares(&rest), vec![0; piece.len().min(descriptor.columns)]);
+        let (mut group, mut written) = (descriptor.group_of(piece.start), 0);
+        let weights = self.importance.as_ref().map(|weights| {
+            weights
+                .iter()
+                .copied()
+                .cycle()
+                .skip(piece.start % weights.len())
+                .take(piece.len())
+                .collect::<Vec<_>>()
+        });
+        for (number, line) in rest.chunks_mut(descriptor.columns).enumerate() {
+            let start = piece.start + number * descriptor.columns;
+            let (row, column) = (start / descriptor.columns, start % descriptor.columns);
+            let (fitter, uniform) =
+                (Fitter::new(descriptor, row, self.calibration), descriptor.uniform(row));
+            let bytes = into
+                .codes
+                .split_off_mut(..descriptor.spans(start..start + line.len()).codes.len())
+                .unwrap_or_default();
+            let (mut at, mut left) = (0, descriptor.block - column % descriptor.block);
+            while at < line.len() {
+                let part = at..line.len().min(at + left);
+                let values = &mut line[part.clone()];
+                let fit = if descriptor.format == Format::Rotated {
+                    self.rotate(
+                        values,
+                        &mut bytes[at / rotated::BLOCK * 2 * descriptor.rate..]
+                            [..2 * descriptor.rate],
+                    )
+                } else {
+                    let weights = weights
+                        .as_ref()
+                        .map(|weights| &weights[start - piece.start + at..][..part.len()]);
+                    let fit = match &self.fits {
+                        Some(fits) => fits[group],
+                        None => fitter.of_values(values, weights),
+                    };
+                    with_rounder!(descriptor.format, Uniform { zero_point: fit.1, ..uniform }, rounder => {
+                        self.round(rounder, fit.0, start + at, values, &mut codes[part.clone()]);
+                    });
+                    fit
+                };
+                if left == descriptor.block {
+                    into.set(descriptor, written, fit);
+                    written += 1;
+                }
+                (group, at, left) = (group + 1, part.end, descriptor.block);
+            }
+            if descriptor.format != Format::Rotated {
+                bits::pack(&codes[..line.len()], descriptor.bits(row), bytes);
+            }
+        }
+        [sum_of_squares(&rest), own]
+    }
+
+    /// Codes the `values` from the element `start` on, and leaves their errors.
+    #[inline(always)]
+    fn round(
+        &self,
+        rounder: impl Rounder,
+        scale: f32,
+        start: usize,
+        values: &mut [f32],
+        codes: &mut [u16],
+    ) {
+        let divisor = if scale == 0.0 { f32::INFINITY } else { scale };
+        match self.seed {
+            None => {
+                for (value, code) in values.iter_mut().zip(codes) {
+                    let (own, level) = rounder.nearest(*value / divisor);
+                    (*code, *value) = (own, *value - level * scale);
+                }
+            }
+            Some(seed) => {
+                for (index, (value, code)) in (start..).zip(values.iter_mut().zip(codes)) {
+                    let (own, level) = rounder.drawn(*value / divisor, draw(seed, index));
+                    (*code, *value) = (own, *value - level * scale);
+                }
+            }
+        }
+    }
+
+    /// Codes a block in the rotated format, and leaves its errors.
+    fn rotate(&self, values: &mut [f32], bytes: &mut [u8]) -> Fit {
+        vectorised(
+            #[inline(always)]
+            || {
+                let Descriptor { rate, scale_type, .. } = self.descriptor;
+                let scale = scale_type.rounded(rotated::encode(values, rate, bytes));
+                values
+                    .iter_mut()
+                    .zip(rotated::decode(bytes, rate))
+                    .for_each(|(value, level)| *value -= level * scale);
+                (scale, 0)
+            },
+        )
+    }
+
+    /// Codes all of `input`, and hands `sink` each slab's spans and their bytes. Returns the tensor.
+    pub fn stream(
+        mut self,
+        input: &mut dyn Input,
+        workers: Workers<'_>,
+        mut sink: impl FnMut(&Spans, &crate::Parts<'_>) -> Result<()>,
+    ) -> Result<Descriptor> {
+        let (descriptor, [mut codes, mut scales, mut zero_points]) =
+            (self.descriptor.clone(), <[Vec<u8>; 3]>::default());
+        for slab in descriptor.slabs(input.slab_len()) {
+            let spans = self.spans(slab.clone());
+            codes.resize(spans.codes.len(), 0);
+            scales.resize(spans.scales.len(), 0);
+            zero_points.resize(spans.zero_points.len(), 0);
+            let into =
+                PartsMut { codes: &mut codes, scales: &mut scales, zero_points: &mut zero_points };
+            self.encode(slab.clone(), input.read(&descriptor.order, slab)?, into, workers);
+            sink(
+                &spans,
+                &crate::Parts { codes: &codes, scales: &scales, zero_points: &zero_points },
+            )?;
+        }
+        Ok(self.descriptor())
+    }
+}

@@ -1,0 +1,238 @@
+"""Making quantized tensors, and calibrating for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from einstream import _native, _sources
+from einstream._arrays import name_of
+from einstream._errors import KindError, RequestError
+from einstream._quantized import QuantizedTensor, location_of
+
+
+class Calibrator:
+    """Finds ranges from batches of any shapes, in a fixed amount of memory.
+
+    `method` is `"minmax"`, `"percentile"` (99.99), `"percentile:X"`, `"entropy"` or `"mse"`, and
+    `per` is `"tensor"` or `"axis:N"`. Pass it to `quantize` as `calibration=` or `activations=`.
+
+    >>> seen = es.Calibrator().update(np.array([[-1.0, 0.5]])).update(np.array([3.0]))
+    >>> seen.range()
+    (-1.0, 3.0)
+    """
+
+    def __init__(self, method: str = "minmax", per: str = "tensor") -> None:
+        self._seen = _native.Statistics(_text("method", method), _text("per", per))
+
+    def update(self, batch: Any) -> Calibrator:
+        """Adds a batch, which may be any operand, and returns the calibrator."""
+        self._seen = self._seen.updated(_sources.to_node(batch))
+        return self
+
+    def merge(self, other: Calibrator) -> Calibrator:
+        """Adds all that `other` has seen, and returns the calibrator."""
+        if not isinstance(other, Calibrator):
+            raise KindError(f"only a Calibrator can be merged, not {type(other).__name__}")
+        self._seen = self._seen.merged(other._seen)
+        return self
+
+    @property
+    def count(self) -> int:
+        """The number of values seen."""
+        return self._seen.count()
+
+    def range(self, format: str = "int8", *, asymmetric: bool = False) -> tuple[Any, Any]:
+        """The lower and the upper end of what `format` would cover: numbers, or arrays by channel."""
+        ranges = self._seen.ranges(_text("format", format), asymmetric)
+        if not ranges:
+            raise RequestError("the calibrator has seen no values; give it a batch first")
+        low, high = np.array(ranges).T
+        return ranges[0] if self._seen.is_per_tensor() else (low, high)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as JSON."""
+        self._seen.save(path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Calibrator:
+        """Reads what `save` wrote."""
+        calibrator = cls()
+        calibrator._seen = _native.Statistics.load(path)
+        return calibrator
+
+
+@dataclasses.dataclass
+class Scheme:
+    """A quantizer's options as the engine takes them."""
+
+    format: str | None
+    per: str | None
+    asymmetric: bool
+    seed: int | None
+    calibration: str | None
+    statistics: _native.Statistics | None
+    importance: list[float] | None
+    bits: float | None
+    rtol: float | None
+    scales: NDArray[np.float64] | None
+    zero_points: NDArray[np.int32] | None
+    widths: list[int] | None
+
+
+def _text(name: str, value: Any) -> Any:
+    if value is not None and not isinstance(value, str):
+        raise KindError(f"{name} must be text, not {value!r}")
+    return value
+
+
+def _integers(name: str, values: ArrayLike, low: int, high: int) -> NDArray[np.int32]:
+    array = np.ravel(values)
+    if array.dtype.kind not in "iuf" or not ((low <= array) & (array <= high) & (array % 1 == 0)).all():
+        raise RequestError(f"{name} must be whole numbers from {low} to {high}")
+    return array.astype(np.int32)
+
+
+def _limits(memory: int | str | None, threads: int | None, overwrite: bool) -> _native.Limits:
+    if threads is not None and operator.index(threads) < 0:
+        raise RequestError("threads cannot be negative")
+    return None if memory is None else _native.budget(str(memory)), threads, overwrite
+
+
+class Quantizer:
+    """A way to quantize, for any number of tensors. Call it with one.
+
+    Args:
+        format: `"int8"`, `"uint8"`, `"int16"`, `"uint16"`, `"int4"`, `"uint4"`, `"binary"`,
+            `"nf4"`, `"fp8_e4m3"`, `"fp8_e5m2"`, `"mxfp4"`, `"log8"`, `"log4"`, `"mixed"` or
+            `"rotated"`.
+        rtol: Pick the smallest format with at most this relative error.
+        bits: Pick the most accurate format with at most this many bits for each element, scales
+            included; or the size of the mixed or the rotated format.
+        per: What shares a scale: `"tensor"`, `"axis:N"`, `"block:N"` or `"block:N@AXIS"`.
+        asymmetric: Whether each scale of an integer format has a zero point.
+        stochastic: A seed, to round at random without bias in place of to nearest even.
+        calibration: `"minmax"`, `"percentile"`, `"percentile:X"`, `"entropy"` or `"mse"`; or a
+            `Calibrator`, whose batches then give the scales.
+        activations: A batch, or a `Calibrator` of batches, that the tensor will be multiplied
+            with. The squared error is weighted by their mean square along their last axis.
+        scales: Scales to use: one, or all of them.
+        zero_points: Likewise, zero points.
+        widths: The bits of each channel in the mixed format.
+
+    >>> four = es.Quantizer("int4", per="block:32", calibration="mse")
+    >>> four(np.linspace(-1, 1, 64)).bits_per_element
+    4.5
+    """
+
+    def __init__(
+        self,
+        format: str | None = None,
+        *,
+        rtol: float | None = None,
+        bits: float | None = None,
+        per: str | None = None,
+        asymmetric: bool = False,
+        stochastic: int | None = None,
+        calibration: str | Calibrator | None = None,
+        activations: Any = None,
+        scales: ArrayLike | None = None,
+        zero_points: ArrayLike | None = None,
+        widths: ArrayLike | None = None,
+    ) -> None:
+        if stochastic is not None and (stochastic is False or not 0 <= stochastic < 2**64):
+            raise RequestError(f"stochastic takes a seed from 0 to 2**64, not {stochastic!r}")
+        if activations is not None and not isinstance(activations, Calibrator):
+            activations = Calibrator().update(activations)
+        statistics = calibration._seen if isinstance(calibration, Calibrator) else None
+        if zero_points is not None:
+            zero_points = _integers("zero points", zero_points, -(2**15), 2**16 - 1)
+        self._recipe = _native.Recipe(
+            Scheme(
+                format=_text("format", format),
+                per=_text("per", per),
+                asymmetric=bool(asymmetric),
+                seed=stochastic,
+                calibration=None if statistics else _text("calibration", calibration),
+                statistics=statistics,
+                importance=None if activations is None else activations._seen.mean_squares(),
+                bits=bits,
+                rtol=rtol,
+                scales=None if scales is None else np.ravel(scales).astype(np.float64),
+                zero_points=zero_points,
+                widths=None if widths is None else _integers("widths", widths, 2, 8).tolist(),
+            )
+        )
+
+    def __call__(
+        self,
+        values: Any,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        memory: int | str | None = None,
+        threads: int | None = None,
+        overwrite: bool = False,
+    ) -> QuantizedTensor:
+        """Quantizes any operand: into memory, or within `memory` into the location `out`."""
+        node, location = _sources.to_node(values), None if out is None else location_of(out)
+        limits = _limits(memory, threads, overwrite)
+        return QuantizedTensor(self._recipe.quantize(node, location, limits))
+
+    def write_model(
+        self,
+        source: str | os.PathLike[str],
+        out: str | os.PathLike[str],
+        *,
+        memory: int | str | None = None,
+        threads: int | None = None,
+        overwrite: bool = False,
+    ) -> dict[str, dict[str, Any] | None]:
+        """Quantizes a file's floats of two axes or more, and copies its other arrays, into `out`.
+
+        Returns each array's format, size and error, or None if it was copied.
+        """
+        limits = _limits(memory, threads, overwrite)
+        return dict(json.loads(self._recipe.quantize_model(source, out, limits)))
+
+    def from_packed(
+        self, packed: Any, shape: Sequence[int], dtype: DTypeLike = "float32"
+    ) -> QuantizedTensor:
+        """A tensor from the bytes of its codes, as `packed` gives them, with the given scales.
+
+        >>> es.Quantizer("int4", scales=0.5).from_packed(b"\\xe1", [2]).dequantize()
+        array([ 0.5, -1. ], dtype=float32)
+        """
+        if any(operator.index(extent) < 0 for extent in shape):
+            raise RequestError(f"the shape {shape} cannot be negative")
+        return QuantizedTensor(self._recipe.adopt(memoryview(packed).tobytes(), shape, name_of(dtype)))
+
+
+def quantize(
+    values: Any,
+    format: str | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    memory: int | str | None = None,
+    threads: int | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> QuantizedTensor:
+    """Quantizes any operand, also one that is quantized already. `Quantizer` has the options.
+
+    With `out`, the result streams into that location within `memory`.
+
+    >>> weights = np.random.default_rng(0).standard_normal((64, 256), "float32")
+    >>> es.quantize(weights, "int4", per="block:32").nbytes
+    9216
+    >>> es.quantize(weights, rtol=0.05).error <= 0.05
+    True
+    """
+    quantizer = Quantizer(format, **options)
+    return quantizer(values, out, memory=memory, threads=threads, overwrite=overwrite)
