@@ -56,5 +56,7 @@ def from_native(kind: str, message: str) -> Error:
     message = re.sub(r" \((-o|--memory)\)", "", message)
     message = re.sub(r"--memory (\d+[KM]iB)", r'memory="\1"', message)
     message = re.sub(r"(?<!\S)--(overwrite|resume|asymmetric)\b", r"\1=True", message)
-    message = re.sub(r"(?<!\S)--(memory|threads|scratch|chunks|dtype|format|bits|per|[ar]tol)\b", r"\1=", message)
+    message = re.sub(
+        r"(?<!\S)--(memory|threads|scratch|chunks|dtype|format|bits|per|[ar]tol)\b", r"\1=", message
+    )
     return _BY_KIND.get(kind, StorageError)(message)

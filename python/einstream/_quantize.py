@@ -95,7 +95,10 @@ def _text(name: str, value: Any) -> Any:
 
 def _integers(name: str, values: ArrayLike, low: int, high: int) -> NDArray[np.int32]:
     array = np.ravel(values)
-    if array.dtype.kind not in "iuf" or not ((low <= array) & (array <= high) & (array % 1 == 0)).all():
+    if (
+        array.dtype.kind not in "iuf"
+        or not ((low <= array) & (array <= high) & (array % 1 == 0)).all()
+    ):
         raise RequestError(f"{name} must be whole numbers from {low} to {high}")
     return array.astype(np.int32)
 
@@ -211,7 +214,9 @@ class Quantizer:
         """
         if any(operator.index(extent) < 0 for extent in shape):
             raise RequestError(f"the shape {shape} cannot be negative")
-        return QuantizedTensor(self._recipe.adopt(memoryview(packed).tobytes(), shape, name_of(dtype)))
+        return QuantizedTensor(
+            self._recipe.adopt(memoryview(packed).tobytes(), shape, name_of(dtype))
+        )
 
 
 def quantize(

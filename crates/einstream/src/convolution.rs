@@ -2,7 +2,7 @@
 
 use einstream_backend::{Convolution, MAX_FILTER_LEN, Resources};
 use einstream_quant::{Format, Per, Quantized};
-use einstream_runtime::Block;
+use einstream_tensor::Block;
 use einstream_tensor::{Encoded, Layout, Region, ViewMut, checked_bytes, format_shape};
 
 use crate::settings::Settings;

@@ -77,8 +77,8 @@ pub fn backends() -> Vec<String> {
 pub mod internal {
     pub use einstream_backend::select as select_backend;
     pub use einstream_plan::{Expression, Subscript};
-    pub use einstream_runtime::Block;
     pub use einstream_store::Source;
+    pub use einstream_tensor::Block;
     pub use einstream_tensor::{
         ArrayInfo, Dims, Layout, Medium, Region, Scalar, View, ViewMut, format_shape, format_size,
     };

@@ -3,8 +3,9 @@
 use std::fmt;
 
 use einstream_plan::ArrayId;
-use einstream_runtime::{Block, Output};
+use einstream_runtime::Output;
 use einstream_store::Destination;
+use einstream_tensor::Block;
 use einstream_tensor::{Layout, ViewMut, checked_bytes, format_shape, format_size};
 
 use crate::settings::{Planned, Settings};

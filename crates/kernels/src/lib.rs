@@ -85,3 +85,10 @@ pub fn ideal_workspace_bytes(threads: usize) -> usize {
 
 /// The workspace that each thread needs for products in reduced precision.
 pub const MIN_REDUCED_WORKSPACE_BYTES: usize = 3 * product::reduced::MIN_REDUCED_BYTES;
+
+/// Asks for the memory some way after each cache line of `bytes`, which are read from start to end.
+#[inline(always)]
+pub fn prefetch_ahead(bytes: &[u8]) {
+    let start = crew::Address(bytes.as_ptr().cast_mut()).add(isa::PREFETCH_BYTES / 4);
+    (0..bytes.len()).step_by(crew::LINE).for_each(|line| isa::prefetch(start.add(line)));
+}

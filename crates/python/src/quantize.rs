@@ -106,7 +106,7 @@ impl Recipe {
     }
 
     fn adopt(&self, codes: &[u8], shape: Vec<usize>, dtype: &str) -> Result<Node> {
-        Ok(Node(self.0.from_packed(codes.into(), &shape, dtype.parse()?)?.tensor()))
+        Ok(Node(self.0.from_packed(codes, &shape, dtype.parse()?)?.tensor()))
     }
 }
 

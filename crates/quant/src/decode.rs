@@ -103,6 +103,7 @@ impl Descriptor {
                     .for_each(|(to, &level)| *to = T::from(level) * scale);
                 left -= len;
             } else {
+                einstream_kernels::prefetch_ahead(&bytes[..len * self.bits(row) / 8]);
                 bits::unpack(bytes, bit % 8, self.bits(row), &mut codes[..len]);
                 let mut codes = &codes[..len];
                 while !run.is_empty() {
@@ -142,12 +143,15 @@ impl Descriptor {
 
 /// In runs of a known length, because a group is too short for a loop that must find its own.
 #[inline(always)]
-fn map<T>(codes: &[u16], into: &mut [T], value: impl Fn(u16) -> T) {
+fn map<T: Copy>(codes: &[u16], into: &mut [T], value: impl Fn(u16) -> T) {
     let ((runs, rest), (to_runs, to_rest)) = (codes.as_chunks::<16>(), into.as_chunks_mut::<16>());
     for (to, run) in to_runs.iter_mut().zip(runs) {
+        // Copies, which the compiler can see do not overlap.
+        let (run, mut values) = (*run, [value(0); 16]);
         for i in 0..16 {
-            to[i] = value(run[i]);
+            values[i] = value(run[i]);
         }
+        *to = values;
         einstream_kernels::keep_turns_apart();
     }
     to_rest.iter_mut().zip(rest).for_each(|(to, &code)| *to = value(code));

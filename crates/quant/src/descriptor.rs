@@ -62,7 +62,7 @@ impl ScaleType {
 
 /// A finite half-precision number, without a branch.
 #[inline(always)]
-pub fn widen(half: u16) -> f32 {
+fn widen(half: u16) -> f32 {
     let (sign, size) = (u32::from(half & 0x8000) << 16, u32::from(half & 0x7fff));
     let size = if size < 0x400 {
         size as i32 as f32 / 16_777_216.0

@@ -41,22 +41,28 @@ struct Moments {
 fn moments(rounder: impl Rounder, values: &[f32], weights: Option<&[f32]>, scale: f32) -> Moments {
     const LANES: usize = 8;
     let (mut sums, gain) = ([[0.0; LANES]; 3], 1.0 / scale);
-    let mut add = |lane: usize, value: f32, weight: f32| {
-        let level = rounder.nearest(value * gain).1;
-        let error = value - level * scale;
-        sums[0][lane] += weight * error * error;
-        sums[1][lane] += weight * error * level;
-        sums[2][lane] += weight * level * level;
-    };
     let (runs, rest) = values.as_chunks::<LANES>();
-    for (at, run) in runs.iter().enumerate() {
-        let weights = weights.map_or([1.0; LANES], |weights| weights.as_chunks().0[at]);
-        (0..LANES).for_each(|lane| add(lane, run[lane], weights[lane]));
-        einstream_kernels::keep_turns_apart();
+    let padded = |rest: &[f32]| std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(0.0));
+    for at in 0..values.len().div_ceil(LANES) {
+        let (run, weights) = match runs.get(at) {
+            Some(&run) => (run, weights.map_or([1.0; LANES], |weights| weights.as_chunks().0[at])),
+            None => (
+                padded(rest),
+                padded(
+                    weights.map_or(&[1.0; LANES][..rest.len()], |weights| &weights[at * LANES..]),
+                ),
+            ),
+        };
+        for lane in 0..LANES {
+            let level = rounder.nearest(run[lane] * gain).1;
+            let error = run[lane] - level * scale;
+            sums[0][lane] += weights[lane] * error * error;
+            sums[1][lane] += weights[lane] * error * level;
+            sums[2][lane] += weights[lane] * level * level;
+        }
     }
-    for (at, &value) in (values.len() - rest.len()..).zip(rest) {
-        add(0, value, weights.map_or(1.0, |weights| weights[at]));
-    }
+    // Seen through, the totals below would lead the compiler to vectorise across the three sums.
+    let sums = std::hint::black_box(sums);
     let total = |[a, b, c, d, e, f, g, h]: [f32; LANES]| ((a + e) + (c + g)) + ((b + f) + (d + h));
     Moments { error: total(sums[0]), along: total(sums[1]), levels: total(sums[2]) }
 }
@@ -182,59 +188,75 @@ impl Fitter {
         weights: Option<&[f32]>,
         count: usize,
     ) -> Fit {
-        let judge = |(scale, zero_point): Fit| {
-            vectorised(
-                #[inline(always)]
-                || with_rounder!(self.format, Uniform { zero_point, ..self.uniform }, rounder => moments(rounder, values, weights, scale)),
-            )
-        };
-        let plain = self.covering(range);
-        // The error, the fit with its best scale, and the share of the range that it came from.
-        let mut best = (f32::INFINITY, plain, 1.0);
-        let consider = |best: &mut (f32, Fit, f32), share: f32, sign: f32| {
-            let (scale, zero_point) = match self.format {
-                Format::MxFp4 => (plain.0 * share, 0),
-                _ => self.covering((range.0 * share, range.1 * share)),
-            };
-            let found = judge((scale * sign, zero_point));
-            let shift = if self.format == Format::MxFp4 || found.levels == 0.0 {
-                0.0
-            } else {
-                found.along / found.levels
-            };
-            if found.error - shift * found.along < best.0 {
-                *best =
-                    (found.error - shift * found.along, (scale * sign + shift, zero_point), share);
-            }
-        };
+        with_rounder!(self.format, self.uniform, rounder => {
+          vectorised(#[inline(always)] || self.search_with(rounder, range, (values, weights), count))
+        })
+    }
+
+    #[inline(always)]
+    fn search_with(
+        &self,
+        rounder: impl Rounder,
+        range: (f32, f32),
+        (values, weights): (&[f32], Option<&[f32]>),
+        count: usize,
+    ) -> Fit {
+        let (plain, is_power_of_two) = (self.covering(range), self.format == Format::MxFp4);
         // A negative scale gives the extreme value the lowest code, which has no positive twin.
         let is_signed = self.scale_type == ScaleType::F16 && !self.is_asymmetric;
-        let sign =
-            if is_signed && self.format.is_integer() && range.1 > -range.0 { -1.0 } else { 1.0 };
-        match self.format {
-            Format::Binary => consider(&mut best, 1.0, 1.0),
-            Format::MxFp4 => {
-                [1.0, 2.0, 0.5, 0.25].into_iter().for_each(|share| consider(&mut best, share, 1.0))
-            }
-            _ => {
-                // The more values, the further the extreme may be from the rest.
-                for step in 0..=2 * (count / 32).max(1).ilog2().min(16) {
-                    consider(&mut best, std::f32::consts::FRAC_1_SQRT_2.powi(step as i32), sign);
+        let is_turned = is_signed && self.format.is_integer() && range.1 > -range.0;
+        let signs: &[f32] = if is_signed && self.format == Format::Nf4 {
+            &[1.0, -1.0]
+        } else if is_turned {
+            &[-1.0]
+        } else {
+            &[1.0]
+        };
+        // Coarse steps go further the more values there are, and fine ones look around the best.
+        let (coarse, fine) = match self.format {
+            Format::Binary => (1, 0),
+            Format::MxFp4 => (4, 0),
+            _ => (1 + 2 * (count / 32).max(1).ilog2().min(16) as i32, 17),
+        };
+        let reach =
+            if self.format.is_integer() && count < 128 { (2.2 / self.top).min(0.3) } else { 0.3 };
+        let (mut least, mut best, mut around) = (f32::INFINITY, plain, 1.0);
+        for step in 0..coarse + fine {
+            let share = match step - coarse {
+                _ if is_power_of_two => 2.0 / (1 << step) as f32,
+                ..0 => {
+                    [1.0, std::f32::consts::FRAC_1_SQRT_2][step as usize % 2]
+                        / (1 << (step / 2)) as f32
                 }
-                let (is_fine, around) = (self.format.is_integer() && count < 128, best.2);
-                let reach = if is_fine { (2.2 / self.top).min(0.3) } else { 0.3 };
-                for step in -6..=10 {
-                    let share = around / (1.0 + reach * step as f32 / 10.0);
-                    consider(&mut best, share, sign);
-                    if is_signed && self.format == Format::Nf4 {
-                        consider(&mut best, share, -1.0);
-                    }
+                near => around / (1.0 + reach * (near - 6) as f32 / 10.0),
+            };
+            let (scale, zero_point) = if self.is_asymmetric {
+                self.covering((range.0 * share, range.1 * share))
+            } else {
+                (plain.0 * share, plain.1)
+            };
+            for sign in signs {
+                let found =
+                    moments(rounder.with_zero_point(zero_point), values, weights, scale * sign);
+                let shift = if is_power_of_two || found.levels == 0.0 {
+                    0.0
+                } else {
+                    found.along / found.levels
+                };
+                if found.error - shift * found.along < least {
+                    (least, best) =
+                        (found.error - shift * found.along, (scale * sign + shift, zero_point));
+                    around = if step < coarse { share } else { around };
                 }
             }
         }
-        let [found, plain] = [best.1, plain].map(|fit| self.stored(fit));
-        let is_usable =
-            found.0 != 0.0 && (plain.0 == 0.0 || judge(found).error <= judge(plain).error);
-        if is_usable { found } else { plain }
+        // Rounding the scale may undo the gain.
+        let (fits, mut errors) = ([self.stored(best), self.stored(plain)], [f32::INFINITY; 2]);
+        for (error, &(scale, zero_point)) in
+            errors.iter_mut().zip(&fits).filter(|pair| pair.1.0 != 0.0)
+        {
+            *error = moments(rounder.with_zero_point(zero_point), values, weights, scale).error;
+        }
+        fits[usize::from(errors[1] < errors[0])]
     }
 }

@@ -42,6 +42,12 @@ const EIGHTHS: [f32; 9] = [
 
 /// Rounds numbers that are divided by their scale.
 pub trait Rounder: Copy {
+    /// The same with another zero point, if it has one.
+    #[inline(always)]
+    fn with_zero_point(self, _zero_point: i32) -> Self {
+        self
+    }
+
     /// The code of the nearest level, and that level.
     fn nearest(self, value: f32) -> (u16, f32);
 
@@ -59,6 +65,11 @@ pub struct Uniform {
 }
 
 impl Rounder for Uniform {
+    #[inline(always)]
+    fn with_zero_point(self, zero_point: i32) -> Self {
+        Self { zero_point, ..self }
+    }
+
     #[inline(always)]
     fn nearest(self, value: f32) -> (u16, f32) {
         let (least, most) =

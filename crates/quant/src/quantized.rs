@@ -4,33 +4,26 @@ use std::sync::{Arc, OnceLock};
 
 use einstream_kernels::Filters;
 use einstream_tensor::{
-    DType, Encoded, Error, Grid, Integers, Layout, Region, Result, View, ViewMut,
+    Block, DType, Encoded, Error, Grid, Integers, Layout, Region, Result, View, ViewMut,
 };
 
-use crate::descriptor::{Descriptor, ScaleType, Spans, widen};
+use crate::descriptor::{Descriptor, ScaleType, Spans};
 use crate::levels::Codebook;
-use crate::{Encoder, Format, Input, Parts, PartsMut, Scheme, Workers, bits, rotated, vectorised};
+use crate::{Encoder, Format, Input, Parts, PartsMut, Scheme, Workers, bits, rotated};
 
 /// Codes, scales and zero points. Cloning is cheap.
 #[derive(Clone)]
 pub struct Quantized {
     descriptor: Descriptor,
     /// The three, in that order.
-    bytes: Arc<[Vec<u8>; 3]>,
+    bytes: Arc<[Block; 3]>,
     filters: Arc<OnceLock<Option<Filters>>>,
 }
 
 /// Room for all of a tensor's parts.
-pub(crate) fn allocate(descriptor: &Descriptor) -> Result<[Vec<u8>; 3]> {
+pub(crate) fn allocate(descriptor: &Descriptor) -> Result<[Block; 3]> {
     let Spans { codes, scales, zero_points } = descriptor.spans(0..descriptor.count());
-    // Asked first, because only a zeroed allocation is free until it is touched, and it cannot fail softly.
-    Vec::<u8>::new().try_reserve_exact(descriptor.bytes()).map_err(|_| {
-        Error::new(
-            einstream_tensor::ErrorKind::Memory,
-            "the codes do not fit in memory; write them to a file with out=",
-        )
-    })?;
-    Ok([codes, scales, zero_points].map(|span| vec![0; span.len()]))
+    Ok([Block::new(codes.len())?, Block::new(scales.len())?, Block::new(zero_points.len())?])
 }
 
 /// `values`, which `layout` describes in elements, in row-major order.
@@ -51,16 +44,7 @@ fn row_major<T: bytemuck::Pod>(values: Vec<T>, mut layout: Layout) -> Vec<T> {
 
 impl Quantized {
     /// Takes parts of the lengths that `descriptor` gives, and checks that they decode to numbers.
-    pub fn new(descriptor: Descriptor, bytes: [Vec<u8>; 3]) -> Result<Self> {
-        let spans = descriptor.spans(0..descriptor.count());
-        if bytes.each_ref().map(Vec::len)
-            != [spans.codes.len(), spans.scales.len(), spans.zero_points.len()]
-        {
-            let (needed, given) = (spans.codes.len(), bytes[0].len());
-            return Err(Error::request(format!(
-                "that shape and format need {needed} bytes of codes, not {given}"
-            )));
-        }
+    pub fn new(descriptor: Descriptor, bytes: [Block; 3]) -> Result<Self> {
         let tensor = Self::trusted(descriptor, bytes);
         let (descriptor, parts) = (&tensor.descriptor, tensor.parts());
         if matches!(descriptor.format, Format::Fp8E4M3 | Format::Fp8E5M2) {
@@ -85,7 +69,7 @@ impl Quantized {
         Ok(tensor)
     }
 
-    pub(crate) fn trusted(descriptor: Descriptor, bytes: [Vec<u8>; 3]) -> Self {
+    pub(crate) fn trusted(descriptor: Descriptor, bytes: [Block; 3]) -> Self {
         Self { descriptor, bytes: Arc::new(bytes), filters: Arc::default() }
     }
 
@@ -106,7 +90,7 @@ impl Quantized {
     /// A tensor of `shape` from packed `codes`, with the scales that `scheme` gives.
     pub fn from_packed(
         scheme: &Scheme,
-        codes: Vec<u8>,
+        codes: &[u8],
         shape: &[usize],
         dtype: DType,
     ) -> Result<Self> {
@@ -123,11 +107,12 @@ impl Quantized {
         }
         let fits =
             scheme.given(&descriptor)?.ok_or_else(|| Error::request("codes need their scales"))?;
-        let [_, mut scales, mut zero_points] = allocate(&descriptor)?;
+        let [mut own, mut scales, mut zero_points] = allocate(&descriptor)?;
+        own.copy_from_slice(codes);
         let mut into =
             PartsMut { codes: &mut [], scales: &mut scales, zero_points: &mut zero_points };
         fits.into_iter().enumerate().for_each(|(group, fit)| into.set(&descriptor, group, fit));
-        Self::new(descriptor, [codes, scales, zero_points])
+        Self::new(descriptor, [own, scales, zero_points])
     }
 
     /// What it is.
@@ -253,7 +238,10 @@ impl Encoded for Quantized {
     }
 
     fn integers(&self) -> Option<Integers<'_>> {
-        let &Descriptor { format, columns, block, is_asymmetric, .. } = &self.descriptor;
+        let &Descriptor { format, columns, block, is_asymmetric, scale_type, factor, .. } =
+            &self.descriptor;
+        let has_halves =
+            scale_type == ScaleType::F16 && !is_asymmetric && (factor as f32).is_normal();
         (format.is_integer() && matches!(format.bits(), 4 | 8) && self.count() > 0).then(|| {
             Integers {
                 codes: &self.bytes[0],
@@ -262,6 +250,7 @@ impl Encoded for Quantized {
                 is_symmetric: !is_asymmetric,
                 columns,
                 block,
+                halves: has_halves.then(|| (self.bytes[1].as_chunks().0, factor as f32)),
             }
         })
     }
@@ -272,28 +261,8 @@ impl Encoded for Quantized {
 
     fn grids(&self, start: usize, step: usize, scales: &mut [f32], zero_points: &mut [f32]) {
         let (descriptor, parts) = (&self.descriptor, self.parts());
-        let (first, middle, factor) = (
-            descriptor.group_of(start),
-            descriptor.uniform(0).zero_point,
-            descriptor.factor as f32,
-        );
-        let is_usual = descriptor.scale_type == ScaleType::F16
-            && !descriptor.is_asymmetric
-            && factor.is_normal();
-        if is_usual && step == descriptor.block {
-            let halves = &parts.scales.as_chunks().0[first..first + scales.len()];
-            return vectorised(
-                #[inline(always)]
-                || {
-                    scales
-                        .iter_mut()
-                        .zip(halves)
-                        .for_each(|(to, &half)| *to = widen(u16::from_le_bytes(half)) * factor);
-                    zero_points.fill(middle as f32);
-                },
-            );
-        }
-        let (mut group, mut done) = (first, 0);
+        let (mut group, mut done, middle) =
+            (descriptor.group_of(start), 0, descriptor.uniform(0).zero_point);
         let mut count =
             (descriptor.block - start % descriptor.columns % descriptor.block).div_ceil(step);
         while done < scales.len() {

@@ -22,7 +22,6 @@ use einstream_tensor::{Result, ViewMut};
 
 pub use event::{Event, Observer};
 pub use journal::Journal;
-pub use pool::Block;
 
 use event::Events;
 use executor::{Compute, History, Target};

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use einstream_quant::{Descriptor, MAGIC, Parts, Quantized, Real, Sections, read_header};
-use einstream_tensor::{ArrayInfo, DType, Error, ErrorKind, Layout, Region, Result, ViewMut};
+use einstream_tensor::{ArrayInfo, Block, DType, Error, Layout, Region, Result, ViewMut};
 
 use crate::decoded::{Decoded, RUN_LEN, Runs};
 use crate::format::Opened;
@@ -74,12 +74,8 @@ fn read(source: &dyn Source, start: usize, into: &mut [u8], workspace: &mut [u8]
     source.read(&region, ViewMut { bytes: into, layout }, workspace)
 }
 
-fn read_vec(source: &dyn Source, range: Range<usize>) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    bytes
-        .try_reserve_exact(range.len())
-        .map_err(|_| Error::new(ErrorKind::Memory, "the codes do not fit in memory"))?;
-    bytes.resize(range.len(), 0);
+fn read_block(source: &dyn Source, range: Range<usize>) -> Result<Block> {
+    let mut bytes = Block::new(range.len())?;
     read(source, range.start, &mut bytes, &mut vec![0; source.info().workspace_bytes])
         .map(|_| bytes)
 }
@@ -100,11 +96,11 @@ pub fn interpret(opened: Opened, location: &Location) -> Result<Opened> {
         _ => return Ok(opened),
     };
     if source.is_slow_to_start()
-        || !read_vec(source, 0..MAGIC.len()).is_ok_and(|start| start == MAGIC)
+        || !read_block(source, 0..MAGIC.len()).is_ok_and(|start| *start == *MAGIC)
     {
         return Ok(opened);
     }
-    let (descriptor, sections) = read_header(len, &|range| read_vec(source, range))
+    let (descriptor, sections) = read_header(len, &|range| Ok(read_block(source, range)?.to_vec()))
         .map_err(|error| error.within(location))?;
     let own = descriptor.info();
     let info = ArrayInfo { index_bytes: own.index_bytes + info.index_bytes, ..own };
@@ -158,7 +154,7 @@ impl Coded for Stored {
     fn load(&self) -> Result<Quantized> {
         let Sections { codes, scales, zero_points } = self.sections.clone();
         let [codes, scales, zero_points] =
-            [codes, scales, zero_points].map(|range| read_vec(&*self.bytes, range));
+            [codes, scales, zero_points].map(|range| read_block(&*self.bytes, range));
         Quantized::new(self.descriptor.clone(), [codes?, scales?, zero_points?])
             .map_err(|error| Error::input(format!("{} is damaged: {error}", self.name)))
     }

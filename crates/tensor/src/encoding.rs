@@ -49,4 +49,6 @@ pub struct Integers<'a> {
     pub columns: usize,
     /// Codes of a row that share a grid.
     pub block: usize,
+    /// If the grids are symmetric and their scales are half-precision floats: those, and their factor.
+    pub halves: Option<(&'a [[u8; 2]], f32)>,
 }

@@ -1,6 +1,7 @@
 //! The vocabulary that einstream's crates share: element types, views, programs and tile grids.
 #![forbid(unsafe_code)]
 
+mod block;
 mod dtype;
 mod element;
 mod encoding;
@@ -13,6 +14,7 @@ mod region;
 mod size;
 mod view;
 
+pub use block::Block;
 pub use dtype::DType;
 pub use element::{Element, Scalar, types};
 pub use encoding::{Encoded, Grid, Integers};

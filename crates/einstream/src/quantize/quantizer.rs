@@ -210,7 +210,7 @@ impl Quantizer {
     /// scales that were given. It counts as `dtype`.
     pub fn from_packed(
         &self,
-        codes: Vec<u8>,
+        codes: &[u8],
         shape: &[usize],
         dtype: DType,
     ) -> Result<QuantizedTensor> {

@@ -4,8 +4,8 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use einstream_quant::{Input, Values, Workers};
-use einstream_runtime::Block;
 use einstream_store::Sink;
+use einstream_tensor::Block;
 use einstream_tensor::{Layout, Region, View, ViewMut};
 
 use crate::settings::Settings;

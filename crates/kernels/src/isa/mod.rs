@@ -14,7 +14,7 @@ use einstream_tensor::{DType, Precision};
 
 use crate::pack::{Pack, Packer};
 use crate::product::MicroKernel;
-use crate::product::reduced::{self, Lane, Round, Row};
+use crate::product::reduced::{self, Grids, Lane, Round, Row};
 use crate::sweep::{RowFunction, RowOp, real_row_function};
 use portable::Array;
 pub use portable::Portable;
@@ -71,7 +71,7 @@ impl Words {
 type WordKernels = fn(Words) -> Option<&'static MicroKernel>;
 
 /// A row of bytes times weights of 4 bits, as [`reduced::dot`] defines it.
-type NibbleKernel = unsafe fn(&Row<'_>, &[u8], u8, [&[f32]; 2]) -> f32;
+type NibbleKernel = unsafe fn(&Row<'_>, &[u8], u8, Grids<'_>) -> f32;
 
 /// One instruction set's compiled loops.
 pub struct Kernels {

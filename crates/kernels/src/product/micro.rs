@@ -267,7 +267,7 @@ impl<T: Target, V: Arithmetic, S: Store, const MR: usize, const NV: usize> Routi
     type Arguments = DeepTile<MR>;
 
     #[inline(always)]
-    unsafe fn run(&DeepTile { block, ref a, mut b, ahead, place }: &DeepTile<MR>) {
+    unsafe fn run(&DeepTile { block, a, mut b, ahead, place }: &DeepTile<MR>) {
         // SAFETY: as for `tile`; `block` is the caller's reference.
         unsafe {
             let block = &*block;
@@ -279,14 +279,14 @@ impl<T: Target, V: Arithmetic, S: Store, const MR: usize, const NV: usize> Routi
                 while along + ((remainder + UNROLL) * V::SIZE) as isize <= end {
                     prefetch_far(ahead.offset(along));
                     for turn in 0..UNROLL {
-                        add_products(&mut sums, a, along + (turn * V::SIZE) as isize, b);
+                        add_products(&mut sums, &a, along + (turn * V::SIZE) as isize, b);
                         b = b.add(b_step);
                     }
                     along += (UNROLL * V::SIZE) as isize;
                 }
             }
             while along < end {
-                add_products(&mut sums, a, along, b);
+                add_products(&mut sums, &a, along, b);
                 (along, b) = (along + V::SIZE as isize, b.add(b_step));
             }
             S::store::<T, V, MR, NV>(block, sums, place);

@@ -6,7 +6,7 @@ use einstream_tensor::DType;
 
 use super::micro::BlockProduct;
 use crate::crew::{Address, LINE};
-use crate::isa::{Arithmetic, Routine, Target, prefetch};
+use crate::isa::{Arithmetic, Routine, Target, keep_turns_apart, prefetch};
 use crate::table::{Table, Walk};
 
 /// The most lanes in a vector.
@@ -296,11 +296,15 @@ impl<V: Arithmetic, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
                 let columns = read::<f64>(scales.columns.add(8 * first), V::LANES);
                 let offsets = read::<i32>(scales.offsets.add(4 * first), V::LANES);
                 let pieces = block.c_columns.pieces(place.vector + v, 1);
-                let is_whole = (pieces[0].end - pieces[0].start) as usize == V::LANES;
-                for (i, &c_row) in place.c_rows(block).iter().enumerate() {
-                    let row = scales.rows.0.cast::<RowScale>().add(place.row + i).read_unaligned();
-                    let sums =
-                        read::<i32>(tile.sums.add((v * tile.height + i) * 4 * V::LANES), V::LANES);
+                let (rows, sums) = (
+                    scales.rows.0.cast::<RowScale>().add(place.row),
+                    tile.sums.add(v * tile.height * V::LANES * 4),
+                );
+                let values = |i: usize| {
+                    let (row, sums) = (
+                        rows.add(i).read_unaligned(),
+                        read::<i32>(sums.add(i * V::LANES * 4), V::LANES),
+                    );
                     let mut values = [0.0; MAX_LANES];
                     for lane in 0..V::LANES {
                         let sum = match IS_INTEGER {
@@ -311,8 +315,13 @@ impl<V: Arithmetic, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
                         };
                         values[lane] = sum * row.scale * columns[lane] + row.bias;
                     }
-                    if is_whole {
-                        let to = c.offset(c_row + pieces[0].offset);
+                    values
+                };
+                if let &[Piece { offset, start: 0, end }] = pieces
+                    && end as usize == V::LANES
+                {
+                    for (i, &c_row) in place.c_rows(block).iter().enumerate() {
+                        let (to, values) = (c.offset(c_row + offset), values(i));
                         let mut old = if accumulate {
                             read::<C>(to, V::LANES)
                         } else {
@@ -325,14 +334,18 @@ impl<V: Arithmetic, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
                             old.as_ptr().cast(),
                             V::LANES * size_of::<C>(),
                         );
-                        continue;
                     }
+                    continue;
+                }
+                for (i, &c_row) in place.c_rows(block).iter().enumerate() {
+                    let values = values(i);
                     for piece in pieces {
                         let to = c.offset(c_row + piece.offset).0.cast::<C>();
                         for lane in piece.start as usize..piece.end as usize {
                             let to = to.wrapping_add(lane);
                             let old = if accumulate { to.read_unaligned() } else { C::default() };
                             to.write_unaligned(add(old, *values.get_unchecked(lane)));
+                            keep_turns_apart();
                         }
                     }
                 }

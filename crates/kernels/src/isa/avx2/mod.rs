@@ -25,7 +25,10 @@ static KERNELS: Kernels = PLAIN;
 static WITH_VNNI: Kernels = Kernels { name: "avxvnni", words: words::with_vnni, ..PLAIN };
 
 pub fn detect() -> Option<&'static Kernels> {
-    (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(&KERNELS)
+    (is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("fma")
+        && is_x86_feature_detected!("f16c"))
+    .then_some(&KERNELS)
 }
 
 pub fn detect_vnni() -> Option<&'static Kernels> {

@@ -33,7 +33,7 @@ pub fn with_vnni(words: Words) -> Option<&'static MicroKernel> {
     }
 }
 
-/// In one piece, or the compiler would regroup the additions and run out of registers.
+/// In one piece and in order, or the compiler would regroup the work and run out of registers.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn add_pairs(a: __m256i, b: __m256i, mut sum: __m256i) -> __m256i {
@@ -41,7 +41,7 @@ fn add_pairs(a: __m256i, b: __m256i, mut sum: __m256i) -> __m256i {
     unsafe {
         asm!("vpmaddwd {pairs}, {a}, {b}", "vpaddd {sum}, {sum}, {pairs}",
             a = in(ymm_reg) a, b = in(ymm_reg) b, sum = inout(ymm_reg) sum, pairs = out(ymm_reg) _,
-            options(pure, nomem, nostack, preserves_flags));
+            options(nomem, nostack, preserves_flags));
     }
     sum
 }

@@ -38,7 +38,7 @@ fn add_pairs(a: __m512i, b: __m512i, mut sum: __m512i) -> __m512i {
     unsafe {
         asm!("vpmaddwd {pairs}, {a}, {b}", "vpaddd {sum}, {sum}, {pairs}",
             a = in(zmm_reg) a, b = in(zmm_reg) b, sum = inout(zmm_reg) sum, pairs = out(zmm_reg) _pairs,
-            options(pure, nomem, nostack, preserves_flags));
+            options(nomem, nostack, preserves_flags));
     }
     sum
 }

@@ -8,7 +8,7 @@ mod round;
 
 use einstream_tensor::{Binary, DType, Op, Precision, Program, Scalar};
 
-pub use nibbles::{BLOCK, RUN, Row, dot};
+pub use nibbles::{BLOCK, Grids, RUN, Row, dot};
 pub use pack::{Job, MAX_INTEGER_DEPTH, Packing};
 pub use round::{Lane, Round};
 

@@ -1,6 +1,7 @@
 //! A few rows times weights of 4 bits. That is bound by memory, so the codes are read once, where
 //! they lie, and never widened. The rows are rounded to bytes in blocks of their own.
 
+use einstream_tensor::types::f16;
 use einstream_tensor::{DType, Encoded, Integers, Program};
 
 use crate::crew::{Address, Crew};
@@ -25,8 +26,26 @@ pub struct Row<'a> {
     pub sums: &'a [f32],
 }
 
-/// The sum of `row` times weights: `codes`, made unsigned by `flip`, on grids by block.
-pub fn dot(row: &Row<'_>, codes: &[u8], flip: u8, [scales, zero_points]: [&[f32]; 2]) -> f32 {
+/// The grids of some weights, by block. Zero points count from the least code.
+#[derive(Clone, Copy)]
+pub enum Grids<'a> {
+    /// Half-precision scales, with zero at 8.
+    Halves(&'a [[u8; 2]]),
+    /// Scales, and zero points.
+    Listed([&'a [f32]; 2]),
+}
+
+impl Grids<'_> {
+    pub fn skip(self, blocks: usize) -> Self {
+        match self {
+            Self::Halves(halves) => Self::Halves(&halves[blocks..]),
+            Self::Listed(lists) => Self::Listed(lists.map(|list| &list[blocks..])),
+        }
+    }
+}
+
+/// The sum of `row` times weights, whose `codes` are made unsigned by `flip`.
+pub fn dot(row: &Row<'_>, codes: &[u8], flip: u8, grids: Grids<'_>) -> f32 {
     let mut total = 0.0;
     for (block, codes) in codes.chunks(BLOCK / 2).enumerate() {
         let bytes = &row.bytes[block / 2 * 2 * BLOCK + block % 2 * BLOCK / 2..];
@@ -35,8 +54,13 @@ pub fn dot(row: &Row<'_>, codes: &[u8], flip: u8, [scales, zero_points]: [&[f32]
                 i32::from((code ^ flip) & 15) * i32::from(even)
                     + i32::from((code ^ flip) >> 4) * i32::from(odd)
             });
-        let sum = products.sum::<i32>() as f32 - zero_points[block] * row.sums[block];
-        total += sum * scales[block] * row.scales[block];
+        let [scale, zero_point] = match grids {
+            Grids::Halves(halves) => [f16::from_le_bytes(halves[block]).to_f32_const(), 8.0],
+            Grids::Listed(lists) => lists.map(|list| list[block]),
+        };
+        total += (products.sum::<i32>() as f32 - zero_point * row.sums[block])
+            * scale
+            * row.scales[block];
     }
     total
 }
@@ -122,19 +146,35 @@ pub fn run(nest: &Nest, product: &Product<'_>, mut crew: Crew<'_>) -> bool {
     let (bytes, scales, sums) = (&*bytes, &*scales, &*sums);
     let (flip, row_bytes) =
         (if integers.min_code < 0 { 0x88 } else { 0 }, integers.columns.div_ceil(2));
-    let crew = crew.limited(nest.points(), 4e5);
+    let (start, line_step) = (
+        weights.index(weights.address),
+        weights.strides[axes.column] / 4 / integers.columns as isize,
+    );
+    let (first_line, within, line_blocks) =
+        (start / integers.columns, start % integers.columns, integers.columns.div_ceil(BLOCK));
+    let halves = integers.halves.filter(|_| integers.block == BLOCK);
+    let (crew, factor) = (crew.limited(nest.points(), 4e5), halves.map_or(1.0, |halves| halves.1));
     crew.share(nest.extents[axes.column], |mut solo, queue| {
         let [own_scales, zero_points] =
             [(); 2].map(|()| zeros::<f32>(&mut solo, depth.div_ceil(BLOCK)));
         while let Some(columns) = queue.take((4 << 20) / padded + 1) {
             for column in columns.clone().map(|column| column as isize) {
-                let start =
-                    weights.index(weights.address.offset(column * weights.strides[axes.column]));
-                encoded.grids(start, BLOCK, own_scales, zero_points);
-                zero_points
-                    .iter_mut()
-                    .for_each(|zero_point| *zero_point -= integers.min_code as f32);
-                let first = start / integers.columns * row_bytes + start % integers.columns / 2;
+                let line = first_line.wrapping_add_signed(column * line_step);
+                let grids = halves
+                    .map(|halves| Grids::Halves(&halves.0[line * line_blocks + within / BLOCK..]))
+                    .unwrap_or_else(|| {
+                        encoded.grids(
+                            line * integers.columns + within,
+                            BLOCK,
+                            own_scales,
+                            zero_points,
+                        );
+                        zero_points
+                            .iter_mut()
+                            .for_each(|zero_point| *zero_point -= integers.min_code as f32);
+                        Grids::Listed([own_scales, zero_points])
+                    });
+                let first = line * row_bytes + within / 2;
                 let codes = &integers.codes[first..first + depth.div_ceil(2)];
                 for at in 0..count {
                     let (scales, sums) =
@@ -149,8 +189,7 @@ pub fn run(nest: &Nest, product: &Product<'_>, mut crew: Crew<'_>) -> bool {
                     // SAFETY: the kernels were detected; one element of the output, whose column
                     // goes to one thread.
                     unsafe {
-                        let sum =
-                            (solo.kernels.nibbles)(&row, codes, flip, [own_scales, zero_points]);
+                        let sum = factor * (solo.kernels.nibbles)(&row, codes, flip, grids);
                         to.write_unaligned(if product.accumulate {
                             to.read_unaligned() + sum
                         } else {
