@@ -11,7 +11,7 @@ array([4.5, 9.5])
 import importlib
 from typing import TYPE_CHECKING
 
-from einstream._errors import Error
+from einstream._errors import AccuracyWarning, Error
 from einstream._native import VERSION, backends
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 __version__: str = VERSION
 __all__ = [
+    "AccuracyWarning",
     "Calibrator",
     "Error",
     "Plan",

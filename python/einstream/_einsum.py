@@ -45,6 +45,9 @@ def einsum(
             default is half of the machine's, the container's or the batch job's memory.
         threads: The most compute threads. The default is `OMP_NUM_THREADS`, or all processors.
         backend: One of `backends()`.
+        rtol: The relative error to accept, in the Frobenius norm. The fastest arithmetic that meets
+            it is used, and the result is checked; if it cannot be met, `AccuracyWarning` says so.
+        atol: An absolute error to accept besides.
         precision: Forces the arithmetic of products: `"f64"`, `"f32"`, `"int16"`, `"f16"`,
             `"bf16"`, `"int8"`, `"fp8"` or `"int4"`.
         scratch: The folder for tensors that are spilled.

@@ -1,6 +1,8 @@
 """The exceptions. Each is an `Error`, and also the built-in one that its cause calls for."""
 
 import re
+import sys
+import warnings
 
 
 class Error(Exception):
@@ -42,6 +44,10 @@ class StorageError(Error, OSError):
     """Reading or writing failed."""
 
 
+class AccuracyWarning(UserWarning):
+    """`rtol` is not known to be met. The result is kept, and is the best that could be had."""
+
+
 _BY_KIND: dict[str, type[Error]] = {
     "Request": RequestError,
     "NotFound": NotFoundError,
@@ -51,12 +57,28 @@ _BY_KIND: dict[str, type[Error]] = {
 }
 
 
-def from_native(kind: str, message: str) -> Error:
-    """The exception for an error of the engine, with keywords in place of the command's flags."""
+def _with_keywords(message: str) -> str:
+    """A message of the engine, with keywords in place of the command's flags."""
     message = re.sub(r" \((-o|--memory)\)", "", message)
     message = re.sub(r"--memory (\d+[KM]iB)", r'memory="\1"', message)
     message = re.sub(r"(?<!\S)--(overwrite|resume|asymmetric)\b", r"\1=True", message)
     message = re.sub(
-        r"(?<!\S)--(memory|threads|scratch|chunks|dtype|format|bits|per|[ar]tol)\b", r"\1=", message
+        r"(?<!\S)--(memory|threads|scratch|chunks|dtype|format|bits|per|precision|[ar]tol)\b",
+        r"\1=",
+        message,
     )
-    return _BY_KIND.get(kind, StorageError)(message)
+    return message
+
+
+def from_native(kind: str, message: str) -> Error:
+    """The exception for an error of the engine."""
+    return _BY_KIND.get(kind, StorageError)(_with_keywords(message))
+
+
+def warn_if_inaccurate(message: str | None) -> None:
+    """Warns at the line that called into this package."""
+    if message is not None:
+        level = 2
+        while sys._getframe(level - 1).f_globals.get("__package__") == __package__:
+            level += 1
+        warnings.warn(_with_keywords(message), AccuracyWarning, stacklevel=level)

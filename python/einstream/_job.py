@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from einstream import _native, _sources, _tensor
 from einstream._arrays import name_of
-from einstream._errors import BudgetError, KindError, RequestError
+from einstream._errors import BudgetError, KindError, RequestError, warn_if_inaccurate
 
 Out: TypeAlias = str | os.PathLike[str] | NDArray[Any] | None
 
@@ -26,6 +26,8 @@ class Keywords(TypedDict, total=False):
     threads: int | None
     backend: str | None
     precision: str | None
+    rtol: float | None
+    atol: float | None
     scratch: str | os.PathLike[str] | None
     chunks: Sequence[int] | None
     compress: str | bool | None
@@ -45,6 +47,8 @@ class Options:
     threads: int | None = None
     backend: str | None = None
     precision: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
     scratch: str | os.PathLike[str] | None = None
     chunks: Sequence[int] | None = None
     compress: str | None = None
@@ -123,9 +127,11 @@ class Job:
         """The result, and the report as JSON."""
         target: Any = self._target(self._options.beta != 0)
         result, report = _native.run(self._node, target, self._options)
+        if isinstance(self._out, np.ndarray) and self._is_indirect:
+            self._out[...] = target[0]
+        if self._options.rtol is not None or self._options.atol is not None:
+            warn_if_inaccurate(json.loads(report)["warning"])
         if isinstance(self._out, np.ndarray):
-            if self._is_indirect:
-                self._out[...] = target[0]
             return self._out, report
         if self._out is not None:
             return _tensor.Tensor(result), report

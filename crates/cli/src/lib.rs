@@ -25,7 +25,8 @@ const AFTER_HELP: &str = "\
 Example:
   einstream einsum 'ik,kj->ij' a.h5:/A b.npy -o c.h5:/C --memory 1GiB
 
-Exit status: 0 done, 1 the run or a check failed, 2 the request or an input is wrong, 4 stopped and resumable.";
+Exit status: 0 done, 1 the run or a check failed, 2 the request or an input is wrong,
+3 done but the tolerance is not met, 4 stopped and resumable.";
 
 #[derive(Subcommand)]
 enum Command {
@@ -57,7 +58,13 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         }
     };
     let outcome = match command {
-        Command::Einsum(arguments) => commands::einsum::run(&arguments),
+        Command::Einsum(arguments) => match commands::einsum::run(&arguments) {
+            Ok(Some(warning)) => {
+                _ = writeln!(std::io::stderr(), "warning: {warning}");
+                return 3;
+            }
+            outcome => outcome.map(drop),
+        },
         Command::Plan(arguments) => commands::plan::run(&arguments),
         Command::Info(arguments) => commands::info::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),

@@ -120,6 +120,19 @@ impl<'a> Einsum<'a> {
         self
     }
 
+    /// Uses the fastest arithmetic for which ‖result − exact‖ ≤ `atol` + `rtol`·‖exact‖ in the Frobenius
+    /// norm, and checks that on the result. If it cannot be shown, [`Report::warning`] says why.
+    pub fn rtol(mut self, rtol: f64) -> Self {
+        self.settings.tolerance.get_or_insert_default().rtol = rtol;
+        self
+    }
+
+    /// The absolute part of the tolerance; see [`rtol`](Self::rtol).
+    pub fn atol(mut self, atol: f64) -> Self {
+        self.settings.tolerance.get_or_insert_default().atol = atol;
+        self
+    }
+
     /// Forces the arithmetic of products. Other steps, which memory bounds, stay in the result's type.
     pub fn precision(mut self, precision: Precision) -> Self {
         self.settings.precision = Some(precision);
@@ -243,7 +256,7 @@ impl<'a> Einsum<'a> {
             match self.settings.plan(&result, output, bytes) {
                 Err(error) if error.kind() == ErrorKind::Memory && is_large => {}
                 planned => {
-                    return Ok(Plan::new(planned?, result, Target::Memory(layout), self.settings));
+                    return Ok(Plan::new(planned?, Target::Memory(layout), self.settings));
                 }
             }
         }
@@ -274,29 +287,24 @@ impl<'a> Einsum<'a> {
         };
         if self.settings.resume {
             let destination = open(&WriteOptions { overwrite: true, ..self.write.clone() })?;
-            if resume::is_finished(&result, &destination, self.write.overwrite) {
+            if resume::is_finished(&self.settings, &result, &destination, self.write.overwrite) {
                 let planned = self.settings.plan(&result, destination.info().clone(), 0)?;
-                return Ok(Plan::new(
-                    planned,
-                    result,
-                    Target::Finished(destination),
-                    self.settings,
-                ));
+                return Ok(Plan::new(planned, Target::Finished(destination), self.settings));
             }
-            self.settings.basis = resume::basis_at(&result, &destination);
+            self.settings.basis = resume::basis_at(&self.settings, &result, &destination);
         }
         let destination = open(&self.write)?;
         let planned = self.settings.plan(&result, destination.info().clone(), 0)?;
-        Ok(Plan::new(planned, result, Target::File(destination), self.settings))
+        Ok(Plan::new(planned, Target::File(destination), self.settings))
     }
 
     fn finish_for_some_file(self, result: Tensor<'a>) -> Result<Plan<'a>> {
         let output = Destination::describe(result.dtype(), result.shape(), &self.write)?;
         let planned = self.settings.plan(&result, output, 0)?;
-        Ok(Plan::new(planned, result, Target::Unnamed, self.settings))
+        Ok(Plan::new(planned, Target::Unnamed, self.settings))
     }
 
-    fn finish_into(self, product: Tensor<'a>, view: ViewMut<'a>) -> Result<Plan<'a>> {
+    fn finish_into(mut self, product: Tensor<'a>, view: ViewMut<'a>) -> Result<Plan<'a>> {
         check_shape(&product, &view.layout.shape)?;
         let is_broadcast = view
             .layout
@@ -316,6 +324,7 @@ impl<'a> Einsum<'a> {
             }
             Some(beta) => {
                 let update = Update::new(view);
+                self.settings.reads_output = true;
                 let result = add_scaled(&product, beta, &Tensor::from_source(update.clone()))?;
                 (
                     result,
@@ -324,7 +333,7 @@ impl<'a> Einsum<'a> {
                 )
             }
         };
-        Ok(Plan::new(self.settings.plan(&result, output, 0)?, result, target, self.settings))
+        Ok(Plan::new(self.settings.plan(&result, output, 0)?, target, self.settings))
     }
 
     /// `alpha` times the einsum, plus `beta` times `old`.

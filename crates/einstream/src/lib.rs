@@ -24,6 +24,7 @@
 //! A [`Tensor`] is lazy: operations on it build one graph, which is planned and fused as a whole.
 #![forbid(unsafe_code)]
 
+mod accuracy;
 mod cache;
 mod convolution;
 mod einsum;

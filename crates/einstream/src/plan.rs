@@ -29,7 +29,6 @@ pub(crate) enum Target<'a> {
 /// How a job will be done. Prints as a readable summary.
 pub struct Plan<'a> {
     pub(crate) planned: Planned<'a>,
-    pub(crate) result: Tensor<'a>,
     target: Target<'a>,
     pub(crate) settings: Settings<'a>,
 }
@@ -45,13 +44,8 @@ pub struct Outcome {
 }
 
 impl<'a> Plan<'a> {
-    pub(crate) fn new(
-        planned: Planned<'a>,
-        result: Tensor<'a>,
-        target: Target<'a>,
-        settings: Settings<'a>,
-    ) -> Self {
-        Self { planned, result, target, settings }
+    pub(crate) fn new(planned: Planned<'a>, target: Target<'a>, settings: Settings<'a>) -> Self {
+        Self { planned, target, settings }
     }
 
     pub(crate) fn copied_bytes(&self) -> u64 {
@@ -66,7 +60,7 @@ impl<'a> Plan<'a> {
     /// Runs the plan.
     pub fn run(&mut self) -> Result<Outcome> {
         if let Target::Finished(destination) = &self.target {
-            resume::tidy(&self.result, destination)?;
+            resume::tidy(&self.settings, &self.planned.result, destination)?;
             let mut report = Report::new();
             (report.tiles_reused, report.backend) =
                 (self.planned.stages.units(), self.planned.basis.backend.clone());
@@ -79,7 +73,7 @@ impl<'a> Plan<'a> {
             let report = self.settings.run(&self.planned, output, None)?;
             return Ok(Outcome { tensor: Tensor::from_bytes(block, layout)?, report });
         };
-        let report = resume::run(&mut self.settings, &self.planned, &self.result, destination)?;
+        let report = resume::run(&mut self.settings, &self.planned, destination)?;
         Ok(Outcome { tensor: Tensor::open(destination.location())?, report })
     }
 
@@ -102,7 +96,10 @@ impl<'a> Plan<'a> {
         if let Target::Memory(layout) = &self.target {
             return Ok(layout);
         }
-        let size = format_size(checked_bytes(self.result.dtype(), self.result.shape())? as f64);
+        let size = format_size(checked_bytes(
+            self.planned.result.dtype(),
+            self.planned.result.shape(),
+        )? as f64);
         let budget = format_size(self.settings.budget_bytes() as f64);
         let message = format!(
             "the result takes {size}, too much for a memory budget of {budget}; write it to a file with out= (-o), or raise memory= (--memory)"
@@ -114,7 +111,11 @@ impl<'a> Plan<'a> {
     #[doc(hidden)]
     pub fn run_into(&mut self, bytes: &mut [u8], wants_steps: bool) -> Result<Report> {
         let output = Output::Memory(ViewMut { bytes, layout: self.layout()?.clone() });
-        let run = if wants_steps { Settings::run } else { Settings::run_bare };
+        let run = if wants_steps || self.planned.ladder.is_some() {
+            Settings::run
+        } else {
+            Settings::run_bare
+        };
         run(&mut self.settings, &self.planned, output, None)
     }
 

@@ -51,7 +51,7 @@ pub struct Forecast {
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    schema: u32,
+    pub(crate) schema: u32,
     /// Time from the start of the run until the result was in place.
     pub seconds: f64,
     /// Arithmetic: 2 for a real multiply-add.
@@ -70,8 +70,13 @@ pub struct Report {
     pub tiles_skipped: u64,
     /// Tiles of the result that were taken over from an earlier run.
     pub tiles_reused: u64,
-    /// The result's relative error, if it was checked.
+    /// The result's relative error, if it was checked and is finite: as measured, or for a run in
+    /// `f64` a bound.
     pub error_estimate: Option<f64>,
+    /// How often a check failed, and parts of the result were computed again.
+    pub retries: u32,
+    /// Why the tolerance is not known to be met, if it is not. The result is kept regardless.
+    pub warning: Option<String>,
     /// The steps.
     pub steps: Vec<Step>,
 }
@@ -90,14 +95,20 @@ impl Forecast {
         let (totals, bytes_copied) = (plan.planned.stages.totals, plan.copied_bytes());
         Self {
             schema: SCHEMA,
-            shape: plan.result.shape().to_vec(),
-            dtype: plan.result.dtype().name(),
+            shape: plan.planned.result.shape().to_vec(),
+            dtype: plan.planned.result.dtype().name(),
             flops: totals.flops,
             bytes_read: totals.bytes_read.round() as u64,
             bytes_written: (totals.bytes_written.round() as u64).saturating_add(bytes_copied),
             bytes_copied,
             scratch_bytes: plan.planned.stages.scratch_bytes as u64,
-            peak_memory: plan.planned.stages.peak_bytes as u64,
+            // The checks, and the rungs above, have plans of their own.
+            peak_memory: plan
+                .planned
+                .ladder
+                .as_ref()
+                .map_or(plan.planned.stages.peak_bytes, |_| plan.planned.basis.budget_bytes)
+                as u64,
             memory: plan.settings.budget_bytes() as u64,
             threads: plan.planned.stages.threads,
             backend: plan.planned.backend.name().into(),
@@ -114,4 +125,9 @@ pub(crate) fn steps(plan: &einstream_plan::Plan) -> Vec<Step> {
         stage: step.stage,
     };
     plan.steps().into_iter().map(step).collect()
+}
+
+/// Adds what the run was on.
+pub(crate) fn describe(report: &mut Report, planned: &crate::settings::Planned<'_>) {
+    (report.threads, report.backend) = (planned.stages.threads, planned.backend.name().into());
 }

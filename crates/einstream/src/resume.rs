@@ -62,14 +62,23 @@ fn name_of(location: &Location) -> u64 {
 }
 
 impl Identity {
-    fn of(result: &Tensor<'_>, site: &Site, destination: &Destination) -> Self {
+    fn of(
+        settings: &Settings<'_>,
+        result: &Tensor<'_>,
+        site: &Site,
+        destination: &Destination,
+    ) -> Self {
         let (output, options) = (destination.location(), destination.options());
         let (graph, sources) = result.graph();
         let place = |location: &Location| (followed(location.path()), name_of(location));
         let places: Vec<_> = sources.iter().map(|source| source.location().map(place)).collect();
         let WriteOptions { chunks, compression, order, drop_below, .. } = options;
         let storage = (chunks, compression, order, drop_below.map(f64::to_bits));
-        let job = fingerprint(&(graph.nodes(), &places, name_of(output), storage));
+        let accuracy = (
+            settings.precision,
+            settings.tolerance.map(|own| [own.rtol, own.atol].map(f64::to_bits)),
+        );
+        let job = fingerprint(&(graph.nodes(), &places, name_of(output), storage, accuracy));
         let (mut inputs, mut outside) = (Vec::new(), Vec::new());
         let (mut reads_output, mut reads_neighbour) = (false, false);
         for (tensor, place) in sources.iter().zip(&places) {
@@ -104,24 +113,33 @@ impl Identity {
 }
 
 /// Whether the output holds this job's result, and doing it again would be wrong or be refused.
-pub fn is_finished(result: &Tensor<'_>, destination: &Destination, overwrite: bool) -> bool {
+pub fn is_finished(
+    settings: &Settings<'_>,
+    result: &Tensor<'_>,
+    destination: &Destination,
+    overwrite: bool,
+) -> bool {
     Site::of(destination.location()).is_ok_and(|site| {
-        let identity = Identity::of(result, &site, destination);
+        let identity = Identity::of(settings, result, &site, destination);
         (identity.reads_output || !overwrite) && site.has_receipt(identity.receipt.job)
     })
 }
 
 /// What the plan of this job's unfinished run was made from.
-pub fn basis_at(result: &Tensor<'_>, destination: &Destination) -> Option<Basis> {
+pub fn basis_at(
+    settings: &Settings<'_>,
+    result: &Tensor<'_>,
+    destination: &Destination,
+) -> Option<Basis> {
     let site = Site::of(destination.location()).ok()?;
     let header = Header::read(&site)?;
-    (header.job == Identity::of(result, &site, destination).job).then_some(header.basis)
+    (header.job == Identity::of(settings, result, &site, destination).job).then_some(header.basis)
 }
 
 /// Clears away what a run left that was killed just after it had put its result in place.
-pub fn tidy(result: &Tensor<'_>, destination: &Destination) -> Result<()> {
+pub fn tidy(settings: &Settings<'_>, result: &Tensor<'_>, destination: &Destination) -> Result<()> {
     let claim = Claim::take(destination.location())?;
-    let job = Identity::of(result, claim.site(), destination).job;
+    let job = Identity::of(settings, result, claim.site(), destination).job;
     if Header::read(claim.site()).is_none_or(|header| header.job == job) {
         claim.clear();
     }
@@ -163,16 +181,15 @@ fn is_checkable(planned: &Planned<'_>) -> bool {
 pub fn run(
     settings: &mut Settings<'_>,
     planned: &Planned<'_>,
-    result: &Tensor<'_>,
     destination: &Destination,
 ) -> Result<Report> {
-    let (start, location) = (Instant::now(), destination.location());
+    let (start, location, result) = (Instant::now(), destination.location(), &planned.result);
     let folder = folder_of(location.path());
     check_space(folder, 0.0, "the result")?;
     let claim = Claim::take(location)?;
     let site = claim.site();
-    let identity =
-        (settings.resume || is_checkable(planned)).then(|| Identity::of(result, site, destination));
+    let identity = (settings.resume || is_checkable(planned))
+        .then(|| Identity::of(settings, result, site, destination));
     let header = identity.as_ref().map(|identity| Header {
         job: identity.job,
         inputs: identity.inputs.clone(),

@@ -11,6 +11,7 @@ use einstream_runtime::{Event, Job, Output};
 use einstream_store::{Source, check_space};
 use einstream_tensor::{ArrayInfo, Dims};
 
+use crate::accuracy::{self, Ladder, Tolerance};
 use crate::resume::Basis;
 use crate::{Error, Precision, Report, Result, Tensor, cache, limits, report};
 
@@ -25,6 +26,11 @@ pub(crate) struct Settings<'a> {
     pub scratch: Option<PathBuf>,
     pub resume: bool,
     pub precision: Option<Precision>,
+    pub tolerance: Option<Tolerance>,
+    /// Whether the output is memory that the job also reads.
+    pub reads_output: bool,
+    /// The share that progress stays at, during a run that only serves another.
+    pub held_share: Option<f64>,
     /// The part of the budget that the caller holds.
     pub reserved_bytes: usize,
     /// What the run that is resumed was planned from, which overrides the options.
@@ -38,6 +44,12 @@ pub(crate) struct Planned<'a> {
     pub backend: Arc<dyn Backend>,
     pub sources: Vec<Tensor<'a>>,
     pub basis: Basis,
+    pub result: Tensor<'a>,
+    pub output: ArrayInfo,
+    pub reserved_bytes: usize,
+    pub reads_output: bool,
+    /// With a tolerance, what else may be run than these stages.
+    pub ladder: Option<Ladder>,
 }
 
 impl Settings<'_> {
@@ -61,10 +73,7 @@ impl Settings<'_> {
             flops_per_second: backend.flops_per_second() as u64,
             rung_percents: Precision::ALL
                 .map(|precision| (100.0 * backend.speedup(precision)) as u16),
-            min_workspace_bytes: match self.precision {
-                Some(_) => einstream_backend::MIN_REDUCED_WORKSPACE_BYTES,
-                None => einstream_backend::MIN_WORKSPACE_BYTES,
-            },
+            min_workspace_bytes: einstream_backend::MIN_WORKSPACE_BYTES,
             ideal_workspace_bytes: einstream_backend::ideal_workspace_bytes(threads),
             ..Machine::typical(threads)
         };
@@ -78,22 +87,65 @@ impl Settings<'_> {
         output: ArrayInfo,
         reserved_bytes: usize,
     ) -> Result<Planned<'t>> {
-        let backend = match &self.basis {
-            Some(basis) => einstream_backend::select(Some(&basis.backend))
-                .map_err(|error| error.within("cannot resume here"))?,
-            None => einstream_backend::select(self.backend.as_deref())?,
+        let fresh = || self.fresh_basis(&*einstream_backend::select(self.backend.as_deref())?);
+        let basis = self.basis.clone().map_or_else(fresh, Ok)?;
+        let (reserved_bytes, plain) = (
+            reserved_bytes + self.reserved_bytes,
+            self.precision.map_or_else(Rungs::default, Rungs::forced),
+        );
+        let Some(tolerance) = self.tolerance.map(Tolerance::check).transpose()? else {
+            return self.plan_on(&basis, result, output, reserved_bytes, plain);
         };
-        let basis = self.basis.clone().map_or_else(|| self.fresh_basis(&*backend), Ok)?;
-        let ((graph, sources), machine) = (result.graph(), basis.machine.clone());
+        let ladder = Ladder::new(
+            self,
+            &self.plan_on(&basis, result, output.clone(), reserved_bytes, Rungs::WIDE)?,
+        )?;
+        let likely = self.plan_on(
+            &basis,
+            result,
+            output,
+            reserved_bytes,
+            ladder.rungs[ladder.nominal(tolerance.rtol)],
+        )?;
+        Ok(Planned { ladder: Some(ladder), ..likely })
+    }
+
+    /// Plans one run on `rungs`.
+    pub fn plan_on<'t>(
+        &self,
+        basis: &Basis,
+        result: &Tensor<'t>,
+        output: ArrayInfo,
+        reserved_bytes: usize,
+        rungs: Rungs,
+    ) -> Result<Planned<'t>> {
+        let backend = einstream_backend::select(Some(&basis.backend))
+            .map_err(|error| error.within("cannot resume here"))?;
+        let ((graph, sources), mut machine) = (result.graph(), basis.machine.clone());
+        if rungs.products.is_some() {
+            machine.min_workspace_bytes = einstream_backend::MIN_REDUCED_WORKSPACE_BYTES;
+        }
+        let budget_bytes = basis.budget_bytes;
         let stages = cache::plan(Request {
             graph,
-            output,
-            budget_bytes: basis.budget_bytes,
-            reserved_bytes: reserved_bytes + self.reserved_bytes,
+            output: output.clone(),
+            budget_bytes,
+            reserved_bytes,
             machine,
-            rungs: self.precision.map_or_else(Rungs::default, Rungs::forced),
+            rungs,
         })?;
-        Ok(Planned { stages, backend, sources, basis })
+        let (basis, result, reads_output) = (basis.clone(), result.clone(), self.reads_output);
+        Ok(Planned {
+            stages,
+            backend,
+            sources,
+            basis,
+            result,
+            output,
+            reserved_bytes,
+            reads_output,
+            ladder: None,
+        })
     }
 
     /// The folder for scratch, checked for room. `folder` is the output's.
@@ -120,10 +172,9 @@ impl Settings<'_> {
         let observer = &mut |event| {
             match event {
                 Event::Progress(share) => {
-                    return self
-                        .progress
-                        .as_mut()
-                        .map_or(ControlFlow::Continue(()), |hear| hear(share));
+                    return self.progress.as_mut().map_or(ControlFlow::Continue(()), |hear| {
+                        hear(self.held_share.unwrap_or(share))
+                    });
                 }
                 Event::Read(bytes) => report.bytes_read += bytes,
                 Event::Wrote(bytes) => report.bytes_written += bytes,
@@ -155,8 +206,11 @@ impl Settings<'_> {
         output: Output<'_>,
         folder: Option<&Path>,
     ) -> Result<Report> {
+        if let Some(climb) = planned.ladder.as_ref().zip(self.tolerance) {
+            return accuracy::run(self, planned, climb, output, folder);
+        }
         let mut report = self.run_bare(planned, output, folder)?;
-        (report.threads, report.backend) = (planned.stages.threads, planned.backend.name().into());
+        report::describe(&mut report, planned);
         report.steps = report::steps(&planned.stages);
         Ok(report)
     }

@@ -40,6 +40,10 @@ impl Sink for Update<'_> {
         &self.info
     }
 
+    fn read_back(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
+        self.read(region, into, workspace)
+    }
+
     fn write(&self, region: &Region, data: &View<'_>, _: &mut [u8]) -> Result<u64> {
         let mut bytes = self.bytes.write().unwrap_or_else(PoisonError::into_inner);
         ViewMut { bytes: &mut bytes, layout: self.layout.slice(region) }.copy_from(data);

@@ -290,3 +290,103 @@ fn a_matrix_times_its_transpose() {
         }
     }
 }
+
+/// The relative error of a product in `precision` on `set`, with nothing else written.
+fn error_in(
+    set: InstructionSet,
+    precision: Precision,
+    [a, b, before]: [&Array; 3],
+    rng: &mut Rng,
+) -> f64 {
+    let (dtype, shape, accumulate) = (before.layout.dtype, &before.layout.shape, rng.bool());
+    let [left, right] = [0, 1].map(|input| Program::input(input, dtype));
+    let operation = Operation::Product { left, right, finish: None, precision: Some(precision) };
+    let (mut found, views) = (
+        before.clone(),
+        [a, b].map(|input| View { bytes: &input.bytes, layout: input.layout.clone() }),
+    );
+    let output = ViewMut { bytes: &mut found.bytes, layout: before.layout.clone() };
+    let workspace =
+        &mut vec![0xff; einstream_kernels::MIN_REDUCED_WORKSPACE_BYTES << rng.usize(..5)];
+    let resources = Resources {
+        team: &mut Team::default(),
+        threads: rng.usize(1..4),
+        workspace,
+        watch: &|_| true,
+    };
+    run(
+        set,
+        &operation,
+        Task { inputs: &views, encodings: &[], output, accumulate, last: true },
+        resources,
+    );
+    let [kept, summed] = [true, false].map(|is_kept| -> Vec<usize> {
+        (0..shape.len())
+            .map(|axis| if (before.layout.strides[axis] != 0) == is_kept { shape[axis] } else { 1 })
+            .collect()
+    });
+    let (mut error, mut size) = (0.0, 0.0);
+    for index in Region::whole(&kept).indices() {
+        let terms =
+            Region::new(&index, &summed).indices().map(|point| a.get(&point) * b.get(&point));
+        let terms: Vec<C> = terms.chain(accumulate.then(|| before.get(&index))).collect();
+        let exact: C = terms.iter().sum();
+        error += (found.get(&index) - exact).norm_sqr();
+        size += exact.norm_sqr() + terms.iter().map(C::norm_sqr).sum::<f64>();
+        let at = before.layout.position(&index);
+        found.bytes[at..at + dtype.size()].copy_from_slice(&before.bytes[at..at + dtype.size()]);
+    }
+    assert!(found.bytes == before.bytes, "a stray write on {}", set.name());
+    (error / size).sqrt()
+}
+
+#[test]
+fn products_on_every_rung() {
+    use Precision::*;
+    let limits = [
+        (F32, 2e-6),
+        (Int16, 1e-3),
+        (F16, 1e-3),
+        (BF16, 6e-3),
+        (Int8, 2e-2),
+        (Fp8, 1e-1),
+        (Int4, 3e-1),
+    ];
+    for seed in 0..280 {
+        let rng = &mut Rng::with_seed(seed);
+        let rank = rng.usize(3..6);
+        let shape = random_shape(rng, rank, if seed % 8 == 0 { 500_000 } else { 30_000 });
+        let roles: Vec<_> =
+            (0..rank).map(|axis| if axis < 3 { axis } else { rng.usize(..4) }).collect();
+        let (dtype, (precision, limit)) =
+            (ARITHMETIC[rng.usize(..5)], limits[seed as usize % limits.len()]);
+        let [a, b, output] = [1, 0, 2].map(|role| {
+            let bytes = [DType::I8, DType::U8][rng.usize(..2)];
+            let stored = if role == 2 {
+                dtype
+            } else if dtype.is_exact() {
+                bytes
+            } else {
+                stored_type(rng, dtype)
+            };
+            let mut array = Array::random(
+                rng,
+                stored,
+                &shape,
+                &(0..rank).filter(|&axis| roles[axis] != role).collect::<Vec<_>>(),
+            );
+            if stored.size() == 1 {
+                rng.fill(&mut array.bytes);
+            }
+            array
+        });
+        for &set in InstructionSet::available() {
+            let error = error_in(set, precision, [&a, &b, &output], rng);
+            assert!(
+                error <= if dtype.is_exact() { 0.0 } else { limit },
+                "seed {seed}: {error} in {precision} on {}",
+                set.name()
+            );
+        }
+    }
+}

@@ -12,14 +12,26 @@ pub struct Rungs {
     pub is_wide: bool,
     /// The rung of products.
     pub products: Option<Precision>,
-    /// Whether products that gain nothing from it use it too.
-    pub is_forced: bool,
+    /// The multiply-adds that a product needs to use it; `None` if even those that gain nothing do.
+    min_points: Option<u64>,
 }
 
 impl Rungs {
+    /// Everything in double precision.
+    pub const WIDE: Self = Self { is_wide: true, products: None, min_points: None };
+
     /// Every product in `precision`.
     pub fn forced(precision: Precision) -> Self {
-        Self { is_wide: precision == Precision::F64, products: Some(precision), is_forced: true }
+        if precision == Precision::F64 {
+            Self::WIDE
+        } else {
+            Self { products: Some(precision), ..Self::default() }
+        }
+    }
+
+    /// `precision` for the products of at least `min_points` multiply-adds that it speeds up.
+    pub fn where_it_pays(precision: Precision, min_points: f64) -> Self {
+        Self { min_points: Some(min_points as u64), ..Self::forced(precision) }
     }
 
     /// The type that work on `dtype` is done in.
@@ -31,15 +43,17 @@ impl Rungs {
         }
     }
 
-    /// The rung of a product into `dtype` with these rows, columns and depth, if it is not the type's own.
-    pub(crate) fn of_product(self, dtype: DType, sides: [f64; 3]) -> Option<Precision> {
+    /// The rung of a product into `dtype` with these batches, rows, columns and depth, if it is not the type's own.
+    pub(crate) fn of_product(self, dtype: DType, sides: [f64; 4]) -> Option<Precision> {
         let is_lower = |precision: &Precision| match dtype.real() {
             DType::F64 => *precision != Precision::F64,
             DType::F32 => !matches!(precision, Precision::F64 | Precision::F32),
             _ => false,
         };
-        self.products
-            .filter(is_lower)
-            .filter(|_| self.is_forced || sides.iter().all(|&side| side >= MIN_SIDE))
+        let pays = |least: u64| {
+            sides[1..].iter().all(|&side| side >= MIN_SIDE)
+                && sides.iter().product::<f64>() >= least as f64
+        };
+        self.products.filter(is_lower).filter(|_| self.min_points.is_none_or(pays))
     }
 }

@@ -25,6 +25,8 @@ pub struct Options {
     overwrite: bool,
     resume: bool,
     precision: Option<String>,
+    rtol: Option<f64>,
+    atol: Option<f64>,
     column_major: bool,
     beta: PyNumber,
     progress: Option<Py<PyAny>>,
@@ -62,6 +64,10 @@ fn with_plan<T>(
         .transpose()?
         .into_iter()
         .fold(job, Einsum::precision);
+    job = options
+        .atol
+        .into_iter()
+        .fold(options.rtol.into_iter().fold(job, Einsum::rtol), Einsum::atol);
     job = options.scratch.into_iter().fold(job, Einsum::scratch);
     job = options.chunks.as_deref().into_iter().fold(job, Einsum::chunks);
     job = options

@@ -19,7 +19,8 @@ pub struct Arguments {
     report: Option<PathBuf>,
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
+/// Returns the warning that the tolerance is not met, if there is one.
+pub fn run(arguments: &Arguments) -> Result<Option<String>> {
     arguments.report.as_deref().map(check_report).transpose()?;
     let outcome = progress::watched(arguments.job.build()?, |job| {
         if let Some(location) = &arguments.job.output {
@@ -41,7 +42,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if arguments.job.output.is_none() {
         output::print(output::nested_lists(&outcome.tensor))?;
     }
-    Ok(())
+    Ok(outcome.report.warning)
 }
 
 /// Finds out before the run, not after it, that the report has nowhere to go.

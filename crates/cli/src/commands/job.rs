@@ -24,6 +24,12 @@ pub struct Job {
     /// Add this times what the output holds
     #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
     beta: Option<Number>,
+    /// Use the fastest arithmetic that has at most this relative error, and check that it has
+    #[arg(long, value_name = "X", allow_hyphen_values = true)]
+    rtol: Option<f64>,
+    /// Accept this absolute error besides
+    #[arg(long, value_name = "X", allow_hyphen_values = true)]
+    atol: Option<f64>,
     /// Force the arithmetic of products: f64, f32, int16, f16, bf16, int8, fp8, int4
     #[arg(long, value_name = "P")]
     precision: Option<Precision>,
@@ -96,6 +102,8 @@ impl Job {
             };
         }
         job = self.precision.into_iter().fold(job, Einsum::precision);
+        job =
+            self.atol.into_iter().fold(self.rtol.into_iter().fold(job, Einsum::rtol), Einsum::atol);
         job = self.alpha.into_iter().fold(job, Einsum::alpha);
         Ok(self.options.apply(self.beta.into_iter().fold(job, Einsum::beta)))
     }

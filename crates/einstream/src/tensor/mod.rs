@@ -67,6 +67,11 @@ impl<'a> Tensor<'a> {
         self.0.stored.as_ref().map(|stored| &*stored.source as &dyn Source)
     }
 
+    /// The elements in double precision.
+    pub(crate) fn widened(&self) -> Self {
+        self.astype(DType::promote([self.dtype(), DType::F64]))
+    }
+
     pub(crate) fn arguments(&self) -> &[Self] {
         &self.0.arguments
     }

@@ -110,9 +110,10 @@ impl Lowering<'_> {
         let fastest = large.labels.last().copied();
         let is_batch_fastest = fastest.is_some_and(|label| batch.contains(&label));
         let is_tiny = is_batch_fastest && len_of(&reduced) * len_of(&few) <= 256.0;
-        let precision = self
-            .rungs
-            .of_product(a.program.dtype(), [&many, &few, &reduced].map(|labels| len_of(labels)));
+        let precision = self.rungs.of_product(
+            a.program.dtype(),
+            [&batch, &many, &few, &reduced].map(|labels| len_of(labels)),
+        );
         // A vector times codes has a kernel of its own among the products.
         let is_coded = |&term: &usize| {
             self.forest.terms[term].as_load().is_some_and(|load| {

@@ -1,0 +1,225 @@
+//! The rungs that are worth trying for a job, and the one to start on.
+
+use einstream_plan::{Plan, Rungs};
+use einstream_tensor::{ArrayInfo, Layout, Medium, Precision};
+
+use super::Tolerance;
+use super::expression::Expression;
+use super::jobs::Jobs;
+use super::probe::{COLUMNS, MARGIN, Probe};
+use crate::settings::{Planned, Settings};
+use crate::{DType, Result, Tensor};
+
+/// The rungs that a tolerance chooses among, with their errors on normal data.
+const RUNGS: [(Precision, f64); 4] = [
+    (Precision::Int8, 1.1e-2),
+    (Precision::BF16, 2.4e-3),
+    (Precision::Int16, 2.7e-4),
+    (Precision::F32, 4e-7),
+];
+
+const F64_ERROR: f64 = 1e-15;
+
+/// A job that is quicker than this in `f64` is not worth a thought.
+const MIN_SECONDS: f64 = 3e-3;
+
+/// A step with less than this share of the arithmetic stays in the result's precision.
+const MIN_STEP_SHARE: f64 = 0.03;
+
+/// A sample has this many indices of each axis, and may take this share of the job's time.
+const SAMPLE: (usize, f64) = (48, 0.04);
+
+/// How a job may be run and checked.
+#[derive(Clone, Debug)]
+pub struct Ladder {
+    /// From the fastest to the last resort.
+    pub rungs: Vec<Rungs>,
+    /// The axes of the result that probes go on, if probing is cheaper than computing it again.
+    pub probed: Option<Vec<usize>>,
+    /// Another axis, along which the result is cut into strips.
+    pub strip_axis: Option<usize>,
+    /// How many roundings in `f64` an element's error is taken to come to.
+    pub roundings: f64,
+    /// The time of the first rung.
+    seconds: f64,
+}
+
+/// A sum of k terms loses at most k roundings, but all except the shortest sums lose far fewer:
+/// roundings go both ways, and the kernels add in blocks.
+fn roundings(plan: &Plan) -> f64 {
+    let of_stage = |stage: &einstream_plan::Stage| {
+        let steps = stage.terms.iter().filter(|term| term.as_step().is_some());
+        let of_step = steps.map(|term| {
+            let terms: f64 =
+                term.reduced().iter().map(|&label| stage.extents[label] as f64).product();
+            let own = terms.min(2.0 * terms.min(1024.0 + terms / 256.0).sqrt()) + 1.0;
+            own * if term.dtype.is_complex() { 2.0 } else { 1.0 }
+        });
+        of_step.sum::<f64>()
+    };
+    plan.stages.iter().map(of_stage).sum()
+}
+
+/// The sets of axes that probes might go on.
+fn candidates(shape: &[usize], max_len: usize) -> Vec<Vec<usize>> {
+    let until_long = |axes: &mut dyn Iterator<Item = usize>| {
+        let (mut len, mut own) = (1usize, Vec::new());
+        while len < 1024
+            && let Some(axis) = axes.next()
+        {
+            len = len.saturating_mul(shape[axis]);
+            own.push(axis);
+        }
+        own.sort_unstable();
+        own
+    };
+    let longest = (0..shape.len()).max_by_key(|&axis| shape[axis]);
+    let mut sets = vec![
+        until_long(&mut (0..shape.len()).rev()),
+        longest.into_iter().collect(),
+        until_long(&mut (0..shape.len())),
+    ];
+    sets.dedup();
+    let len = |axes: &Vec<usize>| axes.iter().map(|&axis| shape[axis]).product::<usize>();
+    sets.retain(|axes| (4 * COLUMNS..=max_len).contains(&len(axes)));
+    sets
+}
+
+/// A box from the middle of `tensor`.
+fn middle<'a>(tensor: &Tensor<'a>) -> Result<Tensor<'a>> {
+    tensor.shape().iter().enumerate().try_fold(tensor.clone(), |part, (axis, &extent)| {
+        let start = extent.saturating_sub(SAMPLE.0) / 2;
+        part.slice(axis, start..extent.min(start + SAMPLE.0), 1)
+    })
+}
+
+fn in_memory(tensor: &Tensor<'_>) -> ArrayInfo {
+    ArrayInfo::strided(
+        Layout::row_major(DType::promote([tensor.dtype(), DType::F64]), tensor.shape()),
+        Medium::Memory,
+    )
+}
+
+impl Ladder {
+    /// The ladder for the job whose plan in `f64` is `wide`. Reads no data.
+    pub fn new(settings: &Settings<'_>, wide: &Planned<'_>) -> Result<Self> {
+        let (result, totals) = (&wide.result, wide.stages.totals);
+        let last = settings.precision.map_or(Rungs::WIDE, Rungs::forced);
+        let mut ladder = Self {
+            rungs: vec![last],
+            probed: None,
+            strip_axis: None,
+            roundings: roundings(&wide.stages),
+            seconds: totals.seconds,
+        };
+        if wide.reads_output && last != Rungs::WIDE {
+            return Err(crate::Error::request(
+                "adding to an array in memory cannot be checked in a forced precision; leave out --precision",
+            ));
+        }
+        if totals.seconds < MIN_SECONDS || wide.reads_output {
+            return Ok(ladder);
+        }
+        let expression = Expression::of(result)?;
+        let seconds_of = |tensor: &Tensor<'_>, output: &ArrayInfo, rungs| {
+            let planned =
+                settings.plan_on(&wide.basis, tensor, output.clone(), wide.reserved_bytes, rungs);
+            planned.map_or(f64::INFINITY, |planned| planned.stages.totals.seconds)
+        };
+        let room = wide.basis.budget_bytes.saturating_sub(wide.reserved_bytes) / 8;
+        let (stored, mut check_seconds) =
+            (super::jobs::unwritten(&wide.output), totals.seconds / 2.0);
+        for axes in candidates(result.shape(), room / 8 / COLUMNS)
+            .into_iter()
+            .filter(|_| expression.is_linear && !expression.is_exact)
+        {
+            let errors = Probe::blank(result.shape(), &axes)?.errors(
+                &expression.terms,
+                &stored,
+                1.0,
+                None,
+            )?;
+            let seconds = seconds_of(&errors, &in_memory(&errors), Rungs::WIDE);
+            if seconds < 0.9 * check_seconds {
+                (ladder.probed, check_seconds) = (Some(axes), seconds);
+            }
+        }
+        let Some(probed) = ladder.probed.as_ref().filter(|_| settings.precision.is_none()) else {
+            return Ok(ladder);
+        };
+        let open = wide
+            .output
+            .order
+            .iter()
+            .copied()
+            .filter(|axis| !probed.contains(axis) && result.shape()[*axis] <= room / 8);
+        ladder.strip_axis = open.rev().max_by_key(|&axis| result.shape()[axis]);
+        // A rung counts if it beats every more accurate one, and `f64` by the cost of the check.
+        let mut to_beat = totals.seconds - check_seconds;
+        for (precision, _) in RUNGS.into_iter().rev() {
+            let rungs = Rungs::where_it_pays(precision, MIN_STEP_SHARE * totals.flops / 2.0);
+            let seconds = seconds_of(result, &wide.output, rungs);
+            if seconds < 0.95 * to_beat {
+                ladder.rungs.insert(0, rungs);
+                (to_beat, ladder.seconds) = (seconds, seconds);
+            }
+        }
+        Ok(ladder)
+    }
+
+    /// The relative error of a level on normal data.
+    pub fn error(&self, level: usize) -> f64 {
+        RUNGS
+            .iter()
+            .find(|rung| Some(rung.0) == self.rungs[level].products)
+            .map_or(F64_ERROR, |rung| rung.1)
+    }
+
+    /// The first level whose error on normal data would pass a check for `relative`.
+    pub fn nominal(&self, relative: f64) -> usize {
+        (0..self.rungs.len())
+            .find(|&level| 1.1 * MARGIN * self.error(level) <= relative)
+            .unwrap_or(self.rungs.len() - 1)
+    }
+
+    /// The level to start on: the first that does well enough on a box of the result. `magnitude`
+    /// is NaN if an operand is not finite.
+    pub fn predict(
+        &self,
+        jobs: &mut Jobs<'_, '_>,
+        result: &Tensor<'_>,
+        expression: &Expression<'_>,
+        tolerance: Tolerance,
+        magnitude: f64,
+    ) -> Result<usize> {
+        let top = self.rungs.len() - 1;
+        if top == 0
+            || magnitude.is_nan()
+            || (tolerance.atol == 0.0 && self.nominal(10.0 * tolerance.rtol) == top)
+        {
+            return Ok(top);
+        }
+        let (exact, sample) = (middle(&expression.exact)?, middle(result)?);
+        let is_small = exact.shape().iter().product::<usize>() <= 1 << 16;
+        if !is_small || jobs.seconds(&exact, &in_memory(&exact)) > SAMPLE.1 * self.seconds {
+            return Ok(self.nominal(tolerance.rtol));
+        }
+        let exact = jobs.computed(&exact, Rungs::WIDE)?;
+        let share = exact
+            .shape()
+            .iter()
+            .zip(result.shape())
+            .map(|(&part, &all)| part as f64 / all as f64)
+            .product::<f64>()
+            .sqrt();
+        let allowed = share * tolerance.allowed(jobs.norm(&exact)? / share);
+        for level in 0..top {
+            let rungs = self.rungs[level].products.map_or(Rungs::WIDE, Rungs::forced);
+            let error = (&jobs.computed(&sample, rungs)? - &exact)?;
+            if 1.1 * MARGIN * jobs.norm(&error)? <= allowed {
+                return Ok(level);
+            }
+        }
+        Ok(top)
+    }
+}

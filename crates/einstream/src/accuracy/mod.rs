@@ -1,0 +1,300 @@
+//! Meeting a tolerance: pick the fastest rung that should, check the result, and climb where it
+//! fails. `docs/accuracy.md` derives what the check proves.
+
+mod expression;
+mod jobs;
+mod ladder;
+mod probe;
+
+use std::ops::Range;
+use std::time::Instant;
+
+use einstream_plan::Rungs;
+use einstream_runtime::Output;
+use einstream_tensor::DType;
+
+use crate::settings::{Planned, Settings};
+use crate::{Error, Report, Result, report};
+use expression::Expression;
+use jobs::Jobs;
+pub use ladder::Ladder;
+use probe::{MARGIN, Probe};
+
+/// The relative error of one rounding in `f64`.
+const UNIT: f64 = f64::EPSILON / 2.0;
+
+/// Each check may pass a bad result with a chance of 9e-11, so this many stay under 1e-9.
+const MAX_CHECKS: u32 = 6;
+
+/// The result is cut into at most this many strips, which are computed again one by one.
+const STRIPS: usize = 32;
+
+/// The error that a user accepts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tolerance {
+    pub rtol: f64,
+    pub atol: f64,
+}
+
+impl Tolerance {
+    pub fn check(self) -> Result<Self> {
+        match [("--rtol", self.rtol), ("--atol", self.atol)]
+            .iter()
+            .find(|own| !(own.1 >= 0.0 && own.1.is_finite()))
+        {
+            Some((name, value)) => Err(Error::request(format!(
+                "{name} must be a number that is not negative, not {value}"
+            ))),
+            None => Ok(self),
+        }
+    }
+
+    /// The largest error with which a result of this `norm` is certain to be good enough. The exact
+    /// one may be shorter by that error.
+    fn allowed(self, norm: f64) -> f64 {
+        ((self.atol + self.rtol * norm) / (1.0 + self.rtol)).max(self.atol)
+    }
+}
+
+/// What a check found. Errors are absolute, in the Frobenius norm.
+struct Verdict {
+    norm: f64,
+    /// The likely error, and one that it is all but certain not to pass.
+    estimate: f64,
+    bound: f64,
+    /// By index of the strips' axis, the error's square; empty if that is not known.
+    squares: Vec<f64>,
+    /// Whether the bound's part for rounding in `f64` leaves room for any other.
+    has_room: bool,
+}
+
+/// One run towards a tolerance.
+struct Climb<'a, 's, 't, 'o> {
+    jobs: Jobs<'a, 's>,
+    planned: &'a Planned<'t>,
+    ladder: &'a Ladder,
+    expression: Expression<'t>,
+    output: Output<'o>,
+    tolerance: Tolerance,
+    /// A bound on the norm of the expression with every sign made positive, and whether it is sharp.
+    magnitude: (f64, bool),
+}
+
+/// The error of rounding a result of `norm` and `len` elements to `dtype`.
+fn storage_error(dtype: DType, norm: f64, len: f64) -> f64 {
+    let (digits, least) = match dtype.real() {
+        DType::F64 => return 0.0,
+        DType::F32 => (24, -149),
+        DType::F16 => (11, -24),
+        DType::BF16 => (8, -133),
+        DType::F8E4M3 => (4, -9),
+        DType::F8E5M2 => (3, -16),
+        _ => return len.sqrt(),
+    };
+    norm / 2f64.powi(digits) + len.sqrt() * 2f64.powi(least)
+}
+
+impl Climb<'_, '_, '_, '_> {
+    /// How far rounding in `f64` may have moved the result or the probe. A cheap bound is tried
+    /// first, and a sharp one if that is over `room`.
+    fn rounding(&mut self, room: f64) -> Result<f64> {
+        let factor = UNIT * (self.ladder.roundings + self.expression.operations as f64);
+        let is_loose =
+            (factor * self.magnitude.0).partial_cmp(&room).is_none_or(|order| order.is_gt());
+        // A bound that has underflowed must stay, to say that the result has too.
+        let is_tiny = self.magnitude.0 > 0.0 && self.magnitude.0 < 1e-290;
+        if is_loose && !self.magnitude.1 && !is_tiny {
+            let sharp = match &self.ladder.probed {
+                Some(axes) => Probe::new(self.planned.result.shape(), axes, 0)
+                    .size(&mut self.jobs, &self.expression.sizes)?,
+                None => self.jobs.norm(&self.expression.magnitude)?,
+            };
+            self.magnitude = (sharp, true);
+        }
+        Ok(factor * self.magnitude.0 + if is_tiny { 1e-318 } else { 0.0 })
+    }
+
+    /// Checks the output. `attempt` seeds the probes; it is `None` if all was computed in `f64`,
+    /// which no probe could improve on.
+    fn check(&mut self, attempt: Option<u32>) -> Result<Verdict> {
+        let stored = jobs::contents(&self.output)?;
+        let (norm, len) =
+            (self.jobs.norm(&stored)?, stored.shape().iter().product::<usize>() as f64);
+        let (mut squares, mut estimate) = (Vec::new(), storage_error(stored.dtype(), norm, len));
+        let mut bound = estimate;
+        if let Some(attempt) = attempt.filter(|_| norm.is_finite()) {
+            if let Some(axes) = &self.ladder.probed {
+                let probe = Probe::new(stored.shape(), axes, attempt + 1);
+                (estimate, squares) = probe.residual(
+                    &mut self.jobs,
+                    &self.expression.terms,
+                    &stored,
+                    norm,
+                    self.ladder.strip_axis,
+                )?;
+                bound = MARGIN * estimate;
+            } else {
+                estimate = self.jobs.norm(&(&self.expression.exact - &stored)?)?;
+                bound = estimate;
+            }
+        }
+        drop(stored);
+        let allowed = self.tolerance.allowed(norm);
+        // A sharper bound is of use only if the rest leaves it some room.
+        let rounding =
+            self.rounding(if bound <= allowed { allowed - bound } else { allowed / 2.0 })?;
+        // Nothing but zeros can come of nothing but zeros.
+        let [estimate, bound] = [estimate, bound]
+            .map(|error| if self.magnitude.0 == 0.0 { norm } else { error + rounding });
+        Ok(Verdict { norm, estimate, bound, squares, has_room: rounding < allowed })
+    }
+
+    /// Raises the rungs of the strips at fault, and returns their runs. `levels` are the strips'.
+    fn raise(
+        &self,
+        verdict: &Verdict,
+        strips: &[Range<usize>],
+        levels: &mut [usize],
+        is_last: bool,
+    ) -> Vec<(Range<usize>, usize)> {
+        let (top, before) = (self.ladder.rungs.len() - 1, levels.to_vec());
+        // The fresh probes must pass too, so the aim is well within what is allowed.
+        let aim =
+            (self.tolerance.allowed(verdict.norm) / MARGIN / 1.5).powi(2) / verdict.norm.powi(2);
+        let of_strip = |strip: &Range<usize>| match verdict.squares.get(strip.clone()) {
+            Some(own) => own.iter().sum(),
+            None => (verdict.estimate / verdict.norm).powi(2) / strips.len() as f64,
+        };
+        let mut squares: Vec<f64> = strips.iter().map(of_strip).collect();
+        while squares.iter().sum::<f64>() > aim
+            && let Some(worst) = (0..strips.len())
+                .filter(|&at| levels[at] < top)
+                .max_by(|&a, &b| squares[a].total_cmp(&squares[b]))
+        {
+            squares[worst] *=
+                (self.ladder.error(levels[worst] + 1) / self.ladder.error(levels[worst])).powi(2);
+            levels[worst] += 1;
+        }
+        if is_last || !verdict.has_room || levels == before {
+            levels.fill(top);
+        }
+        // Where most is wrong, the rest would only just pass, and one run is quicker than many.
+        if 2 * levels.iter().zip(&before).filter(|(now, then)| now != then).count() > strips.len() {
+            levels.fill(levels.iter().copied().max().unwrap_or(top));
+        }
+        let mut runs: Vec<(Range<usize>, usize)> = Vec::new();
+        for at in (0..strips.len()).filter(|&at| levels[at] != before[at]) {
+            match runs.last_mut() {
+                Some(run) if run.0.end == strips[at].start && run.1 == levels[at] => {
+                    run.0.end = strips[at].end
+                }
+                _ => runs.push((strips[at].clone(), levels[at])),
+            }
+        }
+        runs
+    }
+
+    /// The strips' axis, cut where the output's chunks end.
+    fn strips(&self) -> Vec<Range<usize>> {
+        let Some(axis) = self.ladder.strip_axis else { return std::iter::once(0..1).collect() };
+        let (info, extent) = (&self.planned.output, self.planned.output.shape[axis]);
+        let len = extent
+            .div_ceil(STRIPS)
+            .max(128)
+            .next_multiple_of(info.chunks.as_ref().map_or(1, |chunks| chunks[axis]));
+        (0..extent).step_by(len).map(|start| start..extent.min(start + len)).collect()
+    }
+
+    fn run(mut self) -> Result<Report> {
+        let (ladder, result) = (self.ladder, &self.planned.result);
+        let first = ladder.predict(
+            &mut self.jobs,
+            result,
+            &self.expression,
+            self.tolerance,
+            self.magnitude.0,
+        )?;
+        let strips = self.strips();
+        let mut levels = vec![first; strips.len()];
+        let mut steps =
+            self.jobs.main(result, self.planned, ladder.rungs[first], &mut self.output)?;
+        loop {
+            let retries = self.jobs.report.retries;
+            let is_wide = levels.iter().all(|&level| ladder.rungs[level] == Rungs::WIDE);
+            let verdict = self.check((!is_wide).then_some(retries))?;
+            let is_met =
+                verdict.bound <= self.tolerance.allowed(verdict.norm) && verdict.norm.is_finite();
+            if is_met || levels.iter().all(|&level| level + 1 == ladder.rungs.len()) {
+                let estimate =
+                    if verdict.estimate == 0.0 { 0.0 } else { verdict.estimate / verdict.norm };
+                let warning =
+                    (!is_met).then(|| warning(&verdict, self.tolerance, is_wide, result.dtype()));
+                let error_estimate = Some(estimate).filter(|estimate| estimate.is_finite());
+                return Ok(Report { error_estimate, warning, steps, ..self.jobs.report });
+            }
+            self.jobs.report.retries += 1;
+            for (range, level) in
+                self.raise(&verdict, &strips, &mut levels, retries + 1 == MAX_CHECKS)
+            {
+                let is_whole = range == (0..strips[strips.len() - 1].end);
+                let part = ladder.strip_axis.filter(|_| !is_whole).map(|axis| (axis, range));
+                let redone = self.jobs.redo(result, part, ladder.rungs[level], &mut self.output)?;
+                steps.retain(|_| !is_whole);
+                steps.extend(redone);
+            }
+        }
+    }
+}
+
+fn warning(verdict: &Verdict, tolerance: Tolerance, is_wide: bool, dtype: DType) -> String {
+    let asked = match tolerance {
+        Tolerance { rtol, atol: 0.0 } => format!("rtol {rtol:e}"),
+        Tolerance { rtol, atol } => format!("rtol {rtol:e} with atol {atol:e}"),
+    };
+    if !verdict.norm.is_finite() {
+        return format!(
+            "the result has a NaN or an infinity, so {asked} cannot hold; look for one in the operands, or for an overflow of {dtype}"
+        );
+    }
+    let error = match verdict.estimate / verdict.norm {
+        relative if relative.is_finite() => format!("a relative error of {relative:.1e}"),
+        _ => format!("an error of {:.1e}", verdict.estimate),
+    };
+    match (is_wide, verdict.has_room) {
+        (false, _) => format!(
+            "{asked} is not shown to be met: that precision gave about {error}; leave out --precision"
+        ),
+        (true, true) => format!(
+            "{asked} may not be met: storing the result as {dtype} may give {error}; ask for a wider --dtype"
+        ),
+        (true, false) => format!(
+            "{asked} may not be met: even f64 may give {error}; loosen it, or give --atol if terms cancel"
+        ),
+    }
+}
+
+/// Runs `planned`, or a plan like it on another rung, until `output` meets the tolerance or cannot.
+pub fn run<'t>(
+    settings: &mut Settings<'_>,
+    planned: &Planned<'t>,
+    (ladder, tolerance): (&Ladder, Tolerance),
+    output: Output<'_>,
+    folder: Option<&std::path::Path>,
+) -> Result<Report> {
+    let (start, mut jobs) = (Instant::now(), Jobs::new(settings, planned, folder));
+    let expression = Expression::of(&planned.result)?;
+    let mut report = if expression.is_exact || planned.stages.stages.is_empty() {
+        let steps = jobs.main(&planned.result, planned, ladder.rungs[0], &mut { output })?;
+        Report { error_estimate: Some(0.0), steps, ..jobs.report }
+    } else {
+        let magnitude = match planned.reads_output {
+            // The operands will not be there to look at afterwards.
+            true => (jobs.norm(&expression.magnitude)?, true),
+            false => (expression.bound(&mut jobs)?, false),
+        };
+        Climb { jobs, planned, ladder, expression, output, tolerance, magnitude }.run()?
+    };
+    report::describe(&mut report, planned);
+    report.seconds = start.elapsed().as_secs_f64();
+    Ok(report)
+}
