@@ -37,7 +37,7 @@ def conv2d(
     """Convolves NCHW images with OIHW filters in memory, as neural networks do.
 
     If both are quantized to 8-bit integers, or with `precision="int8"`, it runs on integers, and
-    each sum is exact before it is scaled. Floats are then quantized for each image and each filter;
+    each sum of up to 33,025 terms is exact. Floats are then quantized for each image and each filter;
     filters that are quantized beforehand, per tensor or `"axis:0"`, are prepared only once.
 
     >>> es.conv2d(np.ones((1, 1, 2, 3)), np.ones((1, 1, 2, 2)), padding=(0, 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
 import json
 import operator
@@ -16,6 +17,14 @@ from einstream import _native, _sources
 from einstream._arrays import name_of
 from einstream._errors import KindError, RequestError
 from einstream._quantized import QuantizedTensor, location_of
+
+
+def _statistics(text: str) -> _native.Statistics:
+    """Pickles refer to this by name."""
+    return _native.Statistics.from_json(text)
+
+
+copyreg.pickle(_native.Statistics, lambda seen: (_statistics, (seen.to_json(),)))
 
 
 class Calibrator:
@@ -85,6 +94,7 @@ class Scheme:
     scales: NDArray[np.float64] | None
     zero_points: NDArray[np.int32] | None
     widths: list[int] | None
+    given_shapes: list[tuple[int, ...]]
 
 
 def _text(name: str, value: Any) -> Any:
@@ -150,29 +160,38 @@ class Quantizer:
         zero_points: ArrayLike | None = None,
         widths: ArrayLike | None = None,
     ) -> None:
-        if stochastic is not None and (stochastic is False or not 0 <= stochastic < 2**64):
+        if stochastic is not None and (
+            stochastic is False or stochastic % 1 or not 0 <= stochastic < 2**64
+        ):
             raise RequestError(f"stochastic takes a seed from 0 to 2**64, not {stochastic!r}")
         if activations is not None and not isinstance(activations, Calibrator):
             activations = Calibrator().update(activations)
         statistics = calibration._seen if isinstance(calibration, Calibrator) else None
+        shapes = [np.shape(given) for given in (scales, zero_points) if given is not None]
         if zero_points is not None:
             zero_points = _integers("zero points", zero_points, -(2**15), 2**16 - 1)
-        self._recipe = _native.Recipe(
-            Scheme(
-                format=_text("format", format),
-                per=_text("per", per),
-                asymmetric=bool(asymmetric),
-                seed=stochastic,
-                calibration=None if statistics else _text("calibration", calibration),
-                statistics=statistics,
-                importance=None if activations is None else activations._seen.mean_squares(),
-                bits=bits,
-                rtol=rtol,
-                scales=None if scales is None else np.ravel(scales).astype(np.float64),
-                zero_points=zero_points,
-                widths=None if widths is None else _integers("widths", widths, 2, 8).tolist(),
-            )
+        self._scheme = Scheme(
+            format=_text("format", format),
+            per=_text("per", per),
+            asymmetric=bool(asymmetric),
+            seed=None if stochastic is None else int(stochastic),
+            calibration=None if statistics else _text("calibration", calibration),
+            statistics=statistics,
+            importance=None if activations is None else activations._seen.mean_squares(),
+            bits=bits,
+            rtol=rtol,
+            scales=None if scales is None else np.ravel(scales).astype(np.float64),
+            zero_points=zero_points,
+            widths=None if widths is None else _integers("widths", widths, 2, 8).tolist(),
+            given_shapes=shapes,
         )
+        self._recipe = _native.Recipe(self._scheme)
+
+    def __getstate__(self) -> Scheme:
+        return self._scheme
+
+    def __setstate__(self, scheme: Scheme) -> None:
+        self._scheme, self._recipe = scheme, _native.Recipe(scheme)
 
     def __call__(
         self,

@@ -197,8 +197,16 @@ class QuantizedTensor(_tensor.Tensor):
         """The tensor with its axes reversed."""
         return QuantizedTensor(super().T._node)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_bytes, (self._codes.to_bytes(),)
+
     def __repr__(self) -> str:
         facts = f"shape={self.shape}, dtype={self._node.dtype}"
         if self._node.quantization() is None:
             return f"QuantizedTensor({facts}, a view)"
         return f"QuantizedTensor({facts}, format={self.format}, per={self.per})"
+
+
+def _from_bytes(data: bytes) -> QuantizedTensor:
+    """Pickles refer to this by name."""
+    return QuantizedTensor(Codes.from_bytes(data).node())

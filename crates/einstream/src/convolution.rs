@@ -12,7 +12,7 @@ use crate::{DType, Einsum, Error, Operand, Precision, Quantizer, Result, Tensor}
 /// are not flipped. Each pair is for height and width. It works in memory.
 ///
 /// If both are quantized to 8-bit integers, or with [`Precision::Int8`], it runs on integers, and
-/// each sum is exact before it is scaled. Floats are then quantized for each image and each filter.
+/// each sum of up to 33,025 terms is exact. Floats are then quantized for each image and each filter.
 ///
 /// ```
 /// use einstream::{Conv2d, Tensor};

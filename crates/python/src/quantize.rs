@@ -26,6 +26,7 @@ pub struct Scheme<'py> {
     scales: Option<PyReadonlyArray1<'py, f64>>,
     zero_points: Option<PyReadonlyArray1<'py, i32>>,
     widths: Option<Vec<u8>>,
+    given_shapes: Vec<Vec<usize>>,
 }
 
 /// A way to quantize.
@@ -76,6 +77,7 @@ impl Recipe {
             .map(|points| points.as_array().to_vec())
             .fold(own, Quantizer::zero_points);
         own = scheme.widths.into_iter().fold(own, Quantizer::widths);
+        own = own.given_shapes(scheme.given_shapes);
         own.check()?;
         Ok(Self(own))
     }
@@ -139,6 +141,15 @@ impl Codes {
         Ok(Self(py.detach(|| QuantizedTensor::from_tensor(&node.0))?))
     }
 
+    #[staticmethod]
+    fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Ok(Self(QuantizedTensor::from_bytes(bytes)?))
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        self.0.to_bytes()
+    }
+
     fn node(&self) -> Node {
         Node(self.0.tensor())
     }
@@ -190,6 +201,15 @@ impl Statistics {
     #[staticmethod]
     fn load(path: PathBuf) -> Result<Self> {
         Ok(Self(Calibrator::load(path)?))
+    }
+
+    #[staticmethod]
+    fn from_json(text: &str) -> Result<Self> {
+        Ok(Self(Calibrator::from_json(text)?))
+    }
+
+    fn to_json(&self) -> String {
+        self.0.to_json()
     }
 
     fn updated(&self, py: Python<'_>, batch: &Node) -> Result<Self> {

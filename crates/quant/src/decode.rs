@@ -2,7 +2,8 @@
 
 use std::ops::Mul;
 
-use einstream_tensor::{Element, Grid};
+use einstream_tensor::types::{bf16, f16};
+use einstream_tensor::{DType, Element, Grid};
 
 use crate::descriptor::{Descriptor, Spans};
 use crate::levels::Codebook;
@@ -71,16 +72,33 @@ impl Descriptor {
 
     /// Decodes the elements from `start` on, which `parts` hold.
     pub fn decode<T: Real>(&self, parts: &Parts<'_>, start: usize, into: &mut [T]) {
-        if !into.is_empty() {
-            vectorised(
-                #[inline(always)]
-                || self.decode_rows(parts, start, into),
-            );
+        if into.is_empty() {
+            return;
         }
+        // Near the ends of a type's range, a scale may lose digits and a value may overflow.
+        let (largest, range) = match self.dtype {
+            DType::F16 => (f16::MAX.to_f64(), 128),
+            DType::BF16 => (bf16::MAX.to_f64(), 128),
+            DType::F32 => (f32::MAX.into(), 128),
+            _ => (f64::MAX, 1024),
+        };
+        let exponent = (self.factor.to_bits() >> 52) as i32 - 1023;
+        let lift = if exponent < 64 - range { 18_446_744_073_709_551_616.0 } else { 1.0 };
+        vectorised(
+            #[inline(always)]
+            || {
+                self.decode_rows(parts, start, lift, into);
+                if self.dtype == DType::F16 || exponent.abs() > range - 64 {
+                    into.iter_mut().for_each(|value| {
+                        *value = T::nearest(((*value).into() / lift).clamp(-largest, largest))
+                    });
+                }
+            },
+        );
     }
 
     #[inline(always)]
-    fn decode_rows<T: Real>(&self, parts: &Parts<'_>, start: usize, mut into: &mut [T]) {
+    fn decode_rows<T: Real>(&self, parts: &Parts<'_>, start: usize, lift: f64, mut into: &mut [T]) {
         let (mut row, mut column) = (start / self.columns, start % self.columns);
         let origin = self.bit(row, column) / 8 * 8;
         // The present group among the parts', and its columns that are still to come.
@@ -96,7 +114,7 @@ impl Descriptor {
             if self.format == Format::Rotated {
                 let (block, scale) = (
                     rotated::decode(bytes, self.rate),
-                    T::nearest(self.grid(parts, group, 0).scale),
+                    T::nearest(self.grid(parts, group, 0).scale * lift),
                 );
                 run.iter_mut()
                     .zip(&block[self.block - left..])
@@ -116,7 +134,7 @@ impl Descriptor {
                         run.split_off_mut(..count).unwrap_or_default(),
                         codes.split_off(..count).unwrap_or_default(),
                     );
-                    let scale = T::nearest(grid.scale);
+                    let scale = T::nearest(grid.scale * lift);
                     // Turning the top bit over makes a signed code count from the least.
                     let (flip, zero) = (-uniform.min, grid.zero_point - uniform.min);
                     match book {

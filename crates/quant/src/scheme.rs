@@ -32,7 +32,9 @@ pub struct Scheme {
     pub widths: Option<Vec<u8>>,
     /// Scales that are given: one, or all of them in row-major order.
     pub scales: Option<Vec<f64>>,
-    /// Likewise, zero points.
+    /// The shapes that those, and the zero points, came in, if they came as arrays.
+    pub given_shapes: Vec<Vec<usize>>,
+    /// Zero points that are given, like the scales.
     pub zero_points: Option<Vec<i32>>,
     /// Values that stand in for the tensor's own in finding ranges.
     pub statistics: Option<Arc<Statistics>>,
@@ -137,6 +139,20 @@ impl Scheme {
                     einstream_tensor::format_shape(&layout.shape)
                 )));
             }
+        }
+        let long = |shape: &[usize]| {
+            shape.iter().copied().filter(|&extent| extent != 1).collect::<Vec<_>>()
+        };
+        if let Some(shape) = self
+            .given_shapes
+            .iter()
+            .find(|shape| long(shape).len() > 1 && long(shape) != long(&layout.shape))
+        {
+            let [needed, given] = [&layout.shape[..], shape].map(einstream_tensor::format_shape);
+            return Err(Error::request(format!(
+                "'{}' needs scales and zero points of shape {needed}, not {given}",
+                descriptor.per
+            )));
         }
         let mut fits = vec![(0.0, 0); groups];
         for (at, index) in

@@ -88,7 +88,7 @@ pub fn interpret(opened: Opened, location: &Location) -> Result<Opened> {
     let len = match info.shape[..] {
         [len]
             if info.dtype == DType::U8
-                && len > 16
+                && len >= MAGIC.len()
                 && info.workspace_bytes <= MAX_WORKSPACE_BYTES =>
         {
             len

@@ -51,6 +51,17 @@ impl Calibrator {
         self.0.mean_squares()
     }
 
+    /// What [`save`](Self::save) writes.
+    #[doc(hidden)]
+    pub fn to_json(&self) -> String {
+        self.0.to_json()
+    }
+
+    #[doc(hidden)]
+    pub fn from_json(text: &str) -> Result<Self> {
+        Statistics::from_json(text.as_bytes()).map(Self)
+    }
+
     /// Writes it as JSON, which replaces what is at `path` in one step.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();

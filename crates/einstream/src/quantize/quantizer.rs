@@ -110,6 +110,13 @@ impl Quantizer {
         self
     }
 
+    /// The shapes that the scales and the zero points came in, to be checked.
+    #[doc(hidden)]
+    pub fn given_shapes(mut self, shapes: Vec<Vec<usize>>) -> Self {
+        self.scheme.given_shapes = shapes;
+        self
+    }
+
     /// The bits of each channel in the mixed format, from 2 to 8.
     pub fn widths(mut self, widths: Vec<u8>) -> Self {
         self.scheme.widths = Some(widths);

@@ -3,9 +3,9 @@
 use std::fmt;
 
 use einstream_plan::NodeKind;
-use einstream_quant::{Format, Quantized, write_header};
+use einstream_quant::{Format, MAGIC, Quantized, Sections, read_header, write_header};
 use einstream_store::{QuantizedMemory, Source};
-use einstream_tensor::{ArrayInfo, IndexMap, Layout, Medium, Region, ViewMut, format_shape};
+use einstream_tensor::{ArrayInfo, Block, IndexMap, Layout, Medium, Region, ViewMut, format_shape};
 
 use super::storing::{put_header, put_parts, store};
 use super::{Quantization, Quantizer};
@@ -145,6 +145,36 @@ impl QuantizedTensor {
     /// The bits of each channel in the mixed format; empty for the others.
     pub fn widths(&self) -> Vec<u8> {
         self.0.descriptor().widths()
+    }
+
+    /// The bytes that it has in a file.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let ((mut bytes, sections), parts) = (write_header(self.0.descriptor()), self.0.parts());
+        for (section, part) in [
+            (sections.scales, parts.scales),
+            (sections.zero_points, parts.zero_points),
+            (sections.codes, parts.codes),
+        ] {
+            bytes.resize(section.start, 0);
+            bytes.extend_from_slice(part);
+        }
+        bytes
+    }
+
+    /// What [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        if !bytes.starts_with(MAGIC) {
+            return Err(Error::input("these are not the bytes of a quantized tensor"));
+        }
+        let (descriptor, Sections { codes, scales, zero_points }) =
+            read_header(bytes.len(), &|range| Ok(bytes[range].into()))?;
+        let [codes, scales, zero_points] = [codes, scales, zero_points].map(|range| {
+            Block::new(range.len()).map(|mut block| {
+                block.copy_from_slice(&bytes[range]);
+                block
+            })
+        });
+        Quantized::new(descriptor, [codes?, scales?, zero_points?]).map(Self)
     }
 
     /// Writes it to a file, where it appears only when it is whole.

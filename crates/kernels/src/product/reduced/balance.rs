@@ -4,7 +4,7 @@
 //! index is balanced by powers of two, which change no digit. In 8 bits or fewer, the few indices
 //! that stand far out are left to a product of their own in full precision, as in LLM.int8().
 
-use einstream_tensor::{DType, Dims, Op, Precision, Program, Reduction, Scalar, Unary};
+use einstream_tensor::{Binary, DType, Dims, Op, Precision, Program, Reduction, Scalar, Unary};
 
 use super::pack::Exact;
 use super::round::{exponent, power_of_two};
@@ -30,7 +30,8 @@ fn along_depth(nest: &Nest, depth: &Group, numbers: &mut [f64], dtype: DType) ->
     Operand::dense(Address(numbers.as_mut_ptr().cast()), dtype, &nest.extents, &depth.axes)
 }
 
-/// For each summed index, the largest absolute value of `program` on some of `lanes`.
+/// For each summed index, the largest absolute value of `program` on some of `lanes`. Each lane is
+/// taken relative to its own largest, as it will be when it is scaled.
 fn sample(
     nest: &Nest,
     program: &Program,
@@ -56,12 +57,29 @@ fn sample(
         nest.operands.iter_mut().for_each(|o| o.strides.push(o.strides[axes[0]] * step));
     }
     let mut program = program.clone();
-    program.append(|last| Op::Unary(Unary::Abs, last), program.dtype());
-    sweep::run(
-        &nest,
-        &Sweep { program: &program, reduction: Reduction::Max, accumulate: false },
-        crew.uncounted(),
+    let dtype = program.dtype();
+    program.append(|last| Op::Unary(Unary::Abs, last), dtype);
+    let largest = |nest: &Nest, program: &Program| {
+        sweep::run(
+            nest,
+            &Sweep { program, reduction: Reduction::Max, accumulate: false },
+            crew.uncounted(),
+        );
+    };
+    let (mut by_lane, mut sizes) = (nest.clone(), [0.0f64; SAMPLE[0] * SAMPLE[1]]);
+    axes.extend((extent > runs * run).then_some(nest.extents.len() - 1));
+    *by_lane.output_mut() =
+        Operand::dense(Address(sizes.as_mut_ptr().cast()), DType::F64, &nest.extents, &axes);
+    largest(&by_lane, &program);
+    sizes.iter_mut().filter(|size| **size == 0.0).for_each(|size| *size = 1.0);
+    let (input, size) = (nest.operands.len() - 1, program.instructions.len() - 1);
+    nest.operands.insert(
+        input,
+        Operand { address: Address(sizes.as_mut_ptr().cast()), ..by_lane.output().clone() },
     );
+    program.append(|_| Op::Input(input), dtype);
+    program.append(|own| Op::Binary(Binary::Divide, size, own), dtype);
+    largest(&nest, &program);
 }
 
 /// The median of the `values` that are positive and finite.
