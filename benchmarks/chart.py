@@ -35,9 +35,18 @@ def draw(results: dict[str, Any], rows: list[dict[str, Any]]) -> Figure:
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.set_xlabel("einstream's speed over the peer's")
 
-    title = "{cpu}, {threads} threads".format(**results["machine"])
-    figure.suptitle(f"{title} (smoke test, toy sizes)" if results["small"] else title)
+    figure.suptitle(title(results))
     return figure
+
+
+def title(results: dict[str, Any]) -> str:
+    machine = "{cpu}, {threads} threads".format(**results["machine"])
+    return f"{machine} (smoke test, toy sizes)" if results["small"] else machine
+
+
+def use_style() -> None:
+    # With a fixed salt and no date, the same results give the same file.
+    matplotlib.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "0"})
 
 
 def main() -> None:
@@ -49,8 +58,7 @@ def main() -> None:
     rows = [row for row in results["rows"] if row["charted"]]
     if not rows:
         parser.error(f"{arguments.results} holds no headline row")
-    # With a fixed salt and no date, the same results give the same file.
-    matplotlib.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "0"})
+    use_style()
     draw(results, rows).savefig(arguments.output, metadata={"Date": None})
 
 

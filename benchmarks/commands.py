@@ -33,6 +33,8 @@ class Job:
     cold_cache: bool = False
     # h5py ignores this, and writes a contiguous result.
     result_chunks: tuple[int, int] | None = None
+    # The peers ignore this, and work in full precision.
+    rtol: float | None = None
 
 
 class Command(ABC):
@@ -100,6 +102,8 @@ class Einstream(Command):
         options = [f"--memory={self.memory_bytes}"]
         if self.job.result_chunks:
             options.append("--chunks={},{}".format(*self.job.result_chunks))
+        if self.job.rtol:
+            options.append(f"--rtol={self.job.rtol}")
         seconds, _ = self._launch(program, *command, *operands, *after_operands, *options)
         return seconds
 
@@ -146,7 +150,7 @@ class DaskRechunk(Command):
 def race_commands(settings: Settings, ours: Command, peer: Command, peer_name: str) -> Race:
     ours()
     peer()
-    check_equal(ours.sample, peer.sample, peer_name)
+    check_equal(ours.sample, peer.sample, peer_name, ours.job.rtol)
     # Beside a process's own pages, the page cache takes the result and any cold input.
     cached_bytes = ours.result_bytes + (ours.job.source.stat().st_size * ours.job.cold_cache)
     fresh_bytes = max(ours.peak_rss_bytes, peer.peak_rss_bytes) + cached_bytes

@@ -54,7 +54,7 @@ class Race:
     peer: list[float]
     peer_name: str
 
-    def row(self, name: str, target: float, *, charted: bool = False, note: str = "") -> Row:
+    def row(self, name: str, target: float | None, *, charted: bool = False, note: str = "") -> Row:
         ratios = [peer / ours for ours, peer in zip(self.ours, self.peer, strict=True)]
         return Row(
             name,
@@ -123,14 +123,27 @@ def sample(array: Any) -> Array:
     return np.array(array[tuple(sample_axis(length, array.ndim) for length in array.shape)])
 
 
-def check_equal(ours: Array, expected: Array, peer_name: str) -> None:
+def relative_error(result: Array, expected: Array) -> float:
+    if result.shape != expected.shape:
+        raise AssertionError(f"a result has the shape {result.shape}, not {expected.shape}")
+    return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
+
+
+def checked_error(result: Array, exact: Array, tolerance: float, side_name: str) -> float:
+    error = relative_error(result, exact)
+    if not error <= tolerance:
+        raise AssertionError(f"{side_name} is off by {error:.1e}, but {tolerance:.1e} is allowed")
+    return error
+
+
+def check_equal(ours: Array, expected: Array, peer_name: str, rtol: float | None = None) -> None:
     if (ours.shape, ours.dtype) != (expected.shape, expected.dtype):
         raise AssertionError(
             f"our sample is {ours.dtype}{ours.shape}, "
             f"but that of {peer_name} is {expected.dtype}{expected.shape}"
         )
-    tolerance = 1e-4 if np.finfo(ours.dtype).bits == 32 else 1e-10
-    error = np.linalg.norm(ours - expected) / np.linalg.norm(expected)
+    tolerance = rtol or (1e-4 if np.finfo(ours.dtype).bits == 32 else 1e-10)
+    error = relative_error(ours, expected)
     if not error <= tolerance:
         raise AssertionError(f"our result differs from that of {peer_name} by {error:.1e}")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Unit = Literal["seconds", "bytes", "flops"]
+Unit = Literal["seconds", "bytes", "flops", "error"]
 
 _COLUMNS = "{:<44} {:>11} {:>11} {:>7} {:<13} {:<8} {:<6}  {}"
 
@@ -27,6 +27,9 @@ class Row:
     is_cost: bool = False
     charted: bool = False
     note: str = ""
+    # The measured relative errors of both results, where the sides trade accuracy for speed.
+    error: float | None = None
+    peer_error: float | None = None
 
     @property
     def met(self) -> bool | None:
@@ -60,6 +63,8 @@ def quantity(value: float | None, unit: Unit) -> str:
         return f"{value / 2**20:.1f} MiB"
     if unit == "flops":
         return f"10^{math.log10(value):.2f}"
+    if unit == "error":
+        return f"{value:.3%}"
     if value < 1e-3:
         return f"{value * 1e6:.1f} us"
     return f"{value * 1e3:.1f} ms" if value < 1 else f"{value:.2f} s"

@@ -11,4 +11,8 @@ NAMES = (
     "outofcore",
     "sparse",
     "rechunk",
+    "weights",
+    "integer",
+    "gpt2",
+    "accuracy",
 )
