@@ -82,6 +82,8 @@ pub struct Kernels {
     f64: MicroKernel,
     i64: MicroKernel,
     pub words: WordKernels,
+    /// A kernel on pairs, 16 wide, that stores its sums as they are.
+    pub raw_pairs: Option<&'static MicroKernel>,
     pub round: unsafe fn(&Lane),
     pub nibbles: NibbleKernel,
     /// The element-wise loops for `f32` and `f64`.
@@ -111,6 +113,7 @@ impl Kernels {
             f64,
             i64,
             words,
+            raw_pairs: None,
             round: T::enter::<Round>,
             nibbles: reduced::dot,
             row_function: real_row_function::<T>,

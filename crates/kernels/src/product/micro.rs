@@ -68,7 +68,8 @@ impl MicroKernel {
         Self::with_store::<T, V, Scaled<IS_INTEGER>, MR, HALF, NV>()
     }
 
-    const fn with_store<T, V, S, const MR: usize, const HALF: usize, const NV: usize>() -> Self
+    /// The same with any way to store, and no kernel for narrow products.
+    pub const fn with_store<T, V, S, const MR: usize, const HALF: usize, const NV: usize>() -> Self
     where
         T: Target,
         V: Arithmetic,

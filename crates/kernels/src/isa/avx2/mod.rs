@@ -13,6 +13,7 @@ use crate::product::MicroKernel;
 
 const PLAIN: Kernels = Kernels {
     nibbles: nibbles::dot,
+    raw_pairs: Some(&words::RAW_PAIRS),
     ..Kernels::new::<Avx2, F32x8, F64x4>(
         "avx2",
         MicroKernel::new::<Avx2, F32x8, 6, 3, 2>(),

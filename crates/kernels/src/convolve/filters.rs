@@ -1,0 +1,90 @@
+//! Filters, and their layouts as rows of words.
+
+use std::sync::OnceLock;
+
+use super::winograd;
+use crate::crew::LINE;
+use crate::isa::Words;
+
+/// Filters as small integers, which are laid out for a kernel when it first needs them.
+pub struct Filters {
+    pub(super) shape: [usize; 4],
+    /// Each code less its zero point, in row-major order.
+    values: Vec<i16>,
+    pub(super) scales: Vec<f64>,
+    /// The sum of each filter.
+    pub(super) sums: Vec<i32>,
+    pub(super) fits_bytes: bool,
+    /// In pairs, in quads, and transformed.
+    packed: [OnceLock<Packed>; 3],
+}
+
+/// Rows of words.
+pub struct Packed {
+    pub words: Vec<u32>,
+    /// Words from one row to the next.
+    pub pitch: usize,
+}
+
+/// `value` as the part number `at` of a word.
+#[inline(always)]
+pub fn place(value: i32, at: usize, words: Words) -> u32 {
+    if words == Words::Quads {
+        u32::from(value as u8) << (8 * at)
+    } else {
+        u32::from(value as u16) << (16 * at)
+    }
+}
+
+impl Filters {
+    /// Filters of `shape` (out, in, height, width), with a scale each and values within ±255.
+    pub fn new(shape: [usize; 4], values: Vec<i16>, scales: Vec<f64>) -> Self {
+        assert!(values.len() == shape.iter().product() && scales.len() == shape[0]);
+        let fits_bytes = values.iter().all(|&value| i8::try_from(value).is_ok());
+        let sums = values
+            .chunks(values.len() / shape[0])
+            .map(|own| own.iter().map(|&value| i32::from(value)).sum())
+            .collect();
+        Self { shape, values, scales, sums, fits_bytes, packed: Default::default() }
+    }
+
+    /// Each filter's number, each of its channels' number, and that channel's taps.
+    fn channels(&self) -> impl Iterator<Item = (usize, usize, &[i16])> {
+        let channels = self.values.chunks(self.shape[2] * self.shape[3]).enumerate();
+        channels.map(|(at, taps)| (at / self.shape[1], at % self.shape[1], taps))
+    }
+
+    /// A row for each filter: the taps of its first word of channels, then those of the next.
+    pub(super) fn packed(&self, kind: Words) -> &Packed {
+        self.packed[usize::from(kind == Words::Quads)].get_or_init(|| {
+            let (taps, group) = (self.shape[2] * self.shape[3], kind.group());
+            // An odd number of lines, so that rows do not fall in the same cache sets.
+            let pitch =
+                ((4 * self.shape[1].div_ceil(group) * taps).next_multiple_of(LINE) | LINE) / 4;
+            let mut words = vec![0; self.shape[0] * pitch];
+            for (filter, channel, values) in self.channels() {
+                for (word, &value) in
+                    words[filter * pitch + channel / group * taps..].iter_mut().zip(values)
+                {
+                    *word |= place(value.into(), channel % group, kind);
+                }
+            }
+            Packed { words, pitch }
+        })
+    }
+
+    /// For each point of the transform, a row of pairs of channels for each filter.
+    pub(super) fn transformed(&self) -> &Packed {
+        self.packed[2].get_or_init(|| {
+            let pitch = self.shape[1].div_ceil(2);
+            let mut words = vec![0; winograd::POINTS * self.shape[0] * pitch];
+            for (filter, channel, taps) in self.channels() {
+                for (point, value) in winograd::of_filter(taps).into_iter().enumerate() {
+                    words[(point * self.shape[0] + filter) * pitch + channel / 2] |=
+                        place(value, channel % 2, Words::Pairs);
+                }
+            }
+            Packed { words, pitch }
+        })
+    }
+}
