@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -77,10 +77,10 @@ def einsum(
         check_keywords(keywords)
         if out is not None or keywords.keys() - {"alpha"}:
             raise RequestError("a lazy einsum computes nothing; give its options to compute()")
-        return Tensor(scaled(call.node(), keywords.get("alpha", 1)))
+        return Tensor(scaled(call.node(keywords), keywords.get("alpha", 1)))
     if call.needs_numpy and not keywords:
         return call.through_numpy()
-    return Job(call.node(), out, call.order, keywords).run()[0]
+    return Job(call.node(keywords), out, call.order, keywords).run()[0]
 
 
 def plan(
@@ -98,7 +98,7 @@ def plan(
     324.0
     """
     call = _Call(operands, out, dtype, order, casting, optimize)
-    return Plan(Job(call.node(), out, call.order, keywords))
+    return Plan(Job(call.node(keywords), out, call.order, keywords))
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
@@ -240,7 +240,7 @@ class _Call:
             return result
         return result[()] if result.ndim == 0 else result.copy("K")
 
-    def node(self) -> Node:
+    def node(self, keywords: Mapping[str, Any]) -> Node:
         """The result, not yet computed."""
         made: dict[int, Node] = {}
         for operand in self._operands:
@@ -268,7 +268,10 @@ class _Call:
             if not np.can_cast(source, target, casting):
                 raise KindError(f"casting={casting!r} does not allow {source} to become {target}")
         name = name_of(common)
-        is_exact = [np.can_cast(own, common) for own in types]
+        # A tolerance is about the operands as stored, so they are not rounded to a narrower float.
+        has_tolerance = any(keywords.get(key) is not None for key in ("rtol", "atol"))
+        rule: Any = "same_kind" if has_tolerance and common.kind in "fc" else "safe"
+        is_exact = [np.can_cast(own, common, rule) for own in types]
         nodes = [node if exact else node.astype(name) for node, exact in zip(nodes, is_exact)]
         is_free = self._dtype is None and out is None
         return Node.einsum(

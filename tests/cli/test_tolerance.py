@@ -41,9 +41,9 @@ def save_pair(folder, bad_rows=(), has_bad_tile=False):
         a[rows, : 3 * third] = np.hstack([p, q, p + q])
     if has_bad_tile:
         # It is in one strip whichever way they run, and far from where the rung is predicted.
-        tile, (p, q) = np.s_[-9:-5], rng.integers(1 << 26, size=(2, 4)) << 20
-        a[tile], a[:, :3], b[:, tile], b[:3] = 0, 0, 0, 0
-        a[tile, :3], b[:3, tile] = np.stack([p, q, p + q], 1), [[777], [777], [-777]]
+        tile, (p, q) = np.s_[-9:-5], rng.integers(1 << 26, size=(2, 4, 10)) << 20
+        a[tile], a[:, :30], b[:, tile], b[:30] = 0, 0, 0, 0
+        a[tile, :30], b[:20, tile], b[20:30, tile] = np.hstack([p, q, p + q]), 777, -777
     np.save(folder / "a.npy", a)
     np.save(folder / "b.npy", b)
     return [PRODUCT, folder / "a.npy", folder / "b.npy"], a @ b

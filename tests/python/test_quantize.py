@@ -41,7 +41,12 @@ def checked(x, format, **options):
     assert values.dtype == q.dtype
     assert np.isfinite(values).all(), context
     rounding = float(ml_dtypes.finfo(q.dtype).eps)
-    assert q.error == pytest.approx(relative_error(values, x), rel=1e-3, abs=rounding), context
+    error = relative_error(values, x)
+    if abs(values).max(initial=0) == ml_dtypes.finfo(q.dtype).max:
+        # Decoding saturates there, which only brings values nearer.
+        assert 0.95 * q.error - rounding <= error <= 1.001 * q.error + rounding, context
+    else:
+        assert q.error == pytest.approx(error, rel=1e-3, abs=rounding), context
     return q
 
 

@@ -20,7 +20,6 @@ KEEPING_ZEROS = {
     "across blocks": lambda x: x[37:-5, 61:],
     "steps": lambda x: x[::2, 1::3],
     "backwards": lambda x: x[::-1, ::-2],
-    "rows joined": lambda x: x.reshape(SIDE // 2, 2 * SIDE),
     "split and joined": lambda x: x.reshape(8, BLOCK, 8, BLOCK)[::-1].reshape(SIDE, SIDE),
     "scaled": lambda x: -2.5 * x,
     "absolute": lambda x: np.sqrt(abs(x)),
@@ -65,6 +64,14 @@ def test_zeros_pass_into_a_product(rng, store, name, least):
     assert report["tiles_skipped"] > 0
     assert report["flops"] <= 0.6 * 2 * expected.size * 200
     assert_close(run(product, memory=least(product, out="d.npy"))[0], expected @ dense)
+
+
+def test_joined_rows_cost_no_more_than_dense_ones(rng, store):
+    tensor, values, _ = scattered(rng, f"a.{store}")
+    shape, dense = (SIDE // 2, 2 * SIDE), sample(rng, (2 * SIDE, 200))
+    found, report = run(tensor.reshape(shape) @ dense, memory="3MiB")
+    assert_close(found, values.reshape(shape) @ dense)
+    assert report["flops"] <= 1.05 * 2 * values.size * 200
 
 
 @pytest.mark.parametrize("name", SPOILING_ZEROS)

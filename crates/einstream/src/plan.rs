@@ -60,8 +60,8 @@ impl<'a> Plan<'a> {
     /// Runs the plan.
     pub fn run(&mut self) -> Result<Outcome> {
         if let Target::Finished(destination) = &self.target {
-            resume::tidy(&self.settings, &self.planned.result, destination)?;
             let mut report = Report::new();
+            report.warning = resume::tidy(&self.settings, &self.planned.result, destination)?;
             (report.tiles_reused, report.backend) =
                 (self.planned.stages.units(), self.planned.basis.backend.clone());
             return Ok(Outcome { tensor: Tensor::open(destination.location())?, report });

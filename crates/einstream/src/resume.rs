@@ -110,6 +110,11 @@ impl Identity {
         let receipt = Receipt { job: fingerprint(&(job, outside)), array };
         Self { job, inputs, receipt, reads_output }
     }
+
+    /// The receipt for a result that `missed` its tolerance, or did not.
+    fn receipt(&self, missed: bool) -> Receipt {
+        Receipt { job: if missed { !self.receipt.job } else { self.receipt.job }, ..self.receipt }
+    }
 }
 
 /// Whether the output holds this job's result, and doing it again would be wrong or be refused.
@@ -121,7 +126,8 @@ pub fn is_finished(
 ) -> bool {
     Site::of(destination.location()).is_ok_and(|site| {
         let identity = Identity::of(settings, result, &site, destination);
-        (identity.reads_output || !overwrite) && site.has_receipt(identity.receipt.job)
+        (identity.reads_output || !overwrite)
+            && [false, true].iter().any(|&missed| site.has_receipt(identity.receipt(missed).job))
     })
 }
 
@@ -137,13 +143,21 @@ pub fn basis_at(
 }
 
 /// Clears away what a run left that was killed just after it had put its result in place.
-pub fn tidy(settings: &Settings<'_>, result: &Tensor<'_>, destination: &Destination) -> Result<()> {
+/// Returns a warning if that run gave one.
+pub fn tidy(
+    settings: &Settings<'_>,
+    result: &Tensor<'_>,
+    destination: &Destination,
+) -> Result<Option<String>> {
     let claim = Claim::take(destination.location())?;
-    let job = Identity::of(settings, result, claim.site(), destination).job;
-    if Header::read(claim.site()).is_none_or(|header| header.job == job) {
+    let identity = Identity::of(settings, result, claim.site(), destination);
+    if Header::read(claim.site()).is_none_or(|header| header.job == identity.job) {
         claim.clear();
     }
-    Ok(())
+    let location = destination.location();
+    Ok(claim.site().has_receipt(identity.receipt(true).job).then(|| {
+        format!("the run that wrote {location} could not show that the tolerance is met; loosen it, or give --atol if terms cancel")
+    }))
 }
 
 /// Whether the run that `old` describes goes on as `new`, or an error if the user must decide.
@@ -227,7 +241,7 @@ pub fn run(
     let outcome = settings.run(planned, Output::Sink(&*sink, journal.as_ref()), Some(folder));
     let outcome = outcome.and_then(|report| {
         let replaced = (!destination.options().updates).then(|| name_of(location));
-        let receipt = identity.as_ref().map(|identity| identity.receipt);
+        let receipt = identity.as_ref().map(|identity| identity.receipt(report.warning.is_some()));
         let is_vital = identity.as_ref().is_some_and(|identity| identity.reads_output);
         sink.commit(&|aside| site.issue(aside, receipt, replaced, is_vital)).map(|()| report)
     });

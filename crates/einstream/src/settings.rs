@@ -96,6 +96,7 @@ impl Settings<'_> {
         let Some(tolerance) = self.tolerance.map(Tolerance::check).transpose()? else {
             return self.plan_on(&basis, result, output, reserved_bytes, plain);
         };
+        accuracy::check_budget(self, &basis, result, (&output, reserved_bytes))?;
         let ladder = Ladder::new(
             self,
             &self.plan_on(&basis, result, output.clone(), reserved_bytes, Rungs::WIDE)?,

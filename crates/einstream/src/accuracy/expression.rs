@@ -185,36 +185,54 @@ impl<'a> Expression<'a> {
         Ok(Self { exact, terms, magnitude, sizes, is_linear, is_exact, operations, graph, leaves })
     }
 
+    /// By node: its norm if it is an operand of another, or the result, and is not computed. It is
+    /// NaN if an element is not finite.
+    pub fn norms(&self, jobs: &mut Jobs<'_, '_>) -> Result<Vec<Option<f64>>> {
+        let (nodes, mut norms) = (self.graph.nodes(), vec![None; self.leaves.len()]);
+        let computed = nodes.iter().zip(&self.leaves).filter(|(_, leaf)| leaf.is_none());
+        let used = computed.flat_map(|((_, arguments), _)| arguments.iter().copied());
+        for at in used.chain([nodes.len() - 1]) {
+            if let (None, Some(leaf)) = (norms[at], &self.leaves[at]) {
+                let norm = jobs.norm(leaf)?;
+                norms[at] = Some(if norm.is_finite() { norm } else { f64::NAN });
+            }
+        }
+        Ok(norms)
+    }
+
+    /// What may be lost where small factors meet and vanish, before large ones scale them up.
+    pub fn underflow(&self, norms: &[Option<f64>]) -> f64 {
+        let (mut small, mut large) = (1.0, 1.0);
+        for (node, arguments) in self.graph.nodes() {
+            let divides = node.kind == NodeKind::Map(Function::Binary(Binary::Divide));
+            for (place, &at) in arguments.iter().enumerate() {
+                let norm = norms[at].filter(|&norm| norm > 0.0).unwrap_or(1.0);
+                let factor = if divides && place == 1 { 1.0 / norm } else { norm };
+                (small, large) = (small * factor.min(1.0), large * factor.max(1.0));
+            }
+        }
+        // A norm squares its elements, and takes the root of what was lost.
+        let (limit, lost) = if self.is_linear { (1e-290, 1e-318) } else { (1e-145, 1e-159) };
+        if small < limit { lost * large } else { 0.0 }
+    }
+
     /// A bound on the norm of the magnitude, from the operands' norms alone; infinite if there is
     /// none, and NaN if an operand is not finite.
-    pub fn bound(&self, jobs: &mut Jobs<'_, '_>) -> Result<f64> {
+    pub fn bound(&self, mut bounds: Vec<Option<f64>>) -> f64 {
         if !self.is_linear {
-            return Ok(f64::INFINITY);
+            return f64::INFINITY;
         }
-        let (nodes, mut bounds) = (self.graph.nodes(), vec![None; self.leaves.len()]);
+        let nodes = self.graph.nodes();
         let len = |shape: &[usize]| shape.iter().map(|&extent| extent as f64).product::<f64>();
         // A product of numbers that are not zero is not zero.
         let times = |a: f64, b: f64| {
             if a * b == 0.0 && a != 0.0 && b != 0.0 { f64::MIN_POSITIVE } else { a * b }
         };
-        let mut of = |bounds: &mut [Option<f64>], at: usize| match (bounds[at], &self.leaves[at]) {
-            (None, Some(leaf)) => {
-                let norm = jobs.norm(leaf)?;
-                Ok::<f64, crate::Error>(*bounds[at].insert(if norm.is_finite() {
-                    norm
-                } else {
-                    f64::NAN
-                }))
-            }
-            (known, _) => Ok(known.unwrap_or(f64::INFINITY)),
-        };
         for (at, (node, arguments)) in
             nodes.iter().enumerate().filter(|(at, _)| self.leaves[*at].is_none())
         {
-            let own = arguments
-                .iter()
-                .map(|&argument| of(&mut bounds, argument))
-                .collect::<Result<Vec<f64>>>()?;
+            let own: Vec<f64> =
+                arguments.iter().map(|&at| bounds[at].unwrap_or(f64::INFINITY)).collect();
             let repeats = |argument: usize| {
                 (len(&node.shape) / len(&nodes[arguments[argument]].0.shape).max(1.0)).sqrt()
             };
@@ -245,6 +263,6 @@ impl<'a> Expression<'a> {
                 _ => own[0],
             });
         }
-        of(&mut bounds, nodes.len() - 1)
+        bounds[nodes.len() - 1].unwrap_or(f64::INFINITY)
     }
 }

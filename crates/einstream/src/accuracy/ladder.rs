@@ -7,8 +7,9 @@ use super::Tolerance;
 use super::expression::Expression;
 use super::jobs::Jobs;
 use super::probe::{COLUMNS, MARGIN, Probe};
+use crate::resume::Basis;
 use crate::settings::{Planned, Settings};
-use crate::{DType, Result, Tensor};
+use crate::{DType, ErrorKind, Result, Tensor};
 
 /// The rungs that a tolerance chooses among, with their errors on normal data.
 const RUNGS: [(Precision, f64); 4] = [
@@ -28,6 +29,9 @@ const MIN_STEP_SHARE: f64 = 0.03;
 
 /// A sample has this many indices of each axis, and may take this share of the job's time.
 const SAMPLE: (usize, f64) = (48, 0.04);
+
+/// Room for the few numbers that a check holds, and for the scalings that it adds to a graph.
+const SPARE_BYTES: usize = 64 << 10;
 
 /// How a job may be run and checked.
 #[derive(Clone, Debug)]
@@ -100,6 +104,28 @@ fn in_memory(tensor: &Tensor<'_>) -> ArrayInfo {
     )
 }
 
+/// Refuses a budget that has no room for the check, which needs more than the job itself.
+pub fn check_budget(
+    settings: &Settings<'_>,
+    basis: &Basis,
+    result: &Tensor<'_>,
+    (output, reserved_bytes): (&ArrayInfo, usize),
+) -> Result<()> {
+    // With this much to spare, planning the check would only slow small jobs down.
+    if basis.budget_bytes > 2 * reserved_bytes + (1 << 30) {
+        return Ok(());
+    }
+    let expression = Expression::of(result)?;
+    if expression.is_exact {
+        return Ok(());
+    }
+    let error = (&expression.exact - super::jobs::unwritten(output))?;
+    let norm = error.norm(&(0..error.shape().len()).collect::<Vec<_>>())?;
+    let mut rungs = settings.precision.map_or(Rungs::WIDE, Rungs::forced);
+    rungs.is_wide = true;
+    settings.plan_on(basis, &norm, in_memory(&norm), reserved_bytes + SPARE_BYTES, rungs).map(drop)
+}
+
 impl Ladder {
     /// The ladder for the job whose plan in `f64` is `wide`. Reads no data.
     pub fn new(settings: &Settings<'_>, wide: &Planned<'_>) -> Result<Self> {
@@ -121,9 +147,14 @@ impl Ladder {
             return Ok(ladder);
         }
         let expression = Expression::of(result)?;
-        let seconds_of = |tensor: &Tensor<'_>, output: &ArrayInfo, rungs| {
-            let planned =
-                settings.plan_on(&wide.basis, tensor, output.clone(), wide.reserved_bytes, rungs);
+        let seconds_of = |tensor: &Tensor<'_>, output: &ArrayInfo, rungs, held: usize| {
+            let planned = settings.plan_on(
+                &wide.basis,
+                tensor,
+                output.clone(),
+                wide.reserved_bytes + held,
+                rungs,
+            );
             planned.map_or(f64::INFINITY, |planned| planned.stages.totals.seconds)
         };
         let room = wide.basis.budget_bytes.saturating_sub(wide.reserved_bytes) / 8;
@@ -133,13 +164,10 @@ impl Ladder {
             .into_iter()
             .filter(|_| expression.is_linear && !expression.is_exact)
         {
-            let errors = Probe::blank(result.shape(), &axes)?.errors(
-                &expression.terms,
-                &stored,
-                1.0,
-                None,
-            )?;
-            let seconds = seconds_of(&errors, &in_memory(&errors), Rungs::WIDE);
+            let probe = Probe::blank(result.shape(), &axes)?;
+            let errors = probe.errors(&expression.terms, &stored, 1.0, None)?;
+            let seconds =
+                seconds_of(&errors, &in_memory(&errors), Rungs::WIDE, probe.bytes() + SPARE_BYTES);
             if seconds < 0.9 * check_seconds {
                 (ladder.probed, check_seconds) = (Some(axes), seconds);
             }
@@ -158,7 +186,7 @@ impl Ladder {
         let mut to_beat = totals.seconds - check_seconds;
         for (precision, _) in RUNGS.into_iter().rev() {
             let rungs = Rungs::where_it_pays(precision, MIN_STEP_SHARE * totals.flops / 2.0);
-            let seconds = seconds_of(result, &wide.output, rungs);
+            let seconds = seconds_of(result, &wide.output, rungs, 0);
             if seconds < 0.95 * to_beat {
                 ladder.rungs.insert(0, rungs);
                 (to_beat, ladder.seconds) = (seconds, seconds);
@@ -200,22 +228,42 @@ impl Ladder {
             return Ok(top);
         }
         let (exact, sample) = (middle(&expression.exact)?, middle(result)?);
-        let is_small = exact.shape().iter().product::<usize>() <= 1 << 16;
-        if !is_small || jobs.seconds(&exact, &in_memory(&exact)) > SAMPLE.1 * self.seconds {
-            return Ok(self.nominal(tolerance.rtol));
+        let (len, nominal) =
+            (exact.shape().iter().product::<usize>(), self.nominal(tolerance.rtol));
+        // What an absolute tolerance allows cannot be told without the result's size.
+        let share = SAMPLE.1 * if tolerance.atol > 0.0 { 5.0 } else { 1.0 };
+        if len > 1 << 16 || jobs.seconds(&exact, &in_memory(&exact)) > share * self.seconds {
+            return Ok(nominal);
         }
-        let exact = jobs.computed(&exact, Rungs::WIDE)?;
+        let found = jobs.holding(2 * len * exact.dtype().size().max(8), |jobs| {
+            self.first_to_pass(jobs, [&sample, &exact], result.shape(), tolerance)
+        });
+        match found {
+            Err(error) if error.kind() == ErrorKind::Memory => Ok(nominal),
+            found => found,
+        }
+    }
+
+    /// The first level on which `sample`, a box of a result of `shape`, is near enough to `exact`.
+    fn first_to_pass(
+        &self,
+        jobs: &mut Jobs<'_, '_>,
+        [sample, exact]: [&Tensor<'_>; 2],
+        shape: &[usize],
+        tolerance: Tolerance,
+    ) -> Result<usize> {
+        let (top, exact) = (self.rungs.len() - 1, jobs.computed(exact, Rungs::WIDE)?);
         let share = exact
             .shape()
             .iter()
-            .zip(result.shape())
+            .zip(shape)
             .map(|(&part, &all)| part as f64 / all as f64)
             .product::<f64>()
             .sqrt();
         let allowed = share * tolerance.allowed(jobs.norm(&exact)? / share);
         for level in 0..top {
             let rungs = self.rungs[level].products.map_or(Rungs::WIDE, Rungs::forced);
-            let error = (&jobs.computed(&sample, rungs)? - &exact)?;
+            let error = (&jobs.computed(sample, rungs)? - &exact)?;
             if 1.1 * MARGIN * jobs.norm(&error)? <= allowed {
                 return Ok(level);
             }

@@ -17,7 +17,7 @@ use crate::settings::{Planned, Settings};
 use crate::{Error, Report, Result, report};
 use expression::Expression;
 use jobs::Jobs;
-pub use ladder::Ladder;
+pub use ladder::{Ladder, check_budget};
 use probe::{MARGIN, Probe};
 
 /// The relative error of one rounding in `f64`.
@@ -78,6 +78,8 @@ struct Climb<'a, 's, 't, 'o> {
     tolerance: Tolerance,
     /// A bound on the norm of the expression with every sign made positive, and whether it is sharp.
     magnitude: (f64, bool),
+    /// What may have vanished on the way.
+    underflow: f64,
 }
 
 /// The error of rounding a result of `norm` and `len` elements to `dtype`.
@@ -101,9 +103,7 @@ impl Climb<'_, '_, '_, '_> {
         let factor = UNIT * (self.ladder.roundings + self.expression.operations as f64);
         let is_loose =
             (factor * self.magnitude.0).partial_cmp(&room).is_none_or(|order| order.is_gt());
-        // A bound that has underflowed must stay, to say that the result has too.
-        let is_tiny = self.magnitude.0 > 0.0 && self.magnitude.0 < 1e-290;
-        if is_loose && !self.magnitude.1 && !is_tiny {
+        if is_loose && !self.magnitude.1 {
             let sharp = match &self.ladder.probed {
                 Some(axes) => Probe::new(self.planned.result.shape(), axes, 0)
                     .size(&mut self.jobs, &self.expression.sizes)?,
@@ -111,7 +111,7 @@ impl Climb<'_, '_, '_, '_> {
             };
             self.magnitude = (sharp, true);
         }
-        Ok(factor * self.magnitude.0 + if is_tiny { 1e-318 } else { 0.0 })
+        Ok(factor * self.magnitude.0 + self.underflow)
     }
 
     /// Checks the output. `attempt` seeds the probes; it is `None` if all was computed in `f64`,
@@ -144,8 +144,9 @@ impl Climb<'_, '_, '_, '_> {
         let rounding =
             self.rounding(if bound <= allowed { allowed - bound } else { allowed / 2.0 })?;
         // Nothing but zeros can come of nothing but zeros.
-        let [estimate, bound] = [estimate, bound]
-            .map(|error| if self.magnitude.0 == 0.0 { norm } else { error + rounding });
+        let [estimate, bound] = [estimate, bound].map(|error| {
+            if rounding == 0.0 && self.magnitude.0 == 0.0 { norm } else { error + rounding }
+        });
         Ok(Verdict { norm, estimate, bound, squares, has_room: rounding < allowed })
     }
 
@@ -287,12 +288,15 @@ pub fn run<'t>(
         let steps = jobs.main(&planned.result, planned, ladder.rungs[0], &mut { output })?;
         Report { error_estimate: Some(0.0), steps, ..jobs.report }
     } else {
+        let norms = expression.norms(&mut jobs)?;
+        let underflow = expression.underflow(&norms);
         let magnitude = match planned.reads_output {
             // The operands will not be there to look at afterwards.
             true => (jobs.norm(&expression.magnitude)?, true),
-            false => (expression.bound(&mut jobs)?, false),
+            false => (expression.bound(norms), false),
         };
-        Climb { jobs, planned, ladder, expression, output, tolerance, magnitude }.run()?
+        Climb { jobs, planned, ladder, expression, output, tolerance, magnitude, underflow }
+            .run()?
     };
     report::describe(&mut report, planned);
     report.seconds = start.elapsed().as_secs_f64();

@@ -50,7 +50,7 @@ impl<'a> Probe<'a> {
         Ok(Self { axes, vectors: Tensor::from_strided(&[0.0], &own, &vec![0; own.len()], 0)? })
     }
 
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         8 * self.vectors.shape().iter().product::<usize>()
     }
 

@@ -313,7 +313,7 @@ impl<V: Arithmetic, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
                             }
                             false => f64::from(f32::from_bits(sums[lane] as u32)),
                         };
-                        values[lane] = sum * row.scale * columns[lane] + row.bias;
+                        values[lane] = sum * (row.scale * columns[lane]) + row.bias;
                     }
                     values
                 };
