@@ -372,8 +372,8 @@ def test_a_run_with_retries_gives_the_same_bits_again(rng, side):
     ("view", "order"), [(np.s_[::-2, 1::2], "C"), (np.s_[::2, ::-2], "F")], ids=["C", "F"]
 )
 def test_a_retry_writes_only_within_a_strided_out(rng, side, view, order):
-    a, b = with_bad_rows(rng, 2 * side)
-    whole = np.full((4 * side, 4 * side), 7.0, order=order)
+    a, b = with_bad_rows(rng, 3 * side)
+    whole = np.full((6 * side, 6 * side), 7.0, order=order)
     assert met(a @ b, PRODUCT, a, b, rtol=1e-2, out=whole[view]).retries >= 1
     whole[view] = 7
     assert (whole == 7).all()
