@@ -21,6 +21,13 @@ pub struct Access {
     packed_pitch: Option<isize>,
 }
 
+/// How far ahead a long row is prefetched. Zen 5 wants much, and Zen 3 loses a tenth by it; the
+/// width of the vectors stands in for the generation.
+fn stream_ahead_bytes() -> isize {
+    let is_wide = crate::InstructionSet::available()[0].vector_bytes() >= 64;
+    if is_wide { PREFETCH_BYTES as isize / 2 } else { 256 }
+}
+
 impl Access {
     pub fn set(&mut self, operand: &Operand, lanes: Walk, rows: Walk) {
         let size = operand.dtype.size();
@@ -40,8 +47,7 @@ impl Access {
         let row_bytes = self.lanes.len() * self.size;
         let rows_ahead = PREFETCH_BYTES.div_ceil(row_bytes).next_multiple_of(4);
         let is_short = row_bytes <= 2 * PREFETCH_BYTES && self.rows.len() > 1;
-        let ahead =
-            if is_short { rows_ahead as isize * pitch } else { PREFETCH_BYTES as isize / 2 };
+        let ahead = if is_short { rows_ahead as isize * pitch } else { stream_ahead_bytes() };
         Some(Rows { address, pitch, is_splat, ahead })
     }
 
