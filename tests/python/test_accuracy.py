@@ -277,6 +277,13 @@ def test_a_term_that_f64_loses_is_not_lost_silently(rng, side, rtol, precision):
     honest(exact, PRODUCT, a, b, rtol=rtol, precision=precision)
 
 
+@pytest.mark.parametrize("rtol", [5e-15, 1e-14, 2e-14])
+def test_nor_are_many_terms_that_each_vanish(rtol):
+    a = np.full((40, 257), 2.0**-53)
+    a[:, 0] = 1
+    honest(np.full((40, 40), 1 + 2.0**-45), PRODUCT, a, np.ones((257, 40)), rtol=rtol)
+
+
 def test_nor_in_one_element_of_a_large_product(rng, side):
     a, b = normal(rng, side)
     a[:, :3], b[:3] = 0, 0

@@ -44,19 +44,21 @@ pub struct Ladder {
     pub strip_axis: Option<usize>,
     /// How many roundings in `f64` an element's error is taken to come to.
     pub roundings: f64,
+    /// How many it comes to if they all go one way.
+    pub worst_roundings: f64,
     /// The time of the first rung.
     seconds: f64,
 }
 
-/// A sum of k terms loses at most k roundings, but all except the shortest sums lose far fewer:
-/// roundings go both ways, and the kernels add in blocks.
-fn roundings(plan: &Plan) -> f64 {
+/// The roundings along a plan's sums, if `count` gives those of k additions in a row. The kernels
+/// add in blocks, which keeps k far below the number of terms.
+fn roundings(plan: &Plan, count: fn(f64) -> f64) -> f64 {
     let of_stage = |stage: &einstream_plan::Stage| {
         let steps = stage.terms.iter().filter(|term| term.as_step().is_some());
         let of_step = steps.map(|term| {
             let terms: f64 =
                 term.reduced().iter().map(|&label| stage.extents[label] as f64).product();
-            let own = terms.min(2.0 * terms.min(1024.0 + terms / 256.0).sqrt()) + 1.0;
+            let own = count(terms.min(1024.0 + terms / 256.0)) + 1.0;
             own * if term.dtype.is_complex() { 2.0 } else { 1.0 }
         });
         of_step.sum::<f64>()
@@ -135,7 +137,8 @@ impl Ladder {
             rungs: vec![last],
             probed: None,
             strip_axis: None,
-            roundings: roundings(&wide.stages),
+            roundings: roundings(&wide.stages, |k| k.min(2.0 * k.sqrt())),
+            worst_roundings: roundings(&wide.stages, |k| k),
             seconds: totals.seconds,
         };
         if wide.reads_output && last != Rungs::WIDE {

@@ -143,6 +143,9 @@ impl Climb<'_, '_, '_, '_> {
         // A sharper bound is of use only if the rest leaves it some room.
         let rounding =
             self.rounding(if bound <= allowed { allowed - bound } else { allowed / 2.0 })?;
+        // Where nothing cancels, every rounding may go the same way.
+        let one_way = UNIT * self.ladder.worst_roundings * norm;
+        let rounding = if one_way > rounding { one_way } else { rounding };
         // Nothing but zeros can come of nothing but zeros.
         let [estimate, bound] = [estimate, bound].map(|error| {
             if rounding == 0.0 && self.magnitude.0 == 0.0 { norm } else { error + rounding }
