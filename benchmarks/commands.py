@@ -133,16 +133,16 @@ class H5pyPeer(Command):
 class DaskRechunk(Command):
     """Dask with no memory limit. Only its reading, rechunking and writing are timed."""
 
-    def __init__(self, job: Job, block: int, suffix: str) -> None:
+    def __init__(self, job: Job, block: int, suffix: str, syncs: bool = False) -> None:
         super().__init__(job)
-        self.block, self.suffix = block, suffix
+        self.block, self.suffix, self.syncs = block, suffix, syncs
 
     def _run(self, output: Path) -> float:
         job = self.job
         assert job.result_chunks
-        widths = map(str, (job.result_chunks[1], self.block))
+        options = (str(job.result_chunks[1]), str(self.block), "sync" if self.syncs else "leave")
         _, printed = self._launch(
-            sys.executable, _HERE / "dask_peer.py", job.source, *job.names, output, *widths
+            sys.executable, _HERE / "dask_peer.py", job.source, *job.names, output, *options
         )
         return float(printed)
 

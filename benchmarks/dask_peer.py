@@ -1,13 +1,14 @@
 """Rechunks a matrix from rows to columns on Dask's threads. Prints the seconds it took.
 
-Usage: dask_peer.py INPUT NAME OUTPUT WIDTH BLOCK
+Usage: dask_peer.py INPUT NAME OUTPUT WIDTH BLOCK sync|leave
 
 The result has chunks of WIDTH columns, in HDF5 or in uncompressed Zarr. Dask's blocks have BLOCK
-rows, and then BLOCK columns. Starting Python and importing are not timed, and the result is not
-synced to disk.
+rows, and then BLOCK columns. Starting Python and importing are not timed. With `sync`, the time
+includes getting the result onto the disk.
 """
 
 import contextlib
+import os
 import sys
 import time
 
@@ -17,7 +18,7 @@ import zarr
 
 
 def main() -> None:
-    source, name, destination, width, block = sys.argv[1:]
+    source, name, destination, width, block, ending = sys.argv[1:]
     start = time.perf_counter()
     with contextlib.ExitStack() as files:
         matrix = files.enter_context(h5py.File(source))[name]
@@ -35,6 +36,8 @@ def main() -> None:
         # In one step: Dask's own plan adds passes, to keep the number of tasks down.
         columns = rows.rechunk((-1, int(block)), threshold=sys.maxsize)
         da.store(columns, result, lock=False, scheduler="threads")
+    if ending == "sync":
+        os.sync()
     print(time.perf_counter() - start)
 
 

@@ -3,15 +3,20 @@
 Dask gets each way of doing it that might be its best, and the fastest is compared.
 """
 
+import os
+import tempfile
+import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from benchmarks.commands import Convert, DaskRechunk, Job
 from benchmarks.harness import MIB, Settings, check_equal, race
 from benchmarks.inputs import row_chunks
 from benchmarks.rows import Row
 
-# Stored chunks in each of Dask's blocks. Larger blocks make fewer tasks.
-BLOCK_CHUNKS = (1, 4, 16)
+# Stored chunks in each of Dask's blocks. Larger blocks make fewer tasks: with one chunk
+# in each, it takes six times as long.
+BLOCK_CHUNKS = (4, 16)
 
 
 def run(settings: Settings) -> Iterator[Row]:
@@ -33,4 +38,21 @@ def run(settings: Settings) -> Iterator[Row]:
     fresh_bytes = max(peer.peak_rss_bytes for peer in peers.values()) + ours.result_bytes
     result = race(settings, ours, peers, fresh_bytes)
     yield result.row(name, 2.0, charted=True, note=peers[result.peer_name].rss_note())
+    best = peers[result.peer_name]
+    synced = {f"{result.peer_name}, synced": DaskRechunk(job, best.block, best.suffix, syncs=True)}
+    yield race(settings, ours, synced, fresh_bytes).row(f"{name}, both synced", 2.0)
+    disk = {"writing and syncing as many bytes": lambda: _write(settings.data, ours.result_bytes)}
+    yield race(settings, ours, disk, fresh_bytes).row(f"{name}, the disk alone", None)
     yield ours.rss_row("peak RSS")
+
+
+def _write(folder: Path, size_bytes: int) -> float:
+    piece = os.urandom(8 * MIB)
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        start = time.perf_counter()
+        for offset in range(0, size_bytes, len(piece)):
+            file.write(piece)
+            # Starts the disk on this piece.
+            os.posix_fadvise(file.fileno(), offset, len(piece), os.POSIX_FADV_DONTNEED)
+        os.fsync(file.fileno())
+        return time.perf_counter() - start

@@ -24,6 +24,7 @@ CHUNKS = (80, 80)
 FORMATS = {
     "npy": ("npy", []),
     "hdf5": ("h5", []),
+    "hdf5-chunked": ("h5", ["--chunks", "80,80"]),
     "hdf5-gzip": ("h5", ["--chunks", "80,80", "--compress", "gzip"]),
     "zarr": ("zarr", ["--chunks", "80,80"]),
     "safetensors": ("safetensors", []),
@@ -57,7 +58,8 @@ def write_arrays(path, arrays, kind):
         for name, values in arrays.items():
             group.create_array(name, data=values, chunks=CHUNKS)
     else:
-        storage = {"chunks": CHUNKS, "compression": "gzip"} if kind == "hdf5-gzip" else {}
+        storage = {} if kind == "hdf5" else {"chunks": CHUNKS}
+        storage["compression"] = "gzip" if kind == "hdf5-gzip" else None
         with h5py.File(path, "w") as file:
             for name, values in arrays.items():
                 file.create_dataset(name, data=values, **storage)

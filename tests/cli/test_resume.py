@@ -147,7 +147,7 @@ def test_a_lost_part_is_built_again(cli, rng, kind, mode):
     assert scene.resume() == 0
 
 
-@pytest.mark.parametrize("kind", ["npy", "hdf5", "hdf5-gzip", "safetensors"])
+@pytest.mark.parametrize("kind", ["npy", "hdf5", "hdf5-chunked", "hdf5-gzip", "safetensors"])
 @pytest.mark.parametrize("mode", ["new", "adding"])
 def test_an_emptied_part_is_built_again(cli, rng, kind, mode):
     scene = Scene(cli, rng, kind, mode)

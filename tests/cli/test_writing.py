@@ -205,3 +205,17 @@ def test_many_results_join_one_file(cli, rng):
         cli.einsum("ij->ij", location, "-o", f"all.h5:/g/{number}", "--alpha", number)
     for number in range(1, 21):
         assert_close(load(f"all.h5:/g/{number}"), number * values)
+
+
+@pytest.mark.parametrize("shape", [(1,), (64,), (65,), (4097,), (67, 65), (5, 7, 130)], ids=str)
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_libhdf5_can_search_and_change_the_chunk_index(cli, rng, shape, share):
+    values = np.where(rng.random(shape) < share, sample(rng, shape), 0)
+    chunks = ",".join("1" * len(shape))
+    cli.run("convert", *save_all([values]), "out.h5:/t", "--chunks", chunks)
+    with h5py.File("out.h5", "r+") as file:
+        assert file["t"].id.get_num_chunks() == np.count_nonzero(values)
+        np.testing.assert_array_equal(file["t"], values)
+        file["t"][...] = values + 1
+        file["other"] = np.arange(1000)
+    np.testing.assert_array_equal(load("out.h5:/t"), values + 1)

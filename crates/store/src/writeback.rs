@@ -37,9 +37,14 @@ impl Writeback {
             }
             (rows.start[axis], rows.shape[axis]) = (0, layout.shape[axis]);
         }
-        if let (Some(sender), rows) = (&self.0, layout.slice(&rows)) {
-            let len = rows.reach().unwrap_or_default().len();
-            _ = (len >= MIN_BYTES / 32).then(|| sender.send(rows.offset..rows.offset + len));
+        let rows = layout.slice(&rows);
+        self.send(rows.offset..rows.offset + rows.reach().unwrap_or_default().len());
+    }
+
+    /// Hears that these bytes of the file are written.
+    pub fn send(&self, bytes: Range<usize>) {
+        if let Some(sender) = self.0.as_ref().filter(|_| bytes.len() >= MIN_BYTES / 32) {
+            _ = sender.send(bytes);
         }
     }
 }
@@ -59,8 +64,8 @@ impl Tail {
     /// Hears that the file is `bytes` longer.
     pub fn grown(&mut self, bytes: usize) {
         self.unsent.end += bytes;
-        if let Some(sender) = self.writeback.0.as_ref().filter(|_| self.unsent.len() >= MIN_BYTES) {
-            _ = sender.send(self.unsent.clone());
+        if self.unsent.len() >= MIN_BYTES {
+            self.writeback.send(self.unsent.clone());
             self.unsent.start = self.unsent.end;
         }
     }

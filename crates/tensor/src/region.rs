@@ -69,6 +69,21 @@ impl Region {
         self.start[axis] + self.shape[axis]
     }
 
+    /// Whether it holds any point of a set, given a test of whether one lies between two indices in
+    /// row-major order. There may be far too many indices to try each, so the box is halved.
+    pub fn holds_any(&self, is_any_between: &dyn Fn(&[usize], &[usize]) -> bool) -> bool {
+        let last = || (0..self.shape.len()).map(|axis| self.end(axis) - 1).collect::<Dims<_>>();
+        if self.is_empty() || !is_any_between(&self.start, &last()) {
+            return false;
+        }
+        let Some(axis) = self.shape.iter().position(|&count| count > 1) else { return true };
+        let (mut lower, mut upper) = (self.clone(), self.clone());
+        lower.shape[axis] /= 2;
+        (upper.start[axis], upper.shape[axis]) =
+            (lower.end(axis), self.shape[axis] - lower.shape[axis]);
+        lower.holds_any(is_any_between) || upper.holds_any(is_any_between)
+    }
+
     /// The part that the two boxes share.
     pub fn intersect(&self, other: &Self) -> Self {
         let (start, shape) = (0..self.shape.len())

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use einstream_tensor::{Error, Result};
 use rust_hdf5::format::btree_v1::BTreeV1Node;
+use rust_hdf5::format::checksum::checksum_metadata;
 use rust_hdf5::format::dense_link::read_dense_links;
 use rust_hdf5::format::local_heap::LocalHeapHeader;
 use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
@@ -46,14 +47,14 @@ pub enum Place {
 }
 
 /// One message of an object's header.
-pub struct Message {
+struct Message {
     kind: u16,
-    pub body: Vec<u8>,
+    body: Vec<u8>,
     /// Where the body is.
-    pub address: u64,
+    address: u64,
     /// The block that holds it, up to any checksum.
-    pub block: std::ops::Range<u64>,
-    pub has_checksum: bool,
+    block: std::ops::Range<u64>,
+    has_checksum: bool,
 }
 
 /// Little-endian fields, one after another.
@@ -289,9 +290,33 @@ impl Objects {
     }
 
     /// The message of type `kind` of the object called `name`, if that is in this file.
-    pub fn message(&self, name: &str, kind: u16) -> FormatResult<Option<Message>> {
+    fn message(&self, name: &str, kind: u16) -> FormatResult<Option<Message>> {
         let Ok(object) = self.object(name)? else { return Ok(None) };
         Ok(self.messages(object)?.into_iter().find(|message| message.kind == kind))
+    }
+
+    /// Changes the body of that message in `file`, which is this file open for writing.
+    pub fn amend(
+        &self,
+        file: &RawFile,
+        name: &str,
+        kind: u16,
+        change: impl FnOnce(&mut [u8]) -> FormatResult<()>,
+    ) -> Result<()> {
+        let changed = || {
+            let Some(message) = self.message(name, kind)? else {
+                return invalid("a part of its description is missing");
+            };
+            let mut block = self.block(message.block.start, message.block.clone().count())?;
+            let at = (message.address - message.block.start) as usize;
+            change(&mut block[at..at + message.body.len()])?;
+            if message.has_checksum {
+                block.extend(checksum_metadata(&block).to_le_bytes());
+            }
+            Ok((message.block.start, block))
+        };
+        let (address, block) = changed().map_err(|error| self.damaged(error))?;
+        file.write_at(self.base + address, &block)
     }
 
     /// Where the dataset called `name` is.

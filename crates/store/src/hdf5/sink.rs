@@ -8,11 +8,13 @@ use rust_hdf5::format::messages::filter::FILTER_LZ4;
 use rust_hdf5::{H5Dataset, H5File};
 
 use super::filters::Filters;
+use super::index::write::Chunks;
 use super::spool::Spool;
 use super::{fill_element, guarded, zstd};
 use crate::codec::CODEC_BYTES;
 use crate::destination::{Compression, Target};
 use crate::staging::Staging;
+use crate::writeback::Tail;
 use crate::{Seal, Sink, Site};
 
 /// What the library keeps for each chunk that it has written, as measured.
@@ -45,10 +47,10 @@ pub fn chunked_info(target: &Target, chunks: Dims<usize>, is_filtered: bool) -> 
     })
 }
 
-/// Encodes chunks into a spool on the calling threads. At the end the library stores and indexes them.
+/// Encodes chunks into a spool on the calling threads, and indexes them at the end.
 pub struct ChunkedSink {
-    dataset: H5Dataset,
-    file: H5File,
+    /// The library, which copies the chunks into the file. Without it they are spooled in place.
+    library: Option<(H5Dataset, H5File)>,
     staging: Staging,
     spool: Spool,
     filters: Filters,
@@ -68,13 +70,14 @@ pub struct ChunkedSink {
 impl ChunkedSink {
     pub fn begin(
         (staging, site): (Staging, &Site),
-        (file, dataset): (H5File, H5Dataset),
+        library: Option<(H5Dataset, H5File)>,
         info: ArrayInfo,
         target: &Target,
     ) -> Result<Box<dyn Sink>> {
         let (target, place) = (target.clone(), format!("cannot write {}", target.location));
-        let (mut filters, fill) = guarded(ErrorKind::Output, &place, || {
-            Ok((dataset.filters()?, fill_element(&dataset)?))
+        let (mut filters, fill) = guarded(ErrorKind::Output, &place, || match &library {
+            Some((dataset, _)) => Ok((dataset.filters()?, fill_element(dataset)?)),
+            None => Ok((Vec::new(), vec![0; info.dtype.size()])),
         })?;
         let has_stand_in =
             !target.options.updates && filters.last().is_some_and(|filter| filter.id == FILTER_LZ4);
@@ -85,10 +88,10 @@ impl ChunkedSink {
         let chunk = Layout::row_major(info.dtype, info.chunks.as_ref().unwrap_or(&info.shape));
         let grid =
             Layout::row_major(DType::U8, &Region::whole(&info.shape).cells(&chunk.shape).shape);
-        let spool = Spool::open(site, &target.location.path, grid.shape.iter().product())?;
+        let spool =
+            Spool::open(site, staging.file(), grid.shape.iter().product(), library.is_none())?;
         Ok(Box::new(Self {
-            dataset,
-            file,
+            library,
             staging,
             spool,
             filters,
@@ -104,14 +107,53 @@ impl ChunkedSink {
 
     /// Fills `chunk` with what is written so far at `position`. Returns the bytes read.
     fn load(&self, position: &[usize], chunk: &mut [u8]) -> Result<u64> {
-        let mut stored = Vec::new();
-        match self.spool.get(self.grid.position(position), &mut stored)? {
-            Some(mask) => {
-                guarded(ErrorKind::Io, &self.place, || self.filters.decode(&stored, mask, chunk))?
-            }
-            None => ViewMut { bytes: chunk, layout: self.chunk.clone() }.fill(&self.fill),
+        let Some(slot) = self.spool.slot(self.grid.position(position))? else {
+            ViewMut { bytes: chunk, layout: self.chunk.clone() }.fill(&self.fill);
+            return Ok(0);
+        };
+        if self.filters.is_empty() && slot.len as usize == chunk.len() {
+            self.spool.read(slot, chunk)?;
+        } else {
+            let mut stored = vec![0; slot.len as usize];
+            self.spool.read(slot, &mut stored)?;
+            let decode = || self.filters.decode(&stored, slot.filter_mask, chunk);
+            guarded(ErrorKind::Io, &self.place, decode)?;
         }
-        Ok(stored.len() as u64)
+        Ok(slot.len.into())
+    }
+
+    /// Has the library store and index the spooled chunks, and closes the file.
+    fn copy_chunks(&self, dataset: H5Dataset, file: H5File) -> Result<()> {
+        let Self { staging, spool, filters, info, place, .. } = self;
+        let (mut stored, mut writeback) = (Vec::new(), Tail::new(staging.file().file()));
+        for (number, position) in Region::whole(&self.grid.shape).indices().enumerate() {
+            let Some(slot) = spool.slot(number)? else { continue };
+            stored.resize(slot.len as usize, 0);
+            spool.read(slot, &mut stored)?;
+            guarded(ErrorKind::Io, place, || match filters.is_empty() {
+                true => dataset.write_chunk_at(&wide(&position), &stored),
+                false => dataset.write_chunk_raw_at(&wide(&position), &stored, slot.filter_mask),
+            })?;
+            writeback.grown(stored.len());
+        }
+        guarded(ErrorKind::Io, place, || {
+            // The library grows a resizable dataset to the end of its last chunks.
+            if dataset.shape()? != wide(&info.shape)[..] {
+                dataset.set_extent(&wide(&info.shape))?;
+            }
+            dataset.flush()?;
+            drop(dataset);
+            file.close_no_sync()
+        })
+    }
+
+    /// Indexes the chunks of the dataset `name` where they lie.
+    fn index_chunks(&self, name: &str) -> Result<()> {
+        let (grid, shape, mut stored) = (&self.grid.shape[..], &self.chunk.shape[..], Vec::new());
+        for number in 0..grid.iter().product() {
+            stored.extend(self.spool.slot(number)?.map(|slot| (number, slot)));
+        }
+        Chunks { stored, grid, shape }.attach(&self.staging, name, self.spool.end())
     }
 }
 
@@ -139,8 +181,9 @@ impl Sink for ChunkedSink {
             let layout = self.chunk.slice(&part.relative_to(&cell));
             ViewMut { bytes, layout }.copy_from(&data.slice(&part.relative_to(region)));
             // A dataset that is added to may have the chunk, and cannot lose it.
+            let updated = self.library.as_ref().filter(|_| options.updates);
             let is_there =
-                || options.updates && self.dataset.read_chunk_raw_at(&wide(&position)).is_ok();
+                || updated.is_some_and(|own| own.0.read_chunk_raw_at(&wide(&position)).is_ok());
             if options.leaves_out(bytes, self.info.dtype, &self.fill) && !is_there() {
                 self.spool.remove(number)?;
                 continue;
@@ -173,45 +216,16 @@ impl Sink for ChunkedSink {
         Ok(total)
     }
 
-    fn commit(self: Box<Self>, seal: Seal<'_>) -> Result<()> {
-        let Self {
-            dataset,
-            file,
-            staging,
-            spool,
-            filters,
-            has_stand_in,
-            grid,
-            info,
-            target,
-            place,
-            ..
-        } = *self;
-
-        let (mut stored, mut writeback) =
-            (Vec::new(), crate::writeback::Tail::new(staging.file().file()));
-        for (number, position) in Region::whole(&grid.shape).indices().enumerate() {
-            if let Some(mask) = spool.get(number, &mut stored)? {
-                guarded(ErrorKind::Io, &place, || match filters.is_empty() {
-                    true => dataset.write_chunk_at(&wide(&position), &stored),
-                    false => dataset.write_chunk_raw_at(&wide(&position), &stored, mask),
-                })?;
-                writeback.grown(stored.len());
-            }
+    fn commit(mut self: Box<Self>, seal: Seal<'_>) -> Result<()> {
+        let name = self.target.location.name().unwrap_or_default();
+        match self.library.take() {
+            Some((dataset, file)) => self.copy_chunks(dataset, file)?,
+            None => self.index_chunks(name)?,
         }
-        guarded(ErrorKind::Io, &place, || {
-            // The library grows a resizable dataset to the end of its last chunks.
-            if dataset.shape()? != wide(&info.shape)[..] {
-                dataset.set_extent(&wide(&info.shape))?;
-            }
-            dataset.flush()?;
-            drop(dataset);
-            file.close_no_sync()
-        })?;
-        if has_stand_in {
-            zstd::replace_stand_in(&staging, target.location.name().unwrap_or_default())?;
+        if self.has_stand_in {
+            zstd::replace_stand_in(&self.staging, name)?;
         }
-        staging.commit(seal)
+        self.staging.commit(seal)
     }
 }
 

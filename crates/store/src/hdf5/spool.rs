@@ -1,8 +1,8 @@
-//! Encoded chunks that wait to join an HDF5 file.
+//! Encoded chunks that are not yet in an HDF5 file's index.
 //!
-//! The library keeps a dataset's index in memory until the file is closed, so after a kill the
-//! chunks in it could not be found. Here a table at the start has a slot for each chunk, and the
-//! chunks follow in the order that they came.
+//! An index is written last, so after a kill the chunks could not be found. Here a table has a slot
+//! for each chunk. The chunks follow in the order that they came: behind the table, or at the end
+//! of the HDF5 file itself.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -10,57 +10,93 @@ use einstream_tensor::{Error, ErrorKind, Result};
 
 use crate::claim::{SPOOL, Site, open_hidden};
 use crate::raw::RawFile;
+use crate::writeback::Writeback;
 
 /// Where a chunk lies. All zeros if there is none.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-struct Slot {
-    offset: u64,
-    len: u32,
-    filter_mask: u32,
+pub struct Slot {
+    pub offset: u64,
+    pub len: u32,
+    pub filter_mask: u32,
 }
 
 pub struct Spool {
-    file: RawFile,
+    table: RawFile,
+    data: RawFile,
+    /// Where this run's chunks begin.
+    start: u64,
     end: AtomicU64,
+    writeback: Writeback,
 }
 
 impl Spool {
-    /// Opens the spool for `chunks` chunks, with those that an earlier run left. Messages call it
-    /// `shown`.
-    pub fn open(site: &Site, shown: &std::path::Path, chunks: usize) -> Result<Self> {
+    /// Opens the spool for `chunks` chunks of `output`, with those that an earlier run left.
+    pub fn open(site: &Site, output: &RawFile, chunks: usize, is_in_place: bool) -> Result<Self> {
         let open = || {
-            let file = open_hidden(&site.hidden(SPOOL))?;
-            let end = file.metadata()?.len().max((chunks * size_of::<Slot>()) as u64);
-            file.set_len(end)?;
-            Ok(Self { file: RawFile::new(file, shown, 0), end: AtomicU64::new(end) })
+            let table = open_hidden(&site.hidden(SPOOL))?;
+            let old_len = table.metadata()?.len();
+            table.set_len(old_len.max((chunks * size_of::<Slot>()) as u64))?;
+            let data = if is_in_place { output.file() } else { &table }.try_clone()?;
+            let start = data.metadata()?.len();
+            let spool = Self {
+                start,
+                end: AtomicU64::new(start),
+                writeback: Writeback::new(&data, if is_in_place { usize::MAX } else { 0 }),
+                table: RawFile::new(table, output.path(), 0),
+                data: RawFile::new(data, output.path(), 0),
+            };
+            Ok((spool, old_len > 0))
         };
-        open().map_err(|cause| Error::io(ErrorKind::Output, "write", shown, &cause))
+        let (spool, is_old) =
+            open().map_err(|cause| Error::io(ErrorKind::Output, "write", output.path(), &cause))?;
+        // After a power cut, a slot may have reached the disk without its chunk.
+        for number in (0..chunks).take_while(|_| is_old) {
+            if spool
+                .slot(number)?
+                .is_some_and(|slot| slot.offset.saturating_add(slot.len.into()) > spool.start)
+            {
+                spool.remove(number)?;
+            }
+        }
+        Ok(spool)
+    }
+
+    /// Where the last chunk ends.
+    pub fn end(&self) -> u64 {
+        self.end.load(Relaxed)
+    }
+
+    /// Where the chunk `number` lies, if it is there.
+    pub fn slot(&self, number: usize) -> Result<Option<Slot>> {
+        let mut slot = Slot::default();
+        self.table
+            .read_at((number * size_of::<Slot>()) as u64, bytemuck::bytes_of_mut(&mut slot))?;
+        Ok((slot.len > 0).then_some(slot))
     }
 
     fn set(&self, number: usize, slot: Slot) -> Result<()> {
-        self.file.write_at((number * size_of::<Slot>()) as u64, bytemuck::bytes_of(&slot))
+        self.table.write_at((number * size_of::<Slot>()) as u64, bytemuck::bytes_of(&slot))
     }
 
+    /// Stores a chunk, where this run put it before if it has kept its length.
     pub fn put(&self, number: usize, stored: &[u8], filter_mask: u32) -> Result<()> {
-        let offset = self.end.fetch_add(stored.len() as u64, Relaxed);
-        self.file.write_at(offset, stored)?;
-        self.set(number, Slot { offset, len: stored.len() as u32, filter_mask })
+        let len = stored.len() as u32;
+        let offset = match self.slot(number)? {
+            Some(old) if old.len == len && old.offset >= self.start => old.offset,
+            _ => self.end.fetch_add(len.into(), Relaxed),
+        };
+        self.data.write_at(offset, stored)?;
+        self.writeback.send(offset as usize..offset as usize + stored.len());
+        self.set(number, Slot { offset, len, filter_mask })
     }
 
     pub fn remove(&self, number: usize) -> Result<()> {
         self.set(number, Slot::default())
     }
 
-    /// Reads a chunk into `stored` and returns its filter mask, if it is there.
-    pub fn get(&self, number: usize, stored: &mut Vec<u8>) -> Result<Option<u32>> {
-        let mut slot = Slot::default();
-        self.file
-            .read_at((number * size_of::<Slot>()) as u64, bytemuck::bytes_of_mut(&mut slot))?;
-        if slot.len == 0 || slot.offset.saturating_add(slot.len.into()) > self.end.load(Relaxed) {
-            return Ok(None);
-        }
-        stored.resize(slot.len as usize, 0);
-        self.file.read_at(slot.offset, stored).map(|()| Some(slot.filter_mask))
+    /// Reads the chunk in `slot` into `stored`, which has its length.
+    pub fn read(&self, slot: Slot, stored: &mut [u8]) -> Result<()> {
+        self.data.read_at(slot.offset, stored)
     }
 }

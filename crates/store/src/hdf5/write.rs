@@ -11,6 +11,7 @@ use super::objects::Objects;
 use super::sink::{ChunkedSink, chunked_info};
 use super::survey::{Survey, survey};
 use super::{components, datatype, guarded};
+use crate::claim::SPOOL;
 use crate::destination::{Compression, Prepared, Target};
 use crate::raw::RawFile;
 use crate::staging::Staging;
@@ -41,11 +42,17 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
     let info = describe(target, &survey)?;
     Ok(Prepared {
         location,
-        is_spooled: info.chunks.is_some(),
+        is_spooled: info.chunks.is_some() && !is_in_place(target, &survey),
         info,
         copied_bytes: survey.kept_bytes,
         begin,
     })
+}
+
+/// Whether chunks are written straight into the file. Compressed ones would leave gaps when they are
+/// written again, and another program's file may want another kind of index.
+fn is_in_place(target: &Target, survey: &Survey) -> bool {
+    survey.kept_bytes == 0 && target.options.compression.is_none()
 }
 
 fn describe(target: &Target, survey: &Survey) -> Result<ArrayInfo> {
@@ -65,26 +72,37 @@ fn begin(target: &Target, site: &Site, resumes: bool) -> Result<Box<dyn Sink>> {
     // Again, now that no other run can change the file.
     let survey = survey(target)?;
     let (info, place) = (describe(target, &survey)?, format!("cannot write {}", target.location));
-    if !resumes
-        || info.chunks.is_some()
-        || placed(&staging, &survey.name, target.dtype, &target.shape).is_err()
-    {
+    let is_spooled = info.chunks.is_some() && !is_in_place(target, &survey);
+    if !resumes || is_spooled || !has_dataset(&staging, &survey.name) {
+        if !is_spooled {
+            // Its slots would point into the file that is emptied.
+            _ = std::fs::remove_file(site.hidden(SPOOL));
+        }
         staging.reset(survey.kept_bytes > 0)?;
         let (file, dataset) = guarded(ErrorKind::Output, &place, || {
             create(&staging, target, &survey, info.chunks.as_deref())
         })?;
-        if info.chunks.is_some() {
-            return ChunkedSink::begin((staging, site), (file, dataset), info, target);
+        if is_spooled {
+            return ChunkedSink::begin((staging, site), Some((dataset, file)), info, target);
         }
         drop(dataset);
         guarded(ErrorKind::Output, &place, || file.close_no_sync())?;
         // No checksum covers what is there so far, and a run that resumes builds on it.
         staging.sync()?;
     }
+    if info.chunks.is_some() {
+        return ChunkedSink::begin((staging, site), None, info, target);
+    }
     let layout = placed(&staging, &survey.name, target.dtype, &target.shape)?;
     // In a copied file, the space may be some that a deleted dataset left.
     let starts_as_zeros = layout.offset as u64 >= survey.kept_bytes;
     ContiguousSink::begin(staging, layout, starts_as_zeros)
+}
+
+/// Whether an earlier run left the file aside readable, with the dataset `name` in it.
+fn has_dataset(staging: &Staging, name: &str) -> bool {
+    let open = || super::open_file(staging.aside());
+    open().is_ok_and(|file| guarded(ErrorKind::Input, name, || file.dataset(name)).is_ok())
 }
 
 /// Where the contiguous dataset `name` lies in the file aside, which is closed.

@@ -4,7 +4,6 @@
 
 use einstream_tensor::Result;
 use rust_hdf5::FilterPipeline;
-use rust_hdf5::format::checksum::checksum_metadata;
 use rust_hdf5::format::messages::MSG_FILTER_PIPELINE;
 use rust_hdf5::format::messages::filter::{FILTER_LZ4, FILTER_ZSTD};
 
@@ -25,21 +24,12 @@ pub fn pipeline(is_stand_in: bool) -> FilterPipeline {
 /// Changes the stand-in of the dataset `name` to zstd.
 pub fn replace_stand_in(staging: &Staging, name: &str) -> Result<()> {
     let objects = Objects::open(RawFile::open(staging.aside())?)?;
-    let changed = || {
-        let found = objects.message(name, MSG_FILTER_PIPELINE)?;
-        let is_stand_in = |pair: &[u8; 2]| *pair == FILTER_LZ4.to_le_bytes();
-        let found = found.and_then(|message| {
-            Some((message.body.as_chunks().0.iter().position(is_stand_in)?, message))
-        });
-        let Some((pair, message)) = found else { return invalid("its filter was not written") };
-        let mut block = objects.block(message.block.start, message.block.clone().count())?;
-        let at = (message.address - message.block.start) as usize + 2 * pair;
-        block[at..at + 2].copy_from_slice(&FILTER_ZSTD.to_le_bytes());
-        if message.has_checksum {
-            block.extend(checksum_metadata(&block).to_le_bytes());
-        }
-        Ok((message.block.start, block))
-    };
-    let (address, block) = changed().map_err(|error| objects.damaged(error))?;
-    staging.file().write_at(objects.base + address, &block)
+    objects.amend(staging.file(), name, MSG_FILTER_PIPELINE, |body| {
+        let is_stand_in = |pair: &&mut [u8; 2]| **pair == FILTER_LZ4.to_le_bytes();
+        let Some(pair) = body.as_chunks_mut().0.iter_mut().find(is_stand_in) else {
+            return invalid("its filter was not written");
+        };
+        *pair = FILTER_ZSTD.to_le_bytes();
+        Ok(())
+    })
 }

@@ -140,24 +140,13 @@ impl Array {
             .is_some_and(|run| run.contains(&number))
     }
 
-    /// Whether any of the files at the positions in `cells` exists. There may be far too many
-    /// positions to try each, so a box is halved until no file lies between its corners.
+    /// Whether any of the files at the positions in `cells` exists.
     fn has_any(&self, cells: &Region) -> bool {
-        if cells.is_empty() {
-            return false;
-        }
-        let last: Dims<usize> = (0..cells.shape.len()).map(|axis| cells.end(axis) - 1).collect();
-        let (first, last) = (self.grid.position(&cells.start), self.grid.position(&last));
-        let next = self.stored.get(self.stored.partition_point(|run| run.end <= first));
-        if next.is_none_or(|run| run.start > last) {
-            return false;
-        }
-        let Some(axis) = cells.shape.iter().position(|&count| count > 1) else { return true };
-        let (mut lower, mut upper) = (cells.clone(), cells.clone());
-        lower.shape[axis] /= 2;
-        (upper.start[axis], upper.shape[axis]) =
-            (lower.end(axis), cells.shape[axis] - lower.shape[axis]);
-        self.has_any(&lower) || self.has_any(&upper)
+        cells.holds_any(&|first, last| {
+            let (first, last) = (self.grid.position(first), self.grid.position(last));
+            let next = self.stored.get(self.stored.partition_point(|run| run.end <= first));
+            next.is_some_and(|run| run.start <= last)
+        })
     }
 
     pub fn metadata(&self) -> &Metadata {

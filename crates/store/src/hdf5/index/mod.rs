@@ -2,6 +2,7 @@
 
 mod arrays;
 mod trees;
+pub mod write;
 
 use einstream_tensor::{Dims, Region};
 use rust_hdf5::format::FormatResult;
@@ -133,27 +134,15 @@ impl Index {
         })
     }
 
-    /// Whether any of the chunks at the positions in `cells` is stored. A box with no stored chunk
-    /// between its corners is settled at once; any other is halved.
+    /// Whether any of the chunks at the positions in `cells` is stored.
     pub fn has_any(&self, cells: &Region) -> bool {
-        let corner = |at: &dyn Fn(usize) -> usize| {
-            self.number((0..self.grid.len()).map(|axis| at(axis) as u64))
-        };
-        let (Some(first), Some(last)) =
-            (corner(&|axis| cells.start[axis]), corner(&|axis| cells.end(axis).wrapping_sub(1)))
-        else {
-            return false;
-        };
-        let next = self.runs.get(self.runs.partition_point(|run| run.first + run.count <= first));
-        if next.is_none_or(|run| run.first > last) {
-            return false;
-        }
-        let Some(axis) = cells.shape.iter().position(|&count| count > 1) else { return true };
-        let (mut lower, mut upper) = (cells.clone(), cells.clone());
-        lower.shape[axis] /= 2;
-        (upper.start[axis], upper.shape[axis]) =
-            (lower.end(axis), cells.shape[axis] - lower.shape[axis]);
-        self.has_any(&lower) || self.has_any(&upper)
+        let number = |position: &[usize]| self.number(position.iter().map(|&at| at as u64));
+        cells.holds_any(&|first, last| {
+            number(first).zip(number(last)).is_some_and(|(first, last)| {
+                let next = self.runs.partition_point(|run| run.first + run.count <= first);
+                self.runs.get(next).is_some_and(|run| run.first <= last)
+            })
+        })
     }
 
     /// The memory that the index takes.
