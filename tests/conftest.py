@@ -1,5 +1,7 @@
 """Fixtures for the tests of both the command and the package."""
 
+import os
+import tempfile
 import types
 import zlib
 
@@ -7,6 +9,12 @@ import numpy as np
 import pytest
 
 pytest.register_assert_rewrite("command", "references")
+
+# The user's own settings and cache stay out of the tests, and of the commands that they run.
+_HOME = tempfile.TemporaryDirectory()
+os.environ.update(XDG_CONFIG_HOME=_HOME.name, XDG_CACHE_HOME=_HOME.name)
+for _name in [name for name in os.environ if name.startswith("EINSTREAM_")]:
+    del os.environ[_name]
 
 
 @pytest.fixture
@@ -20,6 +28,16 @@ def folder(tmp_path, monkeypatch):
     """An empty working directory for each test."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def home(tmp_path_factory, monkeypatch):
+    """A folder for the user's settings and cache, which this test alone has."""
+    path = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(path / "config"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path / "cache"))
+    (path / "config" / "einstream").mkdir(parents=True)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,8 @@ NAMES = (
     "rechunk",
     "weights",
     "integer",
+    "onednn",
+    "devices",
     "gpt2",
     "accuracy",
 )

@@ -11,10 +11,11 @@ array([4.5, 9.5])
 import importlib
 from typing import TYPE_CHECKING
 
-from einstream._errors import AccuracyWarning, Error
-from einstream._native import VERSION, backends
+from einstream._errors import AccuracyWarning, BackendWarning, Error
+from einstream._native import VERSION, backends, register_backend
 
 if TYPE_CHECKING:
+    from einstream._config import config
     from einstream._convolution import conv2d
     from einstream._einsum import einsum, matmul, plan, tensordot
     from einstream._job import Plan
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __version__: str = VERSION
 __all__ = [
     "AccuracyWarning",
+    "BackendWarning",
     "Calibrator",
     "Error",
     "Plan",
@@ -33,6 +35,7 @@ __all__ = [
     "Quantizer",
     "Tensor",
     "backends",
+    "config",
     "conv2d",
     "einsum",
     "from_function",
@@ -40,9 +43,11 @@ __all__ = [
     "open",
     "plan",
     "quantize",
+    "register_backend",
     "tensordot",
 ]
 
+_PARTS = ("_config", "_job", "_sources", "_tensor", "_einsum", "_quantize", "_convolution")
 
 if not TYPE_CHECKING:
 
@@ -50,7 +55,7 @@ if not TYPE_CHECKING:
         # Loaded on first use: the command needs none of this, and numpy alone would take the memory
         # that the command is allowed beside its budget.
         if name in __all__:
-            for part in ("_job", "_sources", "_tensor", "_einsum", "_quantize", "_convolution"):
+            for part in _PARTS:
                 found = getattr(importlib.import_module(f"{__name__}.{part}"), name, None)
                 if found is not None:
                     return globals().setdefault(name, found)

@@ -36,7 +36,7 @@ def einsum(
 
     An operand is a location such as `"a.h5:/A"`, a `Tensor`, or any array that numpy, DLPack or
     h5py can describe. `dtype`, `order` and `casting` are numpy's. The contraction order is always
-    optimised, unless `optimize` gives a path.
+    optimised, unless `optimize` gives a path. `config` changes the defaults.
 
     Args:
         out: An array to fill and return; or a location to write, for which a `Tensor` is returned.
@@ -44,7 +44,8 @@ def einsum(
         memory: Bounds all that the call allocates, in bytes or as text such as `"512MiB"`. The
             default is half of the machine's, the container's or the batch job's memory.
         threads: The most compute threads. The default is `OMP_NUM_THREADS`, or all processors.
-        backend: One of `backends()`.
+        backend: One of `backends()`; or a list of them, which then share each large product.
+        rebalance: Whether their shares follow their speeds. Rounding then differs between runs.
         rtol: The relative error to accept, in the Frobenius norm. The fastest arithmetic that meets
             it is used, and the result is checked; if it cannot be met, `AccuracyWarning` says so.
         atol: An absolute error to accept besides.

@@ -48,6 +48,10 @@ class AccuracyWarning(UserWarning):
     """`rtol` is not known to be met. The result is kept, and is the best that could be had."""
 
 
+class BackendWarning(UserWarning):
+    """A back end or a setting could not be used, and the work went on without it."""
+
+
 _BY_KIND: dict[str, type[Error]] = {
     "Request": RequestError,
     "NotFound": NotFoundError,
@@ -75,10 +79,31 @@ def from_native(kind: str, message: str) -> Error:
     return _BY_KIND.get(kind, StorageError)(_with_keywords(message))
 
 
-def warn_if_inaccurate(message: str | None) -> None:
+def _warn(message: str, category: type[Warning]) -> None:
     """Warns at the line that called into this package."""
+    level = 2
+    while sys._getframe(level - 1).f_globals.get("__package__") == __package__:
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def warn_if_inaccurate(message: str | None) -> None:
+    """Gives the engine's warning about a tolerance, if there is one."""
     if message is not None:
-        level = 2
-        while sys._getframe(level - 1).f_globals.get("__package__") == __package__:
-            level += 1
-        warnings.warn(_with_keywords(message), AccuracyWarning, stacklevel=level)
+        _warn(_with_keywords(message), AccuracyWarning)
+
+
+def warn_deprecated(old: str, since: str, new: str) -> None:
+    """Says that `old`, which goes on working, has had a successor since the release `since`."""
+    _warn(f"{old} is deprecated since einstream {since}; use {new}", DeprecationWarning)
+
+
+def relay(messages: list[tuple[bool, str]]) -> None:
+    """Passes on what the engine said: warnings as such, and the rest to the logger."""
+    import logging
+
+    for is_warning, message in messages:
+        if is_warning:
+            _warn(_with_keywords(message), BackendWarning)
+        else:
+            logging.getLogger("einstream").info("%s", message)

@@ -24,7 +24,8 @@ class Keywords(TypedDict, total=False):
 
     memory: int | str | None
     threads: int | None
-    backend: str | None
+    backend: str | Sequence[str] | None
+    rebalance: bool | None
     precision: str | None
     rtol: float | None
     atol: float | None
@@ -46,6 +47,7 @@ class Options:
     memory: int | None = None
     threads: int | None = None
     backend: str | None = None
+    rebalance: bool | None = None
     precision: str | None = None
     rtol: float | None = None
     atol: float | None = None
@@ -81,6 +83,8 @@ class Job:
         self._node = scaled(node, given.pop("alpha", 1))
         if given.get("memory") is not None:
             given["memory"] = _native.budget(str(given["memory"]))
+        if isinstance(given.get("backend"), (list, tuple)):
+            given["backend"] = ",".join(given["backend"])
         if isinstance(given.get("compress"), bool):
             given["compress"] = "default" if given["compress"] else None
         counts = [given.get("threads") or 0, *(given.get("chunks") or ())]
@@ -129,7 +133,7 @@ class Job:
         result, report = _native.run(self._node, target, self._options)
         if isinstance(self._out, np.ndarray) and self._is_indirect:
             self._out[...] = target[0]
-        if self._options.rtol is not None or self._options.atol is not None:
+        if '"warning":null' not in report:
             warn_if_inaccurate(json.loads(report)["warning"])
         if isinstance(self._out, np.ndarray):
             return self._out, report

@@ -23,7 +23,7 @@ def backends(cli, tmp_path_factory):
     return names
 
 
-@pytest.fixture(params=["scalar", "avx2", "avxvnni", "avx512"])
+@pytest.fixture(params=["scalar", "avx", "avx2", "avxvnni", "avx512", "neon"])
 def backend(request, backends):
     if request.param not in backends:
         pytest.skip(f"this processor has no {request.param}")

@@ -1,24 +1,75 @@
 //! The built-in kernels, one back end per instruction set.
 
+use std::sync::OnceLock;
+
 use einstream_kernels::InstructionSet;
-use einstream_tensor::{Operation, Precision, Result};
+use einstream_tensor::{DType, Operation, Precision};
 
-use crate::{Backend, Convolution, Resources, Task};
+use crate::{Backend, Capabilities, Convolution, Fallback, Resources, Task, Unavailable};
 
-pub struct Cpu(pub InstructionSet);
+pub struct Cpu(pub InstructionSet, Capabilities);
+
+/// The back ends that this processor runs, fastest first. The last is `scalar`.
+pub fn all() -> &'static [Cpu] {
+    static ALL: OnceLock<Vec<Cpu>> = OnceLock::new();
+    let capabilities = || Capabilities {
+        description: "built in".into(),
+        dtypes: vec![DType::F32, DType::F64, DType::C64, DType::C128],
+        int8_product: true,
+        int8_convolution: true,
+        per_channel_scales: true,
+        mixed_precision: true,
+        ..Capabilities::default()
+    };
+    ALL.get_or_init(|| {
+        InstructionSet::available().iter().map(|&set| Cpu(set, capabilities())).collect()
+    })
+}
+
+/// What others fall back to.
+pub fn best() -> &'static Cpu {
+    &all()[0]
+}
+
+/// What others are tested against.
+pub fn scalar() -> &'static Cpu {
+    &all()[all().len() - 1]
+}
+
+/// The length of a row, and at least 1.
+fn columns(len: usize, rows: usize) -> usize {
+    (len / rows.max(1)).max(1)
+}
 
 impl Backend for Cpu {
     fn name(&self) -> &str {
         self.0.name()
     }
 
-    fn flops_per_second(&self) -> f64 {
+    fn availability(&self) -> Result<(), Unavailable> {
+        Ok(())
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        &self.1
+    }
+
+    fn flops_per_second(&self, threads: usize) -> f64 {
         // Two vector multiply-adds a cycle at 2 GHz come to 10⁹ flops per byte of vector.
-        self.0.vector_bytes() as f64 * 1e9
+        (threads * self.0.vector_bytes()) as f64 * 1e9
     }
 
     fn speedup(&self, precision: Precision) -> f64 {
         self.0.speedup(precision)
+    }
+
+    fn workspace_bytes(&self, threads: usize) -> [usize; 2] {
+        [crate::MIN_WORKSPACE_BYTES, einstream_kernels::ideal_workspace_bytes(threads)]
+    }
+
+    fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Fallback {
+        einstream_kernels::run(self.0, operation, task, resources);
+        None
     }
 
     fn convolve(
@@ -26,17 +77,43 @@ impl Backend for Cpu {
         job: &Convolution<'_>,
         output: &mut [f32],
         resources: Resources<'_>,
-    ) -> Result<()> {
+    ) -> Fallback {
         einstream_kernels::convolve(self.0, job, output, resources);
-        Ok(())
+        None
     }
 
-    fn exercise(&self, rounds: usize) -> f64 {
-        self.0.exercise(rounds)
+    fn quantize(&self, values: &[f32], codes: &mut [i8], scales: &mut [f32]) -> Fallback {
+        /// Adding this to a small `f32` leaves the nearest integer in the low bits.
+        const ROUNDER: f32 = 12_582_912.0;
+        let columns = columns(values.len(), scales.len());
+        for ((values, codes), scale) in
+            values.chunks(columns).zip(codes.chunks_mut(columns)).zip(scales)
+        {
+            self.0.vectorised(
+                #[inline(always)]
+                || {
+                    let largest = values.iter().fold(0, |most, x| x.abs().to_bits().max(most));
+                    *scale = f32::from_bits(largest) / 127.0;
+                    let divisor = if *scale > 0.0 { *scale } else { 1.0 };
+                    for (code, value) in codes.iter_mut().zip(values) {
+                        *code = ((value / divisor).clamp(-127.0, 127.0) + ROUNDER).to_bits() as i8;
+                    }
+                },
+            );
+        }
+        None
     }
 
-    fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Result<()> {
-        einstream_kernels::run(self.0, operation, task, resources);
-        Ok(())
+    fn dequantize(&self, codes: &[i8], scales: &[f32], values: &mut [f32]) -> Fallback {
+        let columns = columns(values.len(), scales.len());
+        for ((values, codes), scale) in
+            values.chunks_mut(columns).zip(codes.chunks(columns)).zip(scales)
+        {
+            values
+                .iter_mut()
+                .zip(codes)
+                .for_each(|(value, &code)| *value = f32::from(code) * scale);
+        }
+        None
     }
 }

@@ -4,10 +4,11 @@
 #![forbid(unsafe_code)]
 
 mod commands;
+mod logging;
 mod output;
 mod progress;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::Write;
 
 use clap::{Parser, Subcommand};
@@ -19,6 +20,8 @@ use einstream::ErrorKind;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    global: commands::config::Global,
 }
 
 const AFTER_HELP: &str = "\
@@ -46,18 +49,29 @@ enum Command {
     Demo(commands::demo::Arguments),
     /// Measure this machine, and the standard cases against its roofline
     Bench(commands::bench::Arguments),
+    /// Show each setting, and where it comes from
+    Config(commands::config::Arguments),
+    /// Show what this machine has, and test every back end on it
+    Doctor(commands::doctor::Arguments),
 }
 
 /// Runs the command with `arguments`, the first of which is its name. Returns its exit status.
-pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let command = match Arguments::try_parse_from(arguments) {
-        Ok(arguments) => arguments.command,
+/// `python` is the interpreter whose packages `doctor` looks at.
+pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8 {
+    let Arguments { command, global } = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments,
         Err(error) => {
             _ = error.print();
             return error.exit_code() as u8;
         }
     };
+    logging::start();
+    let configured = global.apply();
     let outcome = match command {
+        // It must run under a configuration that is wrong, to say so.
+        Command::Doctor(arguments) => commands::doctor::run(&arguments, python).and(configured),
+        _ if configured.is_err() => configured,
+        Command::Config(arguments) => commands::config::run(&arguments),
         Command::Einsum(arguments) => match commands::einsum::run(&arguments) {
             Ok(Some(warning)) => {
                 _ = writeln!(std::io::stderr(), "warning: {warning}");

@@ -1,5 +1,6 @@
 //! The `einstream` command.
 
 fn main() -> std::process::ExitCode {
-    einstream_cli::main(std::env::args_os()).into()
+    let python = if cfg!(windows) { "python" } else { "python3" };
+    einstream_cli::main(std::env::args_os(), python.as_ref()).into()
 }

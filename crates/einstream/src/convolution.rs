@@ -242,16 +242,21 @@ impl<'a> Conv2d<'a> {
             dilation: self.dilation,
             output: [shape[2], shape[3]],
         };
-        let backend = einstream_backend::select(self.backend.as_deref())?;
-        let threads = Settings { threads: self.threads, ..Settings::default() }.threads()?;
+        let settings = Settings {
+            threads: self.threads,
+            backend: self.backend.clone(),
+            ..Settings::default()
+        };
+        let (backend, threads) = (settings.scheduler(None, DType::F32)?, settings.threads()?);
         einstream_runtime::with_workspace(threads.min(64) << 20, |workspace| {
             einstream_runtime::with_team(|team| {
                 backend.convolve(
                     &job,
                     output,
                     Resources { team, threads, workspace, watch: &|_| true },
-                )
-            })
+                );
+            });
+            Ok(())
         })
     }
 

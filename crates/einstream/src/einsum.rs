@@ -20,7 +20,7 @@ use crate::{
 
 /// An einsum, or any lazy [`Tensor`], with the options for computing it.
 ///
-/// Options are checked, and locations opened, by the methods that return a [`Result`].
+/// Defaults come from the [`configuration`](crate::configuration). Options are checked, and locations opened, by the methods that return a [`Result`].
 #[must_use]
 pub struct Einsum<'a> {
     /// `None` if the one operand is the result.
@@ -51,7 +51,16 @@ impl<'a> From<&Tensor<'a>> for Einsum<'a> {
 impl<'a> Einsum<'a> {
     /// An einsum in numpy's language, such as `ik,kj->ij`. Any Unicode letter is an index.
     pub fn new(expression: &str) -> Result<Self> {
-        Ok(Self::with_expression(Some(Expression::parse(expression)?)))
+        Self::with_expression(Some(Expression::parse(expression)?)).configured()
+    }
+
+    /// Takes `rtol`, `atol` and `precision` from the configuration. They apply only to jobs that the
+    /// user asks for, and not to those that einstream makes for itself.
+    #[doc(hidden)]
+    pub fn configured(mut self) -> Result<Self> {
+        let config = &crate::config::current()?.values;
+        self.settings.precision = config.precision;
+        Ok(config.atol.into_iter().fold(config.rtol.into_iter().fold(self, Self::rtol), Self::atol))
     }
 
     #[doc(hidden)]
@@ -88,9 +97,17 @@ impl<'a> Einsum<'a> {
         self
     }
 
-    /// Forces one of the [`backends`](crate::backends).
+    /// Forces one of the [`backends`](crate::backends); or several, with commas between, which then
+    /// share each large product.
     pub fn backend(mut self, name: impl Into<String>) -> Self {
         self.settings.backend = Some(name.into());
+        self
+    }
+
+    /// Whether the shares of several back ends follow their speeds during the run. The result's
+    /// rounding then differs from run to run.
+    pub fn rebalance(mut self, rebalance: bool) -> Self {
+        self.settings.rebalance = Some(rebalance);
         self
     }
 
@@ -354,6 +371,7 @@ impl<'a> Einsum<'a> {
 
     /// `alpha` times the einsum.
     fn product(&mut self) -> Result<Tensor<'a>> {
+        self.settings.complete()?;
         let mut operands: Vec<Tensor<'a>> = Vec::with_capacity(self.operands.len());
         let mut opened: Vec<(Location, usize)> = Vec::new();
         for operand in self.operands.drain(..) {

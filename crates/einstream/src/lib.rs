@@ -25,7 +25,9 @@
 #![forbid(unsafe_code)]
 
 mod accuracy;
+mod backend;
 mod cache;
+mod config;
 mod convolution;
 mod einsum;
 mod limits;
@@ -40,6 +42,7 @@ mod tensor;
 mod update;
 mod writer;
 
+pub use einstream_backend::{Capabilities, DeviceKind, DeviceUse};
 pub use einstream_quant::{Calibration, Format, Per};
 pub use einstream_store::{Compression, Location};
 pub use einstream_tensor::{
@@ -48,6 +51,8 @@ pub use einstream_tensor::{
 pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};
 
+pub use backend::{Backend, backends, register_backend};
+pub use config::{Setting, configuration, configure};
 pub use convolution::Conv2d;
 pub use einsum::Einsum;
 pub use listing::{ArrayEntry, list};
@@ -68,15 +73,10 @@ pub const fn gib(count: usize) -> usize {
     count.saturating_mul(1 << 30)
 }
 
-/// The names of the back ends that can run on this machine, fastest first.
-pub fn backends() -> Vec<String> {
-    einstream_backend::available().map(|backend| backend.name().into()).collect()
-}
-
 /// For einstream's own front ends. Nothing here, or hidden elsewhere, is a stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use einstream_backend::select as select_backend;
+    pub use einstream_backend::{Unavailable, exercise, self_test};
     pub use einstream_plan::{Expression, Subscript};
     pub use einstream_store::Source;
     pub use einstream_tensor::Block;
@@ -84,7 +84,10 @@ pub mod internal {
         ArrayInfo, Dims, Layout, Medium, Region, Scalar, View, ViewMut, format_shape, format_size,
     };
 
-    pub use crate::limits::{default_memory, default_threads};
+    pub use crate::backend::registry;
+    pub use crate::cache::disk as cache;
+    pub use crate::config::{change as change_config, current as config, user_file};
+    pub use crate::limits::{features, memory_limits, processor_name, processors};
     pub use crate::listing::holds_many;
     pub use crate::quantize::dequantize_model;
 }

@@ -1,31 +1,68 @@
-//! The default budget and threads. Each is looked up once: a small job takes less time than that.
+//! What the machine has.
 
 use std::sync::OnceLock;
 
 use sysinfo::{MemoryRefreshKind, System};
 
-/// Half of the machine's, the container's or the batch job's memory, whichever is least.
+/// The limits on this process's memory, each with what sets it.
+pub fn memory_limits() -> Vec<(&'static str, usize)> {
+    let mut system = System::new();
+    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+    let limits = [
+        ("machine", Some(system.total_memory() as usize)),
+        ("cgroup", cgroup_limit()),
+        ("SLURM", slurm_limit()),
+        ("ulimit -v", address_limit()),
+    ];
+    limits
+        .into_iter()
+        .filter_map(|(name, bytes)| {
+            Some((name, bytes.filter(|bytes| (1..usize::MAX / 4).contains(bytes))?))
+        })
+        .collect()
+}
+
+/// Half of the least of them.
 pub fn default_memory() -> usize {
-    static BYTES: OnceLock<usize> = OnceLock::new();
-    *BYTES.get_or_init(|| {
-        let mut system = System::new();
-        system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-        let limits =
-            [Some(system.total_memory() as usize), cgroup_limit(), slurm_limit(), address_limit()];
-        limits.into_iter().flatten().filter(|&bytes| bytes > 0).min().unwrap_or(2 << 30) / 2
-    })
+    memory_limits().into_iter().map(|limit| limit.1).min().unwrap_or(2 << 30) / 2
 }
 
-/// `OMP_NUM_THREADS`, or else the processors that this process may use.
-pub fn default_threads() -> usize {
-    static THREADS: OnceLock<usize> = OnceLock::new();
-    *THREADS.get_or_init(|| {
-        let available = || std::thread::available_parallelism().map_or(1, usize::from);
-        number_in("OMP_NUM_THREADS").filter(|&threads| threads > 0).unwrap_or_else(available)
-    })
+/// The processors that this process may use.
+pub fn processors() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-fn number_in(variable: &str) -> Option<usize> {
+/// The processor's name.
+pub fn processor_name() -> String {
+    let mut system = System::new();
+    system.refresh_cpu_list(sysinfo::CpuRefreshKind::nothing());
+    let name = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|name| !name.is_empty());
+    name.unwrap_or(std::env::consts::ARCH).into()
+}
+
+/// What measurements hold for. Virtual machines give many processors one name.
+pub fn hardware() -> &'static str {
+    static HARDWARE: OnceLock<String> = OnceLock::new();
+    HARDWARE.get_or_init(|| format!("{} {:?}", processor_name(), features()))
+}
+
+/// The features of the processor that the kernels use.
+pub fn features() -> Vec<&'static str> {
+    #[allow(unused_macros, reason = "some processors have no kernels of their own")]
+    macro_rules! detected {
+        ($test:ident: $($name:tt)*) => { [$(($name, std::arch::$test!($name))),*] };
+    }
+    #[cfg(target_arch = "x86_64")]
+    let features = detected!(is_x86_feature_detected: "sse4.2" "avx" "avx2" "fma" "f16c" "avxvnni" "avx512f" "avx512vnni" "avx512bf16");
+    #[cfg(target_arch = "aarch64")]
+    let features = detected!(is_aarch64_feature_detected: "neon" "dotprod");
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let features: [(&str, bool); 0] = [];
+    features.into_iter().filter_map(|(name, is_there)| is_there.then_some(name)).collect()
+}
+
+/// The first of the numbers in an environment variable.
+pub fn number_in(variable: &str) -> Option<usize> {
     std::env::var(variable).ok()?.split(',').next()?.trim().parse().ok()
 }
 

@@ -63,7 +63,7 @@ impl<'a> Plan<'a> {
             let mut report = Report::new();
             report.warning = resume::tidy(&self.settings, &self.planned.result, destination)?;
             (report.tiles_reused, report.backend) =
-                (self.planned.stages.units(), self.planned.basis.backend.clone());
+                (self.planned.stages.units(), self.planned.platform.basis.backend.clone());
             return Ok(Outcome { tensor: Tensor::open(destination.location())?, report });
         }
         let Target::File(destination) = &self.target else {

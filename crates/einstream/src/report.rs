@@ -66,6 +66,10 @@ pub struct Report {
     pub threads: usize,
     /// The name of the back end.
     pub backend: String,
+    /// What each back end did of the matrix products.
+    pub devices: Vec<crate::DeviceUse>,
+    /// Why the processor's own kernels took over work from another back end, if they did.
+    pub fallbacks: Vec<String>,
     /// Products of tiles that were left out because one was zero.
     pub tiles_skipped: u64,
     /// Tiles of the result that were taken over from an earlier run.
@@ -103,15 +107,12 @@ impl Forecast {
             bytes_copied,
             scratch_bytes: plan.planned.stages.scratch_bytes as u64,
             // The checks, and the rungs above, have plans of their own.
-            peak_memory: plan
-                .planned
-                .ladder
-                .as_ref()
-                .map_or(plan.planned.stages.peak_bytes, |_| plan.planned.basis.budget_bytes)
-                as u64,
+            peak_memory: plan.planned.ladder.as_ref().map_or(plan.planned.stages.peak_bytes, |_| {
+                plan.planned.platform.basis.budget_bytes
+            }) as u64,
             memory: plan.settings.budget_bytes() as u64,
             threads: plan.planned.stages.threads,
-            backend: plan.planned.backend.name().into(),
+            backend: plan.planned.platform.backend.name(),
             steps: steps(&plan.planned.stages),
         }
     }
@@ -129,5 +130,6 @@ pub(crate) fn steps(plan: &einstream_plan::Plan) -> Vec<Step> {
 
 /// Adds what the run was on.
 pub(crate) fn describe(report: &mut Report, planned: &crate::settings::Planned<'_>) {
-    (report.threads, report.backend) = (planned.stages.threads, planned.backend.name().into());
+    (report.threads, report.backend) = (planned.stages.threads, planned.platform.backend.name());
+    (report.devices, report.fallbacks) = planned.platform.backend.take_account();
 }

@@ -208,7 +208,7 @@ pub fn run(
         job: identity.job,
         inputs: identity.inputs.clone(),
         output: content_stamp(site.place()),
-        basis: planned.basis.clone(),
+        basis: planned.platform.basis.clone(),
         plan: fingerprint(&(env!("CARGO_PKG_VERSION"), format!("{:?}", planned.stages))),
     });
     let resumes = match (Header::read(site).filter(|_| settings.resume), &header) {

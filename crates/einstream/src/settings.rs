@@ -5,24 +5,23 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use einstream_backend::Backend;
+use einstream_backend::{Choice, Scheduler};
 use einstream_plan::{Machine, Request, Rungs};
 use einstream_runtime::{Event, Job, Output};
 use einstream_store::{Source, check_space};
 use einstream_tensor::{ArrayInfo, Dims};
 
 use crate::accuracy::{self, Ladder, Tolerance};
+use crate::config::{self, MAX_THREADS};
 use crate::resume::Basis;
-use crate::{Error, Precision, Report, Result, Tensor, cache, limits, report};
-
-/// Far above any machine, and low enough that nothing sized by it overflows.
-const MAX_THREADS: usize = 4096;
+use crate::{DType, Error, Precision, Report, Result, Tensor, backend, cache, report};
 
 #[derive(Default)]
 pub(crate) struct Settings<'a> {
     pub memory: Option<usize>,
     pub threads: Option<usize>,
     pub backend: Option<String>,
+    pub rebalance: Option<bool>,
     pub scratch: Option<PathBuf>,
     pub resume: bool,
     pub precision: Option<Precision>,
@@ -38,12 +37,18 @@ pub(crate) struct Settings<'a> {
     pub progress: Option<Box<dyn FnMut(f64) -> ControlFlow<()> + Send + 'a>>,
 }
 
+/// What all the runs of one job are planned for, and computed on.
+#[derive(Clone)]
+pub(crate) struct Platform {
+    pub basis: Basis,
+    pub backend: Arc<Scheduler>,
+}
+
 /// Stages, and what they run on.
 pub(crate) struct Planned<'a> {
     pub stages: Arc<einstream_plan::Plan>,
-    pub backend: Arc<dyn Backend>,
+    pub platform: Platform,
     pub sources: Vec<Tensor<'a>>,
-    pub basis: Basis,
     pub result: Tensor<'a>,
     pub output: ArrayInfo,
     pub reserved_bytes: usize,
@@ -53,12 +58,21 @@ pub(crate) struct Planned<'a> {
 }
 
 impl Settings<'_> {
+    /// Fills in what the job has left to the configuration, but for accuracy.
+    pub fn complete(&mut self) -> Result<()> {
+        let config = &config::current()?.values;
+        self.memory.get_or_insert(config.memory);
+        self.scratch = self.scratch.take().or_else(|| config.scratch.clone());
+        Ok(())
+    }
+
+    /// The budget of settings that are [complete](Self::complete).
     pub fn budget_bytes(&self) -> usize {
-        self.memory.unwrap_or_else(limits::default_memory)
+        self.memory.unwrap_or_default()
     }
 
     pub fn threads(&self) -> Result<usize> {
-        let threads = self.threads.unwrap_or_else(|| limits::default_threads().min(MAX_THREADS));
+        let threads = self.threads.unwrap_or(config::current()?.values.threads);
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::request(format!(
                 "--threads must be from 1 to {MAX_THREADS}, not {threads}"
@@ -67,17 +81,33 @@ impl Settings<'_> {
         Ok(threads)
     }
 
-    fn fresh_basis(&self, backend: &dyn Backend) -> Result<Basis> {
-        let threads = self.threads()?;
+    /// The back ends for arithmetic in `dtype`: those called `names`, or else as the options say.
+    pub fn scheduler(&self, names: Option<&str>, dtype: DType) -> Result<Scheduler> {
+        let config = &config::current()?.values;
+        backend::registry(config).select(&Choice {
+            names: names.or(self.backend.as_deref()).or(config.backend.as_deref()),
+            dtype: dtype.arithmetic(),
+            threads: self.threads()?,
+            spare_bytes: self.memory.unwrap_or(config.memory) / 2,
+            rebalance: self.rebalance.unwrap_or(config.rebalance),
+        })
+    }
+
+    fn fresh_basis(&self, backend: &Scheduler) -> Result<Basis> {
+        let (threads, members) = (self.threads()?, backend.members().iter());
+        let rate = |precision: Precision| -> f64 {
+            members.clone().map(|own| own.flops_per_second(threads) * own.speedup(precision)).sum()
+        };
+        let workspaces = members.clone().map(|own| own.workspace_bytes(threads));
         let machine = Machine {
-            flops_per_second: backend.flops_per_second() as u64,
+            flops_per_second: (rate(Precision::F64) / threads as f64) as u64,
             rung_percents: Precision::ALL
-                .map(|precision| (100.0 * backend.speedup(precision)) as u16),
-            min_workspace_bytes: einstream_backend::MIN_WORKSPACE_BYTES,
-            ideal_workspace_bytes: einstream_backend::ideal_workspace_bytes(threads),
+                .map(|rung| (100.0 * rate(rung) / rate(Precision::F64)).round() as u16),
+            min_workspace_bytes: workspaces.clone().map(|own| own[0]).max().unwrap_or_default(),
+            ideal_workspace_bytes: workspaces.map(|own| own[1]).sum(),
             ..Machine::typical(threads)
         };
-        Ok(Basis { budget_bytes: self.budget_bytes(), machine, backend: backend.name().into() })
+        Ok(Basis { budget_bytes: self.budget_bytes(), machine, backend: backend.name() })
     }
 
     /// Plans computing `result` into `output`, which takes `reserved_bytes` of the budget.
@@ -87,22 +117,31 @@ impl Settings<'_> {
         output: ArrayInfo,
         reserved_bytes: usize,
     ) -> Result<Planned<'t>> {
-        let fresh = || self.fresh_basis(&*einstream_backend::select(self.backend.as_deref())?);
-        let basis = self.basis.clone().map_or_else(fresh, Ok)?;
+        let (basis, backend) = match &self.basis {
+            Some(basis) => {
+                let backend = self.scheduler(Some(&basis.backend), result.dtype());
+                (basis.clone(), backend.map_err(|error| error.within("cannot resume here"))?)
+            }
+            None => {
+                let backend = self.scheduler(None, result.dtype())?;
+                (self.fresh_basis(&backend)?, backend)
+            }
+        };
+        let platform = Platform { basis, backend: Arc::new(backend) };
         let (reserved_bytes, plain) = (
             reserved_bytes + self.reserved_bytes,
             self.precision.map_or_else(Rungs::default, Rungs::forced),
         );
         let Some(tolerance) = self.tolerance.map(Tolerance::check).transpose()? else {
-            return self.plan_on(&basis, result, output, reserved_bytes, plain);
+            return self.plan_on(&platform, result, output, reserved_bytes, plain);
         };
-        accuracy::check_budget(self, &basis, result, (&output, reserved_bytes))?;
+        accuracy::check_budget(self, &platform, result, (&output, reserved_bytes))?;
         let ladder = Ladder::new(
             self,
-            &self.plan_on(&basis, result, output.clone(), reserved_bytes, Rungs::WIDE)?,
+            &self.plan_on(&platform, result, output.clone(), reserved_bytes, Rungs::WIDE)?,
         )?;
         let likely = self.plan_on(
-            &basis,
+            &platform,
             result,
             output,
             reserved_bytes,
@@ -114,14 +153,13 @@ impl Settings<'_> {
     /// Plans one run on `rungs`.
     pub fn plan_on<'t>(
         &self,
-        basis: &Basis,
+        platform: &Platform,
         result: &Tensor<'t>,
         output: ArrayInfo,
         reserved_bytes: usize,
         rungs: Rungs,
     ) -> Result<Planned<'t>> {
-        let backend = einstream_backend::select(Some(&basis.backend))
-            .map_err(|error| error.within("cannot resume here"))?;
+        let basis = &platform.basis;
         let ((graph, sources), mut machine) = (result.graph(), basis.machine.clone());
         if rungs.products.is_some() {
             machine.min_workspace_bytes = einstream_backend::MIN_REDUCED_WORKSPACE_BYTES;
@@ -135,12 +173,12 @@ impl Settings<'_> {
             machine,
             rungs,
         })?;
-        let (basis, result, reads_output) = (basis.clone(), result.clone(), self.reads_output);
+        let (platform, result, reads_output) =
+            (platform.clone(), result.clone(), self.reads_output);
         Ok(Planned {
             stages,
-            backend,
+            platform,
             sources,
-            basis,
             result,
             output,
             reserved_bytes,
@@ -188,7 +226,7 @@ impl Settings<'_> {
         };
         let sources: Dims<&dyn Source> =
             planned.sources.iter().filter_map(Tensor::source).collect();
-        let (plan, backend) = (&*planned.stages, &*planned.backend);
+        let (plan, backend) = (&*planned.stages, &*planned.platform.backend);
         einstream_runtime::run(Job {
             plan,
             sources: &sources,

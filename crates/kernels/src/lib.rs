@@ -18,7 +18,7 @@ mod sweep;
 mod table;
 mod team;
 
-use einstream_tensor::{Encoded, Operation, View, ViewMut};
+use einstream_tensor::{Encoded, Operation, Program, View, ViewMut};
 
 pub use convolve::{Convolution, Filters, MAX_FILTER_LEN, convolve};
 pub use crew::MIN_WORKSPACE_BYTES;
@@ -55,6 +55,13 @@ pub struct Resources<'a> {
     pub watch: Watch<'a>,
 }
 
+impl Resources<'_> {
+    /// The same resources, for a while.
+    pub fn reborrow(&mut self) -> Resources<'_> {
+        Resources { team: self.team, workspace: self.workspace, ..*self }
+    }
+}
+
 /// Runs one task.
 ///
 /// # Panics
@@ -76,6 +83,15 @@ pub fn run(set: InstructionSet, operation: &Operation, task: Task<'_>, resources
             );
         }
     }
+}
+
+/// Does only the last part of a product: runs `finish` on the complete sums in the task's output.
+///
+/// # Panics
+/// As [`run`] does.
+pub fn finish(set: InstructionSet, finish: &Program, mut task: Task<'_>, resources: Resources<'_>) {
+    let nest = nest::Nest::new(task.inputs, task.encodings, &mut task.output);
+    product::finish_with(&nest, finish, crew::Crew::new(set, resources));
 }
 
 /// The workspace beyond which `threads` threads get no faster.

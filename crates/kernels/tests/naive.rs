@@ -7,6 +7,11 @@ use fastrand::Rng;
 
 const ARITHMETIC: [DType; 5] = [DType::F32, DType::F64, DType::C64, DType::C128, DType::I64];
 
+/// The first `count` seeds; or under an emulator, one in TEST_SEED_STEP of them.
+fn seeds(count: u64) -> impl Iterator<Item = u64> {
+    (0..count).step_by(std::env::var("TEST_SEED_STEP").map_or(1, |step| step.parse().unwrap()))
+}
+
 /// An array over some axes of a nest, in a random order, with gaps and reversed axes.
 #[derive(Clone)]
 struct Array {
@@ -165,7 +170,7 @@ fn sum_of_products(dtype: DType) -> Program {
 
 #[test]
 fn products() {
-    for seed in 0..400 {
+    for seed in seeds(400) {
         let rng = &mut Rng::with_seed(seed);
         let rank = rng.usize(3..7);
         let shape = random_shape(rng, rank, if seed % 8 == 0 { 600_000 } else { 40_000 });
@@ -195,7 +200,7 @@ fn products() {
 
 #[test]
 fn many_small_products() {
-    for seed in 0..300 {
+    for seed in seeds(300) {
         let rng = &mut Rng::with_seed(seed);
         let shape = [rng.usize(2..10), rng.usize(2..10), rng.usize(2..10), rng.usize(2..40)];
         let dtype = ARITHMETIC[rng.usize(..5)];
@@ -217,7 +222,7 @@ fn many_small_products() {
 
 #[test]
 fn sweeps() {
-    for seed in 0..800 {
+    for seed in seeds(800) {
         let rng = &mut Rng::with_seed(seed);
         let rank = rng.usize(..6);
         let mut shape = random_shape(rng, rank, if seed % 8 == 0 { 400_000 } else { 20_000 });
@@ -352,7 +357,7 @@ fn products_on_every_rung() {
         (Fp8, 1e-1),
         (Int4, 3e-1),
     ];
-    for seed in 0..280 {
+    for seed in seeds(280) {
         let rng = &mut Rng::with_seed(seed);
         let rank = rng.usize(3..6);
         let shape = random_shape(rng, rank, if seed % 8 == 0 { 500_000 } else { 30_000 });

@@ -10,6 +10,7 @@ use pyo3::types::PyTuple;
 
 use crate::array::{self, Borrowed, native_dtype};
 use crate::error::Result;
+use crate::logging::relayed;
 use crate::node::{Node, PyLocation, PyNumber};
 use crate::progress::Pulse;
 
@@ -19,6 +20,7 @@ pub struct Options {
     memory: Option<usize>,
     threads: Option<usize>,
     backend: Option<String>,
+    rebalance: Option<bool>,
     scratch: Option<PathBuf>,
     chunks: Option<Vec<usize>>,
     compress: Option<String>,
@@ -50,6 +52,7 @@ fn with_plan<T>(
         (Pulse::default(), if options.column_major { Order::ColumnMajor } else { Order::RowMajor });
     let mut borrowed;
     let mut job = Einsum::from(&node.0)
+        .configured()?
         .order(order)
         .overwrite(options.overwrite)
         .resume(options.resume)
@@ -57,6 +60,7 @@ fn with_plan<T>(
     job = options.memory.into_iter().fold(job, Einsum::memory);
     job = options.threads.into_iter().fold(job, Einsum::threads);
     job = options.backend.into_iter().fold(job, Einsum::backend);
+    job = options.rebalance.into_iter().fold(job, Einsum::rebalance);
     job = options
         .precision
         .as_deref()
@@ -134,7 +138,11 @@ pub fn forecast(
     out: Option<Out<'_>>,
     options: Options,
 ) -> Result<(String, String)> {
-    with_plan(py, (node, out, options), |plan, _| Ok((json(&plan.forecast())?, plan.to_string())))
+    relayed(py, || {
+        with_plan(py, (node, out, options), |plan, _| {
+            Ok((json(&plan.forecast())?, plan.to_string()))
+        })
+    })
 }
 
 /// The new array, the stored result's node or `None`; and the report as JSON.
@@ -146,7 +154,7 @@ pub fn run<'py>(
     options: Options,
 ) -> Result<(Bound<'py, PyAny>, String)> {
     let (is_new, is_file) = (out.is_none(), matches!(out, Some(Out::File(_))));
-    let (result, report) = with_plan(py, (node, out, options), |plan, pulse| {
+    let body = |plan: &mut Plan<'_>, pulse: Pulse| {
         if is_new {
             run_into_new(py, plan, pulse, true)
         } else if is_file {
@@ -155,18 +163,31 @@ pub fn run<'py>(
         } else {
             Ok((py.None().into_bound(py), pulse.finish(py, py.detach(|| plan.execute()))?))
         }
-    })?;
+    };
+    let (result, report) = relayed(py, || with_plan(py, (node, out, options), body))?;
     Ok((result, json(&report)?))
 }
 
 /// An einsum of plain numpy arrays with no options, at the least cost per call. `None` if an operand
-/// is anything else.
+/// is anything else, or the result is to be checked.
 #[pyfunction]
 pub fn quick_einsum<'py>(
     py: Python<'py>,
     arguments: &Bound<'py, PyTuple>,
     keeps_order: bool,
 ) -> Result<Option<Bound<'py, PyAny>>> {
+    relayed(py, || plain_einsum(py, arguments, keeps_order))
+}
+
+fn plain_einsum<'py>(
+    py: Python<'py>,
+    arguments: &Bound<'py, PyTuple>,
+    keeps_order: bool,
+) -> Result<Option<Bound<'py, PyAny>>> {
+    let config = &einstream::internal::config()?.values;
+    if config.rtol.or(config.atol).is_some() {
+        return Ok(None);
+    }
     let mut items = arguments.iter_borrowed();
     let Some(expression) = items.next().and_then(|first| {
         first.extract::<std::borrow::Cow<'_, str>>().ok().map(|text| Einsum::new(&text))

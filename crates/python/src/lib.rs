@@ -2,9 +2,11 @@
 //! `_native.pyi` documents it from the other side.
 
 mod array;
+mod config;
 mod error;
 mod function;
 mod job;
+mod logging;
 mod node;
 mod progress;
 mod quantize;
@@ -18,6 +20,8 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use crate::config::{backends, budget, configure, register_backend};
+    #[pymodule_export]
     use crate::job::{forecast, quick_einsum, run};
     #[pymodule_export]
     use crate::node::Node;
@@ -27,19 +31,8 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-    /// The names of the back ends that can run on this machine, fastest first.
     #[pyfunction]
-    fn backends() -> Vec<String> {
-        einstream::backends()
-    }
-
-    #[pyfunction]
-    fn budget(text: Option<&str>) -> crate::error::Result<usize> {
-        Ok(text.map_or_else(|| Ok(einstream::internal::default_memory()), einstream::parse_size)?)
-    }
-
-    #[pyfunction]
-    fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-        py.detach(|| einstream_cli::main(arguments))
+    fn main(py: Python<'_>, arguments: Vec<OsString>, python: OsString) -> u8 {
+        py.detach(|| einstream_cli::main(arguments, &python))
     }
 }

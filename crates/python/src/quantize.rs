@@ -266,6 +266,6 @@ pub fn conv2d<'py>(
     let layout = job.layout(images, filters)?;
     let (array, mut borrowed) = allocate(py, &layout)?;
     let output = borrowed.view_mut(layout);
-    py.detach(|| job.apply_into(images, filters, output))?;
+    crate::logging::relayed(py, || Ok(py.detach(|| job.apply_into(images, filters, output))?))?;
     Ok(array)
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 
-use einstream_backend::{self as backend, Backend, Resources, Team};
+use einstream_backend::{self as backend, Resources, Scheduler, Team};
 use einstream_plan::{ArrayId, Known, Label, Stage, Task, Tasks, Term};
 use einstream_store::Sink;
 use einstream_tensor::{
@@ -33,7 +33,7 @@ pub enum Target<'a> {
 
 /// What steps run on.
 pub struct Compute<'a> {
-    pub backend: &'a dyn Backend,
+    pub backend: &'a Scheduler,
     pub team: &'a mut Team,
     pub threads: usize,
     pub workspace: &'a mut [u8],
@@ -304,7 +304,7 @@ impl<'a> Executor<'a, '_, '_> {
             operation,
             backend::Task { inputs: &inputs, encodings: &encodings, output, accumulate, last },
             resources,
-        )?;
+        );
         drop(inputs);
         if let Some((buffer, layout)) = own {
             self.tiles.put(at, buffer, layout);

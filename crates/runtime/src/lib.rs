@@ -15,7 +15,7 @@ mod tiles;
 use std::cell::Cell;
 use std::path::Path;
 
-use einstream_backend::{Backend, Team};
+use einstream_backend::{Scheduler, Team};
 use einstream_plan::{ArrayId, Plan};
 use einstream_store::{Sink, Source};
 use einstream_tensor::{Result, ViewMut};
@@ -46,7 +46,7 @@ pub struct Job<'a> {
     /// Where the result goes.
     pub output: Output<'a>,
     /// What computes.
-    pub backend: &'a dyn Backend,
+    pub backend: &'a Scheduler,
     /// The folder for scratch files.
     pub scratch: &'a Path,
     /// Hears what happens, on the calling thread.

@@ -4,12 +4,15 @@
 use std::ops::ControlFlow;
 use std::path::Path;
 
+use einstream_backend::{Choice, Registry};
 use einstream_plan::{Expression, Graph, Machine, Node, Plan, Request};
 use einstream_runtime::{Event, Job, Output};
 use einstream_store::{Claim, Compression, Destination, Location, Memory, Source, WriteOptions};
 use einstream_tensor::types::Complex64 as C;
 use einstream_tensor::*;
 use fastrand::Rng;
+
+const REGISTRY: Registry<'_> = Registry { folders: &[] };
 
 const TYPES: [DType; 7] =
     [DType::F64, DType::F64, DType::F32, DType::C128, DType::C64, DType::I16, DType::F16];
@@ -148,7 +151,14 @@ fn any_budget_gives_the_right_answer() {
             *entry = (entry.0 + term, entry.1 + term.norm());
         }
 
-        for backend in einstream_backend::available() {
+        for backend in REGISTRY.available() {
+            let choice = Choice {
+                names: Some(backend.name()),
+                dtype,
+                threads: 1,
+                spare_bytes: 0,
+                rebalance: false,
+            };
             let destination = destination(rng, &folder.path().join("result"), dtype, &shape);
             // A fast disk and slow arithmetic make spilling attractive at these small sizes.
             let mut machine = Machine { min_tile_bytes: 1024, ..Machine::typical(rng.usize(1..4)) };
@@ -190,7 +200,7 @@ fn any_budget_gives_the_right_answer() {
                 plan: &plan,
                 sources,
                 output,
-                backend: &*backend,
+                backend: &REGISTRY.select(&choice).unwrap(),
                 scratch: folder.path(),
                 observer,
             })
@@ -222,7 +232,7 @@ fn any_budget_gives_the_right_answer() {
             }
         }
     }
-    let backends = einstream_backend::available().count();
+    let backends = REGISTRY.available().count();
     assert!(
         spilled >= 5 * backends && tiled >= 40 * backends,
         "only {spilled} spilled and {tiled} had many tiles"

@@ -19,7 +19,7 @@ pub struct Arguments {
     /// The most compute threads [default: all processors]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// Force a back end: scalar, avx2, avx512 [default: the fastest]
+    /// Force a back end [default: the fastest]
     #[arg(long, value_name = "NAME")]
     backend: Option<String>,
     /// Where to put the files, which are removed afterwards [default: the system's temporary folder]

@@ -52,9 +52,12 @@ pub struct Options {
     /// The result's type, which is also that of the arithmetic: f32, float64, complex128
     #[arg(long, value_name = "TYPE")]
     dtype: Option<DType>,
-    /// Force a back end: scalar, avx2, avxvnni, avx512 [default: the fastest]
+    /// Force a back end, or several with commas between; `doctor` lists them [default: the fastest]
     #[arg(long, value_name = "NAME")]
     backend: Option<String>,
+    /// Let the shares of several back ends follow their speeds; rounding then differs between runs
+    #[arg(long)]
+    rebalance: bool,
     /// Store the result in chunks of this shape: 512,512
     #[arg(long, value_name = "SHAPE", value_delimiter = ',')]
     chunks: Option<Vec<usize>>,
@@ -115,6 +118,7 @@ impl Options {
         job = self.threads.into_iter().fold(job, Einsum::threads);
         job = self.dtype.into_iter().fold(job, Einsum::dtype);
         job = self.backend.iter().fold(job, Einsum::backend);
+        job = if self.rebalance { job.rebalance(true) } else { job };
         job = self.chunks.as_deref().into_iter().fold(job, Einsum::chunks);
         job = self.compress.into_iter().fold(job, Einsum::compress);
         job = self.scratch.iter().fold(job, Einsum::scratch);

@@ -1,8 +1,10 @@
 //! One module for each command.
 
 pub mod bench;
+pub mod config;
 pub mod convert;
 pub mod demo;
+pub mod doctor;
 pub mod einsum;
 pub mod info;
 mod job;

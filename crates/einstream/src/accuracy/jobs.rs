@@ -8,13 +8,12 @@ use einstream_runtime::Output;
 use einstream_store::{Sink, Source};
 use einstream_tensor::{ArrayInfo, Block, Layout, Medium, Region, View, ViewMut};
 
-use crate::resume::Basis;
-use crate::settings::{Planned, Settings};
+use crate::settings::{Planned, Platform, Settings};
 use crate::{DType, Error, Report, Result, Step, Tensor, report};
 
 pub struct Jobs<'a, 's> {
     settings: &'a mut Settings<'s>,
-    basis: Basis,
+    platform: Platform,
     reserved_bytes: usize,
     folder: Option<&'a Path>,
     /// What they have cost so far.
@@ -74,13 +73,13 @@ impl<'a, 's> Jobs<'a, 's> {
         planned: &Planned<'_>,
         folder: Option<&'a Path>,
     ) -> Self {
-        let (basis, reserved_bytes) = (planned.basis.clone(), planned.reserved_bytes);
+        let (platform, reserved_bytes) = (planned.platform.clone(), planned.reserved_bytes);
         settings.held_share = Some(0.0);
-        Self { settings, basis, reserved_bytes, folder, report: Report::new() }
+        Self { settings, platform, reserved_bytes, folder, report: Report::new() }
     }
 
     fn plan<'t>(&self, tensor: &Tensor<'t>, info: &ArrayInfo, rungs: Rungs) -> Result<Planned<'t>> {
-        self.settings.plan_on(&self.basis, tensor, info.clone(), self.reserved_bytes, rungs)
+        self.settings.plan_on(&self.platform, tensor, info.clone(), self.reserved_bytes, rungs)
     }
 
     fn run(&mut self, planned: &Planned<'_>, output: Output<'_>) -> Result<()> {

@@ -7,8 +7,7 @@ use super::Tolerance;
 use super::expression::Expression;
 use super::jobs::Jobs;
 use super::probe::{COLUMNS, MARGIN, Probe};
-use crate::resume::Basis;
-use crate::settings::{Planned, Settings};
+use crate::settings::{Planned, Platform, Settings};
 use crate::{DType, ErrorKind, Result, Tensor};
 
 /// The rungs that a tolerance chooses among, with their errors on normal data.
@@ -109,12 +108,12 @@ fn in_memory(tensor: &Tensor<'_>) -> ArrayInfo {
 /// Refuses a budget that has no room for the check, which needs more than the job itself.
 pub fn check_budget(
     settings: &Settings<'_>,
-    basis: &Basis,
+    platform: &Platform,
     result: &Tensor<'_>,
     (output, reserved_bytes): (&ArrayInfo, usize),
 ) -> Result<()> {
     // With this much to spare, planning the check would only slow small jobs down.
-    if basis.budget_bytes > 2 * reserved_bytes + (1 << 30) {
+    if platform.basis.budget_bytes > 2 * reserved_bytes + (1 << 30) {
         return Ok(());
     }
     let expression = Expression::of(result)?;
@@ -125,7 +124,9 @@ pub fn check_budget(
     let norm = error.norm(&(0..error.shape().len()).collect::<Vec<_>>())?;
     let mut rungs = settings.precision.map_or(Rungs::WIDE, Rungs::forced);
     rungs.is_wide = true;
-    settings.plan_on(basis, &norm, in_memory(&norm), reserved_bytes + SPARE_BYTES, rungs).map(drop)
+    settings
+        .plan_on(platform, &norm, in_memory(&norm), reserved_bytes + SPARE_BYTES, rungs)
+        .map(drop)
 }
 
 impl Ladder {
@@ -152,7 +153,7 @@ impl Ladder {
         let expression = Expression::of(result)?;
         let seconds_of = |tensor: &Tensor<'_>, output: &ArrayInfo, rungs, held: usize| {
             let planned = settings.plan_on(
-                &wide.basis,
+                &wide.platform,
                 tensor,
                 output.clone(),
                 wide.reserved_bytes + held,
@@ -160,7 +161,7 @@ impl Ladder {
             );
             planned.map_or(f64::INFINITY, |planned| planned.stages.totals.seconds)
         };
-        let room = wide.basis.budget_bytes.saturating_sub(wide.reserved_bytes) / 8;
+        let room = wide.platform.basis.budget_bytes.saturating_sub(wide.reserved_bytes) / 8;
         let (stored, mut check_seconds) =
             (super::jobs::unwritten(&wide.output), totals.seconds / 2.0);
         for axes in candidates(result.shape(), room / 8 / COLUMNS)

@@ -29,7 +29,9 @@ pub struct Limits {
 
 impl Limits {
     fn budget_bytes(&self) -> usize {
-        self.memory.unwrap_or_else(crate::limits::default_memory)
+        // `with_workers` reports a configuration that is wrong.
+        self.memory
+            .unwrap_or_else(|| crate::config::current().map_or(usize::MAX, |own| own.values.memory))
     }
 
     /// Runs `body` with as many threads as a quarter of the budget has room for.

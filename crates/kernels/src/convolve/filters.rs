@@ -8,12 +8,14 @@ use crate::isa::Words;
 
 /// Filters as small integers, which are laid out for a kernel when it first needs them.
 pub struct Filters {
-    pub(super) shape: [usize; 4],
+    /// Filters, their channels, and their height and width.
+    pub shape: [usize; 4],
     /// Each code less its zero point, in row-major order.
     values: Vec<i16>,
-    pub(super) scales: Vec<f64>,
+    /// The scale of each filter.
+    pub scales: Vec<f64>,
     /// The sum of each filter.
-    pub(super) sums: Vec<i32>,
+    pub sums: Vec<i32>,
     pub(super) fits_bytes: bool,
     /// In pairs, in quads, and transformed.
     packed: [OnceLock<Packed>; 3],
@@ -46,6 +48,11 @@ impl Filters {
             .map(|own| own.iter().map(|&value| i32::from(value)).sum())
             .collect();
         Self { shape, values, scales, sums, fits_bytes, packed: Default::default() }
+    }
+
+    /// The values as bytes, if they fit.
+    pub fn bytes(&self) -> Option<Vec<i8>> {
+        self.fits_bytes.then(|| self.values.iter().map(|&value| value as i8).collect())
     }
 
     /// Each filter's number, each of its channels' number, and that channel's taps.

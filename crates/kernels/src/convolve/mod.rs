@@ -46,16 +46,18 @@ pub struct Convolution<'a> {
 }
 
 impl Convolution<'_> {
-    fn groups(&self) -> usize {
+    /// The number of groups of channels.
+    pub fn groups(&self) -> usize {
         self.shape[0] / self.filters.shape[1]
     }
 
-    fn bias_of(&self, filter: usize) -> f64 {
+    /// What is added to the sums of a filter.
+    pub fn bias_of(&self, filter: usize) -> f64 {
         self.bias.get(filter).copied().unwrap_or(0.0)
     }
 
     /// The zero point of codes that are made unsigned.
-    fn unsigned_zero(&self, grid: Grid) -> i32 {
+    pub fn unsigned_zero(&self, grid: Grid) -> i32 {
         grid.zero_point + if self.is_signed { 128 } else { 0 }
     }
 }

@@ -2,9 +2,13 @@
 //! vectors and compiles the loops for its features.
 
 #[cfg(target_arch = "x86_64")]
+mod avx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 mod vector;
 
@@ -82,6 +86,8 @@ pub struct Kernels {
     f64: MicroKernel,
     i64: MicroKernel,
     pub words: WordKernels,
+    /// Whether those on integers are vectorised. The portable ones are there to be right, not fast.
+    has_fast_words: bool,
     /// A kernel on pairs, 16 wide, that stores its sums as they are.
     pub raw_pairs: Option<&'static MicroKernel>,
     pub round: unsafe fn(&Lane),
@@ -113,6 +119,7 @@ impl Kernels {
             f64,
             i64,
             words,
+            has_fast_words: false,
             raw_pairs: None,
             round: T::enter::<Round>,
             nibbles: reduced::dot,
@@ -152,6 +159,10 @@ impl InstructionSet {
                 avx2::detect_vnni(),
                 #[cfg(target_arch = "x86_64")]
                 avx2::detect(),
+                #[cfg(target_arch = "x86_64")]
+                avx::detect(),
+                #[cfg(target_arch = "aarch64")]
+                Some(&neon::KERNELS),
                 Some(&portable::KERNELS),
             ];
             detected.into_iter().flatten().map(Self).collect()
@@ -173,12 +184,12 @@ impl InstructionSet {
     #[inline(always)]
     pub fn vectorised<R>(self, work: impl FnOnce() -> R) -> R {
         #[cfg(target_arch = "x86_64")]
-        if self.vector_bytes() >= 32 {
+        if self.0.has_fast_words {
             #[target_feature(enable = "avx2,fma")]
             fn enter<R>(work: impl FnOnce() -> R) -> R {
                 work()
             }
-            // SAFETY: every set with such vectors was detected to have these features.
+            // SAFETY: every set with fast words was detected to have these features.
             return unsafe { enter(work) };
         }
         work()
@@ -186,8 +197,7 @@ impl InstructionSet {
 
     /// How many times as fast as in `f64` a large product is in `precision`.
     pub fn speedup(self, precision: Precision) -> f64 {
-        // The portable kernels on words are there to be right, not fast.
-        let has = |words| self.vector_bytes() >= 32 && (self.0.words)(words).is_some();
+        let has = |words| self.0.has_fast_words && (self.0.words)(words).is_some();
         match precision {
             Precision::F64 => 1.0,
             Precision::Int8 | Precision::Int4 if has(Words::Quads) => 7.0,
@@ -200,7 +210,7 @@ impl InstructionSet {
                 }
             }
             Precision::BF16 if has(Words::Brains) => 3.0,
-            Precision::BF16 if self.vector_bytes() < 32 => 0.5,
+            Precision::BF16 if (self.0.words)(Words::Brains).is_some() => 0.5,
             _ => 1.9,
         }
     }

@@ -33,6 +33,9 @@ pub trait Transpose: Vector {
 
 /// A vector for micro-kernels.
 pub trait Arithmetic: Vector {
+    /// What `add_product` takes from each integer in `b`.
+    const OFFSET: i32 = 0;
+
     /// One element in every lane.
     unsafe fn splat(from: Address) -> Self;
     unsafe fn add(self, other: Self) -> Self;
@@ -52,7 +55,12 @@ pub fn prefetch(address: Address) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(address.0.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address.0, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
@@ -145,8 +153,8 @@ macro_rules! x86_vector {
 pub(super) use x86_vector;
 
 /// Declares a [`Target`](super::Target) with these features.
-#[cfg(target_arch = "x86_64")]
-macro_rules! x86_target {
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! target {
     ($name:ident: $features:literal) => {
         pub struct $name;
 
@@ -161,5 +169,5 @@ macro_rules! x86_target {
     };
 }
 
-#[cfg(target_arch = "x86_64")]
-pub(super) use x86_target;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use target;

@@ -94,9 +94,11 @@ fn blocked(nest: &Nest, product: &Product<'_>, crew: Crew<'_>) {
 
 /// Applies the product's `finish` to the output of `nest`, in place.
 fn finish(nest: &Nest, product: &Product<'_>, crew: Crew<'_>) {
-    if let Some(program) = product.finish {
-        let mut nest = nest.kept();
-        nest.operands.push(nest.output().clone());
-        sweep::run(&nest, &Sweep::map(program), crew.uncounted());
-    }
+    product.finish.into_iter().for_each(|program| finish_with(nest, program, crew));
+}
+
+pub fn finish_with(nest: &Nest, program: &Program, crew: Crew<'_>) {
+    let mut nest = nest.kept();
+    nest.operands.push(nest.output().clone());
+    sweep::run(&nest, &Sweep::map(program), crew.uncounted());
 }

@@ -309,7 +309,8 @@ impl<V: Arithmetic, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
                     for lane in 0..V::LANES {
                         let sum = match IS_INTEGER {
                             true => {
-                                sums[lane].wrapping_sub(offsets[lane].wrapping_mul(row.sum)).into()
+                                let offset = offsets[lane] - V::OFFSET;
+                                sums[lane].wrapping_sub(offset.wrapping_mul(row.sum)).into()
                             }
                             false => f64::from(f32::from_bits(sums[lane] as u32)),
                         };

@@ -7,7 +7,7 @@ mod roofline;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use einstream::internal::{default_threads, select_backend};
+use einstream::internal::{config, processor_name};
 use einstream::{Einsum, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
@@ -86,15 +86,15 @@ impl Bench<'_> {
                 names.join(", ")
             )));
         }
-        let (backend, threads) =
-            (select_backend(self.backend)?, self.threads.unwrap_or_else(default_threads));
+        let threads = self.threads.unwrap_or(config()?.values.threads);
+        let backend = self.job("->")?.operand(1.0).plan()?.forecast().backend;
         let mut results = Results {
             schema: SCHEMA,
             version: env!("CARGO_PKG_VERSION").into(),
-            cpu: crate::process::processor_name(),
-            backend: backend.name().into(),
+            cpu: processor_name(),
+            machine: Roofline::measure(self, &backend, threads)?,
+            backend,
             threads,
-            machine: Roofline::measure(self, threads)?,
             cases: Vec::new(),
         };
         hear(&results)?;

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use einstream::internal::select_backend;
+use einstream::internal::exercise;
 use einstream::{DType, Result, Tensor};
 use serde::{Deserialize, Serialize};
 
@@ -22,9 +22,8 @@ pub struct Roofline {
 }
 
 impl Roofline {
-    pub(super) fn measure(bench: &Bench<'_>, threads: usize) -> Result<Self> {
-        let (backend, (block, layout)) =
-            (select_backend(bench.backend)?, filled(DType::F64, &[8192, 8192])?);
+    pub(super) fn measure(bench: &Bench<'_>, backend: &str, threads: usize) -> Result<Self> {
+        let (block, layout) = filled(DType::F64, &[8192, 8192])?;
         let (bytes, array) = (block.len() as f64, Tensor::from_bytes(block, layout)?);
         let mut best = Self { flops_per_second: 0.0, bytes_per_second: 0.0 };
         for _ in 0..TRIES {
@@ -33,7 +32,7 @@ impl Roofline {
             let start = Instant::now();
             let flops: f64 = std::thread::scope(|scope| {
                 let workers: Vec<_> =
-                    (0..threads).map(|_| scope.spawn(|| backend.exercise(20_000_000))).collect();
+                    (0..threads).map(|_| scope.spawn(|| exercise(backend, 20_000_000))).collect();
                 workers.into_iter().filter_map(|worker| worker.join().ok()).sum()
             });
             best.flops_per_second =

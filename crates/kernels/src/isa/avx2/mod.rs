@@ -6,12 +6,13 @@ mod words;
 
 use std::arch::x86_64::*;
 
-use super::vector::{x86_target, x86_vector};
+use super::vector::{target, x86_vector};
 use super::{Kernels, MAX_TRANSPOSE, Transpose};
 use crate::crew::Address;
 use crate::product::MicroKernel;
 
 const PLAIN: Kernels = Kernels {
+    has_fast_words: true,
     nibbles: nibbles::dot,
     raw_pairs: Some(&words::RAW_PAIRS),
     ..Kernels::new::<Avx2, F32x8, F64x4>(
@@ -36,7 +37,7 @@ pub fn detect_vnni() -> Option<&'static Kernels> {
     detect().filter(|_| is_x86_feature_detected!("avxvnni")).and(Some(&WITH_VNNI))
 }
 
-x86_target!(Avx2: "avx2,fma");
+target!(Avx2: "avx2,fma");
 
 /// Selects the 32-bit lanes `start..end`.
 #[inline]

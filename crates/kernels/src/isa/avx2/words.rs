@@ -7,10 +7,10 @@ use std::arch::x86_64::*;
 use super::{Avx2, F32x8, mask32};
 use crate::crew::Address;
 use crate::isa::Words;
-use crate::isa::vector::{x86_target, x86_vector};
+use crate::isa::vector::{target, x86_vector};
 use crate::product::{MicroKernel, Plain};
 
-x86_target!(AvxVnni: "avx2,fma,avxvnni");
+target!(AvxVnni: "avx2,fma,avxvnni");
 
 static FLOATS: MicroKernel = MicroKernel::scaled::<Avx2, F32x8, false, 6, 3, 2>();
 static PAIRS: MicroKernel = MicroKernel::scaled::<Avx2, Pairs, true, 6, 3, 2>();

@@ -5,12 +5,13 @@ mod words;
 use std::arch::x86_64::*;
 
 use super::avx2::transpose_8x8;
-use super::vector::{x86_target, x86_vector};
+use super::vector::{target, x86_vector};
 use super::{Kernels, MAX_TRANSPOSE, Transpose};
 use crate::crew::Address;
 use crate::product::MicroKernel;
 
 static KERNELS: Kernels = Kernels {
+    has_fast_words: true,
     nibbles: super::avx2::nibbles::dot,
     ..Kernels::new::<Avx512, F32x8, F64x8>(
         "avx512",
@@ -28,7 +29,7 @@ pub fn detect() -> Option<&'static Kernels> {
     present.then_some(&KERNELS)
 }
 
-x86_target!(Avx512: "avx512f,avx512vl,avx512dq,avx512bw");
+target!(Avx512: "avx512f,avx512vl,avx512dq,avx512bw");
 
 #[inline(always)]
 fn bits(start: usize, end: usize) -> u32 {

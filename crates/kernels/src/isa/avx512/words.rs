@@ -6,11 +6,11 @@ use std::arch::x86_64::*;
 use super::{Avx512, F32x16, bits};
 use crate::crew::Address;
 use crate::isa::Words;
-use crate::isa::vector::{x86_target, x86_vector};
+use crate::isa::vector::{target, x86_vector};
 use crate::product::MicroKernel;
 
-x86_target!(Vnni: "avx512f,avx512vl,avx512dq,avx512bw,avx512vnni");
-x86_target!(Bf16: "avx512f,avx512vl,avx512dq,avx512bw,avx512bf16");
+target!(Vnni: "avx512f,avx512vl,avx512dq,avx512bw,avx512vnni");
+target!(Bf16: "avx512f,avx512vl,avx512dq,avx512bw,avx512bf16");
 
 static FLOATS: MicroKernel = MicroKernel::scaled::<Avx512, F32x16, false, 8, 4, 3>();
 static PAIRS: MicroKernel = MicroKernel::scaled::<Avx512, Pairs, true, 8, 4, 3>();

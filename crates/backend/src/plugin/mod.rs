@@ -1,0 +1,144 @@
+//! A back end in a shared library. The processor packs its operands, checks its answers, and takes
+//! over whatever it lacks or fails at.
+
+mod abi;
+mod convolution;
+mod library;
+mod product;
+
+use std::path::Path;
+use std::sync::OnceLock;
+
+use einstream_tensor::{DType, Operation, Precision};
+
+use crate::shape::Matrices;
+use crate::{Backend, Capabilities, Convolution, Fallback, Resources, Task, Unavailable, cpu};
+use library::{Device, Library};
+
+/// Room for blocks that are large enough to hide a device's transfers.
+const IDEAL_WORKSPACE_BYTES: usize = 768 << 20;
+
+pub struct Plugin {
+    library: Library,
+    device: OnceLock<Result<Device, String>>,
+    self_test: OnceLock<Result<(), String>>,
+    /// Its first failure, after which it gets no more work.
+    failure: OnceLock<String>,
+}
+
+impl Plugin {
+    /// Loads the file at `path`, but does not start its device.
+    pub fn load(path: &Path) -> Result<Self, String> {
+        let (device, self_test, failure) = Default::default();
+        Ok(Self { library: Library::load(path)?, device, self_test, failure })
+    }
+
+    fn opened(&self) -> &Result<Device, String> {
+        self.device.get_or_init(|| self.library.open())
+    }
+
+    /// Has the device do `work`. An error is the reason for falling back.
+    fn attempt(&self, work: impl FnOnce(&Device) -> Result<(), String>) -> Result<(), String> {
+        let outcome = match (self.failure.get(), self.opened()) {
+            (Some(why), _) | (_, Err(why)) => Err(why.clone()),
+            (None, Ok(device)) => work(device),
+        };
+        outcome.map_err(|why| format!("failed: {}", self.failure.get_or_init(|| why)))
+    }
+}
+
+impl Backend for Plugin {
+    fn name(&self) -> &str {
+        &self.library.name
+    }
+
+    fn availability(&self) -> Result<(), Unavailable> {
+        self.opened().as_ref().map_err(|why| Unavailable::Absent(why.clone()))?;
+        let tested = self.self_test.get_or_init(|| crate::self_test(self));
+        tested
+            .clone()
+            .map_err(|why| Unavailable::Faulty(format!("failed its self-test: {why}")))?;
+        self.attempt(|_| Ok(())).map_err(Unavailable::Faulty)
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        static NONE: OnceLock<Capabilities> = OnceLock::new();
+        self.opened()
+            .as_ref()
+            .map_or_else(|_| NONE.get_or_init(Default::default), |own| &own.capabilities)
+    }
+
+    fn flops_per_second(&self, threads: usize) -> f64 {
+        let stated = self.opened().as_ref().map_or(0.0, |device| device.flops_per_second);
+        if (1e6..1e18).contains(&stated) { stated } else { cpu::best().flops_per_second(threads) }
+    }
+
+    fn speedup(&self, precision: Precision) -> f64 {
+        match (precision, self.capabilities().factor_type(DType::F64, Some(precision))) {
+            (Precision::F64, _) => 1.0,
+            // So that a tolerance never picks a rung that would fall back.
+            (_, None) => 0.5,
+            (_, Some(DType::I8)) => 7.0,
+            (_, Some(DType::BF16)) => 3.0,
+            _ => 1.9,
+        }
+    }
+
+    fn workspace_bytes(&self, _: usize) -> [usize; 2] {
+        [2 * crate::MIN_WORKSPACE_BYTES, IDEAL_WORKSPACE_BYTES]
+    }
+
+    fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Fallback {
+        let Some(matrices) = Matrices::of(operation, &task) else {
+            return cpu::best().run(operation, task, resources);
+        };
+        let Some(factor) = self.capabilities().factor_type(matrices.dtype, matrices.precision)
+        else {
+            cpu::best().run(operation, task, resources);
+            return Some(format!("has no product in {}", matrices.arithmetic()));
+        };
+        product::run(self, (operation, &matrices, factor), task, resources)
+    }
+
+    fn convolve(
+        &self,
+        job: &Convolution<'_>,
+        output: &mut [f32],
+        resources: Resources<'_>,
+    ) -> Fallback {
+        let outcome = convolution::run(self, job, output, resources.threads);
+        outcome.inspect_err(|_| _ = cpu::best().convolve(job, output, resources)).err()
+    }
+
+    fn quantize(&self, values: &[f32], codes: &mut [i8], scales: &mut [f32]) -> Fallback {
+        let outcome = self
+            .scaling(values.len())
+            .and_then(|()| self.attempt(|device| device.quantize(values, codes, scales)));
+        outcome.inspect_err(|_| _ = cpu::best().quantize(values, codes, scales)).err()
+    }
+
+    fn dequantize(&self, codes: &[i8], scales: &[f32], values: &mut [f32]) -> Fallback {
+        let outcome = self
+            .scaling(values.len())
+            .and_then(|()| self.attempt(|device| device.dequantize(codes, scales, values)));
+        outcome.inspect_err(|_| _ = cpu::best().dequantize(codes, scales, values)).err()
+    }
+}
+
+impl Plugin {
+    /// An error unless it can quantize and dequantize `len` values.
+    fn scaling(&self, len: usize) -> Result<(), String> {
+        match self.capabilities() {
+            Capabilities { per_channel_scales: false, .. } => Err("does not quantize".into()),
+            _ => self.holds(len),
+        }
+    }
+
+    /// An error unless it takes a tensor of `len` elements.
+    fn holds(&self, len: usize) -> Result<(), String> {
+        match self.capabilities().max_elements {
+            Some(limit) if len > limit => Err(format!("takes at most {limit} elements at once")),
+            _ => Ok(()),
+        }
+    }
+}

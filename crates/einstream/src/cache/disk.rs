@@ -1,0 +1,123 @@
+//! The user's cache folder: one small file for each entry, named by a SHA-256 of its key, the
+//! hardware and einstream's version.
+//!
+//! A file is renamed into place whole, and begins with a hash of the rest. So processes need no
+//! lock, and a damaged entry is simply missing.
+
+use std::fs;
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+
+use crate::{Error, ErrorKind, Result, limits};
+
+/// Beyond either, the entries that were used longest ago are removed.
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_ENTRIES: usize = 2048;
+
+/// The length of a SHA-256 in hexadecimal.
+const HASH_LEN: usize = 64;
+
+/// One file of the cache.
+#[derive(Clone, Debug, Serialize)]
+pub struct Entry {
+    /// What sort of thing it holds.
+    pub kind: String,
+    /// The hash of its key.
+    pub key: String,
+    /// Its size.
+    pub bytes: u64,
+    #[serde(skip)]
+    used: SystemTime,
+    #[serde(skip)]
+    path: PathBuf,
+}
+
+/// Where the cache is.
+pub fn folder() -> Option<PathBuf> {
+    Some(crate::config::user_folder("XDG_CACHE_HOME", dirs::cache_dir)?.join("einstream"))
+}
+
+fn hash(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn path_of(kind: &str, key: &str) -> Option<PathBuf> {
+    let full = format!("{}\n{}\n{key}", env!("CARGO_PKG_VERSION"), limits::hardware());
+    Some(folder()?.join(format!("{kind}-{}", hash(full.as_bytes()))))
+}
+
+/// What is stored under `key`.
+pub fn get<T: DeserializeOwned>(kind: &str, key: &str) -> Option<T> {
+    let path = path_of(kind, key).filter(|path| path.is_file())?;
+    let bytes = fs::read(&path).ok()?;
+    let (sum, body) = bytes.split_at_checked(HASH_LEN)?;
+    _ = fs::File::options()
+        .append(true)
+        .open(&path)
+        .and_then(|file| file.set_modified(SystemTime::now()));
+    serde_json::from_slice(body).ok().filter(|_| sum == hash(body).as_bytes())
+}
+
+/// Stores `value` under `key`.
+pub fn put(kind: &str, key: &str, value: &impl Serialize) -> Result<()> {
+    let (Some(folder), Some(path)) = (folder(), path_of(kind, key)) else {
+        return Err(Error::new(ErrorKind::Output, "there is no cache folder; set XDG_CACHE_HOME"));
+    };
+    let write = || {
+        let body = serde_json::to_vec(value)?;
+        fs::create_dir_all(&folder)?;
+        // Named like an entry, so that one which a kill leaves behind is removed in its turn.
+        let mut draft =
+            tempfile::Builder::new().prefix("draft-").rand_bytes(HASH_LEN).tempfile_in(&folder)?;
+        draft.write_all(&[hash(&body).as_bytes(), &body].concat())?;
+        draft.persist(&path).map(drop).map_err(|failure| failure.error)
+    };
+    write()
+        .map_err(|cause| Error::io(ErrorKind::Output, "write to the cache in", &folder, &cause))?;
+    let mut total = 0;
+    for (count, entry) in list().iter().enumerate() {
+        total += entry.bytes;
+        if total > MAX_BYTES || count >= MAX_ENTRIES {
+            _ = fs::remove_file(&entry.path);
+        }
+    }
+    Ok(())
+}
+
+/// The entries, from the one that was used last.
+pub fn list() -> Vec<Entry> {
+    let files =
+        folder().into_iter().flat_map(|folder| folder.read_dir().into_iter().flatten().flatten());
+    let entry = |file: fs::DirEntry| {
+        let (name, metadata) = (file.file_name().into_string().ok()?, file.metadata().ok()?);
+        let (kind, key) =
+            name.split_once('-').filter(|own| own.1.len() == HASH_LEN && metadata.is_file())?;
+        Some(Entry {
+            kind: kind.into(),
+            key: key.into(),
+            bytes: metadata.len(),
+            used: metadata.modified().ok()?,
+            path: file.path(),
+        })
+    };
+    let mut entries: Vec<Entry> = files.filter_map(entry).collect();
+    entries.sort_by_key(|entry| std::cmp::Reverse(entry.used));
+    entries
+}
+
+/// Removes the entries of one kind, or all. Returns how many there were.
+pub fn clear(kind: Option<&str>) -> Result<usize> {
+    let entries = list().into_iter().filter(|entry| kind.is_none_or(|kind| entry.kind == kind));
+    let remove = |entry: Entry| match fs::remove_file(&entry.path) {
+        Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
+            Err(Error::io(ErrorKind::Io, "remove", &entry.path, &cause))
+        }
+        _ => Ok(1),
+    };
+    entries.map(remove).sum()
+}

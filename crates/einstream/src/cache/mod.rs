@@ -1,0 +1,6 @@
+//! What is remembered, to save work: plans within a process, and measurements between processes.
+
+pub mod disk;
+mod plans;
+
+pub use plans::plan;

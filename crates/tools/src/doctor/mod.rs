@@ -1,0 +1,149 @@
+//! `einstream doctor`: what this machine has, and whether einstream works on it.
+
+mod accelerators;
+mod software;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use einstream::internal::{self, Unavailable};
+use einstream::{Capabilities, Einsum, Result, Tensor, mib};
+use serde::Serialize;
+
+pub use software::{Package, latest_release};
+
+/// The plugins that come with einstream's source, and what each is for.
+const PLUGINS: [(&str, &str); 4] = [
+    ("onednn", "oneDNN"),
+    ("tblis", "TBLIS"),
+    ("wgpu", "any GPU with Vulkan, Metal or DX12"),
+    ("cuda", "NVIDIA GPUs"),
+];
+
+/// All the findings.
+#[derive(Serialize)]
+#[allow(missing_docs, reason = "docs/troubleshooting.md explains the keys")]
+pub struct Diagnosis {
+    schema: u32,
+    pub version: &'static str,
+    pub cpu: String,
+    pub processors: usize,
+    pub features: Vec<&'static str>,
+    pub memory_limits: BTreeMap<&'static str, usize>,
+    pub accelerators: Vec<String>,
+    pub backends: Vec<BackendState>,
+    pub software: Vec<Package>,
+    /// What is wrong with einstream itself, or with its configuration.
+    pub problems: Vec<String>,
+}
+
+/// Whether a back end works here.
+#[derive(Serialize)]
+pub struct BackendState {
+    /// Its name.
+    pub name: String,
+    /// Whether it passed its self-test.
+    pub available: bool,
+    /// Why not.
+    pub reason: Option<String>,
+    /// A plugin's file.
+    pub path: Option<PathBuf>,
+    /// What it can do.
+    pub capabilities: Option<Capabilities>,
+}
+
+/// The built-in back ends of this architecture, with what each needs.
+fn built_in() -> &'static [(&'static str, &'static str)] {
+    match std::env::consts::ARCH {
+        "x86_64" => &[
+            ("avx512", "AVX-512"),
+            ("avxvnni", "AVX-VNNI"),
+            ("avx2", "AVX2, FMA and F16C"),
+            ("avx", "AVX"),
+        ],
+        _ => &[],
+    }
+}
+
+fn backends(problems: &mut Vec<String>) -> Result<Vec<BackendState>> {
+    let mut states = Vec::new();
+    for entry in internal::registry(&internal::config()?.values).entries() {
+        let tested = entry.ready().and_then(|backend| {
+            let faulty = |why| Unavailable::Faulty(format!("failed its self-test: {why}"));
+            internal::self_test(backend).map(|()| backend).map_err(faulty)
+        });
+        if let Err(Unavailable::Faulty(why)) = &tested {
+            problems.push(format!("the back end {} {why}", entry.name));
+        }
+        states.push(BackendState {
+            available: tested.is_ok(),
+            capabilities: tested.as_ref().ok().map(|backend| backend.capabilities().clone()),
+            reason: tested.err().map(|(Unavailable::Absent(why) | Unavailable::Faulty(why))| why),
+            path: entry.path,
+            name: entry.name,
+        });
+    }
+    let lacking =
+        built_in().iter().map(|(name, needs)| (name, format!("this processor lacks {needs}")));
+    let unbuilt = PLUGINS.iter().map(|(name, purpose)| {
+        (name, format!("the plugin for {purpose} is in no configured folder; `plugins/build {name}` builds it"))
+    });
+    for (&name, reason) in lacking.chain(unbuilt) {
+        if states.iter().all(|state| state.name != name) {
+            states.push(BackendState {
+                name: name.into(),
+                available: false,
+                reason: Some(reason),
+                path: None,
+                capabilities: None,
+            });
+        }
+    }
+    Ok(states)
+}
+
+/// A product from file to file, in a budget smaller than its operand. Says what went wrong.
+fn round_trip() -> std::result::Result<(), Box<dyn std::error::Error>> {
+    const SIDE: usize = 400;
+    let (folder, entry) = (tempfile::tempdir()?, |at: usize| (at % 13) as f64 - 6.5);
+    let matrix = Tensor::from_vec((0..SIDE * SIDE).map(entry).collect(), &[SIDE, SIDE])?;
+    let stored = Einsum::from(matrix).memory(mib(4)).write_to(folder.path().join("a.h5"))?.tensor;
+    let square = Einsum::from(stored.matmul(&stored)?)
+        .memory(mib(1))
+        .write_to(folder.path().join("c.npy"))?;
+    let found = square.tensor.to_vec::<f64>()?;
+    let exact = |at: usize| {
+        (0..SIDE).map(|k| entry(at / SIDE * SIDE + k) * entry(k * SIDE + at % SIDE)).sum::<f64>()
+    };
+    match (0..SIDE * SIDE).step_by(37).find(|&at| found[at] != exact(at)) {
+        Some(at) => Err(format!("element {at} is {}, not {}", found[at], exact(at)).into()),
+        None => Ok(()),
+    }
+}
+
+/// Looks at the machine, and tests every back end. `python` is the interpreter to ask for versions.
+pub fn diagnose(python: &std::ffi::OsStr) -> Diagnosis {
+    let mut problems = Vec::new();
+    let backends = backends(&mut problems).unwrap_or_else(|error| {
+        problems.push(error.to_string());
+        Vec::new()
+    });
+    if !backends.is_empty() {
+        problems.extend(
+            round_trip().err().map(|error| format!("a product from file to file failed: {error}")),
+        );
+    }
+    let (accelerators, cuda) = accelerators::find();
+    Diagnosis {
+        schema: 1,
+        version: env!("CARGO_PKG_VERSION"),
+        cpu: internal::processor_name(),
+        processors: internal::processors(),
+        features: internal::features(),
+        memory_limits: internal::memory_limits().into_iter().collect(),
+        accelerators,
+        backends,
+        software: software::packages(python, cuda),
+        problems,
+    }
+}
