@@ -4,6 +4,10 @@
 //! `unsafe` block below it rests on that check: a point of the nest is in bounds for each operand,
 //! and two points give the same output element only if they differ in reduced axes alone.
 #![allow(unsafe_code, reason = "SIMD and threads that write disjoint parts of one array")]
+#![cfg_attr(
+    not(target_arch = "x86_64"),
+    allow(unused, reason = "some parts serve only its kernels")
+)]
 
 mod convolve;
 mod crew;

@@ -104,12 +104,17 @@ impl Kernels {
         f64: MicroKernel,
         words: WordKernels,
     ) -> Self {
+        // A square must not cross a panel's edge, and one of complex doubles may be 3 wide.
+        let widest: unsafe fn(&Packer) = match f64.lanes * f64.vectors % 4 {
+            0 => T::enter::<Pack<Array<[u64; 2], 2>>>,
+            _ => T::enter::<Pack<Array<[u64; 2], 1>>>,
+        };
         let pack = [
             Portable::enter::<Pack<Array<u8, 8>>>,
             Portable::enter::<Pack<Array<u16, 8>>>,
             T::enter::<Pack<P4>>,
             T::enter::<Pack<P8>>,
-            T::enter::<Pack<Array<[u64; 2], 2>>>,
+            widest,
         ];
         let i64 = MicroKernel::new::<T, Array<i64, 8>, 4, 2, 1>();
         Self {
