@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from einstream._config import config
     from einstream._convolution import conv2d
     from einstream._einsum import einsum, matmul, plan, tensordot
+    from einstream._gradient import vjp
     from einstream._job import Plan
     from einstream._quantize import Calibrator, Quantizer, quantize
     from einstream._quantized import QuantizedTensor
     from einstream._sources import from_function, open
     from einstream._tensor import Tensor
+    from einstream._verify import assert_matches, verify
 
 __version__: str = VERSION
 __all__ = [
@@ -34,6 +36,7 @@ __all__ = [
     "QuantizedTensor",
     "Quantizer",
     "Tensor",
+    "assert_matches",
     "backends",
     "config",
     "conv2d",
@@ -45,9 +48,11 @@ __all__ = [
     "quantize",
     "register_backend",
     "tensordot",
+    "verify",
+    "vjp",
 ]
 
-_PARTS = ("_config", "_job", "_sources", "_tensor", "_einsum", "_quantize", "_convolution")
+_PARTS = ("_config", "_job", "_sources", "_tensor", "_einsum", "_quantize", "_convolution", "_gradient", "_verify")
 
 if not TYPE_CHECKING:
 

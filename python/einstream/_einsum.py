@@ -60,6 +60,8 @@ def einsum(
         beta: A factor for what `out` holds, which is added to the result.
         progress: Whether to show a bar, or a function that hears the share that is done. By
             default a long run shows one in a terminal or a notebook.
+        report: A `.json` file for what the run cost, or an `.html` page that also explains it.
+        trace: A `.json` file for a trace of the threads, which Perfetto opens.
 
     >>> a = np.array([[1.0, 2.0], [3.0, 4.0]])
     >>> es.einsum("ij,jk->ik", a, a)

@@ -37,6 +37,8 @@ class Keywords(TypedDict, total=False):
     alpha: complex
     beta: complex
     progress: bool | Callable[[float], object] | None
+    report: str | os.PathLike[str] | None
+    trace: str | os.PathLike[str] | None
 
 
 @dataclasses.dataclass
@@ -58,6 +60,8 @@ class Options:
     resume: bool = False
     beta: complex = 0
     progress: bool | Callable[[float], object] | None = None
+    report: str | os.PathLike[str] | None = None
+    trace: str | os.PathLike[str] | None = None
 
 
 def check_keywords(keywords: Keywords) -> None:
@@ -127,6 +131,15 @@ class Job:
         figures, text = _native.forecast(self._node, self._target(False), self._options)
         return json.loads(figures), text
 
+    def emit(self, target: str) -> str:
+        """The plan as a program."""
+        return _native.emit(self._node, self._target(False), self._options, target)
+
+    def verify(self, result: _native.Node) -> tuple[dict[str, Any], str]:
+        """What a check of `result` finds, and that as text."""
+        found, text = _native.verify(self._node, result, self._options)
+        return json.loads(found), text
+
     def run(self) -> tuple[Any, str]:
         """The result, and the report as JSON."""
         target: Any = self._target(self._options.beta != 0)
@@ -154,6 +167,8 @@ class Plan:
     True
     """
 
+    seconds: float
+    """The time, which is a rough guess until `einstream tune` has run."""
     flops: float
     """Arithmetic: 2 for a real multiply-add."""
     bytes_read: int
@@ -170,6 +185,7 @@ class Plan:
     def __init__(self, job: Job) -> None:
         self._job = job
         figures, self._text = job.forecast()
+        self.seconds = figures["seconds"]
         self.flops = figures["flops"]
         self.bytes_read = figures["bytes_read"]
         self.bytes_written = figures["bytes_written"]
@@ -182,6 +198,14 @@ class Plan:
         result, report = self._job.run()
         self.report = json.loads(report)
         return result
+
+    def emit(self, target: str) -> str:
+        """The plan as a program for operands in memory.
+
+        `"jax"`, `"torch"` and `"triton"` give a module with a function `contract(*operands)`. The
+        other targets are `"stablehlo"`, `"cuda"` and `"hip"`.
+        """
+        return self._job.emit(target)
 
     def __repr__(self) -> str:
         return self._text

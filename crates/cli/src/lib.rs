@@ -49,6 +49,12 @@ enum Command {
     Demo(commands::demo::Arguments),
     /// Measure this machine, and the standard cases against its roofline
     Bench(commands::bench::Arguments),
+    /// Check a stored result against its expression; with no arguments, check this machine
+    Verify(commands::verify::Arguments),
+    /// Fit the planner to this machine, and find its best settings
+    Tune(commands::tune::Arguments),
+    /// List or clear what is kept between runs
+    Cache(commands::cache::Arguments),
     /// Show each setting, and where it comes from
     Config(commands::config::Arguments),
     /// Show what this machine has, and test every back end on it
@@ -79,6 +85,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8
             }
             outcome => outcome.map(drop),
         },
+        Command::Verify(arguments) => commands::verify::run(&arguments),
+        Command::Tune(arguments) => commands::tune::run(&arguments),
+        Command::Cache(arguments) => commands::cache::run(&arguments),
         Command::Plan(arguments) => commands::plan::run(&arguments),
         Command::Info(arguments) => commands::info::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),

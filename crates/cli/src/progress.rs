@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use einstream::{Einsum, Outcome, Plan, Result};
+use einstream::{Einsum, Plan, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -31,20 +31,20 @@ pub fn until_signalled() -> impl Fn() -> ControlFlow<()> + Send + Sync {
     }
 }
 
-/// Plans `job` with `plan`, and runs it with a bar until it ends or a signal stops it.
+/// Plans `job` with `plan`, so that it runs with a bar until it ends or a signal stops it.
 pub fn watched<'a>(
     job: Einsum<'a>,
     plan: impl FnOnce(Einsum<'a>) -> Result<Plan<'a>>,
-) -> Result<Outcome> {
+) -> Result<Plan<'a>> {
     let (keep_going, show) = (Arc::new(OnceLock::new()), bar());
     let handle = Arc::clone(&keep_going);
-    let mut plan = plan(job.on_progress(move |share| {
+    let plan = plan(job.on_progress(move |share| {
         show(share);
         handle.get_or_init(until_signalled)()
     }))?;
     // Only now: while the job is planned no file changes, and a signal may simply end the process.
     keep_going.get_or_init(until_signalled);
-    plan.run()
+    Ok(plan)
 }
 
 /// A callback that shows a bar, and stops the work at a signal.

@@ -15,7 +15,7 @@ use crate::tensor::sources::dense;
 use crate::update::Update;
 use crate::{
     Compression, DType, Element, Error, ErrorKind, Location, Number, Operand, Order, Outcome, Plan,
-    Precision, Report, Result, Tensor, resume,
+    Precision, Report, Result, Tensor, Verification, resume,
 };
 
 /// An einsum, or any lazy [`Tensor`], with the options for computing it.
@@ -156,6 +156,13 @@ impl<'a> Einsum<'a> {
         self
     }
 
+    /// Uses `tuning` in place of what is stored.
+    #[doc(hidden)]
+    pub fn tuning(mut self, tuning: crate::tuning::Tuning) -> Self {
+        self.settings.tuning = Some(tuning);
+        self
+    }
+
     /// Counts `bytes` of the budget as taken.
     pub(crate) fn reserving(mut self, bytes: usize) -> Self {
         self.settings.reserved_bytes = bytes;
@@ -217,6 +224,34 @@ impl<'a> Einsum<'a> {
     /// `alpha` apply.
     pub fn lazy(mut self) -> Result<Tensor<'a>> {
         self.result(None)
+    }
+
+    /// For each operand, the gradient of the sum of the result times `cotangent`, as a tensor that is
+    /// not computed yet. For complex numbers the other operands are conjugated, as in PyTorch.
+    ///
+    /// ```
+    /// use einstream::{Einsum, Tensor};
+    ///
+    /// let [a, b] = [[1.0, 2.0], [3.0, 5.0]].map(|own| Tensor::from_vec(own.into(), &[2]));
+    /// let gradients = Einsum::new("i,i->")?.operand(a?).operand(b?).vjp(2.0)?;
+    /// assert_eq!(gradients[0].to_vec::<f64>()?, [6.0, 10.0]);
+    /// # Ok::<(), einstream::Error>(())
+    /// ```
+    pub fn vjp(mut self, cotangent: impl Into<Operand<'a>>) -> Result<Vec<Tensor<'a>>> {
+        let alpha = self.alpha.take();
+        let product = Self { dtype: None, ..self }.lazy()?;
+        let cotangent = cotangent.into().resolve(product.dtype())?;
+        let scaled = alpha.map(|alpha| &cotangent * product.number(alpha).conj());
+        crate::gradient::of_operands(&product, &scaled.unwrap_or(Ok(cotangent))?)
+    }
+
+    /// Checks a stored `result`, whoever computed it, with random probes where those are cheaper than
+    /// computing it again. It must meet `rtol` and `atol`, or else be as good as its type allows.
+    pub fn verify(mut self, result: impl Into<Operand<'a>>) -> Result<Verification> {
+        let product = self.result(None)?;
+        let stored = result.into().resolve(product.dtype())?;
+        check_shape(&product, stored.shape()).map_err(|error| stored.blamed(error))?;
+        crate::accuracy::verify(self.settings, &product, &stored)
     }
 
     /// Computes the result into memory, which counts against the budget.

@@ -30,6 +30,7 @@ mod cache;
 mod config;
 mod convolution;
 mod einsum;
+mod gradient;
 mod limits;
 mod listing;
 mod operand;
@@ -39,6 +40,7 @@ mod report;
 mod resume;
 mod settings;
 mod tensor;
+mod tuning;
 mod update;
 mod writer;
 
@@ -51,6 +53,7 @@ pub use einstream_tensor::{
 pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};
 
+pub use accuracy::Verification;
 pub use backend::{Backend, backends, register_backend};
 pub use config::{Setting, configuration, configure};
 pub use convolution::Conv2d;
@@ -77,11 +80,13 @@ pub const fn gib(count: usize) -> usize {
 #[doc(hidden)]
 pub mod internal {
     pub use einstream_backend::{Unavailable, exercise, self_test};
-    pub use einstream_plan::{Expression, Subscript};
+    pub use einstream_plan::{ByResource, Expression, Machine, Subscript};
+    pub use einstream_runtime::{Activity, Recording, Timeline, Track};
     pub use einstream_store::Source;
     pub use einstream_tensor::Block;
     pub use einstream_tensor::{
-        ArrayInfo, Dims, Layout, Medium, Region, Scalar, View, ViewMut, format_shape, format_size,
+        ArrayInfo, BlockSizes, Dims, Layout, Medium, Region, Scalar, View, ViewMut, format_shape,
+        format_size,
     };
 
     pub use crate::backend::registry;
@@ -90,4 +95,5 @@ pub mod internal {
     pub use crate::limits::{features, memory_limits, processor_name, processors};
     pub use crate::listing::holds_many;
     pub use crate::quantize::dequantize_model;
+    pub use crate::tuning::{Knobs, Observation, Tuning};
 }

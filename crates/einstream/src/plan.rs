@@ -57,6 +57,52 @@ impl<'a> Plan<'a> {
         Forecast::new(self)
     }
 
+    /// The plan as a program for another system, on operands in memory: `stablehlo`, `jax`, `torch`,
+    /// `triton`, `cuda` or `hip`.
+    pub fn emit(&self, target: &str) -> Result<String> {
+        let Planned { stages, result, output, .. } = &self.planned;
+        einstream_emit::emit(target, stages, &result.graph().0, output)
+    }
+
+    /// The machine that it was made for.
+    #[doc(hidden)]
+    pub fn machine(&self) -> &einstream_plan::Machine {
+        &self.planned.platform.basis.machine
+    }
+
+    /// The size of the operands and the result together.
+    #[doc(hidden)]
+    pub fn array_bytes(&self) -> f64 {
+        let sources = self.planned.sources.iter().filter_map(Tensor::source);
+        sources.map(|source| source.info().bytes()).sum::<f64>() + self.planned.output.bytes()
+    }
+
+    /// The bytes that the same job would read and write under another budget.
+    #[doc(hidden)]
+    pub fn traffic_under(&self, budget_bytes: usize) -> Result<f64> {
+        let Planned { platform, result, output, reserved_bytes, .. } = &self.planned;
+        let mut platform = platform.clone();
+        platform.basis.budget_bytes = budget_bytes;
+        let totals = self
+            .settings
+            .plan_on(&platform, result, output.clone(), *reserved_bytes, Default::default())?
+            .stages
+            .totals;
+        Ok(totals.bytes_read + totals.bytes_written)
+    }
+
+    /// What a run of `seconds` says of the machine.
+    #[doc(hidden)]
+    pub fn observation(&self, seconds: f64) -> crate::tuning::Observation {
+        self.settings.observation(&self.planned, seconds)
+    }
+
+    /// Has its runs note what each thread does.
+    #[doc(hidden)]
+    pub fn watch(&mut self, timeline: std::sync::Arc<einstream_runtime::Timeline>) {
+        self.settings.timeline = Some(timeline);
+    }
+
     /// Runs the plan.
     pub fn run(&mut self) -> Result<Outcome> {
         if let Target::Finished(destination) = &self.target {
@@ -147,6 +193,7 @@ impl fmt::Display for Plan<'_> {
             "flops    {:.3e} on {} threads ({})",
             forecast.flops, forecast.threads, forecast.backend
         )?;
+        writeln!(f, "time     about {:.3} s", forecast.seconds)?;
         writeln!(f, "read     {}", size(forecast.bytes_read))?;
         write!(f, "written  {}", size(forecast.bytes_written))?;
         if forecast.bytes_copied > 0 {

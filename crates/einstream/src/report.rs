@@ -14,6 +14,9 @@ pub struct Step {
     pub flops: f64,
     /// The number of its stage, from 0. The steps of a stage stream tiles to each other.
     pub stage: usize,
+    /// In a report, the time that it took.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<f64>,
 }
 
 /// The predicted cost of a plan.
@@ -25,6 +28,8 @@ pub struct Forecast {
     pub shape: Vec<usize>,
     /// The name of the result's type.
     pub dtype: &'static str,
+    /// The time, which is a rough guess until `einstream tune` has run.
+    pub seconds: f64,
     /// Arithmetic: 2 for a real multiply-add.
     pub flops: f64,
     /// Bytes read from files, scratch included. Compressed chunks count at their full size.
@@ -54,6 +59,10 @@ pub struct Report {
     pub(crate) schema: u32,
     /// Time from the start of the run until the result was in place.
     pub seconds: f64,
+    /// The part of that in which arithmetic waited for reading, writing or syncing.
+    pub wait_seconds: f64,
+    #[serde(skip)]
+    pub(crate) step_seconds: Vec<f64>,
     /// Arithmetic: 2 for a real multiply-add.
     pub flops: f64,
     /// Bytes read from files, scratch included.
@@ -101,6 +110,7 @@ impl Forecast {
             schema: SCHEMA,
             shape: plan.planned.result.shape().to_vec(),
             dtype: plan.planned.result.dtype().name(),
+            seconds: totals.seconds,
             flops: totals.flops,
             bytes_read: totals.bytes_read.round() as u64,
             bytes_written: (totals.bytes_written.round() as u64).saturating_add(bytes_copied),
@@ -113,19 +123,21 @@ impl Forecast {
             memory: plan.settings.budget_bytes() as u64,
             threads: plan.planned.stages.threads,
             backend: plan.planned.platform.backend.name(),
-            steps: steps(&plan.planned.stages),
+            steps: steps(&plan.planned.stages, None),
         }
     }
 }
 
-pub(crate) fn steps(plan: &einstream_plan::Plan) -> Vec<Step> {
-    let step = |step: einstream_plan::StepSummary| Step {
+/// The steps of `plan`, with the `seconds` that they took if it has run.
+pub(crate) fn steps(plan: &einstream_plan::Plan, seconds: Option<&[f64]>) -> Vec<Step> {
+    let step = |(at, step): (usize, einstream_plan::StepSummary)| Step {
+        seconds: seconds.map(|all| all.get(at).copied().unwrap_or(0.0)),
         expr: step.expr,
         precision: step.precision,
         flops: step.flops,
         stage: step.stage,
     };
-    plan.steps().into_iter().map(step).collect()
+    plan.steps().into_iter().enumerate().map(step).collect()
 }
 
 /// Adds what the run was on.

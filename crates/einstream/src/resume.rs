@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use einstream_plan::Machine;
-use einstream_runtime::{Journal, Output};
+use einstream_runtime::{Activity, Journal, Output};
 use einstream_store::{
     Claim, Destination, Receipt, Site, WriteOptions, check_space, content_stamp, fingerprint,
     folder_of, followed, strict_stamp,
@@ -239,11 +239,16 @@ pub fn run(
     let journal = header.map(|header| Journal::open(&claim, &header)).transpose();
     let journal = journal.inspect_err(|_| claim.clear())?;
     let outcome = settings.run(planned, Output::Sink(&*sink, journal.as_ref()), Some(folder));
-    let outcome = outcome.and_then(|report| {
+    let outcome = outcome.and_then(|mut report| {
         let replaced = (!destination.options().updates).then(|| name_of(location));
         let receipt = identity.as_ref().map(|identity| identity.receipt(report.warning.is_some()));
         let is_vital = identity.as_ref().is_some_and(|identity| identity.reads_output);
-        sink.commit(&|aside| site.issue(aside, receipt, replaced, is_vital)).map(|()| report)
+        let start = Instant::now();
+        sink.commit(&|aside| site.issue(aside, receipt, replaced, is_vital))?;
+        let seconds = start.elapsed().as_secs_f64();
+        settings.timeline.iter().for_each(|own| own.add((Activity::Wait, 0, ""), start, seconds));
+        report.wait_seconds += seconds;
+        Ok(report)
     });
     let can_go_on = |error: &Error| matches!(error.kind(), ErrorKind::Stopped | ErrorKind::Io);
     let has_work = journal.as_ref().is_some_and(|journal| !journal.is_empty());
@@ -264,6 +269,7 @@ pub fn run(
             claim.clear();
             report.bytes_written += destination.copied_bytes();
             report.seconds = start.elapsed().as_secs_f64();
+            settings.record(planned, &report);
             Ok(report)
         }
     }

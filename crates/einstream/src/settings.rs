@@ -7,13 +7,14 @@ use std::time::Instant;
 
 use einstream_backend::{Choice, Scheduler};
 use einstream_plan::{Machine, Request, Rungs};
-use einstream_runtime::{Event, Job, Output};
+use einstream_runtime::{Event, Job, Output, Timeline};
 use einstream_store::{Source, check_space};
 use einstream_tensor::{ArrayInfo, Dims};
 
 use crate::accuracy::{self, Ladder, Tolerance};
 use crate::config::{self, MAX_THREADS};
 use crate::resume::Basis;
+use crate::tuning::{Observation, Tuning};
 use crate::{DType, Error, Precision, Report, Result, Tensor, backend, cache, report};
 
 #[derive(Default)]
@@ -34,6 +35,9 @@ pub(crate) struct Settings<'a> {
     pub reserved_bytes: usize,
     /// What the run that is resumed was planned from, which overrides the options.
     pub basis: Option<Basis>,
+    /// What to use in place of the stored tuning.
+    pub tuning: Option<Tuning>,
+    pub timeline: Option<Arc<Timeline>>,
     pub progress: Option<Box<dyn FnMut(f64) -> ControlFlow<()> + Send + 'a>>,
 }
 
@@ -94,7 +98,11 @@ impl Settings<'_> {
     }
 
     fn fresh_basis(&self, backend: &Scheduler) -> Result<Basis> {
-        let (threads, members) = (self.threads()?, backend.members().iter());
+        let (name, members) = (backend.name(), backend.members().iter());
+        let tuning = self.tuning_of(&name);
+        let is_named = self.threads.is_some() || config::current()?.is_set("threads");
+        let threads =
+            self.threads()?.min(tuning.knobs.threads.filter(|_| !is_named).unwrap_or(usize::MAX));
         let rate = |precision: Precision| -> f64 {
             members.clone().map(|own| own.flops_per_second(threads) * own.speedup(precision)).sum()
         };
@@ -107,7 +115,36 @@ impl Settings<'_> {
             ideal_workspace_bytes: workspaces.map(|own| own[1]).sum(),
             ..Machine::typical(threads)
         };
-        Ok(Basis { budget_bytes: self.budget_bytes(), machine, backend: backend.name() })
+        Ok(Basis {
+            budget_bytes: self.budget_bytes(),
+            machine: tuning.applied_to(machine),
+            backend: name,
+        })
+    }
+
+    fn tuning_of(&self, backend: &str) -> Tuning {
+        self.tuning.clone().unwrap_or_else(|| Tuning::load(backend))
+    }
+
+    /// What a run of `planned` that took `seconds` says of the machine.
+    pub fn observation(&self, planned: &Planned<'_>, seconds: f64) -> Observation {
+        let backend = &planned.platform.basis.backend;
+        Observation::new(backend, &self.tuning_of(backend), &planned.stages, seconds)
+    }
+
+    /// Keeps that for `tune`, unless the time went into something that the model does not know of.
+    pub fn record(&self, planned: &Planned<'_>, report: &Report) {
+        let is_known =
+            |source: &Tensor<'_>| source.location().is_some() || source.memory().is_some();
+        let is_plain = planned.ladder.is_none()
+            && self.tuning.is_none()
+            && report.tiles_reused + report.tiles_skipped == 0;
+        if Observation::is_telling(report.seconds)
+            && is_plain
+            && planned.sources.iter().all(is_known)
+        {
+            self.observation(planned, report.seconds).record();
+        }
     }
 
     /// Plans computing `result` into `output`, which takes `reserved_bytes` of the budget.
@@ -207,6 +244,7 @@ impl Settings<'_> {
         folder: Option<&Path>,
     ) -> Result<Report> {
         let (start, mut report) = (Instant::now(), Report::new());
+        let is_in_memory = matches!(output, Output::Memory(_));
         let scratch = &self.scratch_folder(planned, folder)?;
         let observer = &mut |event| {
             match event {
@@ -217,7 +255,12 @@ impl Settings<'_> {
                 }
                 Event::Read(bytes) => report.bytes_read += bytes,
                 Event::Wrote(bytes) => report.bytes_written += bytes,
-                Event::Computed(flops) => report.flops += flops,
+                Event::Computed { step, flops, seconds } => {
+                    report.flops += flops;
+                    report.step_seconds.resize(report.step_seconds.len().max(step + 1), 0.0);
+                    report.step_seconds[step] += seconds;
+                }
+                Event::Waited(seconds) => report.wait_seconds += seconds,
                 Event::Skipped => report.tiles_skipped += 1,
                 Event::Reused(units) => report.tiles_reused += units,
                 Event::PeakMemory(bytes) => report.peak_memory = bytes as u64,
@@ -234,8 +277,13 @@ impl Settings<'_> {
             backend,
             scratch,
             observer,
+            timeline: self.timeline.as_deref(),
         })?;
         report.seconds = start.elapsed().as_secs_f64();
+        // The time for a file is known only when it is synced.
+        if is_in_memory {
+            self.record(planned, &report);
+        }
         Ok(report)
     }
 
@@ -250,7 +298,7 @@ impl Settings<'_> {
         }
         let mut report = self.run_bare(planned, output, folder)?;
         report::describe(&mut report, planned);
-        report.steps = report::steps(&planned.stages);
+        report.steps = report::steps(&planned.stages, Some(&report.step_seconds));
         Ok(report)
     }
 }

@@ -92,6 +92,10 @@ impl<'a> Crew<'a> {
         self.team.for_each(self.threads, items, work);
     }
 
+    pub fn block_sizes(&self) -> einstream_tensor::BlockSizes {
+        self.team.block_sizes
+    }
+
     /// The crew with no more threads than can each have `grain` of `work`.
     pub fn limited(self, work: f64, grain: f64) -> Self {
         Self { threads: self.threads.min((work / grain) as usize).max(1), ..self }

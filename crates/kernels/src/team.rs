@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use einstream_tensor::BlockSizes;
+
 /// How long an idle thread polls before it sleeps: a few times the cost of waking it.
 const SPIN: Duration = Duration::from_micros(200);
 
@@ -17,6 +19,8 @@ struct Board {
     job: Option<(Job<'static>, usize)>,
     sleepers: usize,
     dismissed: bool,
+    /// By helper: its time at work, while that is being kept.
+    worked: Option<Vec<Duration>>,
 }
 
 #[derive(Default)]
@@ -62,9 +66,16 @@ impl Shared {
                 continue;
             };
             self.busy.fetch_add(1, AcqRel);
+            let start = board.worked.is_some().then(Instant::now);
             drop(board);
             if catch_unwind(AssertUnwindSafe(|| job(member))).is_err() {
                 self.panicked.store(true, Release);
+            }
+            if let Some(start) = start
+                && let Some(worked) = &mut self.board().worked
+            {
+                worked.resize(worked.len().max(member), Duration::ZERO);
+                worked[member - 1] += start.elapsed();
             }
             self.busy.fetch_sub(1, AcqRel);
         }
@@ -91,9 +102,21 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
 pub struct Team {
     shared: Arc<Shared>,
     helpers: AtomicUsize,
+    /// The blocks that it packs products in.
+    pub block_sizes: BlockSizes,
 }
 
 impl Team {
+    /// Starts keeping each helper's time at work.
+    pub fn start_timing(&self) {
+        self.shared.board().worked = Some(Vec::new());
+    }
+
+    /// Stops that, and gives the times.
+    pub fn stop_timing(&self) -> Vec<Duration> {
+        self.shared.board().worked.take().unwrap_or_default()
+    }
+
     /// Calls `work` on each of `items`, on at most `threads` threads.
     pub fn for_each<T>(
         &self,

@@ -22,8 +22,8 @@ mod tiling;
 use einstream_tensor::{ArrayInfo, Result};
 
 pub use graph::{Function, Graph, Node, NodeId, NodeKind};
-pub use machine::Machine;
-pub use order::{Path, path_from_positions};
+pub use machine::{ByResource, Machine, Resource};
+pub use order::{Path, Remembered, path_from_positions};
 pub use parse::{Expression, Subscript};
 pub use plan::{ArrayId, Plan, Stage, Temporary, Totals};
 pub use print::StepSummary;
@@ -51,7 +51,12 @@ pub struct Request {
 
 /// Plans `request`, or says what budget it needs.
 pub fn plan(request: &Request) -> Result<Plan> {
-    let (orders, effort) = (&mut order::Orders::default(), &mut tiling::Effort::default());
+    plan_with(request, |_, search| search())
+}
+
+/// The same, with long searches for an order going through `remembered`.
+pub fn plan_with(request: &Request, remembered: Remembered) -> Result<Plan> {
+    let (orders, effort) = (&mut order::Orders::new(remembered), &mut tiling::Effort::default());
     let mut best = stages::schedule(&lower::lower(request, orders), request, effort);
     // Orders of equal arithmetic differ in what they read, once the operands do not fit.
     for variant in 1.. {

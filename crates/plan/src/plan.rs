@@ -1,7 +1,8 @@
 //! What the planner hands to the runtime.
 
-use einstream_tensor::{ArrayInfo, Dims};
+use einstream_tensor::{ArrayInfo, BlockSizes, Dims};
 
+use crate::machine::{ByResource, Resource};
 use crate::term::{Label, Term};
 use crate::tiling::Placement;
 
@@ -34,8 +35,10 @@ pub struct Totals {
     pub bytes_read: f64,
     /// Bytes written to files, scratch included.
     pub bytes_written: f64,
-    /// The cost model's figure of merit, in which I/O counts although it overlaps arithmetic.
+    /// The time, in which I/O counts although it overlaps arithmetic.
     pub seconds: f64,
+    /// What that is made of.
+    pub seconds_by_resource: ByResource,
 }
 
 impl Totals {
@@ -44,7 +47,14 @@ impl Totals {
         let [flops, bytes_read, bytes_written, seconds] =
             [self.flops, self.bytes_read, self.bytes_written, self.seconds]
                 .map(|cost| cost * share);
-        Self { flops, bytes_read, bytes_written, seconds }
+        let seconds_by_resource = self.seconds_by_resource.map(|cost| cost * share);
+        Self { flops, bytes_read, bytes_written, seconds, seconds_by_resource }
+    }
+
+    /// Adds time that goes into `resource`.
+    pub(crate) fn spend(&mut self, resource: Resource, seconds: f64) {
+        self.seconds += seconds;
+        self.seconds_by_resource[resource as usize] += seconds;
     }
 }
 
@@ -54,6 +64,10 @@ impl std::ops::AddAssign for Totals {
         self.bytes_read += other.bytes_read;
         self.bytes_written += other.bytes_written;
         self.seconds += other.seconds;
+        self.seconds_by_resource
+            .iter_mut()
+            .zip(other.seconds_by_resource)
+            .for_each(|(own, more)| *own += more);
     }
 }
 
@@ -97,6 +111,8 @@ pub struct Plan {
     pub threads: usize,
     /// Bytes for the kernels' packed blocks.
     pub workspace_bytes: usize,
+    /// Their sizes.
+    pub block_sizes: BlockSizes,
     /// Threads that read and write; none if everything is in memory.
     pub io_threads: usize,
     /// Bytes of working memory for each of them.

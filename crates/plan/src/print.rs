@@ -46,7 +46,8 @@ impl Stage {
         }
     }
 
-    fn summary(&self, at: usize, stage: usize) -> Option<StepSummary> {
+    /// The term `at` if it is a step. `stage` is this one's number.
+    pub fn summary(&self, at: usize, stage: usize) -> Option<StepSummary> {
         let term: &Term = &self.terms[at];
         let step = term.as_step()?;
         let inputs: Vec<_> = step.inputs.iter().map(|&input| self.subscripts(input)).collect();

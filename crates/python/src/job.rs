@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use einstream::{Einsum, Error, Order, Plan, Report};
+use einstream_tools::watch::Watch;
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -32,6 +33,8 @@ pub struct Options {
     column_major: bool,
     beta: PyNumber,
     progress: Option<Py<PyAny>>,
+    report: Option<PathBuf>,
+    trace: Option<PathBuf>,
 }
 
 /// Where a result goes, unless into a new array.
@@ -42,15 +45,10 @@ pub enum Out<'py> {
     File(PyLocation),
 }
 
-/// Plans the job, and passes the plan to `body`.
-fn with_plan<T>(
-    py: Python<'_>,
-    (node, out, options): (&Node, Option<Out<'_>>, Options),
-    body: impl FnOnce(&mut Plan<'_>, Pulse) -> Result<T>,
-) -> Result<T> {
+/// The job of computing `node`, and what hears of its progress.
+fn job_for<'a>(node: &Node, options: Options) -> Result<(Einsum<'a>, Pulse)> {
     let (pulse, order) =
         (Pulse::default(), if options.column_major { Order::ColumnMajor } else { Order::RowMajor });
-    let mut borrowed;
     let mut job = Einsum::from(&node.0)
         .configured()?
         .order(order)
@@ -81,7 +79,17 @@ fn with_plan<T>(
         .transpose()?
         .into_iter()
         .fold(job, Einsum::compress);
-    let job = job.on_progress(pulse.callback(options.progress));
+    Ok((job.on_progress(pulse.callback(options.progress)), pulse))
+}
+
+/// Plans the job, and passes the plan to `body`.
+fn with_plan<T>(
+    py: Python<'_>,
+    (node, out, options): (&Node, Option<Out<'_>>, Options),
+    body: impl FnOnce(&mut Plan<'_>, Pulse) -> Result<T>,
+) -> Result<T> {
+    let mut borrowed;
+    let (job, pulse) = job_for(node, options)?;
     let mut plan = match out {
         None => py.detach(|| job.plan())?,
         Some(Out::File(location)) => py.detach(|| job.plan_to(location))?,
@@ -145,6 +153,33 @@ pub fn forecast(
     })
 }
 
+/// The plan as a program for `target`.
+#[pyfunction]
+pub fn emit(
+    py: Python<'_>,
+    node: &Node,
+    out: Option<Out<'_>>,
+    options: Options,
+    target: &str,
+) -> Result<String> {
+    relayed(py, || with_plan(py, (node, out, options), |plan, _| Ok(plan.emit(target)?)))
+}
+
+/// What a check of `result` against `node` finds, as JSON and as text.
+#[pyfunction]
+pub fn verify(
+    py: Python<'_>,
+    node: &Node,
+    result: &Node,
+    options: Options,
+) -> Result<(String, String)> {
+    relayed(py, || {
+        let (job, pulse) = job_for(node, options)?;
+        let found = pulse.finish(py, py.detach(|| job.verify(&result.0)))?;
+        Ok((json(&found)?, found.to_string()))
+    })
+}
+
 /// The new array, the stored result's node or `None`; and the report as JSON.
 #[pyfunction]
 pub fn run<'py>(
@@ -164,7 +199,10 @@ pub fn run<'py>(
             Ok((py.None().into_bound(py), pulse.finish(py, py.detach(|| plan.execute()))?))
         }
     };
-    let (result, report) = relayed(py, || with_plan(py, (node, out, options), body))?;
+    let (report, trace) = (options.report.clone(), options.trace.clone());
+    let watch = Watch { report: report.as_deref(), trace: trace.as_deref() };
+    let watched = |plan: &mut Plan<'_>, pulse| watch.run(plan, |plan| body(plan, pulse));
+    let (result, report) = relayed(py, || with_plan(py, (node, out, options), watched))?;
     Ok((result, json(&report)?))
 }
 

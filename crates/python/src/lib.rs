@@ -22,7 +22,7 @@ mod _native {
     #[pymodule_export]
     use crate::config::{backends, budget, configure, register_backend};
     #[pymodule_export]
-    use crate::job::{forecast, quick_einsum, run};
+    use crate::job::{emit, forecast, quick_einsum, run, verify};
     #[pymodule_export]
     use crate::node::Node;
     #[pymodule_export]

@@ -204,6 +204,10 @@ impl Node {
         }?))
     }
 
+    fn vjp(&self, cotangent: &Self) -> Result<Vec<Self>> {
+        Ok(Einsum::from(&self.0).vjp(&cotangent.0)?.into_iter().map(Self).collect())
+    }
+
     fn assigned(&self, value: &Self) -> Result<Self> {
         let mut tensor = self.0.clone();
         tensor.assign(value.0.clone())?;

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use einstream_plan::{Plan, Stage};
 use einstream_tensor::{Error, Result};
 
+use crate::Timeline;
+
 /// The time between two progress events, and so how soon a request to stop is heard.
 pub const PULSE: Duration = Duration::from_millis(40);
 
@@ -21,8 +23,17 @@ pub enum Event {
     Read(u64),
     /// This many bytes were written to files.
     Wrote(u64),
-    /// A task did this many flops.
-    Computed(f64),
+    /// A task was run.
+    Computed {
+        /// Its place among the plan's steps.
+        step: usize,
+        /// Its arithmetic.
+        flops: f64,
+        /// Its time.
+        seconds: f64,
+    },
+    /// The compute threads waited this many seconds for a read or a write.
+    Waited(f64),
     /// A product of tiles was left out, because one of them is zero.
     Skipped,
     /// This many units of an earlier run are taken over.
@@ -43,6 +54,7 @@ pub struct Events<'a> {
     /// The bits of an `f64`.
     work_done: AtomicU64,
     is_stopped: AtomicBool,
+    pub timeline: Option<&'a Timeline>,
 }
 
 impl<'a> Events<'a> {
@@ -58,13 +70,14 @@ impl<'a> Events<'a> {
         work.sum()
     }
 
-    pub fn new(plan: &Plan, observer: Observer<'a>) -> Self {
+    pub fn new(plan: &Plan, observer: Observer<'a>, timeline: Option<&'a Timeline>) -> Self {
         Self {
             observer: Mutex::new((observer, Instant::now())),
             caller: thread::current().id(),
             total_work: plan.stages.iter().map(Self::work_of).sum(),
             work_done: AtomicU64::new(0),
             is_stopped: AtomicBool::new(false),
+            timeline,
         }
     }
 

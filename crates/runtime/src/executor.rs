@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
+use std::time::Instant;
 
 use einstream_backend::{self as backend, Resources, Scheduler, Team};
 use einstream_plan::{ArrayId, Known, Label, Stage, Task, Tasks, Term};
@@ -14,6 +15,7 @@ use einstream_tensor::{
 };
 use smallvec::SmallVec;
 
+use crate::Activity;
 use crate::event::{Event, Events};
 use crate::io::{Io, Ticket, Transfer};
 use crate::journal::{self, Journal};
@@ -37,6 +39,10 @@ pub struct Compute<'a> {
     pub team: &'a mut Team,
     pub threads: usize,
     pub workspace: &'a mut [u8],
+    /// The steps of earlier stages.
+    pub steps_before: usize,
+    /// Memory that counts against the budget, outside the pool.
+    pub outside_bytes: usize,
 }
 
 struct Executor<'a, 'io, 'events> {
@@ -50,6 +56,8 @@ struct Executor<'a, 'io, 'events> {
     writes: VecDeque<Ticket>,
     history: History<'a>,
     awaits_restoring: bool,
+    /// The time of the last task on the compute threads.
+    last_seconds: f64,
     /// The units that are zero.
     zeros: TileMap,
 }
@@ -99,6 +107,7 @@ pub fn run<'a, 'io>(
         writes,
         history,
         zeros,
+        last_seconds: 0.0,
         awaits_restoring: history.recovered.partial.is_some(),
     };
     let known = Knowledge(loads, history.recovered);
@@ -170,7 +179,10 @@ impl<'a> Executor<'a, '_, '_> {
         self.events.emit(if is_idle {
             Event::Skipped
         } else {
-            Event::Computed(points(region) * term.flops_per_point())
+            let earlier = self.stage.terms[..at].iter().filter_map(Term::as_step).count();
+            let (step, flops) =
+                (self.compute.steps_before + earlier, points(region) * term.flops_per_point());
+            Event::Computed { step, flops, seconds: self.last_seconds }
         })
     }
 
@@ -292,8 +304,13 @@ impl<'a> Executor<'a, '_, '_> {
         };
         let encodings: Dims<_> = inputs.iter().map(|&input| self.tiles.encoding(input)).collect();
         let inputs: SmallVec<[View<'_>; 2]> = inputs.iter().map(view).collect();
-        let (Compute { backend, team, threads, workspace }, events) =
+        let (Compute { backend, team, threads, workspace, outside_bytes, .. }, events) =
             (&mut self.compute, self.events);
+        if let Some(timeline) = events.timeline {
+            timeline.hold(self.pool.held_bytes() + *outside_bytes);
+            team.start_timing();
+        }
+        let start = Instant::now();
         let resources = Resources {
             team,
             threads: *threads,
@@ -305,6 +322,14 @@ impl<'a> Executor<'a, '_, '_> {
             backend::Task { inputs: &inputs, encodings: &encodings, output, accumulate, last },
             resources,
         );
+        self.last_seconds = start.elapsed().as_secs_f64();
+        if let Some(timeline) = events.timeline {
+            let step = self.stage.summary(at, 0).map(|step| step.expr).unwrap_or_default();
+            let helpers = team.stop_timing().into_iter().map(|time| time.as_secs_f64());
+            for (thread, seconds) in [self.last_seconds].into_iter().chain(helpers).enumerate() {
+                timeline.add((Activity::Compute, thread, &step), start, seconds);
+            }
+        }
         drop(inputs);
         if let Some((buffer, layout)) = own {
             self.tiles.put(at, buffer, layout);
@@ -349,7 +374,7 @@ impl<'a> Executor<'a, '_, '_> {
         });
         let transfers: Vec<_> = transfers.collect();
         drop(buffer);
-        self.writes.push_back(self.io.submit(transfers));
+        self.writes.push_back(self.io.submit(Activity::Write, transfers));
     }
 
     /// Waits until at most `allowed` units are still being written.

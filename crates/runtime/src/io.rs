@@ -4,11 +4,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
 
 use einstream_tensor::{ArrayInfo, Error, ErrorKind, Region, Result};
 
-use crate::event::{Events, PULSE};
+use crate::event::{Event, Events, PULSE};
 use crate::pool::Buffer;
+use crate::{Activity, Timeline};
 
 /// A tile is moved in parts of about this size, which threads share, and between which a run stops.
 const PART_BYTES: usize = 8 << 20;
@@ -19,9 +21,12 @@ const MIN_PART_BYTES: usize = 256 << 10;
 /// Work that is lent a workspace, and returns the bytes that it moved.
 pub type Transfer<'a> = Box<dyn FnOnce(&mut [u8]) -> Result<u64> + Send + 'a>;
 
+/// A transfer, which way it goes, and where its outcome does.
+type Errand<'a> = (Transfer<'a>, Activity, Sender<Result<u64>>);
+
 /// The queue of the I/O threads.
 pub struct Io<'a> {
-    queue: Option<Sender<(Transfer<'a>, Sender<Result<u64>>)>>,
+    queue: Option<Sender<Errand<'a>>>,
     threads: usize,
 }
 
@@ -34,6 +39,7 @@ pub struct Ticket {
 /// Runs `body` with an I/O thread for each workspace. Transfers still queued at its end are dropped.
 pub fn with_threads<'a, T>(
     workspaces: &mut [Buffer],
+    timeline: Option<&Timeline>,
     body: impl FnOnce(&Io<'a>) -> Result<T>,
 ) -> Result<T> {
     if workspaces.is_empty() {
@@ -43,11 +49,17 @@ pub fn with_threads<'a, T>(
     let (transfers, is_over) = (&Mutex::new(transfers), &AtomicBool::new(false));
     std::thread::scope(|scope| {
         let io = Io { queue: Some(queue), threads: workspaces.len() };
-        for workspace in workspaces {
+        for (thread, workspace) in workspaces.iter_mut().enumerate() {
             let next = || transfers.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
             let serve = move || {
-                while let Some((transfer, done)) = next().filter(|_| !is_over.load(Relaxed)) {
+                while let Some((transfer, activity, done)) =
+                    next().filter(|_| !is_over.load(Relaxed))
+                {
+                    let start = Instant::now();
                     let result = catch_unwind(AssertUnwindSafe(|| transfer(workspace)));
+                    if let Some(timeline) = timeline {
+                        timeline.add((activity, thread, ""), start, start.elapsed().as_secs_f64());
+                    }
                     _ = done.send(result.unwrap_or_else(|_| Err(lost())));
                 }
             };
@@ -68,12 +80,16 @@ fn lost() -> Error {
 }
 
 impl<'a> Io<'a> {
-    pub fn submit(&self, transfers: impl IntoIterator<Item = Transfer<'a>>) -> Ticket {
+    pub fn submit(
+        &self,
+        activity: Activity,
+        transfers: impl IntoIterator<Item = Transfer<'a>>,
+    ) -> Ticket {
         let (done, results) = mpsc::channel();
         let mut count = 0;
         for transfer in transfers {
             // A transfer that cannot be sent shows as a lost one when it is waited for.
-            _ = self.queue.as_ref().map(|queue| queue.send((transfer, done.clone())));
+            _ = self.queue.as_ref().map(|queue| queue.send((transfer, activity, done.clone())));
             count += 1;
         }
         Ticket { count, results }
@@ -104,7 +120,7 @@ pub fn parts(region: &Region, info: &ArrayInfo, threads: usize) -> Vec<Region> {
 impl Ticket {
     /// Waits for all the transfers. Returns the bytes that they moved.
     pub fn wait(self, events: &Events<'_>) -> Result<u64> {
-        let (mut total, mut left) = (0, self.count);
+        let (mut total, mut left, start) = (0, self.count, Instant::now());
         while left > 0 {
             match self.results.recv_timeout(PULSE) {
                 Ok(bytes) => (total, left) = (total + bytes?, left - 1),
@@ -114,6 +130,11 @@ impl Ticket {
             events.advance(0.0);
             events.check()?;
         }
-        Ok(total)
+        let seconds = start.elapsed().as_secs_f64();
+        events
+            .timeline
+            .into_iter()
+            .for_each(|own| own.add((Activity::Wait, 0, ""), start, seconds));
+        events.emit(Event::Waited(seconds)).map(|()| total)
     }
 }

@@ -11,6 +11,7 @@ mod registry;
 mod temporary;
 mod tile_map;
 mod tiles;
+mod timeline;
 
 use std::cell::Cell;
 use std::path::Path;
@@ -22,6 +23,7 @@ use einstream_tensor::{Result, ViewMut};
 
 pub use event::{Event, Observer};
 pub use journal::Journal;
+pub use timeline::{Activity, Recording, Timeline, Track};
 
 use event::Events;
 use executor::{Compute, History, Target};
@@ -51,6 +53,8 @@ pub struct Job<'a> {
     pub scratch: &'a Path,
     /// Hears what happens, on the calling thread.
     pub observer: Observer<'a>,
+    /// Where to note what each thread does.
+    pub timeline: Option<&'a Timeline>,
 }
 
 thread_local! {
@@ -87,8 +91,9 @@ pub fn run(job: Job<'_>) -> Result<()> {
 }
 
 fn run_stages(job: Job<'_>, team: &mut Team) -> Result<()> {
-    let Job { plan, sources, mut output, backend, scratch, observer } = job;
-    let events = &Events::new(plan, observer);
+    let Job { plan, sources, mut output, backend, scratch, observer, timeline } = job;
+    let (events, mut steps_before) = (&Events::new(plan, observer, timeline), 0);
+    team.block_sizes = plan.block_sizes;
     let pool = &Pool::new(plan.peak_bytes - plan.outside_bytes);
     let mut workspace = pool.take(plan.workspace_bytes, "packing")?;
     let mut io_workspaces = (0..plan.io_threads)
@@ -133,9 +138,16 @@ fn run_stages(job: Job<'_>, team: &mut Team) -> Result<()> {
             term.as_load().map(|load| einstream_store::view(array(load.array), &load.views))
         });
         let loads: Vec<_> = loads.collect();
-        let compute =
-            Compute { backend, team: &mut *team, threads: plan.threads, workspace: &mut workspace };
-        let zeros = io::with_threads(&mut io_workspaces, |io| {
+        let compute = Compute {
+            backend,
+            team: &mut *team,
+            threads: plan.threads,
+            workspace: &mut workspace,
+            steps_before,
+            outside_bytes: plan.outside_bytes,
+        };
+        steps_before += stage.terms.iter().filter(|term| term.as_step().is_some()).count();
+        let zeros = io::with_threads(&mut io_workspaces, timeline, |io| {
             executor::run((stage, &loads), (target, history), compute, (io, pool, events))
         })?;
         drop(loads);

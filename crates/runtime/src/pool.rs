@@ -76,6 +76,10 @@ impl Pool {
         Ok(Buffer { block: Some(block), pool: self.clone() })
     }
 
+    pub fn held_bytes(&self) -> usize {
+        self.state().held
+    }
+
     pub fn peak_bytes(&self) -> usize {
         self.state().peak
     }

@@ -137,7 +137,7 @@ impl<'a, 'io> Tiles<'a, 'io> {
                 source.read(&region, ViewMut { bytes: part.bytes(), layout }, workspace)
             }) as Transfer<'a>
         });
-        let ticket = self.io.submit(transfers);
+        let ticket = self.io.submit(crate::Activity::Read, transfers);
         Ok(Fetch::Reading(filling, layout, ticket))
     }
 

@@ -186,7 +186,7 @@ fn any_budget_gives_the_right_answer() {
             let observer = &mut |event| {
                 match event {
                     Event::PeakMemory(bytes) => peak = bytes,
-                    Event::Computed(more) => flops += more,
+                    Event::Computed { flops: more, .. } => flops += more,
                     _ => {}
                 }
                 ControlFlow::Continue(())
@@ -203,6 +203,7 @@ fn any_budget_gives_the_right_answer() {
                 backend: &REGISTRY.select(&choice).unwrap(),
                 scratch: folder.path(),
                 observer,
+                timeline: None,
             })
             .expect(&context);
             sink.commit(&|_| Ok(())).unwrap();

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod block;
+mod block_sizes;
 mod dtype;
 mod element;
 mod encoding;
@@ -15,6 +16,7 @@ mod size;
 mod view;
 
 pub use block::Block;
+pub use block_sizes::BlockSizes;
 pub use dtype::DType;
 pub use element::{Element, Scalar, types};
 pub use encoding::{Encoded, Grid, Integers};

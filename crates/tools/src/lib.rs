@@ -4,4 +4,9 @@
 pub mod bench;
 pub mod demo;
 pub mod doctor;
+mod energy;
+pub mod page;
 pub mod process;
+pub mod self_check;
+pub mod tune;
+pub mod watch;

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use einstream::internal::format_size;
 use einstream::{Error, ErrorKind, Result};
-use einstream_tools::bench::{Bench, Results, SCHEMA, compare};
+use einstream_tools::bench::{Bench, Results, SCHEMA, compare, page};
+use einstream_tools::watch::check_place;
 
 use crate::{output, progress};
 
@@ -28,6 +29,12 @@ pub struct Arguments {
     /// Compare with the JSON of an earlier run, and fail if a case has become slower
     #[arg(long, value_name = "OLD.json")]
     compare: Option<PathBuf>,
+    /// Write the results as a page
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+    /// Show these earlier runs on the page too, the oldest first
+    #[arg(long, value_name = "OLD.json", num_args = 1.., requires = "report")]
+    history: Vec<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -35,16 +42,23 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let old = arguments.compare.as_deref().map(read).transpose()?;
+    let mut history =
+        arguments.history.iter().map(|path| read(path)).collect::<Result<Vec<_>>>()?;
+    arguments.report.iter().try_for_each(|path| check_place(path, "report", &["html"]))?;
     let bench = Bench {
         threads: arguments.threads,
         backend: arguments.backend.as_deref(),
         only: arguments.only.as_deref().unwrap_or_default(),
         runs: arguments.runs,
-        folder: &arguments.scratch.clone().unwrap_or_else(std::env::temp_dir),
+        folder: &folder(arguments.scratch.as_deref())?,
         keep_going: &progress::until_signalled(),
     };
     let results =
         bench.run(|so_far| if arguments.json { Ok(()) } else { output::print(latest(so_far)) })?;
+    if let Some(path) = &arguments.report {
+        history.extend(old.iter().chain([&results]).cloned());
+        page(&history).write(path)?;
+    }
     let changes = old.as_ref().map(|old| compare(old, &results));
     if arguments.json {
         let mut json = serde_json::json!(results);
@@ -70,6 +84,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     } else {
         Err(Error::new(ErrorKind::Io, format!("slower than before: {}", slower.join(", "))))
     }
+}
+
+/// The folder for a benchmark's files.
+pub fn folder(scratch: Option<&Path>) -> Result<PathBuf> {
+    let configured = einstream::internal::config()?.values.scratch.clone();
+    Ok(scratch.map(PathBuf::from).or(configured).unwrap_or_else(std::env::temp_dir))
 }
 
 fn read(path: &Path) -> Result<Results> {

@@ -32,5 +32,5 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .drop_below
         .into_iter()
         .fold(arguments.options.apply(Einsum::from(source)), Einsum::drop_below);
-    crate::progress::watched(job, |job| job.plan_to(&arguments.destination)).map(drop)
+    crate::progress::watched(job, |job| job.plan_to(&arguments.destination))?.run().map(drop)
 }

@@ -1,8 +1,9 @@
 //! `einstream einsum`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use einstream::{Error, ErrorKind, Result};
+use einstream::{Error, Result};
+use einstream_tools::watch::Watch;
 
 use super::job::Job;
 use crate::{output, progress};
@@ -14,15 +15,19 @@ const MAX_PRINTED: usize = 10_000;
 pub struct Arguments {
     #[command(flatten)]
     job: Job,
-    /// Write what the run cost to this file
-    #[arg(long, value_name = "FILE.json")]
+    /// Write what the run cost to this file: JSON, or a page that can be watched meanwhile
+    #[arg(long, value_name = "FILE.json|FILE.html")]
     report: Option<PathBuf>,
+    /// Write a trace of the threads, for Perfetto
+    #[arg(long, value_name = "FILE.json")]
+    trace: Option<PathBuf>,
 }
 
 /// Returns the warning that the tolerance is not met, if there is one.
 pub fn run(arguments: &Arguments) -> Result<Option<String>> {
-    arguments.report.as_deref().map(check_report).transpose()?;
-    let outcome = progress::watched(arguments.job.build()?, |job| {
+    let watch = Watch { report: arguments.report.as_deref(), trace: arguments.trace.as_deref() };
+    watch.check()?;
+    let mut plan = progress::watched(arguments.job.build()?, |job| {
         if let Some(location) = &arguments.job.output {
             return job.plan_to(location);
         }
@@ -35,31 +40,10 @@ pub fn run(arguments: &Arguments) -> Result<Option<String>> {
         }
         Ok(plan)
     })?;
-    if let Some(path) = &arguments.report {
-        std::fs::write(path, output::json(&outcome.report)? + "\n")
-            .map_err(|cause| Error::io(ErrorKind::Io, "write", path, &cause))?;
-    }
+    let (tensor, report) =
+        watch.run(&mut plan, |plan| plan.run().map(|own| (own.tensor, own.report)))?;
     if arguments.job.output.is_none() {
-        output::print(output::nested_lists(&outcome.tensor))?;
+        output::print(output::nested_lists(&tensor))?;
     }
-    Ok(outcome.report.warning)
-}
-
-/// Finds out before the run, not after it, that the report has nowhere to go.
-fn check_report(path: &Path) -> Result<()> {
-    if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
-        return Err(Error::request(format!(
-            "the report is JSON, so end the name {} in .json",
-            path.display()
-        )));
-    }
-    if path.is_dir()
-        || path.parent().is_some_and(|folder| !folder.as_os_str().is_empty() && !folder.is_dir())
-    {
-        return Err(Error::request(format!(
-            "cannot write the report to {}; name a file in a folder that exists",
-            path.display()
-        )));
-    }
-    Ok(())
+    Ok(report.warning)
 }

@@ -1,6 +1,7 @@
 //! One module for each command.
 
 pub mod bench;
+pub mod cache;
 pub mod config;
 pub mod convert;
 pub mod demo;
@@ -10,3 +11,5 @@ pub mod info;
 mod job;
 pub mod plan;
 pub mod quantize;
+pub mod tune;
+pub mod verify;

@@ -12,6 +12,9 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Print the plan as a program: stablehlo, jax, torch, triton, cuda, hip
+    #[arg(long, value_name = "TARGET", conflicts_with = "json")]
+    emit: Option<String>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -21,7 +24,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Some(location) => job.plan_to(location)?,
         None => job.plan_to_some_file()?,
     };
-    if arguments.json {
+    if let Some(target) = &arguments.emit {
+        output::print(plan.emit(target)?.trim_end())
+    } else if arguments.json {
         output::print(output::json(&plan.forecast())?)
     } else {
         output::print(plan)

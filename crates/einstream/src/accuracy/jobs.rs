@@ -82,7 +82,8 @@ impl<'a, 's> Jobs<'a, 's> {
         self.settings.plan_on(&self.platform, tensor, info.clone(), self.reserved_bytes, rungs)
     }
 
-    fn run(&mut self, planned: &Planned<'_>, output: Output<'_>) -> Result<()> {
+    /// Returns the time of each step.
+    fn run(&mut self, planned: &Planned<'_>, output: Output<'_>) -> Result<Vec<f64>> {
         let (own, all) = (self.settings.run_bare(planned, output, self.folder)?, &mut self.report);
         (all.flops, all.peak_memory) =
             (all.flops + own.flops, all.peak_memory.max(own.peak_memory));
@@ -90,7 +91,8 @@ impl<'a, 's> Jobs<'a, 's> {
             (all.bytes_read + own.bytes_read, all.bytes_written + own.bytes_written);
         (all.tiles_skipped, all.tiles_reused) =
             (all.tiles_skipped + own.tiles_skipped, all.tiles_reused + own.tiles_reused);
-        Ok(())
+        all.wait_seconds += own.wait_seconds;
+        Ok(own.step_seconds)
     }
 
     /// Runs `body` with `bytes` less of the budget.
@@ -127,9 +129,9 @@ impl<'a, 's> Jobs<'a, 's> {
             &mut Output::Sink(sink, journal) => Output::Sink(sink, journal),
         };
         self.settings.held_share = None;
-        self.run(&planned, output)?;
+        let seconds = self.run(&planned, output)?;
         self.settings.held_share = Some(1.0);
-        Ok(report::steps(&planned.stages))
+        Ok(report::steps(&planned.stages, Some(&seconds)))
     }
 
     /// Computes the result again: all of it, or a range of one axis.
@@ -159,7 +161,7 @@ impl<'a, 's> Jobs<'a, 's> {
             }
         };
         let planned = self.plan(&tensor, &info, rungs)?;
-        self.run(&planned, output).map(|()| report::steps(&planned.stages))
+        self.run(&planned, output).map(|seconds| report::steps(&planned.stages, Some(&seconds)))
     }
 
     /// A small tensor, computed into memory.

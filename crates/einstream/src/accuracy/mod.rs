@@ -5,6 +5,7 @@ mod expression;
 mod jobs;
 mod ladder;
 mod probe;
+mod verify;
 
 use std::ops::Range;
 use std::time::Instant;
@@ -19,6 +20,7 @@ use expression::Expression;
 use jobs::Jobs;
 pub use ladder::{Ladder, check_budget};
 use probe::{MARGIN, Probe};
+pub use verify::{Verification, verify};
 
 /// The relative error of one rounding in `f64`.
 const UNIT: f64 = f64::EPSILON / 2.0;

@@ -6,7 +6,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use serde::Serialize;
@@ -46,21 +46,42 @@ fn hash(bytes: &[u8]) -> String {
     Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// The entries of one version on one sort of machine have names that begin alike.
+fn prefix() -> String {
+    hash(format!("{} {}", env!("CARGO_PKG_VERSION"), limits::hardware()).as_bytes())[..16].into()
+}
+
 fn path_of(kind: &str, key: &str) -> Option<PathBuf> {
-    let full = format!("{}\n{}\n{key}", env!("CARGO_PKG_VERSION"), limits::hardware());
-    Some(folder()?.join(format!("{kind}-{}", hash(full.as_bytes()))))
+    let prefix = prefix();
+    Some(folder()?.join(format!(
+        "{kind}-{prefix}{}",
+        &hash([&prefix, key].concat().as_bytes())[prefix.len()..]
+    )))
+}
+
+fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    let bytes = path.is_file().then(|| fs::read(path))?.ok()?;
+    let (sum, body) = bytes.split_at_checked(HASH_LEN)?;
+    serde_json::from_slice(body).ok().filter(|_| sum == hash(body).as_bytes())
 }
 
 /// What is stored under `key`.
 pub fn get<T: DeserializeOwned>(kind: &str, key: &str) -> Option<T> {
-    let path = path_of(kind, key).filter(|path| path.is_file())?;
-    let bytes = fs::read(&path).ok()?;
-    let (sum, body) = bytes.split_at_checked(HASH_LEN)?;
+    let path = path_of(kind, key)?;
+    let value = read(&path)?;
     _ = fs::File::options()
         .append(true)
         .open(&path)
         .and_then(|file| file.set_modified(SystemTime::now()));
-    serde_json::from_slice(body).ok().filter(|_| sum == hash(body).as_bytes())
+    Some(value)
+}
+
+/// All of one kind that is stored for this machine and version.
+pub fn all<T: DeserializeOwned>(kind: &str) -> Vec<T> {
+    let prefix = prefix();
+    let own =
+        list().into_iter().filter(|entry| entry.kind == kind && entry.key.starts_with(&prefix));
+    own.filter_map(|entry| read(&entry.path)).collect()
 }
 
 /// Stores `value` under `key`.
@@ -79,8 +100,10 @@ pub fn put(kind: &str, key: &str, value: &impl Serialize) -> Result<()> {
     };
     write()
         .map_err(|cause| Error::io(ErrorKind::Output, "write to the cache in", &folder, &cause))?;
-    let mut total = 0;
-    for (count, entry) in list().iter().enumerate() {
+    // A flood of runs and orders must not push out what results depend on.
+    let (mut total, mut entries) = (0, list());
+    entries.sort_by_key(|entry| !["tuning", "rates"].contains(&&*entry.kind));
+    for (count, entry) in entries.iter().enumerate() {
         total += entry.bytes;
         if total > MAX_BYTES || count >= MAX_ENTRIES {
             _ = fs::remove_file(&entry.path);

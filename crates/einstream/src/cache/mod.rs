@@ -1,4 +1,4 @@
-//! What is remembered, to save work: plans within a process, and measurements between processes.
+//! What is remembered, to save work: plans within a process, and orders and measurements between processes.
 
 pub mod disk;
 mod plans;

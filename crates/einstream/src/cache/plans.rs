@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use einstream_plan::{Plan, Request};
+use einstream_plan::{Path, Plan, Request};
 use einstream_tensor::Result;
 
 /// The most terms in all the plans of one generation.
@@ -24,6 +24,17 @@ fn with_cache<T>(action: impl FnOnce(&mut Cache) -> Option<T>) -> Option<T> {
     action(CACHE.try_lock().ok()?.get_or_insert_default())
 }
 
+/// An order from the cache folder; or from a search, which is stored there if it was long.
+fn order(key: &str, search: &dyn Fn() -> Path) -> Path {
+    super::disk::get("order", key).unwrap_or_else(|| {
+        let (start, path) = (std::time::Instant::now(), search());
+        if start.elapsed().as_millis() >= 50 {
+            _ = super::disk::put("order", key, &path);
+        }
+        path
+    })
+}
+
 /// The plan for `request`.
 pub fn plan(request: Request) -> Result<Arc<Plan>> {
     if let Some(plan) = with_cache(|cache| cache.young.get(&request).cloned()) {
@@ -31,7 +42,7 @@ pub fn plan(request: Request) -> Result<Arc<Plan>> {
     }
     let plan = match with_cache(|cache| cache.old.remove(&request)) {
         Some(plan) => plan,
-        None => Arc::new(einstream_plan::plan(&request)?),
+        None => Arc::new(einstream_plan::plan_with(&request, order)?),
     };
     with_cache(|cache| {
         if cache.young_terms >= GENERATION_TERMS {

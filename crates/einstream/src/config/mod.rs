@@ -64,6 +64,11 @@ pub fn user_file() -> Option<PathBuf> {
 }
 
 impl Config {
+    /// Whether any layer has set `key`.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.sources.contains_key(key)
+    }
+
     fn set(&mut self, key: &str, text: &str, source: &str, base: Option<&Path>) -> Result<()> {
         let key = keys::known(key)?;
         self.values.set(key, text, base)?;

@@ -4,7 +4,7 @@
 //! smaller factor is packed once into panels that all threads share; each thread packs blocks of
 //! the larger one for itself.
 
-use einstream_tensor::DType;
+use einstream_tensor::{BlockSizes, DType};
 
 use super::Product;
 use super::reduced::{MAX_INTEGER_DEPTH, Packing};
@@ -15,9 +15,6 @@ use crate::group::Wish;
 use crate::isa::{Words, l2_bytes};
 use crate::nest::Nest;
 use crate::pack::Panels;
-
-/// Bytes of one packed row of A: a strip of them fills half of a first-level cache.
-const A_ROW_BYTES: usize = 3072;
 
 /// Which factor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +55,7 @@ impl<'a> Blocking<'a> {
         mut roles: Roles<'a>,
         threads: usize,
         workspace_bytes: usize,
+        sizes: BlockSizes,
     ) -> Self {
         let dtype = nest.output().dtype;
         let parts = dtype.size() / dtype.real().size();
@@ -71,9 +69,12 @@ impl<'a> Blocking<'a> {
         let own_bytes =
             (workspace_bytes / 2 / threads).min(3 * l2_bytes() / 2).max(MIN_SHARE_BYTES);
         let block_bytes = own_bytes * if evaluates { 5 } else { 10 } / 16;
-        let b_bytes = block_bytes.min(l2_bytes() * 9 / 16);
+        let b_bytes = block_bytes.min(l2_bytes() * sizes.panel_percent / 100);
         let a_bytes = block_bytes.min(l2_bytes() / 4);
-        cut(nest, &mut roles, a_bytes, b_bytes, threads);
+        // Words are scaled block by block, so their depth must not depend on tuning.
+        let row_bytes =
+            if roles.packing.is_some() { BlockSizes::default() } else { sizes }.depth_bytes;
+        cut(nest, &mut roles, [row_bytes, a_bytes, b_bytes], threads);
 
         let (depth, is_symmetric) =
             (roles.depth.block_len().div_ceil(group), symmetric::applies(nest, product, &roles));
@@ -143,8 +144,13 @@ impl<'a> Blocking<'a> {
     }
 }
 
-/// Cuts the groups so that packed blocks take at most `a_bytes` and `b_bytes`.
-fn cut(nest: &Nest, roles: &mut Roles<'_>, a_bytes: usize, b_bytes: usize, threads: usize) {
+/// Cuts the groups so that a packed row of A, and the blocks of A and B, take at most these bytes.
+fn cut(
+    nest: &Nest,
+    roles: &mut Roles<'_>,
+    [row_bytes, a_bytes, b_bytes]: [usize; 3],
+    threads: usize,
+) {
     let Roles { kernel, a, b, batch, rows, columns, depth, packing } = roles;
     let output = nest.output();
     let parts = output.dtype.size() / output.dtype.real().size();
@@ -157,7 +163,7 @@ fn cut(nest: &Nest, roles: &mut Roles<'_>, a_bytes: usize, b_bytes: usize, threa
 
     // Deep blocks touch C seldom, but must leave room for a few panels.
     let panels = columns.len().div_ceil(width).min(4);
-    let limit = (A_ROW_BYTES / size)
+    let limit = (row_bytes / size)
         .min((b_bytes - (2 * LINE + spare * width) * panels) / (panels * width * size * parts))
         .min((a_bytes / kernel.rows - 2 * LINE - spare) / size);
     // Lanes are also staged in full precision.

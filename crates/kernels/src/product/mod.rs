@@ -84,10 +84,24 @@ fn blocked(nest: &Nest, product: &Product<'_>, crew: Crew<'_>) {
 
     let each_is_small = work / batches as f64 <= 16.0 * GRAIN;
     if batches >= 8 * crew.threads || (batches > 1 && each_is_small) {
-        let blocking = Blocking::new(nest, product, roles, 1, crew.workspace_bytes / crew.threads);
+        let blocking = Blocking::new(
+            nest,
+            product,
+            roles,
+            1,
+            crew.workspace_bytes / crew.threads,
+            crew.block_sizes(),
+        );
         driver::batches_in_parallel(nest, &blocking, crew);
     } else {
-        let blocking = Blocking::new(nest, product, roles, crew.threads, crew.workspace_bytes);
+        let blocking = Blocking::new(
+            nest,
+            product,
+            roles,
+            crew.threads,
+            crew.workspace_bytes,
+            crew.block_sizes(),
+        );
         driver::batches_in_turn(nest, &blocking, crew);
     }
 }

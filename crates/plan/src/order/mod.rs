@@ -36,8 +36,10 @@ pub struct Network<'a> {
     pub extents: &'a [usize],
 }
 
-/// Finds orders, and remembers the costly ones: a graph may be lowered several times.
-#[derive(Default)]
+/// Gives the order of the network that `key` describes, from `search` or from an earlier search.
+pub type Remembered = fn(key: &str, search: &dyn Fn() -> Path) -> Path;
+
+/// Finds orders, and keeps the costly ones: a graph may be lowered several times.
 pub struct Orders {
     /// Which of the good orders to take: 0 for the best.
     pub variant: usize,
@@ -45,9 +47,14 @@ pub struct Orders {
     pub has_variant: bool,
     /// By the operands' and then the output's labels, with their extents.
     known: HashMap<Vec<Dims<(Label, usize)>>, Path>,
+    remembered: Remembered,
 }
 
 impl Orders {
+    pub fn new(remembered: Remembered) -> Self {
+        Self { variant: 0, has_variant: false, known: HashMap::new(), remembered }
+    }
+
     /// The order for `network`: of the rank asked for if there is one, and else the best.
     pub fn find(&mut self, network: &Network<'_>) -> Path {
         match network.inputs.len() {
@@ -63,7 +70,9 @@ impl Orders {
                 let key = terms.map(|labels| {
                     labels.iter().map(|&label| (label, network.extents[label])).collect()
                 });
-                self.known.entry(key.collect()).or_insert_with(|| search(network)).clone()
+                let find =
+                    |key: &Vec<_>| (self.remembered)(&format!("{key:?}"), &|| search(network));
+                self.known.entry(key.collect()).or_insert_with_key(find).clone()
             }
         }
     }

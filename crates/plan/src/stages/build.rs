@@ -199,6 +199,7 @@ impl Builder<'_> {
                 .collect(),
             threads: threads.compute,
             workspace_bytes: threads.workspace_bytes,
+            block_sizes: machine.block_sizes,
             io_threads: threads.io,
             io_workspace_bytes: threads.io_workspace_bytes,
             outside_bytes: self.outside_bytes(),

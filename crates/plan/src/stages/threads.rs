@@ -42,8 +42,11 @@ impl Threads {
             forest.terms.iter().map(|term| forest.len_of(&term.labels)).fold(0.0, f64::max);
         let useful =
             (64.0 * largest).max(points.min((4 * machine.threads * least.workspace_bytes) as f64));
-        let workspace_bytes = (machine.ideal_workspace_bytes.min(budget / 10).min(useful as usize))
-            .max(least.workspace_bytes);
+        let workspace_bytes = (machine
+            .ideal_workspace_bytes
+            .min((budget as f64 * machine.workspace_percent as f64 / 100.0) as usize)
+            .min(useful as usize))
+        .max(least.workspace_bytes);
 
         let files = || arrays(forest, request).filter(|info| info.medium != Medium::Memory);
         let wanted = match files().any(|info| info.medium == Medium::Coded) {

@@ -5,7 +5,7 @@ use einstream_tensor::{ArrayInfo, Dims, Medium, Operation, Program};
 use super::memory::{self, Memory};
 use super::transfer::{Transfer, transfer};
 use super::{Placement, Tiling, Tree};
-use crate::machine::Machine;
+use crate::machine::{Machine, Resource};
 use crate::plan::Totals;
 use crate::term::{Label, Load, Step, Term, TermKind};
 
@@ -112,7 +112,10 @@ impl<'a> Model<'a> {
             if at + 1 == self.seconds.len() {
                 totals += self.write_cost(tiling).scaled(self.stored[at]);
             }
-            totals.seconds += mappings * bytes / self.machine.fresh_bytes_per_second as f64;
+            totals.spend(
+                Resource::FreshMemory,
+                mappings * bytes / self.machine.fresh_bytes_per_second as f64,
+            );
             self.seconds[at] = totals.seconds;
             estimate.totals += totals;
         }
@@ -144,7 +147,8 @@ impl<'a> Model<'a> {
     /// Works out each term's loops and buffers, from the result down.
     fn place(&mut self, tiling: &Tiling) {
         let Tree { terms, extents, target, .. } = self.tree;
-        let (tiles, root) = (&tiling.tiles, terms.len() - 1);
+        let (tiles, root, prefetch_depth) =
+            (&tiling.tiles, terms.len() - 1, self.machine.prefetch_depth);
         let count = |label: &Label| extents[*label].div_ceil(tiles[*label]) as f64;
         let ordered = |labels: &[Label]| {
             let mut loops: Dims<Label> =
@@ -161,7 +165,7 @@ impl<'a> Model<'a> {
                 Some(load) if load.info.medium == Medium::Memory => (0.0, 0),
                 Some(load) => (
                     load.axes.iter().flatten().map(tile).product(),
-                    if is_kept || depth == 0 { 1 } else { 2 },
+                    if is_kept || depth == 0 { 1 } else { 1 + prefetch_depth },
                 ),
                 None => (term.labels.iter().map(tile).product(), 1),
             };
@@ -292,9 +296,19 @@ impl<'a> Model<'a> {
             1 => 1.0,
             _ => 1.0 / turns,
         };
-        let handovers = buffers.min(1) as f64 * turns * 2e-9 * self.machine.task_nanoseconds as f64;
-        let seconds = share * pass.seconds * (1.0 + WAIT_WEIGHT * waited) + handovers;
-        Totals { bytes_read: share * pass.bytes, seconds, ..Totals::default() }
+        let seconds = share * pass.seconds * (1.0 + WAIT_WEIGHT * waited);
+        Totals { bytes_read: share * pass.bytes, ..self.moving(at, Resource::Reading, seconds) }
+    }
+
+    /// The time of a term's transfers: to or from a file, unless it has no buffers.
+    fn moving(&self, at: usize, resource: Resource, seconds: f64) -> Totals {
+        let (Placement { turns, buffers, .. }, mut totals) =
+            (&self.placements[at], Totals::default());
+        if *buffers > 0 {
+            totals.spend(Resource::Tasks, turns * 2e-9 * self.machine.task_nanoseconds as f64);
+        }
+        totals.spend(if *buffers > 0 { resource } else { Resource::Memory }, seconds);
+        totals
     }
 
     fn write_cost(&mut self, tiling: &Tiling) -> Totals {
@@ -302,12 +316,8 @@ impl<'a> Model<'a> {
         let pass = self.pass(root, &tree.target, &tree.target_axes, &tiling.tiles);
         let Placement { turns, buffers, .. } = self.placements[root];
         let waited = [0.0, 1.0, 1.0 / turns][buffers];
-        let handovers = buffers.min(1) as f64 * turns * 2e-9 * self.machine.task_nanoseconds as f64;
-        Totals {
-            bytes_written: pass.bytes,
-            seconds: pass.seconds * (1.0 + WAIT_WEIGHT * waited) + handovers,
-            ..Totals::default()
-        }
+        let seconds = pass.seconds * (1.0 + WAIT_WEIGHT * waited);
+        Totals { bytes_written: pass.bytes, ..self.moving(root, Resource::Writing, seconds) }
     }
 
     fn step_cost(&self, at: usize, term: &Term, step: &Step, tiles: &[usize]) -> Totals {
@@ -321,30 +331,29 @@ impl<'a> Model<'a> {
         let flops = points * term.flops_per_point();
 
         let bytes_of = |term: &Term| len(&term.labels) * term.dtype.size() as f64;
-        let moving = |term: &Term, passes: f64| {
-            let bytes = bytes_of(term);
-            let is_cached = bytes <= machine.cache_bytes as f64;
-            passes * bytes
-                / if is_cached {
-                    machine.cache_bytes_per_second
-                } else {
-                    machine.memory_bytes_per_second
-                } as f64
+        let traffic = |bytes: f64, is_cached: bool| match is_cached {
+            true => (Resource::Cache, bytes / machine.cache_bytes_per_second as f64),
+            false => (Resource::Memory, bytes / machine.memory_bytes_per_second as f64),
         };
-        let storing = moving(term, if placement.loops.is_empty() { 1.0 } else { 2.0 });
-        let mut seconds = (step.inputs.iter().map(|&input| &terms[input]))
-            .map(|input| match input.as_load().map(|load| load.info.medium) {
+        let moving = |term: &Term, passes: f64| {
+            traffic(passes * bytes_of(term), bytes_of(term) <= machine.cache_bytes as f64)
+        };
+        let mut totals = Totals::default();
+        for input in step.inputs.iter().map(|&input| &terms[input]) {
+            let (resource, seconds) = match input.as_load().map(|load| load.info.medium) {
                 None => moving(input, 1.0),
                 // A tile from a file is written and read again, and both miss if it is large.
                 Some(Medium::Plain | Medium::Coded) => moving(input, 3.0),
                 // The load has paid for main memory; this is for packing.
-                Some(Medium::Memory) => bytes_of(input) / machine.cache_bytes_per_second as f64,
-            })
-            .sum::<f64>();
+                Some(Medium::Memory) => traffic(bytes_of(input), true),
+            };
+            totals.spend(resource, seconds);
+        }
+        let (store, storing) = moving(term, if placement.loops.is_empty() { 1.0 } else { 2.0 });
         let rate =
             machine.flops_per_second as f64 * 8.0 / term.dtype.arithmetic().real().size() as f64;
-        seconds += match &step.operation {
-            Operation::Sweep { .. } => 4.0 * flops / rate + storing,
+        let [computing, storing] = match &step.operation {
+            Operation::Sweep { .. } => [4.0 * flops / rate, storing],
             Operation::Product { left, right, precision, .. } => {
                 let rate = precision.map_or(rate, |precision| machine.rate(precision));
                 let has = |program: &Program, label| {
@@ -356,11 +365,16 @@ impl<'a> Model<'a> {
                 // Thin tiles leave the micro-kernel partly idle. Its stores hide behind its sums.
                 let thinness = 12.0 / len(&step.reduced);
                 let idle = 3.0 / side(left) + 3.0 / side(right) + thinness + thinness * thinness;
-                (flops / rate * (1.0 + idle)).hypot(storing)
+                let parts = [flops / rate * (1.0 + idle), storing];
+                let both = parts[0].hypot(parts[1]);
+                parts.map(|part| part * (part / both))
             }
         };
-        let seconds = seconds / machine.threads as f64 + machine.task_nanoseconds as f64 * 1e-9;
-        Totals { flops: (calls * flops).round(), seconds: calls * seconds, ..Totals::default() }
+        totals.spend(Resource::Arithmetic, computing);
+        totals.spend(store, storing);
+        totals = totals.scaled(calls / machine.threads as f64);
+        totals.spend(Resource::Tasks, calls * machine.task_nanoseconds as f64 * 1e-9);
+        Totals { flops: (calls * flops).round(), ..totals }
     }
 }
 

@@ -27,7 +27,8 @@ pub fn transfer(info: &ArrayInfo, tile: &[usize], is_write: bool, machine: &Mach
     let cuts: Dims<usize> = (0..tile.len()).map(cuts).collect();
     let pieces: f64 = cuts.iter().map(|&count| count as f64).product();
     let access = machine.access_nanoseconds as f64 * 1e-9 * if is_write { 10.0 } else { 1.0 };
-    let disk = machine.disk_bytes_per_second as f64;
+    let disk = if is_write { machine.write_bytes_per_second } else { machine.disk_bytes_per_second }
+        as f64;
     if info.medium == Medium::Coded {
         let bytes = match &info.chunks {
             Some(chunks) => {

@@ -3,19 +3,19 @@
 use std::path::{Path, PathBuf};
 
 use einstream::internal::{Block, Layout, Scalar, ViewMut};
-use einstream::{DType, Einsum, Report, Result, Tensor, mib};
+use einstream::{DType, Einsum, Error, ErrorKind, Plan, Result, Tensor, mib};
 
 pub struct Case {
     pub name: &'static str,
     pub expression: &'static str,
     /// The extents of the indices, in the order in which they first appear.
-    extents: &'static [usize],
+    pub extents: &'static [usize],
     pub dtype: DType,
     /// For a case that runs from files to a file, its budget.
-    memory: Option<usize>,
+    pub memory: Option<usize>,
 }
 
-const fn case(name: &'static str, expression: &'static str, extents: &'static [usize]) -> Case {
+pub const fn case(name: &'static str, expression: &'static str, extents: &'static [usize]) -> Case {
     Case { name, expression, extents, dtype: DType::F64, memory: None }
 }
 
@@ -43,6 +43,7 @@ pub struct Prepared {
     output: Output,
     /// The size of the operands and the result together.
     pub bytes: f64,
+    _folder: tempfile::TempDir,
 }
 
 enum Output {
@@ -63,8 +64,13 @@ pub fn filled(dtype: DType, shape: &[usize]) -> Result<(Block, Layout)> {
 }
 
 impl Case {
-    /// Makes the arrays, with any files in `folder`.
-    pub fn prepare(&self, folder: &Path) -> Result<Prepared> {
+    /// Makes the arrays, with the first index `shrink` times as short. Any files go below `parent`.
+    pub fn prepare(&self, parent: &Path, shrink: usize) -> Result<Prepared> {
+        let folder = tempfile::Builder::new().prefix("einstream-bench-").tempdir_in(parent);
+        let own = folder
+            .map_err(|cause| Error::io(ErrorKind::Output, "make a folder in", parent, &cause))?;
+        let (folder, mut extents) = (own.path(), self.extents.to_vec());
+        extents[0] /= shrink;
         let mut letters: Vec<char> = Vec::new();
         let mut shapes: Vec<Vec<usize>> = Vec::new();
         for term in self.expression.replace("->", ",").split(',') {
@@ -72,7 +78,7 @@ impl Case {
                 term.chars().filter(|letter| !letters.contains(letter)).collect::<Vec<_>>(),
             );
             let extent =
-                |letter| self.extents[letters.iter().take_while(|&&known| known != letter).count()];
+                |letter| extents[letters.iter().take_while(|&&known| known != letter).count()];
             shapes.push(term.chars().map(extent).collect());
         }
         let bytes = shapes
@@ -99,20 +105,19 @@ impl Case {
             operands: shapes.iter().enumerate().map(operand).collect::<Result<_>>()?,
             output,
             bytes,
+            _folder: own,
         })
     }
 }
 
 impl Prepared {
-    pub fn run<'a>(&'a mut self, job: Einsum<'a>) -> Result<Report> {
+    pub fn plan<'a>(&'a mut self, job: Einsum<'a>) -> Result<Plan<'a>> {
         let job = self.operands.iter().fold(job, |job, operand| job.operand(operand.clone()));
         match &mut self.output {
             Output::Memory(block, layout) => {
-                job.plan_into(ViewMut { bytes: block, layout: layout.clone() })?.execute()
+                job.plan_into(ViewMut { bytes: block, layout: layout.clone() })
             }
-            Output::File(path, memory) => {
-                Ok(job.memory(*memory).overwrite(true).write_to(&**path)?.report)
-            }
+            Output::File(path, memory) => job.memory(*memory).overwrite(true).plan_to(&**path),
         }
     }
 }

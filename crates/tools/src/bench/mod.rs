@@ -1,17 +1,19 @@
 //! `einstream bench`: the machine's roofline, and the standard cases against it.
 
-mod cases;
+pub(crate) mod cases;
 mod compare;
+mod page;
 mod roofline;
 
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use einstream::internal::{config, processor_name};
-use einstream::{Einsum, Error, ErrorKind, Result};
+use einstream::internal::{Expression, config, processor_name};
+use einstream::{Einsum, Error, Result};
 use serde::{Deserialize, Serialize};
 
 pub use compare::{Change, compare};
+pub use page::page;
 pub use roofline::Roofline;
 
 use cases::{CASES, Case};
@@ -61,6 +63,12 @@ pub struct Measurement {
     pub name: String,
     /// The median time.
     pub seconds: f64,
+    /// The time that the plan predicted.
+    #[serde(default)]
+    pub predicted_seconds: Option<f64>,
+    /// The size of the operands and the result together.
+    #[serde(default)]
+    pub bytes: Option<f64>,
     /// The shortest time.
     pub min_seconds: f64,
     /// The longest time.
@@ -106,20 +114,19 @@ impl Bench<'_> {
     }
 
     /// A job with this benchmark's threads and back end.
-    fn job<'t>(&'t self, expression: &str) -> Result<Einsum<'t>> {
-        let job = self.threads.into_iter().fold(Einsum::new(expression)?, Einsum::threads);
+    pub(crate) fn job<'t>(&'t self, expression: &str) -> Result<Einsum<'t>> {
+        // Not `Einsum::new`, which would take a configured tolerance.
+        let job = Einsum::with_expression(Some(Expression::parse(expression)?));
+        let job = self.threads.into_iter().fold(job, Einsum::threads);
         Ok(self.backend.into_iter().fold(job, Einsum::backend).on_progress(|_| (self.keep_going)()))
     }
 
     fn measure(&self, case: &Case, results: &Results) -> Result<Measurement> {
-        let folder = tempfile::Builder::new().prefix("einstream-bench-").tempdir_in(self.folder);
-        let folder = folder.map_err(|cause| {
-            Error::io(ErrorKind::Output, "make a folder in", self.folder, &cause)
-        })?;
-        let mut prepared = case.prepare(folder.path())?;
-        let report = prepared.run(self.job(case.expression)?)?;
+        let mut prepared = case.prepare(self.folder, 1)?;
+        let (bytes, mut plan) = (prepared.bytes, prepared.plan(self.job(case.expression)?)?);
+        let report = plan.execute()?;
         let processor = cpu_time::ProcessTime::now();
-        let times = (0..self.runs).map(|_| Ok(prepared.run(self.job(case.expression)?)?.seconds));
+        let times = (0..self.runs).map(|_| Ok(plan.execute()?.seconds));
         let mut times = times.collect::<Result<Vec<f64>>>()?;
         let cpu_use =
             processor.elapsed().as_secs_f64() / times.iter().sum::<f64>() / results.threads as f64;
@@ -128,12 +135,14 @@ impl Bench<'_> {
         Ok(Measurement {
             name: case.name.into(),
             seconds,
+            predicted_seconds: Some(plan.forecast().seconds),
+            bytes: Some(bytes),
             min_seconds: times[0],
             max_seconds: times[times.len() - 1],
             flops: report.flops,
             peak_memory: report.peak_memory,
             cpu_use,
-            roofline_share: results.machine.least_seconds(report.flops, case.dtype, prepared.bytes)
+            roofline_share: results.machine.least_seconds(report.flops, case.dtype, bytes)
                 / seconds,
         })
     }

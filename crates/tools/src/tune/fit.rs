@@ -1,0 +1,51 @@
+//! Fitting the planner's machine to measured runs.
+
+use einstream::internal::{ByResource, Observation};
+
+/// The pull towards the nominal machine, which settles what the runs say nothing of.
+const PRIOR: f64 = 0.01;
+
+/// A run whose logarithm is off by much more than this counts less and less: it met something else.
+const TOLERANCE: f64 = 0.2;
+
+/// The time that `factors` predict for a run, over what it took.
+pub fn ratio(run: &Observation, factors: &ByResource) -> f64 {
+    run.nominal.iter().zip(factors).map(|(seconds, factor)| seconds * factor).sum::<f64>()
+        / run.seconds
+}
+
+/// How many times as long as on the nominal machine each resource takes.
+pub fn factors(runs: &[Observation]) -> ByResource {
+    let loss = |factors: &ByResource| {
+        let misses = runs.iter().map(|run| (ratio(run, factors).ln() / TOLERANCE).powi(2).ln_1p());
+        misses.sum::<f64>()
+            + PRIOR / TOLERANCE * factors.iter().map(|factor| factor.ln().powi(2)).sum::<f64>()
+    };
+    let mut best = ByResource::default().map(|_| 1.0);
+    // One factor at a time, in ever finer steps.
+    for round in 0..120 {
+        for (at, power) in (0..best.len()).flat_map(|at| [(at, 1), (at, -1)]) {
+            let mut other = best;
+            other[at] = (other[at] * (0.955f64.powi(round)).exp().powi(power)).clamp(0.03, 30.0);
+            if loss(&other) < loss(&best) {
+                best = other;
+            }
+        }
+    }
+    best
+}
+
+#[test]
+fn known_factors_are_found_despite_an_outlier() {
+    let (rng, truth) = (&mut fastrand::Rng::with_seed(1), [0.5, 1.0, 2.0, 3.0, 0.2, 1.5, 1.0]);
+    let run = |at| {
+        let nominal = [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 0.0].map(|used| used * rng.f64().powi(6));
+        let run = Observation { backend: String::new(), nominal, seconds: 1.0 };
+        Observation { seconds: ratio(&run, &truth) * if at == 0 { 50.0 } else { 1.0 }, ..run }
+    };
+    let found = factors(&(0..40).map(run).collect::<Vec<_>>());
+    assert!(
+        found.iter().zip(truth).all(|(own, truth)| (own / truth - 1.0).abs() < 0.05),
+        "{found:?}"
+    );
+}

@@ -1,0 +1,79 @@
+//! The settings that are searched, and the job that they are tried on.
+
+use einstream::internal::{BlockSizes, Knobs, Tuning, config};
+use einstream::{Einsum, Result, mib};
+use serde::Serialize;
+
+use crate::bench::Bench;
+use crate::bench::cases::{Case, Prepared, case};
+use crate::energy::Meter;
+
+/// A product from files, in a budget that every setting has a bearing on.
+const JOB: Case = Case { memory: Some(mib(20)), ..case("trial", "ik,kj->ij", &[1024, 3072, 1024]) };
+
+/// What a run cost.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Cost {
+    /// Its time.
+    pub seconds: f64,
+    /// Its energy.
+    pub joules: f64,
+}
+
+/// Runs jobs, and measures them.
+pub struct Trials<'a> {
+    bench: &'a Bench<'a>,
+    job: Prepared,
+    pub(super) meter: Meter,
+    /// Every setting, with its place in a cube from 0 to 1.
+    pub grid: Vec<(Knobs, Vec<f64>)>,
+}
+
+fn grid(most_threads: usize) -> Vec<(Knobs, Vec<f64>)> {
+    let mut threads: Vec<usize> =
+        (1..=4).map(|quarters| (most_threads * quarters).div_ceil(4)).collect();
+    threads.dedup();
+    let axes: [&[usize]; 5] =
+        [&[2048, 3072, 4096, 6144], &[10, 30, 57, 75], &threads, &[0, 1, 2], &[3, 10, 25]];
+    let shape = axes.map(<[usize]>::len);
+    let point = |index: einstream::internal::Dims<usize>| {
+        let [depth_bytes, panel_percent, threads, prefetch_depth, workspace_percent] =
+            std::array::from_fn(|axis| axes[axis][index[axis]]);
+        let (block_sizes, threads) = (
+            BlockSizes { depth_bytes, panel_percent },
+            Some(threads).filter(|&own| own < most_threads),
+        );
+        let place = index.iter().zip(shape).map(|(&at, len)| at as f64 / (len - 1).max(1) as f64);
+        (Knobs { block_sizes, threads, prefetch_depth, workspace_percent }, place.collect())
+    };
+    einstream::internal::Region::whole(&shape).indices().map(point).collect()
+}
+
+/// The cost of running `job` on `arrays`.
+pub(super) fn measure<'a>(
+    meter: &mut Meter,
+    arrays: &'a mut Prepared,
+    job: Einsum<'a>,
+) -> Result<Cost> {
+    let mut plan = arrays.plan(job)?;
+    let before = meter.joules();
+    Ok(Cost { seconds: plan.execute()?.seconds, joules: meter.joules() - before })
+}
+
+impl<'a> Trials<'a> {
+    /// Makes the job's files in the benchmark's folder.
+    pub fn new(bench: &'a Bench<'a>, with_gpus: bool) -> Result<Self> {
+        let grid = grid(bench.threads.unwrap_or(config()?.values.threads));
+        Ok(Self { bench, job: JOB.prepare(bench.folder, 1)?, meter: Meter::start(with_gpus), grid })
+    }
+
+    /// Runs the job once.
+    pub fn run(&mut self, tuning: &Tuning) -> Result<Cost> {
+        let job = self.bench.job(JOB.expression)?.tuning(tuning.clone());
+        measure(
+            &mut self.meter,
+            &mut self.job,
+            tuning.knobs.threads.into_iter().fold(job, Einsum::threads),
+        )
+    }
+}

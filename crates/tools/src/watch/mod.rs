@@ -1,0 +1,127 @@
+//! Watching a run: its report as JSON or as a page that is kept up to date, and its trace.
+
+mod advice;
+mod figures;
+mod trace;
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use einstream::internal::Timeline;
+use einstream::{Error, Plan, Report, Result};
+
+use crate::energy::Meter;
+use crate::page::replace_file;
+use figures::Run;
+
+/// The time between two versions of a page.
+const REFRESH: Duration = Duration::from_secs(2);
+
+/// The files that are to tell of a run.
+#[derive(Clone, Copy, Default)]
+pub struct Watch<'a> {
+    /// A `.json` or an `.html` file.
+    pub report: Option<&'a Path>,
+    /// A trace for Perfetto.
+    pub trace: Option<&'a Path>,
+}
+
+fn has_extension(path: &Path, wanted: &str) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
+}
+
+/// Finds out before a run, not after it, that a file has nowhere to go.
+pub fn check_place(path: &Path, what: &str, extensions: &[&str]) -> Result<()> {
+    if !extensions.iter().any(|wanted| has_extension(path, wanted)) {
+        return Err(Error::request(format!(
+            "end the name of the {what}, {}, in .{}",
+            path.display(),
+            extensions.join(" or .")
+        )));
+    }
+    if path.is_dir()
+        || path.parent().is_some_and(|folder| folder != PathBuf::new() && !folder.is_dir())
+    {
+        return Err(Error::request(format!(
+            "cannot write the {what} to {}; name a file in a folder that exists",
+            path.display()
+        )));
+    }
+    Ok(())
+}
+
+impl Watch<'_> {
+    /// An error if a file could not be written.
+    pub fn check(&self) -> Result<()> {
+        self.report
+            .into_iter()
+            .try_for_each(|path| check_place(path, "report", &["json", "html"]))?;
+        self.trace.into_iter().try_for_each(|path| check_place(path, "trace", &["json"]))
+    }
+
+    /// Has `run` run `plan`, and writes the files. A page and a trace are written for a run that fails too.
+    pub fn run<'p, T, E: From<Error>>(
+        &self,
+        plan: &mut Plan<'p>,
+        run: impl FnOnce(&mut Plan<'p>) -> std::result::Result<(T, Report), E>,
+    ) -> std::result::Result<(T, Report), E> {
+        self.check()?;
+        let (timeline, page) =
+            (Arc::new(Timeline::default()), self.report.filter(|path| has_extension(path, "html")));
+        if page.or(self.trace).is_some() {
+            plan.watch(Arc::clone(&timeline));
+        }
+        let outcome = match page {
+            Some(path) => with_page(path, &timeline, plan, run),
+            None => run(plan),
+        };
+        if let Some(path) = self.trace {
+            replace_file(path, |file| trace::write(&timeline.recording(), file))?;
+        }
+        if let (Some(path), None, Ok((_, report))) = (self.report, page, &outcome) {
+            replace_file(path, |file| writeln!(file, "{}", serde_json::to_string_pretty(report)?))?;
+        }
+        outcome
+    }
+}
+
+fn with_page<'p, T, E: From<Error>>(
+    path: &Path,
+    timeline: &Timeline,
+    plan: &mut Plan<'p>,
+    run: impl FnOnce(&mut Plan<'p>) -> std::result::Result<(T, Report), E>,
+) -> std::result::Result<(T, Report), E> {
+    let known = Run::of(plan, timeline);
+    let meter = Mutex::new(Meter::start(
+        known.forecast.backend.contains("cuda") || known.forecast.backend.contains("wgpu"),
+    ));
+    let energy = || {
+        let mut meter = meter.lock().unwrap_or_else(PoisonError::into_inner);
+        (meter.joules(), meter.source())
+    };
+    let live =
+        || known.unfinished("Still running. This page reloads itself.", true, energy()).write(path);
+    live()?;
+    let outcome = std::thread::scope(|scope| {
+        let (_running, ended) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            while ended.recv_timeout(REFRESH) == Err(RecvTimeoutError::Timeout) {
+                _ = live();
+            }
+        });
+        run(plan)
+    });
+    match &outcome {
+        Ok((_, report)) => {
+            known.finished(report, energy(), advice::bottleneck(plan, report)).write(path)?
+        }
+        Err(_) => {
+            _ = known
+                .unfinished("The run ended before its result was complete.", false, energy())
+                .write(path)
+        }
+    }
+    outcome
+}

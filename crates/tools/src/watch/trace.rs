@@ -1,0 +1,49 @@
+//! A recording in the Trace Event format, which Perfetto opens.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use einstream::internal::{Activity, Recording, Track};
+use serde_json::json;
+
+/// The line that a track is drawn on.
+pub fn lane(track: &Track) -> String {
+    match track.activity {
+        Activity::Compute => format!("compute {}", track.thread),
+        Activity::Wait => "waiting for I/O".into(),
+        Activity::Read | Activity::Write => format!("I/O {}", track.thread),
+    }
+}
+
+pub fn write(recording: &Recording, file: &mut dyn Write) -> io::Result<()> {
+    let mut lanes = BTreeMap::new();
+    let process =
+        json!({ "ph": "M", "pid": 1, "name": "process_name", "args": { "name": "einstream" } });
+    write!(file, "{{\"schema\": 1, \"traceEvents\": [\n{process}")?;
+    for (track, spans) in &recording.spans {
+        let (next, category) = (lanes.len() + 1, format!("{:?}", track.activity).to_lowercase());
+        let (thread, name) = (
+            *lanes.entry(lane(track)).or_insert(next),
+            if track.step.is_empty() { &category } else { &track.step },
+        );
+        for [start, end] in spans {
+            let span = json!({ "ph": "X", "pid": 1, "tid": thread, "cat": category, "name": name, "ts": 1e6 * start, "dur": 1e6 * (end - start) });
+            write!(file, ",\n{span}")?;
+        }
+    }
+    for (name, thread) in lanes {
+        write!(
+            file,
+            ",\n{}",
+            json!({ "ph": "M", "pid": 1, "tid": thread, "name": "thread_name", "args": { "name": name } })
+        )?;
+    }
+    for (time, bytes) in &recording.memory {
+        write!(
+            file,
+            ",\n{}",
+            json!({ "ph": "C", "pid": 1, "name": "memory", "ts": 1e6 * time, "args": { "bytes": bytes } })
+        )?;
+    }
+    writeln!(file, "\n]}}")
+}
