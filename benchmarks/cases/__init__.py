@@ -11,6 +11,7 @@ NAMES = (
     "outofcore",
     "sparse",
     "rechunk",
+    "cluster",
     "weights",
     "integer",
     "onednn",

@@ -6,10 +6,13 @@ Each search runs once. Both sides count 2 flops a multiply-add.
 import dataclasses
 import json
 import math
+import os
+import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import cotengra
 import einstream as es
@@ -42,9 +45,13 @@ def _measure(settings: Settings, path: Path) -> Iterator[Row]:
     letters = {ord(label): 0x4E00 + index for index, label in enumerate(sizes)}
     expr = (",".join(map("".join, inputs)) + "->" + "".join(output)).translate(letters)
 
-    start = time.perf_counter()
-    plan = es.plan(expr, *(np.broadcast_to(0.0, shape) for shape in shapes), memory=2**62)
-    our_seconds = time.perf_counter() - start
+    # Another budget makes another plan, from the order that the first left in the cache folder.
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, XDG_CACHE_HOME=cache):
+        times = [time.perf_counter()]
+        for memory in (2**61, 2**62):
+            plan = es.plan(expr, *(np.broadcast_to(0.0, shape) for shape in shapes), memory=memory)
+            times.append(time.perf_counter())
+    our_seconds, cached_seconds = np.diff(times).tolist()
 
     # With a pool of our own, no trial runs on into the next timing.
     with ProcessPoolExecutor(machine.threads()) as pool:
@@ -73,3 +80,5 @@ def _measure(settings: Settings, path: Path) -> Iterator[Row]:
     yield dataclasses.replace(flops, note=note)
     search = cost(f"{path.stem} search", "the limit", our_seconds, SEARCH_SECONDS, "seconds", 1.0)
     yield dataclasses.replace(search, note=f"cotengra took {peer_seconds:.1f} s")
+    if our_seconds > 1:
+        yield cost(f"{path.stem} cached", "its search", cached_seconds, our_seconds, "seconds", 0.05)

@@ -30,6 +30,8 @@ def einsum(
     casting: str = "safe",
     optimize: Any = None,
     lazy: bool = False,
+    client: Any = None,
+    shards: int | None = None,
     **keywords: Unpack[Keywords],
 ) -> Any:
     """Evaluates an Einstein summation, as `numpy.einsum` does, within a memory budget.
@@ -41,6 +43,11 @@ def einsum(
     Args:
         out: An array to fill and return; or a location to write, for which a `Tensor` is returned.
         lazy: Return a `Tensor` that is not computed yet.
+        client: A `dask.distributed.Client`, whose workers then share the job through a file system.
+            `memory` is then each worker's, and by default half of its limit.
+        shards: How many pieces the job is cut into for them; by default one for each thread.
+        shard: `(index, count)`, to compute one piece alone. The call that finishes the last returns
+            the result, and the others `None`.
         memory: Bounds all that the call allocates, in bytes or as text such as `"512MiB"`. The
             default is half of the machine's, the container's or the batch job's memory.
         threads: The most compute threads. The default is `OMP_NUM_THREADS`, or all processors.
@@ -71,19 +78,19 @@ def einsum(
     5.0
     """
     is_plain = out is None and dtype is None and casting == "safe" and not (lazy or keywords)
-    if is_plain and (optimize is None or type(optimize) is bool) and order in ("K", "C"):
+    if is_plain and client is shards is None and (optimize is None or type(optimize) is bool) and order in ("K", "C"):
         result = _native.quick_einsum(operands, order == "K")
         if result is not None:
             return result if result.ndim else result[()]
     call = _Call(operands, out, dtype, order, casting, optimize)
     if lazy:
         check_keywords(keywords)
-        if out is not None or keywords.keys() - {"alpha"}:
+        if out is not None or keywords.keys() - {"alpha"} or client is not None:
             raise RequestError("a lazy einsum computes nothing; give its options to compute()")
         return Tensor(scaled(call.node(keywords), keywords.get("alpha", 1)))
     if call.needs_numpy and not keywords:
         return call.through_numpy()
-    return Job(call.node(keywords), out, call.order, keywords).run()[0]
+    return call.job(keywords, client, shards).run()[0]
 
 
 def plan(
@@ -93,6 +100,8 @@ def plan(
     order: str | None = "K",
     casting: str = "safe",
     optimize: Any = None,
+    client: Any = None,
+    shards: int | None = None,
     **keywords: Unpack[Keywords],
 ) -> Plan:
     """The `Plan` for `einsum` with the same arguments. Reads no data and changes no file.
@@ -101,7 +110,7 @@ def plan(
     324.0
     """
     call = _Call(operands, out, dtype, order, casting, optimize)
-    return Plan(Job(call.node(keywords), out, call.order, keywords))
+    return Plan(call.job(keywords, client, shards))
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
@@ -242,6 +251,21 @@ class _Call:
         if self._out is not None or not isinstance(result, np.ndarray):
             return result
         return result[()] if result.ndim == 0 else result.copy("K")
+
+    def job(self, keywords: Keywords, client: Any = None, shards: int | None = None) -> Job:
+        """The job of computing the result, here or on a cluster."""
+        if client is None:
+            if shards is not None:
+                raise RequestError("shards= needs client=; without one, run each with shard=")
+            return Job(self.node(keywords), self._out, self.order, keywords)
+        from einstream._cluster import ClusterJob
+
+        is_text = isinstance(self._arguments[0], (str, bytes))
+        count = len(self._arguments)
+        places = range(1, count) if is_text else range(0, count - 1, 2)
+        call = (self._dtype, self.order, self._casting, _path(self._optimize))
+        cluster = (client, shards, list(self._arguments), places, call)
+        return ClusterJob(self.node(keywords), self._out, self.order, keywords, cluster)
 
     def node(self, keywords: Mapping[str, Any]) -> Node:
         """The result, not yet computed."""

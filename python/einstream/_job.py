@@ -39,6 +39,7 @@ class Keywords(TypedDict, total=False):
     progress: bool | Callable[[float], object] | None
     report: str | os.PathLike[str] | None
     trace: str | os.PathLike[str] | None
+    shard: tuple[int, int] | None
 
 
 @dataclasses.dataclass
@@ -62,6 +63,7 @@ class Options:
     progress: bool | Callable[[float], object] | None = None
     report: str | os.PathLike[str] | None = None
     trace: str | os.PathLike[str] | None = None
+    shard: tuple[int, int] | None = None
 
 
 def check_keywords(keywords: Keywords) -> None:
@@ -91,9 +93,11 @@ class Job:
             given["backend"] = ",".join(given["backend"])
         if isinstance(given.get("compress"), bool):
             given["compress"] = "default" if given["compress"] else None
-        counts = [given.get("threads") or 0, *(given.get("chunks") or ())]
+        counts = [given.get("threads") or 0, *(given.get("chunks") or ()), *(given.get("shard") or ())]
         if any(operator.index(count) < 0 for count in counts):
-            raise RequestError("threads and chunks cannot be negative")
+            raise RequestError("threads, chunks and shards cannot be negative")
+        if given.get("shard") is not None and (len(given["shard"]) != 2 or not _sources.as_location(out)):
+            raise RequestError("shard must be (index, count), and needs a file as out=")
         self._options = Options(column_major=order == "F", **given)
         self._out = out
         if isinstance(out, np.ndarray):
@@ -131,6 +135,14 @@ class Job:
         figures, text = _native.forecast(self._node, self._target(False), self._options)
         return json.loads(figures), text
 
+    def run_shard(self) -> str:
+        """The report as JSON, and no warning of accuracy."""
+        return _native.run(self._node, self._target(False), self._options)[1]
+
+    def restart(self) -> None:
+        """Forgets all earlier runs of a shard's job."""
+        _native.restart(self._node, self._target(False), self._options)
+
     def emit(self, target: str) -> str:
         """The plan as a program."""
         return _native.emit(self._node, self._target(False), self._options, target)
@@ -150,6 +162,8 @@ class Job:
             warn_if_inaccurate(json.loads(report)["warning"])
         if isinstance(self._out, np.ndarray):
             return self._out, report
+        if self._options.shard is not None:
+            return None if json.loads(report)["missing_shards"] else _sources.open(self._out), report
         if self._out is not None:
             return _tensor.Tensor(result), report
         return result[()] if result.ndim == 0 else result, report

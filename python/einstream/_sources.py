@@ -85,10 +85,27 @@ def _function_node(
     return Node.from_function(compute, shape, name, chunks)
 
 
+class Place(os.PathLike[str]):
+    """A path with an array's name in it, which is never parsed."""
+
+    def __init__(self, path: os.PathLike[str], name: str | None) -> None:
+        self.path, self.name = path, name
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def reopen(path: os.PathLike[str], name: str | None, raw: bool) -> _tensor.Tensor:
+    """A stored tensor, in another process."""
+    return open(Place(path, name), raw=raw)
+
+
 def as_location(place: object) -> Location | None:
     """`place` for the engine, if it names a file. Only text is parsed."""
     if isinstance(place, str):
         return place
+    if isinstance(place, Place):
+        return place.path, place.name
     return (place, None) if isinstance(place, os.PathLike) else None
 
 
@@ -106,7 +123,7 @@ def to_node_or_array(operand: Any) -> Node | NDArray[Any]:
         return operand._node
     if (location := as_location(operand)) is not None:
         return Node.open(location, False)
-    if "torch" in sys.modules and _is_instance(operand, "torch", "Tensor"):
+    if "torch" in sys.modules and is_instance(operand, "torch", "Tensor"):
         return _from_torch(operand)
     if hasattr(operand, "__dlpack__"):
         try:
@@ -115,10 +132,19 @@ def to_node_or_array(operand: Any) -> Node | NDArray[Any]:
             # Such as a JAX array of bfloat16, which `__array__` gives as it lies.
             if not hasattr(operand, "__array__"):
                 raise
-    if _is_instance(operand, "h5py", "Dataset"):
+    if is_instance(operand, "h5py", "Dataset"):
         return _open_directly(operand) or _sliced(operand)
-    if _is_instance(operand, "zarr", "Array"):
+    if is_instance(operand, "zarr", "Array"):
         return _sliced(operand)
+    if is_instance(operand, "dask.array", "Array"):
+
+        def compute(box: tuple[slice, ...]) -> Any:
+            return operand[box].compute(scheduler="synchronous")
+
+        if math.isnan(operand.size):
+            raise RequestError("the Dask array's shape is unknown; call compute_chunk_sizes()")
+        chunks = [max(1, extent) for extent in operand.chunksize]
+        return _function_node(compute, operand.shape, operand.dtype, chunks)
     return np.asarray(operand)
 
 
@@ -127,7 +153,7 @@ def array_node(array: NDArray[Any]) -> Node:
     return Node.from_array(array, name_of(array.dtype)) if array.dtype.isnative else _sliced(array)
 
 
-def _is_instance(operand: object, module: str, name: str) -> bool:
+def is_instance(operand: object, module: str, name: str) -> bool:
     """Without importing the module: if it is not loaded, nothing is an instance."""
     return isinstance(operand, getattr(sys.modules.get(module), name, ()))
 

@@ -61,6 +61,16 @@ def _kind_of(node: Node) -> type:
     return complex if "complex" in node.dtype else float if "float" in node.dtype else int
 
 
+class _Boxes:
+    """A tensor whose slices are arrays."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.shape, self.dtype, self.ndim = tensor, tensor.shape, tensor.dtype, tensor.ndim
+
+    def __getitem__(self, box: Any) -> NDArray[Any]:
+        return np.asarray(self.tensor[box].compute(threads=1, progress=False))
+
+
 class Tensor:
     """An array in a file or in memory, or one that is still to be computed from such.
 
@@ -127,6 +137,24 @@ class Tensor:
             if not np.can_cast(_kind_of(self._node), kind, "same_kind"):
                 raise KindError(f"out holds {out.dtype}, not {self._node.dtype}; use astype")
         return _job.Job(self._node, out, order, keywords)
+
+    def to_dask(self, chunks: Any = None) -> Any:
+        """The tensor as a Dask array, each of whose blocks is read or computed on demand.
+
+        Only an array in a file can go to other processes; any other needs Dask's threads.
+        """
+        import dask.array
+
+        meta = np.empty((0,) * self.ndim, self.dtype)
+        if chunks is None:
+            known = {"dtype": self.dtype, "previous_chunks": self.chunks}
+            chunks = dask.array.core.normalize_chunks("auto", self.shape, **known)
+        return dask.array.from_array(_Boxes(self), chunks, name=False, fancy=False, meta=meta)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (place := self._node.place()) is None:
+            raise KindError("only a Tensor in a file can be pickled; compute it with out= first")
+        return _sources.reopen, place
 
     def _assign(self, node: Node) -> None:
         self._node = node

@@ -264,6 +264,17 @@ impl<'a> Einsum<'a> {
         self.plan_to(location)?.run()
     }
 
+    /// Computes the shard `index`, from 0, of `count`. Processes that share a file system may run the
+    /// shards in any order, and more than once. The result appears when the last has ended.
+    pub fn write_shard_to(
+        self,
+        location: impl Into<Location>,
+        index: usize,
+        count: usize,
+    ) -> Result<Report> {
+        self.plan_shard_to(location, Some((index, count)))?.execute()
+    }
+
     /// Computes the result into `elements`, converted to their type. They do not count against
     /// the budget.
     pub fn write_into<T: Element>(mut self, elements: &'a mut [T]) -> Result<Report> {
@@ -323,7 +334,17 @@ impl<'a> Einsum<'a> {
     }
 
     /// Plans [`write_to`](Self::write_to), reading no data and changing no file.
-    pub fn plan_to(mut self, location: impl Into<Location>) -> Result<Plan<'a>> {
+    pub fn plan_to(self, location: impl Into<Location>) -> Result<Plan<'a>> {
+        self.plan_shard_to(location, None)
+    }
+
+    /// The same for one shard of some, which [`Plan::execute`] runs.
+    #[doc(hidden)]
+    pub fn plan_shard_to(
+        mut self,
+        location: impl Into<Location>,
+        shard: Option<(usize, usize)>,
+    ) -> Result<Plan<'a>> {
         let location = location.into();
         let old = self
             .beta
@@ -337,6 +358,15 @@ impl<'a> Einsum<'a> {
         let open = |options: &WriteOptions| {
             Destination::new(&location, result.dtype(), result.shape(), options).map(Box::new)
         };
+        if let Some(shard) = shard {
+            let open = |overwrite| open(&WriteOptions { overwrite, ..self.write.clone() });
+            return crate::shard::plan(
+                self.settings,
+                &result,
+                shard,
+                (&open, self.write.overwrite),
+            );
+        }
         if self.settings.resume {
             let destination = open(&WriteOptions { overwrite: true, ..self.write.clone() })?;
             if resume::is_finished(&self.settings, &result, &destination, self.write.overwrite) {

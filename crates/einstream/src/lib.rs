@@ -39,6 +39,7 @@ mod quantize;
 mod report;
 mod resume;
 mod settings;
+mod shard;
 mod tensor;
 mod tuning;
 mod update;
@@ -93,7 +94,7 @@ pub mod internal {
     pub use crate::cache::disk as cache;
     pub use crate::config::{change as change_config, current as config, user_file};
     pub use crate::limits::{features, memory_limits, processor_name, processors};
-    pub use crate::listing::holds_many;
+    pub use crate::listing::{holds_many, missing_shards};
     pub use crate::quantize::dequantize_model;
     pub use crate::tuning::{Knobs, Observation, Tuning};
 }

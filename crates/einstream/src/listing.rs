@@ -64,6 +64,15 @@ pub fn list(location: impl Into<Location>) -> Result<Vec<ArrayEntry>> {
     Ok(entries.collect())
 }
 
+/// For each sharded job that is under way on the file at `location`: its number of shards, and those
+/// that are not done.
+pub fn missing_shards(location: &Location) -> Vec<(usize, Vec<usize>)> {
+    einstream_store::Shards::unfinished(location.path())
+        .iter()
+        .map(|own| (own.count, own.missing()))
+        .collect()
+}
+
 /// Whether `location` names no array, in a file that has several.
 pub fn holds_many(location: &Location) -> Result<bool> {
     Ok(location.name().is_none() && einstream_store::names(location.path())?.len() > 1)

@@ -22,6 +22,8 @@ pub(crate) enum Target<'a> {
     File(Box<Destination>),
     /// A file that holds the result already.
     Finished(Box<Destination>),
+    /// A part of a file.
+    Shard(Box<crate::shard::Shard<'a>>),
     /// A file that the caller has not named.
     Unnamed,
 }
@@ -131,9 +133,16 @@ impl<'a> Plan<'a> {
                 Output::Memory(ViewMut { bytes: view.bytes, layout: view.layout.clone() })
             }
             Target::Updated(update) => Output::Sink(&**update, None),
+            Target::Shard(shard) => return shard.run(&mut self.settings, &self.planned),
             _ => return self.run().map(|outcome| outcome.report),
         };
         self.settings.run(&self.planned, output, None)
+    }
+
+    /// For a shard, forgets all earlier runs of its job, finished or not.
+    #[doc(hidden)]
+    pub fn restart(&self) -> Result<()> {
+        if let Target::Shard(shard) = &self.target { shard.restart() } else { Ok(()) }
     }
 
     /// The layout of a result in memory, or the error for a result that does not fit there.
@@ -182,6 +191,7 @@ impl fmt::Display for Plan<'_> {
             (_, Target::File(destination) | Target::Finished(destination)) => {
                 destination.location().to_string()
             }
+            (_, Target::Shard(_)) => "this shard's part".into(),
             (_, Target::Unnamed) => "the result, in a file".into(),
             _ => "the result, in memory".into(),
         };

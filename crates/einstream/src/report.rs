@@ -86,6 +86,12 @@ pub struct Report {
     /// The result's relative error, if it was checked and is finite: as measured, or for a run in
     /// `f64` a bound.
     pub error_estimate: Option<f64>,
+    /// The result's norm, its likely error and a bound on that, if it was checked.
+    #[serde(skip)]
+    pub(crate) errors: [f64; 3],
+    /// For a shard, those that are not done. With none, the result is in place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub missing_shards: Option<Vec<usize>>,
     /// How often a check failed, and parts of the result were computed again.
     pub retries: u32,
     /// Why the tolerance is not known to be met, if it is not. The result is kept regardless.

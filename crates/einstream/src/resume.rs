@@ -48,7 +48,7 @@ impl Header {
 }
 
 /// What tells a job from any other.
-struct Identity {
+pub struct Identity {
     job: u64,
     inputs: Vec<u64>,
     receipt: Receipt,
@@ -62,7 +62,7 @@ fn name_of(location: &Location) -> u64 {
 }
 
 impl Identity {
-    fn of(
+    pub fn of(
         settings: &Settings<'_>,
         result: &Tensor<'_>,
         site: &Site,
@@ -111,8 +111,18 @@ impl Identity {
         Self { job, inputs, receipt, reads_output }
     }
 
+    /// A hash of the job and all its inputs.
+    pub fn hash(&self) -> u64 {
+        fingerprint(&(self.job, &self.inputs))
+    }
+
+    /// If the output holds the job's result, whether that missed its tolerance.
+    pub fn finished(&self, site: &Site) -> Option<bool> {
+        [false, true].into_iter().find(|&missed| site.has_receipt(self.receipt(missed).job))
+    }
+
     /// The receipt for a result that `missed` its tolerance, or did not.
-    fn receipt(&self, missed: bool) -> Receipt {
+    pub fn receipt(&self, missed: bool) -> Receipt {
         Receipt { job: if missed { !self.receipt.job } else { self.receipt.job }, ..self.receipt }
     }
 }
@@ -126,8 +136,7 @@ pub fn is_finished(
 ) -> bool {
     Site::of(destination.location()).is_ok_and(|site| {
         let identity = Identity::of(settings, result, &site, destination);
-        (identity.reads_output || !overwrite)
-            && [false, true].iter().any(|&missed| site.has_receipt(identity.receipt(missed).job))
+        (identity.reads_output || !overwrite) && identity.finished(&site).is_some()
     })
 }
 
@@ -154,10 +163,20 @@ pub fn tidy(
     if Header::read(claim.site()).is_none_or(|header| header.job == identity.job) {
         claim.clear();
     }
-    let location = destination.location();
-    Ok(claim.site().has_receipt(identity.receipt(true).job).then(|| {
-        format!("the run that wrote {location} could not show that the tolerance is met; loosen it, or give --atol if terms cancel")
-    }))
+    Ok((identity.finished(claim.site()) == Some(true))
+        .then(|| missed_warning(destination.location())))
+}
+
+/// The warning for a finished result that missed its tolerance.
+pub fn missed_warning(location: &Location) -> String {
+    format!(
+        "the run that wrote {location} could not show that the tolerance is met; loosen it, or give --atol if terms cancel"
+    )
+}
+
+/// A hash of the name of the array that `destination` replaces, unless it adds to one.
+pub fn replaced(destination: &Destination) -> Option<u64> {
+    (!destination.options().updates).then(|| name_of(destination.location()))
 }
 
 /// Whether the run that `old` describes goes on as `new`, or an error if the user must decide.
@@ -240,7 +259,7 @@ pub fn run(
     let journal = journal.inspect_err(|_| claim.clear())?;
     let outcome = settings.run(planned, Output::Sink(&*sink, journal.as_ref()), Some(folder));
     let outcome = outcome.and_then(|mut report| {
-        let replaced = (!destination.options().updates).then(|| name_of(location));
+        let replaced = replaced(destination);
         let receipt = identity.as_ref().map(|identity| identity.receipt(report.warning.is_some()));
         let is_vital = identity.as_ref().is_some_and(|identity| identity.reads_output);
         let start = Instant::now();

@@ -35,6 +35,7 @@ pub struct Options {
     progress: Option<Py<PyAny>>,
     report: Option<PathBuf>,
     trace: Option<PathBuf>,
+    shard: Option<(usize, usize)>,
 }
 
 /// Where a result goes, unless into a new array.
@@ -89,10 +90,11 @@ fn with_plan<T>(
     body: impl FnOnce(&mut Plan<'_>, Pulse) -> Result<T>,
 ) -> Result<T> {
     let mut borrowed;
+    let shard = options.shard;
     let (job, pulse) = job_for(node, options)?;
     let mut plan = match out {
         None => py.detach(|| job.plan())?,
-        Some(Out::File(location)) => py.detach(|| job.plan_to(location))?,
+        Some(Out::File(location)) => py.detach(|| job.plan_shard_to(location, shard))?,
         Some(Out::Array(array, dtype)) => {
             borrowed = Borrowed::new(&array, dtype.parse()?)?;
             let view = borrowed.0.view_mut(borrowed.1.clone());
@@ -153,6 +155,12 @@ pub fn forecast(
     })
 }
 
+/// Forgets all earlier runs of a shard's job.
+#[pyfunction]
+pub fn restart(py: Python<'_>, node: &Node, out: Option<Out<'_>>, options: Options) -> Result<()> {
+    relayed(py, || with_plan(py, (node, out, options), |plan, _| Ok(plan.restart()?)))
+}
+
 /// The plan as a program for `target`.
 #[pyfunction]
 pub fn emit(
@@ -188,7 +196,8 @@ pub fn run<'py>(
     out: Option<Out<'py>>,
     options: Options,
 ) -> Result<(Bound<'py, PyAny>, String)> {
-    let (is_new, is_file) = (out.is_none(), matches!(out, Some(Out::File(_))));
+    let (is_new, is_file) =
+        (out.is_none(), matches!(out, Some(Out::File(_))) && options.shard.is_none());
     let body = |plan: &mut Plan<'_>, pulse: Pulse| {
         if is_new {
             run_into_new(py, plan, pulse, true)

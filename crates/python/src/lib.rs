@@ -20,9 +20,9 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::config::{backends, budget, configure, register_backend};
+    use crate::config::{backends, budget, configure, locate, register_backend};
     #[pymodule_export]
-    use crate::job::{emit, forecast, quick_einsum, run, verify};
+    use crate::job::{emit, forecast, quick_einsum, restart, run, verify};
     #[pymodule_export]
     use crate::node::Node;
     #[pymodule_export]

@@ -133,6 +133,11 @@ impl Node {
         self.0.chunks()
     }
 
+    fn place(&self) -> Option<(PathBuf, Option<&str>, bool)> {
+        let location = self.0.location()?;
+        Some((std::path::absolute(location.path()).ok()?, location.name(), self.0.is_raw()))
+    }
+
     fn quantization(&self) -> Result<Option<String>> {
         self.0.quantization().as_ref().map(crate::job::json).transpose()
     }

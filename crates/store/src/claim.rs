@@ -115,7 +115,7 @@ impl Claim {
                     "{} is being written by another run; wait for it or choose another output",
                     location.path.display()
                 );
-                return Err(Error::new(ErrorKind::Output, message));
+                return Err(Error::new(ErrorKind::Busy, message));
             }
             // The run that held the lock may have removed this file meanwhile.
             let identity = os::identity(&journal.metadata().map_err(failed)?);

@@ -216,6 +216,24 @@ impl Destination {
         copies * prepared.info.bytes() + prepared.copied_bytes as f64
     }
 
+    /// The chunks of the array, or those that it would have by default.
+    pub fn chunks(&self) -> Dims<usize> {
+        let chunks =
+            self.prepared.info.chunks.clone().unwrap_or_else(|| self.target.default_chunks());
+        chunks
+            .iter()
+            .zip(&self.target.shape)
+            .map(|(&chunk, &extent)| chunk.min(extent).max(1))
+            .collect()
+    }
+
+    /// Whether its sink can [adopt](Sink::adopt) arrays that were written with the same options.
+    pub fn adopts(&self) -> bool {
+        let is_zarr = Format::for_output(&self.target.location.path)
+            .is_ok_and(|own| own.name == crate::zarr::FORMAT.name);
+        is_zarr && !self.target.options.updates
+    }
+
     /// The options that it was asked for with.
     pub fn options(&self) -> &WriteOptions {
         &self.target.options

@@ -23,6 +23,7 @@ mod raw;
 mod receipt;
 mod safetensors;
 mod scratch;
+mod shards;
 mod staging;
 mod stamp;
 mod strided;
@@ -43,6 +44,7 @@ pub use memory::Memory;
 pub use quantized::{Coded, QuantizedMemory};
 pub use receipt::Receipt;
 pub use scratch::{Scratch, check_space};
+pub use shards::Shards;
 pub use stamp::{content_stamp, fingerprint, strict_stamp};
 pub use strided::Backing;
 pub use views::view;
@@ -109,6 +111,12 @@ pub trait Sink: Send + Sync {
         _workspace: &mut [u8],
     ) -> Result<u64> {
         Err(Error::request("this output does not outlast a run"))
+    }
+
+    /// Takes over the chunks of the Zarr array in `folder` as `region`, without copying them. They
+    /// must be stored as its own are.
+    fn adopt(&self, _folder: &Path, _region: &Region) -> Result<()> {
+        Err(Error::request("only Zarr can take over chunks"))
     }
 
     /// Makes the array durable, and then visible. One that does not outlast a run has nothing to do.

@@ -48,6 +48,20 @@ impl Site {
         self.receipts().iter().any(|row| row[1] == job)
     }
 
+    /// Forgets that the output holds the result of `job`.
+    pub fn revoke(&self, job: u64) -> Result<()> {
+        let (mut rows, file) = (self.receipts(), self.hidden(FILE));
+        let before = rows.len();
+        rows.retain(|row| row[1] != job);
+        if rows.len() == before
+            || os::set_attribute(&self.place, ATTRIBUTE, bytemuck::cast_slice(&rows))
+        {
+            return Ok(());
+        }
+        std::fs::write(&file, bytemuck::cast_slice::<_, u8>(&rows))
+            .map_err(|cause| Error::io(ErrorKind::Io, "write", &file, &cause))
+    }
+
     /// Gives the whole result at `aside` its receipt, and those of the present output but for the
     /// array `replaced`. A receipt is vital if doing the job again would give another result.
     pub fn issue(

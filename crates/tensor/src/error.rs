@@ -20,6 +20,8 @@ pub enum ErrorKind {
     Memory,
     /// The output cannot be made where it was asked for: no room, no permission, or in use.
     Output,
+    /// Another run of einstream is writing the output.
+    Busy,
     /// Reading or writing failed while the job ran.
     Io,
     /// The caller stopped the run.

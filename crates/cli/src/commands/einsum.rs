@@ -29,7 +29,7 @@ pub fn run(arguments: &Arguments) -> Result<Option<String>> {
     watch.check()?;
     let mut plan = progress::watched(arguments.job.build()?, |job| {
         if let Some(location) = &arguments.job.output {
-            return job.plan_to(location);
+            return job.plan_shard_to(location, arguments.job.shard);
         }
         let plan = job.plan()?;
         let len = plan.forecast().shape.iter().map(|&extent| extent.max(1)).product::<usize>();
@@ -40,10 +40,10 @@ pub fn run(arguments: &Arguments) -> Result<Option<String>> {
         }
         Ok(plan)
     })?;
-    let (tensor, report) =
-        watch.run(&mut plan, |plan| plan.run().map(|own| (own.tensor, own.report)))?;
-    if arguments.job.output.is_none() {
-        output::print(output::nested_lists(&tensor))?;
-    }
+    let (printed, report) = watch.run(&mut plan, |plan| match arguments.job.output {
+        Some(_) => plan.execute().map(|report| (None, report)),
+        None => plan.run().map(|own| (Some(output::nested_lists(&own.tensor)), own.report)),
+    })?;
+    printed.map(output::print).transpose()?;
     Ok(report.warning)
 }

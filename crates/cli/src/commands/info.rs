@@ -1,7 +1,8 @@
 //! `einstream info`.
 
-use einstream::internal::{format_shape, format_size};
-use einstream::{ArrayEntry, Result};
+use einstream::internal::{format_shape, format_size, missing_shards};
+use einstream::{ArrayEntry, ErrorKind, Result};
+use serde_json::json;
 
 use crate::output::{self, plain};
 
@@ -15,16 +16,39 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let arrays = einstream::list(&arguments.location)?;
+    let jobs = missing_shards(&(&arguments.location).into());
+    let arrays = match einstream::list(&arguments.location) {
+        Err(error) if error.kind() == ErrorKind::NotFound && !jobs.is_empty() => Vec::new(),
+        arrays => arrays?,
+    };
     if arguments.json {
+        let jobs: Vec<_> = jobs
+            .iter()
+            .map(|(count, missing)| json!({ "shards": count, "missing_shards": missing }))
+            .collect();
         return output::print(output::json(
-            &serde_json::json!({ "schema": output::SCHEMA, "arrays": arrays }),
+            &json!({ "schema": output::SCHEMA, "arrays": arrays, "unfinished": jobs }),
         )?);
     }
-    if arrays.is_empty() {
+    if arrays.is_empty() && jobs.is_empty() {
         return output::print(format_args!("{} holds no arrays", arguments.location));
     }
-    arrays.iter().map(describe).try_for_each(output::print)
+    let job = |(count, missing): &(usize, Vec<usize>)| match &missing[..] {
+        [] => {
+            format!("all {count} shards are done; if none is running, run any again to merge them")
+        }
+        _ => format!("of {count} shards, these are missing: {}", ranges(missing)),
+    };
+    arrays.iter().map(describe).chain(jobs.iter().map(job)).try_for_each(output::print)
+}
+
+/// Numbers as SLURM's `--array` takes them.
+fn ranges(numbers: &[usize]) -> String {
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",")
 }
 
 fn describe(array: &ArrayEntry) -> String {

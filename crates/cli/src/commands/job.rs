@@ -18,6 +18,9 @@ pub struct Job {
     /// Where the result goes; its extension gives the format
     #[arg(short, long, visible_alias = "out", value_name = "LOCATION")]
     pub output: Option<String>,
+    /// Compute only the shard I, from 0, of N; the result appears when the last has ended
+    #[arg(long, value_name = "I/N", value_parser = parse_shard, requires = "output")]
+    pub shard: Option<(usize, usize)>,
     /// Multiply the result by this
     #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
     alpha: Option<Number>,
@@ -92,6 +95,13 @@ fn parse_number(text: &str) -> std::result::Result<Number, String> {
         .or_else(|| text.parse::<f64>().map(Number::from).ok())
         .or_else(|| text.parse::<Complex64>().map(Number::from).ok())
         .ok_or_else(|| "write a number like 2, -0.5 or 1+2j".into())
+}
+
+fn parse_shard(text: &str) -> std::result::Result<(usize, usize), String> {
+    let numbers = text
+        .split_once('/')
+        .and_then(|(index, count)| index.trim().parse().ok().zip(count.trim().parse().ok()));
+    numbers.ok_or_else(|| "write it like 0/8".into())
 }
 
 impl Job {

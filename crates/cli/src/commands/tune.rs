@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use einstream::internal::Knobs;
-use einstream::{Error, Result};
+use einstream::{Error, ErrorKind, Result};
 use einstream_tools::bench::Bench;
 use einstream_tools::tune::{Findings, Objective, tune};
 
@@ -48,7 +48,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         &bench,
         seconds,
         if arguments.objective == "time" { Objective::Time } else { Objective::Energy },
-    )?;
+    )
+    .map_err(|error| match error.kind() {
+        ErrorKind::Stopped => Error::new(ErrorKind::Stopped, "stopped; the tuning is as it was"),
+        _ => error,
+    })?;
     output::print(if arguments.json { output::json(&findings)? } else { describe(&findings) })
 }
 

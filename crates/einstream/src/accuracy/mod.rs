@@ -59,7 +59,7 @@ impl Tolerance {
 }
 
 /// What a check found. Errors are absolute, in the Frobenius norm.
-struct Verdict {
+pub struct Verdict {
     norm: f64,
     /// The likely error, and one that it is all but certain not to pass.
     estimate: f64,
@@ -68,6 +68,39 @@ struct Verdict {
     squares: Vec<f64>,
     /// Whether the bound's part for rounding in `f64` leaves room for any other.
     has_room: bool,
+}
+
+impl Verdict {
+    /// For a result that others have checked.
+    pub fn of(norm: f64, estimate: f64, bound: f64) -> Self {
+        Self { norm, estimate, bound, squares: Vec::new(), has_room: false }
+    }
+
+    /// Allows for its being rounded into an array like `info`.
+    pub fn add_storage_error(&mut self, info: &einstream_tensor::ArrayInfo) {
+        let error = storage_error(info.dtype, self.norm, info.bytes() / info.dtype.size() as f64);
+        if info.dtype.is_exact() {
+            return *self = Self::of(self.norm, 0.0, 0.0);
+        }
+        (self.has_room, self.estimate, self.bound) =
+            (error > self.bound, self.estimate + error, self.bound + error);
+    }
+
+    fn meets(&self, tolerance: Tolerance) -> bool {
+        self.bound <= tolerance.allowed(self.norm) && self.norm.is_finite()
+    }
+}
+
+/// The relative error to report, and the warning if there is to be one.
+pub fn judge(
+    verdict: &Verdict,
+    tolerance: Tolerance,
+    is_wide: bool,
+    dtype: DType,
+) -> (Option<f64>, Option<String>) {
+    let estimate = if verdict.estimate == 0.0 { 0.0 } else { verdict.estimate / verdict.norm };
+    let warning = (!verdict.meets(tolerance)).then(|| warning(verdict, tolerance, is_wide, dtype));
+    (Some(estimate).filter(|estimate| estimate.is_finite()), warning)
 }
 
 /// One run towards a tolerance.
@@ -228,15 +261,13 @@ impl Climb<'_, '_, '_, '_> {
             let retries = self.jobs.report.retries;
             let is_wide = levels.iter().all(|&level| ladder.rungs[level] == Rungs::WIDE);
             let verdict = self.check((!is_wide).then_some(retries))?;
-            let is_met =
-                verdict.bound <= self.tolerance.allowed(verdict.norm) && verdict.norm.is_finite();
-            if is_met || levels.iter().all(|&level| level + 1 == ladder.rungs.len()) {
-                let estimate =
-                    if verdict.estimate == 0.0 { 0.0 } else { verdict.estimate / verdict.norm };
-                let warning =
-                    (!is_met).then(|| warning(&verdict, self.tolerance, is_wide, result.dtype()));
-                let error_estimate = Some(estimate).filter(|estimate| estimate.is_finite());
-                return Ok(Report { error_estimate, warning, steps, ..self.jobs.report });
+            if verdict.meets(self.tolerance)
+                || levels.iter().all(|&level| level + 1 == ladder.rungs.len())
+            {
+                let (error_estimate, warning) =
+                    judge(&verdict, self.tolerance, is_wide, result.dtype());
+                let errors = [verdict.norm, verdict.estimate, verdict.bound];
+                return Ok(Report { error_estimate, warning, errors, steps, ..self.jobs.report });
             }
             self.jobs.report.retries += 1;
             for (range, level) in

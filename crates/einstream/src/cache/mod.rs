@@ -3,4 +3,4 @@
 pub mod disk;
 mod plans;
 
-pub use plans::plan;
+pub use plans::{order, plan};

@@ -25,7 +25,7 @@ fn with_cache<T>(action: impl FnOnce(&mut Cache) -> Option<T>) -> Option<T> {
 }
 
 /// An order from the cache folder; or from a search, which is stored there if it was long.
-fn order(key: &str, search: &dyn Fn() -> Path) -> Path {
+pub fn order(key: &str, search: &dyn Fn() -> Path) -> Path {
     super::disk::get("order", key).unwrap_or_else(|| {
         let (start, path) = (std::time::Instant::now(), search());
         if start.elapsed().as_millis() >= 50 {

@@ -41,6 +41,7 @@ struct Inner<'a> {
 struct Stored<'a> {
     source: Box<dyn Source + 'a>,
     location: Option<Location>,
+    is_raw: bool,
 }
 
 /// A chain of a million additions must not be dropped by recursion.
@@ -105,6 +106,12 @@ impl<'a> Tensor<'a> {
     /// Where it is stored, if it is an array in a file.
     pub fn location(&self) -> Option<&Location> {
         self.0.stored.as_ref()?.location.as_ref()
+    }
+
+    /// Whether it was opened with [`open_raw`](Self::open_raw).
+    #[doc(hidden)]
+    pub fn is_raw(&self) -> bool {
+        self.0.stored.as_ref().is_some_and(|stored| stored.is_raw)
     }
 
     /// The elements as they lie in memory, if they are there, of type `T`, and without gaps in

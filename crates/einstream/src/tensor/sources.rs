@@ -16,14 +16,14 @@ impl<'a> Tensor<'a> {
     /// The array at `location`. Reads none of its data.
     pub fn open(location: impl Into<Location>) -> Result<Self> {
         let (source, location) = einstream_store::open(&location.into(), false)?;
-        Ok(Self::stored(source, Some(location)))
+        Ok(Self::stored(source, Some(location), false))
     }
 
     /// The same, with netCDF's `scale_factor`, `add_offset` and `_FillValue` left unapplied, and a
     /// quantized tensor as its stored bytes.
     pub fn open_raw(location: impl Into<Location>) -> Result<Self> {
         let (source, location) = einstream_store::open(&location.into(), true)?;
-        Ok(Self::stored(source, Some(location)))
+        Ok(Self::stored(source, Some(location), true))
     }
 
     /// `elements` in row-major order, used where they lie.
@@ -122,17 +122,17 @@ impl<'a> Tensor<'a> {
 
     #[doc(hidden)]
     pub fn from_source(source: impl Source + 'a) -> Self {
-        Self::stored(Box::new(source), None)
+        Self::stored(Box::new(source), None, false)
     }
 
-    fn stored(source: Box<dyn Source + 'a>, location: Option<Location>) -> Self {
+    fn stored(source: Box<dyn Source + 'a>, location: Option<Location>, is_raw: bool) -> Self {
         let mut node = Node::source(source.info());
         // Codes that were made from narrow floats count as such, but are decoded to `f32`.
         node.dtype = source.quantized().map_or(node.dtype, |coded| coded.descriptor().dtype);
         Self(Arc::new(Inner {
             node,
             arguments: Vec::new(),
-            stored: Some(Stored { source, location }),
+            stored: Some(Stored { source, location, is_raw }),
         }))
     }
 

@@ -238,6 +238,28 @@ impl Sink for ZarrSink {
         Ok(total)
     }
 
+    fn adopt(&self, folder: &Path, region: &Region) -> Result<()> {
+        let (metadata, cells) =
+            (self.array.metadata(), region.cells(&self.array.metadata().chunk.shape));
+        for (own, position) in Region::whole(&cells.shape).indices().zip(cells.indices()) {
+            let (from, to) =
+                (folder.join(metadata.key(&own)), self.aside.join(metadata.key(&position)));
+            let link = || {
+                fs::create_dir_all(crate::folder_of(&to))?;
+                fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop))
+            };
+            let linked =
+                from.try_exists().and_then(|is_stored| if is_stored { link() } else { Ok(()) });
+            linked.map_err(|cause| self.failed(ErrorKind::Io, &cause))?;
+        }
+        // Or its chunks would have passed for zeros.
+        folder
+            .join("zarr.json")
+            .metadata()
+            .map(drop)
+            .map_err(|cause| Error::io(ErrorKind::Io, "read", folder, &cause))
+    }
+
     /// The array that is replaced ends up aside, and goes with the claim.
     fn commit(self: Box<Self>, seal: Seal<'_>) -> Result<()> {
         survey(&self.target)?;

@@ -3,7 +3,7 @@
 use einstream::internal::{ByResource, Observation};
 
 /// The pull towards the nominal machine, which settles what the runs say nothing of.
-const PRIOR: f64 = 0.01;
+const PRIOR: f64 = 0.002;
 
 /// A run whose logarithm is off by much more than this counts less and less: it met something else.
 const TOLERANCE: f64 = 0.2;
@@ -16,19 +16,27 @@ pub fn ratio(run: &Observation, factors: &ByResource) -> f64 {
 
 /// How many times as long as on the nominal machine each resource takes.
 pub fn factors(runs: &[Observation]) -> ByResource {
-    let loss = |factors: &ByResource| {
-        let misses = runs.iter().map(|run| (ratio(run, factors).ln() / TOLERANCE).powi(2).ln_1p());
-        misses.sum::<f64>()
-            + PRIOR / TOLERANCE * factors.iter().map(|factor| factor.ln().powi(2)).sum::<f64>()
+    let loss = |factors: &ByResource, tolerance: f64| {
+        let misses = runs.iter().map(|run| (ratio(run, factors).ln() / tolerance).powi(2).ln_1p());
+        tolerance.powi(2) * misses.sum::<f64>()
+            + PRIOR * factors.iter().map(|factor| factor.ln().powi(2)).sum::<f64>()
     };
-    let mut best = ByResource::default().map(|_| 1.0);
-    // One factor at a time, in ever finer steps.
-    for round in 0..120 {
-        for (at, power) in (0..best.len()).flat_map(|at| [(at, 1), (at, -1)]) {
-            let mut other = best;
-            other[at] = (other[at] * (0.955f64.powi(round)).exp().powi(power)).clamp(0.03, 30.0);
-            if loss(&other) < loss(&best) {
-                best = other;
+    let (mut best, mut rng) = (ByResource::default().map(|_| 1.0), fastrand::Rng::with_seed(1));
+    // At first no run is taken for an outlier, or the fit would settle on those that are near already.
+    for tolerance in [10.0, 3.0, 1.0].map(|times| times * TOLERANCE) {
+        let mut least = loss(&best, tolerance);
+        for _ in 0..3000 {
+            let step = 2.0 * rng.f64().powi(3);
+            let other = best.map(|own| {
+                if rng.u8(..3) == 0 {
+                    (own * (step * (rng.f64() - 0.5)).exp()).clamp(0.03, 30.0)
+                } else {
+                    own
+                }
+            });
+            let own = loss(&other, tolerance);
+            if own < least {
+                (best, least) = (other, own);
             }
         }
     }

@@ -100,7 +100,14 @@ impl Tuner<'_> {
             let mut times =
                 (0..3).map(|_| Ok(plan.execute()?.seconds)).collect::<Result<Vec<f64>>>()?;
             times.sort_by(f64::total_cmp);
-            runs.push(plan.observation(times[1]));
+            let run = plan.observation(times[1]);
+            log::debug!(
+                "{} / {shrink}: {:.4} s against {:.4?}",
+                case.name,
+                run.seconds,
+                run.nominal
+            );
+            runs.push(run);
         }
         Ok(runs)
     }

@@ -1,0 +1,110 @@
+//! The hidden folder in which the shards of a job leave their parts.
+//!
+//! A part is a Zarr array of its own, and then a note that it is done; each appears whole or not at
+//! all. Each job has its own folder, so the parts of two jobs are never mixed.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use einstream_tensor::{Error, ErrorKind, Result};
+
+use crate::{Location, Site, folder_of, followed};
+
+const SHARDS: &str = "shards";
+
+/// The parts of one job.
+pub struct Shards {
+    folder: PathBuf,
+    /// How many shards there are.
+    pub count: usize,
+}
+
+impl Shards {
+    /// Those of the job with the hash `job`, whose result goes to `site`.
+    pub fn of(site: &Site, job: u64, count: usize) -> Self {
+        Self { folder: site.hidden(SHARDS).join(format!("{job:016x}-of-{count}")), count }
+    }
+
+    /// The jobs that have begun on an array in the file at `path`, and are not finished.
+    pub fn unfinished(path: &Path) -> Vec<Self> {
+        let (path, entries) =
+            (followed(path), |folder: &Path| folder.read_dir().into_iter().flatten().flatten());
+        let own = format!(".{}", path.file_name().unwrap_or_default().display());
+        let is_own = |entry: &fs::DirEntry| {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            // In Zarr, a hash of the array's name comes between.
+            let between = name
+                .strip_prefix(&own)
+                .and_then(|rest| rest.strip_suffix(&format!(".einstream-{SHARDS}")));
+            between
+                .is_some_and(|text| text.is_empty() || (text.len() == 9 && text.starts_with('-')))
+        };
+        let jobs =
+            entries(folder_of(&path)).filter(is_own).flat_map(|entry| entries(&entry.path()));
+        let job = |entry: fs::DirEntry| {
+            let count = entry
+                .file_name()
+                .to_str()?
+                .split_once("-of-")?
+                .1
+                .parse()
+                .ok()
+                .filter(|&count| count <= Self::MAX_COUNT)?;
+            Some(Self { folder: entry.path(), count })
+        };
+        jobs.filter_map(job).collect()
+    }
+
+    /// The most shards of a job.
+    pub const MAX_COUNT: usize = 1 << 16;
+
+    /// Makes the folder. Returns whether another job on the same output has one too.
+    pub fn begin(&self) -> Result<bool> {
+        let parent = folder_of(&self.folder);
+        crate::check_space(folder_of(parent), 0.0, "the result")?;
+        fs::create_dir_all(&self.folder)
+            .map_err(|cause| Error::io(ErrorKind::Output, "make", &self.folder, &cause))?;
+        Ok(parent.read_dir().is_ok_and(|entries| entries.count() > 1))
+    }
+
+    /// Where the part of a shard goes.
+    pub fn part(&self, shard: usize) -> Location {
+        Location::new(self.folder.join(format!("{shard}.zarr")), None)
+    }
+
+    fn note_path(&self, shard: usize) -> PathBuf {
+        self.folder.join(format!("{shard}.done"))
+    }
+
+    /// Marks a shard as done, with `note`.
+    pub fn finish(&self, shard: usize, note: &[u8]) -> Result<()> {
+        let (path, draft) =
+            (self.note_path(shard), self.folder.join(format!(".{shard}-{:x}", fastrand::u64(..))));
+        let write = || {
+            let mut file = fs::File::create(&draft)?;
+            file.write_all(note).and_then(|()| file.sync_all())?;
+            drop(file);
+            fs::rename(&draft, &path)
+        };
+        write().map_err(|cause| Error::io(ErrorKind::Io, "write", &path, &cause))
+    }
+
+    /// The note of a shard that is done.
+    pub fn note(&self, shard: usize) -> Option<Vec<u8>> {
+        fs::read(self.note_path(shard)).ok()
+    }
+
+    /// The shards that are not done.
+    pub fn missing(&self) -> Vec<usize> {
+        (0..self.count).filter(|&shard| fs::File::open(self.note_path(shard)).is_err()).collect()
+    }
+
+    /// Removes all parts for this output, also those of other jobs. They go out of sight at once.
+    pub fn clear(&self) {
+        let (all, gone) =
+            (folder_of(&self.folder), folder_of(&self.folder).with_extension("einstream-gone"));
+        _ = fs::remove_dir_all(&gone);
+        _ = fs::rename(all, &gone).and_then(|()| fs::remove_dir_all(&gone));
+    }
+}
