@@ -10,10 +10,10 @@ from typing import Any
 
 import dask.array as da
 import distributed
+import einstream as es
 import h5py
 import numpy as np
 
-import einstream as es
 from benchmarks.harness import MIB, Settings, Side, check_equal, race, sample
 from benchmarks.inputs import matrices, sparse_matrices
 from benchmarks.rows import Row, cost
@@ -26,7 +26,13 @@ class _Dataset:
     """A matrix that Dask's workers open for themselves."""
 
     def __init__(self, path: Path, name: str, n: int) -> None:
-        self.path, self.name, self.shape, self.dtype, self.ndim = path, name, (n, n), np.dtype("f8"), 2
+        self.path, self.name, self.shape, self.dtype, self.ndim = (
+            path,
+            name,
+            (n, n),
+            np.dtype("f8"),
+            2,
+        )
 
     def __getitem__(self, box: Any) -> Any:
         with h5py.File(self.path) as file:
@@ -50,21 +56,36 @@ def _on_dask(settings: Settings, out: Path, source: Path, n: int) -> Iterator[Ro
     job, samples = ("ik,kj->ij", f"{source}:/A", f"{source}:/B"), list[Any]()
     options = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": WORKER_MIB * MIB}
     with (
-        distributed.LocalCluster(**options, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster,
+        distributed.LocalCluster(
+            **options, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        ) as cluster,
         distributed.Client(cluster) as client,
     ):
         a, b = (da.from_array(_Dataset(source, name, n), n // 4, name=False) for name in "AB")
         plan = es.plan(*job, out=out, client=client)
         ours = _side(out, plan.run, samples)
-        local = _side(out, lambda: es.einsum(*job, out=out, threads=2, memory=WORKER_MIB * MIB), samples)
+        local = _side(
+            out, lambda: es.einsum(*job, out=out, threads=2, memory=WORKER_MIB * MIB), samples
+        )
         yield race(settings, ours, {"one run on two threads": local}, 0).row("two workers", 0.85)
         assert plan.report
-        yield cost("a worker's memory", "its budget", plan.report["peak_memory"], WORKER_MIB * MIB / 2, "bytes", 1.0)
+        yield cost(
+            "a worker's memory",
+            "its budget",
+            plan.report["peak_memory"],
+            WORKER_MIB * MIB / 2,
+            "bytes",
+            1.0,
+        )
         peer = _side(out, lambda: (a @ b).to_zarr(str(out)), samples)
-        yield race(settings, ours, {"dask.array": peer}, 0).row("two workers, against Dask", 1.3, charted=True)
+        yield race(settings, ours, {"dask.array": peer}, 0).row(
+            "two workers, against Dask", 1.3, charted=True
+        )
 
 
-def _in_turn(settings: Settings, name: str, out: Path, job: list[Any], target: float | None) -> Iterator[Row]:
+def _in_turn(
+    settings: Settings, name: str, out: Path, job: list[Any], target: float | None
+) -> Iterator[Row]:
     samples, times = list[Any](), list[list[float]]()
 
     def shards() -> None:
@@ -79,7 +100,9 @@ def _in_turn(settings: Settings, name: str, out: Path, job: list[Any], target: f
     ours, peer = statistics.median(result.ours), statistics.median(result.peer)
     yield cost(f"{name}, {SHARDS} shards in turn", "unsharded", ours, peer, "seconds", target)
     each = [min(own) for own in zip(*times)]
-    yield cost(f"{name}, the slowest", "their mean", max(each), statistics.mean(each), "seconds", target)
+    yield cost(
+        f"{name}, the slowest", "their mean", max(each), statistics.mean(each), "seconds", target
+    )
 
 
 def _torus(side: int, bond: int) -> list[Any]:

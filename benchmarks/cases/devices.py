@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from unittest import mock
 
+import einstream as es
 import numpy as np
 
-import einstream as es
 from benchmarks.harness import Call, Settings, race_calls, timed
 from benchmarks.rows import Row
 from tests import plugins
@@ -20,7 +20,10 @@ from tests import plugins
 def run(settings: Settings) -> Iterator[Row]:
     n = settings.size(1536, 256)
     a, b = np.random.default_rng(0).standard_normal((2, n, n))
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, XDG_CACHE_HOME=folder):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=folder),
+    ):
         plugins.build(folder, "card", RATE=4e9, DTYPES="ES_F64")
         plugins.build(folder, "snail", RATE=1e8, DTYPES="ES_F64")
 

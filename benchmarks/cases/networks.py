@@ -81,4 +81,6 @@ def _measure(settings: Settings, path: Path) -> Iterator[Row]:
     search = cost(f"{path.stem} search", "the limit", our_seconds, SEARCH_SECONDS, "seconds", 1.0)
     yield dataclasses.replace(search, note=f"cotengra took {peer_seconds:.1f} s")
     if our_seconds > 1:
-        yield cost(f"{path.stem} cached", "its search", cached_seconds, our_seconds, "seconds", 0.05)
+        yield cost(
+            f"{path.stem} cached", "its search", cached_seconds, our_seconds, "seconds", 0.05
+        )

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+import einstream as es
 import ml_dtypes
 import numpy as np
 
-import einstream as es
 from benchmarks import onednn_peer
 from benchmarks.harness import Settings, checked_error, race, timed
 from benchmarks.rows import Row

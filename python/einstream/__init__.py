@@ -52,7 +52,17 @@ __all__ = [
     "vjp",
 ]
 
-_PARTS = ("_config", "_job", "_sources", "_tensor", "_einsum", "_quantize", "_convolution", "_gradient", "_verify")
+_PARTS = (
+    "_config",
+    "_job",
+    "_sources",
+    "_tensor",
+    "_einsum",
+    "_quantize",
+    "_convolution",
+    "_gradient",
+    "_verify",
+)
 
 if not TYPE_CHECKING:
 

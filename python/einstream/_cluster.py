@@ -28,7 +28,9 @@ _PULSE_SECONDS = 0.5
 class _Shards:
     """All that a worker needs to run any shard. Its tensors travel as their locations."""
 
-    def __init__(self, arguments: list[Any], out: Out, call: Any, keywords: Any, count: int) -> None:
+    def __init__(
+        self, arguments: list[Any], out: Out, call: Any, keywords: Any, count: int
+    ) -> None:
         self.arguments, self.out, self.call, self.keywords = arguments, out, call, keywords
         self.count, self.topic = count, f"einstream-{uuid.uuid4().hex}"
 
@@ -48,7 +50,9 @@ class _Shards:
         # The worker runs as many shards at once as it has threads.
         memory = self.keywords.get("memory") or (worker.memory_manager.memory_limit or 0) // 2
         memory = _native.budget(str(memory) if memory else None) // worker.state.nthreads
-        job = self.job(index, memory=memory, threads=self.keywords.get("threads") or 1, progress=tell)
+        job = self.job(
+            index, memory=memory, threads=self.keywords.get("threads") or 1, progress=tell
+        )
         report: dict[str, Any] = json.loads(job.run_shard())
         return report
 
@@ -77,10 +81,17 @@ def _staged(operand: Any, folder: Path, client: Any) -> Tensor:
 class ClusterJob(Job):
     """A job whose plan is that for one machine, and whose run is on many."""
 
-    def __init__(self, node: _native.Node, out: Out, order: str, keywords: Keywords, cluster: Any) -> None:
+    def __init__(
+        self, node: _native.Node, out: Out, order: str, keywords: Keywords, cluster: Any
+    ) -> None:
         super().__init__(node, out, order, keywords)
         report = os.fspath(keywords.get("report") or ".json")
-        if isinstance(out, np.ndarray) or keywords.get("shard") or keywords.get("trace") or not report.endswith(".json"):
+        if (
+            isinstance(out, np.ndarray)
+            or keywords.get("shard")
+            or keywords.get("trace")
+            or not report.endswith(".json")
+        ):
             raise RequestError("client= takes no array as out=, no shard=, no trace= and no page")
         if out is None and (keywords.get("beta") or keywords.get("resume")):
             raise RequestError("beta= and resume= need an output file")
@@ -128,7 +139,10 @@ class ClusterJob(Job):
         for key in ("progress", "report", "scratch"):
             keywords.pop(key, None)
         try:
-            arguments = [_staged(own, folder, client) if at in places else own for at, own in enumerate(arguments)]
+            arguments = [
+                _staged(own, folder, client) if at in places else own
+                for at, own in enumerate(arguments)
+            ]
             count = max(1, sum(client.nthreads().values())) if count is None else count
             shards = _Shards(arguments, out, call, keywords, count)
             first = shards.job(0)
@@ -143,7 +157,9 @@ class ClusterJob(Job):
             raise
         shutil.rmtree(folder, ignore_errors=True)
         report = max(reports, key=lambda own: (own["flops"], own["bytes_read"]))
-        text = json.dumps({**report, "seconds": time.perf_counter() - start, "shards": count}, indent=2)
+        text = json.dumps(
+            {**report, "seconds": time.perf_counter() - start, "shards": count}, indent=2
+        )
         if self._options.report is not None:
             Path(self._options.report).write_text(text + "\n", "utf-8")
         warn_if_inaccurate(report["warning"])

@@ -78,7 +78,12 @@ def einsum(
     5.0
     """
     is_plain = out is None and dtype is None and casting == "safe" and not (lazy or keywords)
-    if is_plain and client is shards is None and (optimize is None or type(optimize) is bool) and order in ("K", "C"):
+    if (
+        is_plain
+        and client is shards is None
+        and (optimize is None or type(optimize) is bool)
+        and order in ("K", "C")
+    ):
         result = _native.quick_einsum(operands, order == "K")
         if result is not None:
             return result if result.ndim else result[()]

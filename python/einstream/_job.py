@@ -93,10 +93,16 @@ class Job:
             given["backend"] = ",".join(given["backend"])
         if isinstance(given.get("compress"), bool):
             given["compress"] = "default" if given["compress"] else None
-        counts = [given.get("threads") or 0, *(given.get("chunks") or ()), *(given.get("shard") or ())]
+        counts = [
+            given.get("threads") or 0,
+            *(given.get("chunks") or ()),
+            *(given.get("shard") or ()),
+        ]
         if any(operator.index(count) < 0 for count in counts):
             raise RequestError("threads, chunks and shards cannot be negative")
-        if given.get("shard") is not None and (len(given["shard"]) != 2 or not _sources.as_location(out)):
+        if given.get("shard") is not None and (
+            len(given["shard"]) != 2 or not _sources.as_location(out)
+        ):
             raise RequestError("shard must be (index, count), and needs a file as out=")
         self._options = Options(column_major=order == "F", **given)
         self._out = out
@@ -163,7 +169,9 @@ class Job:
         if isinstance(self._out, np.ndarray):
             return self._out, report
         if self._options.shard is not None:
-            return None if json.loads(report)["missing_shards"] else _sources.open(self._out), report
+            return None if json.loads(report)["missing_shards"] else _sources.open(
+                self._out
+            ), report
         if self._out is not None:
             return _tensor.Tensor(result), report
         return result[()] if result.ndim == 0 else result, report

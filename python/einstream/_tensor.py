@@ -65,7 +65,12 @@ class _Boxes:
     """A tensor whose slices are arrays."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.shape, self.dtype, self.ndim = tensor, tensor.shape, tensor.dtype, tensor.ndim
+        self.tensor, self.shape, self.dtype, self.ndim = (
+            tensor,
+            tensor.shape,
+            tensor.dtype,
+            tensor.ndim,
+        )
 
     def __getitem__(self, box: Any) -> NDArray[Any]:
         return np.asarray(self.tensor[box].compute(threads=1, progress=False))

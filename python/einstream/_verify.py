@@ -45,7 +45,9 @@ def verify(*operands: Any, result: Any, **keywords: Any) -> Verification:
     found, text = job.verify(to_node(result))
     return Verification(
         **{key: found[key] for key in ("passed", "error_estimate", "allowed_error", "flops")},
-        mismatches=[[slice(own["start"], own["end"]) for own in axis] for axis in found["mismatches"]],
+        mismatches=[
+            [slice(own["start"], own["end"]) for own in axis] for axis in found["mismatches"]
+        ],
         _text=text,
     )
 

@@ -9,8 +9,9 @@ import threading
 from pathlib import Path
 
 import numpy as np
-import plugins
 import pytest
+
+import plugins
 
 pytestmark = pytest.mark.usefixtures("home")
 

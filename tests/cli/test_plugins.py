@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 
 import numpy as np
-import plugins
 import pytest
 
+import plugins
 from references import assert_close, sample
 
 SIDE = 400

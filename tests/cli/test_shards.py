@@ -144,4 +144,5 @@ def test_predictions_for_many_workers(cli):
     few, starved = predicted(16, "100GB/s"), predicted(1024, "1GB")
     assert few["bytes_read"] == 8 * 8 * 32768**2
     assert (few["limit"], starved["limit"]) == ("the workers", "storage bandwidth")
-    assert starved["efficiency"] < 0.05 < 0.7 < few["efficiency"] <= 1
+    assert starved["efficiency"] < 0.05
+    assert 0.7 < few["efficiency"] <= 1

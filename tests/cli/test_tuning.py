@@ -74,7 +74,7 @@ def test_the_extreme_settings_compute_rightly(cli, rng, home, knobs, least):
 def test_a_costly_order_is_kept_and_survives_damage(cli, home):
     np.save("t.npy", np.ones((5,) * 4))
     side = 5
-    edge = lambda kind, i, j: chr(0x100 + kind * 50 + i % side * side + j % side)  # noqa: E731
+    edge = lambda kind, i, j: chr(0x100 + kind * 50 + i % side * side + j % side)
     terms = [
         edge(0, i, j) + edge(0, i + 1, j) + edge(1, i, j) + edge(1, i, j + 1)
         for i, j in np.ndindex(side, side)

@@ -1,12 +1,15 @@
 """PyTorch's autograd on einstream."""
 
-import einstream.torch
 import numpy as np
 import pytest
 import torch
 
+import einstream.torch
 
-@pytest.mark.parametrize("kinds", [("float64",) * 2, ("complex128",) * 2, ("float64", "complex128")])
+
+@pytest.mark.parametrize(
+    "kinds", [("float64",) * 2, ("complex128",) * 2, ("float64", "complex128")]
+)
 def test_gradcheck(kinds):
     torch.manual_seed(0)
     a, b = (

@@ -6,11 +6,12 @@ import os
 import subprocess
 from pathlib import Path
 
-import exported
 import jax
 import jax.extend
 import nvidia.cuda_nvrtc
 import pytest
+
+import exported
 
 EVERY = [*exported.REAL, *exported.COMPLEX]
 

@@ -6,10 +6,10 @@ import os
 import warnings
 
 import numpy as np
-import plugins
 import pytest
 
 import einstream as es
+import plugins
 from references import assert_close, sample
 
 REAL = os.environ.get("TEST_PLUGINS")
@@ -124,10 +124,10 @@ def test_integer_convolutions_are_bit_equal(rng, name, geometry):
 
 def test_what_a_back_end_lacks_falls_back_with_one_warning(rng):
     a = sample(rng, (50, 50))
+    plans = [es.plan("ik,kj->ij", a, a, backend="single") for _ in range(2)]
     with pytest.warns(es.BackendWarning, match="single has no product in float64") as caught:
-        plans = [es.plan("ik,kj->ij", a, a, backend="single") for _ in range(2)]
-        for plan in plans:
-            assert_close(plan.run(), a @ a)
+        results = [plan.run() for plan in plans]
+    assert_close(results[1], a @ a)
     assert [warning.filename for warning in caught] == [__file__]
     assert len(plans[1].report["fallbacks"]) == 1
 

@@ -66,7 +66,9 @@ def test_operands_that_are_in_no_file(client, rng):
 def test_dask_arrays_without_a_client(rng):
     a = sample(rng, (300, 200))
     assert_close(es.einsum("ij,kj->ik", da.from_array(a, 64) + 1, a), (a + 1) @ a.T)
-    assert_close((es.open(a) @ a.T).to_dask(100).sum(0).compute(scheduler="threads"), (a @ a.T).sum(0))
+    assert_close(
+        (es.open(a) @ a.T).to_dask(100).sum(0).compute(scheduler="threads"), (a @ a.T).sum(0)
+    )
 
 
 def test_a_stored_tensor_goes_to_the_workers(client, exact):

@@ -7,11 +7,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import exported
 import numpy as np
 import pytest
 
 import einstream as es
+import exported
 
 # CUDA on the processor: a launch is a loop over its threads.
 RUNTIME = """

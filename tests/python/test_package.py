@@ -13,7 +13,10 @@ import einstream as es
 
 def test_the_examples_in_docstrings():
     names = [module.name for module in pkgutil.walk_packages(es.__path__, "einstream.")]
-    modules = [es, *(importlib.import_module(name) for name in names if name.startswith("einstream._"))]
+    modules = [
+        es,
+        *(importlib.import_module(name) for name in names if name.startswith("einstream._")),
+    ]
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     results = [
         doctest.testmod(module, extraglobs={"es": es, "np": np}, optionflags=flags, verbose=False)

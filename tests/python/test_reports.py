@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pages
 import pytest
 
 import einstream as es
+import pages
 
 
 def test_a_compute_bound_run():

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use einstream_tensor::{Error, ErrorKind, Result};
 
-use crate::{Location, Site, folder_of, followed};
+use crate::{Claim, Location, Site, folder_of, followed};
 
 const SHARDS: &str = "shards";
 
@@ -100,11 +100,19 @@ impl Shards {
         (0..self.count).filter(|&shard| fs::File::open(self.note_path(shard)).is_err()).collect()
     }
 
-    /// Removes all parts for this output, also those of other jobs. They go out of sight at once.
-    pub fn clear(&self) {
-        let (all, gone) =
-            (folder_of(&self.folder), folder_of(&self.folder).with_extension("einstream-gone"));
-        _ = fs::remove_dir_all(&gone);
-        _ = fs::rename(all, &gone).and_then(|()| fs::remove_dir_all(&gone));
+    /// The right to compute a shard. It is held until the note is there, so that a part that is done
+    /// is never replaced under the shard that merges.
+    pub fn claim(&self, shard: usize) -> Result<Claim> {
+        Claim::take(&Location::new(self.folder.join(format!("turn-{shard}.npy")), None))
+    }
+
+    /// Removes this job's parts, and `with_others` those of any other job on the output. They go out
+    /// of sight at once.
+    pub fn clear(&self, with_others: bool) {
+        let all = folder_of(&self.folder);
+        let gone = all.with_extension(format!("einstream-gone-{:x}", fastrand::u64(..)));
+        let own = if with_others { all } else { &self.folder };
+        _ = fs::rename(own, &gone).and_then(|()| fs::remove_dir_all(&gone));
+        _ = fs::remove_dir(all);
     }
 }

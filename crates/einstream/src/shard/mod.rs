@@ -110,7 +110,7 @@ impl Shard<'_> {
     /// Forgets all earlier runs of the job, finished or not.
     pub fn restart(&self) -> Result<()> {
         let site = Site::of(self.whole.location())?;
-        self.parts.clear();
+        self.parts.clear(true);
         [false, true]
             .into_iter()
             .try_for_each(|missed| site.revoke(self.identity.receipt(missed).job))
@@ -122,21 +122,21 @@ impl Shard<'_> {
             if self.identity.finished(&site).is_some() {
                 return Ok(());
             }
-            if self.parts.note(self.index).is_none() {
-                if self.parts.begin()? {
-                    let location = self.whole.location();
-                    log::warn!(
-                        "{location} also has shards of another job, or of older inputs; those do not count for this one"
-                    );
-                }
+            if self.parts.begin()? {
+                let location = self.whole.location();
+                log::warn!(
+                    "{location} also has shards of another job, or of older inputs; those do not count for this one"
+                );
+            }
+            let turn = self.parts.claim(self.index)?;
+            if self.parts.note(self.index).is_none() && self.identity.finished(&site).is_none() {
                 if let Some(own) = &self.own {
                     report = Report { warning: None, ..resume::run(settings, planned, own)? };
                 }
-                self.parts.finish(
-                    self.index,
-                    &serde_json::to_vec(&Account::of(&report)).map_err(Error::caused_by)?,
-                )?;
+                let note = serde_json::to_vec(&Account::of(&report)).map_err(Error::caused_by)?;
+                self.parts.finish(self.index, &note)?;
             }
+            drop(turn);
             if self.parts.missing().is_empty() {
                 report = self.merge(settings, planned)?;
             }
@@ -148,7 +148,7 @@ impl Shard<'_> {
         report.missing_shards = Some(match (self.identity.finished(&site), outcome) {
             // Whatever went wrong came of another shard's finishing first.
             (Some(missed), _) => {
-                self.parts.clear();
+                self.parts.clear(false);
                 report.warning = report
                     .warning
                     .or(missed.then(|| resume::missed_warning(self.whole.location())));
@@ -257,6 +257,7 @@ impl Shard<'_> {
         let (receipt, replaced) =
             (self.identity.receipt(report.warning.is_some()), resume::replaced(&self.whole));
         sink.commit(&|aside| claim.site().issue(aside, Some(receipt), replaced, true))?;
+        self.parts.clear(true);
         Ok(Report { seconds: report.seconds + start.elapsed().as_secs_f64(), ..report })
     }
 }

@@ -1,0 +1,60 @@
+"""The manual's Python snippets run, and its links lead somewhere."""
+
+import contextlib
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import distributed
+import h5py
+import numpy as np
+import pytest
+
+import einstream as es
+from references import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(language):
+    found = []
+    for page in PAGES:
+        blocks = re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+        found += [pytest.param(text, id=f"{page.stem}-{n}") for n, text in enumerate(blocks)]
+    return found
+
+
+@pytest.mark.parametrize("text", snippets("python"))
+def test_python(rng, text):
+    a, b, g, w, x, other = rng.standard_normal((6, 64, 64))
+    co, cv = rng.standard_normal((4, 2)), rng.standard_normal((4, 2))
+    names = {"es": es, "np": np, "a": a, "b": b, "g": g, "w": w, "x": x, "co": co, "cv": cv}
+    names |= {"gaps": 2.0, "batches": [a, b]}
+    names["other"] = es.Calibrator("percentile")
+    names["other"].update(other)
+    np.save("b.npy", b)
+    with h5py.File("a.h5", "w") as file, h5py.File("eri.h5", "w") as integrals:
+        file["A"], integrals["eri"] = a, rng.standard_normal((10, 10))
+    with contextlib.ExitStack() as stack:
+        if "client" in text:
+            options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "n_workers": 1}
+            names["client"] = stack.enter_context(distributed.Client(**options))
+        Path("snippet.py").write_text(text, "utf-8")
+        runpy.run_path("snippet.py", names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall("^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [own.lower().replace("`", "").replace(" ", "-") for own in headings]
+
+
+def test_the_circuit_example():
+    line = [sys.executable, ROOT / "examples/circuit.py", "--qubits", "12", "--depth", "6"]
+    subprocess.run(line, check=True)
