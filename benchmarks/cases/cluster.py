@@ -54,6 +54,7 @@ def _side(out: Path, work: Callable[[], object], samples: list[Any]) -> Side:
 
 def _on_dask(settings: Settings, out: Path, source: Path, n: int) -> Iterator[Row]:
     job, samples = ("ik,kj->ij", f"{source}:/A", f"{source}:/B"), list[Any]()
+    fresh_bytes = 2 * WORKER_MIB * MIB
     options = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": WORKER_MIB * MIB}
     with (
         distributed.LocalCluster(
@@ -64,10 +65,12 @@ def _on_dask(settings: Settings, out: Path, source: Path, n: int) -> Iterator[Ro
         a, b = (da.from_array(_Dataset(source, name, n), n // 4, name=False) for name in "AB")
         plan = es.plan(*job, out=out, client=client)
         ours = _side(out, plan.run, samples)
+        # The workers import what they need.
+        es.einsum("i->", np.ones(2), client=client, scratch=out.parent)
         local = _side(
             out, lambda: es.einsum(*job, out=out, threads=2, memory=WORKER_MIB * MIB), samples
         )
-        yield race(settings, ours, {"one run on two threads": local}, 0).row("two workers", 0.85)
+        yield race(settings, ours, {"one run on two threads": local}, fresh_bytes).row("two workers", 0.85)
         assert plan.report
         yield cost(
             "a worker's memory",
@@ -78,7 +81,7 @@ def _on_dask(settings: Settings, out: Path, source: Path, n: int) -> Iterator[Ro
             1.0,
         )
         peer = _side(out, lambda: (a @ b).to_zarr(str(out)), samples)
-        yield race(settings, ours, {"dask.array": peer}, 0).row(
+        yield race(settings, ours, {"dask.array": peer}, fresh_bytes).row(
             "two workers, against Dask", 1.3, charted=True
         )
 

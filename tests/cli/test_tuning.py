@@ -17,7 +17,7 @@ def kinds(cli):
 
 
 def test_runs_are_recorded_but_only_tune_changes_the_model(cli, rng):
-    a = sample(rng, (1600, 1600))
+    a = sample(rng, (2000, 2000))
     np.save("a.npy", a)
     job = ["ik,kj->ij", "a.npy", "a.npy", "-o", "c.npy", "--overwrite", "--backend", "scalar"]
     job += ["--threads", 1]
@@ -39,7 +39,7 @@ def test_runs_are_recorded_but_only_tune_changes_the_model(cli, rng):
 
 
 def test_tune_reports_a_front(cli):
-    text = cli.run("tune", "--seconds", 8)
+    text = cli.run("tune", "--seconds", 4)
     assert "The Pareto front of" in text
     assert " J  depth " in text
     assert "--seconds" in cli.refusal("tune", "--seconds", 0)

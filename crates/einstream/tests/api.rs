@@ -37,7 +37,7 @@ fn a_writer_takes_any_boxes_in_any_layout() {
         assert_eq!(open.write(&[0, 0], &[1, 1], &[1f32]).unwrap_err().kind(), ErrorKind::Request);
         assert_eq!(
             writer.clone().begin().err().map(|error| error.kind()),
-            Some(ErrorKind::Output),
+            Some(ErrorKind::Busy),
             "a second writer"
         );
         let found = open.finish().unwrap().to_vec::<f64>().unwrap();

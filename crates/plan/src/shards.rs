@@ -11,6 +11,9 @@ const FLOPS_PER_BYTE: f64 = 50.0;
 /// The most cells of the index space at which sparse operands are looked at.
 const MAX_SAMPLES: usize = 1 << 17;
 
+/// Whether a point of the index space adds nothing.
+type IsZero<'a> = &'a dyn Fn(&[usize]) -> bool;
+
 /// An einsum over numbered indices.
 pub struct Space {
     /// By index.
@@ -72,7 +75,7 @@ impl Space {
     }
 
     /// Points that stand for equal amounts of work, where `is_zero` does not rule it out.
-    fn samples(&self, is_zero: &dyn Fn(&[usize]) -> bool) -> Vec<Dims<usize>> {
+    fn samples(&self, is_zero: IsZero) -> Vec<Dims<usize>> {
         let cells = Region::whole(&self.extents).cells(&self.chunks);
         let points: Vec<Dims<usize>> =
             if cells.shape.iter().map(|&count| count as f64).product::<f64>() <= MAX_SAMPLES as f64
@@ -92,13 +95,13 @@ impl Space {
         points.into_iter().filter(|point| !is_zero(point)).collect()
     }
 
-    /// Cuts it into `count` shards. `can_slice_sum` if partial sums may be added up. `is_zero` tells
-    /// whether a point adds nothing, if any operand is sparse.
+    /// Cuts it into `count` shards. `can_slice_sum` if partial sums may be added up. `is_zero` is
+    /// given if any operand is sparse.
     pub fn cut(
         &self,
         count: usize,
         can_slice_sum: bool,
-        is_zero: Option<&dyn Fn(&[usize]) -> bool>,
+        is_zero: Option<IsZero>,
         remembered: Remembered,
     ) -> Cut {
         let path = self.path(remembered);
@@ -189,7 +192,8 @@ impl Cutter<'_> {
                 });
                 let slower =
                     (share(at) / first as f64).max((1.0 - share(at)) / (count - first) as f64);
-                (slower * (halves[0] + halves[1]) / whole, index, at * step, first)
+                // A box's cost counts its zeros too, so balance is given more weight than repeats.
+                (slower.powi(2) * (halves[0] + halves[1]) / whole, index, at * step, first)
             });
             judged.min_by(|a, b| a.0.total_cmp(&b.0))
         };
@@ -215,11 +219,7 @@ impl Cutter<'_> {
 mod tests {
     use super::*;
 
-    fn product(
-        extents: [usize; 3],
-        count: usize,
-        is_zero: Option<&dyn Fn(&[usize]) -> bool>,
-    ) -> Cut {
+    fn product(extents: [usize; 3], count: usize, is_zero: Option<IsZero>) -> Cut {
         let operands = vec![[0, 2][..].into(), [2, 1][..].into()];
         let chunks = extents.iter().map(|&extent| extent.min(256)).collect();
         let space = Space {

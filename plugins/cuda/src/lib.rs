@@ -164,11 +164,6 @@ unsafe extern "C" fn open(device: *mut abi::Device) -> abi::Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn einstream_plugin() -> *const abi::Plugin {
-    static PLUGIN: Export = Export(abi::Plugin {
-        size: size_of::<abi::Plugin>(),
-        abi_version: abi::ABI_VERSION,
-        name: c"cuda".as_ptr(),
-        open: Some(open),
-    });
+    static PLUGIN: Export = Export::new(c"cuda", open);
     &PLUGIN.0
 }

@@ -60,7 +60,8 @@ impl Buffer {
     pub fn download(&mut self, len: usize, stream: sys::CUstream) -> Result<()> {
         let device = self.reserve(len)?;
         // SAFETY: both have `len` bytes, and live on.
-        Ok(unsafe { driver::memcpy_dtoh_async(self.host(len)?, device as _, stream)? })
+        unsafe { driver::memcpy_dtoh_async(self.host(len)?, device as _, stream)? };
+        Ok(())
     }
 }
 
@@ -82,6 +83,7 @@ impl Lane {
     /// Waits for its work.
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is never destroyed.
-        Ok(unsafe { driver::stream::synchronize(self.stream)? })
+        unsafe { driver::stream::synchronize(self.stream)? };
+        Ok(())
     }
 }

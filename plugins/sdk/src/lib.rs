@@ -3,7 +3,7 @@
 #[path = "../../../crates/backend/src/plugin/abi.rs"]
 pub mod abi;
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
 
@@ -11,6 +11,20 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// A plugin's description, which only points to constants.
 pub struct Export(pub abi::Plugin);
+
+impl Export {
+    pub const fn new(
+        name: &'static CStr,
+        open: unsafe extern "C" fn(*mut abi::Device) -> abi::Status,
+    ) -> Self {
+        Self(abi::Plugin {
+            size: size_of::<abi::Plugin>(),
+            abi_version: abi::ABI_VERSION,
+            name: name.as_ptr(),
+            open: Some(open),
+        })
+    }
+}
 
 // SAFETY: nothing is written through its pointers.
 unsafe impl Sync for Export {}

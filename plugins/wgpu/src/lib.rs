@@ -170,11 +170,6 @@ unsafe extern "C" fn open(device: *mut abi::Device) -> abi::Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn einstream_plugin() -> *const abi::Plugin {
-    static PLUGIN: Export = Export(abi::Plugin {
-        size: size_of::<abi::Plugin>(),
-        abi_version: abi::ABI_VERSION,
-        name: c"wgpu".as_ptr(),
-        open: Some(open),
-    });
+    static PLUGIN: Export = Export::new(c"wgpu", open);
     &PLUGIN.0
 }

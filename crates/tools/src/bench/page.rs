@@ -24,11 +24,11 @@ pub fn page(runs: &[Results]) -> Page {
         ],
         ..Page::default()
     };
-    let mut points = vec![roof(
-        "f64, from memory",
-        last.machine.flops_per_second,
-        last.machine.bytes_per_second,
-    )];
+    let super::Roofline { flops_per_second, bytes_per_second } = last.machine;
+    let mut points = vec![
+        roof("f64", flops_per_second, bytes_per_second),
+        roof("f32", 2.0 * flops_per_second, bytes_per_second),
+    ];
     let mut history = Vec::new();
     for case in &last.cases {
         let (rate, time) =

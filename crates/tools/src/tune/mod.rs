@@ -158,7 +158,9 @@ impl Tuner<'_> {
         let (all, places): (Vec<Knobs>, Vec<_>) = self.trials.grid.iter().cloned().unzip();
         let (mut search, mut trials) = (Search::new(places), Vec::new());
         let mut next = all.iter().position(|&knobs| knobs == base.knobs);
-        while let Some(point) = next.filter(|_| trials.len() < MAX_TRIALS && self.is_before(0.8)) {
+        while let Some(point) =
+            next.filter(|_| trials.is_empty() || (trials.len() < MAX_TRIALS && self.is_before(0.8)))
+        {
             let tuning = Tuning { knobs: all[point], ..base.clone() };
             let [first, second] = [self.trials.run(&tuning)?, self.trials.run(&tuning)?];
             let cost = if objective.of(first) < objective.of(second) { first } else { second };

@@ -6,9 +6,6 @@ use einstream::{Plan, Report};
 /// A run that waited for more than this share of its time is bound by storage.
 const MAX_WAIT_SHARE: f64 = 0.35;
 
-/// Steps with fewer flops than this share of the machine's rate allows are bound by memory.
-const MIN_ARITHMETIC_SHARE: f64 = 0.15;
-
 pub fn bottleneck(plan: &Plan<'_>, report: &Report) -> String {
     let (forecast, waited) = (plan.forecast(), report.wait_seconds / report.seconds);
     if waited > MAX_WAIT_SHARE {
@@ -44,7 +41,9 @@ pub fn bottleneck(plan: &Plan<'_>, report: &Report) -> String {
     }
     let (seconds, expr) = (longest.seconds.unwrap_or(busy), &longest.expr);
     let (rate, share) = (longest.flops / seconds, 100.0 * seconds / report.seconds);
-    if rate < MIN_ARITHMETIC_SHARE * plan.machine().flops_per_second as f64 * report.threads as f64
+    let machine = plan.machine();
+    if report.flops / plan.array_bytes()
+        < machine.flops_per_second as f64 / machine.memory_bytes_per_second as f64
     {
         return format!(
             "Memory-bound: {expr} took {share:.0}% of the time, and does little with each byte; a narrower type would help, or fusing it into a lazy expression."
