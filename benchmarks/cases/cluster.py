@@ -70,7 +70,9 @@ def _on_dask(settings: Settings, out: Path, source: Path, n: int) -> Iterator[Ro
         local = _side(
             out, lambda: es.einsum(*job, out=out, threads=2, memory=WORKER_MIB * MIB), samples
         )
-        yield race(settings, ours, {"one run on two threads": local}, fresh_bytes).row("two workers", 0.85)
+        yield race(settings, ours, {"one run on two threads": local}, fresh_bytes).row(
+            "two workers", 0.85
+        )
         assert plan.report
         yield cost(
             "a worker's memory",

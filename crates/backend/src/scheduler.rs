@@ -45,6 +45,8 @@ struct Tally {
     slowness: f64,
 }
 
+type Arithmetic = (DType, Option<Precision>);
+
 #[derive(Default)]
 struct State {
     /// By member.
@@ -53,7 +55,7 @@ struct State {
     total: Tally,
     fallbacks: Vec<String>,
     /// By arithmetic, then by member.
-    rates: Vec<((DType, Option<Precision>), Vec<Rates>)>,
+    rates: Vec<(Arithmetic, Vec<Rates>)>,
 }
 
 /// The back ends of one job, and what they have done.

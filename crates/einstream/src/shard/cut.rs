@@ -34,7 +34,9 @@ fn linear_argument<'t, 'a>(tensor: &'t Tensor<'a>) -> Option<(usize, &'t Tensor<
 }
 
 /// The extents of the indices of a sum, the index on each axis of each argument, and the result's.
-fn indices_of(sum: &Tensor<'_>) -> Option<(Vec<usize>, Vec<Dims<usize>>, Dims<usize>)> {
+type SumIndices = (Vec<usize>, Vec<Dims<usize>>, Dims<usize>);
+
+fn indices_of(sum: &Tensor<'_>) -> Option<SumIndices> {
     match &sum.node().kind {
         NodeKind::Contract(own, _) => {
             Some((own.extents.clone(), own.inputs.clone(), own.output.clone()))
