@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("command", "references")
+pytest.register_assert_rewrite("command", "references", "snapshot")
 
 # The user's own settings and cache stay out of the tests, and of the commands that they run.
 _HOME = tempfile.TemporaryDirectory()

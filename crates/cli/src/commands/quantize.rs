@@ -87,6 +87,14 @@ impl Files {
                 "{source} holds several arrays; name one, or leave the name out of {destination}"
             )));
         }
+        // A model of one array keeps that array's name too.
+        if !is_model
+            && source.name().or(destination.name()).is_none()
+            && source.path().extension() == destination.path().extension()
+        {
+            let name = einstream::list(&source)?.pop().and_then(|entry| entry.name);
+            return Ok((source, Location::new(destination.path(), name.as_deref()), false));
+        }
         Ok((source, destination, is_model))
     }
 }

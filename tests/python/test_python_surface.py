@@ -1,0 +1,39 @@
+"""The package's names and arguments are those on record."""
+
+import inspect
+
+import einstream as es
+from einstream._job import Keywords
+from snapshot import check_surface
+
+
+def parameters(name, function):
+    """A line each, so that a new keyword changes no old line."""
+    for at, own in enumerate(inspect.signature(function).parameters.values()):
+        place = "keyword" if own.kind in (own.KEYWORD_ONLY, own.VAR_KEYWORD) else at
+        yield f"{name}({place}: {own.replace(annotation=own.empty)})"
+
+
+def test_names_and_arguments():
+    entries = [f"**keywords: {name}" for name in Keywords.__annotations__]
+    for name in es.__all__:
+        public = getattr(es, name)
+        members = {name: public}
+        if inspect.isclass(public):
+            ours = [own for own in public.__mro__[::-1] if own.__module__.startswith("einstream")]
+            attributes = dict.fromkeys(inspect.get_annotations(public))
+            for base in ours:
+                attributes |= vars(base)
+            for key, own in attributes.items():
+                is_operator = (
+                    key.startswith("__") and inspect.isfunction(own) and "annotate" not in key
+                )
+                # Tensors and plans are made by functions, not by their constructors.
+                is_hidden = key == "__init__" and name in ("Plan", "Tensor", "QuantizedTensor")
+                if not key.startswith("_") or (is_operator and not is_hidden):
+                    members[f"{name}.{key}"] = own
+        entries += members
+        for key, own in members.items():
+            if inspect.isfunction(own) and (key.endswith("__init__") or not key.endswith("__")):
+                entries += parameters(key, own)
+    check_surface("python", entries)
