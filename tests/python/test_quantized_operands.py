@@ -233,6 +233,8 @@ def test_outlier_columns_stay_in_full_precision(rng, backend, rows):
     x = rng.standard_normal((rows, 300), "float32")
     w = rng.standard_normal((50, 300), "float32")
     x[:, [7, 299]] *= 200
+    # A few rows without outliers must not hide those of the others.
+    x[2::50, [7, 299]] = 0.5
     # Their weights are small, so that the other columns matter.
     w[:, [7, 299]] *= 0.01
     q = es.quantize(w, "int8", per="axis:0")

@@ -171,5 +171,5 @@ pub fn dequantize(Dequantize { files, dtype }: &Dequantize) -> Result<()> {
         .threads
         .into_iter()
         .fold(files.memory.into_iter().fold(job, Einsum::memory), Einsum::threads);
-    progress::watched(job, |job| job.plan_to(destination)).map(drop)
+    progress::watched(job, |job| job.plan_to(destination))?.run().map(drop)
 }

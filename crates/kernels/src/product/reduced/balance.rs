@@ -30,13 +30,14 @@ fn along_depth(nest: &Nest, depth: &Group, numbers: &mut [f64], dtype: DType) ->
     Operand::dense(Address(numbers.as_mut_ptr().cast()), dtype, &nest.extents, &depth.axes)
 }
 
-/// For each summed index, the largest absolute value of `program` on some of `lanes`. Each lane is
-/// taken relative to its own largest, as it will be when it is scaled.
+/// For each summed index, the largest absolute value of `program` on some of `lanes`, and if asked
+/// the sum. Each lane is taken relative to its own largest, as it will be when it is scaled.
 fn sample(
     nest: &Nest,
     program: &Program,
     [lanes, other, depth]: [&Group; 3],
     into: &mut [f64],
+    sums: Option<&mut [f64]>,
     crew: Crew<'_>,
 ) {
     let mut nest = nest.clone();
@@ -59,18 +60,14 @@ fn sample(
     let mut program = program.clone();
     let dtype = program.dtype();
     program.append(|last| Op::Unary(Unary::Abs, last), dtype);
-    let largest = |nest: &Nest, program: &Program| {
-        sweep::run(
-            nest,
-            &Sweep { program, reduction: Reduction::Max, accumulate: false },
-            crew.uncounted(),
-        );
+    let reduce = |nest: &Nest, program: &Program, reduction| {
+        sweep::run(nest, &Sweep { program, reduction, accumulate: false }, crew.uncounted());
     };
     let (mut by_lane, mut sizes) = (nest.clone(), [0.0f64; SAMPLE[0] * SAMPLE[1]]);
     axes.extend((extent > runs * run).then_some(nest.extents.len() - 1));
     *by_lane.output_mut() =
         Operand::dense(Address(sizes.as_mut_ptr().cast()), DType::F64, &nest.extents, &axes);
-    largest(&by_lane, &program);
+    reduce(&by_lane, &program, Reduction::Max);
     sizes.iter_mut().filter(|size| **size == 0.0).for_each(|size| *size = 1.0);
     let (input, size) = (nest.operands.len() - 1, program.instructions.len() - 1);
     nest.operands.insert(
@@ -79,7 +76,11 @@ fn sample(
     );
     program.append(|_| Op::Input(input), dtype);
     program.append(|own| Op::Binary(Binary::Divide, size, own), dtype);
-    largest(&nest, &program);
+    reduce(&nest, &program, Reduction::Max);
+    if let Some(sums) = sums {
+        nest.output_mut().address = Address(sums.as_mut_ptr().cast());
+        reduce(&nest, &program, Reduction::Sum);
+    }
 }
 
 /// The median of the `values` that are positive and finite.
@@ -87,6 +88,17 @@ fn median(values: impl Iterator<Item = f64>, spare: &mut [f64]) -> Option<f64> {
     let usable = values.filter(|value| value.is_normal());
     let len = spare.iter_mut().zip(usable).map(|(to, value)| *to = value).count();
     (len > 0).then(|| *spare[..len].select_nth_unstable_by(len / 2, f64::total_cmp).1)
+}
+
+/// The indices that stand out, given each factor's sizes along the sum.
+fn outliers([left, right]: [&[f64]; 2], spare: &mut [f64]) -> Vec<usize> {
+    let weight = |index: usize| left[index].sqrt() * right[index].sqrt();
+    let Some(typical) = median((0..left.len()).map(weight), spare) else { return Vec::new() };
+    let mut found: Vec<usize> =
+        (0..left.len()).filter(|&index| weight(index) > OUTLIER_RATIO.sqrt() * typical).collect();
+    found.sort_by(|&x, &y| weight(y).total_cmp(&weight(x)));
+    found.truncate(MAX_OUTLIERS.min(left.len() / 8));
+    found
 }
 
 /// Runs one batch of a real product in `precision`.
@@ -103,25 +115,23 @@ pub fn run(
     let [mut sizes, factors] =
         [(); 2].map(|()| [(); 2].map(|()| inner.take_slice::<f64>(depth.len())));
     let spare = inner.take_slice::<f64>(depth.len());
+    let is_coarse = matches!(precision, Precision::Int8 | Precision::Int4);
     for (side, (factor, lanes, other)) in
         [(a, rows, columns), (b, columns, rows)].into_iter().enumerate()
     {
-        match is_free[side] {
-            true => sample(nest, factor.program, [lanes, other, depth], sizes[side], inner),
-            false => sizes[side].fill(1.0),
+        // The factors are made later; until then their memory holds the sums.
+        let (largest, sums) = (&mut *sizes[side], &mut *factors[side]);
+        if is_free[side] {
+            let sums = is_coarse.then_some(sums);
+            sample(nest, factor.program, [lanes, other, depth], largest, sums, inner);
+        } else {
+            largest.fill(1.0);
+            sums.fill(1.0);
         }
     }
     let [left, right] = &mut sizes;
-    let is_coarse = matches!(precision, Precision::Int8 | Precision::Int4);
-    let weight = |index: usize| left[index].sqrt() * right[index].sqrt();
-    let mut outliers: Vec<usize> = Vec::new();
-    if let Some(typical) = median((0..depth.len()).map(weight), spare).filter(|_| is_coarse) {
-        outliers.extend(
-            (0..depth.len()).filter(|&index| weight(index) > OUTLIER_RATIO.sqrt() * typical),
-        );
-        outliers.sort_by(|&x, &y| weight(y).total_cmp(&weight(x)));
-        outliers.truncate(MAX_OUTLIERS.min(depth.len() / 8));
-    }
+    // By sums, not by the largest: one lane without outliers would make every index seem large.
+    let outliers = if is_coarse { outliers([factors[0], factors[1]], spare) } else { Vec::new() };
     outliers.iter().for_each(|&index| left[index] = 0.0);
 
     // Half of the difference in exponents goes to each side. Floats have room for much before that.
