@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -15,6 +16,9 @@ static dnnl_stream_t stream;
 
 /* Whether the processor's products of bytes saturate at 16 bits: x86 without VNNI. */
 static bool saturates;
+
+/* Some of oneDNN's kernels pass their integer sums through a float, which is exact up to here. */
+enum { EXACT_SUM = 1 << 24, EXACT_DEPTH = EXACT_SUM / (128 * 128) };
 
 /* Does a step unless an earlier one has failed. */
 #define TRY(call) (status = status == dnnl_success ? (call) : status)
@@ -117,7 +121,7 @@ static dnnl_status_t describe(operation *own, dnnl_memory_desc_t any[3], const i
     return status;
 }
 
-static const char *multiply(const es_product *job) {
+static const char *multiply_at_once(const es_product *job) {
     dnnl_dim_t batch = job->batch, m = job->rows, n = job->columns, k = job->depth;
     dnnl_dims_t shapes[3] = {{batch, m, k}, {batch, k, n}, {batch, m, n}};
     operation own = {.data = {(void *)job->a, (void *)job->b, job->c}};
@@ -130,6 +134,26 @@ static const char *multiply(const es_product *job) {
     TRY(job->dtype == ES_I8 ? run_exactly(own) : run(&own));
     for (int i = 0; i < 3; i++) dnnl_memory_desc_destroy(any[i]);
     return finish(&own, status);
+}
+
+/* Multiplies bytes in pieces of the depth that cannot round, and adds those up itself. */
+static const char *multiply(const es_product *job) {
+    if (job->dtype != ES_I8 || job->depth <= EXACT_DEPTH) return multiply_at_once(job);
+    size_t rows = job->batch * job->rows, columns = job->batch * job->columns, count = rows * job->columns;
+    int8_t *a = malloc(rows * EXACT_DEPTH), *b = malloc(columns * EXACT_DEPTH);
+    int32_t *sums = job->c, *part = malloc(count * sizeof *part);
+    es_product piece = {sizeof piece, job->threads, ES_I8, job->batch, job->rows, job->columns, 0, a, b, part};
+    const char *problem = a && b && part ? NULL : "out of memory";
+    memset(sums, 0, count * sizeof *sums);
+    for (size_t start = 0; start < job->depth && !problem; start += EXACT_DEPTH) {
+        size_t len = piece.depth = job->depth - start < EXACT_DEPTH ? job->depth - start : EXACT_DEPTH;
+        for (size_t i = 0; i < rows; i++) memcpy(a + i * len, (const int8_t *)job->a + i * job->depth + start, len);
+        for (size_t i = 0; i < columns; i++) memcpy(b + i * len, (const int8_t *)job->b + i * job->depth + start, len);
+        problem = multiply_at_once(&piece);
+        for (size_t i = 0; i < count && !problem; i++) sums[i] += part[i];
+    }
+    free(a), free(b), free(part);
+    return problem;
 }
 
 static const char *convolve(const es_convolution *job) {
@@ -150,7 +174,11 @@ static const char *convolve(const es_convolution *job) {
         any[2], strides, gaps, no_padding, no_padding, NULL));
     TRY(run_exactly(own));
     for (int i = 0; i < 3; i++) dnnl_memory_desc_destroy(any[i]);
-    return finish(&own, status);
+    const char *problem = finish(&own, status);
+    size_t count = job->images * job->groups * job->filters * job->output[0] * job->output[1];
+    for (size_t i = 0; i < count && !problem; i++)
+        if (job->sums[i] >= EXACT_SUM || job->sums[i] <= -EXACT_SUM) problem = "oneDNN may round sums over 2^24";
+    return problem;
 }
 
 static const char *open_device(es_device *device) {
