@@ -90,14 +90,19 @@ fn median(values: impl Iterator<Item = f64>, spare: &mut [f64]) -> Option<f64> {
     (len > 0).then(|| *spare[..len].select_nth_unstable_by(len / 2, f64::total_cmp).1)
 }
 
-/// The indices that stand out, given each factor's sizes along the sum.
-fn outliers([left, right]: [&[f64]; 2], spare: &mut [f64]) -> Vec<usize> {
-    let weight = |index: usize| left[index].sqrt() * right[index].sqrt();
-    let Some(typical) = median((0..left.len()).map(weight), spare) else { return Vec::new() };
+/// The indices that stand out by either measure of the two factors' sizes along the sum.
+fn outliers(measures: [[&[f64]; 2]; 2], spare: &mut [f64]) -> Vec<usize> {
+    let len = spare.len();
+    let [first, second] = measures.map(|[left, right]| {
+        let weight = move |index: usize| left[index].sqrt() * right[index].sqrt();
+        let typical = median((0..len).map(weight), spare).unwrap_or(f64::INFINITY);
+        move |index: usize| weight(index) / typical
+    });
+    let excess = |index: usize| first(index).max(second(index));
     let mut found: Vec<usize> =
-        (0..left.len()).filter(|&index| weight(index) > OUTLIER_RATIO.sqrt() * typical).collect();
-    found.sort_by(|&x, &y| weight(y).total_cmp(&weight(x)));
-    found.truncate(MAX_OUTLIERS.min(left.len() / 8));
+        (0..len).filter(|&index| excess(index) > OUTLIER_RATIO.sqrt()).collect();
+    found.sort_by(|&x, &y| excess(y).total_cmp(&excess(x)));
+    found.truncate(MAX_OUTLIERS.min(len / 8));
     found
 }
 
@@ -130,8 +135,9 @@ pub fn run(
         }
     }
     let [left, right] = &mut sizes;
-    // By sums, not by the largest: one lane without outliers would make every index seem large.
-    let outliers = if is_coarse { outliers([factors[0], factors[1]], spare) } else { Vec::new() };
+    // The largest finds an outlier of few lanes, but one lane without any hides all from it.
+    let measures: [[&[f64]; 2]; 2] = [[left, right], [factors[0], factors[1]]];
+    let outliers = if is_coarse { outliers(measures, spare) } else { Vec::new() };
     outliers.iter().for_each(|&index| left[index] = 0.0);
 
     // Half of the difference in exponents goes to each side. Floats have room for much before that.
