@@ -58,7 +58,7 @@ pub(crate) struct Planned<'a> {
     pub reserved_bytes: usize,
     pub reads_output: bool,
     /// With a tolerance, what else may be run than these stages.
-    pub ladder: Option<Ladder>,
+    pub ladder: Option<Ladder<'a>>,
 }
 
 impl Settings<'_> {
@@ -172,11 +172,7 @@ impl Settings<'_> {
         let Some(tolerance) = self.tolerance.map(Tolerance::check).transpose()? else {
             return self.plan_on(&platform, result, output, reserved_bytes, plain);
         };
-        accuracy::check_budget(self, &platform, result, (&output, reserved_bytes))?;
-        let ladder = Ladder::new(
-            self,
-            &self.plan_on(&platform, result, output.clone(), reserved_bytes, Rungs::WIDE)?,
-        )?;
+        let ladder = Ladder::new(self, &platform, result, (&output, reserved_bytes))?;
         let likely = self.plan_on(
             &platform,
             result,

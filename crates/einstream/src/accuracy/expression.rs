@@ -9,8 +9,8 @@ use crate::{Result, Tensor};
 /// A sum of tensors, each with a number in front. A probe goes into each of them.
 pub type Terms<'a> = Vec<(Tensor<'a>, Tensor<'a>)>;
 
-/// More terms than this are taken as one.
-const MAX_TERMS: usize = 16;
+/// A sum is taken apart in at most this many steps. What is left then stays whole.
+const MAX_SPLITS: usize = 64;
 
 pub struct Expression<'a> {
     /// The graph with no rounding between floats, and no fixed order.
@@ -35,7 +35,7 @@ pub struct Expression<'a> {
 fn terms<'a>(tensor: &Tensor<'a>) -> Result<Terms<'a>> {
     let (mut terms, mut open) =
         (Vec::new(), vec![(tensor.number(1.0).astype(DType::F64), tensor.clone())]);
-    for _ in 0..4 * MAX_TERMS {
+    for _ in 0..MAX_SPLITS {
         let Some((factor, term)) = open.pop() else { break };
         let (is_whole, is_number) = (
             |own: &Tensor<'_>| own.shape() == term.shape(),

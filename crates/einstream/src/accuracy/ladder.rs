@@ -7,7 +7,7 @@ use super::Tolerance;
 use super::expression::Expression;
 use super::jobs::Jobs;
 use super::probe::{COLUMNS, MARGIN, Probe};
-use crate::settings::{Planned, Platform, Settings};
+use crate::settings::{Platform, Settings};
 use crate::{DType, ErrorKind, Result, Tensor};
 
 /// The rungs that a tolerance chooses among, with their errors on normal data.
@@ -33,8 +33,9 @@ const SAMPLE: (usize, f64) = (48, 0.04);
 const SPARE_BYTES: usize = 64 << 10;
 
 /// How a job may be run and checked.
-#[derive(Clone, Debug)]
-pub struct Ladder {
+pub struct Ladder<'t> {
+    /// What the result is checked against.
+    pub(super) expression: Expression<'t>,
     /// From the fastest to the last resort.
     pub rungs: Vec<Rungs>,
     /// The axes of the result that probes go on, if probing is cheaper than computing it again.
@@ -106,18 +107,14 @@ fn in_memory(tensor: &Tensor<'_>) -> ArrayInfo {
 }
 
 /// Refuses a budget that has no room for the check, which needs more than the job itself.
-pub fn check_budget(
+fn check_budget(
     settings: &Settings<'_>,
     platform: &Platform,
-    result: &Tensor<'_>,
+    expression: &Expression<'_>,
     (output, reserved_bytes): (&ArrayInfo, usize),
 ) -> Result<()> {
     // With this much to spare, planning the check would only slow small jobs down.
-    if platform.basis.budget_bytes > 2 * reserved_bytes + (1 << 30) {
-        return Ok(());
-    }
-    let expression = Expression::of(result)?;
-    if expression.is_exact {
+    if platform.basis.budget_bytes > 2 * reserved_bytes + (1 << 30) || expression.is_exact {
         return Ok(());
     }
     let error = (&expression.exact - super::jobs::unwritten(output))?;
@@ -129,12 +126,22 @@ pub fn check_budget(
         .map(drop)
 }
 
-impl Ladder {
-    /// The ladder for the job whose plan in `f64` is `wide`. Reads no data.
-    pub fn new(settings: &Settings<'_>, wide: &Planned<'_>) -> Result<Self> {
-        let (result, totals) = (&wide.result, wide.stages.totals);
+impl<'t> Ladder<'t> {
+    /// The ladder for computing `result` into `output`, which takes `reserved_bytes` of the budget.
+    /// Reads no data.
+    pub fn new(
+        settings: &Settings<'_>,
+        platform: &Platform,
+        result: &Tensor<'t>,
+        (output, reserved_bytes): (&ArrayInfo, usize),
+    ) -> Result<Self> {
+        let expression = Expression::of(result)?;
+        check_budget(settings, platform, &expression, (output, reserved_bytes))?;
+        let wide = settings.plan_on(platform, result, output.clone(), reserved_bytes, Rungs::WIDE)?;
+        let totals = wide.stages.totals;
         let last = settings.precision.map_or(Rungs::WIDE, Rungs::forced);
         let mut ladder = Self {
+            expression,
             rungs: vec![last],
             probed: None,
             strip_axis: None,
@@ -150,21 +157,18 @@ impl Ladder {
         if totals.seconds < MIN_SECONDS || wide.reads_output {
             return Ok(ladder);
         }
-        let expression = Expression::of(result)?;
+        let expression = &ladder.expression;
         let seconds_of = |tensor: &Tensor<'_>, output: &ArrayInfo, rungs, held: usize| {
             let planned = settings.plan_on(
-                &wide.platform,
-                tensor,
-                output.clone(),
-                wide.reserved_bytes + held,
+platform, tensor, output.clone(), reserved_bytes + held,
                 rungs,
             );
             planned.map_or(f64::INFINITY, |planned| planned.stages.totals.seconds)
         };
-        let room = wide.platform.basis.budget_bytes.saturating_sub(wide.reserved_bytes) / 8;
+        let room = platform.basis.budget_bytes.saturating_sub(reserved_bytes) / 8;
         let (stored, mut check_seconds) =
-            (super::jobs::unwritten(&wide.output), totals.seconds / 2.0);
-        for axes in candidates(result.shape(), room / 8 / COLUMNS)
+            (super::jobs::unwritten(output), totals.seconds / 2.0);
+        for axes in candidates(result.shape(), room / Probe::BYTES_PER_POINT)
             .into_iter()
             .filter(|_| expression.is_linear && !expression.is_exact)
         {
@@ -179,8 +183,7 @@ impl Ladder {
         let Some(probed) = ladder.probed.as_ref().filter(|_| settings.precision.is_none()) else {
             return Ok(ladder);
         };
-        let open = wide
-            .output
+        let open = output
             .order
             .iter()
             .copied()
@@ -190,7 +193,7 @@ impl Ladder {
         let mut to_beat = totals.seconds - check_seconds;
         for (precision, _) in RUNGS.into_iter().rev() {
             let rungs = Rungs::where_it_pays(precision, MIN_STEP_SHARE * totals.flops / 2.0);
-            let seconds = seconds_of(result, &wide.output, rungs, 0);
+            let seconds = seconds_of(result, output, rungs, 0);
             if seconds < 0.95 * to_beat {
                 ladder.rungs.insert(0, rungs);
                 (to_beat, ladder.seconds) = (seconds, seconds);
@@ -220,7 +223,6 @@ impl Ladder {
         &self,
         jobs: &mut Jobs<'_, '_>,
         result: &Tensor<'_>,
-        expression: &Expression<'_>,
         tolerance: Tolerance,
         magnitude: f64,
     ) -> Result<usize> {
@@ -231,7 +233,7 @@ impl Ladder {
         {
             return Ok(top);
         }
-        let (exact, sample) = (middle(&expression.exact)?, middle(result)?);
+        let (exact, sample) = (middle(&self.expression.exact)?, middle(result)?);
         let (len, nominal) =
             (exact.shape().iter().product::<usize>(), self.nominal(tolerance.rtol));
         // What an absolute tolerance allows cannot be told without the result's size.

@@ -16,9 +16,8 @@ use einstream_tensor::DType;
 
 use crate::settings::{Planned, Settings};
 use crate::{Error, Report, Result, report};
-use expression::Expression;
 use jobs::Jobs;
-pub use ladder::{Ladder, check_budget};
+pub use ladder::Ladder;
 use probe::{MARGIN, Probe};
 pub use verify::{Verification, verify};
 
@@ -64,7 +63,7 @@ pub struct Verdict {
     /// The likely error, and one that it is all but certain not to pass.
     estimate: f64,
     bound: f64,
-    /// By index of the strips' axis, the error's square; empty if that is not known.
+    /// By index of the strips' axis, the square of the error relative to `norm`; empty if that is not known.
     squares: Vec<f64>,
     /// Whether the bound's part for rounding in `f64` leaves room for any other.
     has_room: bool,
@@ -78,10 +77,10 @@ impl Verdict {
 
     /// Allows for its being rounded into an array like `info`.
     pub fn add_storage_error(&mut self, info: &einstream_tensor::ArrayInfo) {
-        let error = storage_error(info.dtype, self.norm, info.bytes() / info.dtype.size() as f64);
         if info.dtype.is_exact() {
             return *self = Self::of(self.norm, 0.0, 0.0);
         }
+        let error = storage_error(info.dtype, self.norm, info.bytes() / info.dtype.size() as f64);
         (self.has_room, self.estimate, self.bound) =
             (error > self.bound, self.estimate + error, self.bound + error);
     }
@@ -107,8 +106,7 @@ pub fn judge(
 struct Climb<'a, 's, 't, 'o> {
     jobs: Jobs<'a, 's>,
     planned: &'a Planned<'t>,
-    ladder: &'a Ladder,
-    expression: Expression<'t>,
+    ladder: &'a Ladder<'t>,
     output: Output<'o>,
     tolerance: Tolerance,
     /// A bound on the norm of the expression with every sign made positive, and whether it is sharp.
@@ -135,14 +133,14 @@ impl Climb<'_, '_, '_, '_> {
     /// How far rounding in `f64` may have moved the result or the probe. A cheap bound is tried
     /// first, and a sharp one if that is over `room`.
     fn rounding(&mut self, room: f64) -> Result<f64> {
-        let factor = UNIT * (self.ladder.roundings + self.expression.operations as f64);
+        let factor = UNIT * (self.ladder.roundings + self.ladder.expression.operations as f64);
         let is_loose =
             (factor * self.magnitude.0).partial_cmp(&room).is_none_or(|order| order.is_gt());
         if is_loose && !self.magnitude.1 {
             let sharp = match &self.ladder.probed {
                 Some(axes) => Probe::new(self.planned.result.shape(), axes, 0)
-                    .size(&mut self.jobs, &self.expression.sizes)?,
-                None => self.jobs.norm(&self.expression.magnitude)?,
+                    .size(&mut self.jobs, &self.ladder.expression.sizes)?,
+                None => self.jobs.norm(&self.ladder.expression.magnitude)?,
             };
             self.magnitude = (sharp, true);
         }
@@ -162,14 +160,14 @@ impl Climb<'_, '_, '_, '_> {
                 let probe = Probe::new(stored.shape(), axes, attempt + 1);
                 (estimate, squares) = probe.residual(
                     &mut self.jobs,
-                    &self.expression.terms,
+                    &self.ladder.expression.terms,
                     &stored,
                     norm,
                     self.ladder.strip_axis,
                 )?;
                 bound = MARGIN * estimate;
             } else {
-                estimate = self.jobs.norm(&(&self.expression.exact - &stored)?)?;
+                estimate = self.jobs.norm(&(&self.ladder.expression.exact - &stored)?)?;
                 bound = estimate;
             }
         }
@@ -249,7 +247,6 @@ impl Climb<'_, '_, '_, '_> {
         let first = ladder.predict(
             &mut self.jobs,
             result,
-            &self.expression,
             self.tolerance,
             self.magnitude.0,
         )?;
@@ -314,12 +311,12 @@ fn warning(verdict: &Verdict, tolerance: Tolerance, is_wide: bool, dtype: DType)
 pub fn run<'t>(
     settings: &mut Settings<'_>,
     planned: &Planned<'t>,
-    (ladder, tolerance): (&Ladder, Tolerance),
+    (ladder, tolerance): (&Ladder<'t>, Tolerance),
     output: Output<'_>,
     folder: Option<&std::path::Path>,
 ) -> Result<Report> {
     let (start, mut jobs) = (Instant::now(), Jobs::new(settings, planned, folder));
-    let expression = Expression::of(&planned.result)?;
+    let expression = &ladder.expression;
     let mut report = if expression.is_exact || planned.stages.stages.is_empty() {
         let steps = jobs.main(&planned.result, planned, ladder.rungs[0], &mut { output })?;
         Report { error_estimate: Some(0.0), steps, ..jobs.report }
@@ -331,7 +328,7 @@ pub fn run<'t>(
             true => (jobs.norm(&expression.magnitude)?, true),
             false => (expression.bound(norms), false),
         };
-        Climb { jobs, planned, ladder, expression, output, tolerance, magnitude, underflow }
+        Climb { jobs, planned, ladder, output, tolerance, magnitude, underflow }
             .run()?
     };
     report::describe(&mut report, planned);

@@ -21,6 +21,9 @@ pub struct Probe<'a> {
 }
 
 impl<'a> Probe<'a> {
+    /// What the vectors take for each point of their axes.
+    pub const BYTES_PER_POINT: usize = COLUMNS * size_of::<f64>();
+
     /// The vectors that `seed` gives.
     pub fn new(shape: &[usize], axes: &'a [usize], seed: u32) -> Self {
         let own: Vec<usize> = axes.iter().map(|&axis| shape[axis]).chain([COLUMNS]).collect();

@@ -44,7 +44,7 @@ pub struct Verification {
 
 struct Check<'a, 's, 't> {
     jobs: Jobs<'a, 's>,
-    expression: Expression<'t>,
+    expression: &'a Expression<'t>,
     stored: &'a Tensor<'t>,
     uses_probes: bool,
     /// The size that errors are measured in, so that their squares stay in range.
@@ -160,7 +160,7 @@ pub fn verify<'t>(
     )?;
     let ladder = planned.ladder.as_ref().expect("there is a tolerance");
     let (mut jobs, expression) =
-        (Jobs::new(&mut settings, &planned, None), Expression::of(result)?);
+        (Jobs::new(&mut settings, &planned, None), &ladder.expression);
 
     let norm = jobs.norm(stored)?;
     let unit = if norm.is_normal() { norm } else { 1.0 };
