@@ -55,3 +55,16 @@ def test_odd_results():
     assert es.verify("ij->ji", np.ones((0, 3)), result=np.ones((3, 0)))
     with pytest.raises(ValueError, match="shape"):
         es.verify("i->i", [1.0, 2], result=[1.0])
+
+
+def test_a_tall_result_is_searched_within_the_budget(rng):
+    a, b = rng.standard_normal((40_000, 256), "f4"), rng.standard_normal((256, 1024), "f4")
+    c = a @ b
+    c[3, 5] += 1000
+    found = es.verify("ik,kj->ij", a, b, result=c, memory="8MiB")
+    assert found.mismatches == [[slice(3, 4)], [slice(5, 6)]]
+
+
+def test_an_axis_too_long_to_search_is_named_whole():
+    a = np.ones(2_000_000)
+    assert es.verify("i->i", a, result=2 * a, memory="8MiB").mismatches == [[slice(0, a.size)]]

@@ -137,7 +137,8 @@ impl<'t> Ladder<'t> {
     ) -> Result<Self> {
         let expression = Expression::of(result)?;
         check_budget(settings, platform, &expression, (output, reserved_bytes))?;
-        let wide = settings.plan_on(platform, result, output.clone(), reserved_bytes, Rungs::WIDE)?;
+        let wide =
+            settings.plan_on(platform, result, output.clone(), reserved_bytes, Rungs::WIDE)?;
         let totals = wide.stages.totals;
         let last = settings.precision.map_or(Rungs::WIDE, Rungs::forced);
         let mut ladder = Self {
@@ -159,15 +160,12 @@ impl<'t> Ladder<'t> {
         }
         let expression = &ladder.expression;
         let seconds_of = |tensor: &Tensor<'_>, output: &ArrayInfo, rungs, held: usize| {
-            let planned = settings.plan_on(
-platform, tensor, output.clone(), reserved_bytes + held,
-                rungs,
-            );
+            let planned =
+                settings.plan_on(platform, tensor, output.clone(), reserved_bytes + held, rungs);
             planned.map_or(f64::INFINITY, |planned| planned.stages.totals.seconds)
         };
         let room = platform.basis.budget_bytes.saturating_sub(reserved_bytes) / 8;
-        let (stored, mut check_seconds) =
-            (super::jobs::unwritten(output), totals.seconds / 2.0);
+        let (stored, mut check_seconds) = (super::jobs::unwritten(output), totals.seconds / 2.0);
         for axes in candidates(result.shape(), room / Probe::BYTES_PER_POINT)
             .into_iter()
             .filter(|_| expression.is_linear && !expression.is_exact)

@@ -244,12 +244,7 @@ impl Climb<'_, '_, '_, '_> {
 
     fn run(mut self) -> Result<Report> {
         let (ladder, result) = (self.ladder, &self.planned.result);
-        let first = ladder.predict(
-            &mut self.jobs,
-            result,
-            self.tolerance,
-            self.magnitude.0,
-        )?;
+        let first = ladder.predict(&mut self.jobs, result, self.tolerance, self.magnitude.0)?;
         let strips = self.strips();
         let mut levels = vec![first; strips.len()];
         let mut steps =
@@ -328,8 +323,7 @@ pub fn run<'t>(
             true => (jobs.norm(&expression.magnitude)?, true),
             false => (expression.bound(norms), false),
         };
-        Climb { jobs, planned, ladder, output, tolerance, magnitude, underflow }
-            .run()?
+        Climb { jobs, planned, ladder, output, tolerance, magnitude, underflow }.run()?
     };
     report::describe(&mut report, planned);
     report.seconds = start.elapsed().as_secs_f64();

@@ -11,7 +11,7 @@ use super::jobs::Jobs;
 use super::probe::Probe;
 use super::{Tolerance, UNIT, storage_error};
 use crate::settings::Settings;
-use crate::{Result, Tensor};
+use crate::{ErrorKind, Result, Tensor};
 
 /// The map has at most so many lines and columns.
 const MAP: [usize; 2] = [16, 32];
@@ -47,42 +47,58 @@ struct Check<'a, 's, 't> {
     expression: &'a Expression<'t>,
     stored: &'a Tensor<'t>,
     uses_probes: bool,
+    /// The longest axis whose probe has room in the budget.
+    max_probed_len: usize,
     /// The size that errors are measured in, so that their squares stay in range.
     unit: f64,
     allowed: f64,
 }
 
 impl Check<'_, '_, '_> {
-    /// The indices of `axis` that have more than their share of the error that is allowed.
-    fn wrong_along(&mut self, axis: usize) -> Result<Vec<Range<usize>>> {
+    /// By index of `axis`: the square of the error, in units.
+    fn squares_along(&mut self, axis: usize) -> Result<Vec<f64>> {
         let shape = self.stored.shape();
         let others: Vec<usize> = (0..shape.len()).filter(|&other| other != axis).collect();
-        let squares = match others
-            .iter()
-            .copied()
-            .max_by_key(|&other| shape[other])
-            .filter(|_| self.uses_probes)
-        {
-            Some(probed) => {
-                let axes = [probed];
-                Probe::new(shape, &axes, 2)
-                    .residual(
-                        &mut self.jobs,
-                        &self.expression.terms,
-                        self.stored,
-                        self.unit,
-                        Some(axis),
-                    )?
-                    .1
+        Ok(
+            match others
+                .iter()
+                .copied()
+                .max_by_key(|&other| shape[other])
+                .filter(|&other| self.uses_probes && shape[other] <= self.max_probed_len)
+            {
+                Some(probed) => {
+                    let axes = [probed];
+                    Probe::new(shape, &axes, 2)
+                        .residual(
+                            &mut self.jobs,
+                            &self.expression.terms,
+                            self.stored,
+                            self.unit,
+                            Some(axis),
+                        )?
+                        .1
+                }
+                None => {
+                    let errors = (&(&self.expression.exact - self.stored)?.widened() / self.unit)?
+                        .norm(&others)?;
+                    self.jobs.values(&errors)?.iter().map(|error| error * error).collect()
+                }
+            },
+        )
+    }
+
+    /// The indices of `axis` that have more than their share of the error that is allowed; or all
+    /// of them, if the budget has no room for a number for each.
+    fn wrong_along(&mut self, axis: usize) -> Result<Vec<Range<usize>>> {
+        let extent = self.stored.shape()[axis];
+        let squares = match self.squares_along(axis) {
+            Err(error) if error.kind() == ErrorKind::Memory => {
+                return Ok(std::iter::once(0..extent).collect());
             }
-            None => {
-                let errors = (&(&self.expression.exact - self.stored)?.widened() / self.unit)?
-                    .norm(&others)?;
-                self.jobs.values(&errors)?.iter().map(|error| error * error).collect()
-            }
+            squares => squares?,
         };
         let (limit, mut ranges) =
-            ((self.allowed / self.unit).powi(2) / shape[axis] as f64, Vec::<Range<usize>>::new());
+            ((self.allowed / self.unit).powi(2) / extent as f64, Vec::<Range<usize>>::new());
         for index in
             (0..squares.len()).filter(|&index| squares[index] > limit || squares[index].is_nan())
         {
@@ -159,8 +175,7 @@ pub fn verify<'t>(
         0,
     )?;
     let ladder = planned.ladder.as_ref().expect("there is a tolerance");
-    let (mut jobs, expression) =
-        (Jobs::new(&mut settings, &planned, None), &ladder.expression);
+    let (mut jobs, expression) = (Jobs::new(&mut settings, &planned, None), &ladder.expression);
 
     let norm = jobs.norm(stored)?;
     let unit = if norm.is_normal() { norm } else { 1.0 };
@@ -191,7 +206,10 @@ pub fn verify<'t>(
         }
     };
     let passed = error <= allowed && error.is_finite();
-    let mut check = Check { jobs, expression, stored, uses_probes: probe.is_some(), unit, allowed };
+    let room_bytes = planned.platform.basis.budget_bytes.saturating_sub(planned.reserved_bytes) / 2;
+    let (uses_probes, max_probed_len) = (probe.is_some(), room_bytes / Probe::BYTES_PER_POINT);
+    drop(probe);
+    let mut check = Check { jobs, expression, stored, uses_probes, max_probed_len, unit, allowed };
     let axes = 0..if passed { 0 } else { stored.shape().len() };
     let mismatches = axes.map(|axis| check.wrong_along(axis)).collect::<Result<Vec<_>>>()?;
     let relative =
