@@ -46,6 +46,12 @@ pub trait Dialect {
     fn finish(self, operands: &[Variable], result: &Variable) -> Result<String>;
 }
 
+/// Forward strides as `start:end:step`, which Python and MLIR spell alike.
+pub fn ranges(strides: &[Stride]) -> String {
+    let range = |own: &Stride| format!("{}:{}:{}", own.start, own.at(own.len - 1) + 1, own.step);
+    crate::list(strides.iter().map(range))
+}
+
 /// A variable with a label on each axis.
 type Labelled = (Variable, Dims<Label>);
 

@@ -3,8 +3,8 @@
 use einstream_tensor::{Binary, DType, Element, Scalar, Unary, format_shape};
 
 use crate::kernels::{Dialect, Kernel};
-use crate::list;
 use crate::walk::Script;
+use crate::{list, lower_case};
 
 /// With the runtime's prefix.
 pub struct Cuda(pub &'static str);
@@ -56,11 +56,7 @@ impl Dialect for Cuda {
     }
 
     fn function(&self, function: Unary, value: &str) -> String {
-        let name = if function == Unary::Abs {
-            "absolute".into()
-        } else {
-            format!("{function:?}").to_lowercase()
-        };
+        let name = if function == Unary::Abs { "absolute".into() } else { lower_case(function) };
         format!("{name}({value})")
     }
 

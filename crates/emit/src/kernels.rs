@@ -166,8 +166,7 @@ impl<D: Dialect> Printer<'_, D> {
         let (dtype, len) = (program.dtype(), |labels: &[Label]| {
             labels.iter().map(|&label| step.extents[label]).product()
         });
-        let start = [0.0, f64::INFINITY, f64::NEG_INFINITY][reduction as usize];
-        let start = if dtype.is_exact() { Scalar::Int(start as i64) } else { Scalar::Real(start) };
+        let start = crate::identity(reduction, dtype);
         self.indices("at", &step.kept)?;
         let sum = self.define(
             dtype,

@@ -14,7 +14,7 @@ mod triton;
 mod walk;
 
 use einstream_plan::{Graph, Plan};
-use einstream_tensor::{ArrayInfo, Error, Result};
+use einstream_tensor::{ArrayInfo, DType, Error, Reduction, Result, Scalar};
 
 /// The source for `target` of `plan`, which computes `graph` into an array like `output`.
 pub fn emit(target: &str, plan: &Plan, graph: &Graph, output: &ArrayInfo) -> Result<String> {
@@ -38,6 +38,21 @@ pub fn emit(target: &str, plan: &Plan, graph: &Graph, output: &ArrayInfo) -> Res
 /// The items, with commas between.
 fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// A function's name, where the target's is the same as ours.
+fn lower_case(function: impl std::fmt::Debug) -> String {
+    format!("{function:?}").to_lowercase()
+}
+
+/// What a reduction in `dtype` starts from.
+fn identity(reduction: Reduction, dtype: DType) -> Scalar {
+    let start = match reduction {
+        Reduction::Sum => 0.0,
+        Reduction::Min => f64::INFINITY,
+        Reduction::Max => f64::NEG_INFINITY,
+    };
+    if dtype.is_exact() { Scalar::Int(start as i64) } else { Scalar::Real(start) }
 }
 
 fn no_triangles() -> Error {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use einstream_tensor::types::Complex64;
 use einstream_tensor::{Binary, DType, Element, Reduction, Result, Scalar, Unary, format_shape};
 
-use crate::arrays::{Call, Dialect, Variable};
-use crate::list;
+use crate::arrays::{Call, Dialect, Variable, ranges};
+use crate::{list, lower_case};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Library {
@@ -59,17 +59,7 @@ impl Dialect for Python {
                     number(value, result.array.dtype)
                 )
             }
-            Call::Slice(strides) => {
-                format!(
-                    "{x}[{}]",
-                    list(strides.iter().map(|own| format!(
-                        "{}:{}:{}",
-                        own.start,
-                        own.at(own.len - 1) + 1,
-                        own.step
-                    )))
-                )
-            }
+            Call::Slice(strides) => format!("{x}[{}]", ranges(strides)),
             Call::Reverse(axes) => format!("{xp}.flip({x}, {})", format_shape(axes)),
             Call::Transpose(axes) => {
                 format!("{x}.{}({})", self.pick("transpose", "permute"), format_shape(axes))
@@ -83,10 +73,10 @@ impl Dialect for Python {
             Call::Binary(Binary::Power) => function("pow"),
             Call::Binary(Binary::Min) => function("minimum"),
             Call::Binary(Binary::Max) => function("maximum"),
-            Call::Unary(other) => function(&format!("{other:?}").to_lowercase()),
-            Call::Binary(other) => function(&format!("{other:?}").to_lowercase()),
+            Call::Unary(other) => function(&lower_case(other)),
+            Call::Binary(other) => function(&lower_case(other)),
             Call::Reduce(Reduction::Sum) => format!("{xp}.sum({x}, 1)"),
-            Call::Reduce(other) => format!("{xp}.a{}({x}, 1)", format!("{other:?}").to_lowercase()),
+            Call::Reduce(other) => format!("{xp}.a{}({x}, 1)", lower_case(other)),
             Call::Matmul => format!("{xp}.matmul({x}{})", self.pick(", precision=\"highest\"", "")),
         };
         self.is_wide |=

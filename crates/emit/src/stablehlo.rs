@@ -1,10 +1,10 @@
 //! StableHLO, as MLIR text.
 
 use einstream_tensor::types::Complex64;
-use einstream_tensor::{Binary, DType, Element, Reduction, Result, Scalar, Unary};
+use einstream_tensor::{Binary, DType, Element, Result, Scalar, Unary};
 
-use crate::arrays::{Call, Dialect, Variable};
-use crate::list;
+use crate::arrays::{Call, Dialect, Variable, ranges};
+use crate::{identity, list, lower_case};
 
 #[derive(Default)]
 pub struct StableHlo(Vec<String>);
@@ -45,7 +45,7 @@ fn binary(function: Binary) -> String {
     match function {
         Binary::Min => "minimum".into(),
         Binary::Max => "maximum".into(),
-        other => format!("{other:?}").to_lowercase(),
+        other => lower_case(other),
     }
 }
 
@@ -62,17 +62,7 @@ impl Dialect for StableHlo {
                 self.0.push(format!("{name} = {}", constant(value, dtype)));
                 return Ok(());
             }
-            Call::Slice(strides) => {
-                format!(
-                    "slice {x} [{}]",
-                    list(strides.iter().map(|own| format!(
-                        "{}:{}:{}",
-                        own.start,
-                        own.at(own.len - 1) + 1,
-                        own.step
-                    )))
-                )
-            }
+            Call::Slice(strides) => format!("slice {x} [{}]", ranges(strides)),
             Call::Reverse(axes) => format!("reverse {x}, dims = {axes:?}"),
             Call::Transpose(axes) => format!("transpose {x}, dims = {axes:?}"),
             Call::Reshape => format!("reshape {x}"),
@@ -90,16 +80,10 @@ impl Dialect for StableHlo {
                 format!("complex {name}_real, {name}_flipped")
             }
             Call::Unary(Unary::Exp) => format!("exponential {x}"),
-            Call::Unary(other) => format!("{} {x}", format!("{other:?}").to_lowercase()),
+            Call::Unary(other) => format!("{} {x}", lower_case(other)),
             Call::Binary(function) => format!("{} {x}", binary(function)),
             Call::Reduce(reduction) => {
-                let start = match reduction {
-                    Reduction::Sum => 0.0,
-                    Reduction::Min => f64::INFINITY,
-                    Reduction::Max => f64::NEG_INFINITY,
-                };
-                let start =
-                    if dtype.is_exact() { Scalar::Int(start as i64) } else { Scalar::Real(start) };
+                let start = identity(reduction, dtype);
                 self.0.push(format!("{name}_start = {}", constant(start, dtype)));
                 from = list([from, tensor(dtype, &[])]);
                 format!(

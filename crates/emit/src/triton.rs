@@ -4,7 +4,7 @@ use einstream_tensor::{Binary, DType, Scalar, Unary, format_shape};
 
 use crate::kernels::{Dialect, Kernel};
 use crate::walk::Script;
-use crate::{list, python};
+use crate::{list, lower_case, python};
 
 pub struct Triton;
 
@@ -53,7 +53,7 @@ impl Dialect for Triton {
     }
 
     fn function(&self, function: Unary, value: &str) -> String {
-        format!("tl.{}({value})", format!("{function:?}").to_lowercase())
+        format!("tl.{}({value})", lower_case(function))
     }
 
     fn function_of_two(&self, function: Binary, dtype: DType, [a, b]: [&str; 2]) -> String {

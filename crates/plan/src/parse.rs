@@ -77,7 +77,7 @@ impl Expression {
     }
 
     /// The number of operands.
-    pub fn operands(&self) -> usize {
+    pub(crate) fn operands(&self) -> usize {
         self.inputs.len()
     }
 }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use einstream_tensor::{Medium, Operation, format_size};
 
 use crate::plan::{ArrayId, Plan, Stage};
-use crate::term::{Forest, Label, Term};
+use crate::term::{Forest, Label};
 
 /// One step, for reports.
 #[derive(Clone, Debug)]
@@ -48,7 +48,7 @@ impl Stage {
 
     /// The term `at` if it is a step. `stage` is this one's number.
     pub fn summary(&self, at: usize, stage: usize) -> Option<StepSummary> {
-        let term: &Term = &self.terms[at];
+        let term = &self.terms[at];
         let step = term.as_step()?;
         let inputs: Vec<_> = step.inputs.iter().map(|&input| self.subscripts(input)).collect();
         let points: f64 =

@@ -120,11 +120,9 @@ impl Space {
                 &mut boxes,
             );
             let costs = boxes.iter().flatten().map(|own| cutter.cost(&own.shape));
-            // Partial sums are read again, by one shard.
-            let merging = f64::from(slices_sum)
-                * boxes.iter().flatten().count() as f64
-                * cutter.bytes(&self.output, &self.extents);
             let busy = boxes.iter().flatten().count() as f64;
+            // Partial sums are read again, by one shard.
+            let merging = f64::from(slices_sum) * busy * cutter.bytes(&self.output, &self.extents);
             (costs.sum::<f64>() / busy + merging, Cut { boxes, slices_sum, path: path.clone() })
         };
         let blocks = attempt(false);

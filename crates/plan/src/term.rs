@@ -88,7 +88,7 @@ impl Term {
     }
 
     /// The chance that what a step adds up is not known to be zero, given that of each term.
-    pub fn stored_share(&self, mut of_term: impl FnMut(usize) -> f64) -> f64 {
+    pub(crate) fn stored_share(&self, mut of_term: impl FnMut(usize) -> f64) -> f64 {
         let mut of_input = |input: usize| of_term(self.inputs()[input]);
         match self.as_step().map(|step| &step.operation) {
             Some(Operation::Product { left, right, .. }) => {
@@ -118,7 +118,7 @@ impl Term {
     }
 
     /// Whether a step's result is zero if its sums are, given which of the terms are.
-    pub fn keeps_zero(&self, mut is_zero: impl FnMut(usize) -> bool) -> bool {
+    pub(crate) fn keeps_zero(&self, mut is_zero: impl FnMut(usize) -> bool) -> bool {
         match self.as_step() {
             Some(Step {
                 operation: Operation::Product { finish: Some(finish), .. },

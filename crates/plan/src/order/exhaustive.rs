@@ -99,6 +99,7 @@ impl Subsets {
         (path, exists)
     }
 
+    /// Adds the pairs of a subset's way of this rank to `path`. Returns the number of its result.
     fn emit(&self, ways: &[Vec<Way>], subset: usize, rank: usize, path: &mut Path) -> usize {
         if subset.is_power_of_two() {
             return subset.ilog2() as usize;
