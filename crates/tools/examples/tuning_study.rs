@@ -13,7 +13,7 @@ const STARTS: usize = 20;
 fn main() -> einstream::Result<()> {
     let (folder, keep_going) = (&std::env::temp_dir(), &|| ControlFlow::Continue(()));
     let bench = Bench { threads: None, backend: None, only: "", runs: 1, folder, keep_going };
-    let (mut trials, rng) = (Trials::new(&bench, false)?, &mut fastrand::Rng::with_seed(1));
+    let (mut trials, rng) = (Trials::new(&bench)?, &mut fastrand::Rng::with_seed(1));
     let (knobs, places): (Vec<_>, Vec<_>) = trials.grid.iter().cloned().unzip();
     let (mut seconds, mut order) =
         (vec![f64::INFINITY; knobs.len()], Vec::from_iter(0..knobs.len()));

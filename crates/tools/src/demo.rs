@@ -7,7 +7,9 @@
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use einstream::{DType, Einsum, Error, ErrorKind, Report, Result, Tensor, Writer};
+use einstream::{DType, Einsum, Error, Report, Result, Tensor, Writer};
+
+use crate::files::temporary_folder;
 
 /// The expression that the demo contracts.
 pub const EXPRESSION: &str = "pqrs,pi,qa,rj,sb->iajb";
@@ -76,9 +78,7 @@ impl Demo {
         if !(2..=1000).contains(&n) {
             return Err(Error::request(format!("--basis must be from 2 to 1000, not {n}")));
         }
-        let folder = tempfile::Builder::new().prefix("einstream-demo-").tempdir_in(parent);
-        let folder = folder
-            .map_err(|cause| Error::io(ErrorKind::Output, "make a folder in", parent, &cause))?;
+        let folder = temporary_folder(parent, "einstream-demo-")?;
         let (occupied, rng) = (n.div_ceil(5), &mut fastrand::Rng::with_seed(1));
         let [u, v] = [(); 2].map(|()| (0..TERMS).map(|_| random(rng, n * n)).collect::<Vec<_>>());
         let (left, right) = (random(rng, n * occupied), random(rng, n * (n - occupied)));

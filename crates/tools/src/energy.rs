@@ -24,8 +24,9 @@ fn number_in(path: &Path) -> Option<f64> {
 }
 
 impl Meter {
-    /// Starts at zero. GPUs count only `with_gpus`, since they draw power when idle too.
-    pub fn start(with_gpus: bool) -> Self {
+    /// Starts at zero. GPUs count only if `backend` names one, since they draw power when idle too.
+    pub fn start(backend: &str) -> Self {
+        let with_gpus = backend.contains("cuda") || backend.contains("wgpu");
         Self::on(Path::new("/sys/class/powercap"), with_gpus.then(Nvml::init).and_then(Result::ok))
     }
 

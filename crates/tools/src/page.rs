@@ -1,10 +1,11 @@
 //! One self-contained page with Plotly figures, which works offline.
 
-use std::io::Write;
 use std::path::Path;
 
-use einstream::{Error, ErrorKind, Result};
+use einstream::{Error, Result};
 use serde_json::{Value, json};
+
+use crate::files::replace_file;
 
 /// What a page shows. All of its text is set as text, and never as markup.
 #[derive(Default, serde::Serialize)]
@@ -31,24 +32,6 @@ pub(crate) fn roof(name: &str, flops_per_second: f64, bytes_per_second: f64) -> 
     let intensities = [0.03, flops_per_second / bytes_per_second, 1e4];
     let rates = intensities.map(|own| flops_per_second.min(own * bytes_per_second) / 1e9);
     json!({ "name": name, "mode": "lines", "x": intensities, "y": rates })
-}
-
-/// Puts what `fill` writes at `path`, whole or not at all.
-pub fn replace_file(
-    path: &Path,
-    fill: impl FnOnce(&mut dyn Write) -> std::io::Result<()>,
-) -> Result<()> {
-    let mut draft = path.as_os_str().to_owned();
-    draft.push(format!(".{}.part", std::process::id()));
-    let write = || {
-        let mut file = std::io::BufWriter::new(std::fs::File::create(&draft)?);
-        fill(&mut file).and_then(|()| file.flush())?;
-        drop(file);
-        std::fs::rename(&draft, path)
-    };
-    write()
-        .inspect_err(|_| _ = std::fs::remove_file(&draft))
-        .map_err(|cause| Error::io(ErrorKind::Io, "write", path, &cause))
 }
 
 impl Page {

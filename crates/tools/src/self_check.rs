@@ -1,6 +1,6 @@
 //! `einstream verify` with no arguments: whether this machine computes what it should.
 
-use einstream::internal::{Expression, Region};
+use einstream::internal::Region;
 use einstream::{Complex64, Einsum, Result, Tensor, backends};
 use fastrand::Rng;
 use serde::Serialize;
@@ -41,9 +41,8 @@ impl Machine<'_> {
         Tensor::from_vec((0..shape.iter().product()).map(|_| self.rng.f64() - 0.5).collect(), shape)
     }
 
-    /// With no tolerance from the configuration.
     fn job(&self, expression: &str, operands: &[Array]) -> Result<Einsum<'static>> {
-        let job = Einsum::with_expression(Some(Expression::parse(expression)?));
+        let job = crate::plain_einsum(expression)?;
         Ok(operands.iter().fold(job, Einsum::operand).backend(self.backend))
     }
 

@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use einstream::internal::{Block, Layout, Scalar, ViewMut};
-use einstream::{DType, Einsum, Error, ErrorKind, Plan, Result, Tensor, mib};
+use einstream::{DType, Einsum, Plan, Result, Tensor, mib};
+
+use crate::files::temporary_folder;
 
 pub struct Case {
     pub name: &'static str,
@@ -66,9 +68,7 @@ pub fn filled(dtype: DType, shape: &[usize]) -> Result<(Block, Layout)> {
 impl Case {
     /// Makes the arrays, with the first index `shrink` times as short. Any files go below `parent`.
     pub fn prepare(&self, parent: &Path, shrink: usize) -> Result<Prepared> {
-        let folder = tempfile::Builder::new().prefix("einstream-bench-").tempdir_in(parent);
-        let own = folder
-            .map_err(|cause| Error::io(ErrorKind::Output, "make a folder in", parent, &cause))?;
+        let own = temporary_folder(parent, "einstream-bench-")?;
         let (folder, mut extents) = (own.path(), self.extents.to_vec());
         extents[0] /= shrink;
         let mut letters: Vec<char> = Vec::new();

@@ -8,7 +8,7 @@ mod roofline;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use einstream::internal::{Expression, config, processor_name};
+use einstream::internal::{config, processor_name};
 use einstream::{Einsum, Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -94,8 +94,7 @@ impl Bench<'_> {
                 names.join(", ")
             )));
         }
-        let threads = self.threads.unwrap_or(config()?.values.threads);
-        let backend = self.job("->")?.operand(1.0).plan()?.forecast().backend;
+        let (threads, backend) = (self.thread_count()?, self.backend_name()?);
         let mut results = Results {
             schema: SCHEMA,
             version: env!("CARGO_PKG_VERSION").into(),
@@ -113,11 +112,18 @@ impl Bench<'_> {
         Ok(results)
     }
 
+    pub(crate) fn thread_count(&self) -> Result<usize> {
+        Ok(self.threads.unwrap_or(config()?.values.threads))
+    }
+
+    /// The back end that its jobs get.
+    pub(crate) fn backend_name(&self) -> Result<String> {
+        Ok(self.job("->")?.operand(1.0).plan()?.forecast().backend)
+    }
+
     /// A job with this benchmark's threads and back end.
     pub(crate) fn job<'t>(&'t self, expression: &str) -> Result<Einsum<'t>> {
-        // Not `Einsum::new`, which would take a configured tolerance.
-        let job = Einsum::with_expression(Some(Expression::parse(expression)?));
-        let job = self.threads.into_iter().fold(job, Einsum::threads);
+        let job = self.threads.into_iter().fold(crate::plain_einsum(expression)?, Einsum::threads);
         Ok(self.backend.into_iter().fold(job, Einsum::backend).on_progress(|_| (self.keep_going)()))
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::process::output_of;
+use super::ask::output_of;
 
 /// Linux's classes of devices: the folder, what its entries begin with, and what they are.
 const CLASSES: [(&str, &str, &str); 3] =

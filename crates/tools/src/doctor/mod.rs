@@ -1,6 +1,7 @@
 //! `einstream doctor`: what this machine has, and whether einstream works on it.
 
 mod accelerators;
+mod ask;
 mod software;
 
 use std::collections::BTreeMap;

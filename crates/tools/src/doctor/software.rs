@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use einstream::{Error, ErrorKind, Result};
 use serde::Serialize;
 
-use crate::process::output_of;
+use super::ask::output_of;
 
 /// The name, what needs it, the least version, and how to get one.
 const COMPATIBILITY: [(&str, &str, &str, &str); 4] = [

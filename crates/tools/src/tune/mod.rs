@@ -203,9 +203,8 @@ pub fn tune(bench: &Bench<'_>, seconds: f64, objective: Objective) -> Result<Fin
     let start = Instant::now();
     // Plugins are measured afresh when they are next needed, which is now.
     cache::clear(Some("rates"))?;
-    let backend = bench.job("->")?.operand(1.0).plan()?.forecast().backend;
-    let with_gpus = backend.contains("cuda") || backend.contains("wgpu");
-    let mut tuner = Tuner { bench, trials: Trials::new(bench, with_gpus)?, start, seconds };
+    let backend = bench.backend_name()?;
+    let mut tuner = Tuner { bench, trials: Trials::new(bench)?, start, seconds };
     let (plain, runs) =
         (Tuning::default(), [tuner.observe()?, Observation::recorded(&backend)].concat());
     let mut fitted = Tuning { factors: fit::factors(&runs), ..plain.clone() };

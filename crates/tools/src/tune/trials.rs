@@ -1,6 +1,6 @@
 //! The settings that are searched, and the job that they are tried on.
 
-use einstream::internal::{BlockSizes, Knobs, Tuning, config};
+use einstream::internal::{BlockSizes, Knobs, Tuning};
 use einstream::{Einsum, Result, mib};
 use serde::Serialize;
 
@@ -62,9 +62,14 @@ pub(super) fn measure<'a>(
 
 impl<'a> Trials<'a> {
     /// Makes the job's files in the benchmark's folder.
-    pub fn new(bench: &'a Bench<'a>, with_gpus: bool) -> Result<Self> {
-        let grid = grid(bench.threads.unwrap_or(config()?.values.threads));
-        Ok(Self { bench, job: JOB.prepare(bench.folder, 1)?, meter: Meter::start(with_gpus), grid })
+    pub fn new(bench: &'a Bench<'a>) -> Result<Self> {
+        let grid = grid(bench.thread_count()?);
+        Ok(Self {
+            bench,
+            job: JOB.prepare(bench.folder, 1)?,
+            meter: Meter::start(&bench.backend_name()?),
+            grid,
+        })
     }
 
     /// Runs the job once.

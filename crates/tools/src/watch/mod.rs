@@ -13,7 +13,7 @@ use einstream::internal::Timeline;
 use einstream::{Error, Plan, Report, Result};
 
 use crate::energy::Meter;
-use crate::page::replace_file;
+use crate::files::replace_file;
 use figures::Run;
 
 /// The time between two versions of a page.
@@ -94,9 +94,7 @@ fn with_page<'p, T, E: From<Error>>(
     run: impl FnOnce(&mut Plan<'p>) -> std::result::Result<(T, Report), E>,
 ) -> std::result::Result<(T, Report), E> {
     let known = Run::of(plan, timeline);
-    let meter = Mutex::new(Meter::start(
-        known.forecast.backend.contains("cuda") || known.forecast.backend.contains("wgpu"),
-    ));
+    let meter = Mutex::new(Meter::start(&known.forecast.backend));
     let energy = || {
         let mut meter = meter.lock().unwrap_or_else(PoisonError::into_inner);
         (meter.joules(), meter.source())
