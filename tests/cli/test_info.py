@@ -61,3 +61,8 @@ def test_demo_reports_and_cleans_up(cli):
     assert "memory" in text
     assert "flop" in text
     assert os.listdir() == []
+
+
+def test_demo_takes_no_accuracy_from_the_configuration(cli, monkeypatch):
+    monkeypatch.setenv("EINSTREAM_PRECISION", "bf16")
+    assert json.loads(cli.run("demo", "--basis", 16, "--json"))["passed"]

@@ -7,7 +7,7 @@
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use einstream::{DType, Einsum, Error, Report, Result, Tensor, Writer};
+use einstream::{DType, Error, Report, Result, Tensor, Writer};
 
 use crate::files::temporary_folder;
 
@@ -97,7 +97,7 @@ impl Demo {
             Tensor::from_slice(&left, &[n, occupied])?,
             Tensor::from_slice(&right, &[n, n - occupied])?,
         );
-        let job = Einsum::new(EXPRESSION)?
+        let job = crate::plain_einsum(EXPRESSION)?
             .operand(input)
             .operand(&co)
             .operand(&cv)
