@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 from pathlib import Path
 
@@ -55,3 +56,13 @@ def test_a_report_in_json():
     es.matmul(np.eye(50), np.eye(50), report="run.json")
     report = json.loads(Path("run.json").read_text())
     assert 0 < report["steps"][0]["seconds"] <= report["seconds"]
+
+
+def test_a_lost_trace_does_not_hide_why_the_run_failed():
+    def failing(_):
+        shutil.rmtree("traces", ignore_errors=True)
+        raise ZeroDivisionError
+
+    Path("traces").mkdir()
+    with pytest.raises(ZeroDivisionError):
+        es.from_function(failing, (9,), "f8").sum().compute(trace="traces/run.json")

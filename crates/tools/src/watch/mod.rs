@@ -78,7 +78,11 @@ impl Watch<'_> {
             None => run(plan),
         };
         if let Some(path) = self.trace {
-            replace_file(path, |file| trace::write(&timeline.recording(), file))?;
+            let written = replace_file(path, |file| trace::write(&timeline.recording(), file));
+            // A full disk fails both, and only the run's own error says how to go on.
+            if outcome.is_ok() {
+                written?;
+            }
         }
         if let (Some(path), None, Ok((_, report))) = (self.report, page, &outcome) {
             replace_file(path, |file| writeln!(file, "{}", serde_json::to_string_pretty(report)?))?;
