@@ -146,3 +146,10 @@ def test_predictions_for_many_workers(cli):
     assert (few["limit"], starved["limit"]) == ("the workers", "storage bandwidth")
     assert starved["efficiency"] < 0.05
     assert 0.7 < few["efficiency"] <= 1
+
+
+def test_a_prediction_minds_no_file_in_the_working_directory(cli, rng):
+    operands(rng)
+    before = cli.plan(*PRODUCT, "--workers", 4)["scaling"]
+    cli.einsum(*PRODUCT, "-o", "result.zarr:/c")
+    assert cli.plan(*PRODUCT, "--workers", 4)["scaling"] == before

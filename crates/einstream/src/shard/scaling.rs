@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 
 use einstream_store::{Destination, WriteOptions};
-use einstream_tensor::format_size;
+use einstream_tensor::{ArrayInfo, Dims, format_size};
 use serde::Serialize;
 
 use super::cut::Shares;
@@ -27,6 +27,15 @@ pub struct Scaling {
     pub limit: &'static str,
 }
 
+/// The chunks of `output`, or those that it would have by default in Zarr.
+fn chunks_of(output: &ArrayInfo) -> Result<Dims<usize>> {
+    // An option that needs chunks gets the default ones.
+    let chunked = WriteOptions { drop_below: Some(0.0), ..WriteOptions::default() };
+    let default = Destination::describe(output.dtype, &output.shape, &chunked)?.chunks;
+    let chunks = output.chunks.as_ref().or(default.as_ref()).unwrap_or(&output.shape);
+    Ok(chunks.iter().zip(&output.shape).map(|(&chunk, &extent)| chunk.min(extent).max(1)).collect())
+}
+
 impl Plan<'_> {
     /// The prediction for `workers` machines like this one, each with the plan's budget, on storage
     /// that moves `bandwidth` bytes a second in all.
@@ -34,17 +43,7 @@ impl Plan<'_> {
     pub fn scaling(&self, workers: usize, bandwidth: f64) -> Result<Scaling> {
         super::check_count(0, workers)?;
         let (whole, dtype) = (&self.planned, self.planned.result.dtype());
-        let options = WriteOptions {
-            chunks: whole.output.chunks.as_deref().map(Vec::from),
-            ..WriteOptions::default()
-        };
-        let chunks = Destination::new(
-            &"result.zarr".into(),
-            dtype,
-            whole.result.shape(),
-            &WriteOptions { overwrite: true, ..options },
-        )?
-        .chunks();
+        let chunks = chunks_of(&whole.output)?;
         let (shares, mut known) = (Shares::new(&whole.result, &chunks, workers), HashMap::new());
         let (mut all, mut slowest, mut busy) = (einstream_plan::Totals::default(), 0.0f64, 0);
         for (shard, own) in
