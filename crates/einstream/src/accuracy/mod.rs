@@ -63,7 +63,7 @@ pub struct Verdict {
     /// The likely error, and one that it is all but certain not to pass.
     estimate: f64,
     bound: f64,
-    /// By index of the strips' axis, the square of the error relative to `norm`; empty if that is not known.
+    /// By index of the strips' axis, the relative error's square; empty if that is not known.
     squares: Vec<f64>,
     /// Whether the bound's part for rounding in `f64` leaves room for any other.
     has_room: bool,

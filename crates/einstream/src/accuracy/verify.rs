@@ -59,32 +59,18 @@ impl Check<'_, '_, '_> {
     fn squares_along(&mut self, axis: usize) -> Result<Vec<f64>> {
         let shape = self.stored.shape();
         let others: Vec<usize> = (0..shape.len()).filter(|&other| other != axis).collect();
-        Ok(
-            match others
-                .iter()
-                .copied()
-                .max_by_key(|&other| shape[other])
-                .filter(|&other| self.uses_probes && shape[other] <= self.max_probed_len)
-            {
-                Some(probed) => {
-                    let axes = [probed];
-                    Probe::new(shape, &axes, 2)
-                        .residual(
-                            &mut self.jobs,
-                            &self.expression.terms,
-                            self.stored,
-                            self.unit,
-                            Some(axis),
-                        )?
-                        .1
-                }
-                None => {
-                    let errors = (&(&self.expression.exact - self.stored)?.widened() / self.unit)?
-                        .norm(&others)?;
-                    self.jobs.values(&errors)?.iter().map(|error| error * error).collect()
-                }
-            },
-        )
+        let longest = others.iter().copied().max_by_key(|&other| shape[other]);
+        if let Some(probed) =
+            longest.filter(|&other| self.uses_probes && shape[other] <= self.max_probed_len)
+        {
+            let (axes, terms) = ([probed], &self.expression.terms);
+            let probe = Probe::new(shape, &axes, 2);
+            return Ok(probe
+                .residual(&mut self.jobs, terms, self.stored, self.unit, Some(axis))?
+                .1);
+        }
+        let errors = (&(&self.expression.exact - self.stored)?.widened() / self.unit)?;
+        Ok(self.jobs.values(&errors.norm(&others)?)?.iter().map(|error| error * error).collect())
     }
 
     /// The indices of `axis` that have more than their share of the error that is allowed; or all
