@@ -90,7 +90,7 @@ class Einstream(Command):
     def _run(self, output: Path) -> float:
         report = output.with_name("report.json")
         seconds = self._call(
-            ["einsum", self.job.expr], f"--output={output}:/result", f"--report={report}"
+            ["einsum", self.job.expr], f"--out={output}:/result", f"--report={report}"
         )
         self.report = json.loads(report.read_text())
         return seconds

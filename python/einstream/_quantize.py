@@ -34,7 +34,7 @@ class Calibrator:
     `per` is `"tensor"` or `"axis:N"`. Pass it to `quantize` as `calibration=` or `activations=`.
 
     >>> seen = es.Calibrator().update(np.array([[-1.0, 0.5]])).update(np.array([3.0]))
-    >>> seen.range()
+    >>> seen.ranges()
     (-1.0, 3.0)
     """
 
@@ -58,7 +58,7 @@ class Calibrator:
         """The number of values seen."""
         return self._seen.count()
 
-    def range(self, format: str = "int8", *, asymmetric: bool = False) -> tuple[Any, Any]:
+    def ranges(self, format: str = "int8", *, asymmetric: bool = False) -> tuple[Any, Any]:
         """The lower and the upper end of what `format` would cover: numbers, or arrays by channel."""
         ranges = self._seen.ranges(_text("format", format), asymmetric)
         if not ranges:

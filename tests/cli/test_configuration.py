@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import plugins
+from references import ROOT
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -19,6 +20,23 @@ pytestmark = pytest.mark.usefixtures("home")
 def settings(cli, *flags):
     found = json.loads(cli.run("config", "--json", *flags))["settings"]
     return {own["key"]: (own["value"], own["source"]) for own in found}
+
+
+def test_a_file_of_the_first_release(cli, home):
+    user = home / "config/einstream/einstream.toml"
+    user.write_bytes((ROOT / "tests/samples/einstream-1.toml").read_bytes())
+    assert {key: own[0] for key, own in settings(cli).items() if own[1] == str(user)} == {
+        "memory": 3 << 29,
+        "threads": 3,
+        "backend": "scalar",
+        "rebalance": True,
+        "plugins": [str(user.with_name("plugins"))],
+        "scratch": str(user.with_name("spill")),
+        "rtol": 1e-3,
+        "atol": 0.25,
+        "precision": "f32",
+        "log": "error",
+    }
 
 
 def test_each_layer_overrides_those_below(cli, home, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -20,7 +21,6 @@ def test_flags(cli):
             r"^ +(?:(-\w), )?(--[\w-]+)( \[?<)?", text, re.MULTILINE
         ):
             entries += [f"{name} {flag}{' VALUE' * bool(value)}" for flag in (short, long) if flag]
-        entries += [f"{name} {flag} VALUE" for flag in re.findall(r"alias: (--\w+)", text)]
     check_surface("flags", entries)
 
 
@@ -39,6 +39,9 @@ def test_json_keys(cli, home, rng):
         file.create_dataset("A", data=rng.standard_normal((64, 64)), chunks=(32, 32))
     np.save("b.npy", rng.standard_normal((64, 64)))
     job = ["ik,kj->ij", "a.h5", "b.npy"]
+    old = json.loads((ROOT / "tests/samples/bench-1.json").read_text())
+    old["cases"][0]["max_seconds"] = 1e9
+    Path("old.json").write_text(json.dumps(old))
     documents = {"report": cli.report(*job, "-o", "c.npy", "--rtol", 1e-3)}
     for line in [
         ["plan", *job, "-o", "d.zarr", "--workers", 4],
@@ -48,11 +51,16 @@ def test_json_keys(cli, home, rng):
         ["demo", "--basis", 16],
         ["config"],
         ["cache"],
+        ["doctor"],
+        ["tune", "--seconds", 0.01],
+        ["bench", "--only", "product-f32", "--runs", 1, "--compare", "old.json"],
     ]:
         documents[line[0]] = json.loads(cli.run(*line, "--json"))
     assert all("schema" in own for own in documents.values())
     assert documents["demo"]["report"].keys() == documents["report"].keys()
     documents["demo"]["report"] = None
+    # Which limits there are depends on the machine.
+    documents["doctor"]["memory_limits"] = None
     check_surface("json", [key for name, own in documents.items() for key in keys(name, own)])
 
 

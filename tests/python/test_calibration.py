@@ -31,14 +31,14 @@ def test_batches_give_what_their_concatenation_does(rng, method, per, shapes):
         assert seen.count == whole.size
         for asymmetric in [False, True]:
             np.testing.assert_array_equal(
-                seen.range(asymmetric=asymmetric), expected.range(asymmetric=asymmetric)
+                seen.ranges(asymmetric=asymmetric), expected.ranges(asymmetric=asymmetric)
             )
 
 
 def test_minmax_by_channel(rng):
     x = rng.standard_normal((20, 3, 11))
     seen = es.Calibrator(per="axis:1").update(x[:5]).update(x[5:].transpose(2, 1, 0))
-    np.testing.assert_array_equal(seen.range(asymmetric=True), [x.min((0, 2)), x.max((0, 2))])
+    np.testing.assert_array_equal(seen.ranges(asymmetric=True), [x.min((0, 2)), x.max((0, 2))])
     scales = es.quantize(x[:1], "int8", per="axis:1", calibration=seen).scales
     np.testing.assert_allclose(scales, np.abs(x).max((0, 2)) / 127, rtol=1e-6)
 
@@ -48,7 +48,7 @@ def test_minmax_by_channel(rng):
 def test_percentiles_are_those_of_numpy(rng, percent, count):
     x, method = rng.standard_normal(count), f"percentile:{percent}"
     expected = pytest.approx(np.percentile(np.abs(x), percent), abs=0.02)
-    assert max(np.abs(es.Calibrator(method).update(x).range())) == expected
+    assert max(np.abs(es.Calibrator(method).update(x).ranges())) == expected
     assert es.quantize(x, "int8", calibration=method).scales * 127 == expected
 
 
@@ -96,13 +96,13 @@ def test_a_bad_batch_is_located_and_leaves_no_trace():
     seen = es.Calibrator().update(np.array([-1.0, 2.0]))
     with pytest.raises(ValueError, match=r"\(1, 0\)"):
         seen.update(np.array([[50.0, 1.0], [np.inf, 1.0]]))
-    assert (seen.count, seen.range(asymmetric=True)) == (2, (-1, 2))
+    assert (seen.count, seen.ranges(asymmetric=True)) == (2, (-1, 2))
 
 
 @pytest.mark.parametrize(
     "misuse",
     [
-        lambda _: es.Calibrator().range(),
+        lambda _: es.Calibrator().ranges(),
         lambda _: es.Calibrator(per="block:32"),
         lambda _: es.quantize(np.ones(3), "int8", calibration=es.Calibrator()),
         lambda seen: seen.update(np.ones((2, 4))),
@@ -121,7 +121,7 @@ def test_misuse_is_refused(misuse):
 )
 def test_a_calibrator_and_a_quantizer_can_be_sent_to_a_worker(clone):
     seen = es.Calibrator().update(np.array([-1.0, 2.0]))
-    assert clone(seen).update(np.array([5.0])).range(asymmetric=True) == (-1, 5)
+    assert clone(seen).update(np.array([5.0])).ranges(asymmetric=True) == (-1, 5)
     assert seen.count == 2
     assert clone(es.Quantizer("int4", scales=0.5))(np.array([1.0])).codes.tolist() == [2]
 
@@ -132,7 +132,7 @@ def test_a_file_of_schema_1_is_still_read():
         np.arange(-50.0, 150).reshape(-1, 2)
     )
     assert seen.count == 200
-    np.testing.assert_array_equal(seen.range(), expected.range())
+    np.testing.assert_array_equal(seen.ranges(), expected.ranges())
 
 
 @pytest.mark.parametrize(

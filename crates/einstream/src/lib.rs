@@ -56,10 +56,10 @@ pub use num_complex::{Complex32, Complex64};
 
 pub use accuracy::Verification;
 pub use backend::{Backend, backends, register_backend};
-pub use config::{Setting, configuration, configure};
+pub use config::{Setting, config, set_config};
 pub use convolution::Conv2d;
 pub use einsum::Einsum;
-pub use listing::{ArrayEntry, list};
+pub use listing::{ArrayEntry, info};
 pub use operand::{Number, Operand};
 pub use plan::{Outcome, Plan};
 pub use quantize::{Calibrator, Quantization, QuantizedTensor, Quantizer};

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::report::by_name;
 use crate::{DType, Location, Quantization, Result};
 
 /// One array of a file.
@@ -36,15 +37,8 @@ pub struct ArrayEntry {
     pub error: Option<String>,
 }
 
-fn by_name<S: serde::Serializer>(
-    dtype: &Option<DType>,
-    serializer: S,
-) -> std::result::Result<S::Ok, S::Error> {
-    dtype.map(DType::name).serialize(serializer)
-}
-
 /// The array at `location`, or all the arrays of its file if it names none. Reads no data.
-pub fn list(location: impl Into<Location>) -> Result<Vec<ArrayEntry>> {
+pub fn info(location: impl Into<Location>) -> Result<Vec<ArrayEntry>> {
     let entries = einstream_store::list(&location.into())?.into_iter().map(|entry| {
         let info = entry.info.as_ref().ok();
         ArrayEntry {

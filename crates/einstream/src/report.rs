@@ -2,13 +2,16 @@
 
 use serde::Serialize;
 
+use crate::DType;
+
 /// One step of a plan.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Step {
     /// Its inputs and result, in einsum's notation. Axes of extent 1 are left out.
     pub expr: String,
-    /// The arithmetic that it uses, such as `f64`. Complex steps give that of their parts.
+    /// The arithmetic that it uses, which is the name of a [`Precision`](crate::Precision), or `i64`
+    /// for integers. Complex steps give that of their parts.
     pub precision: &'static str,
     /// Its predicted flops, repeats included.
     pub flops: f64,
@@ -26,8 +29,9 @@ pub struct Forecast {
     schema: u32,
     /// The shape of the result.
     pub shape: Vec<usize>,
-    /// The name of the result's type.
-    pub dtype: &'static str,
+    /// The result's type.
+    #[serde(serialize_with = "by_name")]
+    pub dtype: DType,
     /// The time, which is a rough guess until `einstream tune` has run.
     pub seconds: f64,
     /// Arithmetic: 2 for a real multiply-add.
@@ -103,6 +107,14 @@ pub struct Report {
 /// The version of the JSON. Keys may be added without changing it.
 const SCHEMA: u32 = 1;
 
+/// Writes a type, or an optional one, by its name.
+pub(crate) fn by_name<S: serde::Serializer>(
+    dtype: &(impl Into<Option<DType>> + Copy),
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    (*dtype).into().map(DType::name).serialize(serializer)
+}
+
 impl Report {
     pub(crate) fn new() -> Self {
         Self { schema: SCHEMA, ..Self::default() }
@@ -115,7 +127,7 @@ impl Forecast {
         Self {
             schema: SCHEMA,
             shape: plan.planned.result.shape().to_vec(),
-            dtype: plan.planned.result.dtype().name(),
+            dtype: plan.planned.result.dtype(),
             seconds: totals.seconds,
             flops: totals.flops,
             bytes_read: totals.bytes_read.round() as u64,

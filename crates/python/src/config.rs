@@ -27,7 +27,7 @@ pub fn configure(py: Python<'_>, changes: Vec<(String, Option<String>)>) -> Resu
         changes.iter().map(|(key, text)| (key.as_str(), text.as_deref())).collect();
     relayed(py, || {
         change_config(&changes, "run time")?;
-        crate::job::json(&einstream::configuration()?)
+        crate::job::json(&einstream::config()?)
     })
 }
 

@@ -46,7 +46,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let settings = einstream::configuration()?;
+    let settings = einstream::config()?;
     if arguments.json {
         let user_file = user_file().map(|path| path.display().to_string());
         let document = serde_json::json!({ "schema": output::SCHEMA, "settings": settings, "user_file": user_file });

@@ -17,7 +17,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let jobs = missing_shards(&(&arguments.location).into());
-    let arrays = match einstream::list(&arguments.location) {
+    let arrays = match einstream::info(&arguments.location) {
         Err(error) if error.kind() == ErrorKind::NotFound && !jobs.is_empty() => Vec::new(),
         arrays => arrays?,
     };

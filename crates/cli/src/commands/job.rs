@@ -16,7 +16,7 @@ pub struct Job {
     #[arg(value_name = "LOCATION")]
     operands: Vec<String>,
     /// Where the result goes; its extension gives the format
-    #[arg(short, long, visible_alias = "out", value_name = "LOCATION")]
+    #[arg(short, long = "out", value_name = "LOCATION")]
     pub output: Option<String>,
     /// Compute only the shard I, from 0, of N; the result appears when the last has ended
     #[arg(long, value_name = "I/N", value_parser = parse_shard, requires = "output")]
@@ -36,6 +36,9 @@ pub struct Job {
     /// Force the arithmetic of products: f64, f32, int16, f16, bf16, int8, fp8, int4
     #[arg(long, value_name = "P")]
     precision: Option<Precision>,
+    /// Let the shares of several back ends follow their speeds; rounding then differs between runs
+    #[arg(long)]
+    rebalance: bool,
     /// Leave netCDF's scale_factor, add_offset and _FillValue unapplied
     #[arg(long)]
     raw: bool,
@@ -58,9 +61,6 @@ pub struct Options {
     /// Force a back end, or several with commas between; `doctor` lists them [default: the fastest]
     #[arg(long, value_name = "NAME")]
     backend: Option<String>,
-    /// Let the shares of several back ends follow their speeds; rounding then differs between runs
-    #[arg(long)]
-    rebalance: bool,
     /// Store the result in chunks of this shape: 512,512
     #[arg(long, value_name = "SHAPE", value_delimiter = ',')]
     chunks: Option<Vec<usize>>,
@@ -117,6 +117,7 @@ impl Job {
         job = self.precision.into_iter().fold(job, Einsum::precision);
         job =
             self.atol.into_iter().fold(self.rtol.into_iter().fold(job, Einsum::rtol), Einsum::atol);
+        job = if self.rebalance { job.rebalance(true) } else { job };
         job = self.alpha.into_iter().fold(job, Einsum::alpha);
         Ok(self.options.apply(self.beta.into_iter().fold(job, Einsum::beta)))
     }
@@ -128,7 +129,6 @@ impl Options {
         job = self.threads.into_iter().fold(job, Einsum::threads);
         job = self.dtype.into_iter().fold(job, Einsum::dtype);
         job = self.backend.iter().fold(job, Einsum::backend);
-        job = if self.rebalance { job.rebalance(true) } else { job };
         job = self.chunks.as_deref().into_iter().fold(job, Einsum::chunks);
         job = self.compress.into_iter().fold(job, Einsum::compress);
         job = self.scratch.iter().fold(job, Einsum::scratch);

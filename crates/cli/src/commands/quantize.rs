@@ -92,7 +92,7 @@ impl Files {
             && source.name().or(destination.name()).is_none()
             && source.path().extension() == destination.path().extension()
         {
-            let name = einstream::list(&source)?.pop().and_then(|entry| entry.name);
+            let name = einstream::info(&source)?.pop().and_then(|entry| entry.name);
             return Ok((source, Location::new(destination.path(), name.as_deref()), false));
         }
         Ok((source, destination, is_model))

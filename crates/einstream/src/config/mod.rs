@@ -149,16 +149,16 @@ pub fn change(changes: &[(&str, Option<&str>)], source: &'static str) -> Result<
 /// Jobs that were already planned keep what they had.
 ///
 /// ```
-/// einstream::configure("threads", Some("1"))?;
-/// assert!(einstream::configuration()?.iter().any(|own| own.key == "threads" && own.value == "1"));
+/// einstream::set_config("threads", Some("1"))?;
+/// assert!(einstream::config()?.iter().any(|own| own.key == "threads" && own.value == "1"));
 /// # Ok::<(), einstream::Error>(())
 /// ```
-pub fn configure(key: &str, value: Option<&str>) -> Result<()> {
+pub fn set_config(key: &str, value: Option<&str>) -> Result<()> {
     change(&[(key, value)], "run time").map(drop)
 }
 
 /// Every key's value, and where it came from.
-pub fn configuration() -> Result<Vec<Setting>> {
+pub fn config() -> Result<Vec<Setting>> {
     let config = current()?;
     let setting = |key| Setting {
         key,

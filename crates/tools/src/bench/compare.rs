@@ -13,6 +13,7 @@ pub struct Change {
     /// The new median time over the old.
     pub slowdown: f64,
     /// Whether the slowdown is real.
+    #[serde(rename = "regression")]
     pub is_regression: bool,
 }
 
@@ -35,7 +36,7 @@ mod tests {
 
     /// Results in the first version of the format, which every later release must read.
     fn sample() -> Results {
-        serde_json::from_str(include_str!("../../tests/bench-schema-1.json")).unwrap()
+        serde_json::from_str(include_str!("../../../../tests/samples/bench-1.json")).unwrap()
     }
 
     fn is_flagged(factor: f64, machine_factor: f64, min_factor: f64) -> bool {
