@@ -137,9 +137,15 @@ impl<'a> Shares<'a> {
             arguments[at] = self.partial(argument, region, is_first)?;
             let is_left_out = match node.kind {
                 // Only the whole is rounded to a narrow type.
-                NodeKind::Map(Function::Cast) => {
-                    node.dtype.is_complex() == argument.dtype().is_complex()
-                        && !argument.dtype().is_exact()
+                NodeKind::Map(Function::Cast)
+                    if node.dtype.is_complex() || !argument.dtype().is_complex() =>
+                {
+                    let is_same_kind = node.dtype.is_complex() == argument.dtype().is_complex();
+                    if argument.dtype().is_exact() || !is_same_kind {
+                        let wide = DType::promote([node.dtype, DType::F64]);
+                        arguments[at] = arguments[at].astype(wide);
+                    }
+                    true
                 }
                 NodeKind::Map(Function::Binary(Binary::Add)) => !is_first,
                 _ => false,

@@ -206,12 +206,9 @@ impl Shard<'_> {
         if let Some(tolerance) = self.tolerance {
             let norm = |sum: &Tensor<'_>| {
                 let norm = sum.norm(&Vec::from_iter(0..info.shape.len()))?;
-                Einsum::from(norm)
-                    .memory(settings.budget_bytes())
-                    .compute()?
-                    .tensor
-                    .to_vec::<f64>()
-                    .map(|own| own[0])
+                let job = Einsum::from(norm).memory(settings.budget_bytes());
+                let outcome = job.threads(settings.threads()?).compute()?;
+                outcome.tensor.to_vec::<f64>().map(|own| own[0])
             };
             let mut verdict = account::verdict(
                 &accounts,
@@ -234,6 +231,7 @@ impl Shard<'_> {
             let mut plain = Settings {
                 memory: settings.memory,
                 threads: settings.threads,
+                scratch: settings.scratch.clone(),
                 progress: settings.progress.take(),
                 held_share: Some(1.0),
                 ..Settings::default()
