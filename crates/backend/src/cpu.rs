@@ -36,6 +36,11 @@ pub fn scalar() -> &'static Cpu {
     &all()[all().len() - 1]
 }
 
+/// Whether `backend` is one of these. No plugin may have their names.
+pub fn is_built_in(backend: &dyn Backend) -> bool {
+    all().iter().any(|cpu| cpu.name() == backend.name())
+}
+
 /// The length of a row, and at least 1.
 fn columns(len: usize, rows: usize) -> usize {
     (len / rows.max(1)).max(1)

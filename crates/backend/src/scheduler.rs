@@ -156,10 +156,7 @@ impl Scheduler {
 
     /// Runs one task.
     pub fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) {
-        let built_in = self
-            .members
-            .iter()
-            .position(|member| cpu::all().iter().any(|cpu| cpu.name() == member.name()));
+        let built_in = self.members.iter().position(|&member| cpu::is_built_in(member));
         let (start, points) = (Instant::now(), points(&task.output.layout.shape));
         let Some(matrices) = Matrices::of(operation, &task) else {
             built_in
@@ -253,17 +250,16 @@ impl Scheduler {
             .find(|own| matrices.groups[own.0].contains(&axis))
             .map_or(0.0, |own| lens[own.1]);
         let line = |(at, member): (usize, &&dyn Backend)| {
-            let (capabilities, is_built_in) =
-                (member.capabilities(), cpu::all().iter().any(|cpu| cpu.name() == member.name()));
+            let capabilities = member.capabilities();
             let why = match member.availability() {
                 Err(crate::Unavailable::Faulty(why) | crate::Unavailable::Absent(why)) => why,
                 Ok(())
-                    if !is_built_in
+                    if !cpu::is_built_in(*member)
                         && capabilities
                             .factor_type(matrices.dtype, matrices.precision)
                             .is_none() =>
                 {
-                    format!("has no product in {}", matrices.arithmetic())
+                    matrices.lack()
                 }
                 Ok(()) => {
                     let slowness = self.state().tallies[at].slowness.exp();

@@ -65,9 +65,9 @@ impl<'a> Matrices<'a> {
         self.groups.each_ref().map(|axes| axes.iter().map(|&axis| shape[axis]).product())
     }
 
-    /// What the arithmetic is called in messages.
-    pub fn arithmetic(&self) -> &'static str {
-        self.precision.map_or(self.dtype.name(), Precision::name)
+    /// Why a back end without this arithmetic falls back.
+    pub fn lack(&self) -> String {
+        format!("has no product in {}", self.precision.map_or(self.dtype.name(), Precision::name))
     }
 }
 

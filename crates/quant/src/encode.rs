@@ -7,13 +7,13 @@ use einstream_tensor::{Error, Result};
 use crate::descriptor::{Descriptor, Spans};
 use crate::fit::{Fit, Fitter};
 use crate::levels::{Rounder, with_rounder};
+use crate::pieces::PIECE_LEN;
 use crate::{
     Calibration, Format, Input, Scheme, Values, Workers, bits, rotated, survey, vectorised,
     with_values,
 };
 
 /// Room for the bytes that [`Encoder::spans`] names.
-#[allow(missing_docs, reason = "the names say it all")]
 pub struct PartsMut<'a> {
     pub codes: &'a mut [u8],
     pub scales: &'a mut [u8],
@@ -22,7 +22,7 @@ pub struct PartsMut<'a> {
 
 impl PartsMut<'_> {
     /// Takes off the front as much as `spans` are long.
-    pub(crate) fn take(&mut self, spans: &Spans) -> Self {
+    pub fn take(&mut self, spans: &Spans) -> Self {
         Self {
             codes: self.codes.split_off_mut(..spans.codes.len()).unwrap_or_default(),
             scales: self.scales.split_off_mut(..spans.scales.len()).unwrap_or_default(),
@@ -35,7 +35,7 @@ impl PartsMut<'_> {
 
     /// Stores the fit of the group number `index` of these.
     #[inline(always)]
-    pub(crate) fn set(&mut self, descriptor: &Descriptor, index: usize, (scale, zero_point): Fit) {
+    pub fn set(&mut self, descriptor: &Descriptor, index: usize, (scale, zero_point): Fit) {
         descriptor.scale_type.write(scale, self.scales, index);
         match descriptor.zero_point_size() {
             0 => {}
@@ -129,7 +129,7 @@ impl Encoder {
         if descriptor.has_large_groups() {
             return Err(Error::request(format!(
                 "weighting by activations needs at most {} elements to a scale; use --per axis:N or block:N",
-                survey::PIECE_LEN
+                PIECE_LEN
             )));
         }
         // A feature that was never active must not be rounded anyhow.
@@ -148,7 +148,7 @@ impl Encoder {
     }
 
     /// What a slab or a piece writes: its codes, and the fits of the groups that begin in it.
-    pub fn spans(&self, range: Range<usize>) -> Spans {
+    pub(crate) fn spans(&self, range: Range<usize>) -> Spans {
         let (descriptor, mut spans) = (&self.descriptor, self.descriptor.spans(range.clone()));
         if descriptor.group(descriptor.group_of(range.start)).start < range.start {
             spans.scales.start += descriptor.scale_type.size();
@@ -158,7 +158,7 @@ impl Encoder {
     }
 
     /// Codes the next of the descriptor's slabs.
-    pub fn encode(
+    pub(crate) fn encode(
         &mut self,
         slab: Range<usize>,
         values: Values<'_>,

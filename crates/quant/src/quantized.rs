@@ -8,8 +8,9 @@ use einstream_tensor::{
 };
 
 use crate::descriptor::{Descriptor, ScaleType, Spans};
+use crate::encode::PartsMut;
 use crate::levels::Codebook;
-use crate::{Encoder, Format, Input, Parts, PartsMut, Scheme, Workers, bits, rotated};
+use crate::{Encoder, Format, Input, Parts, Scheme, Workers, bits, rotated};
 
 /// Codes, scales and zero points. Cloning is cheap.
 #[derive(Clone)]

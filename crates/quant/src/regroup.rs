@@ -4,8 +4,9 @@
 use einstream_tensor::{DType, Layout, Region, Result};
 
 use crate::descriptor::Descriptor;
+use crate::encode::PartsMut;
 use crate::quantized::allocate;
-use crate::{Format, PartsMut, Per, Quantized, bits};
+use crate::{Format, Per, Quantized, bits};
 
 fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }

@@ -13,6 +13,9 @@ pub const BLOCK: usize = 256;
 /// The rate is counted in sixteenths of a bit, within this range.
 pub const RATES: std::ops::RangeInclusive<usize> = 16..=240;
 
+/// From this rate on, the rounding of a 16-bit scale would show, so scales have 32 bits.
+pub const FINE_RATE: usize = 8 * 16;
+
 /// By bits from 1: `a` and `b` in the levels `a·u / √(1 − b·u²)`, for `u` evenly spread over ±1.
 /// The first eight were fitted to normal data. The rest reach further into its tails, and wider
 /// codes use the last.
@@ -202,6 +205,3 @@ pub fn encode(values: &[f32], rate: usize, mut bytes: &mut [u8]) -> f32 {
     });
     (size * along / own) as f32
 }
-
-/// From this rate on, the rounding of a 16-bit scale would show, so scales have 32 bits.
-pub const FINE_RATE: usize = 8 * 16;

@@ -53,42 +53,46 @@ impl Scheme {
     pub fn check(&self) -> Result<()> {
         let (format, is_given) = (self.format, self.scales.is_some());
         let is_rotated = format == Some(Format::Rotated);
-        let faults = [
+        let refuse = |is_faulty: bool, message: &str| match is_faulty {
+            true => Err(Error::request(message)),
+            false => Ok(()),
+        };
+        let is_informed = self.statistics.is_some() || self.importance.is_some();
+        self.calibration().check()?;
+        refuse(
             (self.is_asymmetric || self.zero_points.is_some())
                 && format.is_some_and(|format| !format.is_integer()),
+            "only integer formats have zero points; leave out --asymmetric or choose another format",
+        )?;
+        refuse(
             self.zero_points.is_some() && !is_given,
-            is_given
-                && (format.is_none()
-                    || self.calibration.is_some()
-                    || self.statistics.is_some()
-                    || self.importance.is_some()),
+            "zero points need their scales; give those too",
+        )?;
+        refuse(
+            is_given && (format.is_none() || self.calibration.is_some() || is_informed),
+            "given scales need a format, and take no calibration",
+        )?;
+        refuse(
             self.widths.is_some() && format != Some(Format::Mixed),
-            is_rotated
-                && (self.seed.is_some()
-                    || is_given
-                    || self.statistics.is_some()
-                    || self.importance.is_some()),
+            "widths are for the mixed format",
+        )?;
+        refuse(
+            is_rotated && (self.seed.is_some() || is_given || is_informed),
+            "the rotated format finds its own scales and codes; it takes no scales, statistics, activations or stochastic rounding",
+        )?;
+        refuse(
             self.importance.is_some()
                 && (self.calibration() != Calibration::Mse || self.statistics.is_some()),
-            self.importance.iter().flatten().any(|weight| !(weight.is_finite() && *weight >= 0.0)),
-            self.bits.is_some_and(|bits| !(bits.is_finite() && bits > 0.0)),
-        ];
-        let messages = [
-            "only integer formats have zero points; leave out --asymmetric or choose another format",
-            "zero points need their scales; give those too",
-            "given scales need a format, and take no calibration",
-            "widths are for the mixed format",
-            "the rotated format finds its own scales and codes; it takes no scales, statistics, activations or stochastic rounding",
             "weighting by activations needs the calibration mse",
+        )?;
+        refuse(
+            self.importance.iter().flatten().any(|weight| !(weight.is_finite() && *weight >= 0.0)),
             "the weights from activations must be finite and not negative",
+        )?;
+        refuse(
+            self.bits.is_some_and(|bits| !(bits.is_finite() && bits > 0.0)),
             "--bits must be a positive number",
-        ];
-        self.calibration().check()?;
-        faults
-            .iter()
-            .zip(messages)
-            .find(|fault| *fault.0)
-            .map_or(Ok(()), |fault| Err(Error::request(fault.1)))
+        )
     }
 
     /// The tensor that this makes of one of `shape` and `dtype`, but for its factor and any widths

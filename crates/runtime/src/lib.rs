@@ -58,8 +58,8 @@ pub struct Job<'a> {
 }
 
 thread_local! {
-  /// This thread's helpers between uses, with the process that started them.
-  static TEAMS: Cell<(u32, Vec<Team>)> = const { Cell::new((0, Vec::new())) };
+    /// This thread's helpers between uses, with the process that started them.
+    static TEAMS: Cell<(u32, Vec<Team>)> = const { Cell::new((0, Vec::new())) };
 }
 
 /// Lends `body` some compute threads, which outlive it. Calls may nest.

@@ -85,7 +85,7 @@ impl Pool {
     }
 }
 
-/// A block that is pinned: it goes back to the pool when the last handle to it drops.
+/// A block that is pinned: it goes back to the pool when this drops.
 pub struct Buffer {
     block: Option<Block>,
     pool: Pool,

@@ -59,9 +59,7 @@ impl Archive {
         }
         let is_store = format.name == zarr::FORMAT.name;
         let exists = if is_store { path.exists() } else { is_occupied(path)? };
-        let is_foreign = is_store
-            && exists
-            && !["zarr.json", ".zgroup", ".zarray"].iter().any(|name| path.join(name).exists());
+        let is_foreign = is_store && exists && !zarr::has_metadata(path);
         if exists && (!overwrite || is_foreign) {
             let advice = if is_foreign {
                 "it is not a Zarr store, so choose another output"

@@ -92,14 +92,12 @@ pub struct Prepared {
     pub is_spooled: bool,
 }
 
-impl Target {
-    pub fn exists_error(&self) -> Error {
-        Error::new(
-            ErrorKind::Exists,
-            format!("{} exists; use --overwrite to replace it", self.location),
-        )
-    }
+/// The error for an array that is there, and may not be replaced.
+pub fn exists_error(location: &Location) -> Error {
+    Error::new(ErrorKind::Exists, format!("{location} exists; use --overwrite to replace it"))
+}
 
+impl Target {
     /// Near-cubes of about a mebibyte.
     pub fn default_chunks(&self) -> Dims<usize> {
         let mut chunks = self.shape.clone();

@@ -89,6 +89,11 @@ impl Format {
     }
 }
 
+/// The error for a file whose structure cannot be followed.
+pub fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
+    Error::input(format!("{} is damaged, truncated or not supported: {why}", path.display()))
+}
+
 /// An error that lists a file's arrays, for one that was not found or not named.
 pub fn which_array(path: &Path, missing: Option<&str>, names: &[Option<String>]) -> Error {
     const SHOWN: usize = 20;

@@ -7,7 +7,7 @@ use std::io::Read;
 
 use einstream_tensor::{DType, Error, Layout, Order, Result, checked_bytes, format_shape};
 
-use crate::destination::{Prepared, Target};
+use crate::destination::{Prepared, Target, exists_error};
 use crate::format::{Format, Opened};
 use crate::raw::RawFile;
 use crate::staging::{Staging, is_occupied};
@@ -148,7 +148,7 @@ fn prepare(target: &Target) -> Result<Prepared> {
         ));
     }
     if is_occupied(&target.location.path)? && !target.options.overwrite && !target.options.updates {
-        return Err(target.exists_error());
+        return Err(exists_error(&target.location));
     }
     Ok(Prepared {
         location: target.location.clone(),

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use einstream_tensor::{ArrayInfo, Error, ErrorKind, Layout, Region, Result, ViewMut};
 use zip::{CompressionMethod, ZipArchive};
 
-use crate::format::{Format, Opened, which_array};
+use crate::format::{Format, Opened, damaged, which_array};
 use crate::raw::RawFile;
 use crate::strided::{Contiguous, file_info};
 use crate::{Location, Source, check_space, npy};
@@ -24,10 +24,6 @@ pub static FORMAT: Format = Format {
     open,
     prepare: |_| Err(Error::request("npz is only read; write to .npy, .h5, .zarr or .safetensors")),
 };
-
-fn damaged(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::input(format!("{} is damaged, truncated or not supported: {cause}", path.display()))
-}
 
 fn archive(path: &Path) -> Result<ZipArchive<File>> {
     let file =

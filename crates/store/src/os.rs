@@ -113,9 +113,13 @@ pub fn sync_tree(folder: &Path) -> io::Result<()> {
             File::options().write(true).open(path)?.sync_all()
         }?;
     }
-    // Not every system can sync a folder.
-    _ = File::open(folder).and_then(|folder| folder.sync_all());
+    sync_folder(folder);
     Ok(())
+}
+
+/// Makes the names in `folder` durable, on a system that can sync a folder.
+pub fn sync_folder(folder: &Path) {
+    _ = File::open(folder).and_then(|folder| folder.sync_all());
 }
 
 /// Puts the folder `new` at `place`, and what was there at `new`. Without an atomic exchange, a

@@ -50,7 +50,7 @@ impl Site {
 
     /// Forgets that the output holds the result of `job`.
     pub fn revoke(&self, job: u64) -> Result<()> {
-        let (mut rows, file) = (self.receipts(), self.hidden(FILE));
+        let mut rows = self.receipts();
         let before = rows.len();
         rows.retain(|row| row[1] != job);
         if rows.len() == before
@@ -58,8 +58,7 @@ impl Site {
         {
             return Ok(());
         }
-        std::fs::write(&file, bytemuck::cast_slice::<_, u8>(&rows))
-            .map_err(|cause| Error::io(ErrorKind::Io, "write", &file, &cause))
+        self.write_receipts(&rows)
     }
 
     /// Gives the whole result at `aside` its receipt, and those of the present output but for the
@@ -76,21 +75,25 @@ impl Site {
         let own = receipt.map(|receipt| [stamp, receipt.job, receipt.array]);
         let rows = own.into_iter().chain(kept.map(|row| [stamp, row[1], row[2]]));
         let rows: Vec<Row> = rows.take(MAX_RECEIPTS).collect();
-        let file = self.hidden(FILE);
         if rows.is_empty()
             || os::set_attribute(aside, ATTRIBUTE, bytemuck::cast_slice(&rows))
-            || !(is_vital || file.exists())
+            || !(is_vital || self.hidden(FILE).exists())
         {
             return Ok(());
         }
         // The old receipts stay, for a run that is killed before the rename.
-        let rows = [old, rows].concat();
+        self.write_receipts(&[old, rows].concat())
+    }
+
+    /// Makes `rows` the content of the hidden file.
+    fn write_receipts(&self, rows: &[Row]) -> Result<()> {
+        let path = self.hidden(FILE);
         let write = || {
-            let file = open_hidden(&file)?;
-            os::write_all_at(&file, bytemuck::cast_slice(&rows), 0)?;
-            file.set_len(size_of_val(&rows[..]) as u64)?;
+            let file = open_hidden(&path)?;
+            os::write_all_at(&file, bytemuck::cast_slice(rows), 0)?;
+            file.set_len(size_of_val(rows) as u64)?;
             file.sync_all()
         };
-        write().map_err(|cause| Error::io(ErrorKind::Io, "write", &file, &cause))
+        write().map_err(|cause| Error::io(ErrorKind::Io, "write", &path, &cause))
     }
 }

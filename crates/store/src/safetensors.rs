@@ -9,7 +9,7 @@ use std::path::Path;
 use einstream_tensor::{DType, Error, ErrorKind, Layout, Order, Result, checked_bytes};
 use serde_json::{Map, Value, json};
 
-use crate::destination::{Prepared, Target};
+use crate::destination::{Prepared, Target, exists_error};
 use crate::format::{Format, Opened, which_array};
 use crate::json::{self as json_file, numbers};
 use crate::raw::RawFile;
@@ -170,11 +170,7 @@ fn draft(target: &Target) -> Result<Draft> {
         (None, names) => return Err(which_array(&location.path, None, names)),
     };
     if old.entries.remove(&name).is_some() && !options.overwrite && !options.updates {
-        return Err(Target {
-            location: Location::new(&location.path, Some(&name)),
-            ..target.clone()
-        }
-        .exists_error());
+        return Err(exists_error(&Location::new(&location.path, Some(&name))));
     }
     let mut end = checked_bytes(*dtype, shape)? as u64;
     let mut entries = old.entries.clone();

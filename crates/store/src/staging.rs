@@ -101,8 +101,7 @@ impl Staging {
         }
         seal(&self.aside)?;
         fs::rename(&self.aside, &self.target).map_err(|cause| self.failed(&cause))?;
-        // Not every system can sync a folder, and the rename is atomic regardless.
-        _ = File::open(folder_of(&self.target)).and_then(|folder| folder.sync_all());
+        os::sync_folder(folder_of(&self.target));
         Ok(())
     }
 }

@@ -45,6 +45,22 @@ impl Plugin {
         };
         outcome.map_err(|why| format!("failed: {}", self.failure.get_or_init(|| why)))
     }
+
+    /// An error unless it can quantize and dequantize `len` values.
+    fn scaling(&self, len: usize) -> Result<(), String> {
+        match self.capabilities() {
+            Capabilities { per_channel_scales: false, .. } => Err("does not quantize".into()),
+            _ => self.holds(len),
+        }
+    }
+
+    /// An error unless it takes a tensor of `len` elements.
+    fn holds(&self, len: usize) -> Result<(), String> {
+        match self.capabilities().max_elements {
+            Some(limit) if len > limit => Err(format!("takes at most {limit} elements at once")),
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Backend for Plugin {
@@ -95,7 +111,7 @@ impl Backend for Plugin {
         let Some(factor) = self.capabilities().factor_type(matrices.dtype, matrices.precision)
         else {
             cpu::best().run(operation, task, resources);
-            return Some(format!("has no product in {}", matrices.arithmetic()));
+            return Some(matrices.lack());
         };
         product::run(self, (operation, &matrices, factor), task, resources)
     }
@@ -122,23 +138,5 @@ impl Backend for Plugin {
             .scaling(values.len())
             .and_then(|()| self.attempt(|device| device.dequantize(codes, scales, values)));
         outcome.inspect_err(|_| _ = cpu::best().dequantize(codes, scales, values)).err()
-    }
-}
-
-impl Plugin {
-    /// An error unless it can quantize and dequantize `len` values.
-    fn scaling(&self, len: usize) -> Result<(), String> {
-        match self.capabilities() {
-            Capabilities { per_channel_scales: false, .. } => Err("does not quantize".into()),
-            _ => self.holds(len),
-        }
-    }
-
-    /// An error unless it takes a tensor of `len` elements.
-    fn holds(&self, len: usize) -> Result<(), String> {
-        match self.capabilities().max_elements {
-            Some(limit) if len > limit => Err(format!("takes at most {limit} elements at once")),
-            _ => Ok(()),
-        }
     }
 }

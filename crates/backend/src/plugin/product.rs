@@ -169,10 +169,10 @@ impl Pieces<'_> {
         }
         program.append(|_| Op::Input(inputs.len()), dtype);
         program.append(|scale| Op::Binary(Binary::Divide, value, scale), dtype);
+        inputs.push(View { bytes: scales, layout: by_row });
         if self.factor == DType::I8 {
             // Every row reaches 1, so the codes all have one step.
             let (values, steps) = (take(staging, 4 * region.len()), take(staging, 4 * rows));
-            inputs.push(View { bytes: scales, layout: by_row });
             sweep(
                 program,
                 Reduction::Sum,
@@ -187,7 +187,6 @@ impl Pieces<'_> {
                 cpu::best().quantize(values, codes, step);
             });
         } else {
-            inputs.push(View { bytes: scales, layout: by_row });
             sweep(
                 program,
                 Reduction::Sum,

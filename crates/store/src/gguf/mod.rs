@@ -6,13 +6,12 @@
 mod blocks;
 
 use std::io::{self, BufReader, Read};
-use std::path::Path;
 
 use einstream_tensor::{DType, Error, Layout, Result, checked_bytes, little_endian};
 
 use crate::Location;
 use crate::decoded::Decoded;
-use crate::format::{Format, Opened, which_array};
+use crate::format::{Format, Opened, damaged, which_array};
 use crate::raw::RawFile;
 use crate::strided::{Contiguous, file_info};
 use blocks::{Blocks, KINDS};
@@ -141,10 +140,6 @@ fn read_table(file: &RawFile) -> Result<Vec<Entry>> {
     let table =
         Fields { stream: BufReader::new(file.file()), position: 0, len: file.len() }.table();
     table.map_err(|cause| damaged(file.path(), cause))
-}
-
-fn damaged(path: &Path, why: impl std::fmt::Display) -> Error {
-    Error::input(format!("{} is damaged, truncated or not supported: {why}", path.display()))
 }
 
 fn names(entries: &[Entry]) -> Vec<Option<String>> {

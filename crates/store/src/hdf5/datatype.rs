@@ -42,7 +42,7 @@ pub fn encode(dtype: DType) -> Type {
             }
             bf16
         }
-        // Never written, and only here so that no stored type equals them.
+        // Never written. No number type that is stored equals this.
         DType::F8E4M3 | DType::F8E5M2 => Type::fixed_string(1),
         _ => Type::compound(dtype.size() as u32, vec![part("r", 0), part("i", 1)]),
     }

@@ -7,8 +7,8 @@ use einstream_tensor::{
 };
 use rust_hdf5::{H5Dataset, H5Type};
 
-use super::guarded;
 use super::read::open_referred;
+use super::{guarded, wide};
 use crate::raw::RawFile;
 use crate::{Location, Source};
 
@@ -80,8 +80,7 @@ impl Fallback {
 
     /// The elements of `region` in this machine's byte order. The library only minds their width.
     fn bytes(&self, region: &Region) -> rust_hdf5::Result<Vec<u8>> {
-        let [start, shape] = [&region.start, &region.shape]
-            .map(|dims| dims.iter().map(|&n| n as u64).collect::<Vec<_>>());
+        let (start, shape) = (wide(&region.start), wide(&region.shape));
         fn read<T: H5Type>(
             dataset: &H5Dataset,
             start: &[u64],

@@ -1,9 +1,9 @@
 //! HDF5, and so netCDF-4 and MATLAB 7.3.
 //!
 //! Specification: "HDF5 File Format Specification Version 3.0". The `rust-hdf5` crate interprets
-//! types, runs filters and writes all metadata. It does not tell where data lies, so [`objects`]
-//! and [`index`] find that out, and elements then move by positioned reads and writes that need no
-//! lock and no buffer of the library's.
+//! types, runs filters and writes the metadata, but for the index of chunks that are written in
+//! place. It does not tell where data lies, so [`objects`] and [`index`] find that out, and elements
+//! then move by positioned reads and writes that need no lock and no buffer of the library's.
 
 mod chunked;
 mod datatype;
@@ -110,6 +110,11 @@ fn fill_element(dataset: &H5Dataset) -> rust_hdf5::Result<Vec<u8>> {
         FillValue::UserDefined(element) if element.len() == dataset.element_size() => element,
         _ => vec![0; dataset.element_size()],
     })
+}
+
+/// Extents or indices as the library takes them.
+fn wide(dims: &[usize]) -> Vec<u64> {
+    dims.iter().map(|&n| n as u64).collect()
 }
 
 /// A name as HDF5 writes it in full.

@@ -13,7 +13,7 @@ use crate::Source;
 const MARKS: [&str; 4] =
     ["DIMENSION_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates", "REFERENCE_LIST"];
 
-struct Decoded {
+struct Unpacked {
     stored: Box<dyn Source>,
     /// The stored type, or its unsigned twin.
     read_as: DType,
@@ -82,10 +82,10 @@ pub fn decode(dataset: &H5Dataset, stored: Box<dyn Source>) -> (Box<dyn Source>,
         ArrayInfo { dtype, layout: None, workspace_bytes, absent_millionths: 0, ..own.clone() };
     let (scale, offset) =
         (scale.map_or(1.0, |found| found.1[0]), offset.map_or(0.0, |found| found.1[0]));
-    (Box::new(Decoded { stored, read_as, missing, scale, offset, info, piece_len }), true)
+    (Box::new(Unpacked { stored, read_as, missing, scale, offset, info, piece_len }), true)
 }
 
-impl Decoded {
+impl Unpacked {
     fn convert(&self, stored: &[u8], decoded: &mut [u8]) {
         let dtype = self.info.dtype;
         for (from, to) in
@@ -106,7 +106,7 @@ impl Decoded {
     }
 }
 
-impl Source for Decoded {
+impl Source for Unpacked {
     fn info(&self) -> &ArrayInfo {
         &self.info
     }

@@ -10,7 +10,7 @@ use rust_hdf5::{H5Dataset, H5File};
 use super::filters::Filters;
 use super::index::write::Chunks;
 use super::spool::Spool;
-use super::{fill_element, guarded, zstd};
+use super::{fill_element, guarded, wide, zstd};
 use crate::codec::CODEC_BYTES;
 use crate::destination::{Compression, Target};
 use crate::staging::Staging;
@@ -227,8 +227,4 @@ impl Sink for ChunkedSink {
         }
         self.staging.commit(seal)
     }
-}
-
-fn wide(dims: &[usize]) -> Dims<u64> {
-    dims.iter().map(|&n| n as u64).collect()
 }

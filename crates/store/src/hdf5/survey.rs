@@ -9,7 +9,7 @@ use rust_hdf5::{H5File, LinkClass};
 use super::objects::Objects;
 use super::{absolute, components, datatype, guarded, names, netcdf, open_file, superblock_offset};
 use crate::Location;
-use crate::destination::Target;
+use crate::destination::{Target, exists_error};
 use crate::format::which_array;
 use crate::raw::RawFile;
 use crate::staging::is_occupied;
@@ -131,9 +131,7 @@ pub fn survey(target: &Target) -> Result<Survey> {
         }
     }
     if replaces && !target.options.overwrite && !target.options.updates {
-        return Err(
-            Target { location: Location::new(path, Some(&name)), ..target.clone() }.exists_error()
-        );
+        return Err(exists_error(&Location::new(path, Some(&name))));
     }
     let updated = target.options.updates.then(|| updated(&file, &name, target)).transpose()?;
     let kept_bytes = if holds_more || updated.is_some() { raw.len() } else { 0 };

@@ -10,7 +10,7 @@ use rust_hdf5::{FillTime, FilterPipeline, H5Dataset, H5File, H5Group, LibverBoun
 use super::objects::Objects;
 use super::sink::{ChunkedSink, chunked_info};
 use super::survey::{Survey, survey};
-use super::{components, datatype, guarded};
+use super::{components, datatype, guarded, wide};
 use crate::claim::SPOOL;
 use crate::destination::{Compression, Prepared, Target};
 use crate::raw::RawFile;
@@ -42,17 +42,17 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
     let info = describe(target, &survey)?;
     Ok(Prepared {
         location,
-        is_spooled: info.chunks.is_some() && !is_in_place(target, &survey),
+        is_spooled: is_spooled(target, &survey, &info),
         info,
         copied_bytes: survey.kept_bytes,
         begin,
     })
 }
 
-/// Whether chunks are written straight into the file. Compressed ones would leave gaps when they are
-/// written again, and another program's file may want another kind of index.
-fn is_in_place(target: &Target, survey: &Survey) -> bool {
-    survey.kept_bytes == 0 && target.options.compression.is_none()
+/// Whether chunks wait in a spool, rather than go straight into the file. Compressed ones would leave
+/// gaps when they are written again, and another program's file may want another kind of index.
+fn is_spooled(target: &Target, survey: &Survey, info: &ArrayInfo) -> bool {
+    info.chunks.is_some() && (survey.kept_bytes > 0 || target.options.compression.is_some())
 }
 
 fn describe(target: &Target, survey: &Survey) -> Result<ArrayInfo> {
@@ -72,7 +72,7 @@ fn begin(target: &Target, site: &Site, resumes: bool) -> Result<Box<dyn Sink>> {
     // Again, now that no other run can change the file.
     let survey = survey(target)?;
     let (info, place) = (describe(target, &survey)?, format!("cannot write {}", target.location));
-    let is_spooled = info.chunks.is_some() && !is_in_place(target, &survey);
+    let is_spooled = is_spooled(target, &survey, &info);
     if !resumes || is_spooled || !has_dataset(&staging, &survey.name) {
         if !is_spooled {
             // Its slots would point into the file that is emptied.
@@ -203,7 +203,6 @@ fn add(
         |group: H5Group, part: &str| group.group(part).or_else(|_| group.create_group(part));
     let group = parts.try_fold(file.root_group(), descend)?;
 
-    let wide = |dims: &[usize]| dims.iter().map(|&extent| extent as u64).collect::<Vec<_>>();
     let builder = group.new_dataset::<u8>().datatype(datatype::encode(member.dtype));
     let builder =
         if member.shape.is_empty() { builder.scalar() } else { builder.shape(wide(&member.shape)) };

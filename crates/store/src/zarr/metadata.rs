@@ -9,7 +9,7 @@ use crate::codec::Codec;
 use crate::json::{self, numbers};
 
 /// How chunks are gathered into files.
-pub struct Shards {
+pub struct Sharding {
     /// The chunks in a shard along each axis.
     pub grid: Dims<usize>,
     pub is_index_first: bool,
@@ -24,7 +24,7 @@ pub struct Metadata {
     pub codec: Option<Codec>,
     /// Whether a CRC-32C follows each stored chunk.
     pub has_checksum: bool,
-    pub shards: Option<Shards>,
+    pub shards: Option<Sharding>,
     /// What stands in chunks that are not stored, in this machine's byte order.
     pub fill: Vec<u8>,
     /// Whether a file's name starts with `c`.
@@ -165,7 +165,8 @@ impl Metadata {
         {
             let settings = &sharding["configuration"];
             let outer = std::mem::replace(&mut chunks, numbers(settings, "chunk_shape")?);
-            (shards, codecs) = (Some(Shards::new(settings, &outer, &chunks)?), &settings["codecs"]);
+            (shards, codecs) =
+                (Some(Sharding::new(settings, &outer, &chunks)?), &settings["codecs"]);
         }
         let mut metadata = Self { shards, ..Self::plain(array, dtype, &chunks, Order::RowMajor)? };
         metadata.has_prefix = match keys["name"].as_str().or(keys.as_str()) {
@@ -218,7 +219,7 @@ impl Metadata {
     }
 }
 
-impl Shards {
+impl Sharding {
     /// Far more than writers put in one shard.
     const MAX_CHUNKS: usize = 1 << 24;
 

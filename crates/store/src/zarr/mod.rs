@@ -28,11 +28,15 @@ pub static FORMAT: Format = Format {
     prepare: write::prepare,
 };
 
+/// Whether `folder` has the metadata of an array or of a group, of either version.
+pub fn has_metadata(folder: &Path) -> bool {
+    ["zarr.json", ".zarray", ".zgroup"].iter().any(|name| folder.join(name).is_file())
+}
+
 /// Whether `path` is a store. Some have no metadata at their root, and are known by their name.
 pub fn is_store(path: &Path) -> bool {
-    let has_metadata =
-        ["zarr.json", ".zarray", ".zgroup"].iter().any(|name| path.join(name).is_file());
-    has_metadata || (path.is_dir() && path.extension().is_some_and(|extension| extension == "zarr"))
+    has_metadata(path)
+        || (path.is_dir() && path.extension().is_some_and(|extension| extension == "zarr"))
 }
 
 /// Whether `folder` is an array, not a group. Metadata that cannot be read is taken for an array's,

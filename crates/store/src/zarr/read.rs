@@ -133,20 +133,11 @@ impl Array {
         Ok(())
     }
 
-    fn has_file(&self, position: &[usize]) -> bool {
-        let number = self.grid.position(position);
-        self.stored
-            .get(self.stored.partition_point(|run| run.end <= number))
-            .is_some_and(|run| run.contains(&number))
-    }
-
-    /// Whether any of the files at the positions in `cells` exists.
-    fn has_any(&self, cells: &Region) -> bool {
-        cells.holds_any(&|first, last| {
-            let (first, last) = (self.grid.position(first), self.grid.position(last));
-            let next = self.stored.get(self.stored.partition_point(|run| run.end <= first));
-            next.is_some_and(|run| run.start <= last)
-        })
+    /// Whether any file exists from the position `first` to `last`, in row-major order.
+    fn has_file_between(&self, first: &[usize], last: &[usize]) -> bool {
+        let (first, last) = (self.grid.position(first), self.grid.position(last));
+        let next = self.stored.get(self.stored.partition_point(|run| run.end <= first));
+        next.is_some_and(|run| run.start <= last)
     }
 
     pub fn metadata(&self) -> &Metadata {
@@ -257,7 +248,10 @@ impl Source for Array {
     }
 
     fn is_zero(&self, region: &Region) -> bool {
-        self.info.is_sparse() && !self.has_any(&region.cells(&self.file_shape))
+        self.info.is_sparse()
+            && !region
+                .cells(&self.file_shape)
+                .holds_any(&|first, last| self.has_file_between(first, last))
     }
 
     fn read(&self, region: &Region, mut into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
@@ -265,7 +259,7 @@ impl Source for Array {
         for position in region.cells(&self.file_shape).indices() {
             let part = Region::cell(&position, &self.file_shape).intersect(region);
             let mut into = into.slice(&part.relative_to(region));
-            if self.has_file(&position) {
+            if self.has_file_between(&position, &position) {
                 total += self.read_file(&position, &part, &mut into, workspace)?;
             } else {
                 into.fill(&self.metadata.fill);

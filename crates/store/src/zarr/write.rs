@@ -14,7 +14,7 @@ use super::read::Array;
 use super::{folder_at, is_array, names};
 use crate::claim::PART;
 use crate::codec::{CODEC_BYTES, longest_encoding};
-use crate::destination::{Compression, Prepared, Target};
+use crate::destination::{Compression, Prepared, Target, exists_error};
 use crate::{Seal, Sink, Site, Source, json as json_file, os};
 
 /// The metadata to write, after checking that the array's place is free or may be taken.
@@ -36,7 +36,7 @@ fn survey(target: &Target) -> Result<Value> {
     }
     let is_empty = folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
     if is_array(&folder) && !options.overwrite && !options.updates {
-        return Err(target.exists_error());
+        return Err(exists_error(&target.location));
     } else if folder.exists() && !is_empty && !is_array(&folder) {
         let arrays = names(&folder).len();
         return refuse(&folder, &format!("exists and is not an array (it holds {arrays})"));
@@ -268,7 +268,7 @@ impl Sink for ZarrSink {
         self.make_groups(&folder_at(&self.target.location)?).map_err(failed)?;
         seal(&self.aside)?;
         os::replace_folder(&self.aside, &self.place).map_err(failed)?;
-        _ = File::open(crate::folder_of(&self.place)).and_then(|parent| parent.sync_all());
+        os::sync_folder(crate::folder_of(&self.place));
         Ok(())
     }
 }
