@@ -27,6 +27,7 @@ mod shards;
 mod staging;
 mod stamp;
 mod strided;
+mod trail;
 mod views;
 mod writeback;
 mod zarr;

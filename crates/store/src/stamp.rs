@@ -6,6 +6,7 @@ use std::path::Path;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::os;
+use crate::trail::Trail;
 
 /// A hash that is the same in every process.
 pub fn fingerprint(value: &(impl Hash + ?Sized)) -> u64 {
@@ -16,23 +17,22 @@ pub fn fingerprint(value: &(impl Hash + ?Sized)) -> u64 {
 
 /// From sizes and the times of writing, which a rename leaves alone. Zero if nothing is there.
 pub fn content_stamp(path: &Path) -> u64 {
-    stamp(path, false, 0)
+    stamp(path, false, &Trail::default())
 }
 
 /// Also from the times of any other change, which a program cannot set back.
 pub fn strict_stamp(path: &Path) -> u64 {
-    stamp(path, true, 0)
+    stamp(path, true, &Trail::default())
 }
 
-fn stamp(path: &Path, is_strict: bool, depth: usize) -> u64 {
-    /// A folder of chunks has a level for each axis; beyond that, links run in a circle.
-    const MAX_DEPTH: usize = einstream_tensor::MAX_RANK + 2;
+fn stamp(path: &Path, is_strict: bool, trail: &Trail) -> u64 {
     match path.metadata() {
-        Ok(found) if found.is_dir() && depth < MAX_DEPTH => {
+        Ok(found) if found.is_dir() => {
+            let Some(trail) = trail.enter(path) else { return 1 };
             let entries = path.read_dir().into_iter().flatten().flatten();
             // A sum, because entries come in any order.
             entries.fold(1, |sum: u64, entry| {
-                let own = stamp(&entry.path(), is_strict, depth + 1);
+                let own = stamp(&entry.path(), is_strict, &trail);
                 sum.wrapping_add(fingerprint(&(entry.file_name(), own)))
             })
         }

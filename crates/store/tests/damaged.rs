@@ -122,4 +122,21 @@ fn links_in_a_circle_in_a_zarr_array_are_not_followed() {
         std::os::unix::fs::symlink(".", folder.path().join(name)).unwrap();
     }
     assert_eq!(read(folder.path()).unwrap(), [0]);
+    let stamp = einstream_store::strict_stamp(folder.path());
+    assert_eq!(einstream_store::strict_stamp(folder.path()), stamp);
+    fs::write(folder.path().join("c.0"), [7]).unwrap();
+    assert_ne!(einstream_store::strict_stamp(folder.path()), stamp);
+}
+
+#[cfg(unix)]
+#[test]
+fn links_in_a_circle_in_a_zarr_group_are_not_followed() {
+    let (folder, array) = (tempdir().unwrap(), zarr(&[1], &[1], "."));
+    fs::write(folder.path().join("zarr.json"), r#"{"node_type": "group"}"#).unwrap();
+    fs::create_dir(folder.path().join("inner")).unwrap();
+    for name in ["a", "b", "c"] {
+        std::os::unix::fs::symlink("..", folder.path().join("inner").join(name)).unwrap();
+    }
+    std::os::unix::fs::symlink(array.path(), folder.path().join("inner/x")).unwrap();
+    assert_eq!(einstream_store::names(folder.path()).unwrap(), [Some("/inner/x".to_owned())]);
 }

@@ -9,15 +9,14 @@ mod metadata;
 mod read;
 mod write;
 
+use std::fs::DirEntry;
 use std::path::{Path, PathBuf};
 
 use einstream_tensor::{Error, Result};
 
 use crate::format::Format;
+use crate::trail::Trail;
 use crate::{Location, json};
-
-/// Deeper than any hierarchy, and a stop to links that run in a circle.
-const MAX_DEPTH: usize = 16;
 
 pub static FORMAT: Format = Format {
     name: "Zarr",
@@ -48,22 +47,27 @@ fn is_array(folder: &Path) -> bool {
             && !json::read(&metadata).is_ok_and(|node| node["node_type"] == "group"))
 }
 
+/// The folders in `folder`, but for hidden ones.
+fn children(folder: &Path) -> impl Iterator<Item = DirEntry> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.filter(|entry| {
+        !entry.file_name().to_string_lossy().starts_with('.') && entry.path().is_dir()
+    })
+}
+
 fn names(root: &Path) -> Vec<Option<String>> {
-    let (mut names, mut pending) = (Vec::new(), vec![(root.to_owned(), String::new(), 0)]);
-    while let Some((folder, name, depth)) = pending.pop() {
-        if is_array(&folder) {
+    fn visit(folder: &Path, name: String, trail: &Trail, names: &mut Vec<Option<String>>) {
+        if is_array(folder) {
             names.push(Some(name).filter(|name| !name.is_empty()));
-        } else if depth < MAX_DEPTH {
-            let entries = folder.read_dir().into_iter().flatten().flatten();
-            for entry in entries.filter(|entry| entry.path().is_dir()) {
-                let part = entry.file_name().to_string_lossy().into_owned();
-                pending.extend(
-                    (!part.starts_with('.'))
-                        .then(|| (entry.path(), format!("{name}/{part}"), depth + 1)),
-                );
+        } else if let Some(trail) = trail.enter(folder) {
+            for child in children(folder) {
+                let name = format!("{name}/{}", child.file_name().display());
+                visit(&child.path(), name, &trail, names);
             }
         }
     }
+    let mut names = Vec::new();
+    visit(root, String::new(), &Trail::default(), &mut names);
     names.sort();
     names
 }
