@@ -39,12 +39,16 @@ pub fn is_store(path: &Path) -> bool {
 }
 
 /// Whether `folder` is an array, not a group. Metadata that cannot be read is taken for an array's,
-/// so that opening it says what is wrong.
+/// so that opening it says what is wrong; but not above other metadata, which `--overwrite` would
+/// then destroy.
 fn is_array(folder: &Path) -> bool {
     let metadata = folder.join("zarr.json");
-    folder.join(".zarray").is_file()
-        || (metadata.is_file()
-            && !json::read(&metadata).is_ok_and(|node| node["node_type"] == "group"))
+    let is_group = || match json::read(&metadata) {
+        Ok(node) if node["node_type"] == "group" => true,
+        Ok(node) if node["node_type"] == "array" => false,
+        _ => children(folder).any(|child| has_metadata(&child.path())),
+    };
+    folder.join(".zarray").is_file() || (metadata.is_file() && !is_group())
 }
 
 /// The folders in `folder`, but for hidden ones.

@@ -1,0 +1,33 @@
+//! What is at an output already is kept, or the output is refused.
+
+use std::fs;
+use std::path::Path;
+
+use einstream_store::{Claim, Destination, Location, WriteOptions};
+use einstream_tensor::{DType, Layout, Region, Result, View};
+use tempfile::tempdir;
+
+/// Writes three bytes as the array `name` in `path`.
+fn write(path: &Path, name: Option<&str>, options: &WriteOptions) -> Result<()> {
+    let destination = Destination::new(&Location::new(path, name), DType::U8, &[3], options)?;
+    let claim = Claim::take(destination.location())?;
+    let sink = destination.begin(&claim, false)?;
+    let data = View { bytes: &[1, 2, 3], layout: Layout::row_major(DType::U8, &[3]) };
+    sink.write(&Region::whole(&[3]), &data, &mut vec![0; destination.info().workspace_bytes])?;
+    sink.commit(&|_| Ok(()))
+}
+
+#[test]
+fn a_zarr_group_with_damaged_metadata_is_not_overwritten_as_an_array() {
+    let folder = tempdir().unwrap();
+    let store = folder.path().join("a.zarr");
+    let options = WriteOptions { overwrite: true, ..WriteOptions::default() };
+    write(&store, Some("x"), &options).unwrap();
+    fs::write(store.join("zarr.json"), "{").unwrap();
+    let message = write(&store, None, &options).unwrap_err().to_string();
+    assert!(message.contains("is not an array"), "{message}");
+    assert!(store.join("x/c/0").is_file());
+
+    fs::write(store.join("x/zarr.json"), "{").unwrap();
+    write(&store, Some("x"), &options).unwrap();
+}
