@@ -31,3 +31,16 @@ fn a_zarr_group_with_damaged_metadata_is_not_overwritten_as_an_array() {
     fs::write(store.join("x/zarr.json"), "{").unwrap();
     write(&store, Some("x"), &options).unwrap();
 }
+
+#[test]
+fn a_zarr_array_that_is_added_to_keeps_its_attributes() {
+    let folder = tempdir().unwrap();
+    let store = folder.path().join("a.zarr");
+    write(&store, None, &WriteOptions::default()).unwrap();
+    let (path, attributes) = (store.join("zarr.json"), r#"{"note": "gaps are NaN", "gap": NaN}"#);
+    let text = fs::read_to_string(&path).unwrap().replace("{}", attributes);
+    assert!(text.contains(attributes));
+    fs::write(&path, &text).unwrap();
+    write(&store, None, &WriteOptions { updates: true, ..WriteOptions::default() }).unwrap();
+    assert_eq!(fs::read_to_string(&path).unwrap(), text);
+}

@@ -145,7 +145,12 @@ fn begin(target: &Target, site: &Site, _resumes: bool) -> Result<Box<dyn Sink>> 
         target: target.clone(),
         place: site.place.clone(),
     };
-    write_file(&sink.aside.join("zarr.json"), format!("{description:#}\n").as_bytes())
+    // An array that is added to keeps its own text, since parsing changes attributes such as NaN.
+    let text = match target.options.updates {
+        true => fs::read(folder_at(&target.location)?.join("zarr.json")),
+        false => Ok(format!("{description:#}\n").into_bytes()),
+    };
+    text.and_then(|text| write_file(&sink.aside.join("zarr.json"), &text))
         .map_err(|cause| sink.failed(ErrorKind::Output, &cause))?;
     Ok(Box::new(sink))
 }
