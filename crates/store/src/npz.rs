@@ -39,8 +39,12 @@ fn names(archive: &ZipArchive<File>) -> Vec<Option<String>> {
 fn open(location: &Location) -> Result<Opened> {
     let (path, name) = (&location.path, location.name().unwrap_or_default());
     let mut archive = archive(path)?;
-    let member = format!("{}.npy", name.trim_start_matches('/').trim_end_matches(".npy"));
-    let Some(index) = archive.index_for_name(&member) else {
+    // The name as it is listed comes first: a key may itself begin with a slash, or end in `.npy`.
+    let keys = [name, name.trim_start_matches('/').trim_end_matches(".npy")];
+    let mut members = keys.into_iter().map(|key| format!("{key}.npy"));
+    let Some((index, member)) =
+        members.find_map(|member| Some((archive.index_for_name(&member)?, member)))
+    else {
         return Err(which_array(path, Some(name), &names(&archive)));
     };
     let mut stream = archive.by_index(index).map_err(|cause| damaged(path, cause))?;

@@ -1,9 +1,10 @@
 //! A damaged or outlandish file is read or refused, and quickly. `scripts/fuzz` looks for more.
 
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 
-use einstream_store::{Source, open};
+use einstream_store::{Location, Source, open};
 use einstream_tensor::{Layout, Region, Result, ViewMut};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
@@ -100,6 +101,23 @@ fn an_hdf5_chunk_listed_twice_is_an_error() {
     // After 24 bytes come entries of 32, each with the chunk's corner at byte 8.
     file[tree + 24 + 3 * 32 + 8] = 2;
     assert_refused(read_file(&file), "listed twice");
+}
+
+#[test]
+fn every_key_of_an_npz_file_names_its_own_array() {
+    let (file, keys) = (tempfile::NamedTempFile::new().unwrap(), ["a", "/a", "a.npy"]);
+    let mut archive = zip::ZipWriter::new(file.as_file());
+    let stored =
+        zip::write::SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
+    for (rank, key) in keys.iter().enumerate() {
+        archive.start_file(format!("{key}.npy"), stored).unwrap();
+        archive.write_all(&npy(&"1,".repeat(rank))).unwrap();
+    }
+    archive.finish().unwrap();
+    for (rank, key) in keys.into_iter().enumerate() {
+        let source = open(&Location::new(file.path(), Some(key)), false).unwrap().0;
+        assert_eq!(source.info().shape.len(), rank, "{key}");
+    }
 }
 
 #[test]
