@@ -179,7 +179,7 @@ pub fn read_header(
             Per::Axis(axis) => order[0] == axis as usize,
             Per::Block { axis, .. } => order[rank - 1] == axis as usize,
         }
-        && header.exponent.abs() <= 1022
+        && (-1022..=1022).contains(&header.exponent)
         && (format != Format::Rotated || rotated::RATES.contains(&header.rate))
         && (format.is_integer() || !header.asymmetric)
         // Every group has a byte, and every element a bit, so nothing below can overflow.
@@ -211,6 +211,21 @@ pub fn read_header(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_exponent_out_of_range_is_refused() {
+        let descriptor =
+            Descriptor::new(Format::Int8, &[1], einstream_tensor::DType::F32, Per::Tensor);
+        let (bytes, sections) = write_header(&descriptor.unwrap());
+        let with_exponent = |exponent: i32| {
+            let mut json: Value = serde_json::from_slice(&bytes[16..]).unwrap();
+            json["exponent"] = exponent.into();
+            let text = format!("{:1$}", json.to_string(), bytes.len() - 16);
+            let bytes = [&bytes[..16], text.as_bytes()].concat();
+            read_header(sections.codes.end, &|range| Ok(bytes[range].to_vec())).is_ok()
+        };
+        assert_eq!([-1022, 1023, i32::MIN].map(with_exponent), [true, false, false]);
+    }
 
     #[test]
     fn older_versions_pass_through_each_later_migration() {
