@@ -44,3 +44,16 @@ fn a_zarr_array_that_is_added_to_keeps_its_attributes() {
     write(&store, None, &WriteOptions { updates: true, ..WriteOptions::default() }).unwrap();
     assert_eq!(fs::read_to_string(&path).unwrap(), text);
 }
+
+#[test]
+fn an_hdf5_dataset_whose_edge_chunks_skip_its_filters_is_not_added_to() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("a.h5");
+    let file = rust_hdf5::H5File::create(&path).unwrap();
+    let builder = file.new_dataset::<u8>().shape([3]).chunk(&[2]).deflate(1);
+    builder.dont_filter_partial_chunks().create("a").unwrap().write_raw(&[4u8, 5, 6]).unwrap();
+    file.close().unwrap();
+    let options = WriteOptions { updates: true, ..WriteOptions::default() };
+    let message = write(&path, Some("a"), &options).unwrap_err().to_string();
+    assert!(message.contains("edge chunks"), "{message}");
+}

@@ -61,6 +61,11 @@ fn updated(file: &H5File, name: &str, target: &Target) -> Result<Updated> {
             "it is big-endian, compact, virtual or in another file; copy it to a plain dataset first",
         );
     }
+    // Readers would take the edge chunks that the sink has filtered for plain ones.
+    let has_plain_edges = layout.is_some_and(|layout| layout.dont_filter_partial_bound_chunks());
+    if has_plain_edges && !filters.is_empty() {
+        return refuse("its edge chunks skip its filters; copy it to a plain dataset first");
+    }
     if netcdf::decode(
         &dataset,
         super::open_raw(&Location::new(&target.location.path, Some(name)))?.source,
