@@ -24,7 +24,8 @@ CHUNKS = (80, 80)
 FORMATS = {
     "npy": ("npy", []),
     "hdf5": ("h5", []),
-    "hdf5-chunked": ("h5", ["--chunks", "80,80"]),
+    # Larger than the tiles, so that a chunk is written in parts.
+    "hdf5-chunked": ("h5", ["--chunks", "240,144"]),
     "hdf5-gzip": ("h5", ["--chunks", "80,80", "--compress", "gzip"]),
     "zarr": ("zarr", ["--chunks", "80,80"]),
     "safetensors": ("safetensors", []),

@@ -219,3 +219,14 @@ def test_libhdf5_can_search_and_change_the_chunk_index(cli, rng, shape, share):
         file["t"][...] = values + 1
         file["other"] = np.arange(1000)
     np.testing.assert_array_equal(load("out.h5:/t"), values + 1)
+
+
+@pytest.mark.parametrize("chunks", [(1500, 700), (1000, 64), (37, 1400)], ids=str)
+def test_plain_chunks_are_written_in_parts(cli, rng, chunks):
+    values = sample(rng, (1500, 1400))
+    values[:, :704], values[:1000, 1000:] = 0, 0
+    flags = ["--chunks", ",".join(map(str, chunks)), "--memory", "2MiB"]
+    cli.run("convert", *save_all([values]), "out.h5:/t", *flags)
+    with h5py.File("out.h5") as file:
+        np.testing.assert_array_equal(file["t"], values)
+        assert file["t"].id.get_num_chunks() == sum(values[at].any() for at in file["t"].iter_chunks())

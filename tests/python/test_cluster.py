@@ -124,3 +124,10 @@ def test_a_fault_leaves_the_same_bits(client, rng, fault):
     assert happened.exists()
     np.testing.assert_array_equal(np.asarray(found), undisturbed)
     assert_close(undisturbed, a @ b)
+
+
+def test_a_sum_of_integers_is_rounded_once():
+    np.save("a.npy", np.repeat([2049, 0, -2048, 0], [1, 4999, 1, 4999]))
+    total = es.open("a.npy").sum().astype("float16")
+    results = [total.compute("c.zarr", shard=(index, 2)) for index in range(2)]
+    assert float(results[-1]) == 1

@@ -183,7 +183,10 @@ impl Destination {
             options: options.clone(),
         };
         match target.chunks()? {
-            Some(chunks) => hdf5::chunked_info(&target, chunks, options.compression.is_some()),
+            // Whole chunks, which every format can take.
+            Some(chunks) => {
+                hdf5::chunked_info(&target, chunks, options.compression.is_some(), true)
+            }
             None => Ok(file_info(Layout::dense(dtype, shape, &options.order.axes(shape.len())))),
         }
     }

@@ -181,8 +181,8 @@ mod hints {
         }
     }
 
-    pub fn allocate(file: &File, len: u64) -> io::Result<()> {
-        match fallocate(file, FallocateFlags::empty(), 0, len) {
+    pub fn allocate(file: &File, offset: u64, len: u64) -> io::Result<()> {
+        match fallocate(file, FallocateFlags::empty(), offset, len) {
             Err(error @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => Err(error.into()),
             _ => Ok(()),
         }
@@ -201,7 +201,7 @@ mod hints {
 
     pub fn write_back(_: &File, _: Range<usize>) {}
 
-    pub fn allocate(_: &File, _: u64) -> io::Result<()> {
+    pub fn allocate(_: &File, _: u64, _: u64) -> io::Result<()> {
         Ok(())
     }
 }

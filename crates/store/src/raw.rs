@@ -186,9 +186,16 @@ impl RawFile {
     pub fn reserve(&self, len: u64) -> Result<()> {
         let grown =
             || if self.file.metadata()?.len() < len { self.file.set_len(len) } else { Ok(()) };
-        os::allocate(&self.file, len)
+        os::allocate(&self.file, 0, len)
             .and_then(|()| grown())
             .map_err(|cause| Error::io(ErrorKind::Output, "make room for", &self.path, &cause))
+    }
+
+    /// The same for `len` bytes at `offset`, which were never written, while others grow the file too.
+    pub fn reserve_at(&self, offset: u64, len: u64) -> Result<()> {
+        os::allocate(&self.file, offset, len)
+            .and_then(|()| os::write_all_at(&self.file, &[0], offset + len - 1))
+            .map_err(|cause| Error::io(ErrorKind::Io, "write", &self.path, &cause))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Writing the chunks of a dataset.
 
 use einstream_tensor::{
-    ArrayInfo, DType, Dims, Error, ErrorKind, Layout, Medium, Region, Result, View, ViewMut,
-    checked_bytes,
+    ArrayInfo, DType, Dims, Error, ErrorKind, Layout, Medium, Region, Result, SIEVE_BYTES, View,
+    ViewMut, checked_bytes, is_all_zero,
 };
 use rust_hdf5::format::messages::filter::FILTER_LZ4;
 use rust_hdf5::{H5Dataset, H5File};
@@ -21,7 +21,12 @@ use crate::{Seal, Sink, Site};
 const INDEX_BYTES_PER_CHUNK: f64 = 288.0;
 
 /// What writing `target` in `chunks` is like.
-pub fn chunked_info(target: &Target, chunks: Dims<usize>, is_filtered: bool) -> Result<ArrayInfo> {
+pub fn chunked_info(
+    target: &Target,
+    chunks: Dims<usize>,
+    is_filtered: bool,
+    is_spooled: bool,
+) -> Result<ArrayInfo> {
     let chunk_bytes = checked_bytes(target.dtype, &chunks)?;
     if chunk_bytes > u32::MAX as usize {
         return Err(Error::request("HDF5 chunks must be under 4 GiB; choose smaller --chunks"));
@@ -32,9 +37,14 @@ pub fn chunked_info(target: &Target, chunks: Dims<usize>, is_filtered: bool) -> 
         .zip(&chunks)
         .map(|(extent, &chunk)| extent.div_ceil(chunk) as f64)
         .product();
+    // Only a whole chunk's norm tells whether to drop it.
+    let takes_parts = !is_spooled && target.options.drop_below.is_none();
+    let medium = if takes_parts { Medium::Plain } else { Medium::Coded };
     Ok(ArrayInfo {
         // Our copy of a chunk, and the library's after each filter.
-        workspace_bytes: if is_filtered {
+        workspace_bytes: if takes_parts {
+            chunk_bytes.min(SIEVE_BYTES)
+        } else if is_filtered {
             4 * chunk_bytes
                 + CODEC_BYTES
                     * if target.options.compression == Some(Compression::Zstd) { 4 } else { 1 }
@@ -43,7 +53,7 @@ pub fn chunked_info(target: &Target, chunks: Dims<usize>, is_filtered: bool) -> 
         },
         index_bytes: (count * INDEX_BYTES_PER_CHUNK) as usize,
         chunks: Some(chunks),
-        ..ArrayInfo::new(target.dtype, &target.shape, Medium::Coded)
+        ..ArrayInfo::new(target.dtype, &target.shape, medium)
     })
 }
 
@@ -122,6 +132,26 @@ impl ChunkedSink {
         Ok(slot.len.into())
     }
 
+    /// Writes each part of `region` straight into its chunk. Zeros alone give a chunk no place.
+    fn write_parts(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
+        let (len, mut total) = (checked_bytes(self.chunk.dtype, &self.chunk.shape)? as u32, 0);
+        for position in region.cells(&self.chunk.shape).indices() {
+            let cell = Region::cell(&position, &self.chunk.shape);
+            let (part, number) = (cell.intersect(region), self.grid.position(&position));
+            let data = data.slice(&part.relative_to(region));
+            let zeros =
+                |at: usize, _, len| is_all_zero(&data.bytes[at..at + len]).then_some(()).ok_or(());
+            if data.layout.try_for_each_run(&data.layout, zeros).is_ok()
+                && self.spool.slot(number)?.is_none()
+            {
+                continue;
+            }
+            let layout = self.chunk.slice(&part.relative_to(&cell));
+            total += self.spool.put_part((number, len), layout, &data, workspace)?;
+        }
+        Ok(total)
+    }
+
     /// Has the library store and index the spooled chunks, and closes the file.
     fn copy_chunks(&self, dataset: H5Dataset, file: H5File) -> Result<()> {
         let Self { staging, spool, filters, info, place, .. } = self;
@@ -167,6 +197,9 @@ impl Sink for ChunkedSink {
     }
 
     fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
+        if self.info.medium == Medium::Plain {
+            return self.write_parts(region, data, workspace);
+        }
         let bytes = &mut workspace[..checked_bytes(self.chunk.dtype, &self.chunk.shape)?];
         let (options, mut total) = (&self.target.options, 0);
         for position in region.cells(&self.chunk.shape).indices() {
@@ -204,14 +237,20 @@ impl Sink for ChunkedSink {
         mut into: ViewMut<'_>,
         workspace: &mut [u8],
     ) -> Result<u64> {
-        let bytes = &mut workspace[..checked_bytes(self.chunk.dtype, &self.chunk.shape)?];
         let mut total = 0;
         for position in region.cells(&self.chunk.shape).indices() {
             let cell = Region::cell(&position, &self.chunk.shape);
             let part = cell.intersect(region);
-            total += self.load(&position, bytes)?;
             let layout = self.chunk.slice(&part.relative_to(&cell));
-            into.slice(&part.relative_to(region)).copy_from(&View { bytes, layout });
+            let into = &mut into.slice(&part.relative_to(region));
+            if self.info.medium == Medium::Plain {
+                total +=
+                    self.spool.read_part(self.grid.position(&position), layout, into, workspace)?;
+                continue;
+            }
+            let bytes = &mut workspace[..checked_bytes(self.chunk.dtype, &self.chunk.shape)?];
+            total += self.load(&position, bytes)?;
+            into.copy_from(&View { bytes, layout });
         }
         Ok(total)
     }

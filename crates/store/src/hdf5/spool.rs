@@ -5,8 +5,9 @@
 //! of the HDF5 file itself.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 
-use einstream_tensor::{Error, ErrorKind, Result};
+use einstream_tensor::{Error, ErrorKind, Layout, Result, View, ViewMut};
 
 use crate::claim::{SPOOL, Site, open_hidden};
 use crate::raw::RawFile;
@@ -27,6 +28,8 @@ pub struct Spool {
     /// Where this run's chunks begin.
     start: u64,
     end: AtomicU64,
+    /// Held while a chunk that several threads may write parts of gets its place.
+    placing: Mutex<()>,
     writeback: Writeback,
 }
 
@@ -42,6 +45,7 @@ impl Spool {
             let spool = Self {
                 start,
                 end: AtomicU64::new(start),
+                placing: Mutex::new(()),
                 writeback: Writeback::new(&data, if is_in_place { usize::MAX } else { 0 }),
                 table: RawFile::new(table, output.path(), 0),
                 data: RawFile::new(data, output.path(), 0),
@@ -89,6 +93,52 @@ impl Spool {
         self.data.write_at(offset, stored)?;
         self.writeback.send(offset as usize..offset as usize + stored.len());
         self.set(number, Slot { offset, len, filter_mask })
+    }
+
+    /// Writes `data` at `layout` within a plain chunk of `len` bytes, which starts as zeros.
+    pub fn put_part(
+        &self,
+        (number, len): (usize, u32),
+        mut layout: Layout,
+        data: &View<'_>,
+        workspace: &mut [u8],
+    ) -> Result<u64> {
+        let placing = self.placing.lock().unwrap_or_else(PoisonError::into_inner);
+        let slot = match self.slot(number)? {
+            Some(slot) => slot,
+            None => {
+                let offset = self.end.fetch_add(len.into(), Relaxed);
+                if layout.run_bytes() < len as usize {
+                    self.data.reserve_at(offset, len.into())?;
+                }
+                let slot = Slot { offset, len, filter_mask: 0 };
+                self.set(number, slot)?;
+                slot
+            }
+        };
+        drop(placing);
+        layout.offset += slot.offset as usize;
+        let bytes = self.data.write_box(&layout, data, workspace)?;
+        if layout.run_bytes() as u64 == bytes {
+            self.writeback.send(layout.offset..layout.offset + bytes as usize);
+        }
+        Ok(bytes)
+    }
+
+    /// Reads `layout` within a plain chunk.
+    pub fn read_part(
+        &self,
+        number: usize,
+        mut layout: Layout,
+        into: &mut ViewMut<'_>,
+        workspace: &mut [u8],
+    ) -> Result<u64> {
+        let Some(slot) = self.slot(number)? else {
+            into.fill(&[0; 16][..layout.dtype.size()]);
+            return Ok(0);
+        };
+        layout.offset += slot.offset as usize;
+        self.data.read_box(&layout, into, workspace)
     }
 
     pub fn remove(&self, number: usize) -> Result<()> {

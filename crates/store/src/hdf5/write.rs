@@ -42,7 +42,7 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
     let info = describe(target, &survey)?;
     Ok(Prepared {
         location,
-        is_spooled: is_spooled(target, &survey, &info),
+        is_spooled: info.chunks.is_some() && spools(target, &survey),
         info,
         copied_bytes: survey.kept_bytes,
         begin,
@@ -51,8 +51,8 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
 
 /// Whether chunks wait in a spool, rather than go straight into the file. Compressed ones would leave
 /// gaps when they are written again, and another program's file may want another kind of index.
-fn is_spooled(target: &Target, survey: &Survey, info: &ArrayInfo) -> bool {
-    info.chunks.is_some() && (survey.kept_bytes > 0 || target.options.compression.is_some())
+fn spools(target: &Target, survey: &Survey) -> bool {
+    survey.kept_bytes > 0 || target.options.compression.is_some()
 }
 
 fn describe(target: &Target, survey: &Survey) -> Result<ArrayInfo> {
@@ -61,7 +61,7 @@ fn describe(target: &Target, survey: &Survey) -> Result<ArrayInfo> {
         None => (target.chunks()?, target.options.compression.is_some()),
     };
     let info = match chunks {
-        Some(chunks) => chunked_info(target, chunks, is_filtered)?,
+        Some(chunks) => chunked_info(target, chunks, is_filtered, spools(target, survey))?,
         None => file_info(Layout::row_major(target.dtype, &target.shape)),
     };
     Ok(ArrayInfo { index_bytes: info.index_bytes.saturating_add(survey.catalogue_bytes), ..info })
@@ -72,7 +72,7 @@ fn begin(target: &Target, site: &Site, resumes: bool) -> Result<Box<dyn Sink>> {
     // Again, now that no other run can change the file.
     let survey = survey(target)?;
     let (info, place) = (describe(target, &survey)?, format!("cannot write {}", target.location));
-    let is_spooled = is_spooled(target, &survey, &info);
+    let is_spooled = info.chunks.is_some() && spools(target, &survey);
     if !resumes || is_spooled || !has_dataset(&staging, &survey.name) {
         if !is_spooled {
             // Its slots would point into the file that is emptied.
