@@ -64,8 +64,9 @@ thread_local! {
 
 /// Lends `body` some compute threads, which outlive it. Calls may nest.
 pub fn with_team<T>(body: impl FnOnce(&mut Team) -> T) -> T {
+    let process = std::process::id();
     let with_idle = |change: &mut dyn FnMut(&mut Vec<Team>)| {
-        let ((owner, mut idle), process) = (TEAMS.take(), std::process::id());
+        let (owner, mut idle) = TEAMS.take();
         if owner != process {
             // After a fork the helpers are gone, and may have left their lock held.
             std::mem::forget(std::mem::take(&mut idle));

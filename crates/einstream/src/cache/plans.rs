@@ -1,10 +1,10 @@
 //! Plans that this process has made, so that a repeated call pays for no planning.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use einstream_plan::{Path, Plan, Request};
 use einstream_tensor::Result;
+use rustc_hash::FxHashMap;
 
 /// The most terms in all the plans of one generation.
 const GENERATION_TERMS: usize = 4096;
@@ -12,8 +12,8 @@ const GENERATION_TERMS: usize = 4096;
 /// Two generations: a plan that is not used for the whole of one is forgotten.
 #[derive(Default)]
 struct Cache {
-    young: HashMap<Request, Arc<Plan>>,
-    old: HashMap<Request, Arc<Plan>>,
+    young: FxHashMap<Request, Arc<Plan>>,
+    old: FxHashMap<Request, Arc<Plan>>,
     young_terms: usize,
 }
 

@@ -2,7 +2,8 @@
 
 use std::sync::OnceLock;
 
-use super::winograd;
+use super::strip::ROWS;
+use super::winograd::{self, POINTS};
 use crate::crew::LINE;
 use crate::isa::Words;
 
@@ -80,15 +81,17 @@ impl Filters {
         })
     }
 
-    /// For each point of the transform, a row of pairs of channels for each filter.
+    /// A row for each strip of filters, as [`Strip`](super::Strip) wants it.
     pub(super) fn transformed(&self) -> &Packed {
         self.packed[2].get_or_init(|| {
-            let pitch = self.shape[1].div_ceil(2);
-            let mut words = vec![0; winograd::POINTS * self.shape[0] * pitch];
+            let depth = self.shape[1].div_ceil(2);
+            let pitch = POINTS * depth * ROWS;
+            let mut words = vec![0; self.shape[0].div_ceil(ROWS) * pitch];
             for (filter, channel, taps) in self.channels() {
                 for (point, value) in winograd::of_filter(taps).into_iter().enumerate() {
-                    words[(point * self.shape[0] + filter) * pitch + channel / 2] |=
-                        place(value, channel % 2, Words::Pairs);
+                    words[filter / ROWS * pitch
+                        + (point * depth + channel / 2) * ROWS
+                        + filter % ROWS] |= place(value, channel % 2, Words::Pairs);
                 }
             }
             Packed { words, pitch }

@@ -3,11 +3,17 @@
 mod direct;
 mod filters;
 mod planes;
+mod strip;
 mod winograd;
 
 use einstream_tensor::Grid;
 
 pub use filters::Filters;
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    allow(unused_imports, reason = "only AVX2 has the kernel")
+)]
+pub use strip::{Points, Strip};
 
 use crate::crew::{Address, Crew};
 use crate::isa::Words;
@@ -82,15 +88,15 @@ pub fn convolve(
     );
     let quads = (crew.kernels.words)(Words::Quads).filter(|_| filters.fits_bytes);
     let words = if quads.is_some() { Words::Quads } else { Words::Pairs };
-    let transformed =
-        crew.kernels.raw_pairs.filter(|_| quads.is_none()).zip(winograd::windows(job));
+    let transformed = crew.kernels.winograd.filter(|_| quads.is_none()).zip(winograd::windows(job));
     let plain = Windows {
         taps: [filters.shape[2], filters.shape[3]],
         stride: job.stride,
         dilation: job.dilation,
         count: job.output,
     };
-    let (kernel, windows) = transformed.unwrap_or((crew.kernels.word_kernel(words), plain));
+    let (kernel, windows) =
+        (crew.kernels.word_kernel(words), transformed.map_or(plain, |own| own.1));
     let planes = &Planes::new(job, windows, words);
     let crew = crew
         .limited(output.len() as f64 * (planes.layers * plain.taps[0] * plain.taps[1]) as f64, 2e5);
@@ -115,7 +121,10 @@ pub fn convolve(
         let output = Address(output.as_mut_ptr().cast());
         let pass =
             Pass { job, kernel, planes, laid_out: &laid_out, grids: &job.grids[images], output };
-        if transformed.is_some() { winograd::run(&pass, set, crew) } else { pass.run(set, crew) }
+        match transformed {
+            Some((multiply, _)) => winograd::run(&pass, multiply, set, crew),
+            None => pass.run(set, crew),
+        }
     }
 }
 

@@ -7,23 +7,19 @@
 #![allow(clippy::needless_range_loop, reason = "loops of constant length become vectors")]
 
 use super::planes::Windows;
+use super::strip::{ROWS, Strip};
 use super::{Convolution, MAX_FILTER_LEN, Pass};
 use crate::InstructionSet;
-use crate::crew::{Address, Crew};
-use crate::product::BlockProduct;
-use crate::table::Walk;
+use crate::crew::{Address, Crew, LINE};
 
 /// Products for a tile of 2 × 2 pixels.
 pub const POINTS: usize = 16;
 
 /// Tiles that are multiplied at a time: the width of the kernel.
-const TILES: usize = 16;
+pub const TILES: usize = 16;
 
 /// Tiles that are transformed at a time.
 const RUN: usize = 8;
-
-/// Filters whose sums are held at a time.
-const ROWS: usize = 24;
 
 /// The windows to take, if the transforms repay themselves.
 pub fn windows(job: &Convolution<'_>) -> Option<Windows> {
@@ -127,10 +123,9 @@ fn transform_out(
     lines
 }
 
-/// Runs `pass`, whose kernel stores its sums as they are.
-pub fn run(pass: &Pass<'_>, set: InstructionSet, crew: Crew<'_>) {
-    let &Pass { job, kernel, planes, .. } = pass;
-    assert_eq!(kernel.width(), TILES);
+/// Runs `pass` on the kernel `multiply`.
+pub fn run(pass: &Pass<'_>, multiply: unsafe fn(&Strip), set: InstructionSet, crew: Crew<'_>) {
+    let &Pass { job, planes, .. } = pass;
     let (filters, packed, taps) = (job.filters, job.filters.transformed(), &planes.taps());
     let (groups, [height, width], [down, across]) =
         (job.groups(), job.output, planes.windows.count);
@@ -139,12 +134,14 @@ pub fn run(pass: &Pass<'_>, set: InstructionSet, crew: Crew<'_>) {
     // Threads share out the filters too if there are few panels, and each transforms its own.
     let parts =
         if crew.threads > 1 { (2 * crew.threads).div_ceil(panels).min(crew.threads) } else { 1 };
-    let (part_rows, panel_len) = (rows.div_ceil(parts), (planes.layers + 1) * TILES);
+    let (part_rows, panel_len) =
+        (rows.div_ceil(parts).next_multiple_of(ROWS), (planes.layers + 1) * TILES);
     crew.share(panels * parts, |_, queue| {
-        let (mut product, mut tiles, mut sums) =
-            (BlockProduct::default(), vec![0; POINTS * panel_len], vec![0; POINTS * ROWS * TILES]);
-        product.c_columns.set(Walk::new([(TILES, 4)]), 4, kernel.lanes);
-        (product.depth, product.a_step, product.b_step) = (planes.layers, 4, 4 * TILES as isize);
+        // With room to begin on a cache line, so that no vector straddles two.
+        let mut memory = vec![0u32; POINTS * (panel_len + ROWS * TILES) + LINE / 4];
+        let skip = memory.as_ptr().align_offset(LINE);
+        let (tiles, sums) = memory[skip..].split_at_mut(POINTS * panel_len);
+        let sums: &mut [i32] = bytemuck::cast_slice_mut(sums);
         while let Some(item) = queue.take(1) {
             let each = (down * across).div_ceil(TILES);
             let (number, first) = (item.start / parts / each, item.start / parts % each * TILES);
@@ -174,36 +171,36 @@ pub fn run(pass: &Pass<'_>, set: InstructionSet, crew: Crew<'_>) {
                     }
                 },
             );
-            let own =
-                item.start % parts * part_rows..rows.min((item.start % parts + 1) * part_rows);
-            for row in own.clone().step_by(ROWS) {
-                let (filter, count) = (number % groups * rows + row, ROWS.min(own.end - row));
-                product.a_rows.set(Walk::new([(count, 4 * packed.pitch as isize)]));
-                product.c_rows.set(Walk::new([(count, 4 * TILES as isize)]));
-                for point in 0..POINTS {
-                    let a = &packed.words[(point * filters.shape[0] + filter) * packed.pitch..]
-                        [..count * packed.pitch];
-                    product.a = Address(a.as_ptr().cast_mut().cast());
-                    product.b = Address(tiles[point * panel_len..].as_mut_ptr().cast());
-                    product.c = Address(sums[point * ROWS * TILES..].as_mut_ptr().cast());
-                    // SAFETY: `count` rows of A and of this thread's sums, and a panel of its tiles.
-                    unsafe { (kernel.multiply)(&product) };
-                }
+            let (base, part) = (number % groups * rows, item.start % parts);
+            let own = base + part * part_rows..base + rows.min((part + 1) * part_rows);
+            for strip in own.start / ROWS..own.end.div_ceil(ROWS) {
+                let words = &packed.words[strip * packed.pitch..][..packed.pitch];
+                let arrays = Strip {
+                    depth: planes.layers,
+                    filters: Address(words.as_ptr().cast_mut().cast()),
+                    tiles: Address(tiles.as_mut_ptr().cast()),
+                    point_bytes: 4 * panel_len,
+                    count: end - first,
+                    sums: Address(sums.as_mut_ptr().cast()),
+                };
+                // SAFETY: one strip of the filters, and this thread's own tiles and sums.
+                unsafe { multiply(&arrays) };
                 set.vectorised(
                     #[inline(always)]
                     || {
-                        for i in 0..count {
+                        for filter in own.start.max(strip * ROWS)..own.end.min((strip + 1) * ROWS) {
                             let scales = [
-                                filters.scales[filter + i],
+                                filters.scales[filter],
                                 pass.grids[number / groups].scale,
-                                job.bias_of(filter + i),
+                                job.bias_of(filter),
                             ];
-                            let lines = transform_out(&sums[i * TILES..], ROWS * TILES, scales);
+                            let lines =
+                                transform_out(&sums[filter % ROWS * TILES..], ROWS * TILES, scales);
                             let image = pass
                                 .output
                                 .0
                                 .cast::<f32>()
-                                .wrapping_add((number * rows + row + i) * height * width);
+                                .wrapping_add((number * rows + filter - base) * height * width);
                             for &[line, x, at, count] in &runs {
                                 for y in (0..2).filter(|y| 2 * line + y < height) {
                                     let pixels =

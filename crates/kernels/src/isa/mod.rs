@@ -88,8 +88,8 @@ pub struct Kernels {
     pub words: WordKernels,
     /// Whether those on integers are vectorised. The portable ones are there to be right, not fast.
     has_fast_words: bool,
-    /// A kernel on pairs, 16 wide, that stores its sums as they are.
-    pub raw_pairs: Option<&'static MicroKernel>,
+    /// The kernel for 3 × 3 filters that are transformed, where that pays.
+    pub winograd: Option<unsafe fn(&crate::convolve::Strip)>,
     pub round: unsafe fn(&Lane),
     pub nibbles: NibbleKernel,
     /// The element-wise loops for `f32` and `f64`.
@@ -125,7 +125,7 @@ impl Kernels {
             i64,
             words,
             has_fast_words: false,
-            raw_pairs: None,
+            winograd: None,
             round: T::enter::<Round>,
             nibbles: reduced::dot,
             row_function: real_row_function::<T>,

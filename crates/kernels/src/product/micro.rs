@@ -69,7 +69,7 @@ impl MicroKernel {
     }
 
     /// The same with any way to store, and no kernel for narrow products.
-    pub const fn with_store<T, V, S, const MR: usize, const HALF: usize, const NV: usize>() -> Self
+    const fn with_store<T, V, S, const MR: usize, const HALF: usize, const NV: usize>() -> Self
     where
         T: Target,
         V: Arithmetic,

@@ -13,7 +13,7 @@ mod worker;
 use einstream_tensor::{DType, Precision, Program, Reduction};
 
 pub use micro::{BlockProduct, MicroKernel};
-pub use store::{Plain, RowScale, Scales};
+pub use store::{RowScale, Scales};
 
 use crate::crew::Crew;
 use crate::nest::Nest;

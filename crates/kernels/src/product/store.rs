@@ -254,6 +254,13 @@ struct Sums {
     place: Place,
 }
 
+/// A whole number under 2⁵¹ as an integer. Unlike `as`, this has vector instructions everywhere.
+#[inline(always)]
+fn whole(value: f64) -> i64 {
+    const SHIFT: f64 = (3u64 << 51) as f64;
+    (value + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits()) as i64
+}
+
 struct Rescale<V, const IS_INTEGER: bool>(PhantomData<V>);
 
 impl<V: Arithmetic, const IS_INTEGER: bool> Routine for Rescale<V, IS_INTEGER> {
@@ -266,7 +273,7 @@ impl<V: Arithmetic, const IS_INTEGER: bool> Routine for Rescale<V, IS_INTEGER> {
             match (*tile.block).scales.dtype {
                 DType::F32 => Self::store(tile, |old: f32, new| old + new as f32),
                 DType::F64 => Self::store(tile, |old: f64, new| old + new),
-                _ => Self::store(tile, |old: i64, new| old.wrapping_add((new as i32).into())),
+                _ => Self::store(tile, |old: i64, new| old.wrapping_add(whole(new))),
             }
         }
     }

@@ -99,9 +99,11 @@ pub fn real_row_function<T: Target>(op: RowOp, dtype: DType) -> Option<RowFuncti
 /// The loop that converts `a`, which is no splat, between two types.
 pub fn cast_function(from: DType, to: DType) -> RowFunction {
     unsafe fn cast<A: Element, B: Element>(arguments: &RowArguments) {
-        for row in 0..arguments.rows {
-            let (from, to) = (arguments.a.row(row), arguments.out.row(row));
-            for lane in 0..arguments.lanes {
+        // Copies, which the compiler knows that no store changes.
+        let RowArguments { a, out, rows, lanes, .. } = *arguments;
+        for row in 0..rows {
+            let (from, to) = (a.row(row), out.row(row));
+            for lane in 0..lanes {
                 // SAFETY: the caller vouches for the rows.
                 unsafe {
                     write(to, lane, [B::from_scalar(read::<A, 1>(from, lane)[0].to_scalar())])

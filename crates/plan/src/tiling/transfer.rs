@@ -4,6 +4,9 @@ use einstream_tensor::{ArrayInfo, Dims, Layout, Medium};
 
 use crate::machine::Machine;
 
+/// A request to the disk costs as much as this many writes to the page cache.
+const REQUEST_ACCESSES: f64 = 10.0;
+
 /// One pass over an array.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Transfer {
@@ -69,7 +72,14 @@ pub fn transfer(info: &ArrayInfo, tile: &[usize], is_write: bool, machine: &Mach
         (bytes * info.stored_ratio(), f64::from(info.encoded_millibytes.is_some()));
     let decoding =
         decoded * (bytes / machine.memory_bytes_per_second as f64 + 3.0 * accesses * access);
-    Transfer { bytes: stored, seconds: stored / disk + accesses * access + decoding }
+    // Parts of a chunk reach the disk at different times, each as a request of its own.
+    let whole = |axis: usize| info.shape[axis].div_ceil(chunks[axis].max(1)) as f64;
+    let requests = match is_write && info.chunks.is_some() {
+        true => pieces - (0..tile.len()).map(whole).product::<f64>(),
+        false => 0.0,
+    };
+    let seconds = stored / disk + (accesses + REQUEST_ACCESSES * requests) * access + decoding;
+    Transfer { bytes: stored, seconds }
 }
 
 fn lcm(a: usize, b: usize) -> usize {

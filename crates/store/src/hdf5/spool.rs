@@ -13,6 +13,10 @@ use crate::claim::{SPOOL, Site, open_hidden};
 use crate::raw::RawFile;
 use crate::writeback::Writeback;
 
+/// A plain chunk of this size or more begins on a page.
+const ALIGNED_BYTES: u32 = 256 << 10;
+const PAGE_BYTES: u64 = 4096;
+
 /// Where a chunk lies. All zeros if there is none.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -107,7 +111,10 @@ impl Spool {
         let slot = match self.slot(number)? {
             Some(slot) => slot,
             None => {
-                let offset = self.end.fetch_add(len.into(), Relaxed);
+                // Parts that share a page would have it sent to the disk twice.
+                let step = if len >= ALIGNED_BYTES { PAGE_BYTES } else { 1 };
+                let offset = self.end().next_multiple_of(step);
+                self.end.store(offset + u64::from(len), Relaxed);
                 if layout.run_bytes() < len as usize {
                     self.data.reserve_at(offset, len.into())?;
                 }

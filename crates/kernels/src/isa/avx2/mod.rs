@@ -14,7 +14,7 @@ use crate::product::MicroKernel;
 const PLAIN: Kernels = Kernels {
     has_fast_words: true,
     nibbles: nibbles::dot,
-    raw_pairs: Some(&words::RAW_PAIRS),
+    winograd: Some(words::WINOGRAD),
     ..Kernels::new::<Avx2, F32x8, F64x4>(
         "avx2",
         MicroKernel::new::<Avx2, F32x8, 6, 3, 2>(),

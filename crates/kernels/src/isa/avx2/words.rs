@@ -5,16 +5,17 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Avx2, F32x8, mask32};
+use crate::convolve::{Points, Strip};
 use crate::crew::Address;
-use crate::isa::Words;
 use crate::isa::vector::{target, x86_vector};
-use crate::product::{MicroKernel, Plain};
+use crate::isa::{Target, Words};
+use crate::product::MicroKernel;
 
 target!(AvxVnni: "avx2,fma,avxvnni");
 
 static FLOATS: MicroKernel = MicroKernel::scaled::<Avx2, F32x8, false, 6, 3, 2>();
 static PAIRS: MicroKernel = MicroKernel::scaled::<Avx2, Pairs, true, 6, 3, 2>();
-pub static RAW_PAIRS: MicroKernel = MicroKernel::with_store::<Avx2, Pairs, Plain, 6, 3, 2>();
+pub const WINOGRAD: unsafe fn(&Strip) = Avx2::enter::<Points<Pairs>>;
 static VNNI_PAIRS: MicroKernel = MicroKernel::scaled::<AvxVnni, VnniPairs, true, 6, 3, 2>();
 static VNNI_QUADS: MicroKernel = MicroKernel::scaled::<AvxVnni, VnniQuads, true, 6, 3, 2>();
 
