@@ -280,3 +280,15 @@ def test_a_view_of_compressed_chunks_decodes_them_once(rng, view):
     plan = tensor.plan("b.npy", memory="2MiB")
     np.testing.assert_array_equal(plan.run(), expected)
     assert plan.report["bytes_read"] < 5 * values.nbytes
+
+
+@pytest.mark.parametrize("extra", [0, 1, 1023])
+@pytest.mark.parametrize("step", [1, -1])
+def test_reductions_of_one_long_run(rng, extra, step):
+    a, b = rng.random((2, 4 * 2**20 + extra))[:, ::step]
+    a[-1], a[1000] = 7, -3
+    x = es.open(a)
+    assert (float(x.max()), float(x.min())) == (7, -3)
+    assert float(x.sum()) == pytest.approx(a.sum(), rel=1e-13)
+    total = es.einsum("i,i->", a, b, out=np.array(5.0), beta=1)
+    assert total == pytest.approx(5 + a @ b, rel=1e-13)

@@ -10,6 +10,38 @@ use crate::sweep::{self, Sweep};
 /// More parts than threads, so that a slow thread does not hold up the rest.
 const PARTS_PER_THREAD: usize = 4;
 
+/// The rows that one long run is read as, and the least length of each.
+const ROWS: usize = 1024;
+const MIN_ROW_LEN: usize = 4096;
+
+/// Reduces one long run to a number by way of rows, several of which stream from memory at once.
+/// The output must be of the sweep's type. Returns false, having done nothing, for any other nest.
+pub fn in_rows(nest: &Nest, sweep: &Sweep<'_>, mut crew: Crew<'_>) -> bool {
+    let (&[extent], output) = (&nest.extents[..], nest.output()) else { return false };
+    let (len, size) = (extent / ROWS, output.dtype.size());
+    if output.moves(0)
+        || len < MIN_ROW_LEN
+        || crew.workspace_bytes < 4 * MIN_SHARE_BYTES * crew.threads
+    {
+        return false;
+    }
+    let totals = Operand::dense(crew.take((ROWS + 1) * size), output.dtype, &[ROWS + 1], &[0]);
+    let (mut rows, mut rest) = (nest.clone(), nest.clone());
+    rows.extents = [len, ROWS][..].into();
+    rows.operands.iter_mut().for_each(|own| own.strides.push(own.strides[0] * len as isize));
+    (rows.output_mut().address, rows.output_mut().strides[1]) = (totals.address, size as isize);
+    rest.narrow(0, ROWS * len, extent % ROWS);
+    rest.output_mut().address = totals.address.add(ROWS * size);
+    for part in [rows, rest] {
+        sweep::run_unsplit(&part.simplified(), &Sweep { accumulate: false, ..*sweep }, crew);
+    }
+    let operands = [totals, output.clone()].into_iter().collect();
+    let joining = Nest { extents: [ROWS + 1][..].into(), operands };
+    let program = &Program::input(0, output.dtype);
+    sweep::run_unsplit(&joining, &Sweep { program, ..*sweep }, crew.uncounted());
+    true
+}
+
 /// Runs `part` on parts of the nest and joins the results in the output, which must be of the type
 /// that `part` computes in. Returns false, having done nothing, if the nest cannot be split.
 pub fn reduce<'a>(

@@ -70,19 +70,42 @@ impl Descriptor {
         }
     }
 
+    /// The largest number of the tensor's type, and the exponents that its arithmetic has on each side.
+    fn range(&self) -> (f64, i32) {
+        match self.dtype {
+            DType::F16 => (f16::MAX.to_f64(), 128),
+            DType::BF16 => (bf16::MAX.to_f64(), 128),
+            DType::F32 => (f32::MAX.into(), 128),
+            _ => (f64::MAX, 1024),
+        }
+    }
+
+    fn exponent(&self) -> i32 {
+        (self.factor.to_bits() >> 52) as i32 - 1023
+    }
+
+    /// The element `index` of the `whole` tensor, if it is a plain integer. Reading down a column asks
+    /// for one at a time.
+    pub(crate) fn decode_one<T: Real>(&self, whole: &Parts<'_>, index: usize) -> Option<T> {
+        let (row, column) = (index / self.columns, index % self.columns);
+        let bits = self.format.is_integer().then(|| self.bits(row));
+        let is_tame = self.dtype != DType::F16 && self.exponent().abs() <= self.range().1 - 64;
+        let bits = bits.filter(|bits| is_tame && matches!(bits, 4 | 8))?;
+        let (bit, uniform) = (self.bit(row, column) as usize, self.uniform(row));
+        let code = i32::from(whole.codes[bit / 8] >> (bit % 8)) & ((1 << bits) - 1);
+        let grid = self.grid(whole, self.group_of(index), uniform.zero_point);
+        let steps = (code ^ -uniform.min) - (grid.zero_point - uniform.min);
+        Some(T::from(steps as f32) * T::nearest(grid.scale))
+    }
+
     /// Decodes the elements from `start` on, which `parts` hold.
     pub fn decode<T: Real>(&self, parts: &Parts<'_>, start: usize, into: &mut [T]) {
         if into.is_empty() {
             return;
         }
         // Near the ends of a type's range, a scale may lose digits and a value may overflow.
-        let (largest, range) = match self.dtype {
-            DType::F16 => (f16::MAX.to_f64(), 128),
-            DType::BF16 => (bf16::MAX.to_f64(), 128),
-            DType::F32 => (f32::MAX.into(), 128),
-            _ => (f64::MAX, 1024),
-        };
-        let exponent = (self.factor.to_bits() >> 52) as i32 - 1023;
+        let (largest, range) = self.range();
+        let exponent = self.exponent();
         let lift = if exponent < 64 - range { 18_446_744_073_709_551_616.0 } else { 1.0 };
         vectorised(
             #[inline(always)]

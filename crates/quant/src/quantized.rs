@@ -217,6 +217,11 @@ impl Quantized {
     }
 
     fn decode<T: crate::Real>(&self, start: usize, into: &mut [T]) {
+        if let [only] = into
+            && let Some(value) = self.descriptor.decode_one(&self.parts(), start)
+        {
+            return *only = value;
+        }
         self.descriptor.decode(
             &self.parts().slice(self.descriptor.spans(start..start + into.len())),
             start,

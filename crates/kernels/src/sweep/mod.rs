@@ -56,9 +56,13 @@ pub fn run(nest: &Nest, sweep: &Sweep<'_>, crew: Crew<'_>) {
     let crew = crew.limited(nest.points(), GRAIN as f64);
     let output = nest.output();
     let is_long = nest.points() >= (1024 * crew.threads * nest.len_of(output)) as f64;
+    if output.dtype == sweep.program.dtype() && split::in_rows(nest, sweep, crew) {
+        return;
+    }
     let part = Sweep { accumulate: false, ..*sweep };
     let was_split = crew.threads > 1
         && is_long
+        && !has_many_rows(nest, sweep, crew.threads)
         && output.dtype == sweep.program.dtype()
         && split::reduce(nest, sweep.reduction, sweep.accumulate, crew, |nest, solo| {
             run_unsplit(&nest.simplified(), &part, solo);
@@ -66,6 +70,15 @@ pub fn run(nest: &Nest, sweep: &Sweep<'_>, crew: Crew<'_>) {
     if !was_split {
         run_unsplit(nest, sweep, crew);
     }
+}
+
+/// Whether the largest input's slowest axis is kept, and long enough for the threads to share. Cutting
+/// the sum instead would have them read parts of the same rows, at two thirds of the speed.
+fn has_many_rows(nest: &Nest, sweep: &Sweep<'_>, threads: usize) -> bool {
+    let inputs = sweep.program.inputs().map(|input| &nest.operands[input]);
+    let slowest =
+        inputs.max_by_key(|own| nest.len_of(own)).and_then(|own| own.axes().last().copied());
+    slowest.is_some_and(|axis| nest.output().moves(axis) && nest.extents[axis] >= 128 * threads)
 }
 
 /// The values of a factor's `program` on a box of two groups, in the workspace and in the order
