@@ -17,7 +17,8 @@ import numpy as np
 
 from einstream import _einsum, _native, _sources
 from einstream._errors import RequestError, warn_if_inaccurate
-from einstream._job import Job, Keywords, Out
+from einstream._job import Job, Out
+from einstream._keywords import Keywords
 from einstream._progress import Bar
 from einstream._tensor import Tensor
 

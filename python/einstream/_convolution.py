@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from einstream import _native
 from einstream._errors import RequestError
+from einstream._keywords import check_types
 from einstream._sources import to_node
 
 
@@ -43,7 +43,8 @@ def conv2d(
     >>> es.conv2d(np.ones((1, 1, 2, 3)), np.ones((1, 1, 2, 2)), padding=(0, 1))
     array([[[[2., 4., 4., 2.]]]])
     """
-    if operator.index(groups) < 0 or operator.index(threads or 0) < 0:
+    check_types(groups=groups, precision=precision, threads=threads, backend=backend)
+    if groups < 0 or (threads or 0) < 0:
         raise RequestError("groups and threads cannot be negative")
     return _native.conv2d(
         (to_node(images), to_node(filters), None if bias is None else to_node(bias)),

@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike, NDArray
 from einstream import _indexing, _native, _sources
 from einstream._arrays import as_dtype, dtype_named, engine_name, name_of
 from einstream._errors import KindError, RequestError
-from einstream._job import Job, Keywords, Out, Plan, check_keywords, scaled
+from einstream._job import Job, Out, Plan, scaled
+from einstream._keywords import Keywords, check_keywords, check_types
 from einstream._native import Node
 from einstream._tensor import Tensor
 
@@ -259,6 +260,8 @@ class _Call:
 
     def job(self, keywords: Keywords, client: Any = None, shards: int | None = None) -> Job:
         """The job of computing the result, here or on a cluster."""
+        check_keywords(keywords)
+        check_types(client=client, shards=shards)
         if client is None:
             if shards is not None:
                 raise RequestError("shards= needs client=; without one, run each with shard=")
@@ -298,12 +301,16 @@ class _Call:
         casting: Any = self._casting
         for source, target in casts:
             if not np.can_cast(source, target, casting):
-                raise KindError(f"casting={casting!r} does not allow {source} to become {target}")
+                rule = "same_kind" if np.can_cast(source, target, "same_kind") else "unsafe"
+                raise KindError(
+                    f"casting={casting!r} does not allow {source} to become {target}; "
+                    f"casting={rule!r} does"
+                )
         name = name_of(common)
         # A tolerance is about the operands as stored, so they are not rounded to a narrower float.
         has_tolerance = any(keywords.get(key) is not None for key in ("rtol", "atol"))
-        rule: Any = "same_kind" if has_tolerance and common.kind in "fc" else "safe"
-        is_exact = [np.can_cast(own, common, rule) for own in types]
+        keeps: Any = "same_kind" if has_tolerance and common.kind in "fc" else "safe"
+        is_exact = [np.can_cast(own, common, keeps) for own in types]
         nodes = [node if exact else node.astype(name) for node, exact in zip(nodes, is_exact)]
         is_free = self._dtype is None and out is None
         return Node.einsum(

@@ -36,7 +36,8 @@ def full_shape(shape: list[int], size: int) -> list[int]:
     if size >= 2**62:
         raise RequestError(f"{size} elements are too many to reshape")
     known = math.prod(extent for extent in shape if extent != -1)
-    if shape.count(-1) > 1 or any(extent < -1 for extent in shape) or (-1 in shape and known == 0):
+    has_no_fit = -1 in shape and (known == 0 or size % known != 0)
+    if shape.count(-1) > 1 or any(extent < -1 for extent in shape) or has_no_fit:
         raise RequestError(f"{tuple(shape)} is not a shape for {size} elements")
     return [size // known if extent == -1 else extent for extent in shape]
 

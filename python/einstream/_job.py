@@ -7,7 +7,7 @@ import json
 import operator
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,31 +15,9 @@ from numpy.typing import NDArray
 from einstream import _native, _sources, _tensor
 from einstream._arrays import name_of
 from einstream._errors import BudgetError, KindError, RequestError, warn_if_inaccurate
+from einstream._keywords import Keywords, check_keywords
 
 Out: TypeAlias = str | os.PathLike[str] | NDArray[Any] | None
-
-
-class Keywords(TypedDict, total=False):
-    """The keywords of everything that plans or computes. `einsum` explains them."""
-
-    memory: int | str | None
-    threads: int | None
-    backend: str | Sequence[str] | None
-    rebalance: bool | None
-    precision: str | None
-    rtol: float | None
-    atol: float | None
-    scratch: str | os.PathLike[str] | None
-    chunks: Sequence[int] | None
-    compress: str | bool | None
-    overwrite: bool
-    resume: bool
-    alpha: complex
-    beta: complex
-    progress: bool | Callable[[float], object] | None
-    report: str | os.PathLike[str] | None
-    trace: str | os.PathLike[str] | None
-    shard: tuple[int, int] | None
 
 
 @dataclasses.dataclass
@@ -64,13 +42,6 @@ class Options:
     report: str | os.PathLike[str] | None = None
     trace: str | os.PathLike[str] | None = None
     shard: tuple[int, int] | None = None
-
-
-def check_keywords(keywords: Keywords) -> None:
-    """An error for a keyword that is not one of `Keywords`."""
-    for name in keywords.keys() - Keywords.__annotations__.keys():
-        known = ", ".join(Keywords.__annotations__)
-        raise KindError(f"unexpected keyword {name!r}; the options are {known}")
 
 
 def scaled(node: _native.Node, alpha: complex) -> _native.Node:

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from einstream import _native, _sources
 from einstream._arrays import name_of
 from einstream._errors import KindError, RequestError
+from einstream._keywords import check_types
 from einstream._quantized import QuantizedTensor, location_of
 
 
@@ -170,6 +171,7 @@ class Quantizer:
         shapes = [np.shape(given) for given in (scales, zero_points) if given is not None]
         if zero_points is not None:
             zero_points = _integers("zero points", zero_points, -(2**15), 2**16 - 1)
+        check_types(bits=bits, rtol=rtol)
         self._scheme = Scheme(
             format=_text("format", format),
             per=_text("per", per),
@@ -204,6 +206,7 @@ class Quantizer:
     ) -> QuantizedTensor:
         """Quantizes any operand: into memory, or within `memory` into the location `out`."""
         node, location = _sources.to_node(values), None if out is None else location_of(out)
+        check_types(memory=memory, threads=threads, overwrite=overwrite)
         limits = _limits(memory, threads, overwrite)
         return QuantizedTensor(self._recipe.quantize(node, location, limits))
 
@@ -220,6 +223,7 @@ class Quantizer:
 
         Returns each array's format, size and error, or None if it was copied.
         """
+        check_types(memory=memory, threads=threads, overwrite=overwrite)
         limits = _limits(memory, threads, overwrite)
         return dict(json.loads(self._recipe.quantize_model(source, out, limits)))
 
@@ -250,7 +254,8 @@ def quantize(
 ) -> QuantizedTensor:
     """Quantizes any operand, also one that is quantized already. `Quantizer` has the options.
 
-    With `out`, the result streams into that location within `memory`.
+    With `out`, the result streams into that location within `memory`. For all the arrays of a
+    file, use `Quantizer.write_model`.
 
     >>> weights = np.random.default_rng(0).standard_normal((64, 256), "float32")
     >>> es.quantize(weights, "int4", per="block:32").nbytes

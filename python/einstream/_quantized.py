@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from einstream import _job, _sources, _tensor
 from einstream._errors import KindError
+from einstream._keywords import Keywords
 from einstream._native import Codes, Node
 
 if TYPE_CHECKING:
@@ -153,7 +154,7 @@ class QuantizedTensor(_tensor.Tensor):
         self,
         dtype: DTypeLike | None = None,
         out: _job.Out = None,
-        **keywords: Unpack[_job.Keywords],
+        **keywords: Unpack[Keywords],
     ) -> Any:
         """The values as floats, in an array or at a location. Takes `einsum`'s options."""
         values = (self if dtype is None else self.astype(dtype)).compute(out, **keywords)

@@ -6,7 +6,7 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from einstream import _tensor
 from einstream._arrays import as_dtype, dtype_named, name_of
-from einstream._errors import Error, RequestError
+from einstream._errors import Error, KindError, RequestError
+from einstream._keywords import check_types
 from einstream._native import Node
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ def from_function(
     >>> float(es.from_function(hilbert, (10**6, 10**6), "float64")[:2, :2].max())
     1.0
     """
+    check_types(shape=shape, chunks=chunks)
     return _tensor.Tensor(_function_node(fn, shape, dtype, chunks))
 
 
@@ -145,7 +147,14 @@ def to_node_or_array(operand: Any) -> Node | NDArray[Any]:
             raise RequestError("the Dask array's shape is unknown; call compute_chunk_sizes()")
         chunks = [max(1, extent) for extent in operand.chunksize]
         return _function_node(compute, operand.shape, operand.dtype, chunks)
-    return np.asarray(operand)
+    if operand is None:
+        raise KindError("an operand is None")
+    if isinstance(operand, Mapping) or is_instance(operand, "zarr", "Group"):
+        raise KindError(f"an operand is a {type(operand).__name__}; give one of its arrays")
+    try:
+        return np.asarray(operand)
+    except ValueError as error:
+        raise RequestError(f"an operand is no array; give each as an argument ({error})") from None
 
 
 def array_node(array: NDArray[Any]) -> Node:

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from einstream import _indexing, _job, _sources
 from einstream._arrays import as_dtype, dtype_named, name_of
 from einstream._errors import KindError, RequestError
+from einstream._keywords import Keywords
 from einstream._native import Node
 
 if TYPE_CHECKING:
@@ -125,18 +126,18 @@ class Tensor:
         return None if chunks is None else tuple(chunks)
 
     def compute(
-        self, out: _job.Out = None, *, order: str = "C", **keywords: Unpack[_job.Keywords]
+        self, out: _job.Out = None, *, order: str = "C", **keywords: Unpack[Keywords]
     ) -> Any:
         """Computes the tensor. Takes `einsum`'s options, and returns what that does."""
         return self._job(out, order, keywords).run()[0]
 
     def plan(
-        self, out: _job.Out = None, *, order: str = "C", **keywords: Unpack[_job.Keywords]
+        self, out: _job.Out = None, *, order: str = "C", **keywords: Unpack[Keywords]
     ) -> _job.Plan:
         """The `Plan` for `compute` with the same arguments."""
         return _job.Plan(self._job(out, order, keywords))
 
-    def _job(self, out: _job.Out, order: str, keywords: _job.Keywords) -> _job.Job:
+    def _job(self, out: _job.Out, order: str, keywords: Keywords) -> _job.Job:
         if isinstance(out, np.ndarray):
             kind = _kind_of(Node.from_array(np.empty(0, out.dtype), name_of(out.dtype)))
             if not np.can_cast(_kind_of(self._node), kind, "same_kind"):

@@ -180,3 +180,15 @@ def test_a_model_streams_within_the_budget(cli, large, suffix, per):
     assert cli.peak_resident_bytes("quantize", large, small, *flags, *budget) < 40 * MIB
     assert cli.peak_resident_bytes("dequantize", small, "back.h5", *budget) < 40 * MIB
     assert_close(read("back.h5", "w")[-64:], read(str(large), "w")[-64:], 1e-3)
+
+
+def test_a_mask_is_copied_but_a_nan_is_refused(cli, rng):
+    arrays = {"w": rng.standard_normal((8, 8)), "mask": np.triu(np.full((4, 4), -np.inf), 1)}
+    safetensors.numpy.save_file(arrays, "m.safetensors")
+    assert "mask  copied" in cli.run("quantize", "m.safetensors", "q.h5", "--format", "int8")
+    with h5py.File("q.h5") as file:
+        np.testing.assert_array_equal(file["mask"], arrays["mask"])
+    assert "a float" in cli.refusal("dequantize", "q.h5:/w", "w.npy", "--dtype", "int8")
+    arrays["mask"][3, 3] = np.nan
+    safetensors.numpy.save_file(arrays, "m.safetensors")
+    assert "finite" in cli.refusal("quantize", "m.safetensors", "r.h5", "--format", "int8")

@@ -229,4 +229,6 @@ def test_plain_chunks_are_written_in_parts(cli, rng, chunks):
     cli.run("convert", *save_all([values]), "out.h5:/t", *flags)
     with h5py.File("out.h5") as file:
         np.testing.assert_array_equal(file["t"], values)
-        assert file["t"].id.get_num_chunks() == sum(values[at].any() for at in file["t"].iter_chunks())
+        assert file["t"].id.get_num_chunks() == sum(
+            values[at].any() for at in file["t"].iter_chunks()
+        )

@@ -61,3 +61,40 @@ def test_numpy_is_the_only_dependency(python):
     print(es.einsum("i,i->", [0.5, 1.5], [0.5, 0.25]))
     """
     assert python(script) == "0.625"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("chunks", 10), ("chunks", True), ("rtol", "1e-3"), ("precision", np.float32)],
+        *[("report", True), ("overwrite", "no"), ("alpha", "2"), ("beta", None), ("shard", "0/2")],
+        *[("threads", 1.5), ("client", "x"), ("backend", 2), ("compress", 1), ("memory", [])],
+    ],
+)
+def test_a_keyword_of_the_wrong_type_is_named(name, value):
+    with pytest.raises(es.Error, match=f"^{name} must be"):
+        es.einsum("i->i", np.ones(3), out="o.zarr", **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda a: es.einsum("i->i", a, memroy=1), "the nearest is 'memory'"),
+        (lambda a: es.einsum("i->i", a, dtype="f32"), "casting='same_kind' does"),
+        (lambda a: es.einsum("i,i", a, None), "an operand is None"),
+        (lambda a: es.einsum("i,i", [a, a[1:]]), "each as an argument"),
+        (lambda a: es.einsum("i", {"a": a}), "one of its arrays"),
+        (lambda a: es.from_function(lambda box: a[box], 6, "f8"), "shape must be"),
+        (lambda a: es.conv2d(a, a, groups=2.0), "groups must be"),
+        (lambda a: es.quantize(a, bits="4"), "bits must be"),
+        (lambda a: es.open(a).reshape(4, -1), r"\(4, -1\) is not a shape"),
+        (lambda _: es.open(f"{__file__}/A"), "named like a.h5:/A"),
+        (
+            lambda _: es.plan("i", np.ones(2**20), out="o.zarr", chunks=[2**20], memory="1MiB"),
+            "smaller chunks=",
+        ),
+    ],
+)
+def test_a_slip_is_explained(call, message):
+    with pytest.raises(es.Error, match=message):
+        call(np.ones(6))

@@ -3,7 +3,7 @@
 import inspect
 
 import einstream as es
-from einstream._job import Keywords
+from einstream._keywords import Keywords
 from snapshot import check_surface
 
 

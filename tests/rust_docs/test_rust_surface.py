@@ -25,7 +25,9 @@ def test_items():
             continue
         text = (DOCS / f"{page}.html").read_text("utf-8")
         traits = re.search('id="trait-implementations"(.*?)id="synthetic-impl', text, re.DOTALL)
-        for header in re.findall(r'class="code-header">(impl.*?)</h3>', traits[1] if traits else "", re.DOTALL):
+        for header in re.findall(
+            r'class="code-header">(impl.*?)</h3>', traits[1] if traits else "", re.DOTALL
+        ):
             entries += [plain(header)] * ("StructuralPartialEq" not in header)
         text = re.split(
             'id="(?:trait-implementations|synthetic-impl|foreign-impls|implementors)', text

@@ -136,8 +136,8 @@ impl<'a> Conv2d<'a> {
         if inputs.checked_mul(self.groups) != Some(channels) || !outputs.is_multiple_of(self.groups)
         {
             return refuse(&format!(
-                "the channels and the filters must each make {} groups",
-                self.groups
+                "with groups={groups}, the images need {groups} × {inputs} channels, and the filters must number a multiple of {groups}",
+                groups = self.groups
             ));
         }
         if self.bias.as_ref().is_some_and(|bias| bias.shape() != [outputs]) {

@@ -30,6 +30,13 @@ impl RawFile {
             io::ErrorKind::NotFound => {
                 Error::new(ErrorKind::NotFound, format!("there is no file {}", path.display()))
             }
+            io::ErrorKind::NotADirectory => Error::new(
+                ErrorKind::NotFound,
+                format!(
+                    "there is no file {}; an array in a file is named like a.h5:/A",
+                    path.display()
+                ),
+            ),
             _ => Error::io(ErrorKind::Input, "open", path, &cause),
         };
         // Asked before opening, which would wait for ever on a pipe.

@@ -17,7 +17,7 @@ pub struct Arguments {
     /// Timed runs of each case
     #[arg(long, value_name = "N", default_value_t = 7)]
     runs: usize,
-    /// The most compute threads [default: all processors]
+    /// The most compute threads [default: OMP_NUM_THREADS, or all processors]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// Force a back end [default: the fastest]

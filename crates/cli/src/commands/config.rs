@@ -13,7 +13,7 @@ pub struct Global {
     /// Look for plugins in this folder; may be repeated
     #[arg(long, global = true, value_name = "DIR")]
     plugins: Vec<PathBuf>,
-    /// What to say on standard error: off, warn, info [default: warn]
+    /// What to say on standard error: off, error, warn, info, debug [default: warn]
     #[arg(long, global = true, value_name = "LEVEL")]
     log: Option<String>,
 }

@@ -87,7 +87,7 @@ fn lines(found: &Diagnosis) -> Vec<String> {
     lines.extend(found.software.iter().map(|own| {
         let advice = own
             .advice
-            .map(|advice| format!("{} needs {} or later: {advice}", own.needed_for, own.least));
+            .map(|advice| format!("for {}, {} or later: {advice}", own.needed_for, own.least));
         format!(
             "{:13} {:14} {}",
             own.name,

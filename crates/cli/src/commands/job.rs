@@ -52,7 +52,7 @@ pub struct Options {
     /// The most memory to use: 512MiB, 2GB, 1.5g [default: half of what there is]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<usize>,
-    /// The most compute threads [default: all processors]
+    /// The most compute threads [default: OMP_NUM_THREADS, or all processors]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// The result's type, which is also that of the arithmetic: f32, float64, complex128

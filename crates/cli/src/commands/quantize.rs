@@ -19,7 +19,7 @@ pub struct Files {
     /// The most memory to use: 512MiB, 2GB, 1.5g [default: half of what there is]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<usize>,
-    /// The most compute threads [default: all processors]
+    /// The most compute threads [default: OMP_NUM_THREADS, or all processors]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// Replace the output if it exists
@@ -153,6 +153,11 @@ pub fn quantize(arguments: &Quantize) -> Result<()> {
 }
 
 pub fn dequantize(Dequantize { files, dtype }: &Dequantize) -> Result<()> {
+    if let Some(dtype) = dtype.filter(|dtype| dtype.is_exact()) {
+        return Err(einstream::Error::request(format!(
+            "--dtype must be a float, not {dtype}; in Python, `codes` gives the integers"
+        )));
+    }
     let (source, destination, is_model) = files.locations()?;
     if is_model {
         return dequantize_model(

@@ -17,7 +17,7 @@ pub struct Arguments {
     /// What to make least
     #[arg(long, default_value = "time", value_parser = ["time", "energy"])]
     objective: String,
-    /// The most compute threads [default: all processors]
+    /// The most compute threads [default: OMP_NUM_THREADS, or all processors]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// The back end to tune [default: the fastest]

@@ -25,7 +25,7 @@ pub struct Arguments {
     /// The most memory to use [default: half of what there is]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "expression")]
     memory: Option<usize>,
-    /// The most compute threads [default: all processors]
+    /// The most compute threads [default: OMP_NUM_THREADS, or all processors]
     #[arg(long, value_name = "N", requires = "expression")]
     threads: Option<usize>,
     /// Force a back end [default: the fastest]

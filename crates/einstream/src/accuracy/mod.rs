@@ -291,7 +291,7 @@ fn warning(verdict: &Verdict, tolerance: Tolerance, is_wide: bool, dtype: DType)
     };
     match (is_wide, verdict.has_room) {
         (false, _) => format!(
-            "{asked} is not shown to be met: that precision gave about {error}; leave out --precision"
+            "{asked} is not shown to be met: that precision gave {error}; leave out --precision"
         ),
         (true, true) => format!(
             "{asked} may not be met: storing the result as {dtype} may give {error}; ask for a wider --dtype"

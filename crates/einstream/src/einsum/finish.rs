@@ -289,7 +289,7 @@ fn check_shape(product: &Tensor<'_>, output: &[usize]) -> Result<()> {
         return Ok(());
     }
     let (result, output) = (format_shape(product.shape()), format_shape(output));
-    Err(Error::request(format!("the result has shape {result}, but the output has {output}")))
+    Err(Error::request(format!("the expression gives shape {result}, but the output has {output}")))
 }
 
 /// `product + beta * old`, in the type of `old`.

@@ -8,7 +8,7 @@ use einstream_store::{Archive, Member};
 use super::reader::{Limits, Reader};
 use super::storing::{stored_len, stream};
 use super::{Quantization, Quantizer};
-use crate::{DType, Location, Result, Tensor};
+use crate::{DType, Einsum, ErrorKind, Location, Result, Tensor};
 
 /// Each array's location, and its name without a leading slash. They are opened one at a time,
 /// because a model may have more than a process can hold open.
@@ -22,8 +22,24 @@ fn arrays(path: &Path) -> Result<Vec<(Location, String)>> {
 }
 
 impl Quantizer {
-    /// Quantizes each array of floats with two axes or more in the file `source`, and copies the
-    /// others, into a new file. Returns each array's name and how it is quantized.
+    /// Whether `tensor` has an infinity and no NaN, as an attention mask does.
+    fn is_mask(&self, tensor: &Tensor<'_>) -> bool {
+        let largest = || {
+            let job = Einsum::from(tensor.abs().max(&Vec::from_iter(0..tensor.shape().len()))?);
+            let job = self.limits.threads.into_iter().fold(job, Einsum::threads);
+            self.limits
+                .memory
+                .into_iter()
+                .fold(job, Einsum::memory)
+                .compute()?
+                .tensor
+                .to_vec::<f64>()
+        };
+        largest().is_ok_and(|own| own == [f64::INFINITY])
+    }
+
+    /// Quantizes each array of finite floats with two axes or more in the file `source`, and copies the
+    /// others, into a new file. A NaN in such an array is an error. Returns each array's name and how it is quantized.
     pub fn write_model(
         &self,
         source: impl AsRef<Path>,
@@ -42,8 +58,12 @@ impl Quantizer {
                     && !tensor.dtype().is_complex();
                 let reader = &mut Reader::new(tensor.clone(), &self.limits);
                 let survey = || Encoder::new(&self.settled(reader, workers)?, reader, workers);
-                let encoder =
-                    is_weights.then(survey).transpose().map_err(|error| tensor.blamed(error))?;
+                let encoder = match is_weights.then(survey).transpose() {
+                    Err(error) if error.kind() != ErrorKind::Stopped && self.is_mask(&tensor) => {
+                        None
+                    }
+                    outcome => outcome.map_err(|error| tensor.blamed(error))?,
+                };
                 members.push(match &encoder {
                     Some(encoder) => Member {
                         name,

@@ -37,7 +37,7 @@ fn check_count(index: usize, count: usize) -> Result<()> {
             count - 1
         ))),
         _ => Err(Error::request(format!(
-            "a job has from 1 to {} shards, not {count}",
+            "a job has from 1 to {} shards or workers, not {count}",
             Shards::MAX_COUNT
         ))),
     }

@@ -49,8 +49,12 @@ pub fn schedule(forest: &Forest, request: &Request, effort: &mut Effort) -> Resu
         format!("{}MiB", (least / 1024.0).ceil())
     };
     let given = einstream_tensor::format_size(request.budget_bytes as f64);
+    // A chunk that is coded is held whole, several times.
+    let is_bound_by_chunks = request.output.chunks.is_some()
+        && 2 * request.output.workspace_bytes > request.budget_bytes;
+    let advice = if is_bound_by_chunks { ", or an output with smaller --chunks" } else { "" };
     let message = format!(
-        "a memory budget of {given} is too small for this job; it needs --memory {least} or more"
+        "a memory budget of {given} is too small for this job; it needs --memory {least} or more{advice}"
     );
     Err(Error::new(ErrorKind::Memory, message))
 }
