@@ -24,8 +24,7 @@ CHUNKS = (80, 80)
 FORMATS = {
     "npy": ("npy", []),
     "hdf5": ("h5", []),
-    # Larger than the tiles, so that a chunk is written in parts.
-    "hdf5-chunked": ("h5", ["--chunks", "240,144"]),
+    "hdf5-chunked": ("h5", ["--chunks", "80,80"]),
     "hdf5-gzip": ("h5", ["--chunks", "80,80", "--compress", "gzip"]),
     "zarr": ("zarr", ["--chunks", "80,80"]),
     "safetensors": ("safetensors", []),
@@ -47,6 +46,17 @@ RECORD_BYTES = 24
 POLL_SECONDS = 0.0005
 # A run may end while the test waits for a processor, and is then started again.
 ATTEMPTS = 50
+
+
+def finished_tiles(folder):
+    """The journal's records of whole tiles. A slow run also has some of partial sums."""
+    with contextlib.suppress(ValueError, FileNotFoundError):
+        [path] = Path(folder).glob(".*.einstream-journal")
+        journal = path.read_bytes()
+        first = 8 + int.from_bytes(journal[:8], "little")
+        records = range(first, len(journal) - RECORD_BYTES + 1, RECORD_BYTES)
+        return sum(not any(journal[at + 8 : at + 16]) for at in records)
+    return 0
 
 
 def write_arrays(path, arrays, kind):
@@ -91,6 +101,9 @@ class Scene:
         # Budgets that give many tiles. Adding to a Zarr array needs room for its codec.
         if kind == "zarr" and "--beta" in flags:
             memory = memory or "2MiB"
+        if kind == "hdf5-chunked" and mode in ("new", "in-place") and not memory:
+            # Larger than the tiles, so that a chunk is written in parts.
+            storage, memory = ["--chunks", "240,144"], "450KiB"
         memory = memory or ("960KiB" if storage else "1400KiB")
         self.settings = ["--backend", "scalar", "--threads", 2, "--memory", memory]
 
@@ -157,11 +170,7 @@ class Scene:
         return path
 
     def finished_tiles(self):
-        """The records in the journal, which follow its header and the header's length."""
-        with contextlib.suppress(ValueError, FileNotFoundError):
-            journal = self.hidden("journal").read_bytes()
-            return max(len(journal) - 8 - int.from_bytes(journal[:8], "little"), 0) // RECORD_BYTES
-        return 0
+        return finished_tiles(self.folder)
 
     @contextlib.contextmanager
     def started(self, *flags, **options):

@@ -11,7 +11,7 @@ import pytest
 
 from command import TIMEOUT_SECONDS
 from references import MIB
-from scenes import RECORD_BYTES, read_arrays, write_arrays
+from scenes import finished_tiles, read_arrays, write_arrays
 
 PRODUCT = "ik,kj->ij"
 # With files to read again for the check, a rung pays only on a long sum.
@@ -151,20 +151,14 @@ def test_a_run_gives_the_same_bytes_again(cli, faulty):
     assert Path("first.npy").read_bytes() == Path("second.npy").read_bytes()
 
 
-def finished_tiles():
-    try:
-        journal = next(Path().glob(".*.einstream-journal")).read_bytes()
-    except (StopIteration, FileNotFoundError):
-        return 0
-    return max(len(journal) - 8 - int.from_bytes(journal[:8], "little"), 0) // RECORD_BYTES
-
-
 def kill_midway(cli, *args):
     """Leaves an unfinished run into c.npy. One that ends too soon is started again."""
     for _ in range(20):
         with subprocess.Popen(cli.line("einsum", *args)) as process:
             deadline = time.monotonic() + TIMEOUT_SECONDS
-            while finished_tiles() < 2 and process.poll() is None and time.monotonic() < deadline:
+            while (
+                finished_tiles(".") < 2 and process.poll() is None and time.monotonic() < deadline
+            ):
                 time.sleep(0.0005)
             process.kill()
         if process.returncode == -signal.SIGKILL and not Path("c.npy").exists():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import einstream as es
 
@@ -88,6 +89,21 @@ def test_a_keyword_of_the_wrong_type_is_named(name, value):
         (lambda a: es.conv2d(a, a, groups=2.0), "groups must be"),
         (lambda a: es.quantize(a, bits="4"), "bits must be"),
         (lambda a: es.open(a).reshape(4, -1), r"\(4, -1\) is not a shape"),
+        (lambda a: es.plan("i"), "at least one operand"),
+        (lambda a: es.einsum("i", a, casting="any"), "casting must be one of"),
+        (lambda a: es.einsum("i", a, order="X"), "order must be"),
+        (lambda a: es.einsum("i", a, out=[]), "out must be"),
+        (lambda a: es.einsum("i", a, out=np.broadcast_to(a, 6)), "read-only"),
+        (lambda a: es.einsum("i", a, out=as_strided(a + 1, [6], [0])), "overlap in memory"),
+        (lambda a: es.einsum("i", a, shard=(0, 2)), "needs a file"),
+        (lambda a: es.einsum("i", a, shards=2), "needs client="),
+        (lambda a: es.einsum("i", a, lazy=True, memory=1), "computes nothing"),
+        (lambda a: es.einsum("i,i", a, a, optimize=[(0, 0)]), "distinct operands"),
+        (lambda a: es.einsum("i,i", a, a, optimize=3), "optimize must be"),
+        (lambda a: es.einsum(a, ["i"]), "not a list of integers"),
+        (lambda a: es.open(a.astype(int)) ** -1, "no negative powers"),
+        (lambda a: es.from_function(len, [6], "f8", chunks=[2, 2]), "do not suit the shape"),
+        (lambda a: es.Calibrator().update(a).ranges("rotated"), "no such range"),
         (lambda _: es.open(f"{__file__}/A"), "named like a.h5:/A"),
         (
             lambda _: es.plan("i", np.ones(2**20), out="o.zarr", chunks=[2**20], memory="1MiB"),

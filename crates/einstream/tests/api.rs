@@ -134,3 +134,23 @@ fn a_product_with_an_absent_tile_is_skipped() -> einstream::Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn slips_are_explained() {
+    let a = || Tensor::from_vec(vec![1.0; 6], &[2, 3]).unwrap();
+    let scalar = einstream::Backend::named("scalar").unwrap();
+    for (error, message) in [
+        (Tensor::from_slice(&[1.0], &[2]).err(), "but 1 were given"),
+        (Tensor::from_strided(&[1.0; 4], &[3], &[2], 0).err(), "does not fit"),
+        (a().slice(1, 2..9, 1).err(), "is no slice of axis 1"),
+        (Einsum::from(a()).operand(a()).compute().err(), "no further operands"),
+        (Einsum::from(a()).vjp(a()).err(), "gradients need an einsum"),
+        (einstream::QuantizedTensor::from_bytes(b"none").err(), "not the bytes"),
+        (scalar.quantize(&[1.0, f32::NAN], 1).err(), "has no code"),
+        (scalar.quantize(&[1.0; 3], 2).err(), "rows of one length"),
+        (einstream::set_config("rebalance", Some("maybe")).err(), "true or false"),
+    ] {
+        let error = error.expect(message).to_string();
+        assert!(error.contains(message), "{error}");
+    }
+}
