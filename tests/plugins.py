@@ -14,6 +14,6 @@ def build(folder, name, source="tests/mock_plugin.c", **macros):
     path = Path(folder, f"libeinstream_{name}.{SUFFIX}").absolute()
     path.parent.mkdir(exist_ok=True)
     flags = [f"-D{key}={value}" for key, value in {"NAME": f'"{name}"', **macros}.items()]
-    line = [os.environ.get("CC", "cc"), "-O2", "-shared", "-fPIC", f"-I{ROOT / 'plugins'}", *flags]
+    line = [os.environ.get("CC", "cc"), "-O3", "-shared", "-fPIC", f"-I{ROOT / 'plugins'}", *flags]
     subprocess.run([*line, ROOT / source, "-o", path, "-lm"], check=True)
     return path
