@@ -16,7 +16,7 @@ const WAIT_WEIGHT: f64 = 0.5;
 /// A tile that is decoded from quantized codes counts as too large beyond this, whatever the budget.
 const MAX_DECODED_BYTES: f64 = (4 << 20) as f64;
 
-/// Batches of up to this many multiply-adds are read where they lie, so being thin costs them little.
+/// Batches of up to this many multiply-adds are read where they lie, so a short sum costs them less.
 const SMALL_POINTS: f64 = 1024.0;
 
 /// The time and memory of a tiling.
@@ -367,11 +367,12 @@ impl<'a> Model<'a> {
                 };
                 // Thin tiles leave the micro-kernel partly idle. Its stores hide behind its sums.
                 let thinness = 12.0 / len(&step.reduced);
-                let idle = 3.0 / side(left) + 3.0 / side(right) + thinness + thinness * thinness;
                 let each =
                     term.labels.iter().filter(|label| !has(left, label) || !has(right, label));
                 let each: f64 = each.chain(&step.reduced).map(|&l| extents[l] as f64).product();
-                let idle = if each <= SMALL_POINTS { idle.min(1.0) } else { idle };
+                let shallowness =
+                    thinness * if each <= SMALL_POINTS { 1.0 } else { 1.0 + thinness };
+                let idle = 3.0 / side(left) + 3.0 / side(right) + shallowness;
                 let parts = [flops / rate * (1.0 + idle), storing];
                 let both = parts[0].hypot(parts[1]);
                 parts.map(|part| part * (part / both))
