@@ -31,7 +31,7 @@ def test_a_run():
 
 
 def test_benchmarks():
-    old = (ROOT / "crates/tools/tests/bench-schema-1.json").read_text()
+    old = (ROOT / "tests/samples/bench-1.json").read_text()
     Path("old.json").write_text(old.replace('"0.1.0"', f'"{pages.HOSTILE}"'))
     line = "bench --only product-f32 --runs 1 --report bench.html --history old.json"
     subprocess.run([ROOT / "target/release/einstream", *line.split()], check=True)
