@@ -260,7 +260,6 @@ class _Call:
 
     def job(self, keywords: Keywords, client: Any = None, shards: int | None = None) -> Job:
         """The job of computing the result, here or on a cluster."""
-        check_keywords(keywords)
         check_types(client=client, shards=shards)
         if client is None:
             if shards is not None:

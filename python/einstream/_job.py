@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -69,7 +68,7 @@ class Job:
             *(given.get("chunks") or ()),
             *(given.get("shard") or ()),
         ]
-        if any(operator.index(count) < 0 for count in counts):
+        if any(count < 0 for count in counts):
             raise RequestError("threads, chunks and shards cannot be negative")
         if given.get("shard") is not None and (
             len(given["shard"]) != 2 or not _sources.as_location(out)

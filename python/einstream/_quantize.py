@@ -115,7 +115,8 @@ def _integers(name: str, values: ArrayLike, low: int, high: int) -> NDArray[np.i
 
 
 def _limits(memory: int | str | None, threads: int | None, overwrite: bool) -> _native.Limits:
-    if threads is not None and operator.index(threads) < 0:
+    check_types(memory=memory, threads=threads, overwrite=overwrite)
+    if threads is not None and threads < 0:
         raise RequestError("threads cannot be negative")
     return None if memory is None else _native.budget(str(memory)), threads, overwrite
 
@@ -206,7 +207,6 @@ class Quantizer:
     ) -> QuantizedTensor:
         """Quantizes any operand: into memory, or within `memory` into the location `out`."""
         node, location = _sources.to_node(values), None if out is None else location_of(out)
-        check_types(memory=memory, threads=threads, overwrite=overwrite)
         limits = _limits(memory, threads, overwrite)
         return QuantizedTensor(self._recipe.quantize(node, location, limits))
 
@@ -223,7 +223,6 @@ class Quantizer:
 
         Returns each array's format, size and error, or None if it was copied.
         """
-        check_types(memory=memory, threads=threads, overwrite=overwrite)
         limits = _limits(memory, threads, overwrite)
         return dict(json.loads(self._recipe.quantize_model(source, out, limits)))
 

@@ -1,7 +1,7 @@
 //! Threads for a long reduction into a small output: each part of the range gets its own copy of
 //! the output, and the copies are joined in a fixed order.
 
-use einstream_tensor::{Program, Reduction};
+use einstream_tensor::{Dims, Program, Reduction};
 
 use crate::crew::{Crew, MIN_SHARE_BYTES};
 use crate::nest::{Nest, Operand};
@@ -35,11 +35,21 @@ pub fn in_rows(nest: &Nest, sweep: &Sweep<'_>, mut crew: Crew<'_>) -> bool {
     for part in [rows, rest] {
         sweep::run_unsplit(&part.simplified(), &Sweep { accumulate: false, ..*sweep }, crew);
     }
-    let operands = [totals, output.clone()].into_iter().collect();
-    let joining = Nest { extents: [ROWS + 1][..].into(), operands };
-    let program = &Program::input(0, output.dtype);
-    sweep::run_unsplit(&joining, &Sweep { program, ..*sweep }, crew.uncounted());
+    join([ROWS + 1][..].into(), [totals, output.clone()], sweep.reduction, sweep.accumulate, crew);
     true
+}
+
+/// Reduces partial results into the output. They are the first operand, and it is the second.
+fn join(
+    extents: Dims<usize>,
+    operands: [Operand; 2],
+    reduction: Reduction,
+    accumulate: bool,
+    crew: Crew<'_>,
+) {
+    let nest = Nest { extents, operands: operands.into_iter().collect() };
+    let program = &Program::input(0, nest.output().dtype);
+    sweep::run_unsplit(&nest, &Sweep { program, reduction, accumulate }, crew.uncounted());
 }
 
 /// Runs `part` on parts of the nest and joins the results in the output, which must be of the type
@@ -78,8 +88,6 @@ pub fn reduce<'a>(
     });
     let mut extents = nest.kept().extents;
     (extents[axis], partial.strides[axis]) = (parts, bytes as isize);
-    let joining = Nest { extents, operands: [partial, output.clone()].into_iter().collect() };
-    let program = &Program::input(0, output.dtype);
-    sweep::run_unsplit(&joining, &Sweep { program, reduction, accumulate }, crew.uncounted());
+    join(extents, [partial, output.clone()], reduction, accumulate, crew);
     true
 }

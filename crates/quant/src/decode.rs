@@ -84,13 +84,17 @@ impl Descriptor {
         (self.factor.to_bits() >> 52) as i32 - 1023
     }
 
+    /// Whether a value may come near the ends of the type's range, and so needs clamping.
+    fn is_near_ends(&self) -> bool {
+        self.dtype == DType::F16 || self.exponent().abs() > self.range().1 - 64
+    }
+
     /// The element `index` of the `whole` tensor, if it is a plain integer. Reading down a column asks
     /// for one at a time.
     pub(crate) fn decode_one<T: Real>(&self, whole: &Parts<'_>, index: usize) -> Option<T> {
         let (row, column) = (index / self.columns, index % self.columns);
         let bits = self.format.is_integer().then(|| self.bits(row));
-        let is_tame = self.dtype != DType::F16 && self.exponent().abs() <= self.range().1 - 64;
-        let bits = bits.filter(|bits| is_tame && matches!(bits, 4 | 8))?;
+        let bits = bits.filter(|bits| !self.is_near_ends() && matches!(bits, 4 | 8))?;
         let (bit, uniform) = (self.bit(row, column) as usize, self.uniform(row));
         let code = i32::from(whole.codes[bit / 8] >> (bit % 8)) & ((1 << bits) - 1);
         let grid = self.grid(whole, self.group_of(index), uniform.zero_point);
@@ -105,13 +109,12 @@ impl Descriptor {
         }
         // Near the ends of a type's range, a scale may lose digits and a value may overflow.
         let (largest, range) = self.range();
-        let exponent = self.exponent();
-        let lift = if exponent < 64 - range { 18_446_744_073_709_551_616.0 } else { 1.0 };
+        let lift = if self.exponent() < 64 - range { 18_446_744_073_709_551_616.0 } else { 1.0 };
         vectorised(
             #[inline(always)]
             || {
                 self.decode_rows(parts, start, lift, into);
-                if self.dtype == DType::F16 || exponent.abs() > range - 64 {
+                if self.is_near_ends() {
                     into.iter_mut().for_each(|value| {
                         *value = T::nearest(((*value).into() / lift).clamp(-largest, largest))
                     });

@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 use super::winograd::{POINTS, TILES};
 use crate::crew::Address;
 use crate::isa::{Arithmetic, Routine, prefetch};
+use crate::product::add_products;
 
 /// Filters in a strip.
 pub const ROWS: usize = 6;
@@ -55,17 +56,8 @@ unsafe fn multiply<V: Arithmetic, const NV: usize>(strip: &Strip) {
         for point in 0..POINTS {
             let (mut sums, mut from) = ([[V::zero(); NV]; ROWS], tiles.add(point * point_bytes));
             for _ in 0..depth {
-                let mut factors = [V::zero(); NV];
-                for v in 0..NV {
-                    factors[v] = V::load(from.add(4 * v * V::LANES));
-                }
                 prefetch(filters.add(AHEAD_BYTES));
-                for i in 0..ROWS {
-                    let element = V::splat(filters.add(4 * i));
-                    for v in 0..NV {
-                        sums[i][v] = sums[i][v].add_product(element, factors[v]);
-                    }
-                }
+                add_products(&mut sums, &std::array::from_fn(|i| filters.add(4 * i)), 0, from);
                 (filters, from) = (filters.add(4 * ROWS), from.add(4 * TILES));
             }
             for i in 0..ROWS {

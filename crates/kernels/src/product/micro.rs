@@ -199,7 +199,7 @@ unsafe fn strip<T: Target, V: Arithmetic, S: Store, const MR: usize, const NV: u
 /// One step of the sum: the elements of A at `along`, times the row of B at `b`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
-unsafe fn add_products<V: Arithmetic, const MR: usize, const NV: usize>(
+pub unsafe fn add_products<V: Arithmetic, const MR: usize, const NV: usize>(
     sums: &mut [[V; NV]; MR],
     a: &[Address; MR],
     along: isize,

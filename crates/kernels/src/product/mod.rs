@@ -12,7 +12,7 @@ mod worker;
 
 use einstream_tensor::{DType, Precision, Program, Reduction};
 
-pub use micro::{BlockProduct, MicroKernel};
+pub use micro::{BlockProduct, MicroKernel, add_products};
 pub use store::{RowScale, Scales};
 
 use crate::crew::Crew;
