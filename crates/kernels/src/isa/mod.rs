@@ -7,6 +7,8 @@ mod avx;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(feature = "lookalikes")]
+mod lookalikes;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
@@ -172,6 +174,12 @@ impl InstructionSet {
             ];
             detected.into_iter().flatten().map(Self).collect()
         })
+    }
+
+    /// Sets with the shapes of those for every kind of processor, which any processor can run.
+    #[cfg(feature = "lookalikes")]
+    pub fn lookalikes() -> impl Iterator<Item = Self> {
+        lookalikes::ALL.iter().map(Self)
     }
 
     /// The name by which users choose it.

@@ -70,7 +70,8 @@ impl Columns {
                 let start = first.max(line * pitch);
                 let [start, end] =
                     [start, end.min(line * pitch + width).max(start)].map(|at| (at - first) as u32);
-                let offset = ((first - line * (pitch - width)) * size) as isize;
+                // Where a vector spans several lines, its lane 0 would lie before the start of C.
+                let offset = (first as isize - (line * (pitch - width)) as isize) * size as isize;
                 self.pieces.push(Piece { offset, start, end });
             }
         }
@@ -316,7 +317,8 @@ impl<V: Arithmetic, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
                     for lane in 0..V::LANES {
                         let sum = match IS_INTEGER {
                             true => {
-                                let offset = offsets[lane] - V::OFFSET;
+                                // Lanes past the last column hold anything.
+                                let offset = offsets[lane].wrapping_sub(V::OFFSET);
                                 sums[lane].wrapping_sub(offset.wrapping_mul(row.sum)).into()
                             }
                             false => f64::from(f32::from_bits(sums[lane] as u32)),

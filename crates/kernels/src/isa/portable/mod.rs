@@ -1,6 +1,6 @@
 //! Plain Rust for any processor. The compiler vectorises what it can.
 
-mod words;
+pub mod words;
 
 use bytemuck::Pod;
 

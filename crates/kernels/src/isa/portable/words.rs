@@ -2,7 +2,7 @@
 
 use super::{Array, Portable};
 use crate::crew::Address;
-use crate::isa::{Arithmetic, Vector, Words};
+use crate::isa::{Arithmetic, Words};
 use crate::product::MicroKernel;
 
 static FLOATS: MicroKernel = MicroKernel::scaled::<Portable, Array<f32, 4>, false, 4, 2, 2>();
@@ -29,22 +29,32 @@ fn add_quad(sum: u32, a: u32, b: u32) -> u32 {
     (0..4).fold(sum, |sum, i| sum.wrapping_add_signed(i32::from(a[i] as i8) * i32::from(b[i])))
 }
 
+/// As NEON's `sdot` does it, with 128 taken from each byte of B.
+fn add_signed_quad(sum: u32, a: u32, b: u32) -> u32 {
+    let (a, b) = (a.to_ne_bytes(), b.to_ne_bytes());
+    let term = |i: usize| i32::from(a[i] as i8) * (i32::from(b[i]) - 128);
+    (0..4).fold(sum, |sum, i| sum.wrapping_add_signed(term(i)))
+}
+
 fn add_brain(sum: u32, a: u32, b: u32) -> u32 {
     let [a, b] = [a, b].map(|word| [word & 0xffff_0000, word << 16].map(f32::from_bits));
     (f32::from_bits(sum) + a[0] * b[0] + a[1] * b[1]).to_bits()
 }
 
 macro_rules! words {
-    ($($name:ident: $add_product:ident;)*) => {$(
+    ($($name:ident: $add_product:ident, offset $offset:literal;)*) => {$(
         #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
         #[repr(transparent)]
+        #[allow(dead_code, reason = "some serve only the lookalikes")]
         pub struct $name(u32);
 
-        impl Arithmetic for Array<$name, 4> {
+        impl<const N: usize> Arithmetic for Array<$name, N> {
+            const OFFSET: i32 = $offset;
+
             #[inline(always)]
             unsafe fn splat(from: Address) -> Self {
                 // SAFETY: passed on to the caller.
-                Self([unsafe { from.0.cast::<$name>().read_unaligned() }; Self::LANES])
+                Self([unsafe { from.0.cast::<$name>().read_unaligned() }; N])
             }
 
             /// Sums of words are never added to each other: they are scaled first.
@@ -61,7 +71,8 @@ macro_rules! words {
 }
 
 words! {
-    Pair: add_pair;
-    Quad: add_quad;
-    Brain: add_brain;
+    Pair: add_pair, offset 0;
+    Quad: add_quad, offset 0;
+    SignedQuad: add_signed_quad, offset 128;
+    Brain: add_brain, offset 0;
 }

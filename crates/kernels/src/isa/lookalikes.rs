@@ -1,0 +1,120 @@
+//! The vector widths and tile shapes of every instruction set, on portable arithmetic.
+//!
+//! Most faults in a kernel are in its indices, and show only at one width. With these, the tests meet
+//! every width on any processor. What they leave untested is each set's own intrinsics.
+
+use super::portable::Array;
+use super::portable::words::{Brain, Pair, Quad, SignedQuad};
+use super::{Kernels, Portable, Target, Words};
+use crate::convolve::Points;
+use crate::product::MicroKernel;
+
+pub static ALL: [Kernels; 7] = [
+    Kernels { name: "like avx", ..AVX },
+    Kernels { name: "like avx2", words: |words| without_bytes(&AVX2_WORDS, words), ..AVX2 },
+    Kernels { name: "like avxvnni", ..AVX2 },
+    Kernels { name: "like avx512", words: |words| without_bytes(&AVX512_WORDS, words), ..AVX512 },
+    Kernels { name: "like avx512 with VNNI and BF16", ..AVX512 },
+    Kernels { name: "like neon", words: |words| without_bytes(&NEON_WORDS, words), ..NEON },
+    Kernels { name: "like neon with dot products", ..NEON },
+];
+
+/// A set's kernels for each kind of words.
+struct WordTable {
+    floats: MicroKernel,
+    pairs: MicroKernel,
+    quads: Option<MicroKernel>,
+    brains: Option<MicroKernel>,
+}
+
+fn with_all(table: &'static WordTable, words: Words) -> Option<&'static MicroKernel> {
+    match words {
+        Words::Floats => Some(&table.floats),
+        Words::Pairs => Some(&table.pairs),
+        Words::Quads => table.quads.as_ref(),
+        Words::Brains => table.brains.as_ref(),
+    }
+}
+
+/// The kernels of a processor that lacks the optional dot products.
+fn without_bytes(table: &'static WordTable, words: Words) -> Option<&'static MicroKernel> {
+    with_all(table, words).filter(|_| matches!(words, Words::Floats | Words::Pairs))
+}
+
+const AVX: Kernels = Kernels::new::<Portable, Array<u32, 2>, Array<u64, 2>>(
+    "",
+    MicroKernel::new::<Portable, Array<f32, 8>, 4, 2, 2>(),
+    MicroKernel::new::<Portable, Array<f64, 4>, 4, 2, 2>(),
+    |words| with_all(&AVX_WORDS, words),
+);
+
+static AVX_WORDS: WordTable = WordTable {
+    floats: MicroKernel::scaled::<Portable, Array<f32, 8>, false, 4, 2, 2>(),
+    pairs: MicroKernel::scaled::<Portable, Array<Pair, 4>, true, 4, 2, 2>(),
+    quads: None,
+    brains: None,
+};
+
+const AVX2: Kernels = Kernels {
+    winograd: Some(Portable::enter::<Points<Array<Pair, 8>>>),
+    ..Kernels::new::<Portable, Array<u32, 8>, Array<u64, 4>>(
+        "",
+        MicroKernel::new::<Portable, Array<f32, 8>, 6, 3, 2>(),
+        MicroKernel::new::<Portable, Array<f64, 4>, 6, 3, 2>(),
+        |words| with_all(&AVX2_WORDS, words),
+    )
+};
+
+static AVX2_WORDS: WordTable = WordTable {
+    floats: MicroKernel::scaled::<Portable, Array<f32, 8>, false, 6, 3, 2>(),
+    pairs: MicroKernel::scaled::<Portable, Array<Pair, 8>, true, 6, 3, 2>(),
+    quads: Some(MicroKernel::scaled::<Portable, Array<Quad, 8>, true, 6, 3, 2>()),
+    brains: None,
+};
+
+const AVX512: Kernels = Kernels::new::<Portable, Array<u32, 8>, Array<u64, 8>>(
+    "",
+    MicroKernel::new::<Portable, Array<f32, 16>, 8, 4, 3>(),
+    MicroKernel::new::<Portable, Array<f64, 8>, 8, 4, 3>(),
+    |words| with_all(&AVX512_WORDS, words),
+);
+
+static AVX512_WORDS: WordTable = WordTable {
+    floats: MicroKernel::scaled::<Portable, Array<f32, 16>, false, 8, 4, 3>(),
+    pairs: MicroKernel::scaled::<Portable, Array<Pair, 16>, true, 8, 4, 3>(),
+    quads: Some(MicroKernel::scaled::<Portable, Array<Quad, 16>, true, 8, 4, 3>()),
+    brains: Some(MicroKernel::scaled::<Portable, Array<Brain, 16>, false, 8, 4, 3>()),
+};
+
+const NEON: Kernels = Kernels::new::<Portable, Array<u32, 4>, Array<u64, 2>>(
+    "",
+    MicroKernel::new::<Portable, Array<f32, 4>, 8, 4, 3>(),
+    MicroKernel::new::<Portable, Array<f64, 2>, 8, 4, 3>(),
+    |words| with_all(&NEON_WORDS, words),
+);
+
+static NEON_WORDS: WordTable = WordTable {
+    floats: MicroKernel::scaled::<Portable, Array<f32, 4>, false, 8, 4, 3>(),
+    pairs: MicroKernel::scaled::<Portable, Array<Pair, 4>, true, 8, 4, 2>(),
+    quads: Some(MicroKernel::scaled::<Portable, Array<SignedQuad, 4>, true, 8, 4, 2>()),
+    brains: None,
+};
+
+/// So that a set whose shapes change cannot leave its lookalike behind.
+#[test]
+fn every_set_of_this_processor_has_a_lookalike() {
+    let shape = |kernel: &MicroKernel| [kernel.rows, kernel.lanes, kernel.vectors];
+    let is_like = |set: &Kernels, lookalike: &Kernels| {
+        let has_words = |words| match (set.words)(words) {
+            Some(kernel) => (lookalike.words)(words).map(shape) == Some(shape(kernel)),
+            None => true,
+        };
+        shape(&set.f32) == shape(&lookalike.f32)
+            && shape(&set.f64) == shape(&lookalike.f64)
+            && set.winograd.is_some() == lookalike.winograd.is_some()
+            && [Words::Floats, Words::Pairs, Words::Quads, Words::Brains].into_iter().all(has_words)
+    };
+    for set in super::InstructionSet::available().iter().filter(|set| set.name() != "scalar") {
+        assert!(ALL.iter().any(|lookalike| is_like(set.kernels(), lookalike)), "{}", set.name());
+    }
+}
