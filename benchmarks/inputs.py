@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -42,6 +43,17 @@ def footprint_bytes(expr: str, sizes: Mapping[str, int]) -> int:
     operands, result = expr.split("->")
     terms = [*operands.split(","), result, result]
     return 8 * sum(math.prod(sizes[label] for label in term) for term in terms)
+
+
+def torus(side: int, bond: int) -> list[Any]:
+    """A square lattice of random tensors, in the interleaved form."""
+    rng, job = np.random.default_rng(0), list[Any]()
+    for i, j in np.ndindex(side, side):
+        edges = [(0, i, j), (0, (i + 1) % side, j), (1, i, j), (1, i, (j + 1) % side)]
+        labels = [(kind * side + row) * side + column for kind, row, column in edges]
+        job += [rng.uniform(0, 2, (bond,) * 4) / bond**2, labels]
+    # One open index, so that the result has an axis to sample.
+    return [*job, np.ones(2), [999], [999]]
 
 
 def cached(path: Path, make: Callable[[Path], object]) -> Path:

@@ -16,6 +16,8 @@ NAMES = (
     "integer",
     "onednn",
     "devices",
+    "gpu",
+    "scaling",
     "gpt2",
     "accuracy",
 )

@@ -15,7 +15,7 @@ import h5py
 import numpy as np
 
 from benchmarks.harness import MIB, Settings, Side, check_equal, race, sample
-from benchmarks.inputs import matrices, sparse_matrices
+from benchmarks.inputs import matrices, sparse_matrices, torus
 from benchmarks.rows import Row, cost
 
 SHARDS = 8
@@ -110,17 +110,6 @@ def _in_turn(
     )
 
 
-def _torus(side: int, bond: int) -> list[Any]:
-    """A square lattice of random tensors, in the interleaved form."""
-    rng, job = np.random.default_rng(0), list[Any]()
-    for i, j in np.ndindex(side, side):
-        edges = [(0, i, j), (0, (i + 1) % side, j), (1, i, j), (1, i, (j + 1) % side)]
-        labels = [(kind * side + row) * side + column for kind, row, column in edges]
-        job += [rng.uniform(0, 2, (bond,) * 4) / bond**2, labels]
-    # One open index, so that the result has an axis to sample.
-    return [*job, np.ones(2), [999], [999]]
-
-
 def run(settings: Settings) -> Iterator[Row]:
     n, chunk = settings.size((8192, 512), (768, 64))
     dense, sparse = matrices(settings, n), sparse_matrices(settings, n, chunk, 0.1)
@@ -131,7 +120,7 @@ def run(settings: Settings) -> Iterator[Row]:
         for name, job, target in [
             ("dense", ["ik,kj->ij", f"{dense}:/A", f"{dense}:/B"], 1.15),
             ("block-sparse", ["ik,kj->ij", f"{sparse}:/A", f"{sparse}:/B"], None),
-            ("network", _torus(4, settings.size(8, 3)), None),
+            ("network", torus(4, settings.size(8, 3)), None),
         ]:
             if settings.wants(name):
                 yield from _in_turn(settings, name, out, job, target)

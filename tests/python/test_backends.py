@@ -1,5 +1,5 @@
 """One suite for every back end: the built-in ones, mock devices, and the plugins in the folder
-that TEST_PLUGINS names."""
+that TEST_PLUGINS names. Those in TEST_PLUGIN_NAMES must have a device."""
 
 import logging
 import os
@@ -13,8 +13,9 @@ import plugins
 from references import assert_close, sample
 
 REAL = os.environ.get("TEST_PLUGINS")
+MOCKS = ["mock", "cramped", "scalar,mock"]
 with es.config(plugins=REAL or []):
-    NAMES = [*es.backends(), "mock", "cramped", "scalar,mock"]
+    NAMES = [*es.backends(), *MOCKS]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,9 +33,11 @@ def name(request):
     return request.param
 
 
-@pytest.mark.skipif(not REAL, reason="scripts/check-plugins builds the real plugins")
+@pytest.mark.skipif(
+    "TEST_PLUGIN_NAMES" not in os.environ, reason="scripts/check-plugins builds the real plugins"
+)
 def test_the_real_plugins_are_among_them():
-    assert {"example", "onednn", "tblis", "wgpu"} <= set(NAMES)
+    assert set(os.environ["TEST_PLUGIN_NAMES"].split()) <= set(NAMES)
 
 
 def computed(tensor, name, **options):

@@ -1,31 +1,35 @@
-// The work around cuBLASLt and cuDNN. Every argument is 64 bits wide.
+// The work around cuBLASLt. Every argument is 64 bits wide.
 typedef unsigned long long size;
 
 #define EACH(at, count) \
     for (size at = blockIdx.x * (size)blockDim.x + threadIdx.x; at < (count); at += (size)gridDim.x * blockDim.x)
 
-// Some planes of some images, with the channel last: to[image][y][x][channel]. Pixels are spread
-// `down` and `across` apart. What `from` lacks is zero.
-extern "C" __global__ void interleave(
-    const signed char *from, size image_pitch, size images, size channels, size height, size width,
-    size down, size across, signed char *to, size to_images, size to_channels) {
-    size to_height = (height - 1) * down + 1, to_width = (width - 1) * across + 1;
-    EACH(at, to_images * to_height * to_width * to_channels) {
-        size channel = at % to_channels, x = at / to_channels % to_width;
-        size y = at / to_channels / to_width % to_height, image = at / to_channels / to_width / to_height;
-        bool is_there = image < images && channel < channels && y % down == 0 && x % across == 0;
-        to[at] = is_there ? from[image * image_pitch + (channel * height + y / down) * width + x / across] : 0;
+// One row of `patches` for each of `count` output pixels from `first` on, counted through all images.
+// A row holds the pixels under the filter, as [channel][tap down][tap across], then zeros up to `pitch`.
+extern "C" __global__ void gather_patches(
+    const signed char *pixels, size image_pitch, size channels, size height, size width,
+    size taps_down, size taps_across, size stride_down, size stride_across, size dilation_down,
+    size dilation_across, size output_height, size output_width, size first, size count,
+    signed char *patches, size pitch) {
+    size area = output_height * output_width;
+    EACH(at, count * pitch) {
+        size pixel = first + at / pitch;
+        size term = at % pitch;
+        size channel = term / (taps_down * taps_across);
+        size y = pixel % area / output_width * stride_down + term / taps_across % taps_down * dilation_down;
+        size x = pixel % output_width * stride_across + term % taps_across * dilation_across;
+        patches[at] = channel < channels ? pixels[pixel / area * image_pitch + (channel * height + y) * width + x] : 0;
     }
 }
 
-// Adds parts[image][pixel][filter], which are whole numbers, to sums[image][filter][pixel].
-extern "C" __global__ void add_parts(
-    const float *parts, size part_filters, size images, size filters, size pixels, int *sums,
+// Moves products[filter][pixel], for those same pixels, to sums[image][filter][pixel of the image].
+extern "C" __global__ void scatter_sums(
+    const int *products, size pitch, size filters, size area, size first, size count, int *sums,
     size image_pitch) {
-    EACH(at, images * filters * pixels) {
-        size pixel = at % pixels, filter = at / pixels % filters, image = at / pixels / filters;
-        sums[image * image_pitch + filter * pixels + pixel] +=
-            (int)parts[(image * pixels + pixel) * part_filters + filter];
+    EACH(at, filters * count) {
+        size filter = at / count;
+        size pixel = first + at % count;
+        sums[pixel / area * image_pitch + filter * area + pixel % area] = products[filter * pitch + at % count];
     }
 }
 
@@ -35,10 +39,10 @@ extern "C" __global__ void quantize(const float *values, signed char *codes, flo
     for (size row = blockIdx.x; row < rows; row += gridDim.x) {
         if (threadIdx.x == 0) largest = 0;
         __syncthreads();
-        float own = 0;
-        for (size at = threadIdx.x; at < columns; at += blockDim.x) own = fmaxf(own, fabsf(values[row * columns + at]));
+        float seen = 0;
+        for (size at = threadIdx.x; at < columns; at += blockDim.x) seen = fmaxf(seen, fabsf(values[row * columns + at]));
         // Floats that are not negative order as their bits do.
-        atomicMax(&largest, __float_as_uint(own));
+        atomicMax(&largest, __float_as_uint(seen));
         __syncthreads();
         float scale = __uint_as_float(largest) / 127.0f, divisor = scale > 0 ? scale : 1.0f;
         if (threadIdx.x == 0) scales[row] = scale;

@@ -1,35 +1,79 @@
 //! Products, convolutions and quantization on the first NVIDIA GPU. The libraries are loaded at run
 //! time, so building needs none of them.
 //!
-//! This has never run on a GPU.
+//! Products need only the driver and cuBLASLt. The other operations have kernels of our own, and are
+//! not offered where NVRTC cannot compile those.
 
 mod convolution;
+mod cublas;
 mod kernels;
 mod memory;
 mod product;
+mod scaling;
+mod transfer;
 
 use std::sync::{Mutex, PoisonError};
 
 use cudarc::cublaslt;
+use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::{result as driver, sys};
 use einstream_sdk::{Export, Result, abi, arrays, status, text};
 
-use convolution::Cudnn;
+use cublas::Cublas;
 use kernels::Kernels;
-use memory::{Buffer, Lane};
+use memory::{Buffer, Rows, copy_rows};
+use transfer::Bus;
 
 struct Gpu {
     context: sys::CUcontext,
-    cublas: cublaslt::sys::cublasLtHandle_t,
-    cudnn: Option<Cudnn>,
-    kernels: Kernels,
-    lanes: [Lane; 2],
-    /// What both lanes read.
-    shared: Buffer,
+    /// All arithmetic is on this stream, and has ended when a call returns.
+    stream: sys::CUstream,
+    bus: Bus,
+    cublas: Cublas,
+    kernels: Option<Kernels>,
+    /// The factors and the sums of a product.
+    a: Buffer,
+    b: Buffer,
+    c: Buffer,
+    /// A convolution's input.
+    images: Buffer,
+    /// An array as the host lays it out, where that differs from what cuBLASLt needs.
+    spare: Buffer,
 }
 
 // SAFETY: CUDA's handles may be used from any thread on which their context is current.
 unsafe impl Send for Gpu {}
+
+impl Gpu {
+    /// Waits for the work that was started.
+    fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is never destroyed.
+        Ok(unsafe { driver::stream::synchronize(self.stream) }?)
+    }
+
+    /// Copies rows of `row_bytes` to the device, and there fills them up to the pitch of `to`.
+    ///
+    /// # Safety
+    /// `to` must have room for as many rows, and no work may be under way.
+    unsafe fn upload_rows(
+        &mut self,
+        from: &[u8],
+        row_bytes: usize,
+        to: Rows,
+        threads: usize,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller; `spare` is reserved for `from`.
+        unsafe {
+            if to.pitch == row_bytes {
+                return self.bus.upload(from, to.address, threads);
+            }
+            let dense = Rows { address: self.spare.reserve(from.len())?, pitch: row_bytes };
+            self.bus.upload(from, dense.address, threads)?;
+            copy_rows(dense, to, from.len() / row_bytes, self.stream)?;
+        }
+        self.wait()
+    }
+}
 
 static GPU: Mutex<Option<Gpu>> = Mutex::new(None);
 
@@ -53,107 +97,96 @@ unsafe extern "C" fn convolve(job: *const abi::Convolution) -> abi::Status {
     with_gpu(|gpu| unsafe { convolution::convolve(gpu, &*job) })
 }
 
-/// Quantizes, or else dequantizes.
-unsafe extern "C" fn scale<const QUANTIZES: bool>(job: *const abi::Quantization) -> abi::Status {
-    // SAFETY: as for `multiply`; each buffer has the length of its array.
-    with_gpu(|gpu| unsafe {
-        let (abi::Quantization { rows, columns, values, codes, scales, .. }, lane) =
-            (job.read(), &mut gpu.lanes[0]);
-        let (stream, mut arguments) = (lane.stream, Vec::new());
-        // Each with its memory on the host, its length, and whether it is an input.
-        let mut arrays = [
-            (&mut lane.input, values.cast::<u8>(), 4 * rows * columns, QUANTIZES),
-            (&mut lane.output, codes.cast(), rows * columns, !QUANTIZES),
-            (&mut gpu.shared, scales.cast(), 4 * rows, !QUANTIZES),
-        ];
-        for (buffer, host, len, is_input) in &mut arrays {
-            let fill = |to: &mut [u8]| to.as_mut_ptr().copy_from(*host, *len);
-            arguments.push(if *is_input {
-                buffer.upload(*len, stream, fill)
-            } else {
-                buffer.reserve(*len)
-            }?);
-        }
-        arguments.extend([rows, columns]);
-        gpu.kernels.launch(
-            if QUANTIZES { c"quantize" } else { c"dequantize" },
-            stream,
-            &arguments,
-        )?;
-        for (buffer, host, len, _) in arrays.into_iter().filter(|array| !array.3) {
-            buffer.download(len, stream)?;
-            driver::stream::synchronize(stream)?;
-            host.copy_from(buffer.host(len)?.as_ptr(), len);
-        }
-        Ok(())
-    })
+unsafe extern "C" fn quantize(job: *const abi::Quantization) -> abi::Status {
+    // SAFETY: as for `multiply`.
+    with_gpu(|gpu| unsafe { scaling::convert(gpu, &*job, true) })
 }
 
-/// Whether cuDNN convolves bytes on this GPU.
-fn can_convolve(gpu: &mut Gpu) -> bool {
-    let (one, mut sum) = (1i8, 0);
-    let job = abi::Convolution {
-        size: size_of::<abi::Convolution>(),
-        threads: 1,
-        images: 1,
-        groups: 1,
-        channels: 1,
-        filters: 1,
-        input: [1; 2],
-        taps: [1; 2],
-        stride: [1; 2],
-        dilation: [1; 2],
-        output: [1; 2],
-        pixels: &one,
-        weights: &one,
-        sums: &mut sum,
-    };
-    // SAFETY: each array has one element.
-    unsafe { convolution::convolve(gpu, &job) }.is_ok() && sum == 1
+unsafe extern "C" fn dequantize(job: *const abi::Quantization) -> abi::Status {
+    // SAFETY: as for `multiply`.
+    with_gpu(|gpu| unsafe { scaling::convert(gpu, &*job, false) })
+}
+
+/// The first GPU, or what must be installed to use one.
+fn find_device() -> Result<sys::CUdevice> {
+    // SAFETY: these only try to load the libraries.
+    let (has_driver, has_cublas) =
+        unsafe { (sys::is_culib_present(), cublaslt::sys::is_culib_present()) };
+    if !has_driver {
+        return Err("there is no NVIDIA driver; it needs version 525 or later, and a GPU".into());
+    }
+    let device = driver::init()
+        .and_then(|()| driver::device::get(0))
+        .map_err(|error| format!("the NVIDIA driver has no GPU: {error}"))?;
+    if !has_cublas {
+        return Err("cuBLASLt is not on the library path; install CUDA 12 or 13".into());
+    }
+    Ok(device)
+}
+
+fn attribute(device: sys::CUdevice, which: sys::CUdevice_attribute) -> Result<i32> {
+    // SAFETY: the device is the driver's own.
+    Ok(unsafe { driver::device::get_attribute(device, which) }?)
+}
+
+/// The peak rate in double precision, without tensor cores.
+fn flops_per_second(device: sys::CUdevice, architecture: i32) -> Result<f64> {
+    // Multiply-adds in single precision that a multiprocessor starts each cycle.
+    let lanes = if matches!(architecture, 60 | 70..=80) { 64.0 } else { 128.0 };
+    let processors = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+    let kilohertz = attribute(device, CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?;
+    let slowdown = attribute(device, CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)?;
+    Ok(2.0 * lanes * f64::from(processors) * 1e3 * f64::from(kilohertz) / f64::from(slowdown))
 }
 
 fn start(host: &mut abi::Device) -> Result<()> {
-    // SAFETY: no library is called unless it loads, and the handles are the driver's own.
-    let (device, context, bytes) = unsafe {
-        if !sys::is_culib_present() {
-            return Err(
-                "there is no NVIDIA driver; it needs version 525 or later, and a GPU".into()
-            );
-        }
-        let device = driver::init()
-            .and_then(|()| driver::device::get(0))
-            .map_err(|error| format!("the NVIDIA driver has no GPU: {error}"))?;
-        if !cublaslt::sys::is_culib_present() {
-            return Err("cuBLASLt is not on the library path; install the CUDA 12 toolkit".into());
-        }
+    let device = find_device()?;
+    let architecture = 10 * attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+        + attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    // SAFETY: the handles are the driver's own.
+    let (context, memory_bytes) = unsafe {
         let context = driver::primary_ctx::retain(device)?;
         driver::ctx::set_current(context)?;
-        (device, context, driver::device::total_mem(device)?)
-    };
-    let (lanes, cublas) = ([Lane::new()?, Lane::new()?], cublaslt::result::create_handle()?);
-    let (cudnn, kernels) = (Cudnn::new(lanes[0].stream), Kernels::load(host)?);
-    let mut gpu = Gpu { context, cublas, cudnn, kernels, lanes, shared: Buffer::default() };
-    // SAFETY: the device is the driver's own.
-    let generation = unsafe {
-        driver::device::get_attribute(
-            device,
-            sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-        )?
+        (context, driver::device::total_mem(device)?)
     };
 
+    let mut description = driver::device::get_name(device)?;
+    let kernels = Kernels::load(host, architecture);
+    match &kernels {
+        Ok(_) => {
+            host.convolve = (architecture >= 70).then_some(convolve);
+            host.quantize = Some(quantize);
+            host.dequantize = Some(dequantize);
+        }
+        Err(why) => description += &format!(" (products only: {why})"),
+    }
     host.kind = 1;
-    host.description = text(&driver::device::get_name(device)?).into_raw();
+    host.description = text(&description).into_raw();
     host.dtypes = abi::F32 | abi::F64 | abi::C64 | abi::C128;
-    host.dtypes |=
-        if generation >= 7 { abi::I8 } else { 0 } | if generation >= 8 { abi::BF16 } else { 0 };
+    if architecture >= 70 {
+        host.dtypes |= abi::I8;
+    }
+    if architecture >= 80 {
+        host.dtypes |= abi::BF16;
+    }
     // Three arrays of up to 16 bytes an element, and room for others.
-    host.max_elements = (bytes / 128).min(1 << 28);
+    host.max_elements = (memory_bytes / 128).min(1 << 28);
     host.min_flops = 2e7;
+    host.flops_per_second = flops_per_second(device, architecture)?;
     host.multiply = Some(multiply);
-    host.convolve = can_convolve(&mut gpu).then_some(convolve);
-    host.quantize = Some(scale::<true>);
-    host.dequantize = Some(scale::<false>);
-    *GPU.lock().unwrap_or_else(PoisonError::into_inner) = Some(gpu);
+
+    *GPU.lock().unwrap_or_else(PoisonError::into_inner) = Some(Gpu {
+        context,
+        stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)?,
+        bus: Bus::new(context)?,
+        cublas: Cublas::new()?,
+        kernels: kernels.ok(),
+        a: Buffer::default(),
+        b: Buffer::default(),
+        c: Buffer::default(),
+        images: Buffer::default(),
+        spare: Buffer::default(),
+    });
     Ok(())
 }
 
