@@ -14,8 +14,9 @@ from typing import Any
 import dask.base
 import distributed
 import numpy as np
+from dask.delayed import delayed
 
-from einstream import _einsum, _native, _sources
+from einstream import _einsum, _masks, _native, _sources
 from einstream._errors import RequestError, warn_if_inaccurate
 from einstream._job import Job, Out
 from einstream._keywords import Keywords
@@ -58,24 +59,44 @@ class _Shards:
         return report
 
 
+def _digest(tensor: Tensor, client: Any) -> str:
+    """A hash of a stored tensor, which the workers compute."""
+    blocks = tensor.to_dask().to_delayed().ravel()
+    hashes = client.compute([delayed(dask.base.tokenize)(block) for block in blocks], sync=True)
+    return str(dask.base.tokenize(hashes, tensor.shape, tensor.chunks))
+
+
 def _staged(operand: Any, folder: Path, client: Any) -> Tensor:
-    """The operand in a file that the workers can read. A copy that an earlier run made is kept."""
-    is_dask = _sources.is_instance(operand, "dask.array", "Array")
+    """The operand in a file that the workers can read.
+
+    The file is named for its values, by which the engine tells whether a run that is resumed has the
+    same ones. Only those of a numpy array are known before they are written.
+    """
     tensor = _sources.open(operand)
     if tensor._node.place() is not None:
         return tensor
-    is_known = is_dask or isinstance(operand, np.ndarray)
-    name = dask.base.tokenize(operand) if is_known else uuid.uuid4().hex
-    path = folder / f"{name}.{'zarr' if is_dask else 'h5'}"
-    if not path.exists():
-        folder.mkdir(exist_ok=True)
-        if is_dask:
-            draft = folder / uuid.uuid4().hex
-            regular = operand.rechunk(operand.chunksize)
-            client.compute(regular.to_zarr(str(draft), compute=False), sync=True)
-            draft.rename(path)
-        else:
+    folder.mkdir(exist_ok=True)
+    if type(operand) is np.ndarray:
+        path = folder / f"{dask.base.tokenize(operand)}.h5"
+        if not path.exists():
             tensor.compute(path, progress=False)
+        return _sources.open(path)
+    drafts = folder / uuid.uuid4().hex
+    drafts.mkdir()
+    try:
+        if _sources.is_instance(operand, "dask.array", "Array"):
+            draft = drafts / "draft.zarr"
+            plain = operand.map_blocks(_masks.filled_as, tensor.dtype, dtype=tensor.dtype)
+            regular = plain.rechunk(operand.chunksize)
+            client.compute(regular.to_zarr(str(draft), compute=False), sync=True)
+        else:
+            draft = drafts / "draft.h5"
+            tensor.compute(draft, progress=False)
+        path = (folder / _digest(_sources.open(draft), client)).with_suffix(draft.suffix)
+        if not path.exists():
+            draft.rename(path)
+    finally:
+        shutil.rmtree(drafts, ignore_errors=True)
     return _sources.open(path)
 
 

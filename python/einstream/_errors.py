@@ -93,6 +93,11 @@ def warn_if_inaccurate(message: str | None) -> None:
         _warn(_with_keywords(message), AccuracyWarning)
 
 
+def warn_of_time(message: str) -> None:
+    """Gives the engine's warning about a job that would never end."""
+    _warn(_with_keywords(message), RuntimeWarning)
+
+
 def warn_deprecated(old: str, since: str, new: str) -> None:
     """Says that `old`, which goes on working, has had a successor since the release `since`."""
     _warn(f"{old} is deprecated since einstream {since}; use {new}", DeprecationWarning)

@@ -41,6 +41,8 @@ class Options:
     report: str | os.PathLike[str] | None = None
     trace: str | os.PathLike[str] | None = None
     shard: tuple[int, int] | None = None
+    # Whether a file that has changed since it was opened is an error, and is not opened anew.
+    keeps_versions: bool = False
 
 
 def scaled(node: _native.Node, alpha: complex) -> _native.Node:
@@ -63,6 +65,9 @@ class Job:
             given["backend"] = ",".join(given["backend"])
         if isinstance(given.get("compress"), bool):
             given["compress"] = "default" if given["compress"] else None
+        for key in ("scratch", "report", "trace"):
+            if given.get(key) is not None:
+                given[key] = os.path.expanduser(given[key])
         counts = [
             given.get("threads") or 0,
             *(given.get("chunks") or ()),
@@ -105,6 +110,11 @@ class Job:
             native = out.dtype.newbyteorder("=")
             out = out.astype(native) if keeps_values else np.empty_like(out, native)
         return out, name_of(out.dtype)
+
+    def keeping_versions(self) -> Job:
+        """The job as one of many that read the same files in parts."""
+        self._options.keeps_versions = True
+        return self
 
     def forecast(self) -> tuple[dict[str, Any], str]:
         """The plan's figures, and its text."""

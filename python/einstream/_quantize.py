@@ -69,13 +69,13 @@ class Calibrator:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as JSON."""
-        self._seen.save(path)
+        self._seen.save(os.path.expanduser(path))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Calibrator:
         """Reads what `save` wrote."""
         calibrator = cls()
-        calibrator._seen = _native.Statistics.load(path)
+        calibrator._seen = _native.Statistics.load(os.path.expanduser(path))
         return calibrator
 
 
@@ -224,6 +224,7 @@ class Quantizer:
         Returns each array's format, size and error, or None if it was copied.
         """
         limits = _limits(memory, threads, overwrite)
+        source, out = os.path.expanduser(source), os.path.expanduser(out)
         return dict(json.loads(self._recipe.quantize_model(source, out, limits)))
 
     def from_packed(

@@ -1,9 +1,7 @@
-"""Anything that holds or computes an array, as an operand. Nothing here copies one."""
+"""Anything that holds or computes an array, as an operand. Nothing here copies a large one."""
 
 from __future__ import annotations
 
-import math
-import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -12,31 +10,34 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from einstream import _tensor
-from einstream._arrays import as_dtype, dtype_named, name_of
-from einstream._errors import Error, KindError, RequestError
+from einstream import _h5py, _masks, _streamed, _tensor
+from einstream._arrays import name_of
+from einstream._errors import KindError, RequestError
 from einstream._keywords import check_types
 from einstream._native import Node
 
 if TYPE_CHECKING:
     from einstream._native import Location
 
-# Stored chunks are asked for together up to this size, to repay the cost of a Python call.
-_BOX_BYTES = 256 << 10
+_SPARSE_KINDS = [
+    ("scipy.sparse", "sparray"),
+    ("scipy.sparse", "spmatrix"),
+    ("sparse", "SparseArray"),
+]
 
 
 def open(source: Any, name: str | None = None, *, raw: bool = False) -> _tensor.Tensor:
     """An array in a file or in memory, as a lazy `Tensor`. No data is read or copied.
 
     `source` is a location such as `"a.h5:/group/name"`, or any array that numpy, DLPack or h5py
-    can describe. With `name`, `source` is a path and is not parsed. With `raw`, a netCDF
-    variable's `scale_factor`, `add_offset` and `_FillValue` are left unapplied, and a quantized
-    tensor is its stored bytes; without, it is a `QuantizedTensor`.
+    can describe. With `name`, `source` is a path and is not parsed. With `raw`, a netCDF or
+    Zarr variable's `scale_factor`, `add_offset` and `_FillValue` are left unapplied, and a
+    quantized tensor is its stored bytes; without, it is a `QuantizedTensor`.
 
     >>> es.open(np.eye(3)).shape
     (3, 3)
     """
-    location = as_location(source) if name is None else (source, name)
+    location = as_location(source) if name is None else (os.path.expanduser(source), name)
     node = to_node(source) if location is None else Node.open(location, raw)
     if node.quantization() is None:
         return _tensor.Tensor(node)
@@ -64,27 +65,7 @@ def from_function(
     1.0
     """
     check_types(shape=shape, chunks=chunks)
-    return _tensor.Tensor(_function_node(fn, shape, dtype, chunks))
-
-
-def _function_node(
-    fn: Callable[[tuple[slice, ...]], ArrayLike],
-    shape: Sequence[int],
-    dtype: DTypeLike,
-    chunks: Sequence[int] | None,
-) -> Node:
-    name = name_of(dtype)
-    if any(operator.index(extent) < 0 for extent in (*shape, *(chunks or ()))):
-        raise RequestError(f"the shape {shape} and the chunks {chunks} cannot be negative")
-
-    def compute(start: list[int], extents: list[int]) -> NDArray[Any]:
-        box = tuple(slice(first, first + extent) for first, extent in zip(start, extents))
-        values = np.asarray(fn(box))
-        if values.shape != tuple(extents):
-            raise RequestError(f"the function returned shape {values.shape} for the box {box}")
-        return values.astype(dtype_named(name), casting="same_kind", copy=False)
-
-    return Node.from_function(compute, shape, name, chunks)
+    return _tensor.Tensor(_streamed.function_node(fn, shape, dtype, chunks))
 
 
 class Place(os.PathLike[str]):
@@ -105,10 +86,10 @@ def reopen(path: os.PathLike[str], name: str | None, raw: bool) -> _tensor.Tenso
 def as_location(place: object) -> Location | None:
     """`place` for the engine, if it names a file. Only text is parsed."""
     if isinstance(place, str):
-        return place
+        return os.path.expanduser(place)
     if isinstance(place, Place):
         return place.path, place.name
-    return (place, None) if isinstance(place, os.PathLike) else None
+    return (os.path.expanduser(place), None) if isinstance(place, os.PathLike) else None
 
 
 def to_node(operand: Any) -> Node:
@@ -120,13 +101,17 @@ def to_node(operand: Any) -> Node:
 def to_node_or_array(operand: Any) -> Node | NDArray[Any]:
     """The operand as a numpy array if it is in memory, or else as a node."""
     if isinstance(operand, np.ndarray):
-        return operand
+        return _streamed.from_masked(operand) if _masks.is_masked_array(operand) else operand
     if isinstance(operand, _tensor.Tensor):
         return operand._node
     if (location := as_location(operand)) is not None:
         return Node.open(location, False)
     if "torch" in sys.modules and is_instance(operand, "torch", "Tensor"):
         return _from_torch(operand)
+    if is_instance(operand, "xarray", "DataArray") or is_instance(operand, "xarray", "Variable"):
+        return _from_xarray(getattr(operand, "variable", operand))
+    if is_instance(operand, "netCDF4", "Variable"):
+        return _streamed.from_netcdf(operand)
     if hasattr(operand, "__dlpack__"):
         try:
             return np.from_dlpack(operand)
@@ -135,31 +120,34 @@ def to_node_or_array(operand: Any) -> Node | NDArray[Any]:
             if not hasattr(operand, "__array__"):
                 raise
     if is_instance(operand, "h5py", "Dataset"):
-        return _open_directly(operand) or _sliced(operand)
+        return _h5py.open_directly(operand) or _streamed.sliced(operand, operand.chunks)
     if is_instance(operand, "zarr", "Array"):
-        return _sliced(operand)
+        return _streamed.sliced(operand, operand.chunks)
     if is_instance(operand, "dask.array", "Array"):
-
-        def compute(box: tuple[slice, ...]) -> Any:
-            return operand[box].compute(scheduler="synchronous")
-
-        if math.isnan(operand.size):
-            raise RequestError("the Dask array's shape is unknown; call compute_chunk_sizes()")
-        chunks = [max(1, extent) for extent in operand.chunksize]
-        return _function_node(compute, operand.shape, operand.dtype, chunks)
+        return _streamed.from_dask(operand)
+    if any(is_instance(operand, *kind) for kind in _SPARSE_KINDS):
+        raise KindError(
+            f"an operand is a sparse {type(operand).__name__}, which einstream does not read; make "
+            "it dense, or write it to Zarr, where chunks of zeros take no room and no time"
+        )
     if operand is None:
         raise KindError("an operand is None")
     if isinstance(operand, Mapping) or is_instance(operand, "zarr", "Group"):
         raise KindError(f"an operand is a {type(operand).__name__}; give one of its arrays")
+    if _streamed.is_sliceable(operand):
+        chunks = _streamed.regular_chunks(getattr(operand, "chunks", None), len(operand.shape))
+        return _streamed.sliced(operand, chunks)
     try:
-        return np.asarray(operand)
+        return _masks.filled(np.asanyarray(_masks.filled_within(operand)))
     except ValueError as error:
         raise RequestError(f"an operand is no array; give each as an argument ({error})") from None
 
 
 def array_node(array: NDArray[Any]) -> Node:
     """The array where it lies. One in the other byte order is converted box by box."""
-    return Node.from_array(array, name_of(array.dtype)) if array.dtype.isnative else _sliced(array)
+    if array.dtype.isnative:
+        return Node.from_array(array, name_of(array.dtype))
+    return _streamed.sliced(array)
 
 
 def is_instance(operand: object, module: str, name: str) -> bool:
@@ -179,26 +167,8 @@ def _from_torch(tensor: Any) -> Node | NDArray[Any]:
     return np.from_dlpack(tensor)
 
 
-def _open_directly(dataset: Any) -> Node | None:
-    """An h5py dataset through our own reader, which is faster, if it must see the same values."""
-    file = dataset.file
-    if file.mode != "r" or file.driver != "sec2" or file.swmr_mode or dataset.name is None:
-        return None
-    try:
-        if not os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(file.filename)):
-            return None
-        node = Node.open((file.filename, dataset.name), True)
-    except (Error, OSError):
-        return None
-    return node if (tuple(node.shape), node.dtype) == (dataset.shape, dataset.dtype.name) else None
-
-
-def _sliced(array: Any) -> Node:
-    """An array that is read by slicing it."""
-    chunks = getattr(array, "chunks", None)
-    if chunks is not None:
-        chunks = list(chunks)
-        for axis in reversed(range(len(chunks))):
-            room = _BOX_BYTES // (math.prod(chunks) * as_dtype(array.dtype).itemsize)
-            chunks[axis] = max(1, min(chunks[axis] * max(room, 1), array.shape[axis]))
-    return _function_node(array.__getitem__, array.shape, array.dtype, chunks)
+def _from_xarray(variable: Any) -> Node | NDArray[Any]:
+    is_in_file = variable.chunks is None and not variable._in_memory
+    if is_in_file and not _streamed.is_small(variable):
+        return _streamed.from_lazy_xarray(variable)
+    return to_node_or_array(variable.data)

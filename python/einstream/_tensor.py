@@ -74,7 +74,8 @@ class _Boxes:
         )
 
     def __getitem__(self, box: Any) -> NDArray[Any]:
-        return np.asarray(self.tensor[box].compute(threads=1, progress=False))
+        job = self.tensor[box]._job(None, "C", {"threads": 1, "progress": False})
+        return np.asarray(job.keeping_versions().run()[0])
 
 
 class Tensor:
@@ -155,7 +156,8 @@ class Tensor:
         if chunks is None:
             known = {"dtype": self.dtype, "previous_chunks": self.chunks}
             chunks = dask.array.core.normalize_chunks("auto", self.shape, **known)
-        return dask.array.from_array(_Boxes(self), chunks, name=False, fancy=False, meta=meta)
+        boxes = _Boxes(Tensor(self._node.refreshed()))
+        return dask.array.from_array(boxes, chunks, name=False, fancy=False, meta=meta)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if (place := self._node.place()) is None:

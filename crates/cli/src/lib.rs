@@ -80,7 +80,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, python: &OsStr) -> u8
         Command::Config(arguments) => commands::config::run(&arguments),
         Command::Einsum(arguments) => match commands::einsum::run(&arguments) {
             Ok(Some(warning)) => {
-                _ = writeln!(std::io::stderr(), "warning: {warning}");
+                _ = writeln!(std::io::stderr(), "warning: {}", output::plain(&warning));
                 return 3;
             }
             outcome => outcome.map(drop),

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use einstream::internal::Scalar;
+use einstream::internal::{Scalar, printable};
 use einstream::{DType, Error, ErrorKind, Result, Tensor};
 
 /// The version of the JSON that the commands themselves put together.
@@ -10,7 +10,7 @@ pub const SCHEMA: u32 = 1;
 
 /// Prints a line. A reader that has seen enough and closed the pipe is no error.
 pub fn print(text: impl std::fmt::Display) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    match writeln!(io::stdout(), "{}", printable(text.to_string())) {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::new(ErrorKind::Io, format!("cannot write to standard output: {cause}")))
         }
@@ -24,8 +24,14 @@ pub fn plain(text: &str) -> String {
 }
 
 pub fn json(value: &impl serde::Serialize) -> Result<String> {
-    serde_json::to_string_pretty(value)
-        .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot write JSON: {cause}")))
+    let text = serde_json::to_string_pretty(value)
+        .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot write JSON: {cause}")))?;
+    // JSON need not escape the control characters from DEL on, but terminals obey them too.
+    let escaped = |letter: char| match letter {
+        '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", u32::from(letter)),
+        _ => letter.into(),
+    };
+    Ok(text.chars().map(escaped).collect())
 }
 
 /// A tensor in memory as nested lists, with every digit. Real ones are valid JSON, if finite.

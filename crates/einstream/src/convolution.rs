@@ -53,7 +53,10 @@ impl Default for Conv2d<'_> {
 
 /// The tensor's codes, if it is quantized.
 fn codes_of(tensor: &Tensor<'_>) -> Result<Option<Quantized>> {
-    tensor.source().and_then(|source| source.quantized()).map(|coded| coded.load()).transpose()
+    let tensor = tensor.refreshed()?;
+    let codes = tensor.source().and_then(|source| source.quantized()).map(|coded| coded.load());
+    crate::tensor::file::check_unchanged(&[tensor], false)?;
+    codes.transpose()
 }
 
 impl<'a> Conv2d<'a> {

@@ -31,6 +31,7 @@ mod config;
 mod convolution;
 mod einsum;
 mod gradient;
+mod identity;
 mod limits;
 mod listing;
 mod operand;
@@ -43,6 +44,7 @@ mod shard;
 mod tensor;
 mod tuning;
 mod update;
+mod witness;
 mod writer;
 
 pub use einstream_backend::{Capabilities, DeviceKind, DeviceUse};
@@ -83,11 +85,11 @@ pub mod internal {
     pub use einstream_backend::{Unavailable, exercise, self_test};
     pub use einstream_plan::{ByResource, Expression, Machine, Subscript};
     pub use einstream_runtime::{Activity, Recording, Timeline, Track};
-    pub use einstream_store::Source;
+    pub use einstream_store::{FLUSH_IF_HELD, Source};
     pub use einstream_tensor::Block;
     pub use einstream_tensor::{
         ArrayInfo, BlockSizes, Dims, Layout, Medium, Region, Scalar, View, ViewMut, format_shape,
-        format_size,
+        format_size, printable,
     };
 
     pub use crate::backend::registry;

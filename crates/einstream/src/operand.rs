@@ -60,6 +60,14 @@ impl<'a> Operand<'a> {
             Kind::Number(number) => Ok(number.beside(beside)),
         }
     }
+
+    /// The same for one that is about to be read, and so must be the present version of its files.
+    pub(crate) fn resolve_present(self, beside: DType) -> Result<Tensor<'a>> {
+        match self.0 {
+            Kind::Tensor(tensor) => tensor.refreshed(),
+            _ => self.resolve(beside),
+        }
+    }
 }
 
 macro_rules! operands {

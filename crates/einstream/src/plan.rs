@@ -6,7 +6,7 @@ use einstream_plan::ArrayId;
 use einstream_runtime::Output;
 use einstream_store::Destination;
 use einstream_tensor::Block;
-use einstream_tensor::{Layout, ViewMut, checked_bytes, format_shape, format_size};
+use einstream_tensor::{Layout, ViewMut, checked_bytes, format_shape, format_size, printable};
 
 use crate::settings::{Planned, Settings};
 use crate::update::Update;
@@ -20,8 +20,8 @@ pub(crate) enum Target<'a> {
     /// The caller's memory, which is added to.
     Updated(Box<Update<'a>>),
     File(Box<Destination>),
-    /// A file that holds the result already.
-    Finished(Box<Destination>),
+    /// A file that holds the result already, and whether that missed its tolerance.
+    Finished(Box<Destination>, bool),
     /// A part of a file.
     Shard(Box<crate::shard::Shard<'a>>),
     /// A file that the caller has not named.
@@ -33,6 +33,8 @@ pub struct Plan<'a> {
     pub(crate) planned: Planned<'a>,
     target: Target<'a>,
     pub(crate) settings: Settings<'a>,
+    /// Whether the user has heard that the run would never end, if it would not.
+    has_warned: bool,
 }
 
 /// A finished run.
@@ -47,7 +49,7 @@ pub struct Outcome {
 
 impl<'a> Plan<'a> {
     pub(crate) fn new(planned: Planned<'a>, target: Target<'a>, settings: Settings<'a>) -> Self {
-        Self { planned, target, settings }
+        Self { planned, target, settings, has_warned: false }
     }
 
     pub(crate) fn copied_bytes(&self) -> u64 {
@@ -105,11 +107,28 @@ impl<'a> Plan<'a> {
         self.settings.timeline = Some(timeline);
     }
 
+    /// The warning for a run that is predicted to take over a year, the first time that it is asked for.
+    #[doc(hidden)]
+    pub fn take_time_warning(&mut self) -> Option<String> {
+        const YEAR_SECONDS: f64 = 365.25 * 24.0 * 3600.0;
+        let years = self.planned.stages.totals.seconds / YEAR_SECONDS;
+        let is_due = years > 1.0 && !std::mem::replace(&mut self.has_warned, true);
+        is_due.then(|| format!("this job is predicted to take {years:.1e} years; check the expression and the shapes, or give it more --memory"))
+    }
+
+    fn warn_of_time(&mut self) {
+        if let Some(warning) = self.take_time_warning() {
+            log::warn!("{warning}");
+        }
+    }
+
     /// Runs the plan.
     pub fn run(&mut self) -> Result<Outcome> {
-        if let Target::Finished(destination) = &self.target {
+        self.warn_of_time();
+        if let Target::Finished(destination, missed) = &self.target {
             let mut report = Report::new();
-            report.warning = resume::tidy(&self.settings, &self.planned.result, destination)?;
+            resume::tidy(&self.settings, &self.planned.result, destination)?;
+            report.warning = missed.then(|| resume::missed_warning(destination.location()));
             (report.tiles_reused, report.backend) =
                 (self.planned.stages.units(), self.planned.platform.basis.backend.clone());
             return Ok(Outcome { tensor: Tensor::open(destination.location())?, report });
@@ -128,6 +147,7 @@ impl<'a> Plan<'a> {
     /// Runs a plan for any target, and gives only the report.
     #[doc(hidden)]
     pub fn execute(&mut self) -> Result<Report> {
+        self.warn_of_time();
         let output = match &mut self.target {
             Target::Borrowed(view) => {
                 Output::Memory(ViewMut { bytes: view.bytes, layout: view.layout.clone() })
@@ -188,7 +208,7 @@ impl fmt::Display for Plan<'_> {
             (ArrayId::Source(number), _) => self.planned.sources[number]
                 .location()
                 .map_or_else(|| format!("input {number}"), ToString::to_string),
-            (_, Target::File(destination) | Target::Finished(destination)) => {
+            (_, Target::File(destination) | Target::Finished(destination, _)) => {
                 destination.location().to_string()
             }
             (_, Target::Shard(_)) => "this shard's part".into(),
@@ -220,6 +240,6 @@ impl fmt::Display for Plan<'_> {
             size(forecast.peak_memory),
             size(forecast.memory)
         )?;
-        write!(f, "\n{}", self.planned.stages.describe(&name))
+        write!(f, "\n{}", printable(self.planned.stages.describe(&name)))
     }
 }

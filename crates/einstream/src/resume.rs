@@ -1,18 +1,19 @@
 //! Running a plan into a file, so that a later run can take up what this one does not finish.
 
-use std::path::Path;
 use std::time::Instant;
 
 use einstream_plan::Machine;
 use einstream_runtime::{Activity, Journal, Output};
 use einstream_store::{
-    Claim, Destination, Receipt, Site, WriteOptions, check_space, content_stamp, fingerprint,
-    folder_of, followed, strict_stamp,
+    Claim, Destination, Site, check_space, content_stamp, fingerprint, folder_of,
 };
 use einstream_tensor::format_size;
 use serde::{Deserialize, Serialize};
 
+use crate::identity::{Identity, anonymous_receipt};
 use crate::settings::{Planned, Settings};
+use crate::tensor::file::check_unchanged;
+use crate::witness::Witness;
 use crate::{Error, ErrorKind, Location, Report, Result, Tensor};
 
 /// Unless resuming is asked for, operands in memory are hashed only up to this size, and this much
@@ -39,6 +40,8 @@ struct Header {
     basis: Basis,
     /// A hash of the plan and of einstream's version.
     plan: u64,
+    #[serde(default)]
+    witness: Witness,
 }
 
 impl Header {
@@ -47,97 +50,22 @@ impl Header {
     }
 }
 
-/// What tells a job from any other.
-pub struct Identity {
-    job: u64,
-    inputs: Vec<u64>,
-    receipt: Receipt,
-    /// Whether the job changes a file that it reads.
-    reads_output: bool,
-}
-
-/// A hash of an array's name in its file.
-fn name_of(location: &Location) -> u64 {
-    fingerprint(location.name().unwrap_or_default().trim_matches('/')) | 1
-}
-
-impl Identity {
-    pub fn of(
-        settings: &Settings<'_>,
-        result: &Tensor<'_>,
-        site: &Site,
-        destination: &Destination,
-    ) -> Self {
-        let (output, options) = (destination.location(), destination.options());
-        let (graph, sources) = result.graph();
-        let place = |location: &Location| (followed(location.path()), name_of(location));
-        let places: Vec<_> = sources.iter().map(|source| source.location().map(place)).collect();
-        let WriteOptions { chunks, compression, order, drop_below, .. } = options;
-        let storage = (chunks, compression, order, drop_below.map(f64::to_bits));
-        let accuracy = (
-            settings.precision,
-            settings.tolerance.map(|own| [own.rtol, own.atol].map(f64::to_bits)),
-        );
-        let job = fingerprint(&(graph.nodes(), &places, name_of(output), storage, accuracy));
-        let (mut inputs, mut outside) = (Vec::new(), Vec::new());
-        let (mut reads_output, mut reads_neighbour) = (false, false);
-        for (tensor, place) in sources.iter().zip(&places) {
-            let mut paths: Vec<&Path> = Vec::new();
-            tensor.source().into_iter().for_each(|source| source.paths(&mut paths));
-            let stamps: Vec<u64> = paths.iter().map(|path| strict_stamp(path)).collect();
-            let coded =
-                tensor.source().and_then(|source| source.quantized()).filter(|_| paths.is_empty());
-            let codes = coded.and_then(|coded| coded.load().ok()).map(|codes| {
-                let parts = codes.parts();
-                fingerprint(&(
-                    format!("{:?}", codes.descriptor()),
-                    parts.codes,
-                    parts.scales,
-                    parts.zero_points,
-                ))
-            });
-            let stamp = fingerprint(&(stamps, tensor.memory(), codes));
-            inputs.push(stamp);
-            if paths.iter().any(|path| followed(path) == site.place()) {
-                reads_output = true;
-                reads_neighbour |= place.as_ref().is_none_or(|place| place.1 != name_of(output));
-            } else {
-                outside.push(stamp);
-            }
-        }
-        // A neighbour in the output's file could change unseen, with the next array written there.
-        let array = if reads_neighbour { 0 } else { name_of(output) };
-        let receipt = Receipt { job: fingerprint(&(job, outside)), array };
-        Self { job, inputs, receipt, reads_output }
-    }
-
-    /// A hash of the job and all its inputs.
-    pub fn hash(&self) -> u64 {
-        fingerprint(&(self.job, &self.inputs))
-    }
-
-    /// If the output holds the job's result, whether that missed its tolerance.
-    pub fn finished(&self, site: &Site) -> Option<bool> {
-        [false, true].into_iter().find(|&missed| site.has_receipt(self.receipt(missed).job))
-    }
-
-    /// The receipt for a result that `missed` its tolerance, or did not.
-    pub fn receipt(&self, missed: bool) -> Receipt {
-        Receipt { job: if missed { !self.receipt.job } else { self.receipt.job }, ..self.receipt }
-    }
-}
-
-/// Whether the output holds this job's result, and doing it again would be wrong or be refused.
-pub fn is_finished(
+/// If the output holds this job's result, and doing it again would be wrong or be refused: whether that
+/// missed its tolerance.
+pub fn finished(
     settings: &Settings<'_>,
     result: &Tensor<'_>,
     destination: &Destination,
     overwrite: bool,
-) -> bool {
-    Site::of(destination.location()).is_ok_and(|site| {
-        let identity = Identity::of(settings, result, &site, destination);
-        (identity.reads_output || !overwrite) && identity.finished(&site).is_some()
-    })
+) -> Result<Option<bool>> {
+    let site = Site::of(destination.location())?;
+    let identity = Identity::of(settings, result, &site, destination);
+    if (overwrite && !identity.reads_output()) || site.receipts().is_empty() {
+        return Ok(None);
+    }
+    let identity = identity.with_values(result)?;
+    identity.check_decidable(&site, destination.location())?;
+    Ok(identity.finished(&site))
 }
 
 /// What the plan of this job's unfinished run was made from.
@@ -152,19 +80,13 @@ pub fn basis_at(
 }
 
 /// Clears away what a run left that was killed just after it had put its result in place.
-/// Returns a warning if that run gave one.
-pub fn tidy(
-    settings: &Settings<'_>,
-    result: &Tensor<'_>,
-    destination: &Destination,
-) -> Result<Option<String>> {
+pub fn tidy(settings: &Settings<'_>, result: &Tensor<'_>, destination: &Destination) -> Result<()> {
     let claim = Claim::take(destination.location())?;
     let identity = Identity::of(settings, result, claim.site(), destination);
     if Header::read(claim.site()).is_none_or(|header| header.job == identity.job) {
         claim.clear();
     }
-    Ok((identity.finished(claim.site()) == Some(true))
-        .then(|| missed_warning(destination.location())))
+    Ok(())
 }
 
 /// The warning for a finished result that missed its tolerance.
@@ -172,11 +94,6 @@ pub fn missed_warning(location: &Location) -> String {
     format!(
         "the run that wrote {location} could not show that the tolerance is met; loosen it, or give --atol if terms cancel"
     )
-}
-
-/// A hash of the name of the array that `destination` replaces, unless it adds to one.
-pub fn replaced(destination: &Destination) -> Option<u64> {
-    (!destination.options().updates).then(|| name_of(destination.location()))
 }
 
 /// Whether the run that `old` describes goes on as `new`, or an error if the user must decide.
@@ -193,6 +110,9 @@ fn goes_on(old: &Header, new: &Header, planned: &Planned<'_>, output: &Location)
         None if old.basis != new.basis || old.plan != new.plan => {
             "it was planned by another version of einstream".into()
         }
+        None if !old.witness.agrees_with(&new.witness) => {
+            "an operand that is computed on demand has changed since".into()
+        }
         None => return Ok(old.output == new.output),
     };
     Err(Error::request(format!(
@@ -200,7 +120,7 @@ fn goes_on(old: &Header, new: &Header, planned: &Planned<'_>, output: &Location)
     )))
 }
 
-/// Whether an unasked journal is worth having. A function's values cannot be checked at all.
+/// Whether an unasked journal is worth having. Of a function's values, only a sample can be checked.
 fn is_checkable(planned: &Planned<'_>) -> bool {
     let in_memory = planned.sources.iter().filter(|source| source.location().is_none());
     let bytes = in_memory.map(|source| {
@@ -221,14 +141,20 @@ pub fn run(
     check_space(folder, 0.0, "the result")?;
     let claim = Claim::take(location)?;
     let site = claim.site();
-    let identity = (settings.resume || is_checkable(planned))
-        .then(|| Identity::of(settings, result, site, destination));
+    let identity = match (settings.resume, is_checkable(planned)) {
+        (true, _) => Some(Identity::of(settings, result, site, destination).with_values(result)?),
+        (false, true) => Some(Identity::of(settings, result, site, destination)),
+        (false, false) => None,
+    };
+    let witness =
+        if identity.is_some() { Witness::of(&planned.sources)? } else { Witness::default() };
     let header = identity.as_ref().map(|identity| Header {
         job: identity.job,
         inputs: identity.inputs.clone(),
         output: content_stamp(site.place()),
         basis: planned.platform.basis.clone(),
         plan: fingerprint(&(env!("CARGO_PKG_VERSION"), format!("{:?}", planned.stages))),
+        witness,
     });
     let resumes = match (Header::read(site).filter(|_| settings.resume), &header) {
         (Some(old), Some(new)) => goes_on(&old, new, planned, location)? && claim.has_part(),
@@ -259,17 +185,25 @@ pub fn run(
     let journal = journal.inspect_err(|_| claim.clear())?;
     let outcome = settings.run(planned, Output::Sink(&*sink, journal.as_ref()), Some(folder));
     let outcome = outcome.and_then(|mut report| {
-        let replaced = replaced(destination);
-        let receipt = identity.as_ref().map(|identity| identity.receipt(report.warning.is_some()));
-        let is_vital = identity.as_ref().is_some_and(|identity| identity.reads_output);
+        let receipt = match &identity {
+            Some(identity) => identity.receipt(report.warning.is_some()),
+            None => anonymous_receipt(destination),
+        };
+        let is_vital = identity.as_ref().is_some_and(Identity::reads_output);
         let start = Instant::now();
-        sink.commit(&|aside| site.issue(aside, receipt, replaced, is_vital))?;
+        sink.commit(&|aside| claim.check().and_then(|()| site.issue(aside, receipt, is_vital)))?;
         let seconds = start.elapsed().as_secs_f64();
-        settings.timeline.iter().for_each(|own| own.add((Activity::Wait, 0, ""), start, seconds));
+        settings
+            .timeline
+            .iter()
+            .for_each(|timeline| timeline.add((Activity::Wait, 0, ""), start, seconds));
         report.wait_seconds += seconds;
         Ok(report)
     });
-    let can_go_on = |error: &Error| matches!(error.kind(), ErrorKind::Stopped | ErrorKind::Io);
+    let can_go_on = |error: &Error| {
+        matches!(error.kind(), ErrorKind::Stopped | ErrorKind::Io)
+            && check_unchanged(&planned.sources, false).is_ok()
+    };
     let has_work = journal.as_ref().is_some_and(|journal| !journal.is_empty());
     match outcome {
         Err(error) if can_go_on(&error) && has_work => {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use einstream_backend::{Choice, Scheduler};
-use einstream_plan::{Machine, Request, Rungs};
+use einstream_plan::{Interrupt, Machine, Request, Rungs};
 use einstream_runtime::{Event, Job, Output, Timeline};
 use einstream_store::{Source, check_space};
 use einstream_tensor::{ArrayInfo, Dims};
@@ -14,8 +14,9 @@ use einstream_tensor::{ArrayInfo, Dims};
 use crate::accuracy::{self, Ladder, Tolerance};
 use crate::config::{self, MAX_THREADS};
 use crate::resume::Basis;
+use crate::tensor::file::check_unchanged;
 use crate::tuning::{Observation, Tuning};
-use crate::{DType, Error, Precision, Report, Result, Tensor, backend, cache, report};
+use crate::{DType, Error, ErrorKind, Precision, Report, Result, Tensor, backend, cache, report};
 
 #[derive(Default)]
 pub(crate) struct Settings<'a> {
@@ -38,6 +39,7 @@ pub(crate) struct Settings<'a> {
     /// What to use in place of the stored tuning.
     pub tuning: Option<Tuning>,
     pub timeline: Option<Arc<Timeline>>,
+    pub interrupt: Interrupt,
     pub progress: Option<Box<dyn FnMut(f64) -> ControlFlow<()> + Send + 'a>>,
 }
 
@@ -59,6 +61,31 @@ pub(crate) struct Planned<'a> {
     pub reads_output: bool,
     /// With a tolerance, what else may be run than these stages.
     pub ladder: Option<Ladder<'a>>,
+}
+
+/// Plans a job under `budget_bytes` with `attempt`. A job may be several plans, of which the first to be
+/// refused is not the largest. So the budget that a refusal names is tried before it is passed on.
+pub(crate) fn within_budget<T>(
+    budget_bytes: usize,
+    mut attempt: impl FnMut(usize) -> Result<T>,
+) -> Result<T> {
+    const MAX_TRIES: usize = 24;
+    let mut refusal = match attempt(budget_bytes) {
+        Err(error) if error.least_budget().is_some() => error,
+        outcome => return outcome,
+    };
+    for _ in 0..MAX_TRIES {
+        let Some(tried) = refusal.least_budget() else { break };
+        match attempt(tried) {
+            Err(error) if error.least_budget() > Some(tried) => refusal = error,
+            Err(error) if error.least_budget().is_some() => {
+                refusal = Error::over_budget(budget_bytes, 1.25 * tried as f64, "");
+            }
+            Err(error) if error.kind() == ErrorKind::Stopped => return Err(error),
+            _ => break,
+        }
+    }
+    Err(refusal.settled(budget_bytes))
 }
 
 impl Settings<'_> {
@@ -97,7 +124,7 @@ impl Settings<'_> {
         })
     }
 
-    fn fresh_basis(&self, backend: &Scheduler) -> Result<Basis> {
+    fn fresh_basis(&self, backend: &Scheduler, budget_bytes: usize) -> Result<Basis> {
         let (name, members) = (backend.name(), backend.members().iter());
         let tuning = self.tuning_of(&name);
         let is_named = self.threads.is_some() || config::current()?.is_set("threads");
@@ -115,11 +142,7 @@ impl Settings<'_> {
             ideal_workspace_bytes: workspaces.map(|own| own[1]).sum(),
             ..Machine::typical(threads)
         };
-        Ok(Basis {
-            budget_bytes: self.budget_bytes(),
-            machine: tuning.applied_to(machine),
-            backend: name,
-        })
+        Ok(Basis { budget_bytes, machine: tuning.applied_to(machine), backend: name })
     }
 
     fn tuning_of(&self, backend: &str) -> Tuning {
@@ -154,6 +177,19 @@ impl Settings<'_> {
         output: ArrayInfo,
         reserved_bytes: usize,
     ) -> Result<Planned<'t>> {
+        within_budget(self.budget_bytes(), |budget_bytes| {
+            self.plan_under(budget_bytes, result, output.clone(), reserved_bytes)
+        })
+    }
+
+    /// The same under `budget_bytes`. The budget that its refusal names may not be enough.
+    pub fn plan_under<'t>(
+        &self,
+        budget_bytes: usize,
+        result: &Tensor<'t>,
+        output: ArrayInfo,
+        reserved_bytes: usize,
+    ) -> Result<Planned<'t>> {
         let (basis, backend) = match &self.basis {
             Some(basis) => {
                 let backend = self.scheduler(Some(&basis.backend), result.dtype());
@@ -161,7 +197,7 @@ impl Settings<'_> {
             }
             None => {
                 let backend = self.scheduler(None, result.dtype())?;
-                (self.fresh_basis(&backend)?, backend)
+                (self.fresh_basis(&backend, budget_bytes)?, backend)
             }
         };
         let platform = Platform { basis, backend: Arc::new(backend) };
@@ -190,22 +226,26 @@ impl Settings<'_> {
         result: &Tensor<'t>,
         output: ArrayInfo,
         reserved_bytes: usize,
-        rungs: Rungs,
+        mut rungs: Rungs,
     ) -> Result<Planned<'t>> {
         let basis = &platform.basis;
         let ((graph, sources), mut machine) = (result.graph(), basis.machine.clone());
         if rungs.products.is_some() {
             machine.min_workspace_bytes = einstream_backend::MIN_REDUCED_WORKSPACE_BYTES;
         }
-        let budget_bytes = basis.budget_bytes;
-        let stages = cache::plan(Request {
+        rungs.has_tolerance = self.tolerance.is_some();
+        // Headers are read one after the other.
+        let header_bytes =
+            sources.iter().filter_map(|source| Some(source.file()?.header_bytes)).max();
+        let request = Request {
             graph,
             output: output.clone(),
-            budget_bytes,
-            reserved_bytes,
+            budget_bytes: basis.budget_bytes,
+            reserved_bytes: reserved_bytes + header_bytes.unwrap_or(0),
             machine,
             rungs,
-        })?;
+        };
+        let stages = cache::plan(request, &self.interrupt)?;
         let (platform, result, reads_output) =
             (platform.clone(), result.clone(), self.reads_output);
         Ok(Planned {
@@ -257,7 +297,9 @@ impl Settings<'_> {
                     report.step_seconds[step] += seconds;
                 }
                 Event::Waited(seconds) => report.wait_seconds += seconds,
-                Event::Skipped => report.tiles_skipped += 1,
+                Event::Skipped(count) => {
+                    report.tiles_skipped = report.tiles_skipped.saturating_add(count)
+                }
                 Event::Reused(units) => report.tiles_reused += units,
                 Event::PeakMemory(bytes) => report.peak_memory = bytes as u64,
             }
@@ -266,7 +308,8 @@ impl Settings<'_> {
         let sources: Dims<&dyn Source> =
             planned.sources.iter().filter_map(Tensor::source).collect();
         let (plan, backend) = (&*planned.stages, &*planned.platform.backend);
-        einstream_runtime::run(Job {
+        check_unchanged(&planned.sources, false)?;
+        let outcome = einstream_runtime::run(Job {
             plan,
             sources: &sources,
             output,
@@ -274,7 +317,14 @@ impl Settings<'_> {
             scratch,
             observer,
             timeline: self.timeline.as_deref(),
-        })?;
+        });
+        sources.iter().for_each(|source| source.rest());
+        // A file that changes under a read may well look damaged.
+        let has_failed = outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Stopped);
+        if outcome.is_ok() || has_failed {
+            check_unchanged(&planned.sources, has_failed)?;
+        }
+        outcome?;
         report.seconds = start.elapsed().as_secs_f64();
         // The time for a file is known only when it is synced.
         if is_in_memory {

@@ -59,7 +59,7 @@ impl Writer {
         let claim = Claim::take(destination.location())?;
         Ok(OpenWriter {
             sink: destination.begin(&claim, false)?,
-            _claim: claim,
+            claim,
             location: destination.location().clone(),
             workspace,
         })
@@ -71,7 +71,7 @@ impl Writer {
 pub struct OpenWriter {
     sink: Box<dyn Sink>,
     /// Dropped after the sink, whose files it removes.
-    _claim: Claim,
+    claim: Claim,
     location: Location,
     workspace: Vec<u8>,
 }
@@ -111,7 +111,7 @@ impl OpenWriter {
 
     /// Syncs the array, puts it in place and opens it.
     pub fn finish(self) -> Result<Tensor<'static>> {
-        self.sink.commit(&|_| Ok(()))?;
+        self.sink.commit(&|_| self.claim.check())?;
         Tensor::open(self.location)
     }
 }

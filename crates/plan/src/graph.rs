@@ -171,6 +171,31 @@ impl Graph {
         self.nodes.len() - 1
     }
 
+    /// The most memory that planning it and holding its plan takes, as measured on unrolled loops.
+    pub(crate) fn planning_bytes(&self) -> usize {
+        const NODE_BYTES: usize = 3 << 10;
+        /// For a sum or a shared node besides, which may get a stage of its own.
+        const STAGE_BYTES: usize = 7 << 10;
+        /// For each of an einsum's operands after the second.
+        const OPERAND_BYTES: usize = 5 << 10;
+        let mut uses = vec![0; self.nodes.len()];
+        self.nodes
+            .iter()
+            .flat_map(|(_, arguments)| arguments)
+            .for_each(|&argument| uses[argument] += 1);
+        let bytes = |((node, arguments), uses): (&(Node, Dims<NodeId>), usize)| {
+            let may_be_stored = match node.kind {
+                NodeKind::Contract(..) | NodeKind::Reduce(..) => true,
+                NodeKind::Map(_) => uses > 1,
+                _ => false,
+            };
+            NODE_BYTES
+                + STAGE_BYTES * usize::from(may_be_stored)
+                + OPERAND_BYTES * arguments.len().saturating_sub(2)
+        };
+        self.nodes.iter().zip(uses).map(bytes).sum()
+    }
+
     /// The same graph in which equal operations on equal arguments are one node.
     pub(crate) fn without_duplicates(&self) -> Self {
         let mut merged = Self { nodes: Vec::new(), sources: self.sources.clone() };

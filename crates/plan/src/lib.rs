@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod graph;
+mod interrupt;
 mod lower;
 mod machine;
 mod order;
@@ -20,9 +21,10 @@ mod tasks;
 mod term;
 mod tiling;
 
-use einstream_tensor::{ArrayInfo, Result};
+use einstream_tensor::{ArrayInfo, Error, Result};
 
 pub use graph::{Function, Graph, Node, NodeId, NodeKind};
+pub use interrupt::Interrupt;
 pub use machine::{ByResource, Machine, Resource};
 pub use order::{Path, Remembered, path_from_positions};
 pub use parse::{Expression, Subscript};
@@ -51,17 +53,33 @@ pub struct Request {
     pub rungs: Rungs,
 }
 
-/// Plans `request`, or says what budget it needs.
-pub fn plan(request: &Request) -> Result<Plan> {
-    plan_with(request, |_, search| search())
+impl Request {
+    /// The part of the budget that is set aside for the graph and its plan.
+    fn graph_charge(&self) -> usize {
+        /// What a command may take beside its budget leaves room for this much.
+        const FREE_BYTES: usize = 8 << 20;
+        // A check has graphs and plans of its own.
+        let copies = if self.rungs.has_tolerance { 3 } else { 1 };
+        (copies * self.graph.planning_bytes()).saturating_sub(FREE_BYTES)
+    }
 }
 
-/// The same, with long searches for an order going through `remembered`.
-pub fn plan_with(request: &Request, remembered: Remembered) -> Result<Plan> {
-    let (orders, effort) = (&mut order::Orders::new(remembered), &mut tiling::Effort::default());
+/// Plans `request`, or says what budget it needs.
+pub fn plan(request: &Request) -> Result<Plan> {
+    plan_with(request, |_, search| search(), &Interrupt::default())
+}
+
+/// The same, with long searches for an order going through `remembered`, until `interrupt` is raised.
+pub fn plan_with(request: &Request, remembered: Remembered, interrupt: &Interrupt) -> Result<Plan> {
+    stages::check_graph_fits(request)?;
+    let orders = &mut order::Orders::new(remembered, interrupt.clone());
+    let effort = &mut tiling::Effort::new(interrupt.clone());
     let mut best = stages::schedule(&lower::lower(request, orders), request, effort);
     // Orders of equal arithmetic differ in what they read, once the operands do not fit.
     for variant in 1.. {
+        if interrupt.is_raised() {
+            return Err(Error::stopped());
+        }
         if best
             .as_ref()
             .is_ok_and(|plan| plan.is_near_ideal || !effort.allows_more(plan.totals.seconds))
@@ -82,5 +100,5 @@ pub fn plan_with(request: &Request, remembered: Remembered) -> Result<Plan> {
             best = Ok(other);
         }
     }
-    best
+    if interrupt.is_raised() { Err(Error::stopped()) } else { best }
 }

@@ -10,6 +10,9 @@ const MIN_SIDE: f64 = 96.0;
 pub struct Rungs {
     /// Whether all floats are held and computed in double precision, but where a product has a rung.
     pub is_wide: bool,
+    /// Whether the result is checked against the operands as they are stored. A conversion to a narrow
+    /// float then goes only as far as the type that work is done in.
+    pub has_tolerance: bool,
     /// The rung of products.
     pub products: Option<Precision>,
     /// The multiply-adds that a product needs to use it; `None` if even those that gain nothing do.
@@ -18,7 +21,8 @@ pub struct Rungs {
 
 impl Rungs {
     /// Everything in double precision.
-    pub const WIDE: Self = Self { is_wide: true, products: None, min_points: None };
+    pub const WIDE: Self =
+        Self { is_wide: true, has_tolerance: false, products: None, min_points: None };
 
     /// Every product in `precision`.
     pub fn forced(precision: Precision) -> Self {

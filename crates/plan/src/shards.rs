@@ -57,7 +57,11 @@ impl Space {
             .map(|own| own.iter().copied().filter(is_shared).collect())
             .collect();
         let output: Dims<usize> = self.output.iter().copied().filter(is_shared).collect();
-        Orders::new(remembered).find(&Network { inputs, output: &output, extents: &self.extents })
+        Orders::new(remembered, crate::Interrupt::default()).find(&Network {
+            inputs,
+            output: &output,
+            extents: &self.extents,
+        })
     }
 
     fn steps(&self, path: &Path) -> Vec<Dims<usize>> {

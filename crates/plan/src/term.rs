@@ -109,6 +109,16 @@ impl Term {
         self.stored_share(|term| f64::from(!is_zero(term))) == 0.0
     }
 
+    /// The same for a step that may also look for a minimum or a maximum.
+    pub(crate) fn takes_zero(&self, mut is_zero: impl FnMut(usize) -> bool) -> bool {
+        match self.as_step() {
+            Some(Step { operation: Operation::Sweep { program, .. }, inputs, .. }) => {
+                program.stored_share(|input| f64::from(!is_zero(inputs[input]))) == 0.0
+            }
+            _ => self.adds_zero(is_zero),
+        }
+    }
+
     /// Whether a step has work to do on its complete sums.
     pub fn finishes(&self) -> bool {
         matches!(

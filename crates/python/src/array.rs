@@ -29,6 +29,11 @@ impl AsRef<[u8]> for Borrowed {
     }
 }
 
+/// Whether it is a `numpy.ndarray`, and not of a subclass.
+pub fn is_plain(array: &Bound<'_, PyUntypedArray>) -> bool {
+    array.is_exact_instance_of::<PyUntypedArray>()
+}
+
 /// The array's type, if it is one of numpy's own that einstream has, in this machine's byte order.
 pub fn native_dtype(array: &Bound<'_, PyUntypedArray>) -> Option<DType> {
     /// Types from this number on are other packages'.

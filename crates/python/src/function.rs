@@ -11,11 +11,25 @@ pub struct Function {
     pub info: ArrayInfo,
     /// Takes a box's start and shape, and returns an array of that shape and of the right type.
     pub compute: Py<PyAny>,
+    /// Called when a run has ended.
+    pub rest: Option<Py<PyAny>>,
 }
 
 impl Source for Function {
     fn info(&self) -> &ArrayInfo {
         &self.info
+    }
+
+    fn needs_calling_thread(&self) -> bool {
+        crate::h5py::is_locked_by_this_thread()
+    }
+
+    fn rest(&self) {
+        if let Some(rest) = &self.rest {
+            Python::attach(|py| {
+                rest.call0(py).map_or_else(|error| error.write_unraisable(py, None), drop)
+            });
+        }
     }
 
     /// The array that the function returns stands in for the workspace in the budget.

@@ -36,6 +36,7 @@ pub struct Options {
     report: Option<PathBuf>,
     trace: Option<PathBuf>,
     shard: Option<(usize, usize)>,
+    keeps_versions: bool,
 }
 
 /// Where a result goes, unless into a new array.
@@ -80,7 +81,10 @@ fn job_for<'a>(node: &Node, options: Options) -> Result<(Einsum<'a>, Pulse)> {
         .transpose()?
         .into_iter()
         .fold(job, Einsum::compress);
-    Ok((job.on_progress(pulse.callback(options.progress)), pulse))
+    if options.keeps_versions {
+        job = job.keeping_versions();
+    }
+    Ok((job.interrupted_by(pulse.interrupt()).on_progress(pulse.callback(options.progress)), pulse))
 }
 
 /// Plans the job, and passes the plan to `body`.
@@ -92,16 +96,24 @@ fn with_plan<T>(
     let mut borrowed;
     let shard = options.shard;
     let (job, pulse) = job_for(node, options)?;
-    let mut plan = match out {
-        None => py.detach(|| job.plan())?,
-        Some(Out::File(location)) => py.detach(|| job.plan_shard_to(location, shard))?,
+    let plan = match out {
+        None => py.detach(|| job.plan()),
+        Some(Out::File(location)) => py.detach(|| job.plan_shard_to(location, shard)),
         Some(Out::Array(array, dtype)) => {
             borrowed = Borrowed::new(&array, dtype.parse()?)?;
             let view = borrowed.0.view_mut(borrowed.1.clone());
-            py.detach(|| job.plan_into(view))?
+            py.detach(|| job.plan_into(view))
         }
     };
-    body(&mut plan, pulse)
+    body(&mut pulse.check(py, plan)?, pulse)
+}
+
+/// Warns now, and not when the run is over, if that would be in years.
+fn warn_of_time(py: Python<'_>, plan: &mut Plan<'_>) -> Result<()> {
+    if let Some(warning) = plan.take_time_warning() {
+        py.import("einstream._errors")?.call_method1("warn_of_time", (warning,))?;
+    }
+    Ok(())
 }
 
 pub fn json(value: &impl serde::Serialize) -> Result<String> {
@@ -210,7 +222,10 @@ pub fn run<'py>(
     };
     let (report, trace) = (options.report.clone(), options.trace.clone());
     let watch = Watch { report: report.as_deref(), trace: trace.as_deref() };
-    let watched = |plan: &mut Plan<'_>, pulse| watch.run(plan, |plan| body(plan, pulse));
+    let watched = |plan: &mut Plan<'_>, pulse| {
+        warn_of_time(py, plan)?;
+        watch.run(plan, |plan| body(plan, pulse))
+    };
     let (result, report) = relayed(py, || with_plan(py, (node, out, options), watched))?;
     Ok((result, json(&report)?))
 }
@@ -243,7 +258,11 @@ fn plain_einsum<'py>(
     };
     let (mut job, mut is_column_major, mut is_row_major) = (expression?, true, true);
     for item in items {
-        let Ok(array) = item.cast::<PyUntypedArray>() else { return Ok(None) };
+        // A subclass may have a mask.
+        let Some(array) = item.cast::<PyUntypedArray>().ok().filter(|array| array::is_plain(array))
+        else {
+            return Ok(None);
+        };
         let Some(dtype) = native_dtype(&array) else { return Ok(None) };
         (is_column_major, is_row_major) = (
             is_column_major && array.is_fortran_contiguous(),
@@ -259,6 +278,12 @@ fn plain_einsum<'py>(
     let pulse = Pulse::default();
     let job = job.order(order).on_progress(pulse.callback(None));
     // Only many operands make planning slow.
-    let mut plan = if arguments.len() > 8 { py.detach(|| job.plan()) } else { job.plan() }?;
+    let mut plan = if arguments.len() > 8 {
+        let job = job.interrupted_by(pulse.interrupt());
+        pulse.check(py, py.detach(|| job.plan()))?
+    } else {
+        job.plan()?
+    };
+    warn_of_time(py, &mut plan)?;
     Ok(Some(run_into_new(py, &mut plan, pulse, false)?.0))
 }

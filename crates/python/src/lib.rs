@@ -5,6 +5,7 @@ mod array;
 mod config;
 mod error;
 mod function;
+mod h5py;
 mod job;
 mod logging;
 mod node;
@@ -30,6 +31,12 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+        _ = einstream::internal::FLUSH_IF_HELD.set(crate::h5py::flush_if_held);
+        Ok(())
+    }
 
     #[pyfunction]
     fn main(py: Python<'_>, arguments: Vec<OsString>, python: OsString) -> u8 {

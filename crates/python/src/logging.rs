@@ -18,7 +18,10 @@ impl Log for Waiting {
 
     fn log(&self, record: &Record<'_>) {
         if self.enabled(record.metadata()) {
-            let message = (record.level() <= Level::Warn, record.args().to_string());
+            let message = (
+                record.level() <= Level::Warn,
+                einstream::internal::printable(record.args().to_string()),
+            );
             self.0.lock().unwrap_or_else(PoisonError::into_inner).push(message);
             self.1.store(true, Relaxed);
         }

@@ -92,9 +92,10 @@ impl Node {
         shape: Vec<usize>,
         dtype: &str,
         chunks: Option<Vec<usize>>,
+        rest: Option<Py<PyAny>>,
     ) -> Result<Self> {
         let info = Tensor::function_info(dtype.parse()?, &shape, chunks.as_deref())?;
-        Ok(Self(Tensor::from_source(Function { info, compute })))
+        Ok(Self(Tensor::from_source(Function { info, compute, rest })))
     }
 
     #[staticmethod]
@@ -134,8 +135,12 @@ impl Node {
     }
 
     fn place(&self) -> Option<(PathBuf, Option<&str>, bool)> {
-        let location = self.0.location()?;
-        Some((std::path::absolute(location.path()).ok()?, location.name(), self.0.is_raw()))
+        let location = self.0.absolute_location()?;
+        Some((location.path().into(), location.name(), self.0.is_raw()))
+    }
+
+    fn refreshed(&self, py: Python<'_>) -> Result<Self> {
+        Ok(Self(py.detach(|| self.0.refreshed())?))
     }
 
     fn quantization(&self) -> Result<Option<String>> {

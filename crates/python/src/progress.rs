@@ -1,7 +1,8 @@
 //! What happens many times a second in a run: Python's signal handlers, and the progress bar.
 
 use std::ops::ControlFlow;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
@@ -41,6 +42,32 @@ impl Pulse {
                 |raised| ControlFlow::Break(_ = state.raised.set(raised)),
                 ControlFlow::Continue,
             )
+        }
+    }
+
+    /// The test of whether a signal has stopped the planning.
+    pub fn interrupt(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        /// Taking the interpreter's lock more often would slow planning down.
+        const PAUSE: Duration = Duration::from_millis(40);
+        let state = Arc::clone(&self.0);
+        let last_look = Mutex::new(Instant::now());
+        move || {
+            let mut last_look = last_look.lock().unwrap_or_else(PoisonError::into_inner);
+            if last_look.elapsed() >= PAUSE && state.raised.get().is_none() {
+                if let Err(raised) = Python::attach(|py| py.check_signals()) {
+                    _ = state.raised.set(raised);
+                }
+                *last_look = Instant::now();
+            }
+            state.raised.get().is_some()
+        }
+    }
+
+    /// The outcome of planning, or the exception that stopped it.
+    pub fn check<T>(&self, py: Python<'_>, outcome: einstream::Result<T>) -> Result<T> {
+        match self.0.raised.get() {
+            Some(raised) => Err(raised.clone_ref(py).into()),
+            None => Ok(outcome?),
         }
     }
 

@@ -34,8 +34,8 @@ pub enum Event {
     },
     /// The compute threads waited this many seconds for a read or a write.
     Waited(f64),
-    /// A product of tiles was left out, because one of them is zero.
-    Skipped,
+    /// This many products of tiles were left out, because one of them is zero.
+    Skipped(u64),
     /// This many units of an earlier run are taken over.
     Reused(u64),
     /// The run is over, and held at most this many bytes.

@@ -60,6 +60,8 @@ struct Executor<'a, 'io, 'events> {
     last_seconds: f64,
     /// The units that are zero.
     zeros: TileMap,
+    /// By term: its place among the plan's steps.
+    step_numbers: Vec<Option<usize>>,
 }
 
 /// What earlier runs did of a stage, and where this one notes its own work.
@@ -69,15 +71,24 @@ pub struct History<'a> {
     pub journal: Option<&'a Journal<'a>>,
 }
 
-struct Knowledge<'a>(&'a Loads<'a>, &'a Recovered);
+struct Knowledge<'a> {
+    loads: &'a Loads<'a>,
+    recovered: &'a Recovered,
+    leaves_out_zeros: bool,
+}
 
 impl Known for Knowledge<'_> {
     fn is_zero(&self, term: usize, region: &Region) -> bool {
-        self.0[term].as_ref().is_some_and(|source| source.is_zero(region))
+        self.loads[term].as_ref().is_some_and(|source| source.is_zero(region))
+    }
+
+    fn leaves_out_zeros(&self) -> bool {
+        self.leaves_out_zeros
     }
 
     fn turns_done(&self, region: &Region) -> usize {
-        let (Recovered { units, partial }, unit) = (self.1, self.1.units.number(region));
+        let Recovered { units, partial } = self.recovered;
+        let unit = units.number(region);
         let partial = partial.filter(|record| record.unit == unit as u64);
         if units.contains(unit) {
             usize::MAX
@@ -96,7 +107,14 @@ pub fn run<'a, 'io>(
 ) -> Result<TileMap> {
     let (tiles, writes, zeros) =
         (Tiles::new(stage, loads, io, pool), VecDeque::new(), TileMap::new(stage));
+    // A temporary has to know which of its units are zero.
+    let leaves_out_zeros = stage.target == ArrayId::Output
+        && matches!(target, Target::Sink(sink) if sink.starts_as_zeros());
+    let mut steps = compute.steps_before..;
+    let step_numbers =
+        stage.terms.iter().map(|term| term.as_step().and_then(|_| steps.next())).collect();
     let mut executor = Executor {
+        step_numbers,
         stage,
         tiles,
         target,
@@ -110,7 +128,7 @@ pub fn run<'a, 'io>(
         last_seconds: 0.0,
         awaits_restoring: history.recovered.partial.is_some(),
     };
-    let known = Knowledge(loads, history.recovered);
+    let known = Knowledge { loads, recovered: history.recovered, leaves_out_zeros };
     let (mut tasks, mut window) = (Tasks::new(stage, &known), VecDeque::new());
     loop {
         for task in tasks.by_ref().take(WINDOW_PER_TERM * stage.terms.len() - window.len()) {
@@ -129,7 +147,10 @@ pub fn run<'a, 'io>(
                     executor.save_sum(&region, turns);
                 }
             }
-            Some(Task::Skip { term, region, clear }) => executor.skip(term, &region, clear)?,
+            Some(Task::Skip { term, region, clear, count }) => {
+                executor.skip(term, &region, clear)?;
+                events.emit(Event::Skipped(count))?;
+            }
             Some(Task::Restore { region }) => executor.restore(&region)?,
             Some(Task::Write { region }) => executor.write(&region),
             None => return executor.await_writes(0).map(|()| executor.zeros),
@@ -177,11 +198,10 @@ impl<'a> Executor<'a, '_, '_> {
             self.tiles.release(input)?;
         }
         self.events.emit(if is_idle {
-            Event::Skipped
+            Event::Skipped(1)
         } else {
-            let earlier = self.stage.terms[..at].iter().filter_map(Term::as_step).count();
-            let (step, flops) =
-                (self.compute.steps_before + earlier, points(region) * term.flops_per_point());
+            let step = self.step_numbers[at].expect("only steps are run");
+            let flops = points(region) * term.flops_per_point();
             Event::Computed { step, flops, seconds: self.last_seconds }
         })
     }
@@ -199,7 +219,7 @@ impl<'a> Executor<'a, '_, '_> {
         {
             self.clear(at, region)?;
         }
-        self.events.emit(Event::Skipped)
+        Ok(())
     }
 
     /// Gives the term `at` a tile of zeros.

@@ -1,5 +1,6 @@
 //! The threads that read and write.
 
+use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -28,6 +29,8 @@ type Errand<'a> = (Transfer<'a>, Activity, Sender<Result<u64>>);
 pub struct Io<'a> {
     queue: Option<Sender<Errand<'a>>>,
     threads: usize,
+    /// The workspace of the calling thread, if it does the transfers itself.
+    workspace: RefCell<Option<Buffer>>,
 }
 
 /// Transfers that are under way.
@@ -38,17 +41,18 @@ pub struct Ticket {
 
 /// Runs `body` with an I/O thread for each workspace. Transfers still queued at its end are dropped.
 pub fn with_threads<'a, T>(
-    workspaces: &mut [Buffer],
+    workspaces: &mut Vec<Buffer>,
     timeline: Option<&Timeline>,
     body: impl FnOnce(&Io<'a>) -> Result<T>,
 ) -> Result<T> {
     if workspaces.is_empty() {
-        return body(&Io { queue: None, threads: 0 });
+        return without_threads(workspaces, body);
     }
     let (queue, transfers) = mpsc::channel();
     let (transfers, is_over) = (&Mutex::new(transfers), &AtomicBool::new(false));
     std::thread::scope(|scope| {
-        let io = Io { queue: Some(queue), threads: workspaces.len() };
+        let io =
+            Io { queue: Some(queue), threads: workspaces.len(), workspace: RefCell::default() };
         for (thread, workspace) in workspaces.iter_mut().enumerate() {
             let next = || transfers.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
             let serve = move || {
@@ -75,6 +79,19 @@ pub fn with_threads<'a, T>(
     })
 }
 
+/// Runs `body`, whose transfers are done on this thread as they are submitted.
+pub fn without_threads<'a, T>(
+    workspaces: &mut Vec<Buffer>,
+    body: impl FnOnce(&Io<'a>) -> Result<T>,
+) -> Result<T> {
+    // As many parts as with threads, since a journal's checksums go by them.
+    let threads = workspaces.len();
+    let io = Io { queue: None, threads, workspace: RefCell::new(workspaces.pop()) };
+    let outcome = body(&io);
+    workspaces.extend(io.workspace.take());
+    outcome
+}
+
 fn lost() -> Error {
     Error::new(ErrorKind::Io, "a read or a write ended in a panic")
 }
@@ -88,8 +105,12 @@ impl<'a> Io<'a> {
         let (done, results) = mpsc::channel();
         let mut count = 0;
         for transfer in transfers {
-            // A transfer that cannot be sent shows as a lost one when it is waited for.
-            _ = self.queue.as_ref().map(|queue| queue.send((transfer, activity, done.clone())));
+            if let Some(workspace) = &mut *self.workspace.borrow_mut() {
+                _ = done.send(transfer(workspace));
+            } else if let Some(queue) = &self.queue {
+                // A transfer that cannot be sent shows as a lost one when it is waited for.
+                _ = queue.send((transfer, activity, done.clone()));
+            }
             count += 1;
         }
         Ticket { count, results }

@@ -108,6 +108,7 @@ fn run_stages(job: Job<'_>, team: &mut Team) -> Result<()> {
         let check = || Recovered::check((plan, stage), (own, sink), workspace, (pool, events));
         (recovered, journal) = ((!own.is_empty()).then(check).transpose()?, Some(own));
     }
+    let is_on_caller = sources.iter().any(|source| source.needs_calling_thread());
     let is_whole =
         recovered.as_ref().is_some_and(|done| done.units.count() == done.units.capacity());
     for (index, stage) in plan.stages.iter().enumerate().filter(|_| !is_whole) {
@@ -148,9 +149,13 @@ fn run_stages(job: Job<'_>, team: &mut Team) -> Result<()> {
             outside_bytes: plan.outside_bytes,
         };
         steps_before += stage.terms.iter().filter(|term| term.as_step().is_some()).count();
-        let zeros = io::with_threads(&mut io_workspaces, timeline, |io| {
-            executor::run((stage, &loads), (target, history), compute, (io, pool, events))
-        })?;
+        let run =
+            |io: &_| executor::run((stage, &loads), (target, history), compute, (io, pool, events));
+        let zeros = if is_on_caller {
+            io::without_threads(&mut io_workspaces, run)?
+        } else {
+            io::with_threads(&mut io_workspaces, timeline, run)?
+        };
         drop(loads);
 
         if let ArrayId::Temporary(number) = stage.target {
@@ -159,8 +164,11 @@ fn run_stages(job: Job<'_>, team: &mut Team) -> Result<()> {
                 fresh
             });
         }
-        for (temporary, planned) in temporaries.iter_mut().zip(&plan.temporaries) {
-            temporary.take_if(|_| planned.last_use <= index);
+        let read = stage.terms.iter().filter_map(|term| Some(term.as_load()?.array));
+        for array in read.chain([stage.target]) {
+            if let ArrayId::Temporary(number) = array {
+                temporaries[number].take_if(|_| plan.temporaries[number].last_use <= index);
+            }
         }
     }
     events.emit(Event::PeakMemory(pool.peak_bytes() + plan.outside_bytes))

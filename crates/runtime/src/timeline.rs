@@ -42,6 +42,21 @@ pub struct Recording {
     resolution: f64,
 }
 
+impl Recording {
+    /// Joins the closest spans, until there are at most `limit` besides one for each track.
+    pub fn coarsen(&mut self, limit: usize) {
+        while self.count > limit + self.spans.len() {
+            self.resolution = (2.0 * self.resolution).max(1e-6);
+            for spans in self.spans.values_mut() {
+                spans.dedup_by(|next, last| {
+                    (next[0] - last[1] < self.resolution).then(|| last[1] = next[1]).is_some()
+                });
+            }
+            self.count = self.spans.values().map(Vec::len).sum();
+        }
+    }
+}
+
 /// A recording that several threads add to.
 pub struct Timeline {
     origin: Instant,
@@ -72,22 +87,13 @@ impl Timeline {
         start: Instant,
         seconds: f64,
     ) {
-        let (start, own) = ((start - self.origin).as_secs_f64(), &mut *self.recording());
-        own.spans
-            .entry(Track { activity, thread, step: step.into() })
-            .or_default()
-            .push([start, start + seconds]);
-        own.count += 1;
-        let limit = MAX_SPANS + 2 * own.spans.len();
-        let is_full = own.count > limit;
-        while is_full && own.count > limit / 2 {
-            own.resolution = (2.0 * own.resolution).max(1e-6);
-            for spans in own.spans.values_mut() {
-                spans.dedup_by(|next, last| {
-                    (next[0] - last[1] < own.resolution).then(|| last[1] = next[1]).is_some()
-                });
-            }
-            own.count = own.spans.values().map(Vec::len).sum();
+        let start = (start - self.origin).as_secs_f64();
+        let mut recording = self.recording();
+        let track = Track { activity, thread, step: step.into() };
+        recording.spans.entry(track).or_default().push([start, start + seconds]);
+        recording.count += 1;
+        if recording.count > MAX_SPANS + 2 * recording.spans.len() {
+            recording.coarsen(MAX_SPANS / 2);
         }
     }
 

@@ -64,7 +64,7 @@ fn stored(rng: &mut Rng, path: &Path, array: &Array) -> Box<dyn Source> {
     )
     .unwrap();
     sink.commit(&|_| Ok(())).unwrap();
-    einstream_store::open(destination.location(), false).unwrap().0
+    einstream_store::open(destination.location(), false).unwrap().source
 }
 
 /// The labels of each operand and of the output, and the extent of each label.
@@ -218,7 +218,7 @@ fn any_budget_gives_the_right_answer() {
 
             let (mut found, result) = (
                 Array::new(dtype, &shape),
-                einstream_store::open(destination.location(), false).unwrap().0,
+                einstream_store::open(destination.location(), false).unwrap().source,
             );
             let into = ViewMut { bytes: &mut found.bytes, layout: found.layout.clone() };
             result

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use einstream_tensor::{ArrayInfo, DType, Error, ErrorKind, Layout, Region, Result, View};
 
 use crate::claim::PART;
+use crate::destination::Target;
 use crate::format::Format;
 use crate::raw::RawFile;
 use crate::staging::{Staging, is_occupied};
@@ -52,6 +53,7 @@ impl Archive {
     pub fn check(path: &Path, overwrite: bool) -> Result<()> {
         let format = Format::for_output(path)?;
         if ![hdf5::FORMAT.name, safetensors::FORMAT.name, zarr::FORMAT.name].contains(&format.name)
+            || crate::netcdf3::has_netcdf_extension(path)
         {
             return Err(Error::request(
                 "many arrays go into a .safetensors, .h5 or .zarr file; or name one array",
@@ -114,8 +116,13 @@ impl Archive {
             }
             Draft::Store(root) => {
                 let location = Location::new(root, Some(name));
-                let destination =
-                    Destination::new(&location, *dtype, shape, &WriteOptions::default())?;
+                let destination = Destination::of(Target {
+                    location: location.clone(),
+                    dtype: *dtype,
+                    shape: shape[..].into(),
+                    options: WriteOptions::default(),
+                    has_neighbours: false,
+                })?;
                 let claim = Claim::take(&location)?;
                 let sink = destination.begin(&claim, false)?;
                 let outcome = write(&*sink)?;

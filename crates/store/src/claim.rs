@@ -10,14 +10,16 @@ use std::path::{Path, PathBuf};
 use einstream_tensor::{Error, ErrorKind, Result};
 
 use crate::format::Format;
-use crate::{Location, os, zarr};
+use crate::lease::Lease;
+use crate::{Location, zarr};
 
 /// The result while it is built: a file, or a folder.
 pub(crate) const PART: &str = "part";
-/// Chunks that wait to join an HDF5 file.
+/// What waits to join the output: chunks for an HDF5 file, or metadata for a Zarr group.
 pub(crate) const SPOOL: &str = "spool";
 const SUMS: &str = "sums";
 const JOURNAL: &str = "journal";
+const LEASE: &str = "lease";
 
 /// Where an output and its hidden files are.
 #[derive(Clone, Debug)]
@@ -26,6 +28,8 @@ pub struct Site {
     pub(crate) place: PathBuf,
     /// What the hidden files' paths begin with.
     stem: PathBuf,
+    /// In Zarr, the lock that the arrays of a store share.
+    shared_lease: Option<PathBuf>,
 }
 
 /// The folder that holds `path`.
@@ -49,19 +53,29 @@ impl Site {
     /// The site of the output at `location`.
     pub fn of(location: &Location) -> Result<Self> {
         let root = followed(&location.path);
-        let mut name = std::ffi::OsString::from(".");
-        name.push(root.file_name().unwrap_or_default());
-        let mut place = root.clone();
+        if !std::ptr::eq(Format::for_output(&location.path)?, &zarr::FORMAT) {
+            return Ok(Self::beside(&root));
+        }
         // Beside the store, where no reader of it looks; and named for the array, so that runs on
         // different arrays of one store do not meet.
-        if std::ptr::eq(Format::for_output(&location.path)?, &zarr::FORMAT) {
-            let folder = zarr::folder_at(&Location::new(&root, location.name()))?;
-            let within = folder.strip_prefix(&root).unwrap_or(&folder).as_os_str();
-            name.push(format!("-{:08x}", crc32c::crc32c(within.as_encoded_bytes())));
-            place = folder.canonicalize().unwrap_or(folder);
-        }
+        let folder = zarr::folder_at(&Location::new(&root, location.name()))?;
+        let within = folder.strip_prefix(&root).unwrap_or(&folder).as_os_str();
+        let mut name = root.clone();
+        name.as_mut_os_string().push(format!("-{:08x}", crc32c::crc32c(within.as_encoded_bytes())));
+        let shared_lease = zarr::groups_lease(&folder, &root);
+        Ok(Self {
+            place: folder.canonicalize().unwrap_or(folder),
+            shared_lease,
+            ..Self::beside(&name)
+        })
+    }
+
+    /// A site for what all the arrays in the file or the store at `root` share.
+    pub(crate) fn beside(root: &Path) -> Self {
+        let mut name = std::ffi::OsString::from(".");
+        name.push(root.file_name().unwrap_or_default());
         name.push(".einstream-");
-        Ok(Self { place, stem: root.with_file_name(name) })
+        Self { place: root.into(), stem: root.with_file_name(name), shared_lease: None }
     }
 
     /// The file or the folder that the result replaces.
@@ -75,7 +89,7 @@ impl Site {
         path
     }
 
-    /// The journal, which is also the lock.
+    /// The journal.
     pub fn journal(&self) -> PathBuf {
         self.hidden(JOURNAL)
     }
@@ -91,6 +105,8 @@ impl Site {
 pub struct Claim {
     site: Site,
     journal: File,
+    /// Dropped last.
+    lease: Lease,
 }
 
 /// Opens a hidden file to read and write. A link in its place is not followed.
@@ -107,22 +123,36 @@ impl Claim {
         let site = Site::of(location)?;
         let failed =
             |cause: io::Error| Error::io(ErrorKind::Output, "write", &location.path, &cause);
-        loop {
-            let journal = open_hidden(&site.journal()).map_err(failed)?;
-            // File systems without locks get no protection rather than no service.
-            if let Err(TryLockError::WouldBlock) = journal.try_lock() {
-                let message = format!(
-                    "{} is being written by another run; wait for it or choose another output",
-                    location.path.display()
-                );
-                return Err(Error::new(ErrorKind::Busy, message));
-            }
-            // The run that held the lock may have removed this file meanwhile.
-            let identity = os::identity(&journal.metadata().map_err(failed)?);
-            if site.journal().symlink_metadata().is_ok_and(|now| os::identity(&now) == identity) {
-                return Ok(Self { site, journal });
-            }
+        let busy = || {
+            let message = format!(
+                "{} is being written by another run; wait for it or choose another output",
+                location.path.display()
+            );
+            Error::new(ErrorKind::Busy, message)
+        };
+        let lease = Lease::take(&site.hidden(LEASE)).map_err(failed)?.ok_or_else(busy)?;
+        let journal = open_hidden(&site.journal()).map_err(failed)?;
+        // Where locks work, they also keep out a run that has stalled for longer than its lease.
+        if let Err(TryLockError::WouldBlock) = journal.try_lock() {
+            return Err(busy());
         }
+        if let Some(shared) = site.shared_lease.as_ref().filter(|shared| shared.exists()) {
+            // To take it and let go clears it away, if its holder was killed.
+            _ = Lease::take(shared);
+        }
+        Ok(Self { site, journal, lease })
+    }
+
+    /// An error if this run has stalled for so long that another took its claim over.
+    pub fn check(&self) -> Result<()> {
+        if self.lease.is_held() {
+            return Ok(());
+        }
+        let message = format!(
+            "another run took {} over while this one stalled; wait for that run",
+            self.site.place.display()
+        );
+        Err(Error::new(ErrorKind::Busy, message))
     }
 
     /// Where the files are.
@@ -142,6 +172,9 @@ impl Claim {
 
     /// Throws away what is built so far. The journal goes first: it must never outlive its data.
     pub fn clear(&self) {
+        if !self.lease.is_held() {
+            return;
+        }
         if self.journal.metadata().is_ok_and(|journal| journal.len() > 0) {
             _ = self.journal.set_len(0);
         }
@@ -153,7 +186,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if self.journal.metadata().is_ok_and(|journal| journal.len() == 0) {
+        if self.journal.metadata().is_ok_and(|journal| journal.len() == 0) && self.lease.is_held() {
             self.clear();
             _ = fs::remove_file(self.site.journal());
         }

@@ -1,7 +1,5 @@
 //! Arrays in files whose elements are decoded a run at a time.
 
-use std::path::Path;
-
 use einstream_quant::Real;
 use einstream_tensor::{ArrayInfo, DType, Medium, Region, Result, ViewMut};
 
@@ -17,8 +15,6 @@ pub trait Runs: Send + Sync {
 
     /// Decodes at most [`RUN_LEN`] elements from `start` on. Returns the bytes read.
     fn decode<T: Real>(&self, start: usize, into: &mut [T], workspace: &mut [u8]) -> Result<u64>;
-
-    fn paths<'a>(&'a self, paths: &mut Vec<&'a Path>);
 
     fn quantized(&self) -> Option<&dyn Coded> {
         None
@@ -64,10 +60,6 @@ impl<R: Runs> Decoded<R> {
 impl<R: Runs> Source for Decoded<R> {
     fn info(&self) -> &ArrayInfo {
         &self.info
-    }
-
-    fn paths<'a>(&'a self, paths: &mut Vec<&'a Path>) {
-        self.runs.paths(paths);
     }
 
     fn quantized(&self) -> Option<&dyn Coded> {

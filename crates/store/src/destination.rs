@@ -55,6 +55,8 @@ pub struct WriteOptions {
     pub order: Order,
     /// Chunks whose norm is under this are not stored.
     pub drop_below: Option<f64>,
+    /// The name that each axis has in the inputs, as far as they tell.
+    pub dimensions: Vec<Option<String>>,
 }
 
 impl WriteOptions {
@@ -78,6 +80,8 @@ pub struct Target {
     pub dtype: DType,
     pub shape: Dims<usize>,
     pub options: WriteOptions,
+    /// Whether its file may hold arrays of other programs, which it must agree with.
+    pub has_neighbours: bool,
 }
 
 /// A format's answer: how it would write the target.
@@ -90,6 +94,8 @@ pub struct Prepared {
     pub begin: fn(&Target, &Site, bool) -> Result<Box<dyn Sink>>,
     /// Whether the chunks are written twice, and so need twice the space.
     pub is_spooled: bool,
+    /// Whether its sink can [adopt](Sink::adopt) arrays that were written with the same options.
+    pub adopts: bool,
 }
 
 /// The error for an array that is there, and may not be replaced.
@@ -147,14 +153,20 @@ impl Destination {
         shape: &[usize],
         options: &WriteOptions,
     ) -> Result<Self> {
-        checked_bytes(dtype, shape)?;
-        let format = Format::for_output(&location.path)?;
-        let mut target = Target {
+        let target = Target {
             location: location.clone(),
             dtype,
             shape: shape.into(),
             options: options.clone(),
+            has_neighbours: true,
         };
+        Self::of(target)
+    }
+
+    pub(crate) fn of(mut target: Target) -> Result<Self> {
+        let Target { location, dtype, shape, options, .. } = &target;
+        checked_bytes(*dtype, shape)?;
+        let format = Format::for_output(&location.path)?;
         let prepared = (format.prepare)(&target)?;
         match options.drop_below {
             Some(limit) if limit.is_nan() || limit < 0.0 => {
@@ -181,6 +193,7 @@ impl Destination {
             dtype,
             shape: shape.into(),
             options: options.clone(),
+            has_neighbours: false,
         };
         match target.chunks()? {
             // Whole chunks, which every format can take.
@@ -230,9 +243,7 @@ impl Destination {
 
     /// Whether its sink can [adopt](Sink::adopt) arrays that were written with the same options.
     pub fn adopts(&self) -> bool {
-        let is_zarr = Format::for_output(&self.target.location.path)
-            .is_ok_and(|own| own.name == crate::zarr::FORMAT.name);
-        is_zarr && !self.target.options.updates
+        self.prepared.adopts
     }
 
     /// The options that it was asked for with.

@@ -5,18 +5,24 @@
 #![forbid(unsafe_code)]
 
 mod archive;
+mod cf;
 mod claim;
 mod codec;
 mod decoded;
 mod destination;
+mod dimensions;
+mod foreign;
 mod format;
 mod gguf;
 mod hdf5;
 mod json;
+mod lease;
 mod location;
 mod memory;
+mod netcdf3;
 mod npy;
 mod npz;
+mod origin;
 mod os;
 mod quantized;
 mod raw;
@@ -31,6 +37,7 @@ mod trail;
 mod views;
 mod writeback;
 mod zarr;
+mod zipped;
 
 use std::path::Path;
 
@@ -39,11 +46,13 @@ use einstream_tensor::{ArrayInfo, Error, Region, Result, View, ViewMut};
 pub use archive::{Archive, Member};
 pub use claim::{Claim, Site, folder_of, followed, open_hidden};
 pub use destination::{Compression, Destination, WriteOptions};
-pub use format::{Entry, list, names, open};
+pub use format::{Entry, Input, list, names, open};
+pub use hdf5::FLUSH_IF_HELD;
 pub use location::Location;
 pub use memory::Memory;
+pub use origin::{Origin, changed_error};
 pub use quantized::{Coded, QuantizedMemory};
-pub use receipt::Receipt;
+pub use receipt::{Dependence, Receipt, Receipts};
 pub use scratch::{Scratch, check_space};
 pub use shards::Shards;
 pub use stamp::{content_stamp, fingerprint, strict_stamp};
@@ -60,13 +69,6 @@ pub trait Source: Send + Sync {
         None
     }
 
-    /// Adds the files and the folders that its values come from.
-    fn paths<'a>(&'a self, paths: &mut Vec<&'a Path>) {
-        if let Some(Backing::File(file, _)) = self.backing() {
-            paths.push(file.path());
-        }
-    }
-
     /// The same array as a quantized tensor, if it is one.
     fn quantized(&self) -> Option<&dyn Coded> {
         None
@@ -76,6 +78,15 @@ pub trait Source: Send + Sync {
     fn is_slow_to_start(&self) -> bool {
         false
     }
+
+    /// Whether, in a run that this thread starts now, only this thread can read it: it may hold a
+    /// lock that reading takes.
+    fn needs_calling_thread(&self) -> bool {
+        false
+    }
+
+    /// Hears that a run has ended, and drops what it kept from one read to the next.
+    fn rest(&self) {}
 
     /// Whether `region` is known to be all zeros, without reading it.
     fn is_zero(&self, _region: &Region) -> bool {

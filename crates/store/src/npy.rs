@@ -25,6 +25,10 @@ pub static FORMAT: Format = Format {
     recognises: |file| file.has_magic(0, MAGIC),
     names: |_| Ok(vec![None]),
     open,
+    open_each: |path, visit| {
+        visit(None, open(&path.into()));
+        Ok(())
+    },
     prepare,
 };
 
@@ -41,7 +45,7 @@ fn open(location: &Location) -> Result<Opened> {
     let file = RawFile::open(&location.path)?;
     let (layout, is_big_endian) =
         read_header(&mut file.file()).map_err(|error| error.within(location))?;
-    Ok(Opened::plain(Contiguous::new(file, layout, is_big_endian)?))
+    Ok(Opened::in_file(Contiguous::new(file.clone(), layout, is_big_endian)?, &file))
 }
 
 /// The layout of the array that `stream` begins, and whether its numbers are big-endian.
@@ -156,6 +160,7 @@ fn prepare(target: &Target) -> Result<Prepared> {
         copied_bytes: 0,
         begin,
         is_spooled: false,
+        adopts: false,
     })
 }
 

@@ -68,6 +68,20 @@ pub fn changed(_: &Metadata) -> (i64, i64) {
     (0, 0)
 }
 
+/// Whether a file may have been written between two looks, by a program that then set its time back
+/// as `cp -p` does: something changed, and it was not its owner, its mode or its links.
+#[cfg(unix)]
+pub fn was_backdated(before: &Metadata, after: &Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let explanations = |found: &Metadata| (found.mode(), found.uid(), found.gid(), found.nlink());
+    changed(before) != changed(after) && explanations(before) == explanations(after)
+}
+
+#[cfg(not(unix))]
+pub fn was_backdated(_: &Metadata, _: &Metadata) -> bool {
+    false
+}
+
 /// An extended attribute of at most 4 KiB.
 #[cfg(any(target_os = "linux", target_os = "macos"))]
 pub fn attribute(path: &Path, name: &str) -> Option<Vec<u8>> {
@@ -102,6 +116,14 @@ pub fn copy_owner(file: &File, from: &Metadata) {
 
 #[cfg(not(unix))]
 pub fn copy_owner(_: &File, _: &Metadata) {}
+
+/// Gives `path` the owner, the group and the permissions in `from`, as far as this process may.
+pub fn copy_access(path: &Path, from: &Metadata) {
+    if let Ok(file) = File::open(path) {
+        copy_owner(&file, from);
+    }
+    _ = std::fs::set_permissions(path, from.permissions());
+}
 
 /// Makes all that is in `folder` durable.
 pub fn sync_tree(folder: &Path) -> io::Result<()> {

@@ -1,7 +1,6 @@
 //! Quantized tensors as sources: in memory, or as an array of bytes in any format.
 
 use std::ops::Range;
-use std::path::Path;
 
 use einstream_quant::{Descriptor, MAGIC, Parts, Quantized, Real, Sections, read_header};
 use einstream_tensor::{ArrayInfo, Block, DType, Error, Layout, Region, Result, ViewMut};
@@ -135,10 +134,6 @@ impl Runs for Stored {
         let zero_points = fetch(spans.zero_points, &sections.zero_points)?;
         self.descriptor.decode(&Parts { codes, scales, zero_points }, start, into);
         Ok(total)
-    }
-
-    fn paths<'a>(&'a self, paths: &mut Vec<&'a Path>) {
-        self.bytes.paths(paths);
     }
 
     fn quantized(&self) -> Option<&dyn Coded> {

@@ -1,22 +1,26 @@
 //! Positioned reads and writes of strided boxes in a file.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use einstream_tensor::{Dims, Error, ErrorKind, Layout, Region, Result, View, ViewMut};
 
+use crate::origin::Origin;
 use crate::os;
 
 /// A run this long is moved with a system call of its own, even if it could share one.
 const LONG_RUN_BYTES: usize = 16 << 10;
 
 /// An open file, with the path that messages call it by.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct RawFile {
-    file: File,
+    file: Arc<File>,
     path: PathBuf,
     len: u64,
+    /// How it was before anything was read, if it is an input.
+    seen: Option<Arc<Metadata>>,
 }
 
 impl RawFile {
@@ -48,11 +52,34 @@ impl RawFile {
                 path.display()
             )));
         }
-        Ok(Self::new(File::open(path).map_err(failed)?, path, metadata.len()))
+        let file = File::open(path).map_err(failed)?;
+        // Another file may have taken the name meanwhile.
+        let seen = file.metadata().map_err(failed)?;
+        Ok(Self {
+            file: Arc::new(file),
+            path: path.into(),
+            len: seen.len(),
+            seen: Some(seen.into()),
+        })
     }
 
     pub fn new(file: File, path: &Path, len: u64) -> Self {
-        Self { file, path: path.into(), len }
+        Self { file: Arc::new(file), path: path.into(), len, seen: None }
+    }
+
+    /// The file as it was opened, if it is an input.
+    pub fn origin(&self) -> Option<Origin> {
+        Some(Origin::of_file(&self.path, &self.file, self.seen.as_ref()?))
+    }
+
+    /// When it was last written, before it was opened as an input.
+    pub fn last_written(&self) -> Option<std::time::SystemTime> {
+        self.seen.as_ref()?.modified().ok()
+    }
+
+    /// A buffered stream from `offset` on. Any number of them can be read at once.
+    pub fn stream(&self, offset: u64) -> io::BufReader<Stream> {
+        io::BufReader::new(Stream { file: Arc::clone(&self.file), position: offset, len: self.len })
     }
 
     pub fn file(&self) -> &File {
@@ -203,6 +230,34 @@ impl RawFile {
         os::allocate(&self.file, offset, len)
             .and_then(|()| os::write_all_at(&self.file, &[0], offset + len - 1))
             .map_err(|cause| Error::io(ErrorKind::Io, "write", &self.path, &cause))
+    }
+}
+
+/// A position in a file, apart from the one that the system keeps.
+pub struct Stream {
+    file: Arc<File>,
+    position: u64,
+    len: u64,
+}
+
+impl io::Read for Stream {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let count = self.len.saturating_sub(self.position).min(into.len() as u64);
+        os::read_exact_at(&self.file, &mut into[..count as usize], self.position)?;
+        self.position += count;
+        Ok(count as usize)
+    }
+}
+
+impl io::Seek for Stream {
+    fn seek(&mut self, to: io::SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            io::SeekFrom::Start(offset) => Some(offset),
+            io::SeekFrom::End(offset) => self.len.checked_add_signed(offset),
+            io::SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
+        };
+        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.position)
     }
 }
 

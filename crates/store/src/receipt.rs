@@ -1,98 +1,213 @@
 //! Which jobs an output holds the results of, so that a finished one is not done again.
 //!
 //! Receipts lie in an extended attribute, which is renamed into place with the result in one step.
-//! Where there are none, those that matter go into a hidden file before the rename. Each names the
-//! content that it is about, so it is void once another program has written there.
+//! Where there are none, or too many for one, those that matter go into a hidden file before the
+//! rename. Each names the content that it is about, so it is void once another program has written
+//! there.
 
+use std::io::Write;
 use std::path::Path;
 
 use einstream_tensor::{Error, ErrorKind, Result};
 
 use crate::claim::{Site, open_hidden};
-use crate::os;
 use crate::stamp::content_stamp;
+use crate::{fingerprint, os};
 
 const ATTRIBUTE: &str = "user.einstream.receipts";
 const FILE: &str = "receipts";
+const DRAFT: &str = "receipts-draft";
 
 /// As many as fit an attribute on every file system.
-const MAX_RECEIPTS: usize = 48;
+const ATTRIBUTE_ROWS: usize = 48;
+
+/// In place of an array: the receipt ends with any change to the file.
+const WHOLE_FILE: u64 = 0;
+/// In place of an array: the receipts are in the hidden file, with this row's job as their content.
+const ELSEWHERE: u64 = 2;
+/// Set in the array of a cumulative job's row.
+const CUMULATIVE: u64 = 1;
+
+/// What a job's result depends on in the output's own file.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Dependence {
+    /// Nothing.
+    None,
+    /// Other arrays.
+    Neighbours,
+    /// The array that it writes. Such a job is cumulative: doing it twice gives another result.
+    Itself,
+}
 
 /// A job that is finished.
 #[derive(Clone, Copy, Debug)]
 pub struct Receipt {
     /// A hash of the job and its inputs.
     pub job: u64,
-    /// A hash of the array's name; zero if the receipt ends with any change to the file.
+    /// A hash of the name of the array that it wrote.
     pub array: u64,
+    /// What it read of the output's file.
+    pub dependence: Dependence,
 }
 
-/// The content's stamp, the job and the array.
-type Row = [u64; 3];
+#[derive(Clone, Copy, PartialEq)]
+struct Row {
+    job: u64,
+    array: u64,
+}
+
+/// A row as it is stored: after the stamp of the content that it is about.
+type Stored = [u64; 3];
+
+/// The receipts of an output.
+pub struct Receipts {
+    /// The newest first.
+    rows: Vec<Row>,
+    /// The same as they are in the hidden file, if they are there.
+    filed: Vec<Stored>,
+    is_lost: bool,
+}
+
+impl Receipt {
+    fn row(self) -> Row {
+        let array = match self.dependence {
+            Dependence::None => self.array & !CUMULATIVE,
+            Dependence::Neighbours => WHOLE_FILE,
+            Dependence::Itself => self.array | CUMULATIVE,
+        };
+        Row { job: self.job, array }
+    }
+}
+
+impl Row {
+    fn is_about(self, array: u64) -> bool {
+        self.array | CUMULATIVE == array | CUMULATIVE
+    }
+
+    fn is_cumulative(self) -> bool {
+        self.array & CUMULATIVE != 0
+    }
+}
+
+impl Receipts {
+    /// Whether the output holds the result that `receipt` is for.
+    pub fn has(&self, receipt: Receipt) -> bool {
+        self.rows.contains(&receipt.row())
+    }
+
+    /// Whether there are none, and never were.
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && !self.is_lost
+    }
+
+    /// Whether there were more, in a hidden file that is gone.
+    pub fn is_lost(&self) -> bool {
+        self.is_lost
+    }
+
+    /// A hash of the jobs that have made `array` what it is.
+    pub fn history(&self, array: u64) -> u64 {
+        let rows = self.rows.iter().filter(|row| row.is_about(array));
+        fingerprint(&Vec::from_iter(rows.map(|row| row.job)))
+    }
+}
+
+fn about(content: u64, bytes: &[u8]) -> Vec<Stored> {
+    let all = bytes.chunks_exact(size_of::<Stored>()).map(bytemuck::pod_read_unaligned::<Stored>);
+    all.filter(|stored| stored[0] == content).collect()
+}
+
+fn stored(content: u64, rows: &[Row]) -> Vec<Stored> {
+    rows.iter().map(|row| [content, row.job, row.array]).collect()
+}
 
 impl Site {
-    fn receipts(&self) -> Vec<Row> {
-        let bytes = os::attribute(&self.place, ATTRIBUTE);
-        let bytes = bytes.or_else(|| std::fs::read(self.hidden(FILE)).ok()).unwrap_or_default();
-        let mut rows: Vec<Row> =
-            bytes.chunks_exact(size_of::<Row>()).map(bytemuck::pod_read_unaligned).collect();
-        if !rows.is_empty() {
-            let stamp = content_stamp(&self.place);
-            rows.retain(|row| row[0] == stamp);
+    /// The output's receipts.
+    pub fn receipts(&self) -> Receipts {
+        let file = || std::fs::read(self.hidden(FILE)).unwrap_or_default();
+        let attribute = os::attribute(&self.place, ATTRIBUTE);
+        let mut is_filed = attribute.is_none();
+        let bytes = attribute.unwrap_or_else(file);
+        let mut found =
+            if bytes.is_empty() { vec![] } else { about(content_stamp(&self.place), &bytes) };
+        let mut is_lost = false;
+        if let [[_, content, ELSEWHERE]] = found[..] {
+            found = about(content, &file());
+            is_filed = true;
+            is_lost = found.is_empty();
         }
-        rows
+        let rows = found.iter().map(|&[_, job, array]| Row { job, array }).collect();
+        Receipts { rows, filed: if is_filed { found } else { Vec::new() }, is_lost }
     }
 
-    /// Whether the output holds the result of `job`.
-    pub fn has_receipt(&self, job: u64) -> bool {
-        self.receipts().iter().any(|row| row[1] == job)
-    }
-
-    /// Forgets that the output holds the result of `job`.
-    pub fn revoke(&self, job: u64) -> Result<()> {
-        let mut rows = self.receipts();
-        let before = rows.len();
-        rows.retain(|row| row[1] != job);
-        if rows.len() == before
-            || os::set_attribute(&self.place, ATTRIBUTE, bytemuck::cast_slice(&rows))
-        {
+    /// Forgets that the output holds the result that `receipt` is for.
+    pub fn revoke(&self, receipt: Receipt) -> Result<()> {
+        let mut receipts = self.receipts();
+        if !receipts.has(receipt) {
             return Ok(());
         }
-        self.write_receipts(&rows)
+        receipts.rows.retain(|&row| row != receipt.row());
+        self.attach(&self.place, &receipts.rows, &[], true)
     }
 
-    /// Gives the whole result at `aside` its receipt, and those of the present output but for the
-    /// array `replaced`. A receipt is vital if doing the job again would give another result.
-    pub fn issue(
-        &self,
-        aside: &Path,
-        receipt: Option<Receipt>,
-        replaced: Option<u64>,
-        is_vital: bool,
-    ) -> Result<()> {
-        let (old, stamp) = (self.receipts(), content_stamp(aside));
-        let kept = old.iter().filter(|row| row[2] != 0 && Some(row[2]) != replaced);
-        let own = receipt.map(|receipt| [stamp, receipt.job, receipt.array]);
-        let rows = own.into_iter().chain(kept.map(|row| [stamp, row[1], row[2]]));
-        let rows: Vec<Row> = rows.take(MAX_RECEIPTS).collect();
-        if rows.is_empty()
-            || os::set_attribute(aside, ATTRIBUTE, bytemuck::cast_slice(&rows))
-            || !(is_vital || self.hidden(FILE).exists())
-        {
-            return Ok(());
+    /// Gives the whole result at `aside` its receipt, and those of the present output that still hold.
+    /// A receipt is vital if it is worth a hidden file.
+    pub fn issue(&self, aside: &Path, receipt: Receipt, is_vital: bool) -> Result<()> {
+        let old = self.receipts();
+        let mut rows = vec![receipt.row()];
+        if receipt.dependence == Dependence::Neighbours {
+            // For the array's history, which outlasts the receipt.
+            rows.push(Row { job: fingerprint(&receipt.job), array: receipt.array & !CUMULATIVE });
         }
-        // The old receipts stay, for a run that is killed before the rename.
-        self.write_receipts(&[old, rows].concat())
+        // What was added to an array is still in it after the next addition; what it was set to is not.
+        let holds = |row: &&Row| match row.array {
+            WHOLE_FILE => false,
+            _ if row.is_about(receipt.array) => {
+                row.is_cumulative() && receipt.row().is_cumulative()
+            }
+            _ => true,
+        };
+        rows.extend(old.rows.iter().filter(holds));
+        // To forget any other job only costs doing it again.
+        let has_cumulative = rows.iter().any(|row| row.is_cumulative());
+        if !has_cumulative {
+            rows.truncate(ATTRIBUTE_ROWS);
+        }
+        self.attach(aside, &rows, &old.filed, is_vital || has_cumulative)
     }
 
-    /// Makes `rows` the content of the hidden file.
-    fn write_receipts(&self, rows: &[Row]) -> Result<()> {
+    /// Makes `rows` the receipts of the content at `path`. The `earlier` ones stay in the hidden file,
+    /// for a run that is killed before its rename.
+    fn attach(&self, path: &Path, rows: &[Row], earlier: &[Stored], is_vital: bool) -> Result<()> {
+        let content = content_stamp(path);
+        let set = |rows: &[Row]| {
+            os::set_attribute(path, ATTRIBUTE, bytemuck::cast_slice(&stored(content, rows)))
+        };
+        let pointer = Row { job: fingerprint(&stored(content, rows)), array: ELSEWHERE };
+        if rows.len() <= ATTRIBUTE_ROWS && set(rows) {
+            if earlier.is_empty() {
+                _ = std::fs::remove_file(self.hidden(FILE));
+            }
+            Ok(())
+        } else if set(&[pointer]) {
+            self.write_file(&[earlier, &stored(pointer.job, rows)].concat())
+        } else if is_vital || self.hidden(FILE).exists() {
+            self.write_file(&[earlier, &stored(content, rows)].concat())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn write_file(&self, rows: &[Stored]) -> Result<()> {
         let path = self.hidden(FILE);
+        let draft = self.hidden(DRAFT);
         let write = || {
-            let file = open_hidden(&path)?;
-            os::write_all_at(&file, bytemuck::cast_slice(rows), 0)?;
-            file.set_len(size_of_val(rows) as u64)?;
-            file.sync_all()
+            let mut file = open_hidden(&draft)?;
+            file.set_len(0)?;
+            file.write_all(bytemuck::cast_slice(rows))?;
+            file.sync_all()?;
+            drop(file);
+            std::fs::rename(&draft, &path)
         };
         write().map_err(|cause| Error::io(ErrorKind::Io, "write", &path, &cause))
     }

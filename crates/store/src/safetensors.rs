@@ -3,14 +3,15 @@
 //! Specification: the README of `huggingface/safetensors`. A model in several files has an index,
 //! `*.safetensors.index.json`, whose `weight_map` gives each tensor's file.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use einstream_tensor::{DType, Error, ErrorKind, Layout, Order, Result, checked_bytes};
+use einstream_tensor::{ArrayInfo, DType, Error, ErrorKind, Layout, Order, Result, checked_bytes};
 use serde_json::{Map, Value, json};
 
 use crate::destination::{Prepared, Target, exists_error};
-use crate::format::{Format, Opened, which_array};
+use crate::format::{Format, Opened, Visitor, header_charge, which_array};
 use crate::json::{self as json_file, numbers};
 use crate::raw::RawFile;
 use crate::staging::{Staging, is_occupied};
@@ -27,17 +28,19 @@ pub static FORMAT: Format = Format {
     extensions: &["safetensors"],
     // No header is so long that the upper half of its length is not zero.
     recognises: |file| file.has_magic(4, b"\0\0\0\0{"),
-    names: |path| Ok(names(&Header::read(&RawFile::open(path)?)?.entries)),
+    names: |path| all_names(&RawFile::open(path)?),
     open,
+    open_each,
     prepare,
 };
 
 pub static INDEX_FORMAT: Format = Format {
     name: "safetensors index",
     extensions: &[],
-    recognises: |file| file.has_magic(0, b"{") && weight_map(file.path()).is_ok(),
-    names: |path| Ok(names(&weight_map(path)?)),
+    recognises: |file| file.has_magic(0, b"{") && weight_map(file, Some("")).is_ok(),
+    names: |path| Ok(names(&weight_map(&RawFile::open(path)?, None)?)),
     open: open_through_index,
+    open_each: open_each_through_index,
     prepare,
 };
 
@@ -60,16 +63,28 @@ struct Header {
     end: u64,
 }
 
+/// The length of a file's JSON.
+fn header_len(file: &RawFile) -> Result<u64> {
+    Ok(einstream_tensor::little_endian(&file.read_vec(0, 8)?))
+}
+
+fn all_names(file: &RawFile) -> Result<Vec<Option<String>>> {
+    let mut names = Vec::new();
+    json_file::select(file, 8..header_len(file)?.saturating_add(8), None, &mut |name| {
+        names.extend((name != METADATA).then(|| Some(name.to_owned())));
+        false
+    })?;
+    names.sort();
+    names.dedup();
+    Ok(names)
+}
+
 impl Header {
-    fn read(file: &RawFile) -> Result<Self> {
-        let len = einstream_tensor::little_endian(&file.read_vec(0, 8)?);
-        match json_file::read_at(file, 8, len)? {
-            Value::Object(entries) => Ok(Self { entries, end: 8 + len }),
-            _ => Err(Error::input(format!(
-                "{} is damaged: its header lists no tensors",
-                file.path().display()
-            ))),
-        }
+    /// The header, or only the entry that is `wanted`, which takes no memory for the others.
+    fn read(file: &RawFile, wanted: Option<&str>) -> Result<Self> {
+        let end = header_len(file)?.saturating_add(8);
+        let is_wanted = &mut |name: &str| wanted.is_none_or(|wanted| wanted == name);
+        Ok(Self { entries: json_file::select(file, 8..end, None, is_wanted)?, end })
     }
 
     /// Where a tensor's bytes start in the file, and how many there are.
@@ -84,17 +99,32 @@ impl Header {
 }
 
 fn open(location: &Location) -> Result<Opened> {
-    let (file, name) = (RawFile::open(&location.path)?, location.name().unwrap_or_default());
-    let header = Header::read(&file)?;
+    let file = RawFile::open(&location.path)?;
+    open_entry(&file, &Header::read(&file, location.name())?, location)
+}
+
+fn open_each(path: &Path, visit: Visitor<'_>) -> Result<()> {
+    let file = RawFile::open(path)?;
+    let header = Header::read(&file, None)?;
+    for name in names(&header.entries) {
+        let opened = open_entry(&file, &header, &Location::new(path, name.as_deref()));
+        visit(name, opened);
+    }
+    Ok(())
+}
+
+fn open_entry(file: &RawFile, header: &Header, location: &Location) -> Result<Opened> {
+    let name = location.name().unwrap_or_default();
     let Some(entry) = header.entries.get(name).filter(|_| name != METADATA) else {
-        return Err(which_array(&location.path, Some(name), &names(&header.entries)));
+        return Err(which_array(&location.path, Some(name), &all_names(file)?));
     };
     let layout = || {
         let dtype = DType::all().find(|&dtype| entry["dtype"] == type_name(dtype));
         let dtype = dtype.ok_or_else(|| {
             Error::input(format!("its element type {} is not supported", entry["dtype"]))
         })?;
-        let (shape, (offset, len)) = (numbers(entry, "shape")?, header.span(entry)?);
+        let shape = numbers(entry, "shape")?;
+        let (offset, len) = header.span(entry)?;
         if checked_bytes(dtype, &shape)? as u64 != len {
             return Err(Error::input(format!(
                 "its header is damaged: {len} bytes do not make the shape {shape:?}"
@@ -102,33 +132,51 @@ fn open(location: &Location) -> Result<Opened> {
         }
         Ok(Layout { offset: offset as usize, ..Layout::row_major(dtype, &shape) })
     };
-    Ok(Opened::plain(Contiguous::new(
-        file,
-        layout().map_err(|error| error.within(location))?,
-        false,
-    )?))
+    let layout = layout().map_err(|error| error.within(location))?;
+    Ok(Opened::in_file(Contiguous::new(file.clone(), layout, false)?, file))
 }
 
-fn weight_map(path: &Path) -> Result<Map<String, Value>> {
-    match json_file::read(path)?.get_mut("weight_map").map(Value::take) {
-        Some(Value::Object(map)) => Ok(map),
-        _ => Err(Error::input(format!("{} has no weight_map", path.display()))),
+/// An index's file for each tensor, or only for the one that is `wanted`.
+fn weight_map(index: &RawFile, wanted: Option<&str>) -> Result<Map<String, Value>> {
+    let is_wanted = &mut |name: &str| wanted.is_none_or(|wanted| wanted == name);
+    json_file::select(index, 0..index.len(), Some("weight_map"), is_wanted)
+}
+
+/// The tensor `name` of a model, whose index says that it is in `file`.
+fn located(index: &Path, name: &str, file: &Value) -> Result<Location> {
+    let file = file.as_str().unwrap_or_default();
+    if !Path::new(file).components().all(|part| matches!(part, std::path::Component::Normal(_))) {
+        return Err(Error::input(format!(
+            "{}:{name} is said to be in '{file}', outside the model's folder",
+            index.display()
+        )));
     }
+    Ok(Location::new(folder_of(index).join(file), Some(name)))
 }
 
 fn open_through_index(location: &Location) -> Result<Opened> {
-    let (map, name) = (weight_map(&location.path)?, location.name().unwrap_or_default());
-    let file = map
-        .get(name)
-        .and_then(Value::as_str)
-        .ok_or_else(|| which_array(&location.path, Some(name), &names(&map)))?;
-    if !Path::new(file).components().all(|part| matches!(part, std::path::Component::Normal(_))) {
-        return Err(Error::input(format!(
-            "{location} is said to be in '{}', outside the model's folder",
-            file.escape_debug()
-        )));
+    let index = RawFile::open(&location.path)?;
+    let name = location.name().unwrap_or_default();
+    match weight_map(&index, Some(name))?.get(name) {
+        Some(file) => open(&located(&location.path, name, file)?),
+        None => Err(which_array(&location.path, Some(name), &names(&weight_map(&index, None)?))),
     }
-    open(&Location::new(folder_of(&location.path).join(file), Some(name)))
+}
+
+fn open_each_through_index(path: &Path, visit: Visitor<'_>) -> Result<()> {
+    let mut files = BTreeMap::new();
+    for (name, file) in weight_map(&RawFile::open(path)?, None)? {
+        let opened = located(path, &name, &file).and_then(|location| {
+            let known = files.entry(location.path.clone()).or_insert_with(|| {
+                let file = RawFile::open(&location.path)?;
+                Header::read(&file, None).map(|header| (file, header))
+            });
+            let (file, header) = known.as_ref().map_err(Error::clone)?;
+            open_entry(file, header, &location)
+        });
+        visit(Some(name), opened);
+    }
+    Ok(())
 }
 
 /// The file to write: the new tensor first, so that it is aligned, then those that are kept.
@@ -141,7 +189,7 @@ struct Draft {
 }
 
 fn draft(target: &Target) -> Result<Draft> {
-    let Target { location, dtype, shape, options } = target;
+    let Target { location, dtype, shape, options, .. } = target;
     if options.chunks.is_some()
         || options.compression.is_some()
         || (options.order != Order::RowMajor && shape.len() > 1)
@@ -153,7 +201,7 @@ fn draft(target: &Target) -> Result<Draft> {
     check_type(*dtype, location.name())?;
     let mut old = Header { entries: Map::new(), end: 0 };
     if is_occupied(&location.path)? {
-        old = Header::read(&RawFile::open(&location.path)?).map_err(|_| {
+        old = Header::read(&RawFile::open(&location.path)?, None).map_err(|_| {
             Error::new(
                 ErrorKind::Exists,
                 format!(
@@ -173,7 +221,7 @@ fn draft(target: &Target) -> Result<Draft> {
         return Err(exists_error(&Location::new(&location.path, Some(&name))));
     }
     let mut end = checked_bytes(*dtype, shape)? as u64;
-    let mut entries = old.entries.clone();
+    let mut entries = std::mem::take(&mut old.entries);
     let (own, mut kept) = (
         json!({ "dtype": type_name(*dtype), "shape": &shape[..], "data_offsets": [0, end] }),
         Vec::new(),
@@ -196,14 +244,16 @@ fn draft(target: &Target) -> Result<Draft> {
 }
 
 fn prepare(target: &Target) -> Result<Prepared> {
-    let Draft { name, layout, kept, .. } = draft(target)?;
+    let Draft { name, header, layout, kept } = draft(target)?;
+    let index_bytes = header_charge(json_file::BYTES_PER_BYTE * header.len());
     let copied_bytes = kept.iter().fold(0, |sum: u64, span| sum.saturating_add(span.1));
     Ok(Prepared {
         location: Location::new(&target.location.path, Some(&name)),
-        info: file_info(layout),
+        info: ArrayInfo { index_bytes, ..file_info(layout) },
         copied_bytes,
         begin,
         is_spooled: false,
+        adopts: false,
     })
 }
 
@@ -237,7 +287,7 @@ pub fn lay_out(staging: &Staging, members: &[Member], origin: &Path) -> Result<V
     let old = RawFile::open(origin)
         .ok()
         .filter(FORMAT.recognises)
-        .and_then(|file| Header::read(&file).ok());
+        .and_then(|file| Header::read(&file, Some(METADATA)).ok());
     let mut entries: Map<String, Value> =
         old.and_then(|mut old| old.entries.remove_entry(METADATA)).into_iter().collect();
     let mut layouts: Vec<Layout> =

@@ -90,6 +90,12 @@ impl Shards {
         write().map_err(|cause| Error::io(ErrorKind::Io, "write", &path, &cause))
     }
 
+    /// Marks a shard as not done.
+    pub fn withdraw(&self, shard: usize) -> Result<()> {
+        let path = self.note_path(shard);
+        fs::remove_file(&path).map_err(|cause| Error::io(ErrorKind::Io, "remove", &path, &cause))
+    }
+
     /// The note of a shard that is done.
     pub fn note(&self, shard: usize) -> Option<Vec<u8>> {
         fs::read(self.note_path(shard)).ok()

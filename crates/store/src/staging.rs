@@ -31,6 +31,18 @@ pub fn is_occupied(path: &Path) -> Result<bool> {
     }
 }
 
+/// A program that has the target open for writing would go on in the file that is replaced.
+fn refuse_if_locked(target: &File, path: &Path) -> Result<()> {
+    if let Err(TryLockError::WouldBlock) = target.try_lock_shared() {
+        let path = path.display();
+        let message =
+            format!("{path} is open for writing in another program; close it there first");
+        return Err(Error::new(ErrorKind::Output, message));
+    }
+    _ = target.unlock();
+    Ok(())
+}
+
 impl Staging {
     /// Opens the file that will become `path`. It holds what an earlier run left, if that is
     /// resumed.
@@ -42,13 +54,7 @@ impl Staging {
         if let Some(found) = &found {
             // Renaming would get past the file's own permissions, so they are asked here.
             let existing = File::options().read(true).write(true).open(&target).map_err(failed)?;
-            if let Err(TryLockError::WouldBlock) = existing.try_lock_shared() {
-                let message = format!(
-                    "{} is open for writing in another program; close it there first",
-                    path.display()
-                );
-                return Err(Error::new(ErrorKind::Output, message));
-            }
+            refuse_if_locked(&existing, path)?;
             os::copy_owner(&file, found);
             _ = file.set_permissions(found.permissions());
         }
@@ -98,6 +104,9 @@ impl Staging {
                 "another program changed {path} during the run, so it was left as it is; run again"
             );
             return Err(Error::new(ErrorKind::Output, message));
+        }
+        if let Ok(target) = File::open(&self.target) {
+            refuse_if_locked(&target, self.file.path())?;
         }
         seal(&self.aside)?;
         fs::rename(&self.aside, &self.target).map_err(|cause| self.failed(&cause))?;

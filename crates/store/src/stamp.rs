@@ -1,7 +1,9 @@
 //! Numbers that change when a file, or anything in a folder, does. No data is read.
 
+use std::fs::Metadata;
 use std::hash::{Hash, Hasher};
 use std::path::Path;
+use std::time::SystemTime;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -17,30 +19,58 @@ pub fn fingerprint(value: &(impl Hash + ?Sized)) -> u64 {
 
 /// From sizes and the times of writing, which a rename leaves alone. Zero if nothing is there.
 pub fn content_stamp(path: &Path) -> u64 {
-    stamp(path, false, &Trail::default())
+    Stamps::of(path).content
 }
 
 /// Also from the times of any other change, which a program cannot set back.
 pub fn strict_stamp(path: &Path) -> u64 {
-    stamp(path, true, &Trail::default())
+    Stamps::of(path).strict
 }
 
-fn stamp(path: &Path, is_strict: bool, trail: &Trail) -> u64 {
-    match path.metadata() {
-        Ok(found) if found.is_dir() => {
-            let Some(trail) = trail.enter(path) else { return 1 };
-            let entries = path.read_dir().into_iter().flatten().flatten();
-            // A sum, because entries come in any order.
-            entries.fold(1, |sum: u64, entry| {
-                let own = stamp(&entry.path(), is_strict, &trail);
-                sum.wrapping_add(fingerprint(&(entry.file_name(), own)))
-            })
+/// All that one look at a file or a folder tells.
+#[derive(Default)]
+pub struct Stamps {
+    /// See [`content_stamp`].
+    pub content: u64,
+    /// See [`strict_stamp`].
+    pub strict: u64,
+    pub files: usize,
+    pub last_written: Option<SystemTime>,
+}
+
+impl Stamps {
+    pub fn of(path: &Path) -> Self {
+        Self::within(path, &Trail::default())
+    }
+
+    pub fn of_file(found: &Metadata) -> Self {
+        let last_written = found.modified().ok();
+        let stamp =
+            |changed: Option<(i64, i64)>| fingerprint(&(found.len(), last_written, changed));
+        Self {
+            content: stamp(None),
+            strict: stamp(Some(os::changed(found))),
+            files: 1,
+            last_written,
         }
-        Ok(found) => fingerprint(&(
-            found.len(),
-            found.modified().ok(),
-            is_strict.then(|| os::changed(&found)),
-        )),
-        Err(_) => 0,
+    }
+
+    fn within(path: &Path, trail: &Trail) -> Self {
+        let Ok(found) = path.metadata() else { return Self::default() };
+        if !found.is_dir() {
+            return Self::of_file(&found);
+        }
+        let mut all = Self { content: 1, strict: 1, ..Self::default() };
+        let Some(trail) = trail.enter(path) else { return all };
+        for entry in path.read_dir().into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            let inner = Self::within(&entry.path(), &trail);
+            // Sums, because entries come in any order.
+            all.content = all.content.wrapping_add(fingerprint(&(&name, inner.content)));
+            all.strict = all.strict.wrapping_add(fingerprint(&(&name, inner.strict)));
+            all.files += inner.files;
+            all.last_written = all.last_written.max(inner.last_written);
+        }
+        all
     }
 }

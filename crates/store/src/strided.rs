@@ -74,7 +74,7 @@ pub fn file_info(layout: Layout) -> ArrayInfo {
     ArrayInfo { workspace_bytes: SIEVE_BYTES.min(info.bytes() as usize), ..info }
 }
 
-/// An array stored in one piece in a file.
+/// An array at fixed strides in a file.
 pub struct Contiguous {
     file: RawFile,
     layout: Layout,
@@ -83,11 +83,12 @@ pub struct Contiguous {
 }
 
 impl Contiguous {
-    /// Checks that the file holds all of the dense `layout`.
+    /// Checks that the file holds all of `layout`, whose strides must not be negative.
     pub fn new(file: RawFile, layout: Layout, is_big_endian: bool) -> Result<Self> {
         let bytes = checked_bytes(layout.dtype, &layout.shape)
             .map_err(|error| error.within(file.path().display()))?;
-        file.require((layout.offset as u64).saturating_add(bytes as u64))?;
+        let reach = layout.reach().map_or(usize::MAX, |reach| reach.len());
+        file.require(layout.offset.saturating_add(if bytes == 0 { 0 } else { reach }) as u64)?;
         Ok(Self { file, info: file_info(layout.clone()), layout, is_big_endian })
     }
 }

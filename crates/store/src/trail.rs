@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 /// The folders that a walk is inside, by their paths without links.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Trail(Vec<PathBuf>);
 
 impl Trail {

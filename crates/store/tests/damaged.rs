@@ -13,7 +13,7 @@ use tempfile::{TempDir, tempdir};
 const HDF5: &[u8] = include_bytes!("damaged.h5");
 
 fn source(path: &Path) -> Result<Box<dyn Source>> {
-    Ok(open(&path.into(), false)?.0)
+    Ok(open(&path.into(), false)?.source)
 }
 
 /// The first elements of the array at `path`.
@@ -115,7 +115,7 @@ fn every_key_of_an_npz_file_names_its_own_array() {
     }
     archive.finish().unwrap();
     for (rank, key) in keys.into_iter().enumerate() {
-        let source = open(&Location::new(file.path(), Some(key)), false).unwrap().0;
+        let source = open(&Location::new(file.path(), Some(key)), false).unwrap().source;
         assert_eq!(source.info().shape.len(), rank, "{key}");
     }
 }

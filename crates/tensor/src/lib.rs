@@ -13,6 +13,7 @@ mod precision;
 mod program;
 mod region;
 mod size;
+mod text;
 mod view;
 
 pub use block::Block;
@@ -27,6 +28,7 @@ pub use precision::Precision;
 pub use program::{Binary, Instruction, Op, Operation, Program, Reduction, Unary};
 pub use region::{Region, advance};
 pub use size::{format_shape, format_size, parse_size};
+pub use text::printable;
 pub use view::{Layout, Order, View, ViewMut, is_all_zero, little_endian};
 
 /// One value per axis, kept on the stack at the usual ranks.

@@ -39,7 +39,7 @@ pub struct Job {
     /// Let the shares of several back ends follow their speeds; rounding then differs between runs
     #[arg(long)]
     rebalance: bool,
-    /// Leave netCDF's scale_factor, add_offset and _FillValue unapplied
+    /// Leave netCDF's and Zarr's scale_factor, add_offset and _FillValue unapplied
     #[arg(long)]
     raw: bool,
     #[command(flatten)]

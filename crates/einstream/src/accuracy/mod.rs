@@ -1,6 +1,7 @@
 //! Meeting a tolerance: pick the fastest rung that should, check the result, and climb where it
 //! fails. `docs/accuracy.md` derives what the check proves.
 
+mod bounds;
 mod expression;
 mod jobs;
 mod ladder;
@@ -15,8 +16,9 @@ use einstream_runtime::Output;
 use einstream_tensor::DType;
 
 use crate::settings::{Planned, Settings};
-use crate::{Error, Report, Result, report};
+use crate::{Error, ErrorKind, Report, Result, report};
 use jobs::Jobs;
+pub use jobs::unwritten;
 pub use ladder::Ladder;
 use probe::{MARGIN, Probe};
 pub use verify::{Verification, verify};
@@ -111,6 +113,8 @@ struct Climb<'a, 's, 't, 'o> {
     tolerance: Tolerance,
     /// A bound on the norm of the expression with every sign made positive, and whether it is sharp.
     magnitude: (f64, bool),
+    /// By node: its norm, if it is an operand.
+    norms: Vec<Option<f64>>,
     /// What may have vanished on the way.
     underflow: f64,
 }
@@ -131,18 +135,25 @@ fn storage_error(dtype: DType, norm: f64, len: f64) -> f64 {
 
 impl Climb<'_, '_, '_, '_> {
     /// How far rounding in `f64` may have moved the result or the probe. A cheap bound is tried
-    /// first, and a sharp one if that is over `room`.
-    fn rounding(&mut self, room: f64) -> Result<f64> {
+    /// first, and a sharp one if that is over `room`. `norm` is the result's.
+    fn rounding(&mut self, room: f64, norm: f64) -> Result<f64> {
+        if !self.magnitude.1 {
+            self.magnitude.0 = self.ladder.expression.bound(&self.norms, norm);
+        }
         let factor = UNIT * (self.ladder.roundings + self.ladder.expression.operations as f64);
         let is_loose =
             (factor * self.magnitude.0).partial_cmp(&room).is_none_or(|order| order.is_gt());
         if is_loose && !self.magnitude.1 {
             let sharp = match &self.ladder.probed {
                 Some(axes) => Probe::new(self.planned.result.shape(), axes, 0)
-                    .size(&mut self.jobs, &self.ladder.expression.sizes)?,
-                None => self.jobs.norm(&self.ladder.expression.magnitude)?,
+                    .size(&mut self.jobs, &self.ladder.expression.sizes),
+                None => self.jobs.norm(&self.ladder.expression.magnitude),
             };
-            self.magnitude = (sharp, true);
+            self.magnitude = match sharp {
+                // The result is there, and must not be lost for want of room to sharpen its bound.
+                Err(error) if error.kind() == ErrorKind::Memory => (self.magnitude.0, true),
+                sharp => (sharp?, true),
+            };
         }
         Ok(factor * self.magnitude.0 + self.underflow)
     }
@@ -175,7 +186,7 @@ impl Climb<'_, '_, '_, '_> {
         let allowed = self.tolerance.allowed(norm);
         // A sharper bound is of use only if the rest leaves it some room.
         let rounding =
-            self.rounding(if bound <= allowed { allowed - bound } else { allowed / 2.0 })?;
+            self.rounding(if bound <= allowed { allowed - bound } else { allowed / 2.0 }, norm)?;
         // Where nothing cancels, every rounding may go the same way.
         let one_way = UNIT * self.ladder.worst_roundings * norm;
         let rounding = if one_way > rounding { one_way } else { rounding };
@@ -285,6 +296,11 @@ fn warning(verdict: &Verdict, tolerance: Tolerance, is_wide: bool, dtype: DType)
             "the result has a NaN or an infinity, so {asked} cannot hold; look for one in the operands, or for an overflow of {dtype}"
         );
     }
+    if !verdict.estimate.is_finite() {
+        return format!(
+            "{asked} is not shown to be met: no bound on the error can be had, because an operand or a step is not finite, or leaves the range of f64; the result may be good all the same"
+        );
+    }
     let error = match verdict.estimate / verdict.norm {
         relative if relative.is_finite() => format!("a relative error of {relative:.1e}"),
         _ => format!("an error of {:.1e}", verdict.estimate),
@@ -321,9 +337,9 @@ pub fn run<'t>(
         let magnitude = match planned.reads_output {
             // The operands will not be there to look at afterwards.
             true => (jobs.norm(&expression.magnitude)?, true),
-            false => (expression.bound(norms), false),
+            false => (expression.bound(&norms, 0.0), false),
         };
-        Climb { jobs, planned, ladder, output, tolerance, magnitude, underflow }.run()?
+        Climb { jobs, planned, ladder, output, tolerance, magnitude, norms, underflow }.run()?
     };
     report::describe(&mut report, planned);
     report.seconds = start.elapsed().as_secs_f64();

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use einstream_plan::{Path, Plan, Request};
+use einstream_plan::{Interrupt, Path, Plan, Request};
 use einstream_tensor::Result;
 use rustc_hash::FxHashMap;
 
@@ -25,30 +25,36 @@ fn with_cache<T>(action: impl FnOnce(&mut Cache) -> Option<T>) -> Option<T> {
 }
 
 /// An order from the cache folder; or from a search, which is stored there if it was long.
-pub fn order(key: &str, search: &dyn Fn() -> Path) -> Path {
-    super::disk::get("order", key).unwrap_or_else(|| {
-        let (start, path) = (std::time::Instant::now(), search());
+pub fn order(key: &str, search: &dyn Fn() -> Option<Path>) -> Option<Path> {
+    super::disk::get("order", key).or_else(|| {
+        let start = std::time::Instant::now();
+        let path = search()?;
         if start.elapsed().as_millis() >= 50 {
             _ = super::disk::put("order", key, &path);
         }
-        path
+        Some(path)
     })
 }
 
 /// The plan for `request`.
-pub fn plan(request: Request) -> Result<Arc<Plan>> {
+pub fn plan(request: Request, interrupt: &Interrupt) -> Result<Arc<Plan>> {
     if let Some(plan) = with_cache(|cache| cache.young.get(&request).cloned()) {
         return Ok(plan);
     }
     let plan = match with_cache(|cache| cache.old.remove(&request)) {
         Some(plan) => plan,
-        None => Arc::new(einstream_plan::plan_with(&request, order)?),
+        None => Arc::new(einstream_plan::plan_with(&request, order, interrupt)?),
     };
+    let terms = 1 + plan.stages.iter().map(|stage| stage.terms.len()).sum::<usize>();
+    // A long graph counts against its own job's budget, but would not against the next one's.
+    if terms.max(request.graph.nodes().len()) > GENERATION_TERMS {
+        return Ok(plan);
+    }
     with_cache(|cache| {
         if cache.young_terms >= GENERATION_TERMS {
             (cache.old, cache.young_terms) = (std::mem::take(&mut cache.young), 0);
         }
-        cache.young_terms += 1 + plan.stages.iter().map(|stage| stage.terms.len()).sum::<usize>();
+        cache.young_terms += terms;
         cache.young.insert(request, Arc::clone(&plan))
     });
     Ok(plan)

@@ -1,5 +1,7 @@
 //! The builder's last call: from its options to a tensor, a plan or a result.
 
+use std::collections::HashMap;
+
 use einstream_plan::{Node, path_from_positions};
 use einstream_store::{Destination, WriteOptions};
 use einstream_tensor::{ArrayInfo, Layout, Medium, ViewMut, checked_bytes, format_shape};
@@ -18,6 +20,7 @@ impl<'a> Einsum<'a> {
     /// The result as a tensor that is not computed yet. Of the options, only `path`, `dtype` and
     /// `alpha` apply.
     pub fn lazy(mut self) -> Result<Tensor<'a>> {
+        self.keeps_versions = true;
         self.result(None)
     }
 
@@ -44,7 +47,7 @@ impl<'a> Einsum<'a> {
     /// computing it again. It must meet `rtol` and `atol`, or else be as good as its type allows.
     pub fn verify(mut self, result: impl Into<Operand<'a>>) -> Result<Verification> {
         let product = self.result(None)?;
-        let stored = result.into().resolve(product.dtype())?;
+        let stored = result.into().resolve_present(product.dtype())?;
         check_shape(&product, stored.shape()).map_err(|error| stored.blamed(error))?;
         crate::accuracy::verify(self.settings, &product, &stored)
     }
@@ -150,6 +153,7 @@ impl<'a> Einsum<'a> {
             .transpose()?;
         self.write.updates = old.is_some();
         let result = self.result(old)?;
+        self.write.dimensions = result.dimensions();
         let open = |options: &WriteOptions| {
             Destination::new(&location, result.dtype(), result.shape(), options).map(Box::new)
         };
@@ -164,9 +168,15 @@ impl<'a> Einsum<'a> {
         }
         if self.settings.resume {
             let destination = open(&WriteOptions { overwrite: true, ..self.write.clone() })?;
-            if resume::is_finished(&self.settings, &result, &destination, self.write.overwrite) {
+            if let Some(missed) =
+                resume::finished(&self.settings, &result, &destination, self.write.overwrite)?
+            {
                 let planned = self.settings.plan(&result, destination.info().clone(), 0)?;
-                return Ok(Plan::new(planned, Target::Finished(destination), self.settings));
+                return Ok(Plan::new(
+                    planned,
+                    Target::Finished(destination, missed),
+                    self.settings,
+                ));
             }
             self.settings.basis = resume::basis_at(&self.settings, &result, &destination);
         }
@@ -233,15 +243,17 @@ impl<'a> Einsum<'a> {
     fn product(&mut self) -> Result<Tensor<'a>> {
         self.settings.complete()?;
         let mut operands: Vec<Tensor<'a>> = Vec::with_capacity(self.operands.len());
-        let mut opened: Vec<(Location, usize)> = Vec::new();
+        let mut opened: HashMap<Location, usize> = HashMap::new();
+        let mut has_tensors = false;
         for operand in self.operands.drain(..) {
+            has_tensors |= matches!(operand.0, Kind::Tensor(_));
             // A location that is given twice is one array, and can be read once.
             if let Kind::Location(location) = &operand.0 {
-                if let Some((_, earlier)) = opened.iter().find(|known| known.0 == *location) {
-                    operands.push(operands[*earlier].clone());
+                let first = *opened.entry(location.clone()).or_insert(operands.len());
+                if first < operands.len() {
+                    operands.push(operands[first].clone());
                     continue;
                 }
-                opened.push((location.clone(), operands.len()));
             }
             operands.push(operand.resolve(DType::I64)?);
         }
@@ -271,6 +283,9 @@ impl<'a> Einsum<'a> {
                 Tensor::new(node, operands)
             }
         };
+        if has_tensors && !self.keeps_versions {
+            product = product.refreshed()?;
+        }
         if let Some(alpha) = self.alpha {
             product = (&product * alpha)?;
             self.dtype.map(|dtype| check_conversion(product.dtype(), dtype)).transpose()?;

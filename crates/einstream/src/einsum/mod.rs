@@ -5,7 +5,7 @@ mod finish;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use einstream_plan::Expression;
+use einstream_plan::{Expression, Interrupt};
 use einstream_store::WriteOptions;
 use einstream_tensor::Scalar;
 
@@ -25,6 +25,8 @@ pub struct Einsum<'a> {
     dtype: Option<DType>,
     alpha: Option<Number>,
     beta: Option<Number>,
+    /// Whether operands are read as they were opened, even if their files have changed since.
+    keeps_versions: bool,
     write: WriteOptions,
     settings: Settings<'a>,
 }
@@ -68,6 +70,7 @@ impl<'a> Einsum<'a> {
             dtype: None,
             alpha: None,
             beta: None,
+            keeps_versions: false,
             write,
             settings,
         }
@@ -158,6 +161,20 @@ impl<'a> Einsum<'a> {
         self
     }
 
+    /// Fails if a file has changed since it was opened, as one of many jobs must that read it in parts.
+    #[doc(hidden)]
+    pub fn keeping_versions(mut self) -> Self {
+        self.keeps_versions = true;
+        self
+    }
+
+    /// Stops planning once `is_raised` says so. It is asked very often, and must then keep saying so.
+    #[doc(hidden)]
+    pub fn interrupted_by(mut self, is_raised: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.settings.interrupt = Interrupt::new(is_raised);
+        self
+    }
+
     /// Counts `bytes` of the budget as taken.
     pub(crate) fn reserving(mut self, bytes: usize) -> Self {
         self.settings.reserved_bytes = bytes;
@@ -190,8 +207,8 @@ impl<'a> Einsum<'a> {
     }
 
     /// Takes up an unfinished run of the same job on the output file, following its plan, or starts
-    /// afresh if there is none. It is an error if an input has changed; a function is trusted not
-    /// to have. A job that finished is not applied a second time.
+    /// afresh if there is none. It is an error if an input has changed; of a function, only a
+    /// sample is compared. A job that is known to have finished is not applied a second time.
     pub fn resume(mut self, resume: bool) -> Self {
         self.settings.resume = resume;
         self

@@ -21,7 +21,7 @@ impl Calibrator {
 
     /// Adds a batch: a tensor, or the array at a location.
     pub fn update<'a>(&mut self, batch: impl Into<Operand<'a>>) -> Result<()> {
-        let (batch, limits) = (batch.into().resolve(DType::F64)?, Limits::default());
+        let (batch, limits) = (batch.into().resolve_present(DType::F64)?, Limits::default());
         self.0.update(&mut Reader::new(batch.clone(), &limits)).map_err(|error| batch.blamed(error))
     }
 

@@ -184,7 +184,7 @@ impl Quantizer {
 
     /// Quantizes a tensor, or the array at a location, into memory.
     pub fn quantize<'a>(&self, operand: impl Into<Operand<'a>>) -> Result<QuantizedTensor> {
-        let tensor = operand.into().resolve(DType::F64)?;
+        let tensor = operand.into().resolve_present(DType::F64)?;
         let reader = &mut Reader::new(tensor.clone(), &self.limits);
         let codes = self.limits.with_workers(|workers| {
             Quantized::encode(&self.settled(reader, workers)?, reader, workers)
@@ -198,7 +198,7 @@ impl Quantizer {
         operand: impl Into<Operand<'a>>,
         location: impl Into<Location>,
     ) -> Result<Tensor<'static>> {
-        let (tensor, location) = (operand.into().resolve(DType::F64)?, location.into());
+        let (tensor, location) = (operand.into().resolve_present(DType::F64)?, location.into());
         // A refusal comes before the passes over the data.
         destination(&location, 1, self.overwrite)?;
         let reader = &mut Reader::new(tensor.clone(), &self.limits);

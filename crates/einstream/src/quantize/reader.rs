@@ -57,8 +57,10 @@ impl Limits {
         let part = (0..region.shape.len()).try_fold(tensor.clone(), |part, axis| {
             part.slice(axis, region.start[axis]..region.end(axis), 1)
         })?;
-        let job =
-            Einsum::from(part).memory(self.budget_bytes()).reserving(self.budget_bytes() / 8 * 3);
+        let job = Einsum::from(part)
+            .keeping_versions()
+            .memory(self.budget_bytes())
+            .reserving(self.budget_bytes() / 8 * 3);
         self.threads.into_iter().fold(job, Einsum::threads).plan_into(into)?.execute().map(drop)
     }
 

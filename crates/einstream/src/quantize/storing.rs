@@ -34,7 +34,7 @@ pub fn store(
     let claim = Claim::take(destination.location())?;
     let sink = destination.begin(&claim, false)?;
     write(&*sink)?;
-    sink.commit(&|_| Ok(()))?;
+    sink.commit(&|_| claim.check())?;
     Tensor::open(destination.location())
 }
 

@@ -9,6 +9,7 @@ use einstream_tensor::{ArrayInfo, Block, IndexMap, Layout, Medium, Region, ViewM
 
 use super::storing::{put_header, put_parts, store};
 use super::{Quantization, Quantizer};
+use crate::tensor::file::check_unchanged;
 use crate::{DType, Error, Location, Operand, Result, Tensor};
 
 /// Packed codes with their scales, which a [`Quantizer`] makes. Cloning is cheap.
@@ -45,6 +46,7 @@ impl QuantizedTensor {
     /// The codes of a quantized tensor, or of a slice, a reshape or a transpose of one. The values
     /// stay the same, if need be with more scales; only the rotated format is quantized anew.
     pub fn from_tensor(tensor: &Tensor<'_>) -> Result<Self> {
+        let tensor = &tensor.refreshed()?;
         let (mut base, mut maps) = (tensor, Vec::new());
         while let (NodeKind::View(map), [inner]) = (&base.node().kind, base.arguments()) {
             maps.insert(0, map.clone());
@@ -54,6 +56,7 @@ impl QuantizedTensor {
         let mut whole = coded
             .ok_or_else(|| base.blamed(Error::request("the tensor is not quantized")))?
             .load()?;
+        check_unchanged(std::slice::from_ref(base), false)?;
         while let Some(IndexMap::Axes(axes)) = maps.first()
             && let Some(axes) = axes
                 .iter()

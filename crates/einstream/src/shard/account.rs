@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::accuracy::Verdict;
+use crate::witness::Witness;
 use crate::{Precision, Report, Step};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -17,9 +18,17 @@ pub struct Account {
     steps: Vec<(String, String, usize, f64, f64)>,
     /// As bits, since JSON has no infinity: the part's norm, its likely error, and a bound on that.
     errors: [u64; 3],
+    /// Of the whole job's operands, as this shard saw them.
+    #[serde(default)]
+    pub witness: Witness,
 }
 
 impl Account {
+    /// The same, from a shard that saw `witness`.
+    pub fn seeing(self, witness: &Witness) -> Self {
+        Self { witness: witness.clone(), ..self }
+    }
+
     pub fn of(run: &Report) -> Self {
         let step = |own: &Step| {
             (
@@ -44,6 +53,7 @@ impl Account {
             fallbacks: run.fallbacks.clone(),
             steps: run.steps.iter().map(step).collect(),
             errors: run.errors.map(f64::to_bits),
+            witness: Witness::default(),
         }
     }
 

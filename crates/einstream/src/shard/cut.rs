@@ -10,7 +10,7 @@ const MAX_REORDERED: usize = 10;
 
 /// A result, cut.
 pub struct Shares<'a> {
-    result: Tensor<'a>,
+    pub result: Tensor<'a>,
     /// The result's indices.
     output: Dims<usize>,
     pub cut: Cut,

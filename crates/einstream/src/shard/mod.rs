@@ -3,18 +3,18 @@
 
 mod account;
 mod cut;
+mod merge;
 mod mosaic;
 mod scaling;
 
-use std::time::Instant;
+use einstream_store::{Claim, Destination, Shards, Site, WriteOptions, content_stamp, fingerprint};
 
-use einstream_store::{Claim, Destination, Shards, Site, WriteOptions, fingerprint};
-
-use crate::accuracy::{self, Tolerance};
+use crate::accuracy::Tolerance;
+use crate::identity::Identity;
 use crate::plan::Target;
-use crate::resume::{self, Identity};
-use crate::settings::{Planned, Settings};
-use crate::{DType, Einsum, Error, ErrorKind, Plan, Precision, Report, Result, Tensor};
+use crate::settings::{Planned, Settings, within_budget};
+use crate::witness::Witness;
+use crate::{DType, Error, ErrorKind, Plan, Precision, Report, Result, Tensor, resume};
 use account::Account;
 use cut::Shares;
 
@@ -23,7 +23,9 @@ pub struct Shard<'a> {
     shares: Shares<'a>,
     parts: Shards,
     /// Where this shard's part goes, if it has one.
-    own: Option<Destination>,
+    part: Option<Destination>,
+    /// The type that parts are stored in.
+    part_type: DType,
     whole: Destination,
     identity: Identity,
     tolerance: Option<Tolerance>,
@@ -55,6 +57,9 @@ pub fn plan<'a>(
     let (site, chunks) = (Site::of(whole.location())?, whole.chunks());
     let (identity, shares) =
         (Identity::of(&settings, result, &site, &whole), Shares::new(result, &chunks, count));
+    if settings.resume || identity.is_certain {
+        identity.check_decidable(&site, whole.location())?;
+    }
     if let Err(refusal) = open(overwrite) {
         identity.finished(&site).ok_or(refusal)?;
     }
@@ -80,30 +85,31 @@ pub fn plan<'a>(
         options = WriteOptions { overwrite: true, ..whole.options().clone() };
     }
     options.chunks = Some(chunks.to_vec());
-    let part = shares.part(index, sum_type)?.map(|part| match part.dtype().numpy_kind() {
-        // Zarr has no such type.
-        None => part.astype(DType::F32),
-        Some(_) => part,
-    });
-    let own = part
+    let part_type = if shares.cut.slices_sum { sum_type } else { result.dtype() };
+    // Zarr has no type that numpy lacks.
+    let part_type = if part_type.numpy_kind().is_some() { part_type } else { DType::F32 };
+    let tensor = shares.part(index, sum_type)?.map(|tensor| tensor.astype(part_type));
+    let part = tensor
         .as_ref()
-        .map(|part| Destination::new(&parts.part(index), part.dtype(), part.shape(), &options))
+        .map(|tensor| Destination::new(&parts.part(index), part_type, tensor.shape(), &options))
         .transpose()?;
-    let part = part.unwrap_or_else(|| result.number(0.0));
-    let output = match &own {
-        Some(own) => {
+    let tensor = tensor.unwrap_or_else(|| result.number(0.0));
+    let output = match &part {
+        Some(part) => {
             settings.basis =
-                settings.resume.then(|| resume::basis_at(&settings, &part, own)).flatten();
-            own.info().clone()
+                settings.resume.then(|| resume::basis_at(&settings, &tensor, part)).flatten();
+            part.info().clone()
         }
-        None => Destination::describe(part.dtype(), &[], &WriteOptions::default())?,
+        None => Destination::describe(tensor.dtype(), &[], &WriteOptions::default())?,
     };
-    let planned = settings.plan(&part, output, 0)?;
-    Ok(Plan::new(
-        planned,
-        Target::Shard(Box::new(Shard { index, shares, parts, own, whole, identity, tolerance })),
-        settings,
-    ))
+    let shard = Shard { index, shares, parts, part, part_type, whole, identity, tolerance };
+    // Any shard may turn out to be the last.
+    let planned = within_budget(settings.budget_bytes(), |budget_bytes| {
+        let planned = settings.plan_under(budget_bytes, &tensor, output.clone(), 0)?;
+        shard.check_merge_fits(&settings, &planned.platform)?;
+        Ok(planned)
+    })?;
+    Ok(Plan::new(planned, Target::Shard(Box::new(shard)), settings))
 }
 
 impl Shard<'_> {
@@ -111,151 +117,105 @@ impl Shard<'_> {
     pub fn restart(&self) -> Result<()> {
         let site = Site::of(self.whole.location())?;
         self.parts.clear(true);
-        [false, true]
-            .into_iter()
-            .try_for_each(|missed| site.revoke(self.identity.receipt(missed).job))
+        [false, true].into_iter().try_for_each(|missed| site.revoke(self.identity.receipt(missed)))
     }
 
-    pub fn run(&self, settings: &mut Settings<'_>, planned: &Planned<'_>) -> Result<Report> {
-        let (site, mut report) = (Site::of(self.whole.location())?, Report::new());
-        let mut attempt = || {
-            if self.identity.finished(&site).is_some() {
-                return Ok(());
-            }
-            if self.parts.begin()? {
-                let location = self.whole.location();
-                log::warn!(
-                    "{location} also has shards of another job, or of older inputs; those do not count for this one"
-                );
-            }
-            let turn = self.parts.claim(self.index)?;
-            if self.parts.note(self.index).is_none() && self.identity.finished(&site).is_none() {
-                if let Some(own) = &self.own {
-                    report = Report { warning: None, ..resume::run(settings, planned, own)? };
-                }
-                let note = serde_json::to_vec(&Account::of(&report)).map_err(Error::caused_by)?;
-                self.parts.finish(self.index, &note)?;
-            }
-            drop(turn);
-            if self.parts.missing().is_empty() {
-                report = self.merge(settings, planned)?;
-            }
-            Ok::<(), Error>(())
+    /// The shards that have left no part, or one of other values than `witness` has.
+    fn missing(&self, witness: &Witness) -> Vec<usize> {
+        if self.identity.is_certain {
+            return self.parts.missing();
+        }
+        let is_there = |&shard: &usize| {
+            self.account(shard).is_ok_and(|account| account.witness.agrees_with(witness))
         };
-        let outcome = attempt();
-        (report.threads, report.backend) =
-            (planned.stages.threads, planned.platform.basis.backend.clone());
-        report.missing_shards = Some(match (self.identity.finished(&site), outcome) {
-            // Whatever went wrong came of another shard's finishing first.
-            (Some(missed), _) => {
-                self.parts.clear(false);
-                report.warning = report
-                    .warning
-                    .or(missed.then(|| resume::missed_warning(self.whole.location())));
-                return Ok(Report { missing_shards: Some(Vec::new()), ..report });
+        (0..self.parts.count).filter(|shard| !is_there(shard)).collect()
+    }
+
+    /// What a shard that is done has noted.
+    fn account(&self, shard: usize) -> Result<Account> {
+        let account = self.parts.note(shard).and_then(|note| serde_json::from_slice(&note).ok());
+        account.ok_or_else(|| {
+            let note = self.parts.part(shard).path().with_extension("done");
+            Error::new(
+                ErrorKind::Io,
+                format!("the note of shard {shard} is damaged; remove {}", note.display()),
+            )
+        })
+    }
+
+    /// Computes this shard's part, unless it is known to be there or `is_finished` says that the whole is.
+    fn compute_part(
+        &self,
+        settings: &mut Settings<'_>,
+        planned: &Planned<'_>,
+        witness: &Witness,
+        is_finished: &dyn Fn() -> bool,
+    ) -> Result<Report> {
+        let location = self.whole.location();
+        if self.parts.begin()? {
+            log::warn!(
+                "{location} also has shards of another job, or of older inputs; those do not count for this one"
+            );
+        }
+        let _turn = self.parts.claim(self.index)?;
+        if !self.identity.is_certain && self.parts.note(self.index).is_some() {
+            // Not while another shard is merging it.
+            let _merge = Claim::take(location)?;
+            self.parts.withdraw(self.index)?;
+        }
+        let mut report = Report::new();
+        if self.parts.note(self.index).is_none() && !is_finished() {
+            if let Some(part) = &self.part {
+                report = Report { warning: None, ..resume::run(settings, planned, part)? };
             }
-            // Another process is at this shard, or at the merge.
-            (None, Err(error)) if error.kind() != ErrorKind::Busy => return Err(error),
-            // Until the merge is done, this shard stands for what is left.
-            (None, _) => {
-                Some(self.parts.missing()).filter(|own| !own.is_empty()).unwrap_or(vec![self.index])
-            }
-        });
+            let note = serde_json::to_vec(&Account::of(&report).seeing(witness))
+                .map_err(Error::caused_by)?;
+            self.parts.finish(self.index, &note)?;
+        }
         Ok(report)
     }
 
-    /// Puts the result in place, unless another shard has.
-    fn merge(&self, settings: &mut Settings<'_>, planned: &Planned<'_>) -> Result<Report> {
-        let (start, claim) = (Instant::now(), Claim::take(self.whole.location())?);
-        let mut report = Report::new();
-        if self.identity.finished(claim.site()).is_some() {
-            return Ok(report);
-        }
-        let account = |shard| {
-            let note = self
-                .parts
-                .note(shard)
-                .and_then(|note| serde_json::from_slice::<Account>(&note).ok());
-            note.ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Io,
-                    format!(
-                        "the note of shard {shard} is damaged; remove {}",
-                        self.parts.part(shard).path().with_extension("done").display()
-                    ),
-                )
-            })
+    pub fn run(&self, settings: &mut Settings<'_>, planned: &Planned<'_>) -> Result<Report> {
+        let site = Site::of(self.whole.location())?;
+        let witness = &Witness::of(&self.shares.result.graph().1)?;
+        // A receipt that was there before may be for other values of a function.
+        let before = (!self.identity.is_certain).then(|| content_stamp(site.place()));
+        let finished = || {
+            let is_old = before.is_some_and(|before| before == content_stamp(site.place()));
+            self.identity.find_receipt(&site).filter(|_| !is_old)
         };
-        let accounts = (0..self.parts.count).map(account).collect::<Result<Vec<_>>>()?;
-        accounts.iter().for_each(|own| own.add_to(&mut report));
-        let blocks: Vec<_> = (0..self.parts.count)
-            .filter_map(|shard| Some((self.shares.block(shard)?, self.parts.part(shard))))
-            .collect();
-        let (info, slices_sum) = (self.whole.info(), self.shares.cut.slices_sum);
-        let joined = (slices_sum || !self.whole.adopts()).then(|| {
-            let parts = blocks
-                .iter()
-                .map(|(block, place)| Ok((block.clone(), Tensor::open(place)?)))
-                .collect::<Result<Vec<_>>>()?;
-            match slices_sum {
-                true => parts[1..].iter().try_fold(parts[0].1.clone(), |sum, part| &sum + &part.1),
-                false => Ok(mosaic::join(&info.shape, parts)),
+        let is_finished = &|| finished().is_some();
+        let mut report = Report::new();
+        let mut attempt = || {
+            if !is_finished() {
+                report = self.compute_part(settings, planned, witness, is_finished)?;
+                if self.missing(witness).is_empty() {
+                    let claim = Claim::take(self.whole.location())?;
+                    if !is_finished() && self.missing(witness).is_empty() {
+                        report = self.merge(settings, &planned.platform, &claim)?;
+                        return Ok(Some(report.warning.is_some()));
+                    }
+                }
             }
-        });
-        let joined = joined.transpose()?;
-        if let Some(tolerance) = self.tolerance {
-            let norm = |sum: &Tensor<'_>| {
-                let norm = sum.norm(&Vec::from_iter(0..info.shape.len()))?;
-                let job = Einsum::from(norm).memory(settings.budget_bytes());
-                let outcome = job.threads(settings.threads()?).compute()?;
-                outcome.tensor.to_vec::<f64>().map(|own| own[0])
-            };
-            let mut verdict = account::verdict(
-                &accounts,
-                joined.as_ref().filter(|_| slices_sum).map(norm).transpose()?,
-            );
-            if slices_sum {
-                verdict.add_storage_error(info);
-            }
-            (report.error_estimate, report.warning) = accuracy::judge(
-                &verdict,
-                tolerance,
-                settings.precision.is_none_or(|own| own == Precision::F64),
-                info.dtype,
-            );
+            Ok::<_, Error>(None)
+        };
+        let outcome = attempt();
+        report.threads = planned.stages.threads;
+        report.backend.clone_from(&planned.platform.basis.backend);
+        let merged = outcome.as_ref().ok().copied().flatten();
+        // Whatever went wrong then came of another shard's finishing first.
+        if let Some(missed) = merged.or_else(finished) {
+            self.parts.clear(false);
+            let warning =
+                report.warning.or(missed.then(|| resume::missed_warning(self.whole.location())));
+            return Ok(Report { warning, missing_shards: Some(Vec::new()), ..report });
         }
-
-        claim.clear();
-        let sink = self.whole.begin(&claim, false)?;
-        if let Some(joined) = joined {
-            let mut plain = Settings {
-                memory: settings.memory,
-                threads: settings.threads,
-                scratch: settings.scratch.clone(),
-                progress: settings.progress.take(),
-                held_share: Some(1.0),
-                ..Settings::default()
-            };
-            let copy = plain.plan_on(
-                &planned.platform,
-                &joined.astype(info.dtype),
-                info.clone(),
-                0,
-                Default::default(),
-            )?;
-            let own = plain.run_bare(
-                &copy,
-                einstream_runtime::Output::Sink(&*sink, None),
-                Some(einstream_store::folder_of(self.whole.location().path())),
-            )?;
-            Account::of(&Report { seconds: 0.0, ..own }).add_to(&mut report);
-        } else {
-            blocks.iter().try_for_each(|(block, place)| sink.adopt(place.path(), block))?;
+        // If it is busy, another process is at this shard or at the merge.
+        if let Some(error) = outcome.err().filter(|error| error.kind() != ErrorKind::Busy) {
+            return Err(error);
         }
-        let (receipt, replaced) =
-            (self.identity.receipt(report.warning.is_some()), resume::replaced(&self.whole));
-        sink.commit(&|aside| claim.site().issue(aside, Some(receipt), replaced, true))?;
-        self.parts.clear(true);
-        Ok(Report { seconds: report.seconds + start.elapsed().as_secs_f64(), ..report })
+        // Until the merge is done, this shard stands for what is left.
+        let missing = Some(self.missing(witness)).filter(|missing| !missing.is_empty());
+        Ok(Report { missing_shards: Some(missing.unwrap_or(vec![self.index])), ..report })
     }
 }

@@ -177,7 +177,9 @@ impl<'a> Tensor<'a> {
 
     /// The Euclidean (Frobenius) norms along `axes`, which are dropped.
     pub fn norm(&self, axes: &[usize]) -> Result<Self> {
-        Ok(self.inexact().unary(Unary::AbsSquared).sum(axes)?.sqrt())
+        // In double precision no square of a narrower float overflows or vanishes.
+        let norms = self.widened().unary(Unary::AbsSquared).sum(axes)?.sqrt();
+        Ok(norms.astype(self.inexact().unary(Unary::AbsSquared).dtype()))
     }
 }
 

@@ -1,24 +1,31 @@
 //! Lazy tensors: handles to the nodes of a graph that is computed on demand.
 
+mod dimensions;
+pub(crate) mod file;
 pub(crate) mod math;
 pub(crate) mod sources;
 mod views;
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::fmt;
 use std::sync::Arc;
 
 use einstream_plan::{Graph, Node, NodeId};
 use einstream_store::{Backing, Source};
-use einstream_tensor::{Dims, Layout, format_shape};
+use einstream_tensor::{Dims, Layout, format_shape, printable};
 
 use crate::{DType, Einsum, Element, Error, Location, Result};
+use file::InFile;
 
 /// An array in a file or in memory, or one that is still to be computed from such.
 ///
 /// Operations check shapes and types at once, but compute nothing. [`Einsum::from`] takes a tensor
 /// on to a plan, in which its element-wise work and reductions are fused. Cloning is cheap. The
 /// lifetime is that of any memory that the tensor borrows.
+///
+/// A job reads one version of each array in a file: the present one, or the one that was opened if its
+/// file has since been replaced by a rename. It fails if the array changes while it runs.
 ///
 /// ```
 /// use einstream::Tensor;
@@ -36,12 +43,13 @@ struct Inner<'a> {
     node: Node,
     arguments: Vec<Tensor<'a>>,
     stored: Option<Stored<'a>>,
+    /// Whether any of its sources is in a file.
+    reads_files: bool,
 }
 
 struct Stored<'a> {
     source: Box<dyn Source + 'a>,
-    location: Option<Location>,
-    is_raw: bool,
+    file: Option<Box<InFile>>,
 }
 
 /// A chain of a million additions must not be dropped by recursion.
@@ -57,7 +65,8 @@ impl Drop for Inner<'_> {
 
 impl<'a> Tensor<'a> {
     pub(crate) fn new(node: Node, arguments: Vec<Self>) -> Self {
-        Self(Arc::new(Inner { node, arguments, stored: None }))
+        let reads_files = arguments.iter().any(|argument| argument.0.reads_files);
+        Self(Arc::new(Inner { node, arguments, stored: None, reads_files }))
     }
 
     pub(crate) fn node(&self) -> &Node {
@@ -66,6 +75,17 @@ impl<'a> Tensor<'a> {
 
     pub(crate) fn source(&self) -> Option<&dyn Source> {
         self.0.stored.as_ref().map(|stored| &*stored.source as &dyn Source)
+    }
+
+    pub(crate) fn file(&self) -> Option<&InFile> {
+        self.0.stored.as_ref()?.file.as_deref()
+    }
+
+    /// Whether it is a source whose values are computed on demand.
+    pub(crate) fn is_function(&self) -> bool {
+        let is_held =
+            |source: &dyn Source| source.backing().is_some() || source.quantized().is_some();
+        self.file().is_none() && self.source().is_some_and(|source| !is_held(source))
     }
 
     /// The elements in double precision.
@@ -105,13 +125,19 @@ impl<'a> Tensor<'a> {
 
     /// Where it is stored, if it is an array in a file.
     pub fn location(&self) -> Option<&Location> {
-        self.0.stored.as_ref()?.location.as_ref()
+        self.file().map(|file| &file.location)
+    }
+
+    /// The same for any working folder.
+    #[doc(hidden)]
+    pub fn absolute_location(&self) -> Option<&Location> {
+        self.file().map(|file| &file.absolute)
     }
 
     /// Whether it was opened with [`open_raw`](Self::open_raw).
     #[doc(hidden)]
     pub fn is_raw(&self) -> bool {
-        self.0.stored.as_ref().is_some_and(|stored| stored.is_raw)
+        self.file().is_some_and(|file| file.is_raw)
     }
 
     /// The elements as they lie in memory, if they are there, of type `T`, and without gaps in
@@ -166,33 +192,50 @@ impl<'a> Tensor<'a> {
             .any(|range| range.start.max(addresses.start) < range.end.min(addresses.end))
     }
 
-    /// The graph that ends in this tensor, and its sources by number.
-    pub(crate) fn graph(&self) -> (Graph, Vec<Self>) {
-        let (mut graph, mut sources) = (Graph::default(), Vec::new());
+    /// Works out a value for this tensor from those of its arguments, and so on down. `visit` meets each
+    /// tensor once, after its arguments. It does not recurse: a chain may have a million links.
+    fn try_fold<'t, T: Clone, E>(
+        &'t self,
+        mut visit: impl FnMut(&'t Self, Dims<T>) -> std::result::Result<T, E>,
+    ) -> std::result::Result<T, E> {
         // Only a tensor with several handles can be met twice.
-        let mut shared: HashMap<*const Inner<'a>, NodeId> = HashMap::new();
-        let mut stack = vec![(self, Dims::<NodeId>::new())];
-        while let Some((tensor, mut arguments)) = stack.pop() {
-            if let Some(next) = tensor.0.arguments.get(arguments.len()) {
-                let known = shared.get(&Arc::as_ptr(&next.0)).copied();
-                arguments.extend(known);
-                stack.push((tensor, arguments));
-                stack.extend(known.is_none().then(|| (next, Dims::new())));
+        let mut shared: HashMap<*const Inner<'a>, T> = HashMap::new();
+        let mut parents = Vec::new();
+        let mut tensor = self;
+        let mut values = Dims::new();
+        loop {
+            if let Some(next) = tensor.0.arguments.get(values.len()) {
+                match shared.get(&Arc::as_ptr(&next.0)) {
+                    Some(known) => values.push(known.clone()),
+                    None => parents
+                        .push((std::mem::replace(&mut tensor, next), std::mem::take(&mut values))),
+                }
                 continue;
             }
             let is_shared = Arc::strong_count(&tensor.0) > 1;
-            let id = match tensor.source() {
+            let value = visit(tensor, values)?;
+            let Some(parent) = parents.pop() else { return Ok(value) };
+            if is_shared {
+                shared.insert(Arc::as_ptr(&tensor.0), value.clone());
+            }
+            (tensor, values) = parent;
+            values.push(value);
+        }
+    }
+
+    /// The graph that ends in this tensor, and its sources by number.
+    pub(crate) fn graph(&self) -> (Graph, Vec<Self>) {
+        let mut graph = Graph::default();
+        let mut sources = Vec::new();
+        let Ok(_) = self.try_fold(|tensor, arguments| {
+            Ok::<NodeId, Infallible>(match tensor.source() {
                 Some(source) => {
                     sources.push(tensor.clone());
                     graph.add_source(source.info())
                 }
                 None => graph.add(tensor.node().clone(), arguments),
-            };
-            if let Some(parent) = stack.last_mut() {
-                parent.1.push(id);
-                shared.extend(is_shared.then_some((Arc::as_ptr(&tensor.0), id)));
-            }
-        }
+            })
+        });
         (graph, sources)
     }
 }
@@ -210,7 +253,7 @@ impl fmt::Debug for Tensor<'_> {
             write!(f, ", chunks={}", format_shape(chunks))?;
         }
         match (self.location(), self.source()) {
-            (Some(location), _) => write!(f, ", location='{location}')"),
+            (Some(location), _) => write!(f, ", location='{}')", printable(location.to_string())),
             (None, None) => f.write_str(", lazy)"),
             (None, Some(_)) => {
                 f.write_str(if self.memory().is_some() { ", in memory)" } else { ", on demand)" })

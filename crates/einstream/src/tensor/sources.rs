@@ -9,21 +9,20 @@ use einstream_tensor::{
     ArrayInfo, Layout, Medium, Region, Scalar, View, ViewMut, checked_bytes, format_shape,
 };
 
+use super::file::InFile;
 use super::{Inner, Stored, Tensor};
 use crate::{DType, Element, Error, Location, Result};
 
 impl<'a> Tensor<'a> {
     /// The array at `location`. Reads none of its data.
     pub fn open(location: impl Into<Location>) -> Result<Self> {
-        let (source, location) = einstream_store::open(&location.into(), false)?;
-        Ok(Self::stored(source, Some(location), false))
+        Self::open_file(&location.into(), false, None)
     }
 
-    /// The same, with netCDF's `scale_factor`, `add_offset` and `_FillValue` left unapplied, and a
+    /// The same, with netCDF's and Zarr's `scale_factor`, `add_offset` and `_FillValue` left unapplied, and a
     /// quantized tensor as its stored bytes.
     pub fn open_raw(location: impl Into<Location>) -> Result<Self> {
-        let (source, location) = einstream_store::open(&location.into(), true)?;
-        Ok(Self::stored(source, Some(location), true))
+        Self::open_file(&location.into(), true, None)
     }
 
     /// `elements` in row-major order, used where they lie.
@@ -122,17 +121,18 @@ impl<'a> Tensor<'a> {
 
     #[doc(hidden)]
     pub fn from_source(source: impl Source + 'a) -> Self {
-        Self::stored(Box::new(source), None, false)
+        Self::stored(Box::new(source), None)
     }
 
-    fn stored(source: Box<dyn Source + 'a>, location: Option<Location>, is_raw: bool) -> Self {
+    pub(super) fn stored(source: Box<dyn Source + 'a>, file: Option<Box<InFile>>) -> Self {
         let mut node = Node::source(source.info());
         // Codes that were made from narrow floats count as such, but are decoded to `f32`.
         node.dtype = source.quantized().map_or(node.dtype, |coded| coded.descriptor().dtype);
         Self(Arc::new(Inner {
             node,
             arguments: Vec::new(),
-            stored: Some(Stored { source, location, is_raw }),
+            reads_files: file.is_some(),
+            stored: Some(Stored { source, file }),
         }))
     }
 

@@ -1,5 +1,7 @@
 //! An einsum as a tree of pairs.
 
+use std::collections::HashMap;
+
 use einstream_tensor::{Binary, DType, Dims, Medium, Operation, Precision, Program, Reduction};
 
 use super::value::{MIN_FUSED_BLOCK, Value};
@@ -23,14 +25,14 @@ impl Lowering<'_> {
             return Ok(Value::zeros(kept, dtype));
         }
         // How many operands have each label. The output counts as one.
-        let mut holders = vec![0; self.forest.extents.len()];
+        let mut holders: HashMap<Label, usize> = HashMap::new();
         for &label in operands.iter().flat_map(|value| &value.labels).chain(&kept) {
-            holders[label] += 1;
+            *holders.entry(label).or_default() += 1;
         }
         let mut values: Vec<Option<Value>> = Vec::with_capacity(2 * operands.len());
         for value in operands {
             let shared: Dims<Label> =
-                value.labels.iter().copied().filter(|&l| holders[l] > 1).collect();
+                value.labels.iter().copied().filter(|label| holders[label] > 1).collect();
             values.push(Some(self.reduced(value, Reduction::Sum, &shared)));
         }
         let path = match &node.kind {
@@ -45,8 +47,10 @@ impl Lowering<'_> {
             let (Some(a), Some(b)) = (values[a].take(), values[b].take()) else {
                 unreachable!("a path uses each operand once");
             };
-            a.labels.iter().filter(|label| b.labels.contains(label)).for_each(|&l| holders[l] -= 1);
-            values.push(Some(self.pair(a, b, |label| holders[label] > 1)));
+            for &label in a.labels.iter().filter(|label| b.labels.contains(label)) {
+                holders.entry(label).and_modify(|count| *count -= 1);
+            }
+            values.push(Some(self.pair(a, b, |label| holders[&label] > 1)));
         }
         Ok(values.pop().flatten().expect("a path ends with one value"))
     }

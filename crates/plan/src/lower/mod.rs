@@ -26,7 +26,8 @@ const MAX_DEPTH: usize = 100;
 const MAX_RECOMPUTES: usize = 4;
 
 /// Lowering starts again for each node that must be stored. After this many, the graph is taken for
-/// an unrolled loop, and all its shared sums are stored at once.
+/// an unrolled loop: all its shared sums are stored at once, and each pass finds all the nodes that
+/// it can.
 const MAX_RESTARTS: usize = 16;
 
 /// A view is read piecemeal, however slow that is, if less than this share of it is wanted.
@@ -62,6 +63,8 @@ struct Lowering<'a> {
     visits: Vec<usize>,
     values: HashMap<(NodeId, Dims<Axis>), Value>,
     loads: HashMap<Load, usize>,
+    /// The nodes that must be stored, if the pass goes on to find more.
+    to_store: Option<&'a mut Vec<NodeId>>,
 }
 
 /// Lowers the request's graph, with contractions in the order that `orders` gives.
@@ -83,6 +86,7 @@ pub fn lower(request: &Request, orders: &mut Orders) -> Forest {
                     && matches!(node.kind, NodeKind::Contract(..) | NodeKind::Reduce(..));
             }
         }
+        let mut to_store = Vec::new();
         let lowering = Lowering {
             graph,
             orders,
@@ -93,9 +97,11 @@ pub fn lower(request: &Request, orders: &mut Orders) -> Forest {
             visits: vec![0; count],
             values: HashMap::new(),
             loads: HashMap::new(),
+            to_store: (restart >= MAX_RESTARTS).then_some(&mut to_store),
         };
         match lowering.all(&is_stored, &request.output) {
-            Ok(forest) => return forest,
+            Ok(forest) if to_store.is_empty() => return forest,
+            Ok(_) => to_store.into_iter().for_each(|id| is_stored[id] = true),
             Err(MustStore(id)) => is_stored[id] = true,
         }
     }
@@ -148,8 +154,21 @@ impl Lowering<'_> {
         if let Some(value) = self.values.get(&key) {
             return Ok(value.clone());
         }
+        let value = match (self.new_value(id, axes), &mut self.to_store) {
+            // This pass will be thrown away, so any value of the right kind will do.
+            (Err(MustStore(stored)), Some(to_store)) => {
+                to_store.push(stored);
+                Value::zeros(labels_of(axes), self.rungs.arithmetic(self.graph.nodes[id].0.dtype))
+            }
+            (value, _) => value?,
+        };
+        self.values.insert(key, value.clone());
+        Ok(value)
+    }
+
+    fn new_value(&mut self, id: NodeId, axes: &[Axis]) -> Lowered<Value> {
         let (node, arguments) = &self.graph.nodes[id];
-        let value = match &node.kind {
+        Ok(match &node.kind {
             _ if self.temporaries[id].is_some() => self.load(id, axes)?,
             NodeKind::Source(_)
             | NodeKind::View(IndexMap::Reshape(_) | IndexMap::UnpackTril(_)) => {
@@ -184,9 +203,7 @@ impl Lowering<'_> {
                 self.visit(id, 1)?;
                 self.reduce(id, *reduction, reduced, axes)?
             }
-        };
-        self.values.insert(key, value.clone());
-        Ok(value)
+        })
     }
 
     /// Notes that a node is computed once more, which it may be `limit` times.
@@ -267,6 +284,9 @@ impl Lowering<'_> {
         }
         let value = values.remove(0);
         Ok(match function {
+            Function::Cast if self.rungs.has_tolerance && !dtype.is_exact() => {
+                value.converted(dtype)
+            }
             Function::Cast => value.rounded_to(node.dtype).converted(dtype),
             Function::Unary(function @ (Unary::Abs | Unary::AbsSquared)) => {
                 value.then(|a| Op::Unary(function, a), dtype)

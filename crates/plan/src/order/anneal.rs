@@ -5,6 +5,7 @@
 //! tree improves at every scale at once (Kalachev, Panteleev and Yung, arXiv:2108.05665).
 
 use super::{Network, Path};
+use crate::Interrupt;
 
 /// The inverse temperatures between which a run cools. At 1, a move that doubles the local cost is
 /// taken half of the time.
@@ -173,8 +174,13 @@ impl Tree {
 }
 
 /// Improves `start`. `allowance` gives the steps that a job of so many flops is worth, where a step
-/// is one move on one word of labels. Returns the order and its flops.
-pub fn improve(network: &Network<'_>, start: &Path, allowance: impl Fn(f64) -> f64) -> (Path, f64) {
+/// is one move on one word of labels. Returns the order and its flops, unless it is interrupted.
+pub fn improve(
+    network: &Network<'_>,
+    start: &Path,
+    allowance: impl Fn(f64) -> f64,
+    interrupt: &Interrupt,
+) -> Option<(Path, f64)> {
     /// A move's fixed cost, in steps.
     const STEPS_PER_MOVE: usize = 8;
     /// The longest run takes this share of the allowance: luck matters as much as length.
@@ -188,6 +194,9 @@ pub fn improve(network: &Network<'_>, start: &Path, allowance: impl Fn(f64) -> f
     while spent == 0.0 || spent + sweeps * steps_per_round <= allowance(2.0 * least) {
         let mut tree = best.clone();
         for stage in 0..STAGES {
+            if interrupt.is_raised() {
+                return None;
+            }
             let coldness = HOT * (COLD / HOT).powf(stage as f64 / (STAGES - 1) as f64);
             let thresholds = &std::array::from_fn(|i| {
                 ((i as f64 + 0.5) / THRESHOLDS as f64).powf(-1.0 / coldness)
@@ -205,5 +214,5 @@ pub fn improve(network: &Network<'_>, start: &Path, allowance: impl Fn(f64) -> f
             .floor()
             .max(1.0);
     }
-    (best.path(), 2.0 * least)
+    Some((best.path(), 2.0 * least))
 }

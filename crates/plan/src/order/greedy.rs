@@ -24,6 +24,7 @@ pub fn order(network: &Network<'_>) -> Path {
     };
 
     let (mut heap, mut path) = (BinaryHeap::new(), Path::new());
+    let mut by_size = BinaryHeap::new();
     let mut pending: Vec<Dims<Label>> = network.inputs.iter().rev().cloned().collect();
     loop {
         while let Some(labels) = pending.pop() {
@@ -38,6 +39,7 @@ pub fn order(network: &Network<'_>) -> Path {
                 }
                 holders[label].push(id);
             }
+            by_size.push(Reverse((ordered(size(&labels)), id)));
             tensors.push(Some(labels));
         }
         let is_live = |&(a, b): &(usize, usize)| tensors[a].is_some() && tensors[b].is_some();
@@ -45,9 +47,9 @@ pub fn order(network: &Network<'_>) -> Path {
             std::iter::from_fn(|| heap.pop()).map(|Reverse((_, a, b))| (a, b)).find(is_live);
         // What shares no label is joined by outer products, the smallest first.
         let smallest = || {
-            let mut left: Vec<_> = (0..tensors.len()).filter(|&id| tensors[id].is_some()).collect();
-            left.sort_by_key(|&id| ordered(tensors[id].as_deref().map_or(0.0, size)));
-            Some((left[0], *left.get(1)?))
+            let ids = std::iter::from_fn(|| by_size.pop()).map(|Reverse((_, id))| id);
+            let mut left = ids.filter(|&id| tensors[id].is_some());
+            left.next().zip(left.next())
         };
         let Some((a, b)) = connected.or_else(smallest) else { return path };
         let [left, right] = [a, b].map(|id| tensors[id].take().unwrap_or_default());

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 
 use einstream_tensor::{Dims, Error, Result};
 
+use crate::Interrupt;
 use crate::term::Label;
 
 /// Pairs to contract. The operands are numbered from 0, and each result gets the next number.
@@ -18,6 +19,9 @@ const ALWAYS_EXHAUSTIVE: usize = 10;
 
 /// Up to this many, it is found if the job is worth the search.
 const MAX_EXHAUSTIVE: usize = 16;
+
+/// Annealing takes memory for each pair of an operand and a label, so more keep their greedy order.
+const MAX_ANNEALED: usize = 2048;
 
 /// Search effort is counted in steps of about a nanosecond, not timed, so that plans repeat. A job
 /// gets a step for this many of its flops, which is about a tenth of its time, up to a limit.
@@ -37,7 +41,8 @@ pub struct Network<'a> {
 }
 
 /// Gives the order of the network that `key` describes, from `search` or from an earlier search.
-pub type Remembered = fn(key: &str, search: &dyn Fn() -> Path) -> Path;
+/// One that is interrupted gives none.
+pub type Remembered = fn(key: &str, search: &dyn Fn() -> Option<Path>) -> Option<Path>;
 
 /// Finds orders, and keeps the costly ones: a graph may be lowered several times.
 pub struct Orders {
@@ -48,11 +53,12 @@ pub struct Orders {
     /// By the operands' and then the output's labels, with their extents.
     known: HashMap<Vec<Dims<(Label, usize)>>, Path>,
     remembered: Remembered,
+    interrupt: Interrupt,
 }
 
 impl Orders {
-    pub fn new(remembered: Remembered) -> Self {
-        Self { variant: 0, has_variant: false, known: HashMap::new(), remembered }
+    pub fn new(remembered: Remembered, interrupt: Interrupt) -> Self {
+        Self { variant: 0, has_variant: false, known: HashMap::new(), remembered, interrupt }
     }
 
     /// The order for `network`: of the rank asked for if there is one, and else the best.
@@ -70,15 +76,19 @@ impl Orders {
                 let key = terms.map(|labels| {
                     labels.iter().map(|&label| (label, network.extents[label])).collect()
                 });
-                let find =
-                    |key: &Vec<_>| (self.remembered)(&format!("{key:?}"), &|| search(network));
+                let find = |key: &Vec<_>| {
+                    let found = (self.remembered)(&format!("{key:?}"), &|| {
+                        search(network, &self.interrupt)
+                    });
+                    found.unwrap_or_else(|| greedy::order(network))
+                };
                 self.known.entry(key.collect()).or_insert_with_key(find).clone()
             }
         }
     }
 }
 
-fn search(network: &Network<'_>) -> Path {
+fn search(network: &Network<'_>, interrupt: &Interrupt) -> Option<Path> {
     let allowance = |flops: f64| (flops / FLOPS_PER_STEP).clamp(MIN_STEPS, MAX_STEPS);
     let operands = network.inputs.len();
     let exhaustive_steps = if operands <= MAX_EXHAUSTIVE {
@@ -86,14 +96,17 @@ fn search(network: &Network<'_>) -> Path {
     } else {
         f64::INFINITY
     };
-    let (path, flops) = anneal::improve(network, &greedy::order(network), |flops| {
-        allowance(flops).min(exhaustive_steps / 4.0)
-    });
-    if exhaustive_steps <= allowance(flops) {
+    let start = greedy::order(network);
+    if operands > MAX_ANNEALED {
+        return Some(start);
+    }
+    let steps = |flops| allowance(flops).min(exhaustive_steps / 4.0);
+    let (path, flops) = anneal::improve(network, &start, steps, interrupt)?;
+    Some(if exhaustive_steps <= allowance(flops) {
         exhaustive::Subsets::new(network).nth_best(0).0
     } else {
         path
-    }
+    })
 }
 
 /// Converts a path as numpy writes it: positions in a list from which each step removes its

@@ -41,21 +41,29 @@ struct Targets {
 }
 
 impl Targets {
-    /// Bytes of the temporaries on `medium` that exist during a stage.
-    fn bytes_during(&self, stage: usize, medium: Medium) -> f64 {
-        let alive = self
-            .temporaries
-            .iter()
-            .zip(&self.lives)
-            .filter(|(_, life)| (life.0..=life.1).contains(&stage));
-        alive.filter(|(info, _)| info.medium == medium).map(|(info, _)| info.bytes()).sum()
+    /// By stage: the bytes of the temporaries on `medium` that exist during it.
+    fn bytes_by_stage(&self, medium: Medium) -> Vec<f64> {
+        let mut changes = vec![0i128; self.roots.len() + 1];
+        for (info, &(first, last)) in self.temporaries.iter().zip(&self.lives) {
+            if info.medium == medium {
+                changes[first] += info.bytes() as i128;
+                changes[last + 1] -= info.bytes() as i128;
+            }
+        }
+        let mut alive = 0;
+        let after = |change: i128| {
+            alive += change;
+            alive as f64
+        };
+        changes.into_iter().map(after).collect()
     }
 }
 
 impl Builder<'_> {
     fn outside_bytes(&self) -> usize {
         let arrays = self.request.graph.sources.iter().chain([&self.request.output]);
-        arrays.fold(self.request.reserved_bytes, |sum, info| sum.saturating_add(info.index_bytes))
+        let taken = self.request.reserved_bytes.saturating_add(self.request.graph_charge());
+        arrays.fold(taken, |sum, info| sum.saturating_add(info.index_bytes))
     }
 
     /// What every stage needs besides tiles and temporaries.
@@ -119,12 +127,15 @@ impl Builder<'_> {
         let mut used = vec![0.0; targets.roots.len()];
         let mut by_size: Vec<_> = targets.temporaries.iter_mut().zip(&targets.lives).collect();
         by_size.sort_by(|a, b| a.0.bytes().total_cmp(&b.0.bytes()));
+        let all_fit = by_size.iter().map(|(info, _)| info.bytes()).sum::<f64>() <= room;
         for (info, &(first, last)) in by_size {
-            if used[first..=last].iter().all(|used| used + info.bytes() <= room) {
+            if !all_fit {
+                if used[first..=last].iter().any(|used| used + info.bytes() > room) {
+                    continue;
+                }
                 used[first..=last].iter_mut().for_each(|used| *used += info.bytes());
-                *info =
-                    ArrayInfo::strided(Layout::row_major(info.dtype, &info.shape), Medium::Memory);
             }
+            *info = ArrayInfo::strided(Layout::row_major(info.dtype, &info.shape), Medium::Memory);
         }
     }
 
@@ -155,9 +166,11 @@ impl Builder<'_> {
         let (mut stages, mut totals, mut ideal_seconds) = (Vec::new(), Totals::default(), 0.0);
         let (mut peak_bytes, mut scratch_bytes) = (0.0f64, 0.0f64);
         let mut regrets = vec![0.0; cuts.len()];
+        let in_memory = targets.bytes_by_stage(Medium::Memory);
+        let in_scratch = targets.bytes_by_stage(Medium::Plain);
         for index in 0..targets.roots.len() {
             let Extracted { tree, origins, labels } = self.extract(&targets, index);
-            let resident = targets.bytes_during(index, Medium::Memory);
+            let resident = in_memory[index];
             let model = &mut Model::new(&tree, machine, room - resident);
             let whole =
                 model.estimate(&Tiling { tiles: tree.extents.clone(), writes_behind: false });
@@ -175,7 +188,7 @@ impl Builder<'_> {
             let stage = self.stage(model, &tiling, estimate, targets.roots[index].0, &labels);
             chunk_temporary(&stage, model.stored[tree.terms.len() - 1], &mut targets.temporaries);
             peak_bytes = peak_bytes.max(stage.tile_bytes as f64 + resident);
-            scratch_bytes = scratch_bytes.max(targets.bytes_during(index, Medium::Plain));
+            scratch_bytes = scratch_bytes.max(in_scratch[index]);
             totals += stage.totals;
             stages.push(stage);
         }

@@ -5,7 +5,7 @@ mod build;
 mod extract;
 mod threads;
 
-use einstream_tensor::{Error, ErrorKind, Medium, Result};
+use einstream_tensor::{Error, Medium, Result};
 
 use crate::Request;
 use crate::plan::Plan;
@@ -42,21 +42,31 @@ pub fn schedule(forest: &Forest, request: &Request, effort: &mut Effort) -> Resu
             frugal.trees(cuts).into_iter().map(|tree| tiling::least_bytes(&tree, &request.machine));
         needs.fold(0.0, f64::max)
     });
-    let least = (least[0].min(least[1]) + frugal.fixed_bytes() as f64) / 1024.0;
-    let least = if least < 4096.0 {
-        format!("{}KiB", least.ceil())
-    } else {
-        format!("{}MiB", (least / 1024.0).ceil())
-    };
-    let given = einstream_tensor::format_size(request.budget_bytes as f64);
+    let least = least[0].min(least[1]) + frugal.fixed_bytes() as f64;
     // A chunk that is coded is held whole, several times.
     let is_bound_by_chunks = request.output.chunks.is_some()
         && 2 * request.output.workspace_bytes > request.budget_bytes;
     let advice = if is_bound_by_chunks { ", or an output with smaller --chunks" } else { "" };
-    let message = format!(
-        "a memory budget of {given} is too small for this job; it needs --memory {least} or more{advice}"
-    );
-    Err(Error::new(ErrorKind::Memory, message))
+    Err(Error::over_budget(request.budget_bytes, least, advice))
+}
+
+/// Refuses a graph whose planning alone would break the budget. What its tiles need is then not known,
+/// so the budget that is named leaves ample room for them.
+pub fn check_graph_fits(request: &Request) -> Result<()> {
+    const ROOM_BYTES: usize = 16 << 20;
+    let charge = request.graph_charge();
+    if charge <= request.budget_bytes {
+        return Ok(());
+    }
+    let arrays = request.graph.sources.iter().chain([&request.output]);
+    let held: f64 = arrays.clone().map(|info| info.index_bytes as f64).sum();
+    let workspace = arrays.map(|info| info.workspace_bytes).max().unwrap_or(0);
+    let least = (2 * charge + ROOM_BYTES) as f64
+        + request.reserved_bytes as f64
+        + held
+        + 4.0 * workspace as f64;
+    let advice = ", because it has so many operations; or compute it in parts";
+    Err(Error::over_budget(request.budget_bytes, least, advice).settled(request.budget_bytes))
 }
 
 /// By term: whether it must be stored, being a step that several others read.

@@ -1,12 +1,11 @@
 //! A stage's tasks, drawn one at a time: a stage may have millions.
 
-use einstream_tensor::{Dims, Region};
+mod zeros;
+
+use einstream_tensor::{Dims, Reduction, Region};
 
 use crate::plan::Stage;
 use crate::term::Label;
-
-/// Zeros are followed through this many steps, which bounds the recursion.
-const MAX_SPARSE_DEPTH: usize = 32;
 
 /// One thing to do. A task needs the latest tiles of its term's inputs, which earlier tasks made.
 #[derive(Clone, Debug)]
@@ -41,6 +40,8 @@ pub enum Task {
         region: Region,
         /// Whether this completes a tile to which nothing was added, which must be cleared.
         clear: bool,
+        /// The turns that it stands for.
+        count: u64,
     },
     /// Take up the partial sum that an earlier run saved of the result's tile.
     Restore {
@@ -55,10 +56,13 @@ pub enum Task {
 }
 
 /// A step that is under way.
+#[derive(Clone, Copy)]
 struct Frame {
     term: usize,
     next_input: usize,
     accumulate: bool,
+    /// Whether zeros are left out: always in a sum, and in a minimum or a maximum once it has met one.
+    skips_zeros: bool,
 }
 
 /// What only the runtime knows. By default, nothing.
@@ -72,6 +76,11 @@ pub trait Known {
     fn turns_done(&self, _region: &Region) -> usize {
         0
     }
+
+    /// Whether a unit that is zero needs no task at all.
+    fn leaves_out_zeros(&self) -> bool {
+        false
+    }
 }
 
 impl Known for () {}
@@ -84,6 +93,8 @@ pub struct Tasks<'a> {
     is_sparse: Vec<bool>,
     /// By label: the number of its present tile.
     position: Vec<usize>,
+    /// By label: how many tiles from there count as one. It is 1 except while zeros are looked for.
+    spans: Vec<usize>,
     /// By term: where its tile begins, if it is kept.
     kept: Vec<Option<Dims<usize>>>,
     stack: Vec<Frame>,
@@ -95,22 +106,12 @@ pub struct Tasks<'a> {
 impl<'a> Tasks<'a> {
     /// The tasks of all of `stage`.
     pub fn new(stage: &'a Stage, known: &'a dyn Known) -> Self {
-        // By term: the steps down to the nearest sparse load.
-        let mut depths: Vec<usize> = Vec::with_capacity(stage.terms.len());
-        for term in &stage.terms {
-            let below = term.inputs().iter().map(|&input| depths[input].saturating_add(1)).min();
-            depths.push(if term.as_load().is_some_and(|load| load.info.is_sparse()) {
-                0
-            } else {
-                below.unwrap_or(usize::MAX)
-            });
-        }
-        let is_sparse = depths.into_iter().map(|depth| depth <= MAX_SPARSE_DEPTH).collect();
         let (position, kept) = (vec![0; stage.extents.len()], vec![None; stage.terms.len()]);
         Self {
             stage,
             known,
-            is_sparse,
+            is_sparse: zeros::sparse_terms(&stage.terms),
+            spans: vec![1; stage.extents.len()],
             position,
             kept,
             stack: Vec::new(),
@@ -126,7 +127,11 @@ impl<'a> Tasks<'a> {
     fn region(&self, axes: impl Iterator<Item = Option<Label>>) -> Region {
         let range = |label: Label| {
             let start = self.position[label] * self.stage.tiles[label];
-            (start, self.stage.tiles[label].min(self.stage.extents[label] - start))
+            (
+                start,
+                (self.spans[label] * self.stage.tiles[label])
+                    .min(self.stage.extents[label] - start),
+            )
         };
         let (start, shape) = axes.map(|axis| axis.map_or((0, 1), range)).unzip();
         Region { start, shape }
@@ -140,37 +145,48 @@ impl<'a> Tasks<'a> {
         })
     }
 
-    /// Whether the present tile of a term is known to be zero. Its own loops must be at their start.
-    fn is_zero(&mut self, at: usize) -> bool {
-        let (term, loops) = (&self.stage.terms[at], &self.stage.placements[at].loops);
-        if !self.is_sparse[at] {
-            return false;
-        }
-        if let Some(load) = term.as_load() {
-            return self.known.is_zero(at, &self.region(load.axes.iter().copied()));
-        }
-        while term.adds_zero(|input| self.is_zero(input)) {
-            if !self.advance(loops) {
-                return term.keeps_zero(|input| self.is_zero(input));
-            }
-        }
-        loops.iter().for_each(|&label| self.position[label] = 0);
-        false
+    /// The present part of a step's loop nest.
+    fn nest_region(&self, at: usize) -> Region {
+        let term = &self.stage.terms[at];
+        self.region(term.labels.iter().chain(term.reduced()).copied().map(Some))
     }
 
-    /// Whether a step's present turn changes nothing.
-    fn is_idle(&mut self, at: usize, accumulate: bool) -> bool {
-        let (term, loops) = (&self.stage.terms[at], &self.stage.placements[at].loops);
-        if !self.is_sparse[at] || !term.adds_zero(|input| self.is_zero(input)) {
-            return false;
-        }
-        // The last turn also runs `finish`.
-        let is_last = loops.iter().all(|&label| self.position[label] + 1 == self.turns(label));
-        !(is_last && term.finishes())
-            || (!accumulate && term.keeps_zero(|input| self.is_zero(input)))
+    /// Puts a step on the stack, at the first turn that is left.
+    fn begin_step(&mut self, term: usize, accumulate: bool) {
+        let is_sum =
+            self.stage.terms[term].as_step().is_some_and(|step| step.reduction() == Reduction::Sum);
+        self.stack.push(Frame { term, next_input: 0, accumulate, skips_zeros: is_sum });
     }
 
-    /// Begins the next unit that is not written yet. Returns its first task, if that is to restore it.
+    /// Passes over the turns of a step, from the present one, that take only zeros.
+    fn skip_turns(&mut self, frame: Frame) -> Task {
+        let Frame { term, accumulate, .. } = frame;
+        let loops = &self.stage.placements[term].loops;
+        let stretch = self.longest_stretch(loops, |tasks| tasks.takes_zero(term));
+        let (region, count) = self.measure(term, loops, stretch);
+        self.pass(loops, stretch);
+        let is_last = !self.advance(loops);
+        if !is_last {
+            self.stack.push(frame);
+        }
+        Task::Skip { term, region, clear: is_last && !accumulate, count }
+    }
+
+    /// Passes over the units, from the present one, that are zero.
+    fn skip_units(&mut self) -> Task {
+        let root = self.stage.terms.len() - 1;
+        let placement = &self.stage.placements[root];
+        let stretch = self.longest_stretch(&placement.outer_loops, |tasks| tasks.is_zero(root));
+        let loops: Dims<Label> =
+            placement.outer_loops.iter().chain(&placement.loops).copied().collect();
+        let (region, count) = self.measure(root, &loops, stretch);
+        self.pass(&loops, stretch);
+        self.is_finished = !self.advance(&loops);
+        Task::Skip { term: root, region, clear: false, count }
+    }
+
+    /// Begins the next unit that is not written yet. Returns its first task, if that is to restore it,
+    /// or the task that passes over units of zeros.
     fn begin_unit(&mut self) -> Option<Task> {
         let (stage, root) = (self.stage, self.stage.terms.len() - 1);
         while !self.is_finished {
@@ -179,8 +195,13 @@ impl<'a> Tasks<'a> {
                 self.is_finished = !self.advance(&stage.placements[root].outer_loops);
                 continue;
             }
+            // A stage of one unit has no stretch of them.
+            let has_units = !stage.placements[root].outer_loops.is_empty();
+            if done == 0 && has_units && self.known.leaves_out_zeros() && self.is_zero(root) {
+                return Some(self.skip_units());
+            }
             (0..done).for_each(|_| _ = self.advance(&stage.placements[root].loops));
-            self.stack.push(Frame { term: root, next_input: 0, accumulate: done > 0 });
+            self.begin_step(root, done > 0);
             self.is_in_unit = true;
             let labels = stage.terms[root].labels.iter().copied().map(Some);
             return (done > 0).then(|| Task::Restore { region: self.region(labels) });
@@ -220,31 +241,29 @@ impl Iterator for Tasks<'_> {
     fn next(&mut self) -> Option<Task> {
         let Stage { terms, placements, target_axes, .. } = self.stage;
         if !self.is_in_unit
-            && let Some(restore) = self.begin_unit()
+            && let Some(task) = self.begin_unit()
         {
-            return Some(restore);
+            return Some(task);
         }
-        while let Some(Frame { term: at, next_input, accumulate }) = self.stack.pop() {
-            let is_skipped = next_input == 0 && self.is_idle(at, accumulate);
-            let Some(&input) = terms[at].inputs().get(next_input).filter(|_| !is_skipped) else {
-                let region = self
-                    .region(terms[at].labels.iter().chain(terms[at].reduced()).copied().map(Some));
+        while let Some(mut frame) = self.stack.pop() {
+            let Frame { term: at, next_input, accumulate, skips_zeros } = frame;
+            if next_input == 0 && self.takes_zero(at) {
+                if skips_zeros && self.is_needless(at, accumulate) {
+                    return Some(self.skip_turns(frame));
+                }
+                frame.skips_zeros = true;
+            }
+            let Some(&input) = terms[at].inputs().get(next_input) else {
+                let region = self.nest_region(at);
                 let turn = |turn, &label: &Label| turn * self.turns(label) + self.position[label];
                 let turns = placements[at].loops.iter().fold(0, turn) + 1;
                 let last = !self.advance(&placements[at].loops);
                 if !last {
-                    self.stack.push(Frame {
-                        term: at,
-                        next_input: 0,
-                        accumulate: accumulate || !is_skipped,
-                    });
+                    self.stack.push(Frame { next_input: 0, accumulate: true, ..frame });
                 }
-                return Some(match is_skipped {
-                    true => Task::Skip { term: at, region, clear: last && !accumulate },
-                    false => Task::Run { term: at, region, accumulate, last, turns },
-                });
+                return Some(Task::Run { term: at, region, accumulate, last, turns });
             };
-            self.stack.push(Frame { term: at, next_input: next_input + 1, accumulate });
+            self.stack.push(Frame { next_input: next_input + 1, ..frame });
             if placements[input].is_kept {
                 let place: Dims<usize> =
                     terms[input].labels.iter().map(|&label| self.position[label]).collect();
@@ -261,7 +280,7 @@ impl Iterator for Tasks<'_> {
                         next_use: self.next_use(input),
                     });
                 }
-                None => self.stack.push(Frame { term: input, next_input: 0, accumulate: false }),
+                None => self.begin_step(input, false),
             }
         }
         if !std::mem::take(&mut self.is_in_unit) {

@@ -3,6 +3,7 @@
 use einstream_tensor::Medium;
 
 use super::{Estimate, Model, Tiling, Tree};
+use crate::Interrupt;
 use crate::machine::Machine;
 use crate::term::Label;
 
@@ -23,13 +24,19 @@ const MAX_LABELS: usize = 24;
 const THIN_TILE: usize = 128;
 
 /// How much searching has been done, in terms judged. It is counted, not timed, so that plans repeat.
-#[derive(Default)]
-pub struct Effort(f64);
+pub struct Effort {
+    spent: f64,
+    interrupt: Interrupt,
+}
 
 impl Effort {
+    pub fn new(interrupt: Interrupt) -> Self {
+        Self { spent: 0.0, interrupt }
+    }
+
     /// Whether a job whose best plan takes `seconds` is worth more search.
     pub fn allows_more(&self, seconds: f64) -> bool {
-        self.0 * SECONDS_PER_TERM < (seconds * JOB_SHARE.0).clamp(MIN_SECONDS, JOB_SHARE.1)
+        self.spent * SECONDS_PER_TERM < (seconds * JOB_SHARE.0).clamp(MIN_SECONDS, JOB_SHARE.1)
     }
 }
 
@@ -50,10 +57,14 @@ struct Search<'a, 'b> {
     /// By label: the tiles to choose from, largest first.
     choices: Vec<Vec<usize>>,
     spent: f64,
+    interrupt: Interrupt,
 }
 
 /// The best tiling found that fits the model's budget. What the search cost is added to `effort`.
 pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
+    if effort.interrupt.is_raised() {
+        return None;
+    }
     let tree = model.tree;
     let tiling = Tiling { tiles: tree.extents.clone(), writes_behind: false };
     let whole = State { estimate: model.estimate(&tiling), tiling };
@@ -66,7 +77,7 @@ pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
         return Some(whole.tiling);
     }
     let choices = (0..tree.extents.len()).map(|label| choices(tree, label)).collect();
-    let mut search = Search { model, choices, spent: 0.0 };
+    let mut search = Search { model, choices, spent: 0.0, interrupt: effort.interrupt.clone() };
     let first = search.fit(whole.clone(), None)?;
     let allowance = search.spent + worth(&first);
     let mut best = search.improve(first, allowance);
@@ -112,7 +123,7 @@ pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
         let behind = Tiling { writes_behind: true, ..best.tiling.clone() };
         best = search.restart(behind, worth(&best) / 2.0, best);
     }
-    effort.0 += search.spent;
+    effort.spent += search.spent;
     Some(best.tiling)
 }
 
@@ -200,6 +211,9 @@ impl Search<'_, '_> {
     /// Halves, again and again, the label that frees memory most cheaply.
     fn fit(&mut self, mut state: State, frozen: Option<Label>) -> Option<State> {
         while !self.fits(&state) {
+            if self.interrupt.is_raised() {
+                return None;
+            }
             let mut best: Option<(f64, State)> = None;
             for label in self.labels(&state).into_iter().filter(|&label| Some(label) != frozen) {
                 let Some(half) = self.half(&state, label) else { continue };

@@ -9,7 +9,7 @@ const IS_PLAIN: u8 = 0x02;
 const IS_UNSPLIT: u8 = 0x10;
 const ZSTD: u8 = 4;
 
-/// Decodes `frame` into `chunk`, and returns the length that it had.
+/// Decodes `frame` into the start of `chunk`, and returns the length that it had.
 pub fn decode(frame: &[u8], chunk: &mut [u8]) -> Result<usize, String> {
     let is_zstd = frame.get(2).is_some_and(|flags| flags >> 5 == ZSTD && flags & IS_PLAIN == 0);
     let plain = is_zstd
@@ -19,10 +19,12 @@ pub fn decode(frame: &[u8], chunk: &mut [u8]) -> Result<usize, String> {
         .map_err(|error| error.to_string())
 }
 
-fn without_zstd(frame: &[u8], len: usize) -> Option<Vec<u8>> {
+/// `frame` with its streams stored plain, if they decode to at most `room` bytes.
+fn without_zstd(frame: &[u8], room: usize) -> Option<Vec<u8>> {
     let word = |at: usize| Some(u32::from_le_bytes(*frame.get(at..)?.first_chunk()?) as usize);
     let (flags, size, block_len) = (*frame.get(2)?, usize::from(*frame.get(3)?), word(8)?);
-    if word(4)? != len || block_len == 0 || size == 0 {
+    let len = word(4)?;
+    if len > room || block_len == 0 || size == 0 {
         return None;
     }
     let blocks = len.div_ceil(block_len);

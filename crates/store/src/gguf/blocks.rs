@@ -1,7 +1,5 @@
 //! ggml's quantized blocks. Scales are half-precision floats, and all is little-endian.
 
-use std::path::Path;
-
 use einstream_quant::Real;
 use einstream_tensor::Result;
 use einstream_tensor::types::f16;
@@ -115,9 +113,5 @@ impl Runs for Blocks {
                 .for_each(|(to, &value)| *to = value.into());
         }
         Ok(blocks.len() as u64)
-    }
-
-    fn paths<'a>(&'a self, paths: &mut Vec<&'a Path>) {
-        paths.push(self.file.path());
     }
 }

@@ -6,13 +6,14 @@
 mod blocks;
 
 use std::io::{self, BufReader, Read};
+use std::path::Path;
 
 use einstream_tensor::{DType, Error, Layout, Result, checked_bytes, little_endian};
 
 use crate::Location;
 use crate::decoded::Decoded;
-use crate::format::{Format, Opened, damaged, which_array};
-use crate::raw::RawFile;
+use crate::format::{Format, Opened, Visitor, damaged, which_array};
+use crate::raw::{RawFile, Stream};
 use crate::strided::{Contiguous, file_info};
 use blocks::{Blocks, KINDS};
 
@@ -20,8 +21,9 @@ pub static FORMAT: Format = Format {
     name: "GGUF",
     extensions: &["gguf"],
     recognises: |file| file.has_magic(0, b"GGUF"),
-    names: |path| Ok(names(&read_table(&RawFile::open(path)?)?)),
+    names: |path| Ok(names(&read_table(&RawFile::open(path)?, None)?)),
     open,
+    open_each,
     prepare: |_| Err(Error::request("GGUF is only read; write to .safetensors, .h5 or .zarr")),
 };
 
@@ -54,8 +56,8 @@ struct Entry {
 }
 
 /// Reads the fields of the header one after another.
-struct Fields<'a> {
-    stream: BufReader<&'a std::fs::File>,
+struct Fields {
+    stream: BufReader<Stream>,
     position: u64,
     len: u64,
 }
@@ -64,7 +66,7 @@ fn invalid<T>(why: &str) -> io::Result<T> {
     Err(io::Error::other(why))
 }
 
-impl Fields<'_> {
+impl Fields {
     fn advance(&mut self, len: u64) -> io::Result<()> {
         self.position = self.position.saturating_add(len);
         if self.position > self.len { invalid("its header runs past its end") } else { Ok(()) }
@@ -107,7 +109,8 @@ impl Fields<'_> {
         }
     }
 
-    fn table(&mut self) -> io::Result<Vec<Entry>> {
+    /// The tensors, or only the one that is `wanted`, which takes no memory for the others.
+    fn table(&mut self, wanted: Option<&str>) -> io::Result<Vec<Entry>> {
         self.skip(4)?;
         if !matches!(self.number(4)?, 2 | 3) {
             return invalid("only little-endian files of versions 2 and 3 are read");
@@ -128,7 +131,10 @@ impl Fields<'_> {
             let mut shape =
                 (0..rank).map(|_| Ok(self.number(8)? as usize)).collect::<io::Result<Vec<_>>>()?;
             shape.reverse();
-            entries.push(Entry { name, shape, kind: self.number(4)?, offset: self.number(8)? });
+            let entry = Entry { name, shape, kind: self.number(4)?, offset: self.number(8)? };
+            if wanted.is_none_or(|wanted| wanted == entry.name && entries.is_empty()) {
+                entries.push(entry);
+            }
         }
         let start = self.position.next_multiple_of(alignment);
         entries.iter_mut().for_each(|entry| entry.offset = entry.offset.saturating_add(start));
@@ -136,9 +142,8 @@ impl Fields<'_> {
     }
 }
 
-fn read_table(file: &RawFile) -> Result<Vec<Entry>> {
-    let table =
-        Fields { stream: BufReader::new(file.file()), position: 0, len: file.len() }.table();
+fn read_table(file: &RawFile, wanted: Option<&str>) -> Result<Vec<Entry>> {
+    let table = Fields { stream: file.stream(0), position: 0, len: file.len() }.table(wanted);
     table.map_err(|cause| damaged(file.path(), cause))
 }
 
@@ -147,18 +152,30 @@ fn names(entries: &[Entry]) -> Vec<Option<String>> {
 }
 
 fn open(location: &Location) -> Result<Opened> {
-    let (file, name) = (RawFile::open(&location.path)?, location.name().unwrap_or_default());
-    let entries = read_table(&file)?;
-    let Some(&Entry { ref shape, kind, offset, .. }) =
-        entries.iter().find(|entry| entry.name == name)
-    else {
-        return Err(which_array(&location.path, Some(name), &names(&entries)));
-    };
+    let file = RawFile::open(&location.path)?;
+    let name = location.name().unwrap_or_default();
+    match read_table(&file, Some(name))?.first() {
+        Some(entry) => open_entry(&file, entry, location),
+        None => Err(which_array(&location.path, Some(name), &names(&read_table(&file, None)?))),
+    }
+}
+
+fn open_each(path: &Path, visit: Visitor<'_>) -> Result<()> {
+    let file = RawFile::open(path)?;
+    for entry in read_table(&file, None)? {
+        let opened = open_entry(&file, &entry, &Location::new(path, Some(&entry.name)));
+        visit(Some(entry.name), opened);
+    }
+    Ok(())
+}
+
+fn open_entry(file: &RawFile, entry: &Entry, location: &Location) -> Result<Opened> {
+    let &Entry { ref shape, kind, offset, .. } = entry;
     let count =
         checked_bytes(DType::F64, shape).map_err(|error| damaged(&location.path, error))? / 8;
     if let Some(&(_, dtype)) = PLAIN.iter().find(|plain| plain.0 == kind) {
         let layout = Layout { offset: offset as usize, ..Layout::row_major(dtype, shape) };
-        return Ok(Opened::plain(Contiguous::new(file, layout, false)?));
+        return Ok(Opened::in_file(Contiguous::new(file.clone(), layout, false)?, file));
     }
     let type_name = TYPE_NAMES.get(kind as usize).map_or(kind.to_string(), |&name| name.into());
     let kind = KINDS.iter().find(|known| known.number == kind).ok_or_else(|| {
@@ -172,6 +189,6 @@ fn open(location: &Location) -> Result<Opened> {
     info.encoded_millibytes = Some((1000 * kind.bytes / kind.len) as u32);
     Ok(Opened {
         filters: vec![type_name],
-        ..Opened::plain(Decoded::new(Blocks { file, offset, kind }, info))
+        ..Opened::in_file(Decoded::new(Blocks { file: file.clone(), offset, kind }, info), file)
     })
 }

@@ -74,10 +74,6 @@ impl Source for Chunked {
         &self.info
     }
 
-    fn paths<'a>(&'a self, paths: &mut Vec<&'a std::path::Path>) {
-        paths.push(self.storage.file.path());
-    }
-
     fn is_zero(&self, region: &Region) -> bool {
         self.info.is_sparse() && !self.storage.index.has_any(&region.cells(&self.chunk.shape))
     }

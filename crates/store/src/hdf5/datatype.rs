@@ -1,9 +1,10 @@
 //! HDF5's types for our element types.
 //!
 //! h5py stores booleans as an enum and complex numbers as a compound of `r` and `i`; MATLAB calls
-//! the parts `real` and `imag`.
+//! the parts `real` and `imag`. HDF5 2.0 has a class of its own for them.
 
 use einstream_tensor::{DType, Error, Result};
+use rust_hdf5::format::FormatContext;
 use rust_hdf5::format::messages::datatype::CompoundMember;
 use rust_hdf5::{ByteOrder, DatatypeMessage as Type};
 
@@ -48,11 +49,34 @@ pub fn encode(dtype: DType) -> Type {
     }
 }
 
+fn refuse(what: &str) -> Error {
+    Error::input(format!("its elements are {what}, which einstream cannot compute with"))
+}
+
+/// The element type that the message `body` describes, and whether it is stored big-endian.
+pub fn of_message(body: &[u8], context: &FormatContext) -> Result<(DType, bool)> {
+    /// The class, with the version that has it, and the flags for two equal parts, real and imaginary.
+    const COMPLEX: [u8; 4] = [0x5b, 1, 0, 0];
+    let parse = |body| match Type::decode(body, context) {
+        Ok((stored, _)) => Ok(stored),
+        Err(cause) => Err(refuse(&format!("of a type that is damaged or unknown ({cause})"))),
+    };
+    // The library does not know that class. After its size comes the type of its parts.
+    let Some((size, part)) = body.strip_prefix(&COMPLEX).and_then(<[u8]>::split_first_chunk) else {
+        return decode(&parse(body)?);
+    };
+    let datatype = parse(part)?;
+    let member = |name: &str, offset| CompoundMember {
+        name: name.into(),
+        offset,
+        datatype: datatype.clone(),
+    };
+    let members = vec![member("r", 0), member("i", datatype.element_size())];
+    decode(&Type::compound(u32::from_le_bytes(*size), members))
+}
+
 /// The element type, and whether it is stored big-endian.
 pub fn decode(stored: &Type) -> Result<(DType, bool)> {
-    let refuse = |what: &str| {
-        Error::input(format!("its elements are {what}, which einstream cannot compute with"))
-    };
     let complex = |(real, is_big_endian): (DType, bool)| match real {
         DType::F32 | DType::F64 if stored.element_size() as usize == 2 * real.size() => {
             Ok((DType::promote([real, DType::C64]), is_big_endian))

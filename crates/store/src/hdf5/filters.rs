@@ -1,12 +1,14 @@
 //! The filters that a dataset's chunks pass through.
 
+use std::borrow::Cow;
+
 use einstream_tensor::{Error, Result};
 use rust_hdf5::Hdf5Error;
 use rust_hdf5::format::messages::filter::*;
 
-use crate::codec::{CODEC_BYTES, Codec};
+use crate::codec::{CODEC_BYTES, Codec, bitshuffle, longest_encoding};
 
-const KNOWN: [(u16, &str); 10] = [
+const KNOWN: [(u16, &str); 11] = [
     (FILTER_DEFLATE, "gzip"),
     (FILTER_SHUFFLE, "shuffle"),
     (FILTER_FLETCHER32, "fletcher32"),
@@ -16,6 +18,7 @@ const KNOWN: [(u16, &str); 10] = [
     (FILTER_LZF, "lzf"),
     (FILTER_BLOSC, "blosc"),
     (FILTER_LZ4, "lz4"),
+    (FILTER_BSHUF, "bitshuffle"),
     (FILTER_ZSTD, "zstd"),
 ];
 
@@ -53,60 +56,99 @@ impl Filters {
             .filters
             .len()
             .saturating_sub(self.0.filters.first().is_some_and(is_direct).into());
-        let own = self.own_codec().map_or(0, |(_, codec)| codec.hidden_bytes(chunk_bytes));
-        own + buffers.min(2) * chunk_bytes + if self.is_empty() { 0 } else { CODEC_BYTES }
+        let of_ours = |filter: &Filter| match filter.id {
+            FILTER_ZSTD => Codec::Zstd.hidden_bytes(chunk_bytes),
+            FILTER_BLOSC => BLOSC.hidden_bytes(chunk_bytes),
+            _ if bitshuffle::uses_zstd(filter) => CODEC_BYTES + 2 * chunk_bytes,
+            _ => 0,
+        };
+        let ours = self.0.filters.iter().map(of_ours).max().unwrap_or(0);
+        ours + buffers.min(2) * chunk_bytes + if self.is_empty() { 0 } else { CODEC_BYTES }
     }
 
+    /// Undoes the filters, but for those whose bit in `filter_mask` says that they were skipped.
     pub fn decode(
         &self,
         stored: &[u8],
         filter_mask: u32,
         chunk: &mut [u8],
     ) -> rust_hdf5::Result<()> {
-        let Some((at, codec)) = self.own_codec().filter(|(at, _)| filter_mask >> at & 1 == 0)
+        let is_applied = |at: &usize| filter_mask.checked_shr(*at as u32).unwrap_or(0) & 1 == 0;
+        let applied: Vec<&Filter> =
+            (0..self.0.filters.len()).filter(is_applied).map(|at| &self.0.filters[at]).collect();
+        let Some((first, later)) =
+            applied.split_first().filter(|_| applied.iter().any(|filter| is_ours(filter)))
         else {
             reverse_filters_masked_into(&self.0, stored, filter_mask, chunk)?;
             return Ok(());
         };
-        // The filters before the compressor keep the length, so its output has the chunk's.
-        let (before, after) = (self.part(0..at), self.part(at + 1..self.0.filters.len()));
-        let compressed =
-            reverse_filters_masked_bounded(&after, stored, filter_mask >> at >> 1, stored.len())?;
-        if before.filters.is_empty() {
-            return codec.decode(&compressed, chunk).map_err(Hdf5Error::InvalidState);
+        let mut bytes = Cow::Borrowed(stored);
+        for (before, filter) in later.iter().enumerate().rev() {
+            // The most that the filters before this one can have made of the chunk.
+            let limit =
+                applied[..=before].iter().fold(chunk.len(), |len, earlier| match earlier.id {
+                    FILTER_SHUFFLE => len,
+                    _ => longest_encoding(len),
+                });
+            bytes = Cow::Owned(if is_ours(filter) {
+                let mut room = vec![0; limit];
+                let len = decode_ours(filter, &bytes, &mut room)?;
+                room.truncate(len);
+                room
+            } else {
+                reverse_filters_masked_bounded(&alone(filter), &bytes, 0, limit)?
+            });
         }
-        let mut plain = vec![0; chunk.len()];
-        codec.decode(&compressed, &mut plain).map_err(Hdf5Error::InvalidState)?;
-        reverse_filters_masked_into(&before, &plain, filter_mask, chunk)?;
+        if !is_ours(first) {
+            reverse_filters_masked_into(&alone(first), &bytes, 0, chunk)?;
+        } else if decode_ours(first, &bytes, chunk)? != chunk.len() {
+            return Err(Hdf5Error::InvalidState(format!(
+                "it does not decode to {} bytes",
+                chunk.len()
+            )));
+        }
         Ok(())
     }
 
     /// The bytes to store, and the mask of the filters that were skipped.
     pub fn encode(&self, chunk: &[u8]) -> rust_hdf5::Result<(Vec<u8>, u32)> {
-        let Some((at, Codec::Zstd)) = self.own_codec() else {
-            return Ok(apply_filters_masked(&self.0, chunk)?);
-        };
-        let (plain, before) = apply_filters_masked(&self.part(0..at), chunk)?;
-        let compressed = Codec::Zstd
-            .encode(&plain)
-            .map_err(|cause| Hdf5Error::InvalidState(cause.to_string()))?;
-        drop(plain);
-        let (stored, after) =
-            apply_filters_masked(&self.part(at + 1..self.0.filters.len()), &compressed)?;
-        Ok((stored, before | after << at << 1))
-    }
-
-    /// The position of a compressor that may use zstd, which the library is built without.
-    fn own_codec(&self) -> Option<(usize, Codec)> {
-        let at = self.0.filters.iter().take(31).position(|filter| filter.id != FILTER_SHUFFLE)?;
-        match self.0.filters[at].id {
-            FILTER_ZSTD => Some((at, Codec::Zstd)),
-            FILTER_BLOSC => Some((at, Codec::Blosc)),
-            _ => None,
+        let mut bytes = Cow::Borrowed(chunk);
+        let mut filter_mask = 0;
+        for (at, filter) in self.0.filters.iter().enumerate().take(32) {
+            let encoded = if filter.id == FILTER_ZSTD {
+                Codec::Zstd
+                    .encode(&bytes)
+                    .map_err(|cause| Hdf5Error::InvalidState(cause.to_string()))?
+            } else {
+                let (encoded, is_skipped) = apply_filters_masked(&alone(filter), &bytes)?;
+                filter_mask |= is_skipped << at;
+                encoded
+            };
+            bytes = Cow::Owned(encoded);
         }
+        Ok((bytes.into_owned(), filter_mask))
     }
+}
 
-    fn part(&self, range: std::ops::Range<usize>) -> FilterPipeline {
-        FilterPipeline { filters: self.0.filters[range].to_vec() }
-    }
+/// A frame says how it was made, so the size does not matter for decoding.
+const BLOSC: Codec = Codec::Blosc { element_size: 1 };
+
+/// Whether `filter` may use zstd, which the library is built without.
+fn is_ours(filter: &Filter) -> bool {
+    matches!(filter.id, FILTER_ZSTD | FILTER_BLOSC) || bitshuffle::uses_zstd(filter)
+}
+
+/// Decodes `stored` into the start of `room`, and returns the length.
+fn decode_ours(filter: &Filter, stored: &[u8], room: &mut [u8]) -> rust_hdf5::Result<usize> {
+    let decoded = match filter.id {
+        FILTER_ZSTD => Codec::Zstd.decode(stored, room),
+        FILTER_BLOSC => BLOSC.decode(stored, room),
+        _ => bitshuffle::decode(filter, stored, room)
+            .ok_or("its bitshuffle blocks are damaged".into()),
+    };
+    decoded.map_err(Hdf5Error::InvalidState)
+}
+
+fn alone(filter: &Filter) -> FilterPipeline {
+    FilterPipeline { filters: vec![filter.clone()] }
 }

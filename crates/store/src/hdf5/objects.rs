@@ -1,28 +1,24 @@
-//! Follows a name through a file's groups to the message that says where a dataset's data lies.
+//! A file's superblock, and the headers of its objects: groups, datasets and named types. A header is
+//! a list of messages.
 
 use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use einstream_tensor::{Error, Result};
-use rust_hdf5::format::btree_v1::BTreeV1Node;
+use rust_hdf5::SharedMessageTableMessage;
 use rust_hdf5::format::checksum::checksum_metadata;
-use rust_hdf5::format::dense_link::read_dense_links;
+use rust_hdf5::format::fractal_heap::{FractalHeapHeader, HeapId, read_object};
+use rust_hdf5::format::global_heap::GlobalHeapCollection;
 use rust_hdf5::format::local_heap::LocalHeapHeader;
-use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
-use rust_hdf5::format::messages::link::{LinkMessage, LinkTarget};
-use rust_hdf5::format::messages::link_info::LinkInfoMessage;
 use rust_hdf5::format::messages::{
-    MSG_DATA_LAYOUT, MSG_LINK, MSG_LINK_INFO, MSG_OBJ_HEADER_CONTINUATION, MSG_SYMBOL_TABLE,
+    MSG_FLAG_SHARED, MSG_NULL, MSG_OBJ_HEADER_CONTINUATION, MSG_SHARED_MESSAGE_TABLE,
 };
+use rust_hdf5::format::sohm::{SharedLocation, SharedMessagePointer, SohmMasterTable};
 use rust_hdf5::format::{BlockReader, FormatContext, FormatError, FormatResult};
 
-use super::{components, superblock_offset};
+use super::superblock_offset;
 use crate::raw::RawFile;
-
-/// The type of the message that pads a header.
-const MSG_NIL: u16 = 0;
-
-/// As many as libhdf5 follows.
-const MAX_SOFT_LINKS: usize = 16;
 
 /// The largest piece of metadata that is read.
 const MAX_BLOCK_BYTES: u64 = 256 << 20;
@@ -30,31 +26,52 @@ const MAX_BLOCK_BYTES: u64 = 256 << 20;
 /// A thousand messages of the largest size.
 const MAX_HEADER_BYTES: u64 = 64 << 20;
 
+/// The bits of a superblock's flags that a writer sets, plainly or under SWMR, until it closes the file.
+const WRITER_FLAGS: u8 = 0b101;
+
 /// A file's structure. Addresses count from the superblock.
 pub struct Objects {
     pub file: RawFile,
     pub context: FormatContext,
+    /// Where the superblock is.
     pub base: u64,
-    root: u64,
+    pub root: u64,
+    pub version: u8,
     /// Where the superblock says that the file ends.
-    end: u64,
-}
-
-/// Where a name leads.
-pub enum Place {
-    Here(DataLayoutMessage),
-    Elsewhere { file: String, name: String },
+    pub end: u64,
+    /// Where in the superblock it says so.
+    pub end_field: usize,
+    /// Whether the superblock says that a writer has the file open, or never closed it.
+    pub has_writer_flag: bool,
+    /// The object that holds what the superblock has no room for.
+    extension: Option<u64>,
+    /// Bytes of metadata that have been read.
+    bytes_read: AtomicUsize,
 }
 
 /// One message of an object's header.
-struct Message {
-    kind: u16,
-    body: Vec<u8>,
+pub struct Message {
+    pub kind: u16,
+    pub flags: u8,
+    /// For an attribute, its place in the order of creation, if the header keeps that.
+    pub order: Option<u16>,
+    pub body: Vec<u8>,
     /// Where the body is.
-    address: u64,
+    pub address: u64,
     /// The block that holds it, up to any checksum.
-    block: std::ops::Range<u64>,
-    has_checksum: bool,
+    pub block: Range<u64>,
+}
+
+/// An object's header.
+pub struct Header {
+    pub address: u64,
+    /// Whether it has the second format, whose blocks have checksums.
+    pub is_new: bool,
+    pub flags: u8,
+    /// The room for messages in its first block.
+    pub first_room: Range<u64>,
+    /// All but padding, and the messages that point to the next block.
+    pub messages: Vec<Message>,
 }
 
 /// Little-endian fields, one after another.
@@ -82,6 +99,22 @@ impl<'a> Fields<'a> {
     }
 }
 
+impl Header {
+    pub fn find(&self, kind: u16) -> Option<&Message> {
+        self.messages.iter().find(|message| message.kind == kind)
+    }
+
+    /// Whether each message says its place in the order of creation.
+    pub fn keeps_order(&self) -> bool {
+        self.flags & 0b100 != 0
+    }
+
+    /// The bytes before each message's body.
+    pub fn prefix_len(&self) -> usize {
+        if self.is_new { 4 + 2 * usize::from(self.keeps_order()) } else { 8 }
+    }
+}
+
 impl BlockReader for &Objects {
     /// Short at the end of the file, as the library's decoders expect.
     fn read_block(&mut self, address: u64, len: u64) -> FormatResult<Vec<u8>> {
@@ -90,15 +123,25 @@ impl BlockReader for &Objects {
         if len > MAX_BLOCK_BYTES {
             return invalid("a structure is implausibly large");
         }
+        self.bytes_read.fetch_add(len as usize, Relaxed);
         self.file.read_vec(offset, len).or_else(|error| invalid(&error.to_string()))
     }
 }
 
 impl Objects {
     pub fn open(file: RawFile) -> Result<Self> {
-        let base = superblock_offset(&file).unwrap_or(0);
-        let context = FormatContext { sizeof_addr: 8, sizeof_size: 8 };
-        let mut objects = Self { file, context, base, root: 0, end: 0 };
+        let mut objects = Self {
+            base: superblock_offset(&file).unwrap_or(0),
+            file,
+            context: FormatContext { sizeof_addr: 8, sizeof_size: 8 },
+            root: 0,
+            version: 0,
+            end: 0,
+            end_field: 0,
+            has_writer_flag: false,
+            extension: None,
+            bytes_read: AtomicUsize::new(0),
+        };
         objects.read_superblock().map_err(|error| objects.damaged(error))?;
         Ok(objects)
     }
@@ -111,6 +154,16 @@ impl Objects {
         { self }.read_block(address, len as u64)
     }
 
+    /// The bytes of metadata that have been read so far.
+    pub fn bytes_read(&self) -> usize {
+        self.bytes_read.load(Relaxed)
+    }
+
+    /// The bytes in an address.
+    pub fn width(&self) -> usize {
+        self.context.sizeof_addr.into()
+    }
+
     /// An error if the file is shorter than its superblock says.
     pub fn require_whole(&self) -> Result<()> {
         self.file.require(self.end)
@@ -119,223 +172,167 @@ impl Objects {
     fn read_superblock(&mut self) -> FormatResult<()> {
         let block = self.block(0, 128)?;
         let mut fields = Fields(&block);
-        let version = fields.take(9)?[8];
-        let sizes = fields.take(if version < 2 { 15 + 4 * usize::from(version) } else { 3 })?;
-        let sizes = if version < 2 { &sizes[4..] } else { sizes };
+        self.version = fields.take(9)?[8];
+        let is_old = self.version < 2;
+        let sizes = fields.take(if is_old { 15 + 4 * usize::from(self.version) } else { 3 })?;
+        let sizes = if is_old { &sizes[4..] } else { sizes };
         self.context = FormatContext { sizeof_addr: sizes[0], sizeof_size: sizes[1] };
-        if ![2, 4, 8].contains(&sizes[0]) || ![2, 4, 8].contains(&sizes[1]) {
-            return invalid("its addresses have an unusual size");
+        if self.version > 3 || ![2, 4, 8].contains(&sizes[0]) || ![2, 4, 8].contains(&sizes[1]) {
+            return invalid(
+                "its superblock has an unknown version, or addresses of an unusual size",
+            );
         }
-        let width = usize::from(sizes[0]);
-        fields.take(2 * width)?;
+        self.has_writer_flag = self.version == 3 && sizes[2] & WRITER_FLAGS != 0;
+        let width = self.width();
+        fields.take(width)?;
+        self.extension = fields.address(&self.context)?.filter(|_| !is_old);
+        self.end_field = block.len() - fields.0.len();
         self.end = fields.number(width)?;
-        fields.take(if version < 2 { width + usize::from(sizes[1]) } else { 0 })?;
+        fields.take(if is_old { width + usize::from(sizes[1]) } else { 0 })?;
         self.root = fields.number(width)?;
+        let covered = &block[..block.len() - fields.0.len()];
+        if !is_old && fields.number(4)? != u64::from(checksum_metadata(covered)) {
+            return invalid("its superblock fails its checksum");
+        }
         Ok(())
     }
 
-    /// The messages in an object's header.
-    fn messages(&self, address: u64) -> FormatResult<Vec<Message>> {
-        let header = address;
+    /// The header of the object at `address`.
+    pub fn header(&self, address: u64) -> FormatResult<Header> {
         let prefix = self.block(address, 40)?;
         let mut fields = Fields(&prefix);
         let is_new = prefix.starts_with(b"OHDR");
         let flags = if is_new { fields.take(6)?[5] } else { 0 };
-        let first = if is_new {
+        let (start, len) = if is_new {
+            // Times, and the limits for compact attributes, if it has them.
             fields.take(usize::from(flags >> 5 & 1) * 16 + usize::from(flags >> 4 & 1) * 4)?;
             let len = fields.number(1 << (flags & 3))?;
             (address + (prefix.len() - fields.0.len()) as u64, len)
-        } else {
+        } else if prefix.starts_with(&[1]) {
             (address.saturating_add(16), Fields(&fields.take(12)?[8..]).number(4)?)
+        } else {
+            return invalid("an object header has an unknown version");
         };
-        // Bytes of the type, and of the flags and padding that follow the length.
-        let (type_len, padding) =
-            if is_new { (1, 1 + 2 * usize::from(flags >> 2 & 1)) } else { (2, 4) };
-        let (mut blocks, mut messages, mut next) = (vec![first], Vec::new(), 0);
+        let first_room = start..start.saturating_add(len);
+        let mut header = Header { address, is_new, flags, first_room, messages: Vec::new() };
+
+        // Each block's start, and the room for messages in it.
+        let mut blocks = vec![(address, header.first_room.clone())];
+        let mut seen = HashSet::new();
         // Blocks do not overlap, so together they are no longer than the file.
-        let (mut seen, mut bytes_left) = (HashSet::new(), self.file.len().min(MAX_HEADER_BYTES));
-        while let Some(&(address, len)) = blocks.get(next) {
-            if !seen.insert(address) {
+        let mut bytes_left = self.file.len().min(MAX_HEADER_BYTES);
+        while let Some((start, room)) = blocks.get(seen.len()).cloned() {
+            if !seen.insert(room.start) {
                 return invalid("an object header runs in a circle");
             }
-            if len > bytes_left {
+            let Some(left) = bytes_left.checked_sub(room.end.saturating_sub(room.start)) else {
                 return invalid("an object header is longer than the file, or than 64 MiB");
-            }
-            (next, bytes_left) = (next + 1, bytes_left - len);
-            let block = self.block(address, len as usize)?;
-            let mut fields = Fields(&block);
-            while fields.0.len() >= type_len + 2 + padding {
-                let (kind, len) = (fields.number(type_len)? as u16, fields.number(2)? as usize);
-                let body = &fields.take(padding + len)?[padding..];
-                if kind == MSG_OBJ_HEADER_CONTINUATION {
-                    let mut body = Fields(body);
-                    let address = body.number(self.context.sizeof_addr.into())?;
-                    let len = body.number(self.context.sizeof_size.into())?;
-                    // A new continuation has a signature and a checksum.
-                    blocks.push(if is_new {
-                        (address.saturating_add(4), len.saturating_sub(8))
-                    } else {
-                        (address, len)
-                    });
-                } else if kind != MSG_NIL {
-                    let start = if next == 1 { header } else { address - 4 * u64::from(is_new) };
-                    let end = address + block.len() as u64;
-                    let address = end - (fields.0.len() + len) as u64;
-                    messages.push(Message {
-                        kind,
-                        body: body.to_vec(),
-                        address,
-                        block: start..end,
-                        has_checksum: is_new,
-                    });
+            };
+            bytes_left = left;
+            for message in self.messages_in(&header, start, room)? {
+                match message.kind {
+                    MSG_NULL => {}
+                    MSG_OBJ_HEADER_CONTINUATION => {
+                        let mut body = Fields(&message.body);
+                        let start = body.number(self.width())?;
+                        let end =
+                            start.saturating_add(body.number(self.context.sizeof_size.into())?);
+                        // A new block has a signature and a checksum.
+                        let margin = if is_new { 4 } else { 0 };
+                        blocks.push((
+                            start,
+                            start.saturating_add(margin)..end.saturating_sub(margin),
+                        ));
+                    }
+                    _ => header.messages.push(message),
                 }
             }
+        }
+        Ok(header)
+    }
+
+    /// The messages in the `room` of the block at `start`.
+    fn messages_in(
+        &self,
+        header: &Header,
+        start: u64,
+        room: Range<u64>,
+    ) -> FormatResult<Vec<Message>> {
+        if room.end < room.start {
+            return invalid("a block of an object header is too short");
+        }
+        let len = (room.end - start) as usize;
+        let block = self.block(start, len + 4)?;
+        let mut rest = Fields(&block);
+        let covered = rest.take(len)?;
+        if header.is_new && rest.number(4)? != u64::from(checksum_metadata(covered)) {
+            return invalid("an object header fails its checksum");
+        }
+        let mut fields = Fields(&covered[(room.start - start) as usize..]);
+        let mut messages = Vec::new();
+        while fields.0.len() >= header.prefix_len() {
+            let mut prefix = Fields(fields.take(header.prefix_len())?);
+            let kind = prefix.number(if header.is_new { 1 } else { 2 })? as u16;
+            let len = prefix.number(2)? as usize;
+            let flags = prefix.number(1)? as u8;
+            let order = if header.keeps_order() { Some(prefix.number(2)? as u16) } else { None };
+            let address = room.end - fields.0.len() as u64;
+            let body = fields.take(len)?.to_vec();
+            messages.push(Message { kind, flags, order, body, address, block: start..room.end });
         }
         Ok(messages)
     }
 
-    /// The link called `name` in the group at `group`.
-    fn link(&self, group: u64, name: &str) -> FormatResult<Option<LinkTarget>> {
-        let mut links = Vec::new();
-        for Message { kind, body, .. } in self.messages(group)? {
-            match kind {
-                MSG_SYMBOL_TABLE => return self.old_link(&body, name),
-                MSG_LINK => links.push(LinkMessage::decode(&body, &self.context)?.0),
-                MSG_LINK_INFO => {
-                    let info = LinkInfoMessage::decode(&body, &self.context)?.0;
-                    if info.fractal_heap_address < self.file.len() {
-                        links.extend(
-                            read_dense_links(&info, &self.context, &mut { self })?.whole()?,
-                        );
-                    }
-                }
-                _ => {}
-            }
+    /// The body of `message`, also if it only points to one that several objects share.
+    pub fn body(&self, message: &Message) -> FormatResult<Vec<u8>> {
+        if message.flags & MSG_FLAG_SHARED == 0 {
+            return Ok(message.body.clone());
         }
-        Ok(links.into_iter().find(|link| link.name == name).map(|link| link.target))
-    }
-
-    /// The same in a group of the first format: a B-tree over names in a heap.
-    fn old_link(&self, table: &[u8], name: &str) -> FormatResult<Option<LinkTarget>> {
-        let (width, len_width) =
-            (usize::from(self.context.sizeof_addr), usize::from(self.context.sizeof_size));
-        let mut table = Fields(table);
-        let (mut node, heap) = (table.number(width)?, table.number(width)?);
-        let heap = LocalHeapHeader::decode(&self.block(heap, 64)?, width, len_width)?;
-        let heap = self.block(heap.data_addr, heap.data_size as usize)?;
-        let text = |offset: u64| {
-            heap.get(offset as usize..)
-                .and_then(|rest| rest.split(|&byte| byte == 0).next())
-                .unwrap_or_default()
-        };
-        for _ in 0..=u8::MAX {
-            let head = self.block(node, 8)?;
-            let count = Fields(&Fields(&head).take(8)?[6..]).number(2)? as usize;
-            if head.starts_with(b"SNOD") {
-                let entries = self.block(node + 8, count * (len_width + width + 24))?;
-                for entry in entries.chunks_exact(len_width + width + 24) {
-                    let mut entry = Fields(entry);
-                    if text(entry.number(len_width)?) == name.as_bytes() {
-                        let (address, is_soft) =
-                            (entry.number(width)?, entry.number(8)? as u32 == 2);
-                        let target = String::from_utf8_lossy(text(entry.number(4)?)).into();
-                        return Ok(Some(if is_soft {
-                            LinkTarget::Soft { target }
-                        } else {
-                            LinkTarget::Hard { address }
-                        }));
-                    }
-                }
-                return Ok(None);
-            }
-            let block = self.block(node, 8 + 2 * width + (count + 1) * (width + len_width))?;
-            let tree = BTreeV1Node::decode(&block, width, len_width, u16::MAX)?;
-            let child = tree
-                .keys
-                .iter()
-                .skip(1)
-                .zip(&tree.children)
-                .find(|(key, _)| name.as_bytes() <= text(**key));
-            let Some((_, &child)) = child else { return Ok(None) };
-            node = child;
-        }
-        invalid("a group's tree runs in a circle")
-    }
-
-    /// The layout of the dataset called `name`; `None` if the way there leaves this file.
-    pub fn layout(&self, name: &str) -> FormatResult<Option<DataLayoutMessage>> {
-        Ok(if let Some(Place::Here(layout)) = self.locate(name)? { Some(layout) } else { None })
-    }
-
-    /// The address of the object called `name`, or else where that name leads.
-    fn object(&self, name: &str) -> FormatResult<std::result::Result<u64, Option<Place>>> {
-        let mut ahead: Vec<String> = components(name).rev().map(String::from).collect();
-        let (mut object, mut soft_links) = (self.root, 0);
-        while let Some(part) = ahead.pop() {
-            match self.link(object, &part)? {
-                Some(LinkTarget::Hard { address }) => object = address,
-                Some(LinkTarget::Soft { target }) if soft_links < MAX_SOFT_LINKS => {
-                    soft_links += 1;
-                    object = if target.starts_with('/') { self.root } else { object };
-                    ahead.extend(components(&target).rev().map(String::from));
-                }
-                Some(LinkTarget::External { file, path }) => {
-                    let name = ahead.iter().rev().fold(path, |name, part| format!("{name}/{part}"));
-                    return Ok(Err(Some(Place::Elsewhere { file, name })));
-                }
-                _ => return Ok(Err(None)),
-            }
-        }
-        Ok(Ok(object))
-    }
-
-    /// The message of type `kind` of the object called `name`, if that is in this file.
-    fn message(&self, name: &str, kind: u16) -> FormatResult<Option<Message>> {
-        let Ok(object) = self.object(name)? else { return Ok(None) };
-        Ok(self.messages(object)?.into_iter().find(|message| message.kind == kind))
-    }
-
-    /// Changes the body of that message in `file`, which is this file open for writing.
-    pub fn amend(
-        &self,
-        file: &RawFile,
-        name: &str,
-        kind: u16,
-        change: impl FnOnce(&mut [u8]) -> FormatResult<()>,
-    ) -> Result<()> {
-        let changed = || {
-            let Some(message) = self.message(name, kind)? else {
-                return invalid("a part of its description is missing");
+        let pointer = SharedMessagePointer::decode(&message.body, &self.context)?;
+        if pointer.location != SharedLocation::Sohm {
+            return match self.header(pointer.oh_addr)?.find(message.kind) {
+                Some(shared) if shared.flags & MSG_FLAG_SHARED == 0 => Ok(shared.body.clone()),
+                _ => invalid("a shared message is missing"),
             };
-            let mut block = self.block(message.block.start, message.block.clone().count())?;
-            let at = (message.address - message.block.start) as usize;
-            change(&mut block[at..at + message.body.len()])?;
-            if message.has_checksum {
-                block.extend(checksum_metadata(&block).to_le_bytes());
-            }
-            Ok((message.block.start, block))
+        }
+        let extension = self.extension.map(|address| self.header(address)).transpose()?;
+        let Some(table) =
+            extension.as_ref().and_then(|header| header.find(MSG_SHARED_MESSAGE_TABLE))
+        else {
+            return invalid("the table of shared messages is missing");
         };
-        let (address, block) = changed().map_err(|error| self.damaged(error))?;
-        file.write_at(self.base + address, &block)
+        let table = SharedMessageTableMessage::decode(&table.body, &self.context)?;
+        let len = SohmMasterTable::encoded_size(&self.context, table.nindexes);
+        let block = self.block(table.table_address, len)?;
+        let table = SohmMasterTable::decode(&block, &self.context, table.nindexes)?;
+        let Some(heap) = table.heap_addr(message.kind) else {
+            return invalid("a shared message is missing");
+        };
+        let heap = FractalHeapHeader::read(heap, &self.context, &mut { self })?;
+        let id = HeapId::parse(&pointer.heap_id, &heap, &self.context)?;
+        read_object(&id, &heap, &self.context, &mut { self })
     }
 
-    /// Where the dataset called `name` is.
-    pub fn locate(&self, name: &str) -> FormatResult<Option<Place>> {
-        if let Err(elsewhere) = self.object(name)? {
-            return Ok(elsewhere);
-        }
-        let Some(Message { body, .. }) = self.message(name, MSG_DATA_LAYOUT)? else {
-            return Ok(None);
-        };
-        // The oldest contiguous layouts state no size, so the library will not decode them alone.
-        if let [version @ (1 | 2), _, 1, _, _, _, _, _, rest @ ..] = &body[..] {
-            let address = Fields(rest).address(&self.context)?.unwrap_or(u64::MAX);
-            return Ok(Some(Place::Here(DataLayoutMessage::Contiguous {
-                version: *version,
-                address,
-                size: 0,
-            })));
-        }
-        Ok(Some(Place::Here(DataLayoutMessage::decode(&body, &self.context)?.0)))
+    /// The contents of the local heap at `address`: names, each ended by a zero.
+    pub fn local_heap(&self, address: u64) -> FormatResult<Vec<u8>> {
+        let block = self.block(address, 64)?;
+        let heap = LocalHeapHeader::decode(&block, self.width(), self.context.sizeof_size.into())?;
+        self.block(heap.data_addr, heap.data_size as usize)
     }
+
+    /// The object `index` of the global heap at `address`.
+    pub fn heap_object(&self, address: u64, index: u32) -> FormatResult<Vec<u8>> {
+        let len = GlobalHeapCollection::decode_size(&self.block(address, 16)?, &self.context)?;
+        let (heap, _) = GlobalHeapCollection::decode(&self.block(address, len)?, &self.context)?;
+        match u16::try_from(index).ok().and_then(|index| heap.get_object(index)) {
+            Some(object) => Ok(object.to_vec()),
+            None => invalid("an object is missing from a heap"),
+        }
+    }
+}
+
+/// The name at `offset` in a local heap.
+pub fn name_in(heap: &[u8], offset: u64) -> &[u8] {
+    let rest = heap.get(offset as usize..).unwrap_or_default();
+    rest.split(|&byte| byte == 0).next().unwrap_or_default()
 }

@@ -5,12 +5,14 @@ use einstream_tensor::{
     ViewMut, checked_bytes, is_all_zero,
 };
 use rust_hdf5::format::messages::filter::FILTER_LZ4;
-use rust_hdf5::{H5Dataset, H5File};
+use rust_hdf5::{FillValue, H5Dataset, H5File};
 
+use super::edit::Editor;
 use super::filters::Filters;
 use super::index::write::Chunks;
 use super::spool::Spool;
-use super::{fill_element, guarded, wide, zstd};
+use super::survey::Survey;
+use super::{guarded, wide, zstd};
 use crate::codec::CODEC_BYTES;
 use crate::destination::{Compression, Target};
 use crate::staging::Staging;
@@ -57,6 +59,14 @@ pub fn chunked_info(
     })
 }
 
+/// The bytes of the element that stands where nothing was written.
+fn fill_element(dataset: &H5Dataset) -> rust_hdf5::Result<Vec<u8>> {
+    Ok(match dataset.fill_value()? {
+        FillValue::UserDefined(element) if element.len() == dataset.element_size() => element,
+        _ => vec![0; dataset.element_size()],
+    })
+}
+
 /// Encodes chunks into a spool on the calling threads, and indexes them at the end.
 pub struct ChunkedSink {
     /// The library, which copies the chunks into the file. Without it they are spooled in place.
@@ -73,6 +83,7 @@ pub struct ChunkedSink {
     fill: Vec<u8>,
     info: ArrayInfo,
     target: Target,
+    survey: Survey,
     /// What the message of any error begins with.
     place: String,
 }
@@ -83,6 +94,7 @@ impl ChunkedSink {
         library: Option<(H5Dataset, H5File)>,
         info: ArrayInfo,
         target: &Target,
+        survey: Survey,
     ) -> Result<Box<dyn Sink>> {
         let (target, place) = (target.clone(), format!("cannot write {}", target.location));
         let (mut filters, fill) = guarded(ErrorKind::Output, &place, || match &library {
@@ -111,6 +123,7 @@ impl ChunkedSink {
             fill,
             info,
             target,
+            survey,
             place,
         }))
     }
@@ -256,13 +269,17 @@ impl Sink for ChunkedSink {
     }
 
     fn commit(mut self: Box<Self>, seal: Seal<'_>) -> Result<()> {
-        let name = self.target.location.name().unwrap_or_default();
-        match self.library.take() {
+        let library = self.library.take();
+        let name = &self.survey.name;
+        match library {
             Some((dataset, file)) => self.copy_chunks(dataset, file)?,
             None => self.index_chunks(name)?,
         }
         if self.has_stand_in {
             zstd::replace_stand_in(&self.staging, name)?;
+        }
+        if let Some(attachment) = &self.survey.attachment {
+            attachment.apply(&mut Editor::open(&self.staging)?)?;
         }
         self.staging.commit(seal)
     }

@@ -1,25 +1,34 @@
 //! What an output file holds already, and what of that must be kept.
 
-use std::path::Path;
-
 use einstream_tensor::{Dims, Error, ErrorKind, Result};
+use rust_hdf5::format::FormatResult;
 use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
-use rust_hdf5::{H5File, LinkClass};
+use rust_hdf5::format::messages::link::LinkTarget;
 
-use super::objects::Objects;
-use super::{absolute, components, datatype, guarded, names, netcdf, open_file, superblock_offset};
-use crate::Location;
+use super::attachment::Attachment;
+use super::attributes::Attributes;
+use super::dataset::{Dataset, NO_ADDRESS};
+use super::groups::Place;
+use super::objects::{Header, Objects};
+use super::read::Container;
+use super::writers::open_to_join;
+use super::{absolute, components, netcdf, superblock_offset};
 use crate::destination::{Target, exists_error};
-use crate::format::which_array;
+use crate::format::{header_charge, which_array};
+use crate::netcdf3::has_netcdf_extension;
 use crate::raw::RawFile;
 use crate::staging::is_occupied;
+use crate::{Location, cf};
 
 /// The name of an array for which none was given.
 const DEFAULT_NAME: &str = "/result";
 
 /// What is at the target already.
+#[derive(Default)]
 pub struct Survey {
+    /// The name of the dataset. netCDF may show the array under another.
     pub name: String,
+    /// Whether a link of that name has to go.
     pub replaces: bool,
     /// The length of the file, if it holds anything else.
     pub kept_bytes: u64,
@@ -27,148 +36,202 @@ pub struct Survey {
     pub catalogue_bytes: usize,
     /// The dataset that is there, if it takes the new values itself and so keeps its attributes.
     pub updated: Option<Updated>,
+    pub attachment: Option<Attachment>,
+    /// Whether the dataset that is replaced hands its attributes on to the result.
+    pub hands_on_attributes: bool,
 }
 
 /// How a dataset that is updated is stored.
 pub struct Updated {
     pub chunks: Option<Dims<usize>>,
     pub is_filtered: bool,
+    /// Whether it is contiguous and was never written, and so has no room yet.
+    pub is_unallocated: bool,
+}
+
+/// What the way to a name passes.
+#[derive(Default)]
+struct Way {
+    /// Whether the file holds anything that is not on it.
+    holds_more: bool,
+    /// Whether it ends at a dataset, in this file or another.
+    ends_at_array: bool,
+    /// That dataset, if the last link is a hard one.
+    end: Option<Header>,
 }
 
 /// Only a dataset that lies in this file, in our byte order, and keeps its storage can be updated.
-fn updated(file: &H5File, name: &str, target: &Target) -> Result<Updated> {
-    let (dataset, options) =
-        (guarded(ErrorKind::Input, &target.location, || file.dataset(name))?, &target.options);
-    let refuse = |why: &str| {
-        Err(Error::request(format!("cannot add to {} in place: {why}", target.location)))
-    };
+fn updated(container: &Container, name: &str, target: &Target) -> Result<Updated> {
+    let Target { location, options, .. } = target;
+    let objects = &container.objects;
+    let refuse =
+        |why: &str| Err(Error::request(format!("cannot add to {location} in place: {why}")));
     if options.chunks.is_some() || options.compression.is_some() {
         return refuse("beta keeps its chunks and compression, so leave those out");
     }
-    let objects = Objects::open(RawFile::open(&target.location.path)?)?;
-    let (layout, stored_type, filters) = guarded(ErrorKind::Input, &target.location, || {
-        Ok((objects.layout(name)?, dataset.datatype()?, dataset.filters()?))
-    })?;
-    let is_own = !matches!(
-        layout,
-        None | Some(DataLayoutMessage::Virtual { .. } | DataLayoutMessage::Compact { .. })
+    let elsewhere =
+        "it is big-endian, compact, virtual or in another file; copy it to a plain dataset first";
+    let Place::Here(header) = container.guarded(location, || objects.find(name))? else {
+        return refuse(elsewhere);
+    };
+    let dataset = container.guarded(location, || Dataset::read(objects, &header))?;
+    let (dtype, is_big_endian) = dataset.element.clone()?;
+    let decoding = container
+        .guarded(location, || container.decoding(dtype, &Attributes::read(objects, &header)?))?;
+    if decoding.is_some_and(|decoding| decoding.changes_values()) {
+        return refuse(cf::CANNOT_ADD);
+    }
+    let is_plain = !matches!(
+        dataset.layout,
+        DataLayoutMessage::Virtual { .. } | DataLayoutMessage::Compact { .. }
     );
-    if !is_own
-        || datatype::decode(&stored_type)?.1
-        || dataset.external_files().is_ok_and(|files| !files.is_empty())
-    {
+    if !is_plain || is_big_endian || !dataset.segments.is_empty() {
+        return refuse(elsewhere);
+    }
+    if dataset.shape != target.shape {
         return refuse(
-            "it is big-endian, compact, virtual or in another file; copy it to a plain dataset first",
+            "it is not stored to its full length; write the sum with --overwrite instead",
         );
     }
     // Readers would take the edge chunks that the sink has filtered for plain ones.
-    let has_plain_edges = layout.is_some_and(|layout| layout.dont_filter_partial_bound_chunks());
-    if has_plain_edges && !filters.is_empty() {
+    if dataset.layout.dont_filter_partial_bound_chunks() && !dataset.filters.is_empty() {
         return refuse("its edge chunks skip its filters; copy it to a plain dataset first");
     }
-    if netcdf::decode(
-        &dataset,
-        super::open_raw(&Location::new(&target.location.path, Some(name)))?.source,
-    )
-    .1
-    {
-        return refuse("it is a packed or masked netCDF variable");
+    Ok(Updated {
+        chunks: dataset.chunks(),
+        is_filtered: !dataset.filters.is_empty(),
+        is_unallocated: matches!(
+            dataset.layout,
+            DataLayoutMessage::Contiguous { address: NO_ADDRESS, .. }
+        ),
+    })
+}
+
+/// Follows `name` through the file, and refuses it if anything but groups and an array is in the way.
+fn follow(container: &Container, name: &str) -> Result<Way> {
+    let objects = &container.objects;
+    let path = objects.file.path().display();
+    let parts: Vec<&str> = components(name).collect();
+    let mut way = Way { holds_more: objects.base > 0, ..Way::default() };
+    let mut group = container.guarded(&path, || objects.header(objects.root))?;
+    for (depth, part) in parts.iter().enumerate() {
+        let links = container.guarded(&path, || objects.links(&group, None))?;
+        let attributes = container.guarded(&path, || Attributes::read(objects, &group))?;
+        way.holds_more |= attributes.has_unread || !attributes.entries.is_empty();
+        way.holds_more |= links.iter().any(|link| link.name != *part);
+        let Some(link) = links.into_iter().find(|link| link.name == *part) else { break };
+
+        let here = format!("/{}", parts[..=depth].join("/"));
+        let refuse = |why: &str| {
+            Err(Error::new(ErrorKind::Exists, format!("{path}:{here} {why}; choose another name")))
+        };
+        let is_hard = matches!(link.target, LinkTarget::Hard { .. });
+        let (header, is_array) = match container.guarded(&path, || objects.find(&here))? {
+            Place::Here(header) => {
+                let is_array = header.is_dataset();
+                (is_hard.then_some(header), is_array)
+            }
+            _ => {
+                (None, super::read::open(&Location::new(objects.file.path(), Some(&here))).is_ok())
+            }
+        };
+        match (depth + 1 == parts.len(), is_array, header) {
+            (true, true, end) => return Ok(Way { ends_at_array: true, end, ..way }),
+            (true, false, _) => return refuse("exists and is not an array"),
+            (false, true, _) => return refuse("is an array, not a group"),
+            (false, false, Some(header)) => group = header,
+            (false, false, None) => {
+                return refuse("is a link, through which einstream does not write");
+            }
+        }
     }
-    let chunks =
-        dataset.chunk_dims().map(|dims| dims.iter().map(|&extent| extent as usize).collect());
-    Ok(Updated { chunks, is_filtered: !filters.is_empty() })
+    Ok(way)
 }
 
 pub fn survey(target: &Target) -> Result<Survey> {
-    let path = &target.location.path;
-    let given = target.location.name().map(absolute).filter(|name| name != "/");
+    let Target { location, options, .. } = target;
+    let path = &location.path;
+    let given = location.name().map(absolute).filter(|name| name != "/");
     if !is_occupied(path)? {
-        return Ok(Survey {
-            name: given.unwrap_or(DEFAULT_NAME.into()),
-            replaces: false,
-            kept_bytes: 0,
-            catalogue_bytes: 0,
-            updated: None,
-        });
+        let name = given.unwrap_or(DEFAULT_NAME.into());
+        let attachment = has_netcdf_extension(path)
+            .then(|| Attachment::in_new_file(&name, target))
+            .transpose()?;
+        return Ok(Survey { name, attachment, ..Survey::default() });
     }
-    let raw = RawFile::open(path)?;
-    if superblock_offset(&raw).is_none() {
+    if superblock_offset(&RawFile::open(path)?).is_none() {
         let message = format!(
             "{} exists and is not an HDF5 file; remove it or choose another output",
             path.display()
         );
         return Err(Error::new(ErrorKind::Exists, message));
     }
-    let file = open_file(path)?;
-    let name = match (given, &names(&file, path)?[..]) {
-        (Some(name), _) => name,
-        (None, []) => DEFAULT_NAME.into(),
-        (None, [Some(only)]) => only.clone(),
-        (None, names) => return Err(which_array(path, None, names)),
+    let container = Container::of(open_to_join(path)?);
+    let mut name = match given {
+        Some(name) => name,
+        None => match &container.names()?[..] {
+            [] => DEFAULT_NAME.into(),
+            [Some(only)] => only.clone(),
+            names => return Err(which_array(path, None, names)),
+        },
     };
-    let parts: Vec<_> = components(&name).collect();
-    let (mut group, mut holds_more, mut replaces) =
-        (file.root_group(), file.userblock_size() > 0, false);
-    for (depth, part) in parts.iter().enumerate() {
-        let (links, attributes) = guarded(ErrorKind::Input, path.display(), || {
-            Ok((group.link_names()?, group.attr_names()?))
-        })?;
-        holds_more |= !attributes.is_empty() || links.iter().any(|link| link != part);
-        if !links.iter().any(|link| link == part) {
-            break;
+    let mut way = follow(&container, &name)?;
+    let mut is_bare = container.guarded(location, || match &way.end {
+        Some(header) => {
+            Ok(netcdf::is_bare_dimension(&Attributes::read(&container.objects, header)?))
         }
-        let here = format!("/{}", parts[..=depth].join("/"));
-        let refuse = |why: &str| {
-            Err(Error::new(
-                ErrorKind::Exists,
-                format!("{}:{here} {why}; choose another name", path.display()),
-            ))
-        };
-        let is_last = depth + 1 == parts.len();
-        match (file.dataset(&here).is_ok(), group.link_class(part)) {
-            (true, _) if is_last => replaces = true,
-            (true, _) => return refuse("is an array, not a group"),
-            _ if is_last => return refuse("exists and is not an array"),
-            (_, Ok(LinkClass::Hard)) => {
-                group = guarded(ErrorKind::Input, path.display(), || group.group(part))?
-            }
-            _ => return refuse("is a link, through which einstream does not write"),
-        }
+        None => Ok(false),
+    })?;
+    if is_bare
+        && let disguised @ Way { ends_at_array: true, .. } =
+            follow(&container, &netcdf::disguised(&name))?
+    {
+        name = netcdf::disguised(&name);
+        way = disguised;
+        is_bare = false;
     }
-    if replaces && !target.options.overwrite && !target.options.updates {
-        return Err(exists_error(&Location::new(path, Some(&name))));
+    // A bare dimension has no values to lose.
+    if way.ends_at_array && !is_bare && !options.overwrite && !options.updates {
+        return Err(exists_error(&Location::new(path, Some(&netcdf::undisguised(&name)))));
     }
-    let updated = target.options.updates.then(|| updated(&file, &name, target)).transpose()?;
-    let kept_bytes = if holds_more || updated.is_some() { raw.len() } else { 0 };
-    let catalogue_bytes =
-        if kept_bytes > 0 { catalogue_bytes(&file, path, kept_bytes)? } else { 0 };
-    Ok(Survey { name, replaces, kept_bytes, catalogue_bytes, updated })
+    let mut survey = Survey { replaces: way.ends_at_array, ..Survey::default() };
+    if options.updates {
+        survey.updated = Some(updated(&container, &name, target)?);
+    } else {
+        survey.attachment = Attachment::in_file(&container, &name, way.end.as_ref(), target)?;
+        survey.hands_on_attributes = survey.attachment.is_some() && way.end.is_some();
+    }
+    if way.holds_more || options.updates || survey.hands_on_attributes {
+        survey.kept_bytes = container.objects.file.len();
+        survey.catalogue_bytes =
+            container.guarded(path.display(), || catalogue_bytes(&container.objects))?;
+    }
+    Ok(Survey { name, ..survey })
 }
 
 /// To write to a file, the library loads every object and every chunk index in it.
-fn catalogue_bytes(file: &H5File, path: &Path, file_bytes: u64) -> Result<usize> {
+fn catalogue_bytes(objects: &Objects) -> FormatResult<usize> {
     /// Both as measured.
     const PER_DATASET: f64 = 6144.0;
     const PER_CHUNK: f64 = 96.0;
     /// A chunk takes at least its address in the file, which bounds a sparse grid.
     const FILE_BYTES_PER_CHUNK: f64 = 9.0;
-    /// This much fits in what the command is allowed beside its budget.
-    const FREE: f64 = (4 << 20) as f64;
-    let chunks_of = |name: &String| {
-        let dataset = file.dataset(name).ok()?;
-        let (chunks, shape) = (dataset.chunk_dims()?, dataset.shape().ok()?);
-        Some(
-            shape
+    let mut datasets = 0.0;
+    let mut chunks = 0.0;
+    objects.for_each_dataset(&mut |_, header| {
+        datasets += 1.0;
+        if let Ok(dataset) = Dataset::read(objects, &header)
+            && let Some(chunk) = dataset.chunks()
+        {
+            let counts = dataset
+                .shape
                 .iter()
-                .zip(chunks)
-                .map(|(extent, chunk)| extent.div_ceil(chunk.max(1)) as f64)
-                .product::<f64>(),
-        )
-    };
-    let (names, chunks) = guarded(ErrorKind::Input, path.display(), || {
-        let names = file.dataset_names()?;
-        Ok((names.len() as f64, names.iter().filter_map(chunks_of).sum::<f64>()))
+                .zip(chunk)
+                .map(|(extent, chunk)| extent.div_ceil(chunk.max(1)));
+            chunks += counts.map(|count| count as f64).product::<f64>();
+        }
+        Ok(())
     })?;
-    Ok((names * PER_DATASET + chunks.min(file_bytes as f64 / FILE_BYTES_PER_CHUNK) * PER_CHUNK
-        - FREE) as usize)
+    let chunks = chunks.min(objects.file.len() as f64 / FILE_BYTES_PER_CHUNK);
+    Ok(header_charge((datasets * PER_DATASET + chunks * PER_CHUNK) as usize))
 }

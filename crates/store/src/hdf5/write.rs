@@ -3,17 +3,21 @@
 //! The library is never trusted with the user's own file: a kill between its writes can corrupt
 //! the indexes of everything in it.
 
-use einstream_tensor::{ArrayInfo, DType, Error, ErrorKind, Layout, Order, Result};
+use einstream_tensor::{ArrayInfo, DType, Error, ErrorKind, Layout, Order, Result, checked_bytes};
 use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
-use rust_hdf5::{FillTime, FilterPipeline, H5Dataset, H5File, H5Group, LibverBound};
+use rust_hdf5::{
+    DatatypeMessage, FillTime, FilterPipeline, H5Dataset, H5File, H5Group, LibverBound,
+};
 
-use super::objects::Objects;
+use super::attachment;
+use super::dataset::{Dataset, NO_ADDRESS};
+use super::edit::Editor;
 use super::sink::{ChunkedSink, chunked_info};
 use super::survey::{Survey, survey};
-use super::{components, datatype, guarded, wide};
+use super::{components, datatype, guarded, netcdf, wide};
 use crate::claim::SPOOL;
 use crate::destination::{Compression, Prepared, Target};
-use crate::raw::RawFile;
+use crate::netcdf3::has_netcdf_extension;
 use crate::staging::Staging;
 use crate::strided::{ContiguousSink, file_info};
 use crate::{Location, Member, Sink, Site};
@@ -32,13 +36,21 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
         ));
     }
     check_type(target.dtype)?;
+    let is_netcdf_type =
+        matches!(target.dtype.numpy_kind(), Some('i' | 'u' | 'f')) && target.dtype != DType::F16;
+    if has_netcdf_extension(&target.location.path) && !is_netcdf_type && !target.options.updates {
+        let dtype = target.dtype;
+        return Err(Error::request(format!(
+            "netCDF cannot hold {dtype}; choose another --dtype or format"
+        )));
+    }
     if rank > MAX_RANK {
         return Err(Error::request(format!(
             "HDF5 holds at most {MAX_RANK} axes, not {rank}; write to an .npy file"
         )));
     }
     let survey = survey(target)?;
-    let location = Location::new(&target.location.path, Some(&survey.name));
+    let location = Location::new(&target.location.path, Some(&netcdf::undisguised(&survey.name)));
     let info = describe(target, &survey)?;
     Ok(Prepared {
         location,
@@ -46,19 +58,29 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
         info,
         copied_bytes: survey.kept_bytes,
         begin,
+        adopts: false,
     })
 }
 
 /// Whether chunks wait in a spool, rather than go straight into the file. Compressed ones would leave
 /// gaps when they are written again, and another program's file may want another kind of index.
 fn spools(target: &Target, survey: &Survey) -> bool {
-    survey.kept_bytes > 0 || target.options.compression.is_some()
+    survey.kept_bytes > 0 || target.options.compression.is_some() || survey.attachment.is_some()
 }
 
 fn describe(target: &Target, survey: &Survey) -> Result<ArrayInfo> {
     let (chunks, is_filtered) = match &survey.updated {
         Some(updated) => (updated.chunks.clone(), updated.is_filtered),
-        None => (target.chunks()?, target.options.compression.is_some()),
+        None => {
+            // Only a dataset in chunks can grow.
+            let can_grow =
+                survey.attachment.as_ref().is_some_and(|axes| axes.is_unlimited.contains(&true));
+            let default = || target.default_chunks().iter().map(|&extent| extent.max(1)).collect();
+            (
+                target.chunks()?.or_else(|| can_grow.then(default)),
+                target.options.compression.is_some(),
+            )
+        }
     };
     let info = match chunks {
         Some(chunks) => chunked_info(target, chunks, is_filtered, spools(target, survey))?,
@@ -79,19 +101,39 @@ fn begin(target: &Target, site: &Site, resumes: bool) -> Result<Box<dyn Sink>> {
             _ = std::fs::remove_file(site.hidden(SPOOL));
         }
         staging.reset(survey.kept_bytes > 0)?;
-        let (file, dataset) = guarded(ErrorKind::Output, &place, || {
-            create(&staging, target, &survey, info.chunks.as_deref())
-        })?;
-        if is_spooled {
-            return ChunkedSink::begin((staging, site), Some((dataset, file)), info, target);
+        if let Some(updated) = survey.updated.as_ref().filter(|_| !is_spooled) {
+            let bytes = checked_bytes(target.dtype, &target.shape)?;
+            if updated.is_unallocated && bytes > 0 {
+                Editor::open(&staging)?.allocate_dataset(&survey.name, bytes)?;
+            }
+        } else {
+            if survey.hands_on_attributes {
+                // With the dataset, the library would free the heaps that they point into.
+                attachment::edit(&mut Editor::open(&staging)?, &survey.name, Vec::clear)?;
+            }
+            let chunks = info.chunks.as_deref();
+            let (file, dataset) =
+                guarded(ErrorKind::Output, &place, || create(&staging, target, &survey, chunks))?;
+            if is_spooled {
+                return ChunkedSink::begin(
+                    (staging, site),
+                    Some((dataset, file)),
+                    info,
+                    target,
+                    survey,
+                );
+            }
+            drop(dataset);
+            guarded(ErrorKind::Output, &place, || file.close_no_sync())?;
+            if let Some(attachment) = &survey.attachment {
+                attachment.apply(&mut Editor::open(&staging)?)?;
+            }
         }
-        drop(dataset);
-        guarded(ErrorKind::Output, &place, || file.close_no_sync())?;
         // No checksum covers what is there so far, and a run that resumes builds on it.
         staging.sync()?;
     }
     if info.chunks.is_some() {
-        return ChunkedSink::begin((staging, site), None, info, target);
+        return ChunkedSink::begin((staging, site), None, info, target, survey);
     }
     let layout = placed(&staging, &survey.name, target.dtype, &target.shape)?;
     // In a copied file, the space may be some that a deleted dataset left.
@@ -101,18 +143,21 @@ fn begin(target: &Target, site: &Site, resumes: bool) -> Result<Box<dyn Sink>> {
 
 /// Whether an earlier run left the file aside readable, with the dataset `name` in it.
 fn has_dataset(staging: &Staging, name: &str) -> bool {
-    let open = || super::open_file(staging.aside());
-    open().is_ok_and(|file| guarded(ErrorKind::Input, name, || file.dataset(name)).is_ok())
+    Editor::open(staging).is_ok_and(|editor| {
+        editor.objects.require_whole().is_ok()
+            && editor.read(|objects| objects.header_named(name)).is_ok()
+    })
 }
 
 /// Where the contiguous dataset `name` lies in the file aside, which is closed.
 fn placed(staging: &Staging, name: &str, dtype: DType, shape: &[usize]) -> Result<Layout> {
-    let objects = Objects::open(RawFile::open(staging.aside())?)?;
-    objects.require_whole()?;
-    let offset = match objects.layout(name).map_err(|error| objects.damaged(error))? {
+    let editor = Editor::open(staging)?;
+    editor.objects.require_whole()?;
+    let dataset = editor.read(|objects| Dataset::read(objects, &objects.header_named(name)?))?;
+    let offset = match dataset.layout {
         _ if shape.contains(&0) => 0,
-        Some(DataLayoutMessage::Contiguous { address, .. }) if address != u64::MAX => {
-            objects.base + address
+        DataLayoutMessage::Contiguous { address, .. } if address != NO_ADDRESS => {
+            editor.objects.base + address
         }
         _ => {
             let path = staging.file().path().display();
@@ -134,7 +179,9 @@ pub fn lay_out(staging: &Staging, members: &[Member]) -> Result<Vec<Layout>> {
         || {
             let file =
                 H5File::options().no_locking().libver(LibverBound::V18).create(staging.aside())?;
-            members.iter().try_for_each(|member| add(&file, member, None, None).map(drop))?;
+            members
+                .iter()
+                .try_for_each(|member| add(&file, member, Storage::default()).map(drop))?;
             file.close_no_sync()
         },
     )?;
@@ -161,42 +208,55 @@ fn create(
     chunks: Option<&[usize]>,
 ) -> rust_hdf5::Result<(H5File, H5Dataset)> {
     let options = H5File::options().no_locking();
-    let file = match survey.kept_bytes {
-        0 => options.libver(LibverBound::V18).create(staging.aside())?,
-        _ => options.open_rw(staging.aside())?,
+    let file = if survey.kept_bytes > 0 {
+        options.open_rw(staging.aside())?
+    } else if survey.attachment.is_some() {
+        // netCDF adds only to files that keep the order of creation.
+        let file = options.libver(LibverBound::V18).track_order(true).create(staging.aside())?;
+        let properties = concat!("version=2,einstream=", env!("CARGO_PKG_VERSION"));
+        let datatype = DatatypeMessage::fixed_string(properties.len() as u32);
+        file.set_attr_typed(netcdf::PROPERTIES, datatype, properties.into())?;
+        file
+    } else {
+        options.libver(LibverBound::V18).create(staging.aside())?
     };
     if survey.updated.is_some() {
-        let dataset = file.dataset_writer(&survey.name)?;
-        if chunks.is_none() && !target.shape.is_empty() && !target.shape.contains(&0) {
-            // Space for a dataset that was never written is set aside at its first write.
-            let (corner, one) = (vec![0; target.shape.len()], vec![1; target.shape.len()]);
-            match target.dtype.size() {
-                1 => dataset.write_slice(&corner, &one, &[0u8]),
-                2 => dataset.write_slice(&corner, &one, &[0u16]),
-                4 => dataset.write_slice(&corner, &one, &[0u32]),
-                8 => dataset.write_slice(&corner, &one, &[0u64]),
-                _ => {
-                    dataset.write_slice(&corner, &one, &[rust_hdf5::Complex64 { re: 0.0, im: 0.0 }])
-                }
-            }?;
-        }
-        return Ok((file, dataset));
+        return file.dataset_writer(&survey.name).map(|dataset| (file, dataset));
     }
     if survey.replaces && survey.kept_bytes > 0 {
         file.delete_link(&survey.name)?;
     }
+    let mut storage =
+        Storage { chunks, compression: target.options.compression, is_unlimited: &[] };
+    if let Some(attachment) = &survey.attachment {
+        storage.is_unlimited = &attachment.is_unlimited;
+        for dimension in &attachment.new_dimensions {
+            let member = Member {
+                name: dimension.name.clone(),
+                dtype: DType::F32,
+                shape: vec![dimension.length],
+            };
+            // A dataset in chunks takes no room until it is written.
+            let is_unlimited = &[dimension.length == 0];
+            add(&file, &member, Storage { chunks: Some(&[1]), compression: None, is_unlimited })?;
+        }
+    }
     let member =
         Member { name: survey.name.clone(), dtype: target.dtype, shape: target.shape.to_vec() };
-    add(&file, &member, chunks, target.options.compression).map(|dataset| (file, dataset))
+    add(&file, &member, storage).map(|dataset| (file, dataset))
+}
+
+/// How a new dataset is stored. By default, in one piece.
+#[derive(Default)]
+struct Storage<'a> {
+    chunks: Option<&'a [usize]>,
+    compression: Option<Compression>,
+    /// By axis, as far as it goes: whether it can grow without limit.
+    is_unlimited: &'a [bool],
 }
 
 /// Adds a dataset with no data, and the groups above it.
-fn add(
-    file: &H5File,
-    member: &Member,
-    chunks: Option<&[usize]>,
-    compression: Option<Compression>,
-) -> rust_hdf5::Result<H5Dataset> {
+fn add(file: &H5File, member: &Member, storage: Storage<'_>) -> rust_hdf5::Result<H5Dataset> {
     let mut parts = components(&member.name);
     let leaf = parts.next_back().unwrap_or_default();
     let descend =
@@ -204,9 +264,15 @@ fn add(
     let group = parts.try_fold(file.root_group(), descend)?;
 
     let builder = group.new_dataset::<u8>().datatype(datatype::encode(member.dtype));
-    let builder =
+    let mut builder =
         if member.shape.is_empty() { builder.scalar() } else { builder.shape(wide(&member.shape)) };
-    let builder = match (chunks, compression) {
+    if storage.is_unlimited.contains(&true) {
+        let limit =
+            |(&extent, &is_unlimited): (&usize, &bool)| (!is_unlimited).then_some(extent as u64);
+        builder = builder
+            .max_shape(&Vec::from_iter(member.shape.iter().zip(storage.is_unlimited).map(limit)));
+    }
+    let builder = match (storage.chunks, storage.compression) {
         (None, _) => builder.early_allocation().fill_time(FillTime::Never),
         (Some(chunks), None) => builder.chunk(&wide(chunks)),
         (Some(chunks), Some(Compression::Zstd)) => {

@@ -7,8 +7,8 @@ use rust_hdf5::FilterPipeline;
 use rust_hdf5::format::messages::MSG_FILTER_PIPELINE;
 use rust_hdf5::format::messages::filter::{FILTER_LZ4, FILTER_ZSTD};
 
-use super::objects::{Objects, invalid};
-use crate::raw::RawFile;
+use super::edit::Editor;
+use super::objects::invalid;
 use crate::staging::Staging;
 
 /// Shuffle and zstd; or with `is_stand_in`, what the library is told in their place.
@@ -23,8 +23,7 @@ pub fn pipeline(is_stand_in: bool) -> FilterPipeline {
 
 /// Changes the stand-in of the dataset `name` to zstd.
 pub fn replace_stand_in(staging: &Staging, name: &str) -> Result<()> {
-    let objects = Objects::open(RawFile::open(staging.aside())?)?;
-    objects.amend(staging.file(), name, MSG_FILTER_PIPELINE, |body| {
+    Editor::open(staging)?.amend(name, MSG_FILTER_PIPELINE, |body| {
         let is_stand_in = |pair: &&mut [u8; 2]| **pair == FILTER_LZ4.to_le_bytes();
         let Some(pair) = body.as_chunks_mut().0.iter_mut().find(is_stand_in) else {
             return invalid("its filter was not written");

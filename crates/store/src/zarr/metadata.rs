@@ -1,12 +1,46 @@
 //! An array's metadata, of either version.
 
-use std::path::Path;
-
 use einstream_tensor::{DType, Dims, Error, Layout, Order, Result, Scalar, checked_bytes};
 use serde_json::Value;
 
-use crate::codec::Codec;
-use crate::json::{self, numbers};
+use super::codecs::Pipeline;
+use super::store::{Store, child_key};
+use crate::json::numbers;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Version {
+    Two,
+    Three,
+}
+
+/// An array's JSON, as it is stored.
+pub struct Node {
+    pub version: Version,
+    pub array: Value,
+    pub attributes: Value,
+    /// The length of the text that they were read from.
+    pub text_bytes: usize,
+}
+
+impl Node {
+    pub fn read(store: &Store, key: &str) -> Result<Self> {
+        if store.has_file(&child_key(key, "zarr.json")) {
+            let (mut array, text_bytes) = store.json(&child_key(key, "zarr.json"))?;
+            let attributes = array.get_mut("attributes").map(Value::take).unwrap_or_default();
+            return Ok(Self { version: Version::Three, array, attributes, text_bytes });
+        }
+        let (array, array_bytes) = store.json(&child_key(key, ".zarray"))?;
+        let attributes = child_key(key, ".zattrs");
+        let (attributes, attribute_bytes) =
+            if store.has_file(&attributes) { store.json(&attributes)? } else { (Value::Null, 0) };
+        Ok(Self {
+            version: Version::Two,
+            array,
+            attributes,
+            text_bytes: array_bytes + attribute_bytes,
+        })
+    }
+}
 
 /// How chunks are gathered into files.
 pub struct Sharding {
@@ -17,28 +51,29 @@ pub struct Sharding {
 }
 
 pub struct Metadata {
+    pub version: Version,
     pub shape: Dims<usize>,
     /// One chunk, as it lies when decoded.
     pub chunk: Layout,
     pub is_big_endian: bool,
-    pub codec: Option<Codec>,
-    /// Whether a CRC-32C follows each stored chunk.
-    pub has_checksum: bool,
+    pub codecs: Pipeline,
     pub shards: Option<Sharding>,
     /// What stands in chunks that are not stored, in this machine's byte order.
     pub fill: Vec<u8>,
+    /// Whether the metadata says so. If not, other readers may leave absent chunks undefined.
+    pub states_fill: bool,
     /// Whether a file's name starts with `c`.
     pub has_prefix: bool,
     pub separator: char,
 }
 
-fn unsupported<T>(what: &str, value: &Value) -> Result<T> {
+pub fn unsupported<T>(what: &str, value: &Value) -> Result<T> {
     let name = value.get("name").or(value.get("id")).unwrap_or(value);
     Err(Error::input(format!("its {what} {name} is not supported")))
 }
 
 /// A number as Zarr writes it: plain, by name, or as its bits in hexadecimal.
-fn real(value: &Value, dtype: DType) -> Option<Scalar> {
+pub fn real(value: &Value, dtype: DType) -> Option<Scalar> {
     match value {
         Value::Null => Some(Scalar::Int(0)),
         Value::Bool(flag) => Some(Scalar::Int((*flag).into())),
@@ -81,12 +116,10 @@ fn separator(value: &Value, default: char) -> Result<char> {
 }
 
 impl Metadata {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join("zarr.json");
-        if path.is_file() {
-            Self::version_3(&json::read(&path)?)
-        } else {
-            Self::version_2(&json::read(&folder.join(".zarray"))?)
+    pub fn of(node: &Node) -> Result<Self> {
+        match node.version {
+            Version::Two => Self::version_2(&node.array),
+            Version::Three => Self::version_3(&node.array),
         }
     }
 
@@ -101,18 +134,15 @@ impl Metadata {
                 "its chunks {chunks:?} must suit its shape, and be under 4 GiB"
             )));
         }
-        let (chunk, fill) = (
-            Layout::dense(dtype, chunks, &order.axes(shape.len())),
-            fill(&array["fill_value"], dtype)?,
-        );
         Ok(Self {
+            version: Version::Two,
+            chunk: Layout::dense(dtype, chunks, &order.axes(shape.len())),
             shape,
-            chunk,
             is_big_endian: false,
-            codec: None,
-            has_checksum: false,
+            codecs: Pipeline::default(),
             shards: None,
-            fill,
+            fill: fill(&array["fill_value"], dtype)?,
+            states_fill: !array["fill_value"].is_null(),
             has_prefix: false,
             separator: '.',
         })
@@ -123,26 +153,21 @@ impl Metadata {
         let Some(dtype) = crate::npy::parse_type(descr) else {
             return unsupported("element type", &array["dtype"]);
         };
-        if let Some(filter) = array["filters"].get(0) {
-            return unsupported("filter", filter);
-        }
-        let (compressor, order) = (
-            &array["compressor"],
-            if array["order"] == "F" { Order::ColumnMajor } else { Order::RowMajor },
-        );
-        let codec = compressor["id"].as_str().and_then(Codec::named);
-        if codec.is_none() && !compressor.is_null() {
-            return unsupported("compressor", compressor);
+        let order = if array["order"] == "F" { Order::ColumnMajor } else { Order::RowMajor };
+        let mut codecs = Pipeline::default();
+        let compressor = Some(&array["compressor"]).filter(|compressor| !compressor.is_null());
+        for codec in array["filters"].as_array().into_iter().flatten().chain(compressor) {
+            codecs.push(codec, dtype)?;
         }
         Ok(Self {
             is_big_endian: descr.starts_with('>'),
-            codec,
+            codecs,
             separator: separator(&array["dimension_separator"], '.')?,
             ..Self::plain(array, dtype, &numbers(array, "chunks")?, order)?
         })
     }
 
-    pub fn version_3(array: &Value) -> Result<Self> {
+    fn version_3(array: &Value) -> Result<Self> {
         if array["zarr_format"] != 3 {
             return unsupported("Zarr version", &array["zarr_format"]);
         }
@@ -168,7 +193,8 @@ impl Metadata {
             (shards, codecs) =
                 (Some(Sharding::new(settings, &outer, &chunks)?), &settings["codecs"]);
         }
-        let mut metadata = Self { shards, ..Self::plain(array, dtype, &chunks, Order::RowMajor)? };
+        let plain = Self::plain(array, dtype, &chunks, Order::RowMajor)?;
+        let mut metadata = Self { version: Version::Three, shards, ..plain };
         metadata.has_prefix = match keys["name"].as_str().or(keys.as_str()) {
             Some("default") => true,
             Some("v2") => false,
@@ -181,25 +207,22 @@ impl Metadata {
 
         let mut order = Order::RowMajor.axes(chunks.len());
         for codec in codecs.as_array().into_iter().flatten() {
-            let (name, settings) = (
-                codec["name"].as_str().or(codec.as_str()).unwrap_or_default(),
-                &codec["configuration"],
-            );
-            match (name, Codec::named(name)) {
-                ("transpose", _) => {
+            let settings = &codec["configuration"];
+            match codec["name"].as_str().or(codec.as_str()) {
+                Some("transpose") => {
                     let axes = numbers(settings, "order")?;
                     if axes.len() != order.len() || !order.iter().all(|axis| axes.contains(axis)) {
                         return unsupported("transpose", settings);
                     }
                     order = axes.iter().map(|&axis| order[axis]).collect();
                 }
-                ("bytes", _) => metadata.is_big_endian = settings["endian"] == "big",
-                ("crc32c", _) if !metadata.has_checksum => metadata.has_checksum = true,
-                (_, Some(found)) if metadata.codec.is_none() && !metadata.has_checksum => {
-                    metadata.codec = Some(found)
-                }
-                _ => return unsupported("codec, in that place,", codec),
+                Some("bytes") => metadata.is_big_endian = settings["endian"] == "big",
+                _ => metadata.codecs.push(codec, dtype)?,
             }
+        }
+        // There delta works on elements, and which are neighbours depends on the writer's memory.
+        if metadata.codecs.has_delta() && (metadata.is_big_endian || !order.is_sorted()) {
+            return unsupported("codec, after a transpose or big-endian,", &"delta".into());
         }
         metadata.chunk = Layout::dense(dtype, &chunks, &order);
         Ok(metadata)
@@ -207,6 +230,11 @@ impl Metadata {
 
     pub fn chunk_bytes(&self) -> usize {
         self.chunk.shape.iter().product::<usize>() * self.chunk.dtype.size()
+    }
+
+    /// Bytes in the index of a shard; none if there are no shards.
+    pub fn shard_index_bytes(&self) -> usize {
+        self.shards.as_ref().map_or(0, Sharding::index_bytes)
     }
 
     /// The name of the file at `position` in the grid of files.
@@ -249,7 +277,7 @@ impl Sharding {
     }
 
     /// Bytes in a shard's index: an offset and a length for each chunk.
-    pub fn index_bytes(&self) -> usize {
+    fn index_bytes(&self) -> usize {
         16 * self.grid.iter().product::<usize>() + 4 * usize::from(self.index_has_checksum)
     }
 }

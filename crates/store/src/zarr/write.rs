@@ -1,117 +1,50 @@
-//! Writing an array as Zarr 3: in a folder aside, which then takes the array's place.
+//! Writing an array: in a folder aside, which then takes the array's place.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use einstream_tensor::{
-    ArrayInfo, DType, Error, ErrorKind, Medium, Order, Region, Result, View, ViewMut, checked_bytes,
+    ArrayInfo, Error, ErrorKind, Medium, Region, Result, View, ViewMut, checked_bytes, is_all_zero,
 };
-use serde_json::{Value, json};
 
-use super::metadata::Metadata;
+use super::consolidated::{Consolidation, groups_above, groups_lease};
+use super::draft::{Draft, check_place};
+use super::metadata::{Metadata, Version};
 use super::read::Array;
-use super::{folder_at, is_array, names};
-use crate::claim::PART;
-use crate::codec::{CODEC_BYTES, longest_encoding};
-use crate::destination::{Compression, Prepared, Target, exists_error};
-use crate::{Seal, Sink, Site, Source, json as json_file, os};
-
-/// The metadata to write, after checking that the array's place is free or may be taken.
-fn survey(target: &Target) -> Result<Value> {
-    let (root, folder, Target { dtype, shape, options, .. }) =
-        (&target.location.path, folder_at(&target.location)?, target);
-    let refuse = |path: &Path, why: &str| {
-        Err(Error::new(
-            ErrorKind::Exists,
-            format!("{} {why}; choose another output", path.display()),
-        ))
-    };
-    for parent in folder.ancestors().skip(1).take_while(|parent| parent.starts_with(root)) {
-        if parent.is_file() || is_array(parent) {
-            return refuse(parent, "is not a group");
-        } else if parent.join(".zgroup").is_file() {
-            return refuse(parent, "is a group of Zarr 2, and einstream writes Zarr 3");
-        }
-    }
-    let is_empty = folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-    if is_array(&folder) && !options.overwrite && !options.updates {
-        return Err(exists_error(&target.location));
-    } else if folder.exists() && !is_empty && !is_array(&folder) {
-        let arrays = names(&folder).len();
-        return refuse(&folder, &format!("exists and is not an array (it holds {arrays})"));
-    }
-    if options.updates {
-        let is_plain = |old: &Metadata| {
-            old.shards.is_none()
-                && !old.has_checksum
-                && !old.is_big_endian
-                && old.codec.is_none_or(|codec| codec.encode(&[]).is_ok())
-        };
-        if options.chunks.is_some()
-            || options.compression.is_some()
-            || !folder.join("zarr.json").is_file()
-            || !is_plain(&Metadata::read(&folder)?)
-        {
-            return Err(Error::request(format!(
-                "cannot add to {}: beta keeps an array's storage, which must be Zarr 3 without shards, plain or in zstd or gzip",
-                target.location
-            )));
-        }
-        return json_file::read(&folder.join("zarr.json"));
-    }
-    if dtype.numpy_kind().is_none() {
-        return Err(Error::request(format!(
-            "Zarr cannot hold {dtype}; choose another --dtype or format"
-        )));
-    }
-    let chunks: Vec<usize> = target
-        .chunks()?
-        .unwrap_or_else(|| target.default_chunks())
-        .iter()
-        .map(|&extent| extent.max(1))
-        .collect();
-    let transpose = json!({ "name": "transpose", "configuration": { "order": &options.order.axes(shape.len())[..] } });
-    let compressor = options.compression.map(|compression| match compression {
-        Compression::Gzip => json!({ "name": "gzip", "configuration": { "level": 1 } }),
-        _ => json!({ "name": "zstd", "configuration": { "level": 1, "checksum": true } }),
-    });
-    let bytes = json!({ "name": "bytes", "configuration": { "endian": "little" } });
-    let codecs = [
-        (options.order != Order::RowMajor && shape.len() > 1).then_some(transpose),
-        Some(bytes),
-        compressor,
-    ];
-    Ok(json!({
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": &shape[..],
-        "data_type": dtype.name(),
-        "chunk_grid": { "name": "regular", "configuration": { "chunk_shape": chunks } },
-        "chunk_key_encoding": { "name": "default", "configuration": { "separator": "/" } },
-        "fill_value": if *dtype == DType::Bool { json!(false) } else if dtype.is_complex() { json!([0, 0]) } else { json!(0) },
-        "codecs": codecs.into_iter().flatten().collect::<Vec<_>>(),
-        "attributes": {},
-    }))
-}
+use super::store::Store;
+use super::{folder_at, has_metadata};
+use crate::claim::{PART, SPOOL};
+use crate::codec::CODEC_BYTES;
+use crate::destination::{Prepared, Target};
+use crate::lease::Lease;
+use crate::{Location, Seal, Sink, Site, Source, os};
 
 fn describe(metadata: &Metadata) -> ArrayInfo {
     let bytes = metadata.chunk_bytes();
+    let codecs = &metadata.codecs;
+    let longest = codecs.longest_encoding(bytes);
+    // Encoding holds the output of a stage beside that of the one before. The same room serves to
+    // decode a chunk again.
+    let encoding_bytes = match codecs.names().len() {
+        0 => 0,
+        1 => longest + (4 * CODEC_BYTES).max(codecs.hidden_bytes(bytes)),
+        _ => 2 * longest + (4 * CODEC_BYTES).max(codecs.hidden_bytes(bytes)),
+    };
     ArrayInfo {
         order: metadata.chunk.order(),
         chunks: Some(metadata.chunk.shape.clone()),
-        workspace_bytes: bytes
-            + metadata.codec.map_or(0, |_| longest_encoding(bytes) + 4 * CODEC_BYTES),
+        workspace_bytes: bytes + encoding_bytes,
         ..ArrayInfo::new(metadata.chunk.dtype, &metadata.shape, Medium::Coded)
     }
 }
 
 pub fn prepare(target: &Target) -> Result<Prepared> {
-    let metadata =
-        Metadata::version_3(&survey(target)?).map_err(|error| Error::request(error.to_string()))?;
+    let metadata = Draft::new(target)?.metadata;
     Ok(Prepared {
         location: target.location.clone(),
         info: describe(&metadata),
+        adopts: metadata.version == Version::Three && !target.options.updates,
         copied_bytes: 0,
         begin,
         is_spooled: false,
@@ -124,8 +57,7 @@ struct ZarrSink {
     info: ArrayInfo,
     aside: PathBuf,
     target: Target,
-    /// The array's own folder.
-    place: PathBuf,
+    site: Site,
 }
 
 fn write_file(path: &Path, bytes: &[u8]) -> io::Result<File> {
@@ -136,23 +68,39 @@ fn write_file(path: &Path, bytes: &[u8]) -> io::Result<File> {
 }
 
 fn begin(target: &Target, site: &Site, _resumes: bool) -> Result<Box<dyn Sink>> {
-    let (aside, description) = (site.hidden(PART), survey(target)?);
-    let metadata = Metadata::version_3(&description)?;
+    let aside = site.hidden(PART);
+    let Draft { metadata, files } = Draft::new(target)?;
     let sink = ZarrSink {
         info: describe(&metadata),
-        array: Array::new(aside.clone(), metadata),
+        array: Array::new(Store::Folder(aside.clone()), String::new(), metadata),
         aside,
         target: target.clone(),
-        place: site.place.clone(),
+        site: site.clone(),
     };
-    // An array that is added to keeps its own text, since parsing changes attributes such as NaN.
-    let text = match target.options.updates {
-        true => fs::read(folder_at(&target.location)?.join("zarr.json")),
-        false => Ok(format!("{description:#}\n").into_bytes()),
+    let start = || {
+        fs::create_dir_all(&sink.aside)?;
+        // What is private stays so while it is built.
+        if let Some(old) = site.place.metadata().ok().filter(|old| !old.permissions().readonly()) {
+            os::copy_access(&sink.aside, &old);
+        }
+        files.iter().try_for_each(|(name, text)| write_file(&sink.aside.join(name), text).map(drop))
     };
-    text.and_then(|text| write_file(&sink.aside.join("zarr.json"), &text))
-        .map_err(|cause| sink.failed(ErrorKind::Output, &cause))?;
+    start().map_err(|cause| sink.failed(ErrorKind::Output, &cause))?;
     Ok(Box::new(sink))
+}
+
+/// Gives the folders in `tree` the owner and the permissions of `folder`, and its files those of `file`.
+fn copy_tree_access(tree: &Path, folder: &fs::Metadata, file: &fs::Metadata) -> io::Result<()> {
+    for entry in tree.read_dir()? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            copy_tree_access(&entry.path(), folder, file)?;
+        } else {
+            os::copy_access(&entry.path(), file);
+        }
+    }
+    os::copy_access(tree, folder);
+    Ok(())
 }
 
 impl ZarrSink {
@@ -162,22 +110,40 @@ impl ZarrSink {
 
     /// Makes the groups above `folder` that are missing.
     fn make_groups(&self, folder: &Path) -> io::Result<()> {
-        let parents = folder
-            .ancestors()
-            .skip(1)
-            .take_while(|parent| parent.starts_with(&self.target.location.path));
-        for parent in parents
-            .filter(|parent| !parent.join("zarr.json").exists())
-            .collect::<Vec<_>>()
-            .into_iter()
-            .rev()
-        {
-            let draft = self.aside.join("group.json");
-            write_file(&draft, br#"{"zarr_format": 3, "node_type": "group", "attributes": {}}"#)?
-                .sync_all()?;
+        let (name, text) = match self.array.metadata().version {
+            Version::Two => (".zgroup", r#"{"zarr_format": 2}"#),
+            Version::Three => {
+                ("zarr.json", r#"{"zarr_format": 3, "node_type": "group", "attributes": {}}"#)
+            }
+        };
+        let parents = folder.ancestors().skip(1);
+        let parents: Vec<&Path> =
+            parents.take_while(|parent| parent.starts_with(&self.target.location.path)).collect();
+        for parent in parents.into_iter().rev().filter(|parent| !has_metadata(parent)) {
+            let draft = self.site.hidden(SPOOL);
+            write_file(&draft, text.as_bytes())?.sync_all()?;
             fs::create_dir_all(parent)?;
-            fs::rename(draft, parent.join("zarr.json"))?;
+            fs::rename(draft, parent.join(name))?;
         }
+        Ok(())
+    }
+
+    /// Gives the array aside the owner and the permissions of the one that it replaces.
+    fn keep_access(&self) -> io::Result<()> {
+        let place = &self.site.place;
+        let metadata_file = place.join("zarr.json").metadata();
+        match (place.metadata(), metadata_file.or_else(|_| place.join(".zarray").metadata())) {
+            (Ok(folder), Ok(file)) => copy_tree_access(&self.aside, &folder, &file),
+            _ => Ok(()),
+        }
+    }
+
+    /// Exchanges the array aside with the one in its place.
+    fn publish(&self, seal: Seal<'_>) -> Result<()> {
+        seal(&self.aside)?;
+        os::replace_folder(&self.aside, &self.site.place)
+            .map_err(|cause| self.failed(ErrorKind::Io, &cause))?;
+        os::sync_folder(crate::folder_of(&self.site.place));
         Ok(())
     }
 }
@@ -188,7 +154,7 @@ impl Sink for ZarrSink {
     }
 
     fn starts_as_zeros(&self) -> bool {
-        self.array.metadata().fill.iter().all(|&byte| byte == 0)
+        self.array.metadata().states_fill && is_all_zero(&self.array.metadata().fill)
     }
 
     fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
@@ -208,13 +174,15 @@ impl Sink for ZarrSink {
             }
             chunk.slice(&part.relative_to(&cell)).copy_from(&data.slice(&part.relative_to(region)));
             if self.target.options.leaves_out(bytes, self.info.dtype, &metadata.fill) {
-                _ = fs::remove_file(&path);
-                continue;
+                if metadata.states_fill {
+                    _ = fs::remove_file(&path);
+                    continue;
+                }
+                bytes.fill(0);
             }
             let encoded = metadata
-                .codec
-                .map(|codec| codec.encode(bytes))
-                .transpose()
+                .codecs
+                .encode(bytes)
                 .map_err(|cause| self.failed(ErrorKind::Io, &cause))?;
             let stored = encoded.as_deref().unwrap_or(bytes);
             let file =
@@ -251,6 +219,8 @@ impl Sink for ZarrSink {
                 (folder.join(metadata.key(&own)), self.aside.join(metadata.key(&position)));
             let link = || {
                 fs::create_dir_all(crate::folder_of(&to))?;
+                // A copy onto an earlier link to the same file would empty both.
+                _ = fs::remove_file(&to);
                 fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop))
             };
             let linked =
@@ -267,13 +237,22 @@ impl Sink for ZarrSink {
 
     /// The array that is replaced ends up aside, and goes with the claim.
     fn commit(self: Box<Self>, seal: Seal<'_>) -> Result<()> {
-        survey(&self.target)?;
         let failed = |cause| self.failed(ErrorKind::Io, &cause);
+        check_place(&self.target)?;
         os::sync_tree(&self.aside).map_err(failed)?;
+        self.keep_access().map_err(failed)?;
         self.make_groups(&folder_at(&self.target.location)?).map_err(failed)?;
-        seal(&self.aside)?;
-        os::replace_folder(&self.aside, &self.place).map_err(failed)?;
-        os::sync_folder(crate::folder_of(&self.place));
-        Ok(())
+
+        let root = crate::followed(&self.target.location.path);
+        let folder = folder_at(&Location::new(&root, self.target.location.name()))?;
+        let Some(lease) = groups_lease(&folder, &root) else { return self.publish(seal) };
+        // Runs on other arrays of the store mend the same consolidated metadata.
+        let _turn = Lease::wait_for(&lease).map_err(failed)?;
+        let consolidations = Consolidation::find(groups_above(&folder, &root))?;
+        let draft = self.site.hidden(SPOOL);
+        let withdrawn = consolidations.iter().try_for_each(|copy| copy.withdraw(&draft));
+        let published = withdrawn.and_then(|()| self.publish(seal));
+        let restored = consolidations.iter().try_for_each(|copy| copy.restore(&folder, &draft));
+        published.and(restored)
     }
 }

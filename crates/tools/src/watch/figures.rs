@@ -13,6 +13,9 @@ use crate::page::{Page, label, roof};
 /// The most steps that are shown: the longest.
 const MAX_STEPS: usize = 20;
 
+/// The most spans that are drawn. Each takes some 600 bytes while the page is made; the trace has more.
+const MAX_SPANS: usize = 2000;
+
 const MIB: f64 = (1 << 20) as f64;
 
 /// What is known of a run before it starts.
@@ -41,7 +44,9 @@ impl<'a> Run<'a> {
     /// The page without what only a report tells.
     pub fn unfinished(&self, verdict: &str, is_live: bool, (joules, source): Energy) -> Page {
         let Forecast { shape, dtype, backend, threads, memory, .. } = &self.forecast;
-        let (now, recording) = (self.timeline.seconds(), self.timeline.recording().clone());
+        let now = self.timeline.seconds();
+        let mut recording = self.timeline.recording().clone();
+        recording.coarsen(MAX_SPANS);
         let mut page = Page {
             title: format!("einstream: a result of {} {dtype}", format_shape(shape)),
             verdict: verdict.into(),

@@ -1,20 +1,16 @@
 //! Writing a version 1 B-tree over chunks that lie in the file already.
 
 use einstream_tensor::Result;
-use rust_hdf5::format::checksum::checksum_metadata;
 use rust_hdf5::format::messages::MSG_DATA_LAYOUT;
 
-use crate::hdf5::objects::{Objects, invalid};
+use crate::hdf5::edit::Editor;
+use crate::hdf5::objects::invalid;
 use crate::hdf5::spool::Slot;
 use crate::raw::RawFile;
 use crate::staging::Staging;
 
 /// The children that a node has room for, in a file that does not say otherwise.
 const CHILDREN: usize = 64;
-
-/// A version 2 superblock: where it has the file's length, and where its checksum begins.
-const END_FIELD: usize = 28;
-const SUPERBLOCK_BYTES: usize = 44;
 
 /// A dataset's chunks, by their numbers in the row-major grid, in order.
 pub struct Chunks<'a> {
@@ -72,17 +68,14 @@ impl Chunks<'_> {
         let file = staging.file();
         let (root, end) =
             if self.stored.is_empty() { (u64::MAX, end) } else { self.write(file, end)? };
-        let objects = Objects::open(RawFile::open(staging.aside())?)?;
-        let mut superblock = objects.file.read_vec(0, SUPERBLOCK_BYTES as u64)?;
-        superblock[END_FIELD..END_FIELD + 8].copy_from_slice(&end.to_le_bytes());
-        superblock.extend(checksum_metadata(&superblock).to_le_bytes());
-        objects.amend(file, name, MSG_DATA_LAYOUT, |body| match body {
-            [3, 2, _, rest @ ..] if rest.len() >= 8 && superblock[8..11] == [2, 8, 8] => {
+        let mut editor = Editor::open(staging)?;
+        editor.amend(name, MSG_DATA_LAYOUT, |body| match body {
+            [3, 2, _, rest @ ..] if rest.len() >= 8 && editor.objects.width() == 8 => {
                 rest[..8].copy_from_slice(&root.to_le_bytes());
                 Ok(())
             }
             _ => invalid("its layout was not written"),
         })?;
-        file.write_at(0, &superblock)
+        editor.set_end(end)
     }
 }
