@@ -50,10 +50,11 @@ unsafe impl GlobalAlloc for Modest {
 fuzz_target!(|input: &[u8]| {
     let Some((kind, bytes)) = input.split_first() else { return };
     fs::create_dir_all(folder()).unwrap();
-    match kind % 4 {
+    match kind % 5 {
         0 => file(bytes),
         1 => zarr(bytes),
         2 => expression(bytes),
+        4 => quantized(bytes),
         _ => _ = Location::parse(&String::from_utf8_lossy(bytes)).to_string(),
     }
 });
@@ -66,6 +67,13 @@ fn file(bytes: &[u8]) {
     let path = folder().join("file");
     fs::write(&path, bytes).unwrap();
     read_all(&path);
+}
+
+/// A quantized tensor's header and codes, which are put into an npy file of bytes.
+fn quantized(bytes: &[u8]) {
+    let dict = format!("{{'descr': '|u1', 'fortran_order': False, 'shape': ({},)}}", bytes.len());
+    let len = (dict.len() as u16).to_le_bytes();
+    file(&[b"\x93NUMPY\x01\x00", &len[..], dict.as_bytes(), bytes].concat());
 }
 
 /// The metadata, a zero byte, and the first chunk, under its key in two dimensions.
@@ -98,8 +106,8 @@ fn expression(bytes: &[u8]) {
 fn read_all(path: &Path) {
     let entries = list(&path.into()).unwrap_or_default();
     for entry in entries.iter().filter(|entry| entry.info.is_ok()).take(MAX_ARRAYS) {
-        if let Ok((source, _)) = open(&entry.location, false) {
-            read_corners(&*source);
+        if let Ok(input) = open(&entry.location, false) {
+            read_corners(&*input.source);
         }
     }
 }

@@ -3,12 +3,15 @@
 import io
 import sys
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import gguf
 import h5py
 import hdf5plugin
+import netCDF4
 import numcodecs
 import numpy as np
 import safetensors.numpy
@@ -29,6 +32,59 @@ def plain_files() -> Iterator[bytes]:
     yield b'{"weight_map": {"a": "file"}}'
 
 
+def netcdf_3_files() -> Iterator[bytes]:
+    for variant in ("NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "a.nc")
+            with netCDF4.Dataset(path, "w", format=variant) as file:
+                file.createDimension("t", None)
+                file.createDimension("x", 6)
+                packed = file.createVariable("a", "i2", ("t", "x"), fill_value=3)
+                packed.scale_factor = 0.5
+                packed[:4] = SMALL
+                file.createVariable("t", "f8", ("t",))[:] = range(4)
+                file.createVariable("x", "f4", ("x",))[:] = range(6)
+            yield path.read_bytes()
+
+
+def gguf_files() -> Iterator[bytes]:
+    kinds = gguf.GGMLQuantizationType
+    for kind in (kinds.F16, kinds.Q8_0, kinds.Q4_0, kinds.Q4_K, kinds.Q6_K):
+        _, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "a.gguf")
+            writer = gguf.GGUFWriter(path, "llama")
+            writer.add_array("tokens", ["a", "b"])
+            writer.add_tensor("a", np.full((2, block_bytes), 17, np.uint8), raw_dtype=kind)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+            writer.close()
+            yield path.read_bytes()
+
+
+def zipped_stores() -> Iterator[bytes]:
+    for version in (2, 3):
+        with tempfile.TemporaryDirectory() as folder:
+            packing = {"scale_factor": 0.5, "_ARRAY_DIMENSIONS": ["t", "x"]}
+            group = zarr.open_group(folder, mode="w", zarr_format=version)
+            group.create_array("a", data=SMALL, chunks=(2, 6), attributes=packing)
+            for method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                memory = io.BytesIO()
+                with zipfile.ZipFile(memory, "w", method) as archive:
+                    for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+                        archive.write(path, path.relative_to(folder))
+                yield memory.getvalue()
+
+
+def quantized_tensors() -> Iterator[bytes]:
+    """The bytes of each tensor in the sample of the stored layout."""
+    sample = Path(__file__).parent.parent / "tests" / "samples" / "quantized-1.safetensors"
+    for array in safetensors.numpy.load_file(sample).values():
+        if array.dtype == np.uint8:
+            yield array.tobytes()
+
+
 def datasets() -> Iterator[dict[str, Any]]:
     for dtype in ("f2", ">i4", "c8", "?"):
         yield {"data": SMALL.astype(dtype)}
@@ -43,6 +99,8 @@ def datasets() -> Iterator[dict[str, Any]]:
         {"compression": "szip"},
         {"scaleoffset": 2},
         hdf5plugin.LZ4(),
+        hdf5plugin.Bitshuffle(),
+        hdf5plugin.Bitshuffle(cname="zstd"),
         hdf5plugin.Zstd(),
         hdf5plugin.Blosc("zstd"),
         hdf5plugin.Blosc("lz4", shuffle=2),
@@ -99,6 +157,14 @@ def zarr_folders() -> Iterator[bytes]:
         [codecs.ZstdCodec(), codecs.Crc32cCodec()],
     )
     cases: list[dict[str, Any]] = [{"zarr_format": 2, "compressors": codec} for codec in old]
+    filters = (
+        numcodecs.Shuffle(4),
+        numcodecs.Delta("f4"),
+        numcodecs.BitRound(5),
+        numcodecs.Fletcher32(),
+        numcodecs.Adler32(),
+    )
+    cases += [{"zarr_format": 2, "filters": [codec], "compressors": None} for codec in filters]
     cases += [{"compressors": codec} for codec in new]
     cases += [{"shards": (24, 16), "compressors": codec} for codec in new[:2]]
     cases += [{"filters": codecs.TransposeCodec(order=(1, 0)), "fill_value": np.nan}]
@@ -113,10 +179,11 @@ def zarr_folders() -> Iterator[bytes]:
 
 def main(folder: Path) -> None:
     kinds = (
-        [*plain_files(), *hdf5_files()],
+        [*plain_files(), *hdf5_files(), *netcdf_3_files(), *gguf_files(), *zipped_stores()],
         list(zarr_folders()),
         [b"ik,kj->ij\0\2\3,\3\4", "...ii, α... \0\1\2\2,\3\5".encode()],
         [b"a.h5:/g/x", rb"C:\a.zarr:b", b"run-12:30.npy"],
+        list(quantized_tensors()),
     )
     folder.mkdir(parents=True, exist_ok=True)
     for kind, seeds in enumerate(kinds):

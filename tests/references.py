@@ -87,8 +87,9 @@ def shared_cases(name, select):
 
 
 def folder_contents(folder):
-    """The bytes of every file under `folder`, hidden ones too."""
+    """The bytes of every file under `folder`, hidden ones too, but for a killed run's locks."""
     return {
         str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
         for path in Path(folder).rglob("*")
+        if not path.name.endswith(".einstream-lease")
     }

@@ -22,7 +22,7 @@ jobs:
       - run: rustup update stable
       - run: cargo test --locked
       - run: python -m pip wheel --no-deps --wheel-dir dist .
-      - run: python -m pip install dist/*.whl pytest h5py ml_dtypes opt_einsum
+      - run: python -m pip install dist/*.whl -r tests/requirements.txt
       - run: einstream doctor && einstream demo
       - run: python -m pytest -q tests/python/test_{einsum,tensor,precision,quantize,conv2d}.py
       - uses: actions/upload-artifact@v4

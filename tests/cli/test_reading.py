@@ -162,6 +162,9 @@ def readable(entries):
 def test_a_file_from_other_software(cli, entry):
     location = str(SHARED_DATA / "files" / entry["file"])
     location += f":/{entry['dataset']}" if entry["dataset"] else ""
+    if "dimension without a variable" in entry["feature"]:
+        assert "dimension" in cli.refusal("info", location)
+        return
     [array] = cli.arrays(location)
     # The index has the values as they are stored, which only netCDF's attributes change.
     assert array["shape"] == entry["shape"]

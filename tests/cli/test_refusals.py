@@ -26,7 +26,6 @@ def files(folder):
         file["circle"] = h5py.ExternalLink("f.h5", "/circle")
         options = {"chunks": (8, 8), "compression": 32013, "allow_unknown_filter": True}
         file.create_dataset("zfp", (8, 8), "f8", **options)
-    zarr.open_group("old.zarr", mode="w", zarr_format=2)
     zarr.open_group("g.zarr", mode="w").create_array("x", data=a, chunks=(2, 2), shards=(4, 4))
 
 
@@ -53,7 +52,6 @@ def files(folder):
         ("convert a.npy c.h5 --dtype fp8_e4m3", "8-bit floats"),
         ("convert a.npy c.safetensors --dtype c128", "safetensors cannot hold"),
         ("convert a.npy c.safetensors --chunks 4,4", "no chunks"),
-        ("convert a.npy old.zarr:/a", "Zarr 2"),
         ("convert a.npy g.zarr:/x/a", "not a group"),
         ("convert a.npy g.zarr:/../a", "cannot be part of a name"),
         ("convert f.h5:/empty c.npy", "empty placeholder"),
