@@ -13,6 +13,7 @@ import functools
 import itertools
 import tempfile
 import threading
+import uuid
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -152,17 +153,25 @@ class Blocks:
             if self._memory_bytes + size <= _MEMORY_BYTES // (1 if is_dear else 2):
                 self._memory_bytes += size
                 self._kept[key] = functools.partial(_same, value)
-            elif is_dear and type(value) is np.ndarray and not value.dtype.hasobject:
+            elif (
+                is_dear
+                and (type(value) is np.ndarray or _masks.is_masked_array(value))
+                and not value.dtype.hasobject
+            ):
                 # On a full disk it is computed again instead.
                 with contextlib.suppress(OSError):
                     self._kept[key] = self._spilled(value)
 
-    def _spilled(self, value: NDArray[Any]) -> Any:
+    def _spilled(self, value: Any) -> Any:
+        """Writes an array to disk, and returns a function that maps it."""
+        if _masks.is_masked_array(value):
+            data, mask = self._spilled(value.data), self._spilled(np.ma.getmaskarray(value))
+            fill_value = value.fill_value
+            return lambda: np.ma.array(data(), mask=mask(), fill_value=fill_value)
         if self._folder is None:
             self._folder = tempfile.TemporaryDirectory(
                 prefix="einstream-", ignore_cleanup_errors=True
             )
-        path = Path(self._folder.name) / str(len(self._kept))
-        value.tofile(path)
-        dtype, shape = value.dtype, value.shape
-        return lambda: np.asarray(np.memmap(path, dtype, "c", shape=shape))
+        path = Path(self._folder.name) / f"{uuid.uuid4().hex}.npy"
+        np.save(path, value)
+        return lambda: np.asarray(np.load(path, mmap_mode="c"))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -102,7 +104,9 @@ def from_netcdf(variable: Any) -> Node | NDArray[Any]:
     """A `netCDF4.Variable`, unpacked and masked as it is set to do that."""
 
     def read(box: Any) -> Any:
-        with _NETCDF_LOCK:
+        # Another operand may be read through xarray meanwhile, under the lock that that has.
+        backend = sys.modules.get("xarray.backends.netCDF4_")
+        with _NETCDF_LOCK, getattr(backend, "NETCDF4_PYTHON_LOCK", contextlib.nullcontext()):
             return variable[box]
 
     if is_small(variable):

@@ -269,6 +269,21 @@ def test_beta_adds_to_every_type(cli, dtype, shape, is_written):
         assert_same(file["x"][...], np.full(shape, 1 + is_written).astype(dtype))
 
 
+@pytest.mark.parametrize("dtype", [">i2", ">f8", ">c8"])
+@pytest.mark.parametrize("out", ["a.h5:/plain", "a.h5:/chunked", "a.zarr"])
+def test_beta_keeps_the_byte_order(cli, rng, dtype, out):
+    old, step = rng.integers(0, 99, (2, 300, 200)).astype(dtype)
+    np.save("step.npy", step)
+    with h5py.File("a.h5", "w") as file:
+        file["plain"] = old
+        file.create_dataset("chunked", data=old, chunks=(64, 64), compression="gzip")
+    zarr.create_array("a.zarr", data=old, chunks=(64, 64), zarr_format=2, fill_value=7)
+    cli.einsum("ij->ij", "step.npy", "-o", out, "--beta", 1, "--rtol", 1e-3, least=True)
+    with h5py.File("a.h5") as file:
+        found = zarr.open_array(out) if out == "a.zarr" else file[out.partition(":")[2]]
+        assert_same(found[:], (old + step).astype(dtype))
+
+
 @contextlib.contextmanager
 def writer(is_swmr):
     """Another program, which has not flushed all that it wrote."""
@@ -316,9 +331,16 @@ def save_h5ad(path):
         file["X"].attrs.update({"encoding-type": "csr_matrix", "shape": (3, 3)})
 
 
+def save_matlab_object(path):
+    with h5py.File(path, "w", userblock_size=512) as file:
+        file["t"] = np.uint32([[0xDD000000, 2, 1, 1, 2, 2]])
+        file["t"].attrs.update(MATLAB_class=np.bytes_("datetime"), MATLAB_object_decode=3)
+
+
 @pytest.mark.parametrize(
     ("location", "save", "words"),
     [
+        ("b.mat:t", save_matlab_object, "datetime"),
         ("a.mat", lambda path: scipy.io.savemat(path, {"a": np.eye(2)}), "7.3"),
         ("a.pt", save_torch, "safetensors"),
         ("a.npz", lambda path: scipy.sparse.save_npz(path, scipy.sparse.eye(3).tocsr()), "sparse"),

@@ -20,7 +20,7 @@ def files(folder):
     np.save("long.npy", np.ones(3000))
     safetensors.numpy.save_file({"a": a, "b": a}, "two.safetensors")
     with h5py.File("f.h5", "w") as file:
-        file["plain"], file["big"] = a, a.astype(">f8")
+        file["plain"] = a
         file["empty"], file["link"] = h5py.Empty("f8"), h5py.SoftLink("/")
         file["wide"] = a.astype(np.longdouble)
         file["circle"] = h5py.ExternalLink("f.h5", "/circle")
@@ -40,7 +40,6 @@ def files(folder):
         ("einsum ij a.npy -o c.npy --report absent/r.json", "a folder that exists"),
         ("einsum ij a.npy -o f.h5:/plain --beta 1 --dtype f32", "keeps the output's type"),
         ("einsum ij a.npy -o f.h5:/plain --beta 1 --chunks 4,4", "keeps its chunks"),
-        ("einsum ij a.npy -o f.h5:/big --beta 1", "big-endian"),
         ("einsum ij a.npy -o g.zarr:/x --beta 1", "without shards"),
         ("einsum i,j,k long.npy long.npy long.npy -o c.h5 --chunks 3000,3000,99", "under 4 GiB"),
         ("convert a.npy f.h5:/link/a", "is a link"),

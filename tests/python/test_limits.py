@@ -56,6 +56,14 @@ def test_the_budget_that_is_named_is_enough(rng, seed):
     assert_close(found, a.T @ a, 1e-3)
 
 
+@pytest.mark.parametrize("side", [100, 300, 2000])
+def test_the_budget_that_is_named_has_room_for_the_result(side):
+    a = np.ones((side, 20))
+    with pytest.raises(MemoryError) as refusal:
+        es.einsum("ik,jk->ij", a, a, memory=1024)
+    assert (es.einsum("ik,jk->ij", a, a, memory=least_budget(str(refusal.value))) == 20).all()
+
+
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_job_of_years_warns_before_it_starts():
     def never(box):
@@ -67,7 +75,8 @@ def test_a_job_of_years_warns_before_it_starts():
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="this system has no timers")
-def test_a_signal_stops_planning():
+@pytest.mark.parametrize("options", [{}, {"out": "c.npy", "shard": (0, 2)}])
+def test_a_signal_stops_planning(options):
     """The search for this network's order is long. Had it ended, the order would be in the cache."""
     side = 14
     bond = {key: at for at, key in enumerate(np.ndindex(side, side, 2))}
@@ -87,7 +96,7 @@ def test_a_signal_stops_planning():
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
         with pytest.raises(KeyboardInterrupt):
-            tensor.plan()
+            tensor.plan(**options)
     finally:
         signal.signal(signal.SIGVTALRM, handler)
     assert orders() == before
@@ -122,7 +131,8 @@ def test_absent_chunks_are_passed_over_together(vast):
         sums[row : row + 100] += block.sum(1)
     assert_close((tensor @ np.ones(SIDE)).compute(memory="64MiB"), sums)
 
-    (2 * tensor.T).compute("turned.zarr", chunks=(100, 100), memory="64MiB")
+    for index in range(2):
+        (2 * tensor.T).compute("turned.zarr", chunks=(100, 100), memory="64MiB", shard=(index, 2))
     turned = zarr.open_array("turned.zarr")
     for (row, column), block in blocks.items():
         np.testing.assert_array_equal(turned[column : column + 100, row : row + 100], 2 * block.T)

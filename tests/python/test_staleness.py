@@ -214,3 +214,46 @@ def test_staged_copies_are_known_by_their_values():
         assert add() == add() == [20] * 4
         stored[:] = 1
         assert add() == [24] * 4
+
+
+@pytest.mark.parametrize("way", ["link", "virtual"])
+def test_a_neighbour_under_another_name_is_seen_to_change(way):
+    with h5py.File("a.h5", "w") as file:
+        file["sum"], file["b"], file["link"] = [0.0], [1.0], h5py.SoftLink("/b")
+        layout = h5py.VirtualLayout((1,), "f8")
+        layout[:] = h5py.VirtualSource(".", "b", (1,))
+        file.create_virtual_dataset("virtual", layout)
+
+    def add():
+        return float(es.einsum("i->i", f"a.h5:/{way}", out="a.h5:/sum", beta=1, resume=True))
+
+    assert add() == add() == 1
+    es.open(np.array([10.0])).compute("a.h5:/b", overwrite=True)
+    assert add() == add() == 11
+
+
+def test_a_source_outside_the_output_is_seen_to_change():
+    layout = h5py.VirtualLayout((4, 4), "f8")
+    layout[:] = h5py.VirtualSource("s.h5", "x", (4, 4))
+    with h5py.File("a.h5", "w") as file:
+        file.create_virtual_dataset("v", layout)
+    for value in (1.0, 2.0):
+        save("s.h5:/x", np.full((4, 4), value))
+        assert float(shards("ij->", "a.h5:/v", out="a.h5:/sum", overwrite=True)) == 16 * value
+
+
+def test_an_old_version_of_a_neighbour_is_another_input():
+    save("a.h5:/x", np.ones((4, 4)))
+    old = es.open("a.h5:/x")
+    (2 * old).compute("a.h5:/x", overwrite=True)
+    assert float(shards("ij->", old, out="a.h5:/sum", overwrite=True)) == 16
+    assert float(shards("ij->", "a.h5:/x", out="a.h5:/sum", overwrite=True)) == 32
+
+
+def test_stored_numbers_are_another_input_than_their_values():
+    packing = {"scale_factor": 0.5}
+    zarr.create_array("a.zarr", data=np.ones(4), attributes=packing, dimension_names=["x"])
+    for raw, total in [(True, 4), (False, 2)]:
+        assert (
+            float(shards("i->", es.open("a.zarr", raw=raw), out="c.npy", overwrite=True)) == total
+        )

@@ -134,3 +134,26 @@ def test_a_tilde_is_the_home_folder(folder, monkeypatch):
     es.open(np.ones(3)).compute("~/a.h5:/x", report="~/r.json", scratch="~")
     assert es.einsum("i->", "~/a.h5:/x") == float(es.open("~/a.h5", "x").sum()) == 3
     assert sorted(path.name for path in (folder / "home").iterdir()) == ["a.h5", "r.json"]
+
+
+def test_two_operands_never_enter_netcdf_at_once(python, packed):
+    script = """
+        import einstream as es, netCDF4, numpy as np, xarray as xr
+        operands = xr.open_dataset("a.nc")["v"], netCDF4.Dataset("a.nc")["v"]
+        print(np.nansum(es.einsum("tyx,tyx->tx", *operands, memory="4MiB", threads=4)))
+    """
+    assert float(python(script)) == pytest.approx(np.nansum((packed * packed).sum(1)))
+
+
+def test_a_large_masked_block_that_is_shared_is_computed_once():
+    loads = []
+
+    def load():
+        loads.append(1)
+        return np.ma.masked_equal(np.eye(1000), 1)
+
+    meta = np.ma.zeros((0, 0))
+    whole = dask.array.from_delayed(dask.delayed(load)(), (1000, 1000), meta=meta)
+    found = es.open(whole.rechunk(250)).compute()
+    np.testing.assert_array_equal(np.isnan(found), np.eye(1000))
+    assert loads == [1]

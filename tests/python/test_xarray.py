@@ -2,14 +2,15 @@
 everything once einstream has added an array or replaced one."""
 
 import shutil
+import sys
 
+import netCDF4
 import numpy as np
 import pytest
+import xarray as xr
+import zarr
 
 import einstream as es
-
-xr = pytest.importorskip("xarray")
-netCDF4 = pytest.importorskip("netCDF4")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -185,3 +186,42 @@ def test_a_sliced_axis_does_not_take_its_dimension(rng):
     xr.Dataset({"v": ("x", [1.0, 2.0, 3.0])}, {"x": [7, 8, 9]}).to_netcdf(path)
     es.open(path, "v")[::-1].compute(f"{path}:reversed")
     assert load(path)["reversed"].dims == ("dim0_3",)
+
+
+@pytest.mark.parametrize("path", ["a.nc", "a.zarr"])
+def test_a_tree_stays_aligned(path):
+    groups = {
+        name: xr.Dataset({"a": ("x", np.ones(length))}) for name, length in [("g", 3), ("k", 4)]
+    }
+    tree = xr.DataTree.from_dict(groups)
+    tree.to_zarr(path) if path.endswith("zarr") else tree.to_netcdf(path, engine="netcdf4")
+    es.open(path, "/g/a").compute(f"{path}:top")
+    with xr.open_datatree(path, engine="zarr" if path.endswith("zarr") else "netcdf4") as found:
+        assert (found["top"].dims, found["k/a"].shape) == (("dim0_3",), (4,))
+
+
+@pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF4_CLASSIC"])
+def test_the_classic_model(kind):
+    xr.Dataset({"name": ("x", ["ab", "cd"])}).to_netcdf("a.nc", format=kind)
+    numbers = es.open(np.ones(2))
+    numbers.compute("a.nc:name", overwrite=True)
+    assert load("a.nc")["name"].values.tolist() == [1, 1]
+    with pytest.raises(ValueError, match="no groups"):
+        numbers.compute("a.nc:/g/v")
+    if sys.platform == "linux":
+        with netCDF4.Dataset("a.nc", "a"), pytest.raises(OSError, match="open for writing"):
+            numbers.compute("a.nc:v")
+
+
+def test_a_coordinate_with_a_vast_attribute_can_be_used():
+    coordinate = xr.Variable("x", [1.0, 2.0], {"history": np.arange(20000.0)})
+    dataset = xr.Dataset({"v": ("x", [3.0, 4.0])}, {"x": coordinate})
+    dataset.to_netcdf("a.nc", engine="netcdf4")
+    es.open("a.nc:v").compute("a.nc:copy")
+    xr.testing.assert_identical(load("a.nc"), dataset.assign(copy=dataset["v"]))
+
+
+def test_nczarr_is_left_as_it_is():
+    zarr.open_group("a.zarr", mode="w", zarr_format=2, attributes={"_nczarr_group": {"arrays": []}})
+    with pytest.raises(ValueError, match="NCZarr"):
+        es.open(np.ones(2)).compute("a.zarr:v")

@@ -1,12 +1,15 @@
 //! What tells a job from any other, and whether an output holds its result.
 
+use std::cell::LazyCell;
+
 use einstream_store::{
     Dependence, Destination, Origin, Receipt, Site, Source, WriteOptions, fingerprint, folder_of,
-    followed,
+    followed, strict_stamp,
 };
 use einstream_tensor::{Layout, Region, ViewMut};
 
 use crate::settings::Settings;
+use crate::tensor::file::InFile;
 use crate::{Error, Location, Result, Tensor};
 
 /// What the name of a folder begins with, whose files are copies of operands and are named for their
@@ -92,7 +95,10 @@ impl Identity {
         let array = name_of(destination.location());
         let (graph, sources) = result.graph();
         let place = |source: &Tensor<'_>| {
-            source.file().map(|file| (followed(file.absolute.path()), name_of(&file.absolute)))
+            let file = source.file()?;
+            let name = name_of(&file.absolute);
+            // Stored numbers are another array than the values that they stand for.
+            Some((followed(file.absolute.path()), if file.is_raw { !name } else { name }))
         };
         let places: Vec<_> = sources.iter().map(place).collect();
         let WriteOptions { chunks, compression, order, drop_below, .. } = destination.options();
@@ -105,27 +111,39 @@ impl Identity {
         let inputs: Vec<u64> = sources.iter().map(stamp_of).collect();
         // The output's own stamp changes with this very job, so what is read from it goes by its name.
         let mut outside = Vec::new();
-        let mut inside = Vec::new();
+        let mut inside: Vec<(&InFile, u64)> = Vec::new();
+        let is_output = |origin: &&Origin| followed(origin.path()) == site.place();
         for (source, &stamp) in sources.iter().zip(&inputs) {
-            let is_output = |origin: &Origin| followed(origin.path()) == site.place();
-            match source.file().filter(|file| file.origins.iter().any(is_output)) {
-                Some(file) => inside.push(name_of(&file.absolute)),
+            let origins = source.file().map_or(&[][..], |file| &file.origins);
+            match source.file().zip(origins.iter().find(is_output)) {
+                Some((file, origin)) => {
+                    inside.push((file, origin.stamp()));
+                    outside.extend(
+                        origins.iter().filter(|origin| !is_output(origin)).map(Origin::stamp),
+                    );
+                }
                 None => outside.push(stamp),
             }
         }
-        let neighbours = || inside.iter().copied().filter(|&name| name != array);
-        let dependence = if inside.contains(&array) {
-            let receipts = neighbours().next().map(|_| site.receipts());
-            outside.extend(
-                receipts
-                    .iter()
-                    .flat_map(|receipts| neighbours().map(|name| receipts.history(name))),
-            );
-            Dependence::Itself
-        } else if inside.is_empty() {
+        let is_neighbour = |file: &InFile| name_of(&file.absolute) != array;
+        let dependence = if inside.is_empty() {
             Dependence::None
-        } else {
+        } else if inside.iter().all(|(file, _)| is_neighbour(file)) {
+            // A tensor may hold a version of the file that has been replaced since.
+            let present = strict_stamp(site.place());
+            outside
+                .extend(inside.iter().map(|&(_, stamp)| stamp).filter(|&stamp| stamp != present));
             Dependence::Neighbours
+        } else {
+            let receipts = LazyCell::new(|| site.receipts());
+            for (file, _) in inside.iter().filter(|(file, _)| is_neighbour(file)) {
+                outside.push(if file.is_indirect {
+                    receipts.history_besides(array)
+                } else {
+                    receipts.history(name_of(&file.absolute))
+                });
+            }
+            Dependence::Itself
         };
         let receipt = Receipt { job: fingerprint(&(job, outside)), array, dependence };
         Self { job, inputs, is_certain: !sources.iter().any(Tensor::is_function), receipt }

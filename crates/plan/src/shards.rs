@@ -3,6 +3,7 @@
 
 use einstream_tensor::{Dims, Region};
 
+use crate::Interrupt;
 use crate::order::{Network, Orders, Path, Remembered};
 
 /// The flops that take as long as moving a byte.
@@ -47,7 +48,7 @@ struct Cutter<'a> {
 }
 
 impl Space {
-    fn path(&self, remembered: Remembered) -> Path {
+    fn path(&self, remembered: Remembered, interrupt: &Interrupt) -> Path {
         let is_shared = |index: &usize| {
             self.operands.iter().chain([&self.output]).filter(|own| own.contains(index)).count() > 1
         };
@@ -57,7 +58,7 @@ impl Space {
             .map(|own| own.iter().copied().filter(is_shared).collect())
             .collect();
         let output: Dims<usize> = self.output.iter().copied().filter(is_shared).collect();
-        Orders::new(remembered, crate::Interrupt::default()).find(&Network {
+        Orders::new(remembered, interrupt.clone()).find(&Network {
             inputs,
             output: &output,
             extents: &self.extents,
@@ -107,8 +108,9 @@ impl Space {
         can_slice_sum: bool,
         is_zero: Option<IsZero>,
         remembered: Remembered,
+        interrupt: &Interrupt,
     ) -> Cut {
-        let path = self.path(remembered);
+        let path = self.path(remembered, interrupt);
         let samples =
             is_zero.filter(|_| !self.extents.contains(&0)).map(|is_zero| self.samples(is_zero));
         let attempt = |slices_sum: bool| {
@@ -231,7 +233,7 @@ mod tests {
             operands,
             element_bytes: 8,
         };
-        space.cut(count, true, is_zero, |_, search| search())
+        space.cut(count, true, is_zero, |_, search| search(), &Interrupt::default())
     }
 
     #[test]

@@ -187,7 +187,7 @@ impl Decoding {
 /// The attributes, among `attributes`, that would misdescribe plain values of `dtype` that take the
 /// place of an array of `stored`.
 pub fn outdated(stored: DType, dtype: DType, attributes: Attributes<'_>) -> Vec<&'static str> {
-    let mut names = vec!["scale_factor", "add_offset", "_Unsigned", "dtype"];
+    let mut names = vec!["scale_factor", "add_offset", "_Unsigned", "_Encoding", "dtype"];
     // These are in packed units, and netCDF4 masks what lies outside them.
     if ["scale_factor", "add_offset", "_Unsigned"].iter().any(|name| attributes(name).is_some()) {
         names.extend(["valid_min", "valid_max", "valid_range"]);

@@ -14,6 +14,8 @@ use crate::destination::Target;
 pub struct Neighbours {
     /// The length of each dimension.
     pub lengths: BTreeMap<String, usize>,
+    /// The dimensions of the groups below, with their lengths. In a tree they inherit this group's.
+    pub below: BTreeSet<(String, usize)>,
     /// The names of the variables.
     pub variables: BTreeSet<String>,
 }
@@ -28,6 +30,9 @@ impl Neighbours {
     fn allow(&self, name: &str, extent: usize) -> bool {
         match self.lengths.get(name) {
             Some(&length) => length == extent,
+            None if self.below.iter().any(|(other, length)| other == name && *length != extent) => {
+                false
+            }
             None => !name.is_empty() && !name.contains('/') && !self.variables.contains(name),
         }
     }

@@ -52,6 +52,8 @@ pub struct Opened {
     /// The name of each axis, if the file gives any.
     pub dimensions: Vec<Option<String>>,
     pub origins: Vec<Origin>,
+    /// Whether its values are those of arrays with other names, as through a link.
+    pub is_indirect: bool,
     /// The [charge](header_charge) for what was read to find it.
     pub header_bytes: usize,
 }
@@ -67,6 +69,7 @@ impl Opened {
             decoding: None,
             dimensions: Vec::new(),
             origins: Vec::new(),
+            is_indirect: false,
             header_bytes: 0,
         }
     }
@@ -183,6 +186,8 @@ pub struct Input {
     pub dimensions: Vec<Option<String>>,
     /// The files that its values come from.
     pub origins: Vec<Origin>,
+    /// Whether its values are those of arrays with other names, as through a link.
+    pub is_indirect: bool,
     /// The part of the budget that is set aside for the file's header.
     pub header_bytes: usize,
 }
@@ -199,11 +204,11 @@ pub fn open(location: &Location, is_raw: bool) -> Result<Input> {
         }
     }
     let opened = (format.open)(&location)?;
-    let Opened { source, dimensions, origins, header_bytes, .. } =
+    let Opened { source, dimensions, origins, is_indirect, header_bytes, .. } =
         if is_raw { opened } else { opened.interpreted(&location)? };
     let dimensions =
         if dimensions.len() == source.info().shape.len() { dimensions } else { vec![] };
-    Ok(Input { source, location, dimensions, origins, header_bytes })
+    Ok(Input { source, location, dimensions, origins, is_indirect, header_bytes })
 }
 
 /// The names of a file's arrays; one `None` if its format has no names.

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod archive;
+mod big_endian;
 mod cf;
 mod claim;
 mod codec;

@@ -139,6 +139,19 @@ pub fn sync_tree(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Whether a process of this user on this machine has the file open for writing. Only Linux tells.
+pub fn is_open_for_writing(path: &Path) -> bool {
+    let Ok(wanted) = path.canonicalize() else { return false };
+    let entries = |folder: &Path| folder.read_dir().into_iter().flatten().flatten();
+    let mut descriptors =
+        entries(Path::new("/proc")).flat_map(|process| entries(&process.path().join("fd")));
+    descriptors.any(|descriptor| {
+        // Each is a link, whose own permissions are the mode that it was opened in.
+        descriptor.path().read_link().is_ok_and(|target| target == wanted)
+            && descriptor.metadata().is_ok_and(|link| !link.permissions().readonly())
+    })
+}
+
 /// Makes the names in `folder` durable, on a system that can sync a folder.
 pub fn sync_folder(folder: &Path) {
     _ = File::open(folder).and_then(|folder| folder.sync_all());

@@ -107,8 +107,16 @@ impl Receipts {
 
     /// A hash of the jobs that have made `array` what it is.
     pub fn history(&self, array: u64) -> u64 {
-        let rows = self.rows.iter().filter(|row| row.is_about(array));
-        fingerprint(&Vec::from_iter(rows.map(|row| row.job)))
+        self.hash_of(|row| row.is_about(array))
+    }
+
+    /// The same for all the other arrays together.
+    pub fn history_besides(&self, array: u64) -> u64 {
+        self.hash_of(|row| row.array != WHOLE_FILE && !row.is_about(array))
+    }
+
+    fn hash_of(&self, counts: impl Fn(&&Row) -> bool) -> u64 {
+        fingerprint(&Vec::from_iter(self.rows.iter().filter(counts).map(|row| row.job)))
     }
 }
 

@@ -112,23 +112,32 @@ impl<'a> Einsum<'a> {
         let budget = self.settings.budget_bytes();
         // A result of a few pages is not what a budget is too small for.
         let is_large = 2 * bytes > budget.max(256 << 10);
+        let output = ArrayInfo::strided(layout.clone(), Medium::Memory);
+        let in_memory = || self.settings.plan(&result, output.clone(), bytes);
         if bytes <= budget || !is_large {
-            let output = ArrayInfo::strided(layout.clone(), Medium::Memory);
-            match self.settings.plan(&result, output, bytes) {
+            match in_memory() {
                 Err(error) if error.kind() == ErrorKind::Memory && is_large => {}
-                planned => {
-                    return Ok(Plan::new(planned?, Target::Memory(layout), self.settings));
-                }
+                planned => return Ok(Plan::new(planned?, Target::Memory(layout), self.settings)),
             }
         }
-        self.finish_for_some_file(result)
+        let file = Destination::describe(result.dtype(), result.shape(), &self.write)?;
+        match self.settings.plan(&result, file, 0) {
+            // The budget that is named must be enough for what was asked.
+            Err(error) if error.kind() == ErrorKind::Memory => {
+                let error = in_memory().err().unwrap_or(error);
+                Err(error.advising("writing the result to a file with out= (-o) takes less"))
+            }
+            planned => Ok(Plan::new(planned?, Target::Unnamed, self.settings)),
+        }
     }
 
     /// Plans writing the result to a file that is not named yet. The plan cannot be run.
     #[doc(hidden)]
     pub fn plan_to_some_file(mut self) -> Result<Plan<'a>> {
         let result = self.result(None)?;
-        self.finish_for_some_file(result)
+        let output = Destination::describe(result.dtype(), result.shape(), &self.write)?;
+        let planned = self.settings.plan(&result, output, 0)?;
+        Ok(Plan::new(planned, Target::Unnamed, self.settings))
     }
 
     /// Plans [`write_to`](Self::write_to), reading no data and changing no file.
@@ -183,12 +192,6 @@ impl<'a> Einsum<'a> {
         let destination = open(&self.write)?;
         let planned = self.settings.plan(&result, destination.info().clone(), 0)?;
         Ok(Plan::new(planned, Target::File(destination), self.settings))
-    }
-
-    fn finish_for_some_file(self, result: Tensor<'a>) -> Result<Plan<'a>> {
-        let output = Destination::describe(result.dtype(), result.shape(), &self.write)?;
-        let planned = self.settings.plan(&result, output, 0)?;
-        Ok(Plan::new(planned, Target::Unnamed, self.settings))
     }
 
     fn finish_into(mut self, product: Tensor<'a>, view: ViewMut<'a>) -> Result<Plan<'a>> {

@@ -1,6 +1,6 @@
 //! A job's shards, as tensors.
 
-use einstream_plan::{Cut, Function, Node, NodeKind, Space};
+use einstream_plan::{Cut, Function, Interrupt, Node, NodeKind, Space};
 use einstream_tensor::{Binary, DType, Dims, Reduction, Region};
 
 use crate::{Result, Tensor};
@@ -55,7 +55,7 @@ fn indices_of(sum: &Tensor<'_>) -> Option<SumIndices> {
 
 impl<'a> Shares<'a> {
     /// Cuts `result`, which is stored in `chunks`, into `count` shards.
-    pub fn new(result: &Tensor<'a>, chunks: &[usize], count: usize) -> Self {
+    pub fn new(result: &Tensor<'a>, chunks: &[usize], count: usize, interrupt: &Interrupt) -> Self {
         let way = std::iter::successors(Some(result), |own| Some(linear_argument(own)?.1));
         let sum = way.last().unwrap_or(result);
         let known = indices_of(sum);
@@ -102,6 +102,7 @@ impl<'a> Shares<'a> {
             can_slice_sum,
             (!sparse.is_empty()).then_some(&is_zero),
             crate::cache::order,
+            interrupt,
         );
         Self { result: result.clone(), output, cut }
     }

@@ -55,8 +55,10 @@ pub fn plan<'a>(
     check_count(index, count)?;
     let whole = *open(true)?;
     let (site, chunks) = (Site::of(whole.location())?, whole.chunks());
-    let (identity, shares) =
-        (Identity::of(&settings, result, &site, &whole), Shares::new(result, &chunks, count));
+    let (identity, shares) = (
+        Identity::of(&settings, result, &site, &whole),
+        Shares::new(result, &chunks, count, &settings.interrupt),
+    );
     if settings.resume || identity.is_certain {
         identity.check_decidable(&site, whole.location())?;
     }

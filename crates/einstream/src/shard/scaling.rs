@@ -44,7 +44,10 @@ impl Plan<'_> {
         super::check_count(0, workers)?;
         let (whole, dtype) = (&self.planned, self.planned.result.dtype());
         let chunks = chunks_of(&whole.output)?;
-        let (shares, mut known) = (Shares::new(&whole.result, &chunks, workers), HashMap::new());
+        let (shares, mut known) = (
+            Shares::new(&whole.result, &chunks, workers, &self.settings.interrupt),
+            HashMap::new(),
+        );
         let (mut all, mut slowest, mut busy) = (einstream_plan::Totals::default(), 0.0f64, 0);
         for (shard, own) in
             shares.cut.boxes.iter().enumerate().filter_map(|(at, own)| Some((at, own.as_ref()?)))

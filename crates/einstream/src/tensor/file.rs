@@ -21,6 +21,8 @@ pub(crate) struct InFile {
     /// The name of each axis, if the file gives any.
     pub dimensions: Vec<Option<String>>,
     pub origins: Vec<Origin>,
+    /// Whether its values are those of arrays with other names, as through a link.
+    pub is_indirect: bool,
     /// The part of the budget that is set aside for the file's header.
     pub header_bytes: usize,
     /// The latest version that was opened since.
@@ -49,7 +51,7 @@ impl<'a> Tensor<'a> {
         is_raw: bool,
         shown: Option<&Location>,
     ) -> Result<Self> {
-        let Input { source, location, dimensions, origins, header_bytes } =
+        let Input { source, location, dimensions, origins, is_indirect, header_bytes } =
             einstream_store::open(place, is_raw)?;
         let path = std::path::absolute(location.path()).unwrap_or_else(|_| location.path().into());
         let file = InFile {
@@ -58,6 +60,7 @@ impl<'a> Tensor<'a> {
             is_raw,
             dimensions,
             origins,
+            is_indirect,
             header_bytes,
             successor: Mutex::default(),
         };

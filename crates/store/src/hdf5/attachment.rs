@@ -8,14 +8,15 @@ use std::collections::BTreeSet;
 
 use einstream_tensor::{DType, Error, Result};
 use rust_hdf5::DatatypeMessage as Type;
-use rust_hdf5::format::FormatResult;
+use rust_hdf5::LibverBound;
 use rust_hdf5::format::messages::attribute::{AttributeEntry, AttributeMessage};
 use rust_hdf5::format::messages::dataspace::DataspaceMessage;
 use rust_hdf5::format::messages::datatype::CompoundMember;
+use rust_hdf5::format::{FormatResult, ObjectFormat};
 
 use super::attributes::Attributes;
 use super::dataset::Dataset;
-use super::edit::Editor;
+use super::edit::{Editor, MAX_BODY_BYTES};
 use super::netcdf::{
     self, BARE_NAME, COORDINATES, Catalogue, DIMENSION_ID, DIMENSION_LIST, REFERENCE_LIST,
     SCALE_CLASS, Variable, split,
@@ -197,6 +198,11 @@ impl Attachment {
                 .iter()
                 .map(|dimension| (split(&dimension.scale.name).1.into(), dimension.length)),
         );
+        let below =
+            dimensions.iter().filter(|dimension| is_visible(group, split(&dimension.scale.name).0));
+        neighbours.below.extend(
+            below.map(|dimension| (split(&dimension.scale.name).1.into(), dimension.length)),
+        );
         let mut old = None;
         if let Some((catalogue, replaced)) = file {
             let members = catalogue
@@ -280,7 +286,12 @@ impl Attachment {
                     .filter(|&axis| variable.scales[axis].contains(scale));
                 users.extend(axes.map(|axis| (&variable.name[..], axis as u32)));
             }
-            write_reference_list(editor, scale, &users)?;
+            // Readers go from a variable to its scales, so a scale that cannot be edited may lack a new
+            // user. It must not keep one that is gone.
+            let is_optional = scale != name && !self.former_scales.contains(scale);
+            if !is_optional || can_list(editor, scale, users.len())? {
+                write_reference_list(editor, scale, &users)?;
+            }
         }
         Ok(())
     }
@@ -343,11 +354,27 @@ fn write_dimension_list(editor: &mut Editor<'_>, variable: &Attached) -> Result<
     replace(editor, &variable.name, DIMENSION_LIST, Some(attribute))
 }
 
+/// The size of an entry in a scale's list of users, and where its axis is, as libhdf5 lays them out.
+const ENTRY_BYTES: usize = 16;
+const AXIS_FIELD: usize = 8;
+
+/// Whether the attributes of `scale` can be written anew, with a list of so many users.
+fn can_list(editor: &Editor<'_>, scale: &str, users: usize) -> Result<bool> {
+    /// More than an attribute's name and type take.
+    const MARGIN_BYTES: usize = 1024;
+    editor.read(|objects| {
+        let attributes = Attributes::read(objects, &objects.header_named(scale)?)?;
+        let encode = |entry: &AttributeEntry| {
+            entry.encode_for(&objects.context, LibverBound::Earliest, ObjectFormat::Legacy)
+        };
+        let longest = attributes.entries.iter().map(|entry| encode(entry).len()).max().unwrap_or(0);
+        Ok(!attributes.has_unread
+            && longest.max(ENTRY_BYTES * users) + MARGIN_BYTES <= MAX_BODY_BYTES)
+    })
+}
+
 /// `users` are the variables that are attached to `scale`, each with the axis.
 fn write_reference_list(editor: &mut Editor<'_>, scale: &str, users: &[(&str, u32)]) -> Result<()> {
-    /// The size of an entry, and where its axis is, as libhdf5 lays them out.
-    const ENTRY_BYTES: usize = 16;
-    const AXIS_FIELD: usize = 8;
     let mut data = vec![0; ENTRY_BYTES * users.len()];
     for (entry, &(name, axis)) in data.chunks_mut(ENTRY_BYTES).zip(users) {
         let address = editor.read(|objects| objects.header_named(name))?.address;

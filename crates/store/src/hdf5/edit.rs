@@ -17,7 +17,7 @@ use crate::raw::RawFile;
 use crate::staging::Staging;
 
 /// The longest body of a message, in either format of header.
-const MAX_BODY_BYTES: usize = 0xfff8;
+pub const MAX_BODY_BYTES: usize = 0xfff8;
 
 pub struct Editor<'a> {
     staging: &'a Staging,

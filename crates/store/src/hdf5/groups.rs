@@ -37,6 +37,19 @@ impl Header {
 }
 
 impl Objects {
+    /// Whether the way to the absolute `name` has any link that is not a hard one.
+    pub fn passes_soft_link(&self, name: &str) -> FormatResult<bool> {
+        let mut address = self.root;
+        for part in super::components(name) {
+            let links = self.links(&self.header(address)?, Some(part))?;
+            match links.iter().find(|link| link.name == part).map(|link| &link.target) {
+                Some(&LinkTarget::Hard { address: next }) => address = next,
+                other => return Ok(other.is_some()),
+            }
+        }
+        Ok(false)
+    }
+
     /// The links of a group, or only the one that is `wanted`. Any other object has none.
     pub fn links(&self, group: &Header, wanted: Option<&str>) -> FormatResult<Vec<Link>> {
         let mut messages = Vec::new();

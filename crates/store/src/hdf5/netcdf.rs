@@ -28,6 +28,8 @@ pub const DIMENSION_ID: &str = "_Netcdf4Dimid";
 pub const COORDINATES: &str = "_Netcdf4Coordinates";
 /// On the root group, since netCDF 4.4.1.
 pub const PROPERTIES: &str = "_NCProperties";
+/// On the root group of a file that keeps to what netCDF-3 can hold.
+pub const CLASSIC_MODEL: &str = "_nc3_strict";
 
 /// What a scale's attribute `CLASS` is.
 pub const SCALE_CLASS: &str = "DIMENSION_SCALE";
@@ -57,7 +59,7 @@ pub fn is_netcdf(objects: &Objects) -> FormatResult<bool> {
     let attributes = Attributes::read(objects, &root)?;
     if has_netcdf_extension(objects.file.path())
         || attributes.has(PROPERTIES)
-        || attributes.has("_nc3_strict")
+        || attributes.has(CLASSIC_MODEL)
     {
         return Ok(true);
     }

@@ -166,7 +166,8 @@ impl Container {
                 let linked = find_referred(referrer, &file, &name).and_then(|linked| {
                     Self::open(&linked.path)?.dataset(&linked, depth + 1, meaning)
                 });
-                return linked.map_err(|error| error.within(location));
+                let linked = linked.map_err(|error| error.within(location))?;
+                return Ok(Opened { is_indirect: true, ..linked });
             }
             Place::Nowhere => return Err(which_array(&location.path, Some(&name), &self.names()?)),
         };
@@ -212,7 +213,9 @@ impl Container {
                 opened.source.info().shape.len(),
             )
         })?;
-        Ok(Opened { dimensions, header_bytes: lookup_bytes, ..opened })
+        let is_indirect = opened.is_indirect
+            || self.guarded(location, || self.objects.passes_soft_link(&name))?;
+        Ok(Opened { dimensions, is_indirect, header_bytes: lookup_bytes, ..opened })
     }
 
     /// What the attributes of a dataset of `dtype` say of its stored numbers. Plain HDF5 gives them no
@@ -234,6 +237,12 @@ impl Container {
     fn intended(&self, location: &Location, header: &Header, depth: usize) -> Result<Opened> {
         let dataset = self.guarded(location, || Dataset::read(&self.objects, header))?;
         let attributes = self.guarded(location, || Attributes::read(&self.objects, header))?;
+        if attributes.has("MATLAB_object_decode") {
+            let class = attributes.text("MATLAB_class").unwrap_or_default();
+            return Err(Error::input(format!(
+                "{location} is a MATLAB {class} object, whose values are not in it; convert it to a numeric array in MATLAB"
+            )));
+        }
         let mut opened = self.stored(location, &dataset, depth)?;
         let dtype = opened.source.info().dtype;
         opened.decoding = self.guarded(location, || self.decoding(dtype, &attributes))?;
@@ -322,7 +331,7 @@ impl Container {
                     file,
                 );
                 opened.origins.extend(resolved.origins);
-                Ok(opened)
+                Ok(Opened { is_indirect: true, ..opened })
             }
             DataLayoutMessage::ChunkedV3 { .. } | DataLayoutMessage::ChunkedV4 { .. } => {
                 self.chunked(location, dataset, dtype, is_big_endian)

@@ -45,6 +45,7 @@ pub struct Survey {
 pub struct Updated {
     pub chunks: Option<Dims<usize>>,
     pub is_filtered: bool,
+    pub is_big_endian: bool,
     /// Whether it is contiguous and was never written, and so has no room yet.
     pub is_unallocated: bool,
 }
@@ -60,7 +61,7 @@ struct Way {
     end: Option<Header>,
 }
 
-/// Only a dataset that lies in this file, in our byte order, and keeps its storage can be updated.
+/// Only a dataset that lies in this file and keeps its storage can be updated.
 fn updated(container: &Container, name: &str, target: &Target) -> Result<Updated> {
     let Target { location, options, .. } = target;
     let objects = &container.objects;
@@ -69,8 +70,7 @@ fn updated(container: &Container, name: &str, target: &Target) -> Result<Updated
     if options.chunks.is_some() || options.compression.is_some() {
         return refuse("beta keeps its chunks and compression, so leave those out");
     }
-    let elsewhere =
-        "it is big-endian, compact, virtual or in another file; copy it to a plain dataset first";
+    let elsewhere = "it is compact, virtual or in another file; copy it to a plain dataset first";
     let Place::Here(header) = container.guarded(location, || objects.find(name))? else {
         return refuse(elsewhere);
     };
@@ -85,7 +85,7 @@ fn updated(container: &Container, name: &str, target: &Target) -> Result<Updated
         dataset.layout,
         DataLayoutMessage::Virtual { .. } | DataLayoutMessage::Compact { .. }
     );
-    if !is_plain || is_big_endian || !dataset.segments.is_empty() {
+    if !is_plain || !dataset.segments.is_empty() {
         return refuse(elsewhere);
     }
     if dataset.shape != target.shape {
@@ -99,6 +99,7 @@ fn updated(container: &Container, name: &str, target: &Target) -> Result<Updated
     }
     Ok(Updated {
         chunks: dataset.chunks(),
+        is_big_endian,
         is_filtered: !dataset.filters.is_empty(),
         is_unallocated: matches!(
             dataset.layout,
@@ -175,6 +176,16 @@ pub fn survey(target: &Target) -> Result<Survey> {
             names => return Err(which_array(path, None, names)),
         },
     };
+    let is_classic = container.guarded(location, || {
+        let root = container.objects.header(container.objects.root)?;
+        Ok(Attributes::read(&container.objects, &root)?.has(netcdf::CLASSIC_MODEL))
+    })?;
+    if is_classic && components(&name).count() > 1 {
+        return Err(Error::request(format!(
+            "{} is netCDF-4 of the classic model, which has no groups; choose a name without one",
+            path.display()
+        )));
+    }
     let mut way = follow(&container, &name)?;
     let mut is_bare = container.guarded(location, || match &way.end {
         Some(header) => {

@@ -20,7 +20,7 @@ use crate::destination::{Compression, Prepared, Target};
 use crate::netcdf3::has_netcdf_extension;
 use crate::staging::Staging;
 use crate::strided::{ContiguousSink, file_info};
-use crate::{Location, Member, Sink, Site};
+use crate::{Location, Member, Sink, Site, big_endian};
 
 /// Higher levels gain a few percent on numbers, at several times the cost.
 const GZIP_LEVEL: u32 = 1;
@@ -51,7 +51,10 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
     }
     let survey = survey(target)?;
     let location = Location::new(&target.location.path, Some(&netcdf::undisguised(&survey.name)));
-    let info = describe(target, &survey)?;
+    let mut info = describe(target, &survey)?;
+    if is_big_endian(&survey) {
+        info = big_endian::describe(info);
+    }
     Ok(Prepared {
         location,
         is_spooled: info.chunks.is_some() && spools(target, &survey),
@@ -66,6 +69,10 @@ pub fn prepare(target: &Target) -> Result<Prepared> {
 /// gaps when they are written again, and another program's file may want another kind of index.
 fn spools(target: &Target, survey: &Survey) -> bool {
     survey.kept_bytes > 0 || target.options.compression.is_some() || survey.attachment.is_some()
+}
+
+fn is_big_endian(survey: &Survey) -> bool {
+    survey.updated.as_ref().is_some_and(|updated| updated.is_big_endian)
 }
 
 fn describe(target: &Target, survey: &Survey) -> Result<ArrayInfo> {
@@ -93,6 +100,19 @@ fn begin(target: &Target, site: &Site, resumes: bool) -> Result<Box<dyn Sink>> {
     let staging = Staging::begin(&target.location.path, site)?;
     // Again, now that no other run can change the file.
     let survey = survey(target)?;
+    let swaps = is_big_endian(&survey);
+    let sink = begin_in(staging, target, site, survey, resumes)?;
+    Ok(if swaps { big_endian::wrap(sink) } else { sink })
+}
+
+/// Starts the dataset in the file aside. The sink stores bytes as they come.
+fn begin_in(
+    staging: Staging,
+    target: &Target,
+    site: &Site,
+    survey: Survey,
+    resumes: bool,
+) -> Result<Box<dyn Sink>> {
     let (info, place) = (describe(target, &survey)?, format!("cannot write {}", target.location));
     let is_spooled = info.chunks.is_some() && spools(target, &survey);
     if !resumes || is_spooled || !has_dataset(&staging, &survey.name) {

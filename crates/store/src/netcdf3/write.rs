@@ -3,9 +3,7 @@
 
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 
-use einstream_tensor::{
-    ArrayInfo, Error, ErrorKind, Layout, Order, Region, Result, View, ViewMut, format_shape,
-};
+use einstream_tensor::{ArrayInfo, Error, ErrorKind, Layout, Order, Result, format_shape};
 
 use super::header::{Dimension, Header, Variable, Variant, padded};
 use super::{charge, names};
@@ -15,8 +13,8 @@ use crate::dimensions::{Neighbours, Replaced};
 use crate::format::which_array;
 use crate::raw::RawFile;
 use crate::staging::Staging;
-use crate::strided::file_info;
-use crate::{Location, Seal, Sink, Site};
+use crate::strided::{ContiguousSink, file_info};
+use crate::{Location, Sink, Site, big_endian, os};
 
 /// Before CDF-5, no variable but the last is larger than this, nor any one's slab of a record.
 const MAX_SLAB_BYTES: usize = u32::MAX as usize - 3;
@@ -78,6 +76,7 @@ fn describe(
     let neighbours = Neighbours {
         lengths: header.dimensions.iter().map(length).collect(),
         variables: header.variables.iter().map(|variable| variable.name.clone()).collect(),
+        ..Neighbours::default()
     };
     let axes = old.map(|old| (header.shape(old), header.dimension_names(old)));
     let replaced = axes.as_ref().map(|(shape, dimensions)| Replaced { shape, dimensions });
@@ -203,7 +202,10 @@ impl Rewrite {
     }
 
     fn info(&self, target: &Target) -> Result<ArrayInfo> {
-        Ok(ArrayInfo { index_bytes: 2 * charge(&self.old), ..file_info(self.layout(target)?) })
+        Ok(ArrayInfo {
+            index_bytes: 2 * charge(&self.old),
+            ..big_endian::describe(file_info(self.layout(target)?))
+        })
     }
 
     /// Copies the other variables into the empty file `aside`, from its start to its end.
@@ -237,6 +239,13 @@ impl Rewrite {
 }
 
 pub fn prepare(target: &Target) -> Result<Prepared> {
+    // Its library takes no lock, and would go on writing to the file that is replaced.
+    if os::is_open_for_writing(&target.location.path) {
+        let path = target.location.path.display();
+        let message =
+            format!("{path} is open for writing in another program; close it there first");
+        return Err(Error::new(ErrorKind::Output, message));
+    }
     let rewrite = Rewrite::new(target)?;
     let name = super::full_name(&rewrite.new.variables[rewrite.result]);
     let info = rewrite.info(target)?;
@@ -267,55 +276,5 @@ fn begin(target: &Target, site: &Site, resumes: bool) -> Result<Box<dyn Sink>> {
         staging.sync()?;
         aside.write_at(0, &header)?;
     }
-    Ok(Box::new(BigEndianSink {
-        layout: rewrite.layout(target)?,
-        info: rewrite.info(target)?,
-        staging,
-    }))
-}
-
-struct BigEndianSink {
-    staging: Staging,
-    layout: Layout,
-    info: ArrayInfo,
-}
-
-impl Sink for BigEndianSink {
-    fn info(&self) -> &ArrayInfo {
-        &self.info
-    }
-
-    fn starts_as_zeros(&self) -> bool {
-        true
-    }
-
-    fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
-        let dtype = self.layout.dtype;
-        let mut total = 0;
-        for slab in region.slabs((workspace.len() / dtype.size()).max(1)) {
-            let layout = Layout::row_major(dtype, &slab.shape);
-            let mut swapped = ViewMut { bytes: workspace, layout: layout.clone() };
-            swapped.copy_from(&data.slice(&slab.relative_to(region)));
-            swapped.swap_bytes();
-            let swapped = View { bytes: workspace, layout };
-            total += self.staging.file().write_box(&self.layout.slice(&slab), &swapped, &mut [])?;
-        }
-        Ok(total)
-    }
-
-    fn read_back(
-        &self,
-        region: &Region,
-        mut into: ViewMut<'_>,
-        workspace: &mut [u8],
-    ) -> Result<u64> {
-        let bytes =
-            self.staging.file().read_box(&self.layout.slice(region), &mut into, workspace)?;
-        into.swap_bytes();
-        Ok(bytes)
-    }
-
-    fn commit(self: Box<Self>, seal: Seal<'_>) -> Result<()> {
-        self.staging.commit(seal)
-    }
+    ContiguousSink::begin(staging, rewrite.layout(target)?, true).map(big_endian::wrap)
 }

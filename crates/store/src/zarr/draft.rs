@@ -62,6 +62,21 @@ impl Draft {
         if target.options.updates {
             return Self::unchanged(&store, &key, target);
         }
+        // netCDF's library keeps a list of its own of a group's arrays and dimensions.
+        let has_netcdf_list = |group: &str| {
+            let documents = [".zgroup", ".zattrs"]
+                .map(|name| Object::read(&store.path(&child_key(group, name))));
+            documents
+                .iter()
+                .flatten()
+                .any(|document| document.has("_nczarr_group") || document.has("_NCZARR_GROUP"))
+        };
+        if parent_keys(&key).any(has_netcdf_list) {
+            return Err(Error::request(format!(
+                "{} is NCZarr, whose own list of variables einstream does not keep up; write to another store",
+                target.location.path.display()
+            )));
+        }
         if target.dtype.numpy_kind().is_none() {
             return Err(Error::request(format!(
                 "Zarr cannot hold {}; choose another --dtype or format",
@@ -119,11 +134,10 @@ impl Draft {
         if target.options.chunks.is_some()
             || target.options.compression.is_some()
             || metadata.shards.is_some()
-            || metadata.is_big_endian
             || !metadata.codecs.can_encode()
         {
             return refuse(
-                "beta keeps an array's storage, which must be little-endian and without shards, delta or bitround",
+                "beta keeps an array's storage, which must be without shards, delta or bitround",
             );
         }
         let mut files = Vec::new();
@@ -221,18 +235,24 @@ fn name_axes(
         return Ok(None);
     }
     let mut neighbours = Neighbours::default();
+    let axes_of = |array: &str| {
+        let node = Node::read(store, array).ok().filter(|_| array != key)?;
+        let shape = json::numbers(&node.array, "shape").unwrap_or_default();
+        let axes = xarray::dimensions(&node).into_iter().flatten().zip(shape);
+        Some(Vec::from_iter(axes.filter_map(|(dimension, extent)| Some((dimension?, extent)))))
+    };
     // xarray's trees inherit the dimensions of the groups above.
-    for group in parent_keys(key).filter(|_| target.has_neighbours) {
+    for (height, group) in parent_keys(key).enumerate().filter(|_| target.has_neighbours) {
         for name in store.children(group) {
             let child = child_key(group, &name);
-            let Some(node) = Node::read(store, &child).ok().filter(|_| child != key) else {
-                continue;
-            };
-            let shape = json::numbers(&node.array, "shape").unwrap_or_default();
-            for (dimension, extent) in xarray::dimensions(&node).into_iter().flatten().zip(shape) {
-                if let Some(dimension) = dimension {
-                    neighbours.lengths.entry(dimension).or_insert(extent);
-                }
+            if height == 0 && !store.is_array(&child) {
+                neighbours.below.extend(
+                    store.arrays(&child).iter().filter_map(|array| axes_of(array)).flatten(),
+                );
+            }
+            let Some(axes) = axes_of(&child) else { continue };
+            for (dimension, extent) in axes {
+                neighbours.lengths.entry(dimension).or_insert(extent);
             }
             neighbours.variables.insert(name);
         }

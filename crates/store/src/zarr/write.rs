@@ -103,6 +103,28 @@ fn copy_tree_access(tree: &Path, folder: &fs::Metadata, file: &fs::Metadata) -> 
     Ok(())
 }
 
+/// Visits the chunks that are stored at or under `path`, which stands for the first indices `position`
+/// of `rank`. A sparse array has too many others to try each.
+fn for_each_chunk(
+    path: &Path,
+    position: &mut Vec<usize>,
+    rank: usize,
+    visit: &dyn Fn(&Path, &[usize]) -> io::Result<()>,
+) -> io::Result<()> {
+    if position.len() == rank {
+        return visit(path, position);
+    }
+    for entry in path.read_dir()? {
+        let entry = entry?;
+        if let Some(index) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
+            position.push(index);
+            for_each_chunk(&entry.path(), position, rank, visit)?;
+            position.pop();
+        }
+    }
+    Ok(())
+}
+
 impl ZarrSink {
     fn failed(&self, kind: ErrorKind, cause: &io::Error) -> Error {
         Error::io(kind, "write", &self.target.location.path, cause)
@@ -180,6 +202,9 @@ impl Sink for ZarrSink {
                 }
                 bytes.fill(0);
             }
+            if metadata.is_big_endian {
+                ViewMut { bytes, layout: metadata.chunk.clone() }.swap_bytes();
+            }
             let encoded = metadata
                 .codecs
                 .encode(bytes)
@@ -212,21 +237,26 @@ impl Sink for ZarrSink {
     }
 
     fn adopt(&self, folder: &Path, region: &Region) -> Result<()> {
-        let (metadata, cells) =
-            (self.array.metadata(), region.cells(&self.array.metadata().chunk.shape));
-        for (own, position) in Region::whole(&cells.shape).indices().zip(cells.indices()) {
-            let (from, to) =
-                (folder.join(metadata.key(&own)), self.aside.join(metadata.key(&position)));
-            let link = || {
-                fs::create_dir_all(crate::folder_of(&to))?;
-                // A copy onto an earlier link to the same file would empty both.
-                _ = fs::remove_file(&to);
-                fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop))
-            };
-            let linked =
-                from.try_exists().and_then(|is_stored| if is_stored { link() } else { Ok(()) });
-            linked.map_err(|cause| self.failed(ErrorKind::Io, &cause))?;
-        }
+        let metadata = self.array.metadata();
+        let corner = region.cells(&metadata.chunk.shape).start;
+        let link = |from: &Path, within: &[usize]| {
+            let position: Vec<usize> =
+                corner.iter().zip(within).map(|(corner, at)| corner + at).collect();
+            let to = self.aside.join(metadata.key(&position));
+            fs::create_dir_all(crate::folder_of(&to))?;
+            // A copy onto an earlier link to the same file would empty both.
+            _ = fs::remove_file(&to);
+            fs::hard_link(from, &to).or_else(|_| fs::copy(from, &to).map(drop))
+        };
+        let chunks = folder.join("c");
+        let link_all = || {
+            if chunks.try_exists()? {
+                for_each_chunk(&chunks, &mut Vec::new(), corner.len(), &link)
+            } else {
+                Ok(())
+            }
+        };
+        link_all().map_err(|cause| self.failed(ErrorKind::Io, &cause))?;
         // Or its chunks would have passed for zeros.
         folder
             .join("zarr.json")
