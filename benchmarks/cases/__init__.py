@@ -18,6 +18,7 @@ NAMES = (
     "devices",
     "gpu",
     "scaling",
+    "growth",
     "gpt2",
     "accuracy",
 )
