@@ -122,8 +122,12 @@ extern \"C\" __global__ void step{result}({}) {{
                 .map(|&at| format!("x{at} {}", format_shape(&script.arrays[at].shape))),
         );
         let header = if api == "hip" { "hip/hip_runtime.h" } else { "cuda_runtime.h" };
+        let caveat = match api {
+            "hip" => ", whose kernels of this kind have been compiled, but never run on a GPU",
+            _ => "",
+        };
         format!(
-            "// Made by einstream, whose kernels of this kind have been compiled, but never run on a GPU.
+            "// Made by einstream{caveat}.
 #ifndef __CUDACC_RTC__
 #include <{header}>
 #endif

@@ -118,9 +118,20 @@ fn watch(path: &Path, seen: &[u8]) -> io::Result<Fate> {
 impl Lease {
     /// Takes the lock at `path`, unless a holder that lives has it.
     pub fn take(path: &Path) -> io::Result<Option<Self>> {
+        // Several may find a holder dead, and the second must not remove what the first puts in its
+        // place. So removing a holder's file takes a lock of its own.
+        let ending = path
+            .with_file_name(format!(".einstream-ending-{:016x}", fingerprint(&path.file_name())));
         loop {
             match File::create_new(path) {
-                Ok(file) => return Self::hold(path, file).map(Some),
+                Ok(file) => {
+                    let lease = Self::hold(path, file)?;
+                    if ending.exists() {
+                        // To take it and let go clears it away, if its holder was killed.
+                        _ = Self::take(&ending);
+                    }
+                    return Ok(Some(lease));
+                }
                 Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {}
                 Err(cause) => return Err(cause),
             }
@@ -130,11 +141,7 @@ impl Lease {
                 Fate::Gone => continue,
                 Fate::Dead => {}
             }
-            // Several may find it dead, and the second must not remove what the first puts in its
-            // place. So removing this one holder's file takes a lock of its own.
-            let name =
-                format!(".einstream-ending-{:016x}", fingerprint(&(path.file_name(), &seen)));
-            let Some(_turn) = Self::take(&path.with_file_name(name))? else { return Ok(None) };
+            let Some(_turn) = Self::take(&ending)? else { return Ok(None) };
             if look(path)?.is_some_and(|now| now == seen) {
                 fs::remove_file(path)?;
             }
@@ -232,6 +239,21 @@ mod tests {
                 }
             });
         }
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn one_that_died_while_it_ended_another_leaves_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("lease");
+        abandon(
+            &path.with_file_name(format!(
+                ".einstream-ending-{:016x}",
+                fingerprint(&path.file_name())
+            )),
+        );
+        drop(Lease::take(&path).unwrap().unwrap());
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     }
 
