@@ -3,9 +3,7 @@
 
 use einstream_kernels::Filters;
 use einstream_tensor::types::Complex64;
-use einstream_tensor::{
-    DType, Element, Grid, Layout, Operation, Precision, Program, Scalar, View, ViewMut,
-};
+use einstream_tensor::{DType, Element, Grid, Layout, Operation, Precision, Scalar, View, ViewMut};
 use fastrand::Rng;
 
 use crate::{Backend, Convolution, Fallback, Resources, Task, Team, cpu};
@@ -73,8 +71,7 @@ fn products(
     });
     let inputs = &factors.each_ref().map(|(bytes, layout)| View { bytes, layout: layout.clone() });
     let dtype = stored.arithmetic();
-    let [left, right] = [0, 1].map(|input| Program::input(input, dtype));
-    let operation = Operation::Product { left, right, finish: None, precision };
+    let operation = Operation::matrix_product(dtype, precision, true);
     let [found, expected] = both(backend, |backend, resources| {
         let mut bytes = vec![0xff; SHAPE[..3].iter().product::<usize>() * dtype.size()];
         let output =

@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use einstream_tensor::{DType, Layout, Operation, Precision, Program, Scalar, View, ViewMut};
+use einstream_tensor::{DType, Layout, Operation, Precision, Scalar, View, ViewMut};
 use serde::{Deserialize, Serialize};
 
 use crate::{Backend, Resources, Task, cache};
@@ -72,8 +72,7 @@ impl Rates {
         let most = ((spare / 5 / dtype.size()).isqrt() / 8 * 8).max(8);
         let (factors, rest) = workspace.split_at_mut((most * most + 8) * dtype.size());
         let (sums, workspace) = rest.split_at_mut(most * most * dtype.size());
-        let [left, right] = [0, 1].map(|input| Program::input(input, dtype));
-        let operation = Operation::Product { left, right, finish: None, precision };
+        let operation = Operation::matrix_product(dtype, precision, false);
         let (mut filled, mut rng) = (0, fastrand::Rng::with_seed(1));
         let mut time = |side: usize, depth: usize| {
             let (shape, end) = ([side, side, depth], (side * side.max(depth) + 8) * stored.size());

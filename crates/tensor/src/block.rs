@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut, Range};
 
 use memmap2::MmapMut;
 
-use crate::{Error, ErrorKind, Result, format_size};
+use crate::{Error, ErrorKind, OptionName, Result, format_size, message};
 
 /// From this size on memory is mapped, so that freeing it returns it to the system.
 const MIN_MAPPED_BYTES: usize = 128 << 10;
@@ -34,10 +34,9 @@ impl Block {
         let slack = if len >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 0 };
         let map = MmapMut::map_anon(len.saturating_add(slack)).map_err(|cause| {
             let size = format_size(len as f64);
-            Error::new(
-                ErrorKind::Memory,
-                format!("the system refused {size} of memory ({cause}); give a smaller --memory"),
-            )
+            let refusal =
+                message!("the system refused {size} of memory ({cause}); give a smaller ");
+            Error::of_kind(ErrorKind::Memory, refusal.then(OptionName::Memory))
         })?;
         let start = map.as_ptr().align_offset(slack.max(LINE_BYTES));
         #[cfg(target_os = "linux")]

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::{format_size, printable};
+use crate::{Message, OptionName, format_size, message};
 
 /// What went wrong, broadly. The message has the particulars.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,10 +34,18 @@ pub enum ErrorKind {
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
-    message: String,
+    message: Message,
     cause: Option<Arc<dyn std::error::Error + Send + Sync>>,
-    /// The budget that the message names, if planning under it may still ask for more.
-    least_budget: Option<usize>,
+    /// Set while the budget that the message names is a guess: planning under it may ask for more.
+    shortfall: Option<Box<Shortfall>>,
+}
+
+/// What a job needs, where its budget is too small.
+#[derive(Clone, Debug)]
+struct Shortfall {
+    least_budget_bytes: usize,
+    /// The part of the message that asks for that much.
+    demand: Message,
 }
 
 /// A result with einstream's [`Error`].
@@ -46,7 +54,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     /// An error of any kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: printable(message.into()), cause: None, least_budget: None }
+        Self::of_kind(kind, message.into())
     }
 
     /// An error of the caller's own, such as one in a function that computes an operand. It comes
@@ -65,12 +73,22 @@ impl Error {
 /// Shorthands for einstream's own crates.
 #[doc(hidden)]
 impl Error {
-    pub fn request(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::Request, message)
+    /// An error whose message may name options.
+    pub fn of_kind(kind: ErrorKind, message: impl Into<Message>) -> Self {
+        Self { kind, message: message.into(), cause: None, shortfall: None }
     }
 
-    pub fn input(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::Input, message)
+    pub fn request(message: impl Into<Message>) -> Self {
+        Self::of_kind(ErrorKind::Request, message)
+    }
+
+    pub fn input(message: impl Into<Message>) -> Self {
+        Self::of_kind(ErrorKind::Input, message)
+    }
+
+    /// The message, for a front end that spells options in its own way.
+    pub fn message(&self) -> &Message {
+        &self.message
     }
 
     pub fn stopped() -> Self {
@@ -78,27 +96,30 @@ impl Error {
     }
 
     /// The error for a budget of `given` bytes, where `least` are needed. `advice` ends the message.
-    pub fn over_budget(given: usize, least: f64, advice: &str) -> Self {
-        let (unit, name) =
+    pub fn over_budget(given: usize, least: f64, advice: impl Into<Message>) -> Self {
+        let (unit_bytes, unit) =
             if least < f64::from(4 << 20) { (1 << 10, "KiB") } else { (1 << 20, "MiB") };
-        let count = (least / unit as f64).ceil() as usize;
-        let message =
-            format!("{}; it needs --memory {count}{name} or more{advice}", too_small(given));
-        Self {
-            least_budget: Some(count.saturating_mul(unit)),
-            ..Self::new(ErrorKind::Memory, message)
-        }
+        let count = (least / unit_bytes as f64).ceil() as usize;
+        let budget = OptionName::Memory.set_to(format_args!("{count}{unit}"));
+        let shortfall = Shortfall {
+            least_budget_bytes: count.saturating_mul(unit_bytes),
+            demand: message!("it needs ", budget, " or more", advice),
+        };
+        let error = too_small(given, &shortfall);
+        Self { shortfall: Some(Box::new(shortfall)), ..error }
     }
 
     /// The budget that an [`over_budget`](Self::over_budget) error names.
     pub fn least_budget(&self) -> Option<usize> {
-        self.least_budget
+        self.shortfall.as_ref().map(|shortfall| shortfall.least_budget_bytes)
     }
 
     /// The same error, said of a budget of `given` bytes, and with a need that is known to be enough.
     pub fn settled(self, given: usize) -> Self {
-        let need = self.message.split_once("; ").map_or("", |(_, need)| need);
-        Self::new(self.kind, format!("{}; {need}", too_small(given)))
+        match &self.shortfall {
+            Some(shortfall) => too_small(given, shortfall),
+            None => self,
+        }
     }
 
     pub fn io(kind: ErrorKind, action: &str, path: &Path, cause: &io::Error) -> Self {
@@ -112,23 +133,25 @@ impl Error {
     }
 
     /// The same error, followed by what to do about it.
-    pub fn advising(self, advice: &str) -> Self {
-        Self { message: printable(format!("{}; {advice}", self.message)), ..self }
+    pub fn advising(self, advice: impl Into<Message>) -> Self {
+        Self { message: message!(self.message, "; ", advice), ..self }
     }
 
     /// The same error, said to have happened in `place`.
     pub fn within(self, place: impl fmt::Display) -> Self {
-        Self { message: printable(format!("{place}: {}", self.message)), ..self }
+        Self { message: message!("{place}: ", self.message), ..self }
     }
 }
 
-fn too_small(budget: usize) -> String {
-    format!("a memory budget of {} is too small for this job", format_size(budget as f64))
+fn too_small(budget_bytes: usize, shortfall: &Shortfall) -> Error {
+    let budget = format_size(budget_bytes as f64);
+    let refusal = message!("a memory budget of {budget} is too small for this job; ");
+    Error::of_kind(ErrorKind::Memory, refusal.then(shortfall.demand.clone()))
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        self.message.fmt(f)
     }
 }
 

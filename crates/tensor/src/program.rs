@@ -1,6 +1,6 @@
-//! Element-wise work as data, and the two operations that every step is one of.
+//! Element-wise work as data.
 
-use crate::{DType, Precision, Scalar};
+use crate::{DType, Scalar};
 
 /// A function of one element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -187,28 +187,4 @@ impl Program {
         product.instructions.push(Instruction { op, dtype: self.dtype() });
         product
     }
-}
-
-/// The work of one step. Its inputs and its output are views along one loop nest, and the loops
-/// along which the output stands still are reduced.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Operation {
-    /// A program evaluated at every point of the nest: bound by memory bandwidth.
-    Sweep {
-        /// The value at a point.
-        program: Program,
-        /// How values are joined.
-        reduction: Reduction,
-    },
-    /// A batched matrix product: the sum of `left` times `right`, in the output's type.
-    Product {
-        /// One factor, evaluated as it is packed.
-        left: Program,
-        /// The other factor.
-        right: Program,
-        /// Work on each complete sum, which it reads as the input after the step's last.
-        finish: Option<Program>,
-        /// The arithmetic, if it is to be less than the output's.
-        precision: Option<Precision>,
-    },
 }
