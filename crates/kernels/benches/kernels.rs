@@ -40,12 +40,7 @@ fn time((_, dtype, shape, operands): Case, set: InstructionSet, rounds: usize) -
         inputs.iter().map(|(bytes, layout)| View { bytes, layout: layout.clone() }).collect();
     let operation = match inputs.len() {
         1 => Operation::Sweep { program: Program::input(0, dtype), reduction: Reduction::Sum },
-        _ => Operation::Product {
-            left: Program::input(0, dtype),
-            right: Program::input(1, dtype),
-            finish: None,
-            precision: None,
-        },
+        _ => Operation::matrix_product(dtype, None, false),
     };
     let (team, workspace) = (&mut Team::default(), &mut vec![0; ideal_workspace_bytes(1)]);
     let round = |_| {

@@ -22,7 +22,7 @@ mod sweep;
 mod table;
 mod team;
 
-use einstream_tensor::{Encoded, Operation, Program, View, ViewMut};
+use einstream_tensor::{Arithmetic, Encoded, Operation, Program, View, ViewMut};
 
 pub use convolve::{Convolution, Filters, MAX_FILTER_LEN, convolve};
 pub use crew::MIN_WORKSPACE_BYTES;
@@ -70,21 +70,28 @@ impl Resources<'_> {
 ///
 /// # Panics
 /// If the views disagree in shape or leave their memory, or the output overlaps itself.
-pub fn run(set: InstructionSet, operation: &Operation, task: Task<'_>, resources: Resources<'_>) {
+pub fn run(
+    set: InstructionSet,
+    operation: &Operation,
+    task: Task<'_>,
+    resources: Resources<'_>,
+) -> Arithmetic {
     let Task { inputs, encodings, mut output, accumulate, last } = task;
     let nest = nest::Nest::new(inputs, encodings, &mut output);
     let crew = crew::Crew::new(set, resources);
     match operation {
         Operation::Sweep { program, reduction } => {
             sweep::run(&nest, &sweep::Sweep { program, reduction: *reduction, accumulate }, crew);
+            Arithmetic::Plain
         }
-        Operation::Product { left, right, finish, precision } => {
+        Operation::Product { left, right, finish, precision, arithmetic, .. } => {
             let finish = finish.as_ref().filter(|_| last);
             product::run(
                 &nest,
                 &product::Product { left, right, finish, accumulate, precision: *precision },
                 crew,
             );
+            *arithmetic // SHIM
         }
     }
 }

@@ -118,6 +118,17 @@ impl Team {
     }
 
     /// Calls `work` on each of `items`, on at most `threads` threads.
+    pub fn par_for_each<T>(
+        &mut self,
+        threads: usize,
+        items: impl ExactSizeIterator<Item = T> + Send,
+        work: impl Fn(T) + Sync,
+    ) {
+        self.for_each(threads, items, work);
+    }
+
+    // SHIM
+    #[doc(hidden)]
     pub fn for_each<T>(
         &self,
         threads: usize,

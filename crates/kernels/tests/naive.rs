@@ -201,6 +201,8 @@ fn products() {
             right: Program::input(1, dtype),
             finish: (rng.u8(..5) == 0).then(|| combine(Binary::Add, 3, 4, dtype)),
             precision: None,
+            roles: Dims::new(),
+            arithmetic: Arithmetic::Plain,
         };
         let output = Array::random(rng, dtype, &shape, &lacking(2));
         check(seed, &operation, &[&a, &b, &extra, &addend], &output, rng.bool());
@@ -221,7 +223,14 @@ fn many_small_products() {
         let (left, right) = (Program::input(0, dtype), Program::input(1, dtype));
         check(
             seed,
-            &Operation::Product { left, right, finish: None, precision: None },
+            &Operation::Product {
+                left,
+                right,
+                finish: None,
+                precision: None,
+                roles: Dims::new(),
+                arithmetic: Arithmetic::Plain,
+            },
             &[&a, &b],
             &output,
             rng.bool(),
@@ -273,6 +282,8 @@ fn a_matrix_times_its_transpose() {
                 right: Program::input(1, dtype),
                 finish: None,
                 precision: None,
+                roles: Dims::new(),
+                arithmetic: Arithmetic::Plain,
             };
             let before = Array::random(rng, dtype, &[side, side, depth], &[0, 1]);
             for set in sets() {
@@ -314,7 +325,14 @@ fn error_in(
 ) -> f64 {
     let (dtype, shape, accumulate) = (before.layout.dtype, &before.layout.shape, rng.bool());
     let [left, right] = [0, 1].map(|input| Program::input(input, dtype));
-    let operation = Operation::Product { left, right, finish: None, precision: Some(precision) };
+    let operation = Operation::Product {
+        left,
+        right,
+        finish: None,
+        precision: Some(precision),
+        roles: Dims::new(),
+        arithmetic: Arithmetic::Plain,
+    };
     let (mut found, views) = (
         before.clone(),
         [a, b].map(|input| View { bytes: &input.bytes, layout: input.layout.clone() }),

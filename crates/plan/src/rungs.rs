@@ -1,6 +1,9 @@
-//! Which arithmetic each step is to use.
+//! Which arithmetic a job asks of its steps.
+//!
+//! A *rung* is a precision on the ladder that runs from `f64` down to `int4`. Only products use a
+//! rung, and only as they pack their factors: all arrays stay in their own types.
 
-use einstream_tensor::{DType, Precision};
+use einstream_tensor::{Arithmetic, DType, Precision};
 
 /// A product whose shortest side is under this is bound by memory, and gains nothing from a rung.
 const MIN_SIDE: f64 = 96.0;
@@ -8,15 +11,36 @@ const MIN_SIDE: f64 = 96.0;
 /// The rungs of a job's steps. By default each computes in its result's type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Rungs {
-    /// Whether all floats are held and computed in double precision, but where a product has a rung.
+    /// Whether all floats are held and computed in double precision, except where a product has a
+    /// rung.
     pub is_wide: bool,
-    /// Whether the result is checked against the operands as they are stored. A conversion to a narrow
-    /// float then goes only as far as the type that work is done in.
+    /// Whether the result is checked against the operands as they are stored. A conversion to a
+    /// narrow float then goes only as far as the type that work is done in.
     pub has_tolerance: bool,
     /// The rung of products.
     pub products: Option<Precision>,
-    /// The multiply-adds that a product needs to use it; `None` if even those that gain nothing do.
+    /// The multiply-adds that a product needs to use that rung. With `None` every product uses it,
+    /// even one that gains nothing.
     min_points: Option<u64>,
+}
+
+/// The number of indices that a product has in each role.
+#[derive(Clone, Copy)]
+pub(crate) struct ProductSize {
+    pub batches: f64,
+    pub rows: f64,
+    pub columns: f64,
+    pub depth: f64,
+}
+
+impl ProductSize {
+    fn multiply_adds(self) -> f64 {
+        self.batches * self.rows * self.columns * self.depth
+    }
+
+    fn shortest_side(self) -> f64 {
+        self.rows.min(self.columns).min(self.depth)
+    }
 }
 
 impl Rungs {
@@ -47,17 +71,15 @@ impl Rungs {
         }
     }
 
-    /// The rung of a product into `dtype` with these batches, rows, columns and depth, if it is not the type's own.
-    pub(crate) fn of_product(self, dtype: DType, sides: [f64; 4]) -> Option<Precision> {
-        let is_lower = |precision: &Precision| match dtype.real() {
-            DType::F64 => *precision != Precision::F64,
-            DType::F32 => !matches!(precision, Precision::F64 | Precision::F32),
-            _ => false,
-        };
-        let pays = |least: u64| {
-            sides[1..].iter().all(|&side| side >= MIN_SIDE)
-                && sides.iter().product::<f64>() >= least as f64
-        };
-        self.products.filter(is_lower).filter(|_| self.min_points.is_none_or(pays))
+    /// The rung of a product that is summed in `dtype`, or `None` if it is not to round its factors.
+    pub(crate) fn of_product(self, dtype: DType, size: ProductSize) -> Option<Precision> {
+        if let Some(min_points) = self.min_points {
+            let pays =
+                size.shortest_side() >= MIN_SIDE && size.multiply_adds() >= min_points as f64;
+            if !pays {
+                return None;
+            }
+        }
+        Arithmetic::choose(dtype, self.products, false).rung()
     }
 }

@@ -27,7 +27,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use index_map::{IndexMap, Stride, reshape_groups, triangle_side};
 pub use info::{ArrayInfo, MAX_RANK, Medium, SIEVE_BYTES, checked_bytes};
 pub use message::{Mention, Message, OptionName, OptionValue};
-pub use operation::Operation;
+pub use operation::{Arithmetic, Operation, Presence, Role};
 pub use precision::Precision;
 pub use program::{Binary, Instruction, Op, Program, Reduction, Unary};
 pub use region::{Region, advance};
