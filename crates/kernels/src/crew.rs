@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use crate::address::{Address, CACHE_LINE};
 use crate::isa::{InstructionSet, Kernels};
 use crate::{Resources, Team, Watch};
 
@@ -10,32 +11,7 @@ use crate::{Resources, Team, Watch};
 pub const MIN_WORKSPACE_BYTES: usize = 32 << 10;
 
 /// The least that a thread is left with when part of the workspace is set aside.
-pub const MIN_SHARE_BYTES: usize = MIN_WORKSPACE_BYTES / 2 - 2 * LINE;
-
-/// Bytes in a cache line.
-pub const LINE: usize = 64;
-
-/// An address in an operand or in the workspace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(transparent)]
-pub struct Address(pub *mut u8);
-
-// SAFETY: an address gives no access by itself. Each use states why it does not race.
-unsafe impl Send for Address {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Address {}
-
-impl Address {
-    #[inline(always)]
-    pub fn offset(self, bytes: isize) -> Self {
-        Self(self.0.wrapping_offset(bytes))
-    }
-
-    #[inline(always)]
-    pub fn add(self, bytes: usize) -> Self {
-        Self(self.0.wrapping_add(bytes))
-    }
-}
+pub const MIN_SHARE_BYTES: usize = MIN_WORKSPACE_BYTES / 2 - 2 * CACHE_LINE;
 
 /// Some threads, and the part of the workspace that is theirs.
 #[derive(Clone, Copy)]
@@ -54,13 +30,13 @@ impl<'a> Crew<'a> {
     pub fn new(set: InstructionSet, resources: Resources<'a>) -> Self {
         let Resources { team, threads, workspace, watch } = resources;
         assert!(workspace.len() >= MIN_WORKSPACE_BYTES, "the workspace is too small");
-        let skip = workspace.as_ptr().align_offset(LINE);
+        let skip = workspace.as_ptr().align_offset(CACHE_LINE);
         Self {
             kernels: set.kernels(),
             threads: threads.clamp(1, workspace.len() / MIN_WORKSPACE_BYTES),
             team,
             workspace: Address(workspace.as_mut_ptr()).add(skip),
-            workspace_bytes: (workspace.len() - skip) / LINE * LINE,
+            workspace_bytes: (workspace.len() - skip) / CACHE_LINE * CACHE_LINE,
             watch,
             counts: true,
         }
@@ -68,7 +44,7 @@ impl<'a> Crew<'a> {
 
     /// Sets `bytes` of the workspace aside, at the start of a cache line.
     pub fn take(&mut self, bytes: usize) -> Address {
-        let bytes = bytes.next_multiple_of(LINE);
+        let bytes = bytes.next_multiple_of(CACHE_LINE);
         assert!(bytes <= self.workspace_bytes, "the blocks outgrew the workspace");
         let start = self.workspace;
         self.workspace = start.add(bytes);
@@ -114,7 +90,7 @@ impl<'a> Crew<'a> {
     /// Runs `work` on each thread, with a crew of that thread alone and a queue of `items`.
     pub fn share(&self, items: usize, work: impl Fn(Crew<'a>, &Queue) + Sync) {
         let queue = Queue { next: AtomicUsize::new(0), items, threads: self.threads };
-        let workspace_bytes = self.workspace_bytes / self.threads / LINE * LINE;
+        let workspace_bytes = self.workspace_bytes / self.threads / CACHE_LINE * CACHE_LINE;
         let job = |member: usize| {
             let workspace = self.workspace.add(member * workspace_bytes);
             work(Self { threads: 1, workspace, workspace_bytes, ..*self }, &queue);

@@ -9,6 +9,7 @@
     allow(unused, reason = "some parts serve only its kernels")
 )]
 
+mod address;
 mod convolve;
 mod crew;
 mod group;
@@ -24,9 +25,9 @@ mod team;
 
 use einstream_tensor::{Arithmetic, Encoded, Operation, Program, View, ViewMut};
 
-pub use convolve::{Convolution, Filters, MAX_FILTER_LEN, convolve};
+pub use convolve::{Convolution, Filters, MAX_FILTER_LEN, convolution_bytes, convolve};
 pub use crew::MIN_WORKSPACE_BYTES;
-pub use isa::{InstructionSet, keep_turns_apart};
+pub use isa::{InstructionSet, NarrowSupport, keep_turns_apart};
 pub use team::Team;
 
 /// The arrays of one run of an [`Operation`]. All have the shape of its loop nest.
@@ -116,6 +117,6 @@ pub const MIN_REDUCED_WORKSPACE_BYTES: usize = 3 * product::reduced::MIN_REDUCED
 /// Asks for the memory some way after each cache line of `bytes`, which are read from start to end.
 #[inline(always)]
 pub fn prefetch_ahead(bytes: &[u8]) {
-    let start = crew::Address(bytes.as_ptr().cast_mut()).add(isa::PREFETCH_BYTES / 4);
-    (0..bytes.len()).step_by(crew::LINE).for_each(|line| isa::prefetch(start.add(line)));
+    let start = address::Address::of(bytes).add(isa::PREFETCH_BYTES / 4);
+    (0..bytes.len()).step_by(address::CACHE_LINE).for_each(|line| isa::prefetch(start.add(line)));
 }

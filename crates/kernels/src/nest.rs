@@ -3,7 +3,7 @@
 use einstream_tensor::{DType, Dims, Encoded, Layout, View, ViewMut};
 use smallvec::SmallVec;
 
-use crate::crew::Address;
+use crate::address::Address;
 use crate::group::{Block, Group};
 
 /// An array seen from a nest: where its first element is, and its step along each loop.

@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 
-use crate::crew::Address;
+use crate::address::Address;
 use crate::isa::{Kernels, MAX_TRANSPOSE, PREFETCH_BYTES, Routine, Transpose, prefetch};
 use crate::table::{Table, UnitAxis, Walk};
 

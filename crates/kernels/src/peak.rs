@@ -3,8 +3,8 @@
 use std::hint::black_box;
 use std::marker::PhantomData;
 
-use crate::crew::Address;
-use crate::isa::{Arithmetic, Routine};
+use crate::address::Address;
+use crate::isa::{MultiplyAdd, Routine};
 
 /// Independent sums: enough to hide the latency of a multiply-add on two ports.
 pub const CHAINS: usize = 12;
@@ -12,7 +12,7 @@ pub const CHAINS: usize = 12;
 /// Does [`CHAINS`] vector multiply-adds, as many times as its argument says.
 pub struct Peak<V>(PhantomData<V>);
 
-impl<V: Arithmetic> Routine for Peak<V> {
+impl<V: MultiplyAdd> Routine for Peak<V> {
     type Arguments = usize;
 
     #[inline(always)]

@@ -3,91 +3,151 @@
 
 use einstream_tensor::DType;
 
-use super::Pass;
+use super::{Convolution, Method, Pass};
 use crate::InstructionSet;
-use crate::crew::{Address, Crew, LINE};
-use crate::isa::{Words, l2_bytes};
+use crate::address::{Address, CACHE_LINE, odd_lines};
+use crate::crew::Crew;
+use crate::isa::{WORD_BYTES, WordFormat, l2_bytes};
 use crate::product::{BlockProduct, RowScale, Scales};
 use crate::table::Walk;
 
-impl Pass<'_> {
-    pub fn run(&self, set: InstructionSet, crew: Crew<'_>) {
-        let Self { job, kernel, planes, .. } = *self;
-        let (filters, packed, layer) =
-            (job.filters, job.filters.packed(planes.words), planes.taps());
-        let taps = (0..planes.layers)
-            .flat_map(|at| layer.iter().map(move |tap| at * planes.layer_len() + tap));
-        let (taps, groups, width, pitch): (&[usize], _, _, _) =
-            (&taps.collect::<Vec<_>>(), job.groups(), kernel.width(), packed.pitch);
-        let (rows, pixels) = (filters.shape[0] / groups, job.output[0] * job.output[1]);
-        let columns = (job.output[0] - 1) * planes.pitch + job.output[1];
-        let (products, panel_len) = (self.grids.len() * groups, taps.len() * width + LINE / 4);
-        // A few items for each thread: blocks of columns if there are enough, and else of rows too.
-        let (panels, wanted) =
-            (columns.div_ceil(width), if crew.threads > 1 { 4 * crew.threads } else { 1 });
-        let most =
-            (l2_bytes() / 8 / panel_len).min(panels.div_ceil(wanted.div_ceil(products))).max(1);
-        let across = panels.div_ceil(most);
-        let height =
-            rows.div_ceil(wanted.div_ceil(products * across)).next_multiple_of(kernel.rows);
-        let down = rows.div_ceil(height);
-        let row_scale = |filter: usize| RowScale {
+/// Items of work for each thread, so that a slow thread does not hold up the rest.
+const ITEMS_PER_THREAD: usize = 4;
+
+/// Words from one panel of `width` columns and `depth` rows to the next.
+fn panel_len(depth: usize, width: usize) -> usize {
+    depth * width + CACHE_LINE / WORD_BYTES
+}
+
+/// The most panels in a block: as many as fill half of the second-level cache.
+fn max_panels(panel_len: usize) -> usize {
+    (l2_bytes() / 2 / WORD_BYTES / panel_len).max(1)
+}
+
+/// The most that [`run`] allocates, the packed filters included.
+pub fn allocated_bytes(convolution: &Convolution<'_>, method: &Method, threads: usize) -> usize {
+    /// For each column of a block: a scale, an offset, and at most one piece of a vector in a list
+    /// that grows by doubling.
+    const BYTES_PER_COLUMN: usize = 64;
+    /// For each row of a block: its offsets in A and C, in lists that grow by doubling.
+    const BYTES_PER_ROW: usize = 32;
+    let [filters, _, taps_down, taps_across] = convolution.filters.shape;
+    let depth = method.planes.layers * taps_down * taps_across;
+    let width = method.kernel.width();
+    let columns = convolution.output[0] * method.planes.pitch;
+    let panels = max_panels(panel_len(depth, width)).min(columns.div_ceil(width));
+    let packed_filters = filters * odd_lines(WORD_BYTES * depth);
+    let shared_tables = 4 * depth * size_of::<usize>() + filters * size_of::<RowScale>();
+    let per_thread = panels * (WORD_BYTES * panel_len(depth, width) + BYTES_PER_COLUMN * width)
+        + BYTES_PER_ROW * filters;
+    packed_filters + shared_tables + threads * per_thread
+}
+
+/// Computes `pass`. For each image and group, A is the filters and B the taps of every pixel.
+///
+/// # Safety
+/// `pass.output` must be writable for an output image for each of `pass.grids`, and used by nothing
+/// else. The processor must have the kernel's instruction set.
+pub unsafe fn run(pass: &Pass<'_>, set: InstructionSet, crew: Crew<'_>) {
+    let Pass { convolution, kernel, planes, .. } = *pass;
+    let filters = convolution.filters;
+    let packed = filters.packed(planes.words);
+    // For each row of B, where its first pixel is among the planes of a group.
+    let layer_taps = planes.taps();
+    let taps: Vec<usize> = (0..planes.layers)
+        .flat_map(|layer| layer_taps.iter().map(move |tap| layer * planes.layer_len() + tap))
+        .collect();
+    assert!(taps.len() <= packed.pitch, "the filters changed their shape after they were packed");
+    let row_scales: Vec<RowScale> = (0..filters.shape[0])
+        .map(|filter| RowScale {
             scale: filters.scales[filter],
-            bias: job.bias_of(filter),
+            bias: convolution.bias_of(filter),
             sum: filters.sums[filter],
+        })
+        .collect();
+
+    let groups = convolution.groups();
+    let products = pass.grids.len() * groups;
+    let rows = filters.shape[0] / groups;
+    let [output_height, output_width] = convolution.output;
+    let pixels = output_height * output_width;
+    let columns = (output_height - 1) * planes.pitch + output_width;
+    let width = kernel.width();
+    let panel_len = panel_len(taps.len(), width);
+    let panels = columns.div_ceil(width);
+    // Items are blocks of columns if there are enough of those, and else of rows too.
+    let wanted_items = if crew.threads > 1 { ITEMS_PER_THREAD * crew.threads } else { 1 };
+    let block_panels = max_panels(panel_len).min(panels.div_ceil(wanted_items.div_ceil(products)));
+    let column_blocks = panels.div_ceil(block_panels);
+    let block_rows = rows
+        .div_ceil(wanted_items.div_ceil(products * column_blocks))
+        .next_multiple_of(kernel.rows);
+    let row_blocks = rows.div_ceil(block_rows);
+
+    crew.share(products * column_blocks * row_blocks, |mut solo, queue| {
+        let mut product = BlockProduct::default();
+        let block_len = block_panels * panel_len;
+        let mut allocated = Vec::new();
+        let block: &mut [u32] = if WORD_BYTES * block_len <= solo.workspace_bytes {
+            solo.take_slice(block_len)
+        } else {
+            allocated.resize(block_len, 0);
+            &mut allocated
         };
-        let row_scales: &[RowScale] = &(0..filters.shape[0]).map(row_scale).collect::<Vec<_>>();
-        let address = |numbers: *const u8| Address(numbers.cast_mut());
-        crew.share(products * across * down, |mut solo, queue| {
-            let (mut product, mut spare, mut packed_block) =
-                (BlockProduct::default(), Vec::new(), None);
-            let block: &mut [u32] = if 4 * most * panel_len <= solo.workspace_bytes {
-                solo.take_slice(most * panel_len)
-            } else {
-                spare.resize(most * panel_len, 0);
-                &mut spare
-            };
-            while let Some(item) = queue.take(1) {
-                let (number, part) = (item.start / down / across, item.start / down % across);
-                let own = part * panels / across * width
-                    ..((part + 1) * panels / across * width).min(columns);
-                if packed_block.replace((number, part)) != Some((number, part)) {
-                    let group = &self.laid_out[number * planes.layers * planes.layer_len()..];
-                    for (panel, first) in
-                        block.chunks_mut(panel_len).zip(own.clone().step_by(width))
-                    {
-                        set.vectorised(
-                            #[inline(always)]
-                            || copy_panel(&group[first..], taps, width, panel),
-                        );
-                    }
+        // The product and the block of columns that `block` holds.
+        let mut held = None;
+        while let Some(item) = queue.take(1) {
+            let item = item.start;
+            let number = item / row_blocks / column_blocks;
+            let column_block = item / row_blocks % column_blocks;
+            let first_column = column_block * panels / column_blocks * width;
+            let end_column = ((column_block + 1) * panels / column_blocks * width).min(columns);
+            if held != Some((number, column_block)) {
+                held = Some((number, column_block));
+                let group = &pass.laid_out[number * planes.layers * planes.layer_len()..];
+                let firsts = (first_column..end_column).step_by(width);
+                for (panel, first) in block.chunks_mut(panel_len).zip(firsts) {
+                    set.vectorised(
+                        #[inline(always)]
+                        || copy_panel(&group[first..], &taps, width, panel),
+                    );
                 }
-                let (grid, row) = (self.grids[number / groups], item.start % down * height);
-                let (filter, count) = (number % groups * rows + row, height.min(rows - row));
-                let offset = if planes.words == Words::Quads { job.unsigned_zero(grid) } else { 0 };
-                let (scales, offsets) =
-                    (vec![grid.scale; most * width], vec![offset; most * width]);
-                product.a_rows.set(Walk::new([(count, 4 * pitch as isize)]));
-                product.c_rows.set(Walk::new([(count, 4 * pixels as isize)]));
-                product.c_columns.set_lines(own, [planes.pitch, job.output[1]], [4, kernel.lanes]);
-                (product.depth, product.a_step) = (taps.len(), 4);
-                (product.b_step, product.b_panel_pitch) = (4 * width as isize, 4 * panel_len);
-                product.a =
-                    address(packed.words[filter * pitch..(filter + count) * pitch].as_ptr().cast());
-                product.b = address(block.as_ptr().cast());
-                product.c = self.output.add(4 * (number * rows + row) * pixels);
-                product.scales = Scales {
-                    rows: address(row_scales[filter..filter + count].as_ptr().cast()),
-                    columns: address(scales.as_ptr().cast()),
-                    offsets: address(offsets.as_ptr().cast()),
-                    dtype: DType::F32,
-                };
-                // SAFETY: A is `count` packed filters and B this thread's panels. C's rows are
-                // whole output images, of which these columns go to one thread.
-                unsafe { (kernel.multiply)(&product) };
             }
-        });
-    }
+
+            let grid = pass.grids[number / groups];
+            let is_unsigned = planes.words == WordFormat::Int8Quads;
+            let offset = if is_unsigned { convolution.unsigned_zero(grid) } else { 0 };
+            let column_scales = vec![grid.scale; block_panels * width];
+            let column_offsets = vec![offset; block_panels * width];
+            let first_row = item % row_blocks * block_rows;
+            let count = block_rows.min(rows - first_row);
+            let filter = number % groups * rows + first_row;
+
+            product.depth = taps.len();
+            product.a = Address::of(&packed.words[filter * packed.pitch..][..count * packed.pitch]);
+            product.a_rows.set(Walk::new([(count, (WORD_BYTES * packed.pitch) as isize)]));
+            product.a_step = WORD_BYTES as isize;
+            product.b = Address::of(block);
+            product.b_step = (WORD_BYTES * width) as isize;
+            product.b_panel_pitch = WORD_BYTES * panel_len;
+            product.c = pass.output.add(size_of::<f32>() * (number * rows + first_row) * pixels);
+            product.c_rows.set(Walk::new([(count, (size_of::<f32>() * pixels) as isize)]));
+            product.c_columns.set_lines(
+                first_column..end_column,
+                [planes.pitch, output_width],
+                [4, kernel.lanes],
+            );
+            product.scales = Scales {
+                rows: Address::of(&row_scales[filter..filter + count]),
+                columns: Address::of(&column_scales),
+                offsets: Address::of(&column_offsets),
+                dtype: DType::F32,
+            };
+            // SAFETY: A is `count` packed filters and B this thread's panels. C's rows are whole
+            // output images, of which these columns go to one thread.
+            unsafe { (kernel.multiply)(&product) };
+        }
+    });
 }
 
 /// Copies `width` words from each of `taps` on.

@@ -4,8 +4,8 @@ use std::sync::OnceLock;
 
 use super::strip::ROWS;
 use super::winograd::{self, POINTS};
-use crate::crew::LINE;
-use crate::isa::Words;
+use crate::address::odd_lines;
+use crate::isa::{WORD_BYTES, WordFormat};
 
 /// Filters as small integers, which are laid out for a kernel when it first needs them.
 pub struct Filters {
@@ -31,8 +31,8 @@ pub struct Packed {
 
 /// `value` as the part number `at` of a word.
 #[inline(always)]
-pub fn place(value: i32, at: usize, words: Words) -> u32 {
-    if words == Words::Quads {
+pub fn place(value: i32, at: usize, words: WordFormat) -> u32 {
+    if words == WordFormat::Int8Quads {
         u32::from(value as u8) << (8 * at)
     } else {
         u32::from(value as u16) << (16 * at)
@@ -46,7 +46,7 @@ impl Filters {
         let fits_bytes = values.iter().all(|&value| i8::try_from(value).is_ok());
         let sums = values
             .chunks(values.len() / shape[0])
-            .map(|own| own.iter().map(|&value| i32::from(value)).sum())
+            .map(|filter| filter.iter().map(|&value| i32::from(value)).sum())
             .collect();
         Self { shape, values, scales, sums, fits_bytes, packed: Default::default() }
     }
@@ -63,12 +63,10 @@ impl Filters {
     }
 
     /// A row for each filter: the taps of its first word of channels, then those of the next.
-    pub(super) fn packed(&self, kind: Words) -> &Packed {
-        self.packed[usize::from(kind == Words::Quads)].get_or_init(|| {
-            let (taps, group) = (self.shape[2] * self.shape[3], kind.group());
-            // An odd number of lines, so that rows do not fall in the same cache sets.
-            let pitch =
-                ((4 * self.shape[1].div_ceil(group) * taps).next_multiple_of(LINE) | LINE) / 4;
+    pub(super) fn packed(&self, kind: WordFormat) -> &Packed {
+        self.packed[usize::from(kind == WordFormat::Int8Quads)].get_or_init(|| {
+            let (taps, group) = (self.shape[2] * self.shape[3], kind.indices_per_word());
+            let pitch = odd_lines(WORD_BYTES * self.shape[1].div_ceil(group) * taps) / WORD_BYTES;
             let mut words = vec![0; self.shape[0] * pitch];
             for (filter, channel, values) in self.channels() {
                 for (word, &value) in
@@ -91,7 +89,7 @@ impl Filters {
                 for (point, value) in winograd::of_filter(taps).into_iter().enumerate() {
                     words[filter / ROWS * pitch
                         + (point * depth + channel / 2) * ROWS
-                        + filter % ROWS] |= place(value, channel % 2, Words::Pairs);
+                        + filter % ROWS] |= place(value, channel % 2, WordFormat::Int16Pairs);
                 }
             }
             Packed { words, pitch }

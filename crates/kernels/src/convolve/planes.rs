@@ -6,7 +6,7 @@ use einstream_tensor::Grid;
 
 use super::Convolution;
 use super::filters::place;
-use crate::isa::Words;
+use crate::isa::WordFormat;
 
 /// The windows that are taken of an image. Each pair is for height and width.
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ pub struct Windows {
 
 /// How the images lie as planes.
 pub struct Planes {
-    pub words: Words,
+    pub words: WordFormat,
     /// Words of channels in a group of the convolution.
     pub layers: usize,
     pub windows: Windows,
@@ -32,14 +32,14 @@ pub struct Planes {
 }
 
 impl Planes {
-    pub fn new(job: &Convolution<'_>, windows: Windows, words: Words) -> Self {
+    pub fn new(convolution: &Convolution<'_>, windows: Windows, words: WordFormat) -> Self {
         let Windows { stride, dilation, count, .. } = windows;
         let taps = |axis: usize| (0..windows.taps[axis]).map(move |tap| tap * dilation[axis]);
         let [lines, mut pitch] =
             [0, 1].map(|axis| count[axis] + taps(axis).max().unwrap_or(0) / stride[axis]);
         if stride[1] == 1 {
             // One line's padding on the right is the next one's on the left.
-            pitch = count[1].max(job.shape[2] + job.padding[1]);
+            pitch = count[1].max(convolution.shape[2] + convolution.padding[1]);
         }
         let phases = [0, 1].map(|axis| {
             let mut phases: Vec<usize> = taps(axis).map(|at| at % stride[axis]).collect();
@@ -47,8 +47,16 @@ impl Planes {
             phases.dedup();
             phases
         });
-        let layers = job.filters.shape[1].div_ceil(words.group());
-        Self { words, layers, windows, phases, lines, pitch, len: lines * pitch + job.padding[1] }
+        let layers = convolution.filters.shape[1].div_ceil(words.indices_per_word());
+        Self {
+            words,
+            layers,
+            windows,
+            phases,
+            lines,
+            pitch,
+            len: lines * pitch + convolution.padding[1],
+        }
     }
 
     /// Words in the planes of one layer.
@@ -81,16 +89,22 @@ impl Planes {
     /// Lays out `channels`, which are at most a word's, of an image on `grid`. Quads hold unsigned
     /// codes, and pairs hold codes less the zero point.
     #[inline(always)]
-    pub fn fill(&self, job: &Convolution<'_>, channels: &[u8], grid: Grid, into: &mut [u32]) {
-        let ([_, height, width], stride) = (job.shape, self.windows.stride);
-        let (flip, zero) = (u8::from(job.is_signed) << 7, job.unsigned_zero(grid));
+    pub fn fill(
+        &self,
+        convolution: &Convolution<'_>,
+        channels: &[u8],
+        grid: Grid,
+        into: &mut [u32],
+    ) {
+        let ([_, height, width], stride) = (convolution.shape, self.windows.stride);
+        let (flip, zero) = (u8::from(convolution.is_signed) << 7, convolution.unsigned_zero(grid));
         // A missing channel repeats the last, and meets zeros in the filters.
         let last = channels.len() / (height * width) - 1;
         let [a, b, c, d] = [0, 1, 2, 3]
             .map(|at: usize| &channels[at.min(last) * height * width..][..height * width]);
         // One more, for a line of odd length that is read in twos.
         let mut image = vec![0; height * width + 1];
-        if self.words == Words::Quads {
+        if self.words == WordFormat::Int8Quads {
             into.fill(u32::from_ne_bytes([zero as u8; 4]));
             for ((((word, &a), &b), &c), &d) in image.iter_mut().zip(a).zip(b).zip(c).zip(d) {
                 *word =
@@ -99,7 +113,8 @@ impl Planes {
             }
         } else {
             into.fill(0);
-            let part = |code: u8, at| place(i32::from(code ^ flip) - zero, at, Words::Pairs);
+            let part =
+                |code: u8, at| place(i32::from(code ^ flip) - zero, at, WordFormat::Int16Pairs);
             image
                 .iter_mut()
                 .zip(a)
@@ -110,12 +125,12 @@ impl Planes {
             .iter()
             .flat_map(|&down| self.phases[1].iter().map(move |&across| (down, across)));
         for (plane, (down, across)) in into.chunks_mut(self.len).zip(phases) {
-            let first = job.padding[1].saturating_sub(across).div_ceil(stride[1]);
-            let x = first * stride[1] + across - job.padding[1];
+            let first = convolution.padding[1].saturating_sub(across).div_ceil(stride[1]);
+            let x = first * stride[1] + across - convolution.padding[1];
             let count =
                 width.saturating_sub(x).div_ceil(stride[1]).min(self.pitch.saturating_sub(first));
             for (line, to) in plane.chunks_mut(self.pitch).take(self.lines).enumerate() {
-                let y = (line * stride[0] + down).wrapping_sub(job.padding[0]);
+                let y = (line * stride[0] + down).wrapping_sub(convolution.padding[0]);
                 if y >= height || count == 0 {
                     continue;
                 }

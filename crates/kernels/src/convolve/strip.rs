@@ -6,8 +6,8 @@
 use std::marker::PhantomData;
 
 use super::winograd::{POINTS, TILES};
-use crate::crew::Address;
-use crate::isa::{Arithmetic, Routine, prefetch};
+use crate::address::Address;
+use crate::isa::{MultiplyAdd, Routine, prefetch};
 use crate::product::add_products;
 
 /// Filters in a strip.
@@ -34,7 +34,7 @@ pub struct Strip {
 /// Computes a [`Strip`] in vectors of half a panel.
 pub struct Points<V>(PhantomData<V>);
 
-impl<V: Arithmetic> Routine for Points<V> {
+impl<V: MultiplyAdd> Routine for Points<V> {
     type Arguments = Strip;
 
     #[inline(always)]
@@ -49,7 +49,7 @@ impl<V: Arithmetic> Routine for Points<V> {
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
-unsafe fn multiply<V: Arithmetic, const NV: usize>(strip: &Strip) {
+unsafe fn multiply<V: MultiplyAdd, const NV: usize>(strip: &Strip) {
     let Strip { depth, mut filters, tiles, point_bytes, sums: to, .. } = *strip;
     // SAFETY: the caller vouches for the arrays that `Strip` describes.
     unsafe {

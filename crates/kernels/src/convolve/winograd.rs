@@ -6,11 +6,15 @@
 
 #![allow(clippy::needless_range_loop, reason = "loops of constant length become vectors")]
 
-use super::planes::Windows;
+use std::ops::Range;
+
+use super::planes::{Planes, Windows};
 use super::strip::{ROWS, Strip};
 use super::{Convolution, MAX_FILTER_LEN, Pass};
 use crate::InstructionSet;
-use crate::crew::{Address, Crew, LINE};
+use crate::address::{Address, CACHE_LINE};
+use crate::crew::Crew;
+use crate::isa::WORD_BYTES;
 
 /// Products for a tile of 2 × 2 pixels.
 pub const POINTS: usize = 16;
@@ -22,18 +26,18 @@ pub const TILES: usize = 16;
 const RUN: usize = 8;
 
 /// The windows to take, if the transforms repay themselves.
-pub fn windows(job: &Convolution<'_>) -> Option<Windows> {
-    let [filters, channels, height, width] = job.filters.shape;
+pub fn windows(convolution: &Convolution<'_>) -> Option<Windows> {
+    let [filters, channels, height, width] = convolution.filters.shape;
     let applies = [height, width] == [3; 2]
-        && [job.stride, job.dilation] == [[1; 2]; 2]
+        && [convolution.stride, convolution.dilation] == [[1; 2]; 2]
         && (16..=MAX_FILTER_LEN / 36).contains(&channels)
-        && filters * channels / job.shape[0] >= 16
-        && job.output[0] * job.output[1] >= 32;
+        && filters * channels / convolution.shape[0] >= 16
+        && convolution.output[0] * convolution.output[1] >= 32;
     applies.then(|| Windows {
         taps: [4; 2],
         stride: [2; 2],
         dilation: [1; 2],
-        count: job.output.map(|extent| extent.div_ceil(2)),
+        count: convolution.output.map(|extent| extent.div_ceil(2)),
     })
 }
 
@@ -102,11 +106,11 @@ fn transform_out(
     }
     let (mut columns, mut lines) = ([[[0; TILES]; 2]; 4], [[0.0; 2 * TILES]; 2]);
     for x in 0..4 {
-        let mut own = [[0; TILES]; 4];
+        let mut points = [[0; TILES]; 4];
         for y in 0..4 {
-            own[y].copy_from_slice(&sums[(4 * y + x) * step..][..TILES]);
+            points[y].copy_from_slice(&sums[(4 * y + x) * step..][..TILES]);
         }
-        columns[x] = along(own);
+        columns[x] = along(points);
     }
     for y in 0..2 {
         let pixels = std::hint::black_box(along([
@@ -123,96 +127,169 @@ fn transform_out(
     lines
 }
 
-/// Runs `pass` on the kernel `multiply`.
-pub fn run(pass: &Pass<'_>, multiply: unsafe fn(&Strip), set: InstructionSet, crew: Crew<'_>) {
-    let &Pass { job, planes, .. } = pass;
-    let (filters, packed, taps) = (job.filters, job.filters.transformed(), &planes.taps());
-    let (groups, [height, width], [down, across]) =
-        (job.groups(), job.output, planes.windows.count);
-    let (rows, panels) =
-        (filters.shape[0] / groups, pass.grids.len() * groups * (down * across).div_ceil(TILES));
+/// Words from the transformed tiles of one point to those of the next. There is a layer to spare,
+/// because the transform writes whole runs.
+fn point_len(planes: &Planes) -> usize {
+    (planes.layers + 1) * TILES
+}
+
+/// Words for one thread's tiles and sums, with room to begin on a cache line.
+fn thread_len(planes: &Planes) -> usize {
+    POINTS * (point_len(planes) + ROWS * TILES) + CACHE_LINE / WORD_BYTES
+}
+
+/// The most that [`run`] allocates, the transformed filters included.
+pub fn allocated_bytes(convolution: &Convolution<'_>, planes: &Planes, threads: usize) -> usize {
+    let filter_len = convolution.filters.shape[0].next_multiple_of(ROWS) * POINTS * planes.layers;
+    WORD_BYTES * (filter_len + threads * thread_len(planes))
+}
+
+/// The tiles of a panel that lie side by side in one line of tiles.
+struct TileRun {
+    /// The line of tiles in the image.
+    line: usize,
+    /// The first tile's place in that line.
+    x: usize,
+    /// Its place in the panel.
+    in_panel: usize,
+    count: usize,
+}
+
+/// Cuts the `tiles` of an image, which has `across` in a line, at the ends of lines.
+fn tile_runs(tiles: Range<usize>, across: usize) -> Vec<TileRun> {
+    let lines = tiles.start / across..tiles.end.div_ceil(across);
+    let run = |line: usize| {
+        let start = tiles.start.max(line * across);
+        let end = tiles.end.min((line + 1) * across);
+        TileRun { line, x: start % across, in_panel: start - tiles.start, count: end - start }
+    };
+    lines.map(run).collect()
+}
+
+/// Transforms a panel of tiles, from the planes of one group of one image into `tiles`.
+#[inline(always)]
+fn transform_panel(
+    planes: &Planes,
+    group: &[u32],
+    taps: &[usize],
+    runs: &[TileRun],
+    tiles: &mut [u32],
+) {
+    for layer in 0..planes.layers {
+        let pixels = &group[layer * planes.layer_len()..];
+        // A run may write past its end, where the next one or the next layer follows.
+        for run in runs {
+            for done in (0..run.count).step_by(RUN) {
+                let from = &pixels[run.line * planes.pitch + run.x + done..];
+                let into = &mut tiles[layer * TILES + run.in_panel + done..];
+                transform_in(from, taps, into, point_len(planes));
+            }
+        }
+    }
+}
+
+/// Copies the pixels of a panel's tiles into the output image at `image`.
+///
+/// # Safety
+/// The image must have `height` lines of `width` pixels, and these tiles be this thread's alone.
+#[inline(always)]
+unsafe fn store_tiles(
+    lines: &[[f32; 2 * TILES]; 2],
+    runs: &[TileRun],
+    image: Address,
+    [height, width]: [usize; 2],
+) {
+    for run in runs {
+        for y in (0..2).filter(|y| 2 * run.line + y < height) {
+            let pixels = &lines[y][2 * run.in_panel..][..(2 * run.count).min(width - 2 * run.x)];
+            let to = image.0.cast::<f32>().wrapping_add((2 * run.line + y) * width + 2 * run.x);
+            // SAFETY: the pixels were cut to one line of the image.
+            unsafe { to.copy_from_nonoverlapping(pixels.as_ptr(), pixels.len()) };
+        }
+    }
+}
+
+/// Computes `pass` on the kernel `multiply`.
+///
+/// # Safety
+/// As for [`super::direct::run`].
+pub unsafe fn run(
+    pass: &Pass<'_>,
+    multiply: unsafe fn(&Strip),
+    set: InstructionSet,
+    crew: Crew<'_>,
+) {
+    let Pass { convolution, planes, .. } = *pass;
+    let filters = convolution.filters;
+    let packed = filters.transformed();
+    assert!(
+        packed.pitch == POINTS * planes.layers * ROWS,
+        "the filters changed their shape after they were packed"
+    );
+    let taps = planes.taps();
+    let groups = convolution.groups();
+    let group_filters = filters.shape[0] / groups;
+    let image_bytes = convolution.output[0] * convolution.output[1] * size_of::<f32>();
+    let [down, across] = planes.windows.count;
+    let image_panels = (down * across).div_ceil(TILES);
+    let panels = pass.grids.len() * groups * image_panels;
     // Threads share out the filters too if there are few panels, and each transforms its own.
     let parts =
         if crew.threads > 1 { (2 * crew.threads).div_ceil(panels).min(crew.threads) } else { 1 };
-    let (part_rows, panel_len) =
-        (rows.div_ceil(parts).next_multiple_of(ROWS), (planes.layers + 1) * TILES);
+    let part_filters = group_filters.div_ceil(parts).next_multiple_of(ROWS);
+
     crew.share(panels * parts, |_, queue| {
-        // With room to begin on a cache line, so that no vector straddles two.
-        let mut memory = vec![0u32; POINTS * (panel_len + ROWS * TILES) + LINE / 4];
-        let skip = memory.as_ptr().align_offset(LINE);
-        let (tiles, sums) = memory[skip..].split_at_mut(POINTS * panel_len);
+        // The tiles begin on a cache line, so that no vector straddles two.
+        let mut memory = vec![0u32; thread_len(planes)];
+        let skip = memory.as_ptr().align_offset(CACHE_LINE);
+        let (tiles, sums) = memory[skip..].split_at_mut(POINTS * point_len(planes));
         let sums: &mut [i32] = bytemuck::cast_slice_mut(sums);
         while let Some(item) = queue.take(1) {
-            let each = (down * across).div_ceil(TILES);
-            let (number, first) = (item.start / parts / each, item.start / parts % each * TILES);
-            // The tiles by line: that, the first across it, the first in the panel, and how many.
-            let end = (down * across).min(first + TILES);
-            let runs: Vec<[usize; 4]> = (first / across..end.div_ceil(across))
-                .map(|line| (line, first.max(line * across), end.min((line + 1) * across)))
-                .map(|(line, start, end)| [line, start % across, start - first, end - start])
-                .collect();
+            let item = item.start;
+            // Groups are counted on through the images of the pass.
+            let group = item / parts / image_panels;
+            let first_tile = item / parts % image_panels * TILES;
+            let end_tile = (down * across).min(first_tile + TILES);
+            let runs = tile_runs(first_tile..end_tile, across);
+            let group_planes = &pass.laid_out[group * planes.layers * planes.layer_len()..];
             set.vectorised(
                 #[inline(always)]
-                || {
-                    for layer in 0..planes.layers {
-                        let own =
-                            &pass.laid_out[(number * planes.layers + layer) * planes.layer_len()..];
-                        // A run may write past its end, where the next one or the next layer follows.
-                        for &[line, x, at, count] in &runs {
-                            for done in (0..count).step_by(RUN) {
-                                transform_in(
-                                    &own[line * planes.pitch + x + done..],
-                                    taps,
-                                    &mut tiles[layer * TILES + at + done..],
-                                    panel_len,
-                                );
-                            }
-                        }
-                    }
-                },
+                || transform_panel(planes, group_planes, &taps, &runs, tiles),
             );
-            let (base, part) = (number % groups * rows, item.start % parts);
-            let own = base + part * part_rows..base + rows.min((part + 1) * part_rows);
-            for strip in own.start / ROWS..own.end.div_ceil(ROWS) {
-                let words = &packed.words[strip * packed.pitch..][..packed.pitch];
+
+            let base = group % groups * group_filters;
+            let first_filter = base + item % parts * part_filters;
+            let end_filter = (base + group_filters).min(first_filter + part_filters);
+            for strip in first_filter / ROWS..end_filter.div_ceil(ROWS) {
                 let arrays = Strip {
                     depth: planes.layers,
-                    filters: Address(words.as_ptr().cast_mut().cast()),
-                    tiles: Address(tiles.as_mut_ptr().cast()),
-                    point_bytes: 4 * panel_len,
-                    count: end - first,
-                    sums: Address(sums.as_mut_ptr().cast()),
+                    filters: Address::of(&packed.words[strip * packed.pitch..][..packed.pitch]),
+                    tiles: Address::of(tiles),
+                    point_bytes: WORD_BYTES * point_len(planes),
+                    count: end_tile - first_tile,
+                    sums: Address::of_mut(sums),
                 };
                 // SAFETY: one strip of the filters, and this thread's own tiles and sums.
                 unsafe { multiply(&arrays) };
                 set.vectorised(
                     #[inline(always)]
                     || {
-                        for filter in own.start.max(strip * ROWS)..own.end.min((strip + 1) * ROWS) {
+                        for filter in
+                            first_filter.max(strip * ROWS)..end_filter.min((strip + 1) * ROWS)
+                        {
                             let scales = [
                                 filters.scales[filter],
-                                pass.grids[number / groups].scale,
-                                job.bias_of(filter),
+                                pass.grids[group / groups].scale,
+                                convolution.bias_of(filter),
                             ];
                             let lines =
                                 transform_out(&sums[filter % ROWS * TILES..], ROWS * TILES, scales);
                             let image = pass
                                 .output
-                                .0
-                                .cast::<f32>()
-                                .wrapping_add((number * rows + filter - base) * height * width);
-                            for &[line, x, at, count] in &runs {
-                                for y in (0..2).filter(|y| 2 * line + y < height) {
-                                    let pixels =
-                                        &lines[y][2 * at..][..(2 * count).min(width - 2 * x)];
-                                    // SAFETY: pixels of one line of one output image, whose tiles go to one thread.
-                                    unsafe {
-                                        image
-                                            .add((2 * line + y) * width + 2 * x)
-                                            .copy_from_nonoverlapping(pixels.as_ptr(), pixels.len())
-                                    };
-                                }
-                            }
+                                .add((group * group_filters + filter - base) * image_bytes);
+                            // SAFETY: one of the pass's output images. The queue gives these tiles
+                            // of it to this thread alone.
+                            unsafe { store_tiles(&lines, &runs, image, convolution.output) };
                         }
                     },
                 );

@@ -1,11 +1,11 @@
 //! AVX without AVX2 or FMA: the portable loops, compiled for its 256-bit floats.
 
 use super::portable::{self, Array};
-use super::vector::target;
-use super::{Kernels, Words};
+use super::vector::target_features;
+use super::{Kernels, WordFormat};
 use crate::product::MicroKernel;
 
-target!(Avx: "avx");
+target_features!(Avx: "avx");
 
 static KERNELS: Kernels = Kernels::new::<Avx, Array<u32, 2>, Array<u64, 2>>(
     "avx",
@@ -17,11 +17,11 @@ static KERNELS: Kernels = Kernels::new::<Avx, Array<u32, 2>, Array<u64, 2>>(
 static FLOATS: MicroKernel = MicroKernel::scaled::<Avx, Array<f32, 8>, false, 4, 2, 2>();
 
 /// AVX has no wide integers.
-fn words(words: Words) -> Option<&'static MicroKernel> {
+fn words(words: WordFormat) -> Option<&'static MicroKernel> {
     match words {
-        Words::Floats => Some(&FLOATS),
-        Words::Pairs => (portable::KERNELS.words)(words),
-        Words::Quads | Words::Brains => None,
+        WordFormat::F32 => Some(&FLOATS),
+        WordFormat::Int16Pairs => (portable::KERNELS.words)(words),
+        WordFormat::Int8Quads | WordFormat::Bf16Pairs => None,
     }
 }
 

@@ -4,8 +4,8 @@
 //! every width on any processor. What they leave untested is each set's own intrinsics.
 
 use super::portable::Array;
-use super::portable::words::{Brain, Pair, Quad, SignedQuad};
-use super::{Kernels, Portable, Target, Words};
+use super::portable::words::{Bf16Pair, Int8Quad, Int16Pair, SignedInt8Quad};
+use super::{Kernels, Portable, TargetFeatures, WordFormat};
 use crate::convolve::Points;
 use crate::product::MicroKernel;
 
@@ -24,21 +24,21 @@ struct WordTable {
     floats: MicroKernel,
     pairs: MicroKernel,
     quads: Option<MicroKernel>,
-    brains: Option<MicroKernel>,
+    bf16_pairs: Option<MicroKernel>,
 }
 
-fn with_all(table: &'static WordTable, words: Words) -> Option<&'static MicroKernel> {
+fn with_all(table: &'static WordTable, words: WordFormat) -> Option<&'static MicroKernel> {
     match words {
-        Words::Floats => Some(&table.floats),
-        Words::Pairs => Some(&table.pairs),
-        Words::Quads => table.quads.as_ref(),
-        Words::Brains => table.brains.as_ref(),
+        WordFormat::F32 => Some(&table.floats),
+        WordFormat::Int16Pairs => Some(&table.pairs),
+        WordFormat::Int8Quads => table.quads.as_ref(),
+        WordFormat::Bf16Pairs => table.bf16_pairs.as_ref(),
     }
 }
 
 /// The kernels of a processor that lacks the optional dot products.
-fn without_bytes(table: &'static WordTable, words: Words) -> Option<&'static MicroKernel> {
-    with_all(table, words).filter(|_| matches!(words, Words::Floats | Words::Pairs))
+fn without_bytes(table: &'static WordTable, words: WordFormat) -> Option<&'static MicroKernel> {
+    with_all(table, words).filter(|_| matches!(words, WordFormat::F32 | WordFormat::Int16Pairs))
 }
 
 const AVX: Kernels = Kernels::new::<Portable, Array<u32, 2>, Array<u64, 2>>(
@@ -50,13 +50,13 @@ const AVX: Kernels = Kernels::new::<Portable, Array<u32, 2>, Array<u64, 2>>(
 
 static AVX_WORDS: WordTable = WordTable {
     floats: MicroKernel::scaled::<Portable, Array<f32, 8>, false, 4, 2, 2>(),
-    pairs: MicroKernel::scaled::<Portable, Array<Pair, 4>, true, 4, 2, 2>(),
+    pairs: MicroKernel::scaled::<Portable, Array<Int16Pair, 4>, true, 4, 2, 2>(),
     quads: None,
-    brains: None,
+    bf16_pairs: None,
 };
 
 const AVX2: Kernels = Kernels {
-    winograd: Some(Portable::enter::<Points<Array<Pair, 8>>>),
+    winograd: Some(Portable::enter::<Points<Array<Int16Pair, 8>>>),
     ..Kernels::new::<Portable, Array<u32, 8>, Array<u64, 4>>(
         "",
         MicroKernel::new::<Portable, Array<f32, 8>, 6, 3, 2>(),
@@ -67,9 +67,9 @@ const AVX2: Kernels = Kernels {
 
 static AVX2_WORDS: WordTable = WordTable {
     floats: MicroKernel::scaled::<Portable, Array<f32, 8>, false, 6, 3, 2>(),
-    pairs: MicroKernel::scaled::<Portable, Array<Pair, 8>, true, 6, 3, 2>(),
-    quads: Some(MicroKernel::scaled::<Portable, Array<Quad, 8>, true, 6, 3, 2>()),
-    brains: None,
+    pairs: MicroKernel::scaled::<Portable, Array<Int16Pair, 8>, true, 6, 3, 2>(),
+    quads: Some(MicroKernel::scaled::<Portable, Array<Int8Quad, 8>, true, 6, 3, 2>()),
+    bf16_pairs: None,
 };
 
 const AVX512: Kernels = Kernels::new::<Portable, Array<u32, 8>, Array<u64, 8>>(
@@ -81,9 +81,9 @@ const AVX512: Kernels = Kernels::new::<Portable, Array<u32, 8>, Array<u64, 8>>(
 
 static AVX512_WORDS: WordTable = WordTable {
     floats: MicroKernel::scaled::<Portable, Array<f32, 16>, false, 8, 4, 3>(),
-    pairs: MicroKernel::scaled::<Portable, Array<Pair, 16>, true, 8, 4, 3>(),
-    quads: Some(MicroKernel::scaled::<Portable, Array<Quad, 16>, true, 8, 4, 3>()),
-    brains: Some(MicroKernel::scaled::<Portable, Array<Brain, 16>, false, 8, 4, 3>()),
+    pairs: MicroKernel::scaled::<Portable, Array<Int16Pair, 16>, true, 8, 4, 3>(),
+    quads: Some(MicroKernel::scaled::<Portable, Array<Int8Quad, 16>, true, 8, 4, 3>()),
+    bf16_pairs: Some(MicroKernel::scaled::<Portable, Array<Bf16Pair, 16>, false, 8, 4, 3>()),
 };
 
 const NEON: Kernels = Kernels::new::<Portable, Array<u32, 4>, Array<u64, 2>>(
@@ -95,9 +95,9 @@ const NEON: Kernels = Kernels::new::<Portable, Array<u32, 4>, Array<u64, 2>>(
 
 static NEON_WORDS: WordTable = WordTable {
     floats: MicroKernel::scaled::<Portable, Array<f32, 4>, false, 8, 4, 3>(),
-    pairs: MicroKernel::scaled::<Portable, Array<Pair, 4>, true, 8, 4, 2>(),
-    quads: Some(MicroKernel::scaled::<Portable, Array<SignedQuad, 4>, true, 8, 4, 2>()),
-    brains: None,
+    pairs: MicroKernel::scaled::<Portable, Array<Int16Pair, 4>, true, 8, 4, 2>(),
+    quads: Some(MicroKernel::scaled::<Portable, Array<SignedInt8Quad, 4>, true, 8, 4, 2>()),
+    bf16_pairs: None,
 };
 
 /// So that a set whose shapes change cannot leave its lookalike behind.
@@ -112,7 +112,14 @@ fn every_set_of_this_processor_has_a_lookalike() {
         shape(&set.f32) == shape(&lookalike.f32)
             && shape(&set.f64) == shape(&lookalike.f64)
             && set.winograd.is_some() == lookalike.winograd.is_some()
-            && [Words::Floats, Words::Pairs, Words::Quads, Words::Brains].into_iter().all(has_words)
+            && [
+                WordFormat::F32,
+                WordFormat::Int16Pairs,
+                WordFormat::Int8Quads,
+                WordFormat::Bf16Pairs,
+            ]
+            .into_iter()
+            .all(has_words)
     };
     for set in super::InstructionSet::available().iter().filter(|set| set.name() != "scalar") {
         assert!(ALL.iter().any(|lookalike| is_like(set.kernels(), lookalike)), "{}", set.name());

@@ -25,7 +25,7 @@ use crate::sweep::{RowFunction, RowOp, real_row_function};
 use portable::Array;
 pub use portable::Portable;
 pub use vector::{
-    Arithmetic, MAX_TRANSPOSE, PREFETCH_BYTES, Transpose, Vector, keep_turns_apart, prefetch,
+    MAX_TRANSPOSE, MultiplyAdd, PREFETCH_BYTES, Transpose, Vector, keep_turns_apart, prefetch,
     prefetch_far,
 };
 
@@ -33,7 +33,7 @@ pub use vector::{
 pub trait Routine {
     type Arguments;
 
-    /// Must be `#[inline(always)]`, to take on the features of [`Target::enter`].
+    /// Must be `#[inline(always)]`, to take on the features of [`TargetFeatures::enter`].
     ///
     /// # Safety
     /// The addresses in `arguments` must be valid for what the routine does with them.
@@ -41,7 +41,7 @@ pub trait Routine {
 }
 
 /// An instruction set, as a type.
-pub trait Target {
+pub trait TargetFeatures {
     /// Runs `R` with this set's features enabled.
     ///
     /// # Safety
@@ -49,32 +49,50 @@ pub trait Target {
     unsafe fn enter<R: Routine>(arguments: &R::Arguments);
 }
 
-/// What the 4 bytes of a packed element hold, below the result's own precision.
+/// What a *word* holds. Below the result's own precision, a packed element is a word of 4 bytes
+/// with one, two or four consecutive summed indices. So every format has the tiles of `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Words {
+pub enum WordFormat {
     /// One `f32`.
-    Floats,
+    F32,
     /// Two bfloat16s.
-    Brains,
+    Bf16Pairs,
     /// Two 16-bit integers.
-    Pairs,
+    Int16Pairs,
     /// Four bytes: signed in A, and unsigned in B.
-    Quads,
+    Int8Quads,
 }
 
-impl Words {
+/// Bytes in a word of any [`WordFormat`].
+pub const WORD_BYTES: usize = 4;
+
+impl WordFormat {
     /// Summed indices in a word.
-    pub fn group(self) -> usize {
+    pub fn indices_per_word(self) -> usize {
         match self {
-            Self::Floats => 1,
-            Self::Brains | Self::Pairs => 2,
-            Self::Quads => 4,
+            Self::F32 => 1,
+            Self::Bf16Pairs | Self::Int16Pairs => 2,
+            Self::Int8Quads => 4,
         }
     }
 }
 
+/// What an instruction set has for products of numbers narrower than `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NarrowSupport {
+    /// Whether it has vector instructions that sum four products of bytes.
+    pub int8_quads: bool,
+    /// Whether it has vector instructions that sum two products of 16-bit integers.
+    pub int16_pairs: bool,
+    /// Whether it has vector instructions that sum two products of bfloat16s.
+    pub bf16_pairs: bool,
+    /// Whether bfloat16 products run on pairs at all, be it in plain Rust. If not, they run on the
+    /// kernel for `f32`.
+    pub has_bf16_kernel: bool,
+}
+
 /// The kernel for a kind of words, if the processor has one. All have those for floats and pairs.
-type WordKernels = fn(Words) -> Option<&'static MicroKernel>;
+type WordKernels = fn(WordFormat) -> Option<&'static MicroKernel>;
 
 /// A row of bytes times weights of 4 bits, as [`reduced::dot`] defines it.
 type NibbleKernel = unsafe fn(&Row<'_>, &[u8], u8, Grids<'_>) -> f32;
@@ -100,7 +118,7 @@ pub struct Kernels {
 
 impl Kernels {
     /// The table for target `T`, which packs 4- and 8-byte elements with `P4` and `P8`.
-    const fn new<T: Target, P4: Transpose, P8: Transpose>(
+    const fn new<T: TargetFeatures, P4: Transpose, P8: Transpose>(
         name: &'static str,
         f32: MicroKernel,
         f64: MicroKernel,
@@ -135,7 +153,7 @@ impl Kernels {
     }
 
     /// The micro-kernel for `words`, which this set must have.
-    pub fn word_kernel(&self, words: Words) -> &MicroKernel {
+    pub fn word_kernel(&self, words: WordFormat) -> &MicroKernel {
         (self.words)(words).expect("the words were chosen for this set")
     }
 
@@ -208,22 +226,35 @@ impl InstructionSet {
         work()
     }
 
+    /// What it has for products of narrow numbers.
+    pub fn narrow_support(self) -> NarrowSupport {
+        let has_kernel = |format| (self.0.words)(format).is_some();
+        let is_vectorised = |format| self.0.has_fast_words && has_kernel(format);
+        NarrowSupport {
+            int8_quads: is_vectorised(WordFormat::Int8Quads),
+            int16_pairs: is_vectorised(WordFormat::Int16Pairs),
+            bf16_pairs: is_vectorised(WordFormat::Bf16Pairs),
+            has_bf16_kernel: has_kernel(WordFormat::Bf16Pairs),
+        }
+    }
+
+    // SHIM
     /// How many times as fast as in `f64` a large product is in `precision`.
     pub fn speedup(self, precision: Precision) -> f64 {
         let has = |words| self.0.has_fast_words && (self.0.words)(words).is_some();
         match precision {
             Precision::F64 => 1.0,
-            Precision::Int8 | Precision::Int4 if has(Words::Quads) => 7.0,
-            Precision::Int16 if has(Words::Quads) => 3.7,
+            Precision::Int8 | Precision::Int4 if has(WordFormat::Int8Quads) => 7.0,
+            Precision::Int16 if has(WordFormat::Int8Quads) => 3.7,
             Precision::Int8 | Precision::Int4 | Precision::Int16 => {
-                if has(Words::Pairs) {
+                if has(WordFormat::Int16Pairs) {
                     3.0
                 } else {
                     0.5
                 }
             }
-            Precision::BF16 if has(Words::Brains) => 3.0,
-            Precision::BF16 if (self.0.words)(Words::Brains).is_some() => 0.5,
+            Precision::BF16 if has(WordFormat::Bf16Pairs) => 3.0,
+            Precision::BF16 if (self.0.words)(WordFormat::Bf16Pairs).is_some() => 0.5,
             _ => 1.9,
         }
     }

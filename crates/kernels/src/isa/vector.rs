@@ -3,7 +3,7 @@
 //! Every method is `unsafe` for one reason: the processor must have the vector's instruction set.
 //! Loads and stores also need their selected lanes in bounds; none needs alignment.
 
-use crate::crew::Address;
+use crate::address::Address;
 
 /// The side of the largest square that is transposed in registers.
 pub const MAX_TRANSPOSE: usize = 8;
@@ -32,7 +32,7 @@ pub trait Transpose: Vector {
 }
 
 /// A vector for micro-kernels.
-pub trait Arithmetic: Vector {
+pub trait MultiplyAdd: Vector {
     /// What `add_product` takes from each integer in `b`.
     const OFFSET: i32 = 0;
 
@@ -88,7 +88,7 @@ pub fn keep_turns_apart() {
     }
 }
 
-/// Implements [`Vector`], and [`Arithmetic`] if its three intrinsics follow, on a newtype.
+/// Implements [`Vector`], and [`MultiplyAdd`] if its three intrinsics follow, on a newtype.
 #[cfg(target_arch = "x86_64")]
 macro_rules! x86_vector {
     ($name:ident($register:ty): [$element:ty; $lanes:expr], $zero:ident, $load:ident, $store:ident,
@@ -131,7 +131,7 @@ macro_rules! x86_vector {
 
         $(
         #[allow(unsafe_op_in_unsafe_fn, reason = "each method is one intrinsic")]
-        impl $crate::isa::Arithmetic for $name {
+        impl $crate::isa::MultiplyAdd for $name {
             #[inline(always)]
             unsafe fn splat(from: Address) -> Self {
                 Self($splat(from.0.cast::<$element>().read_unaligned()))
@@ -152,13 +152,13 @@ macro_rules! x86_vector {
 #[cfg(target_arch = "x86_64")]
 pub(super) use x86_vector;
 
-/// Declares a [`Target`](super::Target) with these features.
+/// Declares a [`TargetFeatures`](super::TargetFeatures) with these features.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-macro_rules! target {
+macro_rules! target_features {
     ($name:ident: $features:literal) => {
         pub struct $name;
 
-        impl $crate::isa::Target for $name {
+        impl $crate::isa::TargetFeatures for $name {
             #[inline(never)]
             #[target_feature(enable = $features)]
             unsafe fn enter<R: $crate::isa::Routine>(arguments: &R::Arguments) {
@@ -170,4 +170,4 @@ macro_rules! target {
 }
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub(super) use target;
+pub(super) use target_features;

@@ -10,9 +10,10 @@ use super::Product;
 use super::reduced::{MAX_INTEGER_DEPTH, Packing};
 use super::roles::Roles;
 use super::symmetric;
-use crate::crew::{LINE, MIN_SHARE_BYTES};
+use crate::address::CACHE_LINE;
+use crate::crew::MIN_SHARE_BYTES;
 use crate::group::Wish;
-use crate::isa::{Words, l2_bytes};
+use crate::isa::{WordFormat, l2_bytes};
 use crate::nest::Nest;
 use crate::pack::Panels;
 
@@ -59,8 +60,9 @@ impl<'a> Blocking<'a> {
     ) -> Self {
         let dtype = nest.output().dtype;
         let parts = dtype.size() / dtype.real().size();
-        let (size, group) =
-            roles.packing.map_or((dtype.size(), 1), |packing| (4, packing.words.group()));
+        let (size, group) = roles
+            .packing
+            .map_or((dtype.size(), 1), |packing| (4, packing.words.indices_per_word()));
         let width = roles.kernel.lanes * roles.kernel.vectors / parts;
         let shared = if roles.rows.len() <= roles.columns.len() { Side::A } else { Side::B };
 
@@ -92,16 +94,16 @@ impl<'a> Blocking<'a> {
             shared_slots: 0,
             // An odd number of lines, so that rows and panels do not fall in the same cache sets.
             a_pitch: (!a_is_packed_b && !reads_a_in_place(&roles, dtype))
-                .then(|| (depth * size).next_multiple_of(LINE) | LINE),
+                .then(|| (depth * size).next_multiple_of(CACHE_LINE) | CACHE_LINE),
             b_panels: packs_b.then(|| {
                 let row_bytes = width * size * parts;
-                let panel_pitch = (depth * row_bytes).next_multiple_of(LINE) | LINE;
+                let panel_pitch = (depth * row_bytes).next_multiple_of(CACHE_LINE) | CACHE_LINE;
                 Panels { width, row_pitch: row_bytes as isize, panel_pitch }
             }),
             roles,
         };
         let slots =
-            (workspace_bytes - threads * own_bytes) / blocking.block_bytes(shared).max(LINE);
+            (workspace_bytes - threads * own_bytes) / blocking.block_bytes(shared).max(CACHE_LINE);
         blocking.shared_slots =
             slots.clamp(1, blocking.blocks(shared) * blocking.roles.depth.blocks());
         blocking
@@ -154,7 +156,7 @@ fn cut(
     let Roles { kernel, a, b, batch, rows, columns, depth, packing } = roles;
     let output = nest.output();
     let parts = output.dtype.size() / output.dtype.real().size();
-    let size = packing.map_or(output.dtype.size(), |packing| 4 / packing.words.group());
+    let size = packing.map_or(output.dtype.size(), |packing| 4 / packing.words.indices_per_word());
     // A lane of words has a scale, and its last word may be part empty.
     let spare = if packing.is_some() { 32 } else { 0 };
     let (lanes, width) = (kernel.lanes / parts, kernel.lanes * kernel.vectors / parts);
@@ -164,20 +166,24 @@ fn cut(
     // Deep blocks touch C seldom, but must leave room for a few panels.
     let panels = columns.len().div_ceil(width).min(4);
     let limit = (row_bytes / size)
-        .min((b_bytes - (2 * LINE + spare * width) * panels) / (panels * width * size * parts))
-        .min((a_bytes / kernel.rows - 2 * LINE - spare) / size);
+        .min(
+            (b_bytes - (2 * CACHE_LINE + spare * width) * panels) / (panels * width * size * parts),
+        )
+        .min((a_bytes / kernel.rows - 2 * CACHE_LINE - spare) / size);
     // Lanes are also staged in full precision.
     let limit = match packing.map(|packing| packing.words) {
         None => limit,
-        Some(Words::Pairs | Words::Quads) => limit.min(a_bytes / 32).min(MAX_INTEGER_DEPTH),
+        Some(WordFormat::Int16Pairs | WordFormat::Int8Quads) => {
+            limit.min(a_bytes / 32).min(MAX_INTEGER_DEPTH)
+        }
         Some(_) => limit.min(a_bytes / 32),
     };
     let movers = &[a_mover, b_mover];
     depth.cut(nest, &Wish { limit, quantum: 8, movers, settled: &[batch] });
 
-    let panel_bytes = (depth.block_len() * size * parts + spare) * width + 2 * LINE;
+    let panel_bytes = (depth.block_len() * size * parts + spare) * width + 2 * CACHE_LINE;
     let mut column_limit = (b_bytes / panel_bytes).max(1) * width;
-    let mut row_limit = a_bytes / (depth.block_len() * size + 2 * LINE + spare);
+    let mut row_limit = a_bytes / (depth.block_len() * size + 2 * CACHE_LINE + spare);
     // Small products still need a few blocks for each thread.
     if threads > 1 && m > n {
         row_limit = row_limit.min(rows.len().div_ceil(4 * threads).next_multiple_of(kernel.rows));

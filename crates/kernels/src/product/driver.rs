@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::blocking::{Blocking, Side};
 use super::symmetric;
 use super::worker::{Blocks, Worker};
-use crate::crew::{Address, Crew};
+use crate::address::Address;
+use crate::crew::Crew;
 use crate::group::Block;
 use crate::nest::Nest;
 

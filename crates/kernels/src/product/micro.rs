@@ -10,8 +10,8 @@ use einstream_tensor::DType;
 
 use super::narrow::{Batches, Narrow};
 use super::store::{Columns, Place, Plain, Scaled, Scales, Store};
-use crate::crew::Address;
-use crate::isa::{Arithmetic, Routine, Target, prefetch_far};
+use crate::address::Address;
+use crate::isa::{MultiplyAdd, Routine, TargetFeatures, prefetch_far};
 use crate::peak::Peak;
 use crate::table::Table;
 
@@ -43,8 +43,8 @@ impl MicroKernel {
     /// Tiles of `MR` rows (or `HALF` at an edge) by at most `NV` vectors of type `V`.
     pub const fn new<T, V, const MR: usize, const HALF: usize, const NV: usize>() -> Self
     where
-        T: Target,
-        V: Arithmetic,
+        T: TargetFeatures,
+        V: MultiplyAdd,
     {
         Self {
             narrow: Some(T::enter::<Narrow<V>>),
@@ -62,8 +62,8 @@ impl MicroKernel {
         const NV: usize,
     >() -> Self
     where
-        T: Target,
-        V: Arithmetic,
+        T: TargetFeatures,
+        V: MultiplyAdd,
     {
         Self::with_store::<T, V, Scaled<IS_INTEGER>, MR, HALF, NV>()
     }
@@ -71,8 +71,8 @@ impl MicroKernel {
     /// The same with any way to store, and no kernel for narrow products.
     const fn with_store<T, V, S, const MR: usize, const HALF: usize, const NV: usize>() -> Self
     where
-        T: Target,
-        V: Arithmetic,
+        T: TargetFeatures,
+        V: MultiplyAdd,
         S: Store,
     {
         let (multiply, peak) = (T::enter::<Multiply<T, V, S, MR, HALF, NV>>, T::enter::<Peak<V>>);
@@ -134,8 +134,14 @@ struct Multiply<T, V, S, const MR: usize, const HALF: usize, const NV: usize>(
     PhantomData<(T, V, S)>,
 );
 
-impl<T: Target, V: Arithmetic, S: Store, const MR: usize, const HALF: usize, const NV: usize>
-    Routine for Multiply<T, V, S, MR, HALF, NV>
+impl<
+    T: TargetFeatures,
+    V: MultiplyAdd,
+    S: Store,
+    const MR: usize,
+    const HALF: usize,
+    const NV: usize,
+> Routine for Multiply<T, V, S, MR, HALF, NV>
 {
     type Arguments = BlockProduct;
 
@@ -157,7 +163,7 @@ impl<T: Target, V: Arithmetic, S: Store, const MR: usize, const HALF: usize, con
 
 /// Multiplies up to `MR` rows of A, which stay in the first-level cache, with every panel of B.
 #[inline(always)]
-unsafe fn strip<T: Target, V: Arithmetic, S: Store, const MR: usize, const NV: usize>(
+unsafe fn strip<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, const NV: usize>(
     block: &BlockProduct,
     row: usize,
 ) {
@@ -199,7 +205,7 @@ unsafe fn strip<T: Target, V: Arithmetic, S: Store, const MR: usize, const NV: u
 /// One step of the sum: the elements of A at `along`, times the row of B at `b`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
-pub unsafe fn add_products<V: Arithmetic, const MR: usize, const NV: usize>(
+pub unsafe fn add_products<V: MultiplyAdd, const MR: usize, const NV: usize>(
     sums: &mut [[V; NV]; MR],
     a: &[Address; MR],
     along: isize,
@@ -221,7 +227,7 @@ pub unsafe fn add_products<V: Arithmetic, const MR: usize, const NV: usize>(
 }
 
 #[inline(always)]
-unsafe fn tile<T: Target, V: Arithmetic, S: Store, const MR: usize, const NV: usize>(
+unsafe fn tile<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, const NV: usize>(
     block: &BlockProduct,
     a: &[Address; MR],
     mut b: Address,
@@ -262,7 +268,7 @@ struct DeepTile<const MR: usize> {
 /// A function of its own, so that its few pointers stay in registers.
 struct Deep<T, V, S, const MR: usize, const NV: usize>(PhantomData<(T, V, S)>);
 
-impl<T: Target, V: Arithmetic, S: Store, const MR: usize, const NV: usize> Routine
+impl<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, const NV: usize> Routine
     for Deep<T, V, S, MR, NV>
 {
     type Arguments = DeepTile<MR>;

@@ -5,8 +5,9 @@ use std::marker::PhantomData;
 
 use super::Product;
 use super::roles::Roles;
-use crate::crew::{Address, Crew};
-use crate::isa::{Arithmetic, PREFETCH_BYTES, Routine, prefetch};
+use crate::address::Address;
+use crate::crew::Crew;
+use crate::isa::{MultiplyAdd, PREFETCH_BYTES, Routine, prefetch};
 use crate::nest::Nest;
 
 /// Rows that are summed at a time.
@@ -83,7 +84,7 @@ pub fn run(nest: &Nest, product: &Product<'_>, roles: &Roles<'_>, crew: Crew<'_>
 
 pub struct Narrow<V>(PhantomData<V>);
 
-impl<V: Arithmetic> Routine for Narrow<V> {
+impl<V: MultiplyAdd> Routine for Narrow<V> {
     type Arguments = Batches;
 
     #[inline(always)]

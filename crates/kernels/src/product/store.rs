@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 use einstream_tensor::DType;
 
 use super::micro::BlockProduct;
-use crate::crew::{Address, LINE};
-use crate::isa::{Arithmetic, Routine, Target, keep_turns_apart, prefetch};
+use crate::address::{Address, CACHE_LINE};
+use crate::isa::{MultiplyAdd, Routine, TargetFeatures, keep_turns_apart, prefetch};
 use crate::table::{Table, Walk};
 
 /// The most lanes in a vector.
@@ -119,7 +119,7 @@ impl Place {
         for &row in rows {
             prefetch(block.c.offset(row + pieces[0].offset));
             for piece in pieces {
-                prefetch(block.c.offset(row + piece.offset).add(LINE - 1));
+                prefetch(block.c.offset(row + piece.offset).add(CACHE_LINE - 1));
             }
         }
     }
@@ -131,7 +131,7 @@ pub trait Store {
     ///
     /// # Safety
     /// The tile must be in the block, and the processor must have `T`.
-    unsafe fn store<T: Target, V: Arithmetic, const MR: usize, const NV: usize>(
+    unsafe fn store<T: TargetFeatures, V: MultiplyAdd, const MR: usize, const NV: usize>(
         block: &BlockProduct,
         sums: [[V; NV]; MR],
         place: Place,
@@ -144,7 +144,7 @@ pub struct Plain;
 impl Store for Plain {
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
-    unsafe fn store<T: Target, V: Arithmetic, const MR: usize, const NV: usize>(
+    unsafe fn store<T: TargetFeatures, V: MultiplyAdd, const MR: usize, const NV: usize>(
         block: &BlockProduct,
         mut sums: [[V; NV]; MR],
         place: Place,
@@ -221,7 +221,7 @@ pub struct Scaled<const IS_INTEGER: bool>;
 impl<const IS_INTEGER: bool> Store for Scaled<IS_INTEGER> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
-    unsafe fn store<T: Target, V: Arithmetic, const MR: usize, const NV: usize>(
+    unsafe fn store<T: TargetFeatures, V: MultiplyAdd, const MR: usize, const NV: usize>(
         block: &BlockProduct,
         sums: [[V; NV]; MR],
         place: Place,
@@ -264,7 +264,7 @@ fn whole(value: f64) -> i64 {
 
 struct Rescale<V, const IS_INTEGER: bool>(PhantomData<V>);
 
-impl<V: Arithmetic, const IS_INTEGER: bool> Routine for Rescale<V, IS_INTEGER> {
+impl<V: MultiplyAdd, const IS_INTEGER: bool> Routine for Rescale<V, IS_INTEGER> {
     type Arguments = Sums;
 
     #[inline(always)]
@@ -280,7 +280,7 @@ impl<V: Arithmetic, const IS_INTEGER: bool> Routine for Rescale<V, IS_INTEGER> {
     }
 }
 
-impl<V: Arithmetic, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
+impl<V: MultiplyAdd, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "loops of constant length become vectors")]
     unsafe fn store<C: Copy + Default>(tile: &Sums, add: impl Fn(C, f64) -> C) {

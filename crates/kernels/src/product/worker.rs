@@ -5,7 +5,8 @@ use einstream_tensor::DType;
 use super::blocking::{Blocking, Side};
 use super::micro::BlockProduct;
 use super::reduced::Job;
-use crate::crew::{Address, Crew};
+use crate::address::Address;
+use crate::crew::Crew;
 use crate::group::{Block, Group};
 use crate::nest::{Nest, Operand};
 use crate::pack::{Packer, Panels};
@@ -112,7 +113,8 @@ impl<'a> Worker<'a> {
         let step = |source| roles.depth.walk(&depth.extents, source).step().unwrap_or(0);
         let product = &mut self.product;
 
-        let (word, group) = roles.packing.map_or((part, 1), |packing| (4, packing.words.group()));
+        let (word, group) =
+            roles.packing.map_or((part, 1), |packing| (4, packing.words.indices_per_word()));
         product.depth = (depth.len() * parts).div_ceil(group);
         let (a_rows, a_step) = match (*a_pitch, b_panels) {
             (Some(pitch), _) => (Walk::new([(rows.len(), pitch as isize)]), word as isize),

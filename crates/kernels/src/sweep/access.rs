@@ -1,6 +1,6 @@
 //! Reading and writing one operand's part of a patch.
 
-use crate::crew::Address;
+use crate::address::Address;
 use crate::isa::{Kernels, PREFETCH_BYTES};
 use crate::nest::Operand;
 use crate::pack::{Packer, Panels};

@@ -3,7 +3,7 @@
 use einstream_tensor::{DType, Encoded};
 
 use super::rows::Rows;
-use crate::crew::Address;
+use crate::address::Address;
 use crate::nest::Operand;
 use crate::pack::Packer;
 

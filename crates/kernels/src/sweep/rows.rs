@@ -10,8 +10,8 @@ use einstream_tensor::{Binary, DType, Element, Reduction, Unary, with_element};
 
 use super::fold::{Across, Down};
 use super::number::Number;
-use crate::crew::Address;
-use crate::isa::{Kernels, Portable, Routine, Target, keep_turns_apart, prefetch};
+use crate::address::Address;
+use crate::isa::{Kernels, Portable, Routine, TargetFeatures, keep_turns_apart, prefetch};
 
 /// Rows of elements.
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +88,7 @@ pub fn row_function(kernels: &Kernels, op: RowOp, dtype: DType) -> RowFunction {
 }
 
 /// The loops that gain from wide vectors, compiled for target `T`.
-pub fn real_row_function<T: Target>(op: RowOp, dtype: DType) -> Option<RowFunction> {
+pub fn real_row_function<T: TargetFeatures>(op: RowOp, dtype: DType) -> Option<RowFunction> {
     match dtype {
         DType::F32 => Some(select::<T, f32, 16>(op)),
         DType::F64 => Some(select::<T, f64, 8>(op)),
@@ -182,7 +182,7 @@ functions! {
     Sqrt, false, false, T, |a, _| a.sqrt();
 }
 
-fn select<X: Target, T: Number, const N: usize>(op: RowOp) -> RowFunction {
+fn select<X: TargetFeatures, T: Number, const N: usize>(op: RowOp) -> RowFunction {
     use Direction as D;
     match op {
         RowOp::Copy => X::enter::<Map<T, First, N>>,

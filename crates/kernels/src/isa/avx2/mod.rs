@@ -6,9 +6,9 @@ mod words;
 
 use std::arch::x86_64::*;
 
-use super::vector::{target, x86_vector};
+use super::vector::{target_features, x86_vector};
 use super::{Kernels, MAX_TRANSPOSE, Transpose};
-use crate::crew::Address;
+use crate::address::Address;
 use crate::product::MicroKernel;
 
 const PLAIN: Kernels = Kernels {
@@ -37,7 +37,7 @@ pub fn detect_vnni() -> Option<&'static Kernels> {
     detect().filter(|_| is_x86_feature_detected!("avxvnni")).and(Some(&WITH_VNNI))
 }
 
-target!(Avx2: "avx2,fma");
+target_features!(Avx2: "avx2,fma");
 
 /// Selects the 32-bit lanes `start..end`.
 #[inline]

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use crate::crew::Address;
+use crate::address::Address;
 use crate::isa::{PREFETCH_BYTES, prefetch};
 use crate::product::reduced::{self, BLOCK, Grids, RUN, Row};
 

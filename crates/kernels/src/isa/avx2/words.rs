@@ -5,32 +5,32 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Avx2, F32x8, mask32};
+use crate::address::Address;
 use crate::convolve::{Points, Strip};
-use crate::crew::Address;
-use crate::isa::vector::{target, x86_vector};
-use crate::isa::{Target, Words};
+use crate::isa::vector::{target_features, x86_vector};
+use crate::isa::{TargetFeatures, WordFormat};
 use crate::product::MicroKernel;
 
-target!(AvxVnni: "avx2,fma,avxvnni");
+target_features!(AvxVnni: "avx2,fma,avxvnni");
 
 static FLOATS: MicroKernel = MicroKernel::scaled::<Avx2, F32x8, false, 6, 3, 2>();
-static PAIRS: MicroKernel = MicroKernel::scaled::<Avx2, Pairs, true, 6, 3, 2>();
-pub const WINOGRAD: unsafe fn(&Strip) = Avx2::enter::<Points<Pairs>>;
+static INT16_PAIRS: MicroKernel = MicroKernel::scaled::<Avx2, Int16Pairs, true, 6, 3, 2>();
+pub const WINOGRAD: unsafe fn(&Strip) = Avx2::enter::<Points<Int16Pairs>>;
 static VNNI_PAIRS: MicroKernel = MicroKernel::scaled::<AvxVnni, VnniPairs, true, 6, 3, 2>();
 static VNNI_QUADS: MicroKernel = MicroKernel::scaled::<AvxVnni, VnniQuads, true, 6, 3, 2>();
 
-pub fn plain(words: Words) -> Option<&'static MicroKernel> {
+pub fn plain(words: WordFormat) -> Option<&'static MicroKernel> {
     match words {
-        Words::Floats => Some(&FLOATS),
-        Words::Pairs => Some(&PAIRS),
-        Words::Quads | Words::Brains => None,
+        WordFormat::F32 => Some(&FLOATS),
+        WordFormat::Int16Pairs => Some(&INT16_PAIRS),
+        WordFormat::Int8Quads | WordFormat::Bf16Pairs => None,
     }
 }
 
-pub fn with_vnni(words: Words) -> Option<&'static MicroKernel> {
+pub fn with_vnni(words: WordFormat) -> Option<&'static MicroKernel> {
     match words {
-        Words::Pairs => Some(&VNNI_PAIRS),
-        Words::Quads => Some(&VNNI_QUADS),
+        WordFormat::Int16Pairs => Some(&VNNI_PAIRS),
+        WordFormat::Int8Quads => Some(&VNNI_QUADS),
         _ => plain(words),
     }
 }
@@ -38,7 +38,7 @@ pub fn with_vnni(words: Words) -> Option<&'static MicroKernel> {
 /// In one piece and in order, or the compiler would regroup the work and run out of registers.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn add_pairs(a: __m256i, b: __m256i, mut sum: __m256i) -> __m256i {
+fn add_int16_pairs(a: __m256i, b: __m256i, mut sum: __m256i) -> __m256i {
     // SAFETY: two instructions of AVX2 on registers.
     unsafe {
         asm!("vpmaddwd {pairs}, {a}, {b}", "vpaddd {sum}, {sum}, {pairs}",
@@ -57,7 +57,7 @@ macro_rules! words {
 }
 
 words! {
-    Pairs: add_pairs;
+    Int16Pairs: add_int16_pairs;
     VnniPairs: |a, b, sum| _mm256_dpwssd_avx_epi32(sum, a, b);
     VnniQuads: |a, b, sum| _mm256_dpbusd_avx_epi32(sum, b, a);
 }

@@ -5,9 +5,9 @@ mod words;
 use std::arch::x86_64::*;
 
 use super::avx2::transpose_8x8;
-use super::vector::{target, x86_vector};
+use super::vector::{target_features, x86_vector};
 use super::{Kernels, MAX_TRANSPOSE, Transpose};
-use crate::crew::Address;
+use crate::address::Address;
 use crate::product::MicroKernel;
 
 static KERNELS: Kernels = Kernels {
@@ -29,7 +29,7 @@ pub fn detect() -> Option<&'static Kernels> {
     present.then_some(&KERNELS)
 }
 
-target!(Avx512: "avx512f,avx512vl,avx512dq,avx512bw");
+target_features!(Avx512: "avx512f,avx512vl,avx512dq,avx512bw");
 
 #[inline(always)]
 fn bits(start: usize, end: usize) -> u32 {

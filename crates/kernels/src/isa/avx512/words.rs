@@ -4,34 +4,34 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Avx512, F32x16, bits};
-use crate::crew::Address;
-use crate::isa::Words;
-use crate::isa::vector::{target, x86_vector};
+use crate::address::Address;
+use crate::isa::WordFormat;
+use crate::isa::vector::{target_features, x86_vector};
 use crate::product::MicroKernel;
 
-target!(Vnni: "avx512f,avx512vl,avx512dq,avx512bw,avx512vnni");
-target!(Bf16: "avx512f,avx512vl,avx512dq,avx512bw,avx512bf16");
+target_features!(Vnni: "avx512f,avx512vl,avx512dq,avx512bw,avx512vnni");
+target_features!(Bf16: "avx512f,avx512vl,avx512dq,avx512bw,avx512bf16");
 
 static FLOATS: MicroKernel = MicroKernel::scaled::<Avx512, F32x16, false, 8, 4, 3>();
-static PAIRS: MicroKernel = MicroKernel::scaled::<Avx512, Pairs, true, 8, 4, 3>();
+static INT16_PAIRS: MicroKernel = MicroKernel::scaled::<Avx512, Int16Pairs, true, 8, 4, 3>();
 static VNNI_PAIRS: MicroKernel = MicroKernel::scaled::<Vnni, VnniPairs, true, 8, 4, 3>();
-static QUADS: MicroKernel = MicroKernel::scaled::<Vnni, Quads, true, 8, 4, 3>();
-static BRAINS: MicroKernel = MicroKernel::scaled::<Bf16, Brains, false, 8, 4, 3>();
+static INT8_QUADS: MicroKernel = MicroKernel::scaled::<Vnni, Int8Quads, true, 8, 4, 3>();
+static BF16_PAIRS: MicroKernel = MicroKernel::scaled::<Bf16, Bf16Pairs, false, 8, 4, 3>();
 
-pub fn kernel(words: Words) -> Option<&'static MicroKernel> {
+pub fn kernel(words: WordFormat) -> Option<&'static MicroKernel> {
     let has_vnni = is_x86_feature_detected!("avx512vnni");
     match words {
-        Words::Floats => Some(&FLOATS),
-        Words::Pairs => Some(if has_vnni { &VNNI_PAIRS } else { &PAIRS }),
-        Words::Quads => has_vnni.then_some(&QUADS),
-        Words::Brains => is_x86_feature_detected!("avx512bf16").then_some(&BRAINS),
+        WordFormat::F32 => Some(&FLOATS),
+        WordFormat::Int16Pairs => Some(if has_vnni { &VNNI_PAIRS } else { &INT16_PAIRS }),
+        WordFormat::Int8Quads => has_vnni.then_some(&INT8_QUADS),
+        WordFormat::Bf16Pairs => is_x86_feature_detected!("avx512bf16").then_some(&BF16_PAIRS),
     }
 }
 
 /// In one piece, or the compiler would regroup the additions and run out of registers.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw")]
-fn add_pairs(a: __m512i, b: __m512i, mut sum: __m512i) -> __m512i {
+fn add_int16_pairs(a: __m512i, b: __m512i, mut sum: __m512i) -> __m512i {
     // With no type, the compiler picks a register that does not exist.
     let _pairs: __m512i;
     // SAFETY: two instructions of AVX-512 on registers.
@@ -45,7 +45,7 @@ fn add_pairs(a: __m512i, b: __m512i, mut sum: __m512i) -> __m512i {
 
 #[inline]
 #[target_feature(enable = "avx512f,avx512bf16")]
-fn add_brains(a: __m512i, b: __m512i, sum: __m512i) -> __m512i {
+fn add_bf16_pairs(a: __m512i, b: __m512i, sum: __m512i) -> __m512i {
     // SAFETY: any 64 bytes are 32 bfloat16s.
     let [a, b] = unsafe { std::mem::transmute::<[__m512i; 2], [__m512bh; 2]>([a, b]) };
     _mm512_castps_si512(_mm512_dpbf16_ps(_mm512_castsi512_ps(sum), a, b))
@@ -60,8 +60,8 @@ macro_rules! words {
 }
 
 words! {
-    Pairs: add_pairs;
+    Int16Pairs: add_int16_pairs;
     VnniPairs: |a, b, sum| _mm512_dpwssd_epi32(sum, a, b);
-    Quads: |a, b, sum| _mm512_dpbusd_epi32(sum, b, a);
-    Brains: add_brains;
+    Int8Quads: |a, b, sum| _mm512_dpbusd_epi32(sum, b, a);
+    Bf16Pairs: add_bf16_pairs;
 }

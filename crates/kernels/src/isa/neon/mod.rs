@@ -6,8 +6,8 @@ mod words;
 use std::arch::aarch64::*;
 
 use super::portable::Array;
-use super::{Arithmetic, Kernels, MAX_TRANSPOSE, Portable, Transpose, Vector};
-use crate::crew::Address;
+use super::{Kernels, MAX_TRANSPOSE, MultiplyAdd, Portable, Transpose, Vector};
+use crate::address::Address;
 use crate::product::MicroKernel;
 
 pub static KERNELS: Kernels = Kernels {
@@ -20,7 +20,7 @@ pub static KERNELS: Kernels = Kernels {
     )
 };
 
-/// Implements [`Vector`] and [`Arithmetic`] on a newtype. NEON has no masks, so edges go by lanes.
+/// Implements [`Vector`] and [`MultiplyAdd`] on a newtype. NEON has no masks, so edges go by lanes.
 macro_rules! vector {
     ($name:ident($register:ty): [$element:ty; $lanes:expr], $splat:ident, $add:ident,
      $add_product:expr $(, offset $offset:expr)?) => {
@@ -60,7 +60,7 @@ macro_rules! vector {
         }
 
         #[allow(unsafe_op_in_unsafe_fn, reason = "each method is one intrinsic")]
-        impl Arithmetic for $name {
+        impl MultiplyAdd for $name {
             $(const OFFSET: i32 = $offset;)?
 
             #[inline(always)]

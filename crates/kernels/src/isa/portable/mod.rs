@@ -4,8 +4,8 @@ pub mod words;
 
 use bytemuck::Pod;
 
-use super::{Arithmetic, Kernels, MAX_TRANSPOSE, Routine, Target, Transpose, Vector};
-use crate::crew::Address;
+use super::{Kernels, MAX_TRANSPOSE, MultiplyAdd, Routine, TargetFeatures, Transpose, Vector};
+use crate::address::Address;
 use crate::product::MicroKernel;
 use crate::sweep::Number;
 
@@ -18,7 +18,7 @@ pub static KERNELS: Kernels = Kernels::new::<Portable, Array<u32, 2>, Array<u64,
 
 pub struct Portable;
 
-impl Target for Portable {
+impl TargetFeatures for Portable {
     #[inline(never)]
     unsafe fn enter<R: Routine>(arguments: &R::Arguments) {
         // SAFETY: passed on to the caller.
@@ -83,7 +83,7 @@ impl<T: Pod, const N: usize> Transpose for Array<T, N> {
     }
 }
 
-impl<T: Number, const N: usize> Arithmetic for Array<T, N> {
+impl<T: Number, const N: usize> MultiplyAdd for Array<T, N> {
     #[inline(always)]
     unsafe fn splat(from: Address) -> Self {
         // SAFETY: passed on to the caller.

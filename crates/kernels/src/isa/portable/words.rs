@@ -1,30 +1,33 @@
 //! Words in plain Rust. These define what the other instruction sets must compute.
 
 use super::{Array, Portable};
-use crate::crew::Address;
-use crate::isa::{Arithmetic, Words};
+use crate::address::Address;
+use crate::isa::{MultiplyAdd, WordFormat};
 use crate::product::MicroKernel;
 
 static FLOATS: MicroKernel = MicroKernel::scaled::<Portable, Array<f32, 4>, false, 4, 2, 2>();
-static PAIRS: MicroKernel = MicroKernel::scaled::<Portable, Array<Pair, 4>, true, 4, 2, 2>();
-static QUADS: MicroKernel = MicroKernel::scaled::<Portable, Array<Quad, 4>, true, 4, 2, 2>();
-static BRAINS: MicroKernel = MicroKernel::scaled::<Portable, Array<Brain, 4>, false, 4, 2, 2>();
+static INT16_PAIRS: MicroKernel =
+    MicroKernel::scaled::<Portable, Array<Int16Pair, 4>, true, 4, 2, 2>();
+static INT8_QUADS: MicroKernel =
+    MicroKernel::scaled::<Portable, Array<Int8Quad, 4>, true, 4, 2, 2>();
+static BF16_PAIRS: MicroKernel =
+    MicroKernel::scaled::<Portable, Array<Bf16Pair, 4>, false, 4, 2, 2>();
 
-pub fn kernel(words: Words) -> Option<&'static MicroKernel> {
+pub fn kernel(words: WordFormat) -> Option<&'static MicroKernel> {
     Some(match words {
-        Words::Floats => &FLOATS,
-        Words::Pairs => &PAIRS,
-        Words::Quads => &QUADS,
-        Words::Brains => &BRAINS,
+        WordFormat::F32 => &FLOATS,
+        WordFormat::Int16Pairs => &INT16_PAIRS,
+        WordFormat::Int8Quads => &INT8_QUADS,
+        WordFormat::Bf16Pairs => &BF16_PAIRS,
     })
 }
 
-fn add_pair(sum: u32, a: u32, b: u32) -> u32 {
+fn add_int16_pair(sum: u32, a: u32, b: u32) -> u32 {
     let [a, b] = [a, b].map(bytemuck::cast::<u32, [i16; 2]>);
     (0..2).fold(sum, |sum, i| sum.wrapping_add_signed(i32::from(a[i]) * i32::from(b[i])))
 }
 
-fn add_quad(sum: u32, a: u32, b: u32) -> u32 {
+fn add_int8_quad(sum: u32, a: u32, b: u32) -> u32 {
     let (a, b) = (a.to_ne_bytes(), b.to_ne_bytes());
     (0..4).fold(sum, |sum, i| sum.wrapping_add_signed(i32::from(a[i] as i8) * i32::from(b[i])))
 }
@@ -36,7 +39,7 @@ fn add_signed_quad(sum: u32, a: u32, b: u32) -> u32 {
     (0..4).fold(sum, |sum, i| sum.wrapping_add_signed(term(i)))
 }
 
-fn add_brain(sum: u32, a: u32, b: u32) -> u32 {
+fn add_bf16_pair(sum: u32, a: u32, b: u32) -> u32 {
     let [a, b] = [a, b].map(|word| [word & 0xffff_0000, word << 16].map(f32::from_bits));
     (f32::from_bits(sum) + a[0] * b[0] + a[1] * b[1]).to_bits()
 }
@@ -48,7 +51,7 @@ macro_rules! words {
         #[allow(dead_code, reason = "some serve only the lookalikes")]
         pub struct $name(u32);
 
-        impl<const N: usize> Arithmetic for Array<$name, N> {
+        impl<const N: usize> MultiplyAdd for Array<$name, N> {
             const OFFSET: i32 = $offset;
 
             #[inline(always)]
@@ -71,8 +74,8 @@ macro_rules! words {
 }
 
 words! {
-    Pair: add_pair, offset 0;
-    Quad: add_quad, offset 0;
-    SignedQuad: add_signed_quad, offset 128;
-    Brain: add_brain, offset 0;
+    Int16Pair: add_int16_pair, offset 0;
+    Int8Quad: add_int8_quad, offset 0;
+    SignedInt8Quad: add_signed_quad, offset 128;
+    Bf16Pair: add_bf16_pair, offset 0;
 }

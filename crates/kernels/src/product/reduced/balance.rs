@@ -8,7 +8,8 @@ use einstream_tensor::{Binary, DType, Dims, Op, Precision, Program, Reduction, S
 
 use super::pack::Exact;
 use super::round::{exponent, power_of_two};
-use crate::crew::{Address, Crew};
+use crate::address::Address;
+use crate::crew::Crew;
 use crate::group::Group;
 use crate::nest::{Nest, Operand};
 use crate::product::roles::Roles;

@@ -4,7 +4,8 @@
 use einstream_tensor::types::f16;
 use einstream_tensor::{DType, Encoded, Integers, Program};
 
-use crate::crew::{Address, Crew};
+use crate::address::Address;
+use crate::crew::Crew;
 use crate::nest::{Nest, Operand};
 use crate::product::Product;
 use crate::sweep::{self, Sweep};

@@ -6,9 +6,10 @@
 use einstream_tensor::{DType, Grid, Op, Precision, Program};
 
 use super::round::{Lane, Rounded};
-use crate::crew::{Address, Crew, LINE};
+use crate::address::{Address, CACHE_LINE};
+use crate::crew::Crew;
 use crate::group::{Block, Group};
-use crate::isa::{Kernels, Words};
+use crate::isa::{Kernels, WordFormat};
 use crate::nest::{Nest, Operand};
 use crate::pack::{Packer, Panels};
 use crate::product::blocking::{Blocking, Side};
@@ -57,7 +58,7 @@ impl Exact {
 #[derive(Clone, Copy, Debug)]
 pub struct Packing {
     pub precision: Precision,
-    pub words: Words,
+    pub words: WordFormat,
     /// By side.
     exact: [Option<Exact>; 2],
 }
@@ -71,13 +72,14 @@ impl Packing {
         let words = match precision {
             // The bytes of A are signed, and cannot take a zero point.
             Precision::Int8 | Precision::Int4
-                if has(Words::Quads) && exact[0].is_none_or(|exact| exact.is_symmetric) =>
+                if has(WordFormat::Int8Quads)
+                    && exact[0].is_none_or(|exact| exact.is_symmetric) =>
             {
-                Words::Quads
+                WordFormat::Int8Quads
             }
-            Precision::Int8 | Precision::Int4 | Precision::Int16 => Words::Pairs,
-            Precision::BF16 if has(Words::Brains) => Words::Brains,
-            _ => Words::Floats,
+            Precision::Int8 | Precision::Int4 | Precision::Int16 => WordFormat::Int16Pairs,
+            Precision::BF16 if has(WordFormat::Bf16Pairs) => WordFormat::Bf16Pairs,
+            _ => WordFormat::F32,
         };
         Self { precision, words, exact }
     }
@@ -85,7 +87,7 @@ impl Packing {
     /// Bytes of scales after the words of a block of `lanes`.
     pub fn scale_bytes(side: Side, lanes: usize) -> usize {
         let each = if side == Side::A { size_of::<RowScale>() } else { 12 };
-        (each * lanes).next_multiple_of(LINE)
+        (each * lanes).next_multiple_of(CACHE_LINE)
     }
 }
 
@@ -142,7 +144,7 @@ impl Job<'_> {
         }
         let is_plain = factor.is_plain && dtype == self.blocking.dtype;
         let column = crew.take(4 * depth);
-        let pitch = (depth * dtype.size()).next_multiple_of(LINE) | LINE;
+        let pitch = (depth * dtype.size()).next_multiple_of(CACHE_LINE) | CACHE_LINE;
         let room = crew.workspace_bytes * 3 / if is_plain { 4 } else { 8 } / pitch;
         let is_across = group.axes.iter().any(|&axis| factor.lead.is_contiguous(axis));
         // Lanes that are neighbours are read in long runs, and others stay in the first-level cache.
@@ -222,7 +224,7 @@ impl Job<'_> {
     ) {
         let (Packing { precision, words, .. }, blocking) = (self.packing, self.blocking);
         let (depth, scale) = (self.depth.len(), grid.map(|grid| grid.0.scale));
-        let is_unsigned = self.side == Side::B && words == Words::Quads;
+        let is_unsigned = self.side == Side::B && words == WordFormat::Int8Quads;
         let offset =
             i32::from(is_unsigned) * grid.map_or(128, |(grid, least)| grid.zero_point - least);
         let row = blocking.a_pitch.filter(|_| self.side == Side::A);
@@ -252,7 +254,7 @@ impl Job<'_> {
             scales.offsets.0.cast::<i32>().add(index).write(offset);
             let to =
                 self.slot.add(index / panels.width * panels.panel_pitch + index % panels.width * 4);
-            for word in 0..depth.div_ceil(words.group()) {
+            for word in 0..depth.div_ceil(words.indices_per_word()) {
                 let to = to.offset(word as isize * panels.row_pitch).0.cast::<u32>();
                 to.write(column.0.cast::<u32>().add(word).read());
             }

@@ -4,8 +4,8 @@ use std::ops::Mul;
 
 use einstream_tensor::{DType, Precision};
 
-use crate::crew::Address;
-use crate::isa::{Routine, Words};
+use crate::address::Address;
+use crate::isa::{Routine, WordFormat};
 
 /// Adding this to a small `f32` leaves the nearest integer in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
@@ -31,7 +31,7 @@ pub struct Lane {
     pub dtype: DType,
     /// Room for the words, aligned. The last is filled up with what stands for zero.
     pub to: Address,
-    pub words: Words,
+    pub words: WordFormat,
     pub precision: Precision,
     /// The step of the grid that the values lie on already, if they do.
     pub scale: Option<f64>,
@@ -82,7 +82,7 @@ impl Routine for Round {
     unsafe fn run(lane: &Lane) {
         // SAFETY: the caller vouches for what `Lane` asks.
         unsafe {
-            let len = lane.depth.div_ceil(lane.words.group());
+            let len = lane.depth.div_ceil(lane.words.indices_per_word());
             let words = std::slice::from_raw_parts_mut(lane.to.0.cast::<u32>(), len);
             let from = lane.from.0;
             *lane.outcome = match lane.dtype {
@@ -109,7 +109,8 @@ pub fn exponent(value: f64) -> i32 {
 fn round<T: Real>(values: &[T], words: &mut [u32], lane: &Lane) -> Rounded {
     let reference = lane.scale.unwrap_or_else(|| T::largest(values));
     if reference == 0.0 || !reference.is_finite() {
-        let zero = if lane.words == Words::Quads { [lane.offset as u8; 4] } else { [0; 4] };
+        let zero =
+            if lane.words == WordFormat::Int8Quads { [lane.offset as u8; 4] } else { [0; 4] };
         words.fill(u32::from_ne_bytes(zero));
         return Rounded { scale: reference * 0.0, sum: 0 };
     }
@@ -135,29 +136,29 @@ fn round<T: Real>(values: &[T], words: &mut [u32], lane: &Lane) -> Rounded {
     let integer = |x: T| (scaled(x) + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
     let mut sum = 0i32;
     match (lane.words, lane.precision) {
-        (Words::Quads, _) => {
+        (WordFormat::Int8Quads, _) => {
             let offset = lane.offset;
             fill(values, bytemuck::cast_slice_mut(words), offset as u8, |x| {
                 sum = sum.wrapping_add(integer(x));
                 integer(x).wrapping_add(offset) as u8
             });
         }
-        (Words::Pairs, _) => {
+        (WordFormat::Int16Pairs, _) => {
             fill(values, bytemuck::cast_slice_mut(words), 0, |x| integer(x) as i16)
         }
-        (Words::Brains, _) => fill(values, bytemuck::cast_slice_mut(words), 0, |x| {
+        (WordFormat::Bf16Pairs, _) => fill(values, bytemuck::cast_slice_mut(words), 0, |x| {
             (shorten::<8, -100>(scaled(x)).to_bits() >> 16) as u16
         }),
-        (Words::Floats, Precision::BF16) => {
+        (WordFormat::F32, Precision::BF16) => {
             fill(values, words, 0, |x| shorten::<8, -100>(scaled(x)).to_bits())
         }
-        (Words::Floats, Precision::F16) => {
+        (WordFormat::F32, Precision::F16) => {
             fill(values, words, 0, |x| shorten::<11, -14>(scaled(x)).to_bits())
         }
-        (Words::Floats, Precision::Fp8) => {
+        (WordFormat::F32, Precision::Fp8) => {
             fill(values, words, 0, |x| shorten::<4, -6>(scaled(x)).to_bits())
         }
-        (Words::Floats, _) => fill(values, words, 0, |x| scaled(x).to_bits()),
+        (WordFormat::F32, _) => fill(values, words, 0, |x| scaled(x).to_bits()),
     }
     Rounded { scale: lane.scale.unwrap_or(power_of_two(exponent) / gain), sum }
 }
