@@ -3,9 +3,12 @@
 use std::sync::OnceLock;
 
 use einstream_kernels::InstructionSet;
+use einstream_plan::{ArithmeticRates, Bf16Kernel, IntegerKernels};
 use einstream_tensor::{DType, Operation, Precision};
 
-use crate::{Backend, Capabilities, Convolution, Fallback, Resources, Task, Unavailable};
+use crate::{
+    Backend, Capabilities, Convolution, Fallback, Resources, Task, Unavailable, WorkspaceNeeds,
+};
 
 pub struct Cpu(pub InstructionSet, Capabilities);
 
@@ -59,17 +62,41 @@ impl Backend for Cpu {
         &self.1
     }
 
-    fn flops_per_second(&self, threads: usize) -> f64 {
-        // Two vector multiply-adds a cycle at 2 GHz come to 10⁹ flops per byte of vector.
-        (threads * self.0.vector_bytes()) as f64 * 1e9
+    fn arithmetic_rates(&self, threads: usize) -> ArithmeticRates {
+        // SHIM: until the kernels state these facts themselves.
+        let int8 = self.0.speedup(Precision::Int8);
+        let bf16 = self.0.speedup(Precision::BF16);
+        let integers = if int8 == 7.0 {
+            IntegerKernels::Int8Quads
+        } else if int8 == 3.0 {
+            IntegerKernels::Int16Pairs
+        } else {
+            IntegerKernels::Scalar
+        };
+        let bf16 = if bf16 == 3.0 {
+            Bf16Kernel::Vectorised
+        } else if bf16 == 0.5 {
+            Bf16Kernel::Scalar
+        } else {
+            Bf16Kernel::None
+        };
+        ArithmeticRates::of_processor(threads, self.0.vector_bytes(), integers, bf16)
     }
 
-    fn speedup(&self, precision: Precision) -> f64 {
-        self.0.speedup(precision)
+    fn workspace(&self, threads: usize) -> WorkspaceNeeds {
+        WorkspaceNeeds {
+            least_bytes: crate::MIN_WORKSPACE_BYTES,
+            ideal_bytes: einstream_kernels::ideal_workspace_bytes(threads),
+        }
     }
 
-    fn workspace_bytes(&self, threads: usize) -> [usize; 2] {
-        [crate::MIN_WORKSPACE_BYTES, einstream_kernels::ideal_workspace_bytes(threads)]
+    fn convolution_bytes(&self, convolution: &Convolution<'_>, threads: usize) -> usize {
+        // SHIM: an estimate, until the kernels state their own bound.
+        let [channels, height, width] = convolution.shape;
+        let [top, left] = convolution.padding;
+        let filter_len: usize = convolution.filters.shape.iter().product();
+        let plane = (height + 2 * top) * (width + 2 * left);
+        (2 * channels * plane).max(2 << 20) + 4 * threads * plane + 4 * filter_len
     }
 
     fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Fallback {

@@ -5,12 +5,14 @@ mod cache;
 mod capabilities;
 mod conformance;
 mod cpu;
+mod machine;
 mod plugin;
 mod rates;
 mod registry;
 mod scheduler;
 mod shape;
 
+use einstream_plan::ArithmeticRates;
 use einstream_tensor::{Operation, Precision};
 
 pub use cache::{CACHE, Cache};
@@ -32,6 +34,15 @@ pub enum Unavailable {
     Faulty(String),
 }
 
+/// How much workspace a back end wants.
+#[derive(Clone, Copy, Debug)]
+pub struct WorkspaceNeeds {
+    /// It cannot run in less.
+    pub least_bytes: usize,
+    /// It gets no faster with more.
+    pub ideal_bytes: usize,
+}
+
 /// Why the processor's own kernels did some or all of the work, if they had to.
 pub type Fallback = Option<String>;
 
@@ -46,18 +57,34 @@ pub trait Backend: Send + Sync {
     /// What it is and can do.
     fn capabilities(&self) -> &Capabilities;
 
-    /// A nominal rate on large `f64` products, for the planner.
-    fn flops_per_second(&self, threads: usize) -> f64;
+    /// Its nominal speed on large products, with `threads` of the processor's.
+    fn arithmetic_rates(&self, threads: usize) -> ArithmeticRates;
 
-    /// How many times as fast as that it is in `precision`.
-    fn speedup(&self, precision: Precision) -> f64;
+    /// The working memory that it wants for a task on `threads` threads.
+    fn workspace(&self, threads: usize) -> WorkspaceNeeds;
 
-    /// The least workspace that it runs in, and that beyond which it gets no faster.
-    fn workspace_bytes(&self, threads: usize) -> [usize; 2];
+    // SHIM
+    #[allow(missing_docs)]
+    fn flops_per_second(&self, threads: usize) -> f64 {
+        self.arithmetic_rates(threads).rate(Precision::F64)
+    }
+    // SHIM
+    #[allow(missing_docs)]
+    fn speedup(&self, precision: Precision) -> f64 {
+        self.arithmetic_rates(1).speedup(precision)
+    }
+    // SHIM
+    #[allow(missing_docs)]
+    fn workspace_bytes(&self, threads: usize) -> [usize; 2] {
+        [self.workspace(threads).least_bytes, self.workspace(threads).ideal_bytes]
+    }
 
     /// Runs one task: a contraction of tiles, in floats or in 8-bit integers, or a sweep. It may
     /// allocate nothing large: `resources` has its working memory.
     fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Fallback;
+
+    /// The most that [`convolve`](Self::convolve) allocates on `threads` threads, besides its workspace.
+    fn convolution_bytes(&self, convolution: &Convolution<'_>, threads: usize) -> usize;
 
     /// Computes a convolution of 8-bit integers into `output`.
     fn convolve(

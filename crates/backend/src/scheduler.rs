@@ -147,10 +147,19 @@ impl Scheduler {
         }
     }
 
+    /// The first member that has a convolution. If none has, the first falls back.
+    fn convolving_member(&self) -> usize {
+        self.members.iter().position(|member| member.capabilities().int8_convolution).unwrap_or(0)
+    }
+
+    /// The most that [`convolve`](Self::convolve) allocates on `threads` threads, besides its workspace.
+    pub fn convolution_bytes(&self, convolution: &Convolution<'_>, threads: usize) -> usize {
+        self.members[self.convolving_member()].convolution_bytes(convolution, threads)
+    }
+
     /// Computes a convolution on the first member that can.
     pub fn convolve(&self, job: &Convolution<'_>, output: &mut [f32], resources: Resources<'_>) {
-        let member =
-            self.members.iter().position(|own| own.capabilities().int8_convolution).unwrap_or(0);
+        let member = self.convolving_member();
         self.note(member, self.members[member].convolve(job, output, resources));
     }
 

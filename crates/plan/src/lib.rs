@@ -25,6 +25,7 @@ use einstream_tensor::{ArrayInfo, Error, Result};
 
 pub use graph::{Function, Graph, Node, NodeId, NodeKind};
 pub use interrupt::Interrupt;
+pub use machine::rates::{ArithmeticRates, Bf16Kernel, IntegerKernels};
 pub use machine::{ByResource, Machine, Resource};
 pub use order::{Path, Remembered, path_from_positions};
 pub use parse::{Expression, Subscript};

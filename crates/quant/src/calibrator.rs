@@ -7,7 +7,7 @@ use crate::descriptor::Descriptor;
 use crate::fit::{BINS, Fit, Fitter};
 use crate::histogram::{Histogram, range_of};
 use crate::survey::not_finite;
-use crate::{Calibration, Format, Input, Per, with_values};
+use crate::{Calibration, Format, Host, Input, Per, with_values};
 
 /// Bins for each channel, of which there may be thousands.
 const CHANNEL_BINS: usize = 512;
@@ -66,8 +66,14 @@ impl Statistics {
         self.seen.count
     }
 
-    /// Adds a batch. After an error nothing has changed.
+    // SHIM: callers use `add_batch`.
+    /// Adds a batch, without a budget.
     pub fn update(&mut self, input: &mut dyn Input) -> Result<()> {
+        self.add_batch(input, &crate::Workers { team: &Default::default(), threads: 1 })
+    }
+
+    /// Adds a batch. After an error nothing has changed.
+    pub fn add_batch(&mut self, input: &mut dyn Input, host: &dyn Host) -> Result<()> {
         let batch = Descriptor::new(Format::Int8, input.shape(), input.dtype(), self.per)?;
         let features = batch.shape.last().copied().unwrap_or(1);
         let stride = batch
@@ -75,8 +81,11 @@ impl Statistics {
             .strides
             .last()
             .map_or(1, |&stride| stride as usize / batch.dtype.arithmetic().size());
-        let (histograms, squares) =
-            (vec![Histogram::new(self.bins()); batch.rows], vec![0.0; features]);
+        let histogram_bytes = size_of::<Histogram>() + self.bins() * size_of::<u64>();
+        let batch_bytes = batch.rows * histogram_bytes + features * size_of::<f64>();
+        let _room = host.reserve(batch_bytes, "a batch's histograms")?;
+        let histograms = vec![Histogram::new(self.bins()); batch.rows];
+        let squares = vec![0.0; features];
         let mut seen = Seen { count: batch.count() as u64, histograms, squares };
         for slab in batch.slabs(input.slab_len()) {
             let all = input.read(&batch.order, slab.clone())?;

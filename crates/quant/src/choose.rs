@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use einstream_tensor::{DType, Error, Result};
+use einstream_tensor::{DType, Error, OptionName, Result, message};
 
 use crate::descriptor::Descriptor;
 use crate::{
-    Calibration, Encoder, Format, Input, Per, Scheme, Values, Workers, rotated, scheme, with_values,
+    Calibration, Encoder, Format, Host, Input, Per, Room, Scheme, Values, rotated, scheme,
+    with_values,
 };
 
 /// A sample has this many runs of this many elements.
@@ -25,6 +26,7 @@ pub enum Goal {
 struct Sample {
     values: Vec<f64>,
     dtype: DType,
+    _room: Room,
 }
 
 impl Input for Sample {
@@ -49,11 +51,11 @@ struct Chooser<'a> {
     input: &'a mut dyn Input,
     /// None if the input is small.
     sample: Option<Sample>,
-    workers: Workers<'a>,
+    host: &'a dyn Host,
 }
 
-fn error_of(scheme: &Scheme, input: &mut dyn Input, workers: Workers<'_>) -> Result<f64> {
-    let coded = Encoder::new(scheme, input, workers)?.stream(input, workers, |_, _| Ok(()))?;
+fn error_of(scheme: &Scheme, input: &mut dyn Input, host: &dyn Host) -> Result<f64> {
+    let coded = Encoder::new(scheme, input, host)?.stream(input, host, |_, _| Ok(()))?;
     Ok(coded.error.unwrap_or(f64::INFINITY))
 }
 
@@ -68,7 +70,7 @@ impl Chooser<'_> {
     }
 
     fn error(&mut self, scheme: &Scheme) -> Result<f64> {
-        error_of(scheme, self.input, self.workers)
+        error_of(scheme, self.input, self.host)
     }
 
     fn estimate(&mut self, scheme: &Scheme) -> Result<f64> {
@@ -83,7 +85,7 @@ impl Chooser<'_> {
         error_of(
             &Scheme { per, importance: None, statistics: None, ..scheme.clone() },
             sample,
-            self.workers,
+            self.host,
         )
     }
 }
@@ -108,18 +110,18 @@ fn candidates(base: &Scheme) -> Vec<Scheme> {
 }
 
 /// `base`, with the format and the size that meet `goal` on `input`.
-pub fn choose(
-    base: &Scheme,
-    goal: Goal,
-    input: &mut dyn Input,
-    workers: Workers<'_>,
-) -> Result<Scheme> {
+pub fn choose(base: &Scheme, goal: Goal, input: &mut dyn Input, host: impl Host) -> Result<Scheme> {
+    let host: &dyn Host = &host; // SHIM
     let (shape, dtype) = (input.shape().to_vec(), input.dtype());
     let plain = Descriptor::new(Format::Int8, &shape, dtype, base.per.unwrap_or(Per::Tensor))?;
-    crate::survey::ranges(&plain, input, false, workers)?;
+    // Refuses values that are not finite, before a sample hides where they are.
+    crate::survey::ranges(&plain, input, false, host)?;
     let mut sample = None;
     if plain.count() > 2 * SAMPLE[0] * SAMPLE[1] {
-        let values = &mut sample.insert(Sample { values: Vec::new(), dtype }).values;
+        let len = SAMPLE[0] * SAMPLE[1];
+        let room = host.reserve(len * size_of::<f64>(), "a sample of the input")?;
+        let empty = Sample { values: Vec::with_capacity(len), dtype, _room: room };
+        let values = &mut sample.insert(empty).values;
         for start in (0..SAMPLE[0])
             .map(|run| plain.count() / SAMPLE[0] * run / rotated::BLOCK * rotated::BLOCK)
         {
@@ -127,7 +129,7 @@ pub fn choose(
             with_values!(run, run => values.extend(run.iter().map(|&x| Into::<f64>::into(x))));
         }
     }
-    let mut chooser = Chooser { input, sample, workers };
+    let mut chooser = Chooser { input, sample, host };
     let mut fixed: Vec<(f64, Scheme)> =
         candidates(base).into_iter().map(|scheme| (chooser.bits(&scheme), scheme)).collect();
     fixed.retain(|(bits, scheme)| {
@@ -204,10 +206,14 @@ fn smallest(
         }
     }
     found.map(|found| found.1.clone()).ok_or_else(|| {
-        Error::request(format!("no format reaches an error of {limit:e} on this tensor; raise --rtol, or keep it as floats"))
+        Error::request(message!(
+            "no format reaches an error of {limit:e} on this tensor; raise ",
+            OptionName::Rtol,
+            ", or keep it as floats"
+        ))
     })
 }
 
 fn no_format() -> Error {
-    Error::request("no format takes these options together; name a --format")
+    Error::request(message!("no format takes these options together; name a ", OptionName::Format))
 }

@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use einstream_tensor::types::f16;
-use einstream_tensor::{ArrayInfo, DType, Error, Layout, Medium, Result, checked_bytes};
+use einstream_tensor::{
+    ArrayInfo, DType, Error, Layout, Medium, OptionName, Result, checked_bytes, message,
+};
 
 use crate::levels::Uniform;
 use crate::{Format, Per, rotated};
@@ -131,9 +133,10 @@ impl Descriptor {
         };
         let block = match (format, per) {
             (Format::Mixed, Per::Tensor | Per::Block { .. }) => {
-                return Err(Error::request(
-                    "the mixed format has a width for each channel, so it needs --per axis:N",
-                ));
+                return Err(Error::request(message!(
+                    "the mixed format has a width for each channel, so it needs ",
+                    OptionName::Per.set_to("axis:N")
+                )));
             }
             (Format::Rotated, Per::Block { len, .. }) if len != rotated::BLOCK => {
                 return Err(Error::request(format!(

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use einstream_tensor::{Error, Result};
+use einstream_tensor::{Block, Error, OptionName, Result, message};
 
 use crate::descriptor::{Descriptor, Spans};
 use crate::fit::{Fit, Fitter};
 use crate::levels::{Rounder, with_rounder};
 use crate::pieces::PIECE_LEN;
 use crate::{
-    Calibration, Format, Input, Scheme, Values, Workers, bits, rotated, survey, vectorised,
-    with_values,
+    Calibration, Format, Host, Input, Room, Scheme, Values, bits, host, rotated, survey,
+    vectorised, with_values,
 };
 
 /// Room for the bytes that [`Encoder::spans`] names.
@@ -56,6 +56,8 @@ pub struct Encoder {
     importance: Option<Vec<f32>>,
     /// The sums of the squares of the errors and of the values so far.
     squares: [f64; 2],
+    /// For [`Self::table_bytes`].
+    _room: Room,
 }
 
 /// A number in 0..1 for the element `index`, whichever thread asks (SplitMix64).
@@ -83,36 +85,51 @@ fn sum_of_squares(values: &[f32]) -> f64 {
 
 impl Encoder {
     /// Reads `input` once or twice, to check it and to find what depends on all of it.
-    pub fn new(scheme: &Scheme, input: &mut dyn Input, workers: Workers<'_>) -> Result<Self> {
-        let (mut descriptor, calibration) =
-            (scheme.describe(input.shape(), input.dtype())?, scheme.calibration());
+    pub fn new(scheme: &Scheme, input: &mut dyn Input, host: impl Host) -> Result<Self> {
+        let host: &dyn Host = &host; // SHIM
+        let mut descriptor = scheme.describe(input.shape(), input.dtype())?;
+        let calibration = scheme.calibration();
         let needs_widths = descriptor.format == Format::Mixed && scheme.widths.is_none();
-        let ranges = survey::ranges(
-            &descriptor,
-            input,
-            needs_widths || descriptor.has_large_groups(),
-            workers,
-        )?;
+        let needs_group_ranges = needs_widths || descriptor.has_large_groups();
+        let room = host.reserve(Self::table_bytes(scheme, &descriptor), "the table of scales")?;
+        let ranges = survey::ranges(&descriptor, input, needs_group_ranges, host)?;
         if needs_widths {
-            descriptor.choose_widths(&ranges, scheme.bits)?;
+            descriptor.choose_widths(&ranges.by_group, scheme.bits, host)?;
         }
         let mut fits = scheme.given(&descriptor)?;
         if let Some(statistics) = &scheme.statistics {
             descriptor.set_factor(statistics.largest());
             fits = Some(statistics.fits(&descriptor, calibration)?);
         } else if fits.is_none() {
-            descriptor
-                .set_factor(ranges.iter().fold(0.0, |most, range| range.1.max(-range.0).max(most)));
+            descriptor.set_factor(ranges.largest());
         }
-        let importance = scheme
-            .importance
-            .as_ref()
-            .map(|weights| Self::weights(&descriptor, weights))
-            .transpose()?;
+        let importance = match &scheme.importance {
+            Some(weights) => Some(Self::weights(&descriptor, weights)?),
+            None => None,
+        };
         if fits.is_none() && descriptor.has_large_groups() {
-            fits = Some(survey::fit_large(&descriptor, input, (&ranges, calibration), workers)?);
+            fits =
+                Some(survey::fit_large(&descriptor, input, &ranges.by_group, calibration, host)?);
         }
-        Ok(Self { descriptor, calibration, seed: scheme.seed, fits, importance, squares: [0.0; 2] })
+        let seed = scheme.seed;
+        Ok(Self { descriptor, calibration, seed, fits, importance, squares: [0.0; 2], _room: room })
+    }
+
+    /// The bytes that an encoder keeps for its life: `fits`, `importance` and the mixed format's widths.
+    fn table_bytes(scheme: &Scheme, descriptor: &Descriptor) -> usize {
+        let has_fits =
+            scheme.scales.is_some() || scheme.statistics.is_some() || descriptor.has_large_groups();
+        let fits = if has_fits { descriptor.groups() } else { 0 };
+        let weights = scheme.importance.as_ref().map_or(0, Vec::len);
+        let widths = if descriptor.format == Format::Mixed { descriptor.rows } else { 0 };
+        fits * size_of::<Fit>() + weights * size_of::<f32>() + widths * size_of::<(u8, usize)>()
+    }
+
+    /// The most that a thread allocates to code a piece of `len` elements: their values, codes and
+    /// weights, and a sorted copy or a histogram of one group.
+    fn thread_bytes(&self, len: usize) -> usize {
+        let weight_bytes = if self.importance.is_some() { size_of::<f32>() } else { 0 };
+        len * (size_of::<f32>() + size_of::<u16>() + weight_bytes) + PIECE_LEN * size_of::<f32>()
     }
 
     fn weights(descriptor: &Descriptor, weights: &[f64]) -> Result<Vec<f32>> {
@@ -127,9 +144,10 @@ impl Encoder {
             )));
         }
         if descriptor.has_large_groups() {
-            return Err(Error::request(format!(
-                "weighting by activations needs at most {} elements to a scale; use --per axis:N or block:N",
-                PIECE_LEN
+            return Err(Error::request(message!(
+                "weighting by activations needs at most {PIECE_LEN} elements to a scale; use ",
+                OptionName::Per.set_to("axis:N"),
+                " or block:N"
             )));
         }
         // A feature that was never active must not be rounded anyhow.
@@ -163,24 +181,26 @@ impl Encoder {
         slab: Range<usize>,
         values: Values<'_>,
         mut into: PartsMut<'_>,
-        workers: Workers<'_>,
-    ) {
+        host: &dyn Host,
+    ) -> Result<()> {
         let pieces = self.descriptor.pieces(slab.clone());
+        let thread_bytes = self.thread_bytes(pieces.iter().map(Range::len).max().unwrap_or(0));
         let mut squares = vec![[0.0; 2]; pieces.len()];
         let jobs = pieces
             .into_iter()
             .zip(&mut squares)
             .map(|(piece, sums)| (into.take(&self.spans(piece.clone())), piece, sums));
-        workers.team.for_each(workers.threads, jobs, |(into, piece, sums)| {
+        host::for_each(host, thread_bytes, jobs, |(into, piece, sums)| {
             let values = values.slice(piece.start - slab.start..piece.end - slab.start);
             *sums = vectorised(
                 #[inline(always)]
                 || self.piece(piece, values, into),
             );
-        });
+        })?;
         for [errors, values] in squares {
             self.squares = [self.squares[0] + errors, self.squares[1] + values];
         }
+        Ok(())
     }
 
     /// Codes a piece. Returns the sums of the squares of its errors and of its values.
@@ -294,23 +314,27 @@ impl Encoder {
     pub fn stream(
         mut self,
         input: &mut dyn Input,
-        workers: Workers<'_>,
+        host: impl Host,
         mut sink: impl FnMut(&Spans, &crate::Parts<'_>) -> Result<()>,
     ) -> Result<Descriptor> {
-        let (descriptor, [mut codes, mut scales, mut zero_points]) =
-            (self.descriptor.clone(), <[Vec<u8>; 3]>::default());
-        for slab in descriptor.slabs(input.slab_len()) {
+        let host: &dyn Host = &host; // SHIM
+        let descriptor = self.descriptor.clone();
+        let slab_len = input.slab_len();
+        let slab_bytes = descriptor.slabs(slab_len).map(|slab| {
+            let spans = self.spans(slab);
+            spans.codes.len() + spans.scales.len() + spans.zero_points.len()
+        });
+        let largest_bytes = slab_bytes.max().unwrap_or(0);
+        let _room = host.reserve(largest_bytes, "a slab's codes")?;
+        let mut buffer = Block::new(largest_bytes)?;
+        for slab in descriptor.slabs(slab_len) {
             let spans = self.spans(slab.clone());
-            codes.resize(spans.codes.len(), 0);
-            scales.resize(spans.scales.len(), 0);
-            zero_points.resize(spans.zero_points.len(), 0);
-            let into =
-                PartsMut { codes: &mut codes, scales: &mut scales, zero_points: &mut zero_points };
-            self.encode(slab.clone(), input.read(&descriptor.order, slab)?, into, workers);
-            sink(
-                &spans,
-                &crate::Parts { codes: &codes, scales: &scales, zero_points: &zero_points },
-            )?;
+            let (codes, rest) = buffer.split_at_mut(spans.codes.len());
+            let (scales, rest) = rest.split_at_mut(spans.scales.len());
+            let zero_points = &mut rest[..spans.zero_points.len()];
+            let values = input.read(&descriptor.order, slab.clone())?;
+            self.encode(slab, values, PartsMut { codes, scales, zero_points }, host)?;
+            sink(&spans, &crate::Parts { codes, scales, zero_points })?;
         }
         Ok(self.descriptor())
     }

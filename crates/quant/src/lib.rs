@@ -4,6 +4,11 @@
 //! scale. Its axes are ordered so that each group is one run: a channel's axis comes first, and a
 //! block's last. A [`Descriptor`] says all that, an [`Encoder`] makes the codes a slab at a time,
 //! and [`Quantized`] holds them in memory.
+//!
+//! The caller supplies the elements as an [`Input`], and threads and a memory budget as a [`Host`].
+//!
+//! Read `format` and `descriptor` for what is stored, `pieces` for how the work is cut, `survey` and
+//! `fit` for how scales are found, and then `encode` and `decode`. `choose` picks a format for a goal.
 
 #![forbid(unsafe_code)]
 
@@ -17,6 +22,7 @@ mod fit;
 mod format;
 mod header;
 mod histogram;
+mod host;
 mod levels;
 mod pieces;
 mod quantized;
@@ -27,7 +33,7 @@ mod survey;
 
 use std::ops::Range;
 
-use einstream_kernels::{InstructionSet, Team};
+use einstream_kernels::InstructionSet;
 use einstream_tensor::{DType, Result};
 
 pub use calibrator::Statistics;
@@ -37,6 +43,7 @@ pub use descriptor::{Descriptor, Spans};
 pub use encode::Encoder;
 pub use format::{Calibration, Format, Per};
 pub use header::{MAGIC, Sections, read_header, write_header};
+pub use host::{Host, Room, Workers};
 pub use quantized::Quantized;
 pub use scheme::Scheme;
 
@@ -81,15 +88,6 @@ pub trait Input {
 
     /// The elements `range` when the axes run from slowest to fastest as in `order`.
     fn read(&mut self, order: &[usize], range: Range<usize>) -> Result<Values<'_>>;
-}
-
-/// The threads that quantize.
-#[derive(Clone, Copy)]
-pub struct Workers<'a> {
-    /// The threads.
-    pub team: &'a Team,
-    /// The most to use.
-    pub threads: usize,
 }
 
 /// Runs `work`, which must be `#[inline(always)]`, compiled for the widest vectors here. No loop

@@ -10,7 +10,7 @@ use einstream_tensor::{
 use crate::descriptor::{Descriptor, ScaleType, Spans};
 use crate::encode::PartsMut;
 use crate::levels::Codebook;
-use crate::{Encoder, Format, Input, Parts, Scheme, Workers, bits, rotated};
+use crate::{Encoder, Format, Host, Input, Parts, Scheme, bits, rotated};
 
 /// Codes, scales and zero points. Cloning is cheap.
 #[derive(Clone)]
@@ -74,16 +74,17 @@ impl Quantized {
         Self { descriptor, bytes: Arc::new(bytes), filters: Arc::default() }
     }
 
-    /// Quantizes `input`.
-    pub fn encode(scheme: &Scheme, input: &mut dyn Input, workers: Workers<'_>) -> Result<Self> {
-        let mut encoder = Encoder::new(scheme, input, workers)?;
+    /// Quantizes `input`. The result does not count against the budget of `host`.
+    pub fn encode(scheme: &Scheme, input: &mut dyn Input, host: impl Host) -> Result<Self> {
+        let host: &dyn Host = &host; // SHIM
+        let mut encoder = Encoder::new(scheme, input, host)?;
         let descriptor = encoder.descriptor();
         let [mut codes, mut scales, mut zero_points] = allocate(&descriptor)?;
         let mut rest =
             PartsMut { codes: &mut codes, scales: &mut scales, zero_points: &mut zero_points };
         for slab in descriptor.slabs(input.slab_len()) {
             let into = rest.take(&encoder.spans(slab.clone()));
-            encoder.encode(slab.clone(), input.read(&descriptor.order, slab)?, into, workers);
+            encoder.encode(slab.clone(), input.read(&descriptor.order, slab)?, into, host)?;
         }
         Ok(Self::trusted(encoder.descriptor(), [codes, scales, zero_points]))
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use einstream_tensor::{DType, Error, Result};
+use einstream_tensor::{DType, Error, OptionName, Result, message};
 
 use crate::descriptor::{Descriptor, ScaleType};
 use crate::fit::Fit;
@@ -59,11 +59,14 @@ impl Scheme {
         };
         let is_informed = self.statistics.is_some() || self.importance.is_some();
         self.calibration().check()?;
-        refuse(
-            (self.is_asymmetric || self.zero_points.is_some())
-                && format.is_some_and(|format| !format.is_integer()),
-            "only integer formats have zero points; leave out --asymmetric or choose another format",
-        )?;
+        let has_zero_points = self.is_asymmetric || self.zero_points.is_some();
+        if has_zero_points && format.is_some_and(|format| !format.is_integer()) {
+            return Err(Error::request(message!(
+                "only integer formats have zero points; leave out ",
+                OptionName::Asymmetric,
+                " or choose another format"
+            )));
+        }
         refuse(
             self.zero_points.is_some() && !is_given,
             "zero points need their scales; give those too",
@@ -89,19 +92,27 @@ impl Scheme {
             self.importance.iter().flatten().any(|weight| !(weight.is_finite() && *weight >= 0.0)),
             "the weights from activations must be finite and not negative",
         )?;
-        refuse(
-            self.bits.is_some_and(|bits| !(bits.is_finite() && bits > 0.0)),
-            "--bits must be a positive number",
-        )
+        if self.bits.is_some_and(|bits| !(bits.is_finite() && bits > 0.0)) {
+            return Err(Error::request(message!(OptionName::Bits, " must be a positive number")));
+        }
+        Ok(())
     }
 
     /// The tensor that this makes of one of `shape` and `dtype`, but for its factor and any widths
     /// that depend on the data.
     pub(crate) fn describe(&self, shape: &[usize], dtype: DType) -> Result<Descriptor> {
         self.check()?;
-        let format = self
-            .format
-            .ok_or_else(|| Error::request("give a --format, or --bits or --rtol to choose one"))?;
+        let format = self.format.ok_or_else(|| {
+            Error::request(message!(
+                "give a ",
+                OptionName::Format,
+                ", or ",
+                OptionName::Bits,
+                " or ",
+                OptionName::Rtol,
+                " to choose one"
+            ))
+        })?;
         let implied = self.statistics.as_ref().map(|statistics| statistics.per);
         let per = self.per.or(implied).unwrap_or(format.default_per());
         let mut descriptor = Descriptor::new(format, shape, dtype, per)?;
@@ -193,7 +204,9 @@ impl Scheme {
 /// The error for a size under `least`, which is the smallest that the format can be.
 pub fn too_few(bits: f64, least: &Descriptor) -> Error {
     let needed = (800.0 * least.bytes() as f64 / least.count().max(1) as f64).ceil() / 100.0;
-    Error::request(format!(
-        "{bits} bits are too few for this tensor; with its scales it needs --bits {needed} or more"
+    Error::request(message!(
+        "{bits} bits are too few for this tensor; with its scales it needs ",
+        OptionName::Bits.set_to_number(needed),
+        " or more"
     ))
 }

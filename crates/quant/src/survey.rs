@@ -9,7 +9,16 @@ use einstream_tensor::{Error, Result};
 use crate::descriptor::{Descriptor, ScaleType};
 use crate::fit::{BINS, Fit, Fitter};
 use crate::histogram::{Histogram, range_of};
-use crate::{Calibration, Format, Input, Values, Workers, scheme, vectorised, with_values};
+use crate::pieces::PIECE_LEN;
+use crate::{
+    Calibration, Format, Host, Input, Room, Values, host, scheme, vectorised, with_values,
+};
+
+/// The memory of a large group's histogram.
+const HISTOGRAM_BYTES: usize = BINS * size_of::<u64>();
+
+/// The longest slab in which large groups are fitted. It bounds the histograms that are open at once.
+const MAX_FITTED_SLAB_LEN: usize = 4 << 20;
 
 impl Descriptor {
     /// Sets the factor for a tensor whose largest size is `largest`.
@@ -30,7 +39,15 @@ impl Descriptor {
     }
 
     /// Gives the mixed format's channels, whose ranges these are, the widths that use `bits` best.
-    pub(crate) fn choose_widths(&mut self, ranges: &[(f64, f64)], bits: Option<f64>) -> Result<()> {
+    pub(crate) fn choose_widths(
+        &mut self,
+        ranges: &[(f64, f64)],
+        bits: Option<f64>,
+        host: &dyn Host,
+    ) -> Result<()> {
+        // Each row has a width, and a place in the queue or in the table that replaces the first.
+        let row_bytes = size_of::<u8>() + size_of::<(u64, usize)>();
+        let _room = host.reserve(self.rows * row_bytes, "choosing the channels' widths")?;
         let mut widths = vec![2; self.rows];
         self.set_widths(&widths)?;
         let limit = (bits.unwrap_or(6.0) * self.count() as f64 / 8.0) as usize;
@@ -52,6 +69,7 @@ impl Descriptor {
                 queue.extend((widths[row] < 8).then(|| (step(row, widths[row]), row)));
             }
         }
+        drop(queue);
         self.set_widths(&widths)
     }
 }
@@ -74,17 +92,31 @@ pub fn not_finite(values: Values<'_>, start: usize, shape: &[usize], order: &[us
     ))
 }
 
-/// The least and the greatest value: of each group if `is_by_group`, and else of all.
+/// The least and the greatest value of each group, or of the whole tensor. Each range holds zero.
+pub struct Ranges {
+    /// One entry, if only the whole tensor's range was asked for.
+    pub by_group: Vec<(f64, f64)>,
+    _room: Room,
+}
+
+impl Ranges {
+    /// The largest absolute value.
+    pub fn largest(&self) -> f64 {
+        self.by_group.iter().fold(0.0, |most, (low, high)| high.max(-low).max(most))
+    }
+}
+
+/// Reads `input` for the range of each group if `is_by_group`, and else for that of all values.
 pub fn ranges(
     descriptor: &Descriptor,
     input: &mut dyn Input,
     is_by_group: bool,
-    workers: Workers<'_>,
-) -> Result<Vec<(f64, f64)>> {
-    let ranges = Mutex::new((
-        vec![(0.0f64, 0.0f64); if is_by_group { descriptor.groups() } else { 1 }],
-        true,
-    ));
+    host: &dyn Host,
+) -> Result<Ranges> {
+    let count = if is_by_group { descriptor.groups() } else { 1 };
+    let room = host.reserve(count * size_of::<(f64, f64)>(), "the channels' ranges")?;
+    // With whether all values so far are finite.
+    let ranges = Mutex::new((vec![(0.0f64, 0.0f64); count], true));
     for slab in descriptor.slabs(input.slab_len()) {
         let values = input.read(&descriptor.order, slab.clone())?;
         let note = |group: usize, part: Range<usize>| {
@@ -97,27 +129,28 @@ pub fn ranges(
             ranges[group] = (ranges[group].0.min(low), ranges[group].1.max(high));
             *is_finite &= low.is_finite() && high.is_finite();
         };
-        workers.team.for_each(
-            workers.threads,
-            descriptor.pieces(slab.clone()).into_iter(),
-            |piece| match is_by_group {
-                true => descriptor.segments(piece).for_each(|(group, part)| note(group, part)),
-                false => note(0, piece),
-            },
-        );
+        host::for_each(host, 0, descriptor.pieces(slab.clone()).into_iter(), |piece| {
+            if is_by_group {
+                descriptor.segments(piece).for_each(|(group, part)| note(group, part));
+            } else {
+                note(0, piece);
+            }
+        })?;
         if !ranges.lock().unwrap_or_else(PoisonError::into_inner).1 {
             return Err(not_finite(values, slab.start, &descriptor.shape, &descriptor.order));
         }
     }
-    Ok(ranges.into_inner().unwrap_or_else(PoisonError::into_inner).0)
+    let (by_group, _) = ranges.into_inner().unwrap_or_else(PoisonError::into_inner);
+    Ok(Ranges { by_group, _room: room })
 }
 
 /// Fits large groups, whose `ranges` are known.
 pub fn fit_large(
     descriptor: &Descriptor,
     input: &mut dyn Input,
-    (ranges, calibration): (&[(f64, f64)], Calibration),
-    workers: Workers<'_>,
+    ranges: &[(f64, f64)],
+    calibration: Calibration,
+    host: &dyn Host,
 ) -> Result<Vec<Fit>> {
     let fit = |group: usize, histogram: &Histogram| {
         Fitter::new(descriptor, group / descriptor.blocks(), calibration)
@@ -131,25 +164,26 @@ pub fn fit_large(
         };
         return Ok(ranges.iter().enumerate().map(of_range).collect());
     }
-    let (mut fits, open) = (Vec::new(), Mutex::new(BTreeMap::<usize, Histogram>::new()));
+    let mut fits = Vec::with_capacity(ranges.len());
+    // By group: the histograms of those that are begun and not yet fitted.
+    let open = Mutex::new(BTreeMap::<usize, Histogram>::new());
     let open = || open.lock().unwrap_or_else(PoisonError::into_inner);
-    // Each open histogram takes as much memory as a quarter of its group, at most.
-    for slab in descriptor.slabs(input.slab_len().min(4 << 20)) {
+    let slab_len = input.slab_len().min(MAX_FITTED_SLAB_LEN);
+    // A slab may begin in one group and end in another, and is at least one piece.
+    let most_open = (slab_len.max(PIECE_LEN) / descriptor.block + 2).min(ranges.len());
+    let _room = host.reserve(most_open * HISTOGRAM_BYTES, "the channels' histograms")?;
+    for slab in descriptor.slabs(slab_len) {
         let values = input.read(&descriptor.order, slab.clone())?;
-        workers.team.for_each(
-            workers.threads,
-            descriptor.pieces(slab.clone()).into_iter(),
-            |piece| {
-                for (group, part) in descriptor.segments(piece) {
-                    let (mut own, values) = (
-                        Histogram::new(BINS),
-                        values.slice(part.start - slab.start..part.end - slab.start),
-                    );
-                    with_values!(values, values => own.add(values, ranges[group]));
-                    open().entry(group).or_insert_with(|| Histogram::new(BINS)).merge(own);
-                }
-            },
-        );
+        let pieces = descriptor.pieces(slab.clone()).into_iter();
+        // A histogram is copied when it is widened.
+        host::for_each(host, 2 * HISTOGRAM_BYTES, pieces, |piece| {
+            for (group, part) in descriptor.segments(piece) {
+                let values = values.slice(part.start - slab.start..part.end - slab.start);
+                let mut histogram = Histogram::new(BINS);
+                with_values!(values, values => histogram.add(values, ranges[group]));
+                open().entry(group).or_insert_with(|| Histogram::new(BINS)).merge(histogram);
+            }
+        })?;
         while fits.len() < ranges.len() && descriptor.group(fits.len()).end <= slab.end {
             let histogram = open().remove(&fits.len()).unwrap_or_else(|| Histogram::new(0));
             fits.push(fit(fits.len(), &histogram));

@@ -5,15 +5,16 @@ mod event;
 mod executor;
 mod io;
 mod journal;
+mod pass;
 mod pool;
 mod recovery;
 mod registry;
+mod teams;
 mod temporary;
 mod tile_map;
 mod tiles;
 mod timeline;
 
-use std::cell::Cell;
 use std::path::Path;
 
 use einstream_backend::{Scheduler, Team};
@@ -23,11 +24,13 @@ use einstream_tensor::{Result, ViewMut};
 
 pub use event::{Event, Observer};
 pub use journal::Journal;
+pub use pass::{ComputeBox, Elements, Pass, Slab};
+pub use pool::{Buffer, Pool, Reservation};
+pub use teams::with_team; // SHIM: callers use `Pass`.
 pub use timeline::{Activity, Recording, Timeline, Track};
 
 use event::Events;
 use executor::{Compute, History, Target};
-use pool::Pool;
 use recovery::Recovered;
 use temporary::Temporary;
 
@@ -39,8 +42,12 @@ pub enum Output<'a> {
     Sink(&'a dyn Sink, Option<&'a Journal<'a>>),
 }
 
+// SHIM
+/// The same as [`Execution`].
+pub type Job<'a> = Execution<'a>;
+
 /// A plan, and the things that it is run on.
-pub struct Job<'a> {
+pub struct Execution<'a> {
     /// The plan.
     pub plan: &'a Plan,
     /// The graph's sources, by number.
@@ -57,45 +64,22 @@ pub struct Job<'a> {
     pub timeline: Option<&'a Timeline>,
 }
 
-thread_local! {
-    /// This thread's helpers between uses, with the process that started them.
-    static TEAMS: Cell<(u32, Vec<Team>)> = const { Cell::new((0, Vec::new())) };
-}
-
-/// Lends `body` some compute threads, which outlive it. Calls may nest.
-pub fn with_team<T>(body: impl FnOnce(&mut Team) -> T) -> T {
-    let process = std::process::id();
-    let with_idle = |change: &mut dyn FnMut(&mut Vec<Team>)| {
-        let (owner, mut idle) = TEAMS.take();
-        if owner != process {
-            // After a fork the helpers are gone, and may have left their lock held.
-            std::mem::forget(std::mem::take(&mut idle));
-        }
-        change(&mut idle);
-        TEAMS.set((process, idle));
-    };
-    let mut team = None;
-    with_idle(&mut |idle| team = idle.pop());
-    let outcome = body(team.get_or_insert_default());
-    with_idle(&mut |idle| idle.extend(team.take()));
-    outcome
-}
-
+// SHIM: callers use `Pass::convolve`.
 /// Lends `body` working memory that a later call can have again without faulting it in.
 pub fn with_workspace<T>(bytes: usize, body: impl FnOnce(&mut [u8]) -> Result<T>) -> Result<T> {
-    body(&mut Pool::new(bytes).take(bytes, "packing")?)
+    body(&mut Pool::for_plan(bytes).take(bytes, "packing")?)
 }
 
 /// Runs `job` to its end, or to its first error.
-pub fn run(job: Job<'_>) -> Result<()> {
+pub fn run(job: Execution<'_>) -> Result<()> {
     with_team(|team| run_stages(job, team))
 }
 
-fn run_stages(job: Job<'_>, team: &mut Team) -> Result<()> {
-    let Job { plan, sources, mut output, backend, scratch, observer, timeline } = job;
+fn run_stages(job: Execution<'_>, team: &mut Team) -> Result<()> {
+    let Execution { plan, sources, mut output, backend, scratch, observer, timeline } = job;
     let (events, mut steps_before) = (&Events::new(plan, observer, timeline), 0);
     team.block_sizes = plan.block_sizes;
-    let pool = &Pool::new(plan.peak_bytes - plan.outside_bytes);
+    let pool = &Pool::for_plan(plan.peak_bytes - plan.outside_bytes);
     let mut workspace = pool.take(plan.workspace_bytes, "packing")?;
     let mut io_workspaces = (0..plan.io_threads)
         .map(|_| pool.take(plan.io_workspace_bytes, "reading and writing"))

@@ -1,92 +1,172 @@
-//! The buffer pool, from which a run takes all its large memory, and which enforces the plan's peak.
-#![allow(unsafe_code, reason = "several I/O threads fill disjoint parts of one buffer")]
+//! The pool: where large memory comes from, and what holds it to a limit.
+//!
+//! A [`Pool`] gives out two things, and counts both against its limit until they are dropped:
+//!
+//! - a [`Buffer`], which is bytes. When it is dropped its memory stays in the pool, *idle*, so that the
+//!   next tile of that size needs no fresh pages. Idle memory is freed as soon as its room is needed.
+//! - a [`Reservation`], which is only room. It stands for memory that other code allocates, such as a
+//!   table of scales.
+//!
+//! Each request says what it is for, and a refusal repeats that.
+
+mod filling;
+mod stash;
 
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use einstream_tensor::{Block, Error, ErrorKind, Result};
+use einstream_tensor::{Block, Error, ErrorKind, OptionName, Result, format_size, message};
 
-/// Memory that outlives a run, so that a repeated small job does not fault it in again.
-static STASH: Mutex<Vec<Block>> = Mutex::new(Vec::new());
-const MAX_STASH_BYTES: usize = 17 << 20;
-const MAX_STASH_BLOCKS: usize = 32;
+pub(crate) use filling::Filling;
 
+/// Memory up to a limit. A clone is another handle to the same pool.
+#[derive(Clone)]
+pub struct Pool {
+    limit_bytes: usize,
+    limit_kind: LimitKind,
+    ledger: Arc<Mutex<Ledger>>,
+}
+
+/// Where a pool's limit comes from, which decides whose fault a refusal is.
+#[derive(Clone, Copy)]
+enum LimitKind {
+    /// The planner promised that the run needs no more, so a refusal is a bug in its memory model.
+    PlannedPeak,
+    /// The user allows no more, and can raise that.
+    Budget,
+}
+
+/// What a pool holds.
 #[derive(Default)]
-struct State {
-    /// Bytes in blocks, the idle ones included.
-    held: usize,
-    peak: usize,
-    /// Blocks that wait to be used again, the least recently used first.
+struct Ledger {
+    /// Bytes in buffers, in reservations and in `idle`.
+    held_bytes: usize,
+    /// The most that `held_bytes` has been.
+    peak_bytes: usize,
+    /// Memory that waits to be used again, the least recently used first.
     idle: Vec<Block>,
 }
 
-impl Drop for State {
-    fn drop(&mut self) {
-        // Never waiting for this lock keeps the pool safe after a fork.
-        let Ok(mut stash) = STASH.try_lock() else { return };
-        stash.extend(self.idle.drain(..).filter(|block| block.len() <= MAX_STASH_BYTES));
-        while stash.len() > MAX_STASH_BLOCKS
-            || stash.iter().map(|block| block.len()).sum::<usize>() > MAX_STASH_BYTES
-        {
-            stash.remove(0);
-        }
+impl Ledger {
+    fn add(&mut self, bytes: usize) {
+        self.held_bytes += bytes;
+        self.peak_bytes = self.peak_bytes.max(self.held_bytes);
     }
 }
 
-/// A handle to the pool.
-#[derive(Clone)]
-pub struct Pool {
-    limit: usize,
-    state: Arc<Mutex<State>>,
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        stash::keep(std::mem::take(&mut self.idle));
+    }
 }
 
+/// Takes the most recently used allocation of exactly `len` bytes out of `blocks`.
 fn remove_sized(blocks: &mut Vec<Block>, len: usize) -> Option<Block> {
-    Some(blocks.remove(blocks.iter().rposition(|block| block.len() == len)?))
+    let position = blocks.iter().rposition(|block| block.len() == len)?;
+    Some(blocks.remove(position))
 }
 
 impl Pool {
-    pub fn new(limit: usize) -> Self {
-        Self { limit, state: Arc::default() }
+    /// A pool for work that has no plan. To ask for more than `budget_bytes` is an error of the kind
+    /// [`ErrorKind::Memory`], which tells the user to allow more.
+    pub fn for_budget(budget_bytes: usize) -> Self {
+        Self { limit_bytes: budget_bytes, limit_kind: LimitKind::Budget, ledger: Arc::default() }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    /// A pool for a run whose plan says that it holds at most `peak_bytes`.
+    pub(crate) fn for_plan(peak_bytes: usize) -> Self {
+        Self { limit_bytes: peak_bytes, limit_kind: LimitKind::PlannedPeak, ledger: Arc::default() }
     }
 
-    /// `len` bytes of any content, for `purpose`. Frees idle blocks to make room.
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `len` bytes that start on a cache line. They may hold anything: they are not zeroed.
     pub fn take(&self, len: usize, purpose: &str) -> Result<Buffer> {
-        let mut state = self.state();
-        if let Some(block) = remove_sized(&mut state.idle, len) {
-            return Ok(Buffer { block: Some(block), pool: self.clone() });
-        }
-        while state.held.saturating_add(len) > self.limit {
-            if state.idle.is_empty() {
-                let (held, limit) = (state.held, self.limit);
-                let message = format!(
-                    "a fault in einstream: {len} bytes for {purpose} beside {held} exceed the planned {limit}"
-                );
-                return Err(Error::new(ErrorKind::Io, message));
+        let mut ledger = self.ledger();
+        let block = match remove_sized(&mut ledger.idle, len) {
+            Some(block) => block,
+            None => {
+                self.make_room(&mut ledger, len, purpose)?;
+                let block = match stash::take(len) {
+                    Some(block) => block,
+                    None => Block::new(len)?,
+                };
+                ledger.add(len);
+                block
             }
-            state.held -= state.idle.remove(0).len();
-        }
-        let stashed = STASH.try_lock().ok().and_then(|mut stash| remove_sized(&mut stash, len));
-        let block = stashed.map_or_else(|| Block::new(len), Ok)?;
-        state.held += len;
-        state.peak = state.peak.max(state.held);
+        };
         Ok(Buffer { block: Some(block), pool: self.clone() })
     }
 
-    pub fn held_bytes(&self) -> usize {
-        self.state().held
+    /// Room for `bytes` that the caller allocates itself, and frees before it drops the reservation.
+    pub fn reserve(&self, bytes: usize, purpose: &str) -> Result<Reservation> {
+        let mut ledger = self.ledger();
+        self.make_room(&mut ledger, bytes, purpose)?;
+        ledger.add(bytes);
+        Ok(Reservation { bytes, pool: self.clone() })
     }
 
+    /// Frees idle memory until `bytes` more are within the limit.
+    fn make_room(&self, ledger: &mut Ledger, bytes: usize, purpose: &str) -> Result<()> {
+        while bytes > self.limit_bytes - ledger.held_bytes {
+            if ledger.idle.is_empty() {
+                return Err(self.refusal(bytes, ledger.held_bytes, purpose));
+            }
+            let oldest = ledger.idle.remove(0);
+            ledger.held_bytes -= oldest.len();
+        }
+        Ok(())
+    }
+
+    fn refusal(&self, wanted: usize, held: usize, purpose: &str) -> Error {
+        let limit = self.limit_bytes;
+        match self.limit_kind {
+            LimitKind::PlannedPeak => Error::new(
+                ErrorKind::Io,
+                format!(
+                    "a fault in einstream: {wanted} bytes for {purpose} beside {held} exceed the planned {limit}"
+                ),
+            ),
+            LimitKind::Budget => {
+                let [limit, wanted, held] =
+                    [limit, wanted, held].map(|bytes| format_size(bytes as f64));
+                let refusal = message!(
+                    "a memory budget of {limit} has no room for {purpose} ({wanted}, beside {held} in use); give a larger ",
+                    OptionName::Memory
+                );
+                Error::of_kind(ErrorKind::Memory, refusal)
+            }
+        }
+    }
+
+    /// The most bytes that it may hold.
+    pub fn limit_bytes(&self) -> usize {
+        self.limit_bytes
+    }
+
+    /// The bytes in buffers and reservations that are alive.
+    pub fn used_bytes(&self) -> usize {
+        let ledger = self.ledger();
+        let idle_bytes: usize = ledger.idle.iter().map(|block| block.len()).sum();
+        ledger.held_bytes - idle_bytes
+    }
+
+    /// The bytes that it holds now, idle memory included.
+    pub fn held_bytes(&self) -> usize {
+        self.ledger().held_bytes
+    }
+
+    /// The most bytes that it has held at one time.
     pub fn peak_bytes(&self) -> usize {
-        self.state().peak
+        self.ledger().peak_bytes
     }
 }
 
-/// A block that is pinned: it goes back to the pool when this drops.
+/// Bytes from a [`Pool`], which go back to it when this is dropped.
 pub struct Buffer {
+    /// `None` only while the buffer is being dropped.
     block: Option<Block>,
     pool: Pool,
 }
@@ -105,56 +185,28 @@ impl DerefMut for Buffer {
     }
 }
 
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.pool.state().idle.extend(self.block.take());
+        self.pool.ledger().idle.extend(self.block.take());
     }
 }
 
-/// A buffer that is being filled in parts, and cannot be read until they are all dropped.
-pub struct Filling {
-    buffer: Arc<Buffer>,
-    /// The bytes that no part has yet.
-    rest: Part,
+/// Room in a [`Pool`] for memory that is allocated elsewhere. It is given back when this is dropped.
+#[must_use = "the room is given back at once unless this is kept"]
+pub struct Reservation {
+    bytes: usize,
+    pool: Pool,
 }
 
-/// Bytes of a buffer that one thread has to itself.
-pub struct Part {
-    _owner: Arc<Buffer>,
-    start: *mut u8,
-    len: usize,
-}
-
-// SAFETY: a part is like a `&mut [u8]`, kept alive by its owner.
-unsafe impl Send for Part {}
-
-impl Filling {
-    pub fn new(mut buffer: Buffer) -> Self {
-        let (start, len) = (buffer.as_mut_ptr(), buffer.len());
-        let buffer = Arc::new(buffer);
-        Self { rest: Part { _owner: Arc::clone(&buffer), start, len }, buffer }
-    }
-
-    /// The next `len` bytes.
-    pub fn part(&mut self, len: usize) -> Part {
-        assert!(len <= self.rest.len, "a part reaches past its buffer");
-        let start = self.rest.start;
-        (self.rest.start, self.rest.len) = (start.wrapping_add(len), self.rest.len - len);
-        Part { _owner: Arc::clone(&self.buffer), start, len }
-    }
-
-    /// The buffer, if no part is left.
-    pub fn finish(self) -> Option<Buffer> {
-        drop(self.rest);
-        Arc::into_inner(self.buffer)
-    }
-}
-
-impl Part {
-    pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: parts never overlap, the owner keeps the bytes alive and in place, and nothing
-        // reads the buffer until `Filling::finish` has seen that no part is left.
-        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.pool.ledger().held_bytes -= self.bytes;
     }
 }
 
@@ -163,13 +215,40 @@ mod tests {
     use super::*;
 
     #[test]
-    fn idle_blocks_make_room_and_pinned_ones_do_not() {
-        let pool = Pool::new(1000);
+    fn idle_memory_makes_room_and_buffers_in_use_do_not() {
+        let pool = Pool::for_plan(1000);
         let first = pool.take(600, "a test").unwrap();
         assert_eq!(first.as_ptr().addr() % 64, 0);
         assert!(pool.take(500, "a test").is_err());
         drop(first);
         assert_eq!(pool.take(500, "a test").unwrap().len(), 500);
         assert_eq!(pool.peak_bytes(), 600);
+    }
+
+    #[test]
+    fn a_reservation_takes_room_until_it_is_dropped() {
+        let pool = Pool::for_budget(1000);
+        drop(pool.take(600, "a test").unwrap());
+        assert_eq!((pool.held_bytes(), pool.used_bytes()), (600, 0));
+
+        let reservation = pool.reserve(700, "a table").unwrap();
+        assert_eq!((pool.held_bytes(), pool.used_bytes()), (700, 700));
+        assert!(pool.take(301, "a test").is_err());
+        assert!(pool.reserve(usize::MAX, "a test").is_err());
+
+        drop(reservation);
+        assert!(pool.take(1000, "a test").is_ok());
+    }
+
+    #[test]
+    fn a_refusal_blames_the_plan_or_asks_for_a_larger_budget() {
+        let fault = Pool::for_plan(10).take(11, "a tile").err().unwrap();
+        assert_eq!(fault.kind(), ErrorKind::Io);
+        assert!(fault.to_string().starts_with("a fault in einstream: 11 bytes for a tile"));
+
+        let refusal = Pool::for_budget(10).take(11, "a slab").err().unwrap();
+        assert_eq!(refusal.kind(), ErrorKind::Memory);
+        assert!(refusal.to_string().contains("no room for a slab"));
+        assert!(refusal.to_string().ends_with("give a larger --memory"));
     }
 }

@@ -115,7 +115,7 @@ mod tests {
 
     /// Which of three tiles are left in a registry with room for two.
     fn survivors(uses: [NextUse; 3]) -> Vec<usize> {
-        let (pool, mut registry) = (Pool::new(24), Registry::new(16));
+        let (pool, mut registry) = (Pool::for_plan(24), Registry::new(16));
         for (term, next_use) in uses.into_iter().enumerate() {
             registry.release(
                 term,

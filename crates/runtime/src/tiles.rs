@@ -132,7 +132,7 @@ impl<'a, 'io> Tiles<'a, 'io> {
         );
         let transfers = self.io.parts(region, source.info()).into_iter().map(|region| {
             let layout = Layout { shape: region.shape.clone(), ..layout.clone() };
-            let mut part = filling.part(region.len() * layout.dtype.size());
+            let mut part = filling.next_part(region.len() * layout.dtype.size());
             Box::new(move |workspace: &mut [u8]| {
                 source.read(&region, ViewMut { bytes: part.bytes(), layout }, workspace)
             }) as Transfer<'a>

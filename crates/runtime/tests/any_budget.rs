@@ -6,7 +6,7 @@ use std::path::Path;
 
 use einstream_backend::{Choice, Registry};
 use einstream_plan::{Expression, Graph, Machine, Node, Plan, Request};
-use einstream_runtime::{Event, Job, Output};
+use einstream_runtime::{Event, Execution, Output};
 use einstream_store::{Claim, Compression, Destination, Location, Memory, Source, WriteOptions};
 use einstream_tensor::types::Complex64 as C;
 use einstream_tensor::*;
@@ -196,7 +196,7 @@ fn any_budget_gives_the_right_answer() {
                 Output::Sink(&*sink, None),
             );
             let context = format!("seed {seed}, {text} on {}", backend.name());
-            einstream_runtime::run(Job {
+            einstream_runtime::run(Execution {
                 plan: &plan,
                 sources,
                 output,

@@ -9,14 +9,20 @@ mod product;
 use std::path::Path;
 use std::sync::OnceLock;
 
+use einstream_plan::ArithmeticRates;
 use einstream_tensor::{DType, Operation, Precision};
 
 use crate::shape::Matrices;
-use crate::{Backend, Capabilities, Convolution, Fallback, Resources, Task, Unavailable, cpu};
+use crate::{
+    Backend, Capabilities, Convolution, Fallback, Resources, Task, Unavailable, WorkspaceNeeds, cpu,
+};
 use library::{Device, Library};
 
 /// Room for blocks that are large enough to hide a device's transfers.
 const IDEAL_WORKSPACE_BYTES: usize = 768 << 20;
+
+/// A rate that a plugin states is believed if it is in this range. Zero means that it does not know.
+const CREDIBLE_FLOPS_PER_SECOND: std::ops::Range<f64> = 1e6..1e18;
 
 pub struct Plugin {
     library: Library,
@@ -84,24 +90,27 @@ impl Backend for Plugin {
             .map_or_else(|_| NONE.get_or_init(Default::default), |own| &own.capabilities)
     }
 
-    fn flops_per_second(&self, threads: usize) -> f64 {
+    fn arithmetic_rates(&self, threads: usize) -> ArithmeticRates {
         let stated = self.opened().as_ref().map_or(0.0, |device| device.flops_per_second);
-        if (1e6..1e18).contains(&stated) { stated } else { cpu::best().flops_per_second(threads) }
+        let flops_per_second = if CREDIBLE_FLOPS_PER_SECOND.contains(&stated) {
+            stated
+        } else {
+            cpu::best().arithmetic_rates(threads).rate(Precision::F64)
+        };
+        let factor_type = |rung| self.capabilities().factor_type(DType::F64, Some(rung));
+        ArithmeticRates::of_plugin(flops_per_second, &factor_type)
     }
 
-    fn speedup(&self, precision: Precision) -> f64 {
-        match (precision, self.capabilities().factor_type(DType::F64, Some(precision))) {
-            (Precision::F64, _) => 1.0,
-            // So that a tolerance never picks a rung that would fall back.
-            (_, None) => 0.5,
-            (_, Some(DType::I8)) => 7.0,
-            (_, Some(DType::BF16)) => 3.0,
-            _ => 1.9,
-        }
+    fn workspace(&self, _: usize) -> WorkspaceNeeds {
+        // One share for the processor's kernels, and one for the device's matrices.
+        let least_bytes = 2 * crate::MIN_WORKSPACE_BYTES;
+        WorkspaceNeeds { least_bytes, ideal_bytes: IDEAL_WORKSPACE_BYTES }
     }
 
-    fn workspace_bytes(&self, _: usize) -> [usize; 2] {
-        [2 * crate::MIN_WORKSPACE_BYTES, IDEAL_WORKSPACE_BYTES]
+    fn convolution_bytes(&self, convolution: &Convolution<'_>, threads: usize) -> usize {
+        // The processor takes over only after the device's buffers are freed.
+        let after_fallback = cpu::best().convolution_bytes(convolution, threads);
+        convolution::staging_bytes(self, convolution).max(after_fallback)
     }
 
     fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Fallback {

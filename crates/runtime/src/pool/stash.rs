@@ -1,0 +1,37 @@
+//! A little memory that outlives its pool, so that a small job that is repeated does not fault the
+//! same pages in each time.
+//!
+//! The stash's lock is only ever tried, never waited for: a fork may have copied it while another
+//! thread held it. Whoever misses the lock does without the stash.
+
+use std::sync::Mutex;
+
+use einstream_tensor::Block;
+
+use super::remove_sized;
+
+/// The least recently used first.
+static STASH: Mutex<Vec<Block>> = Mutex::new(Vec::new());
+
+/// The most that the process keeps between runs. It has room for the kernels' workspace on two
+/// threads, which is 16 MiB, and a few small tiles.
+const MAX_BYTES: usize = 17 << 20;
+
+/// Keeps the search for a size short.
+const MAX_BLOCKS: usize = 32;
+
+/// Stashed memory of exactly `len` bytes, if there is any.
+pub fn take(len: usize) -> Option<Block> {
+    let mut stash = STASH.try_lock().ok()?;
+    remove_sized(&mut stash, len)
+}
+
+/// Stashes `blocks`, and frees the oldest memory that there is then no room for.
+pub fn keep(blocks: Vec<Block>) {
+    let Ok(mut stash) = STASH.try_lock() else { return };
+    stash.extend(blocks.into_iter().filter(|block| block.len() <= MAX_BYTES));
+    let mut bytes: usize = stash.iter().map(|block| block.len()).sum();
+    while stash.len() > MAX_BLOCKS || bytes > MAX_BYTES {
+        bytes -= stash.remove(0).len();
+    }
+}
