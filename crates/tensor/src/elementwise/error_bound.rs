@@ -1,0 +1,220 @@
+//! The words in which a row of the table states its error bound.
+//!
+//! The *magnitude* of a computed value is the size that its rounding errors are proportional to. If
+//! every operation errs by a relative ε, each moves the value by at most ε times its magnitude, to
+//! first order. A stored number's magnitude is its absolute value. That of `a - b` is the sum of
+//! theirs, however much cancels. `docs/accuracy.md` says how a tolerance is checked with it.
+
+use std::ops::{Add, Div, Mul};
+
+use super::{Binary, Unary};
+
+/// The relative error of one rounding in `f64`.
+pub const UNIT_ROUNDOFF: f64 = f64::EPSILON / 2.0;
+
+/// What an operation makes of rounding errors.
+#[derive(Clone, Copy, Debug)]
+pub struct ErrorBound {
+    /// The magnitude of the result, from the result and the arguments.
+    ///
+    /// For a smooth `f(x)` that is `|f'(x)| * x.magnitude + |result|`: the error that comes in, and
+    /// the operation's own rounding. The second term may be left out if the first is never less.
+    pub magnitude: for<'c> fn(result: Quantity<'c>, arguments: &[Argument<'c>]) -> Quantity<'c>,
+    /// A bound on the Frobenius norm of that magnitude, from norms alone. Infinity is always safe:
+    /// the magnitude is then computed, which costs a pass over the data.
+    pub norm: fn(&Norms<'_>) -> f64,
+    /// Which law of sums and products it obeys.
+    pub algebra: Algebra,
+    /// How the result's scale follows from the arguments'.
+    pub underflow: Underflow,
+}
+
+/// What an operation is in the algebra of sums and products. Only through these can a random probe
+/// be moved to the operands, or a sum be shared out among shards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Algebra {
+    /// `a + b`.
+    Sum,
+    /// `a - b`.
+    Difference,
+    /// `-a`.
+    Negation,
+    /// The complex conjugate, which is linear over the real numbers only.
+    Conjugation,
+    /// `a * b`, which is linear in each argument.
+    Product,
+    /// `a / b`, which is linear in `a`.
+    Quotient,
+    /// None of these. This is always safe.
+    Nonlinear,
+}
+
+/// How the scale of a result follows from its arguments', for telling whether small factors may
+/// meet and vanish below the least `f64`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Underflow {
+    /// It is that of the largest argument, and what any of them has lost is lost.
+    LikeLargest,
+    /// It is that of the first argument.
+    LikeFirst,
+    /// It is the product of the arguments' scales.
+    LikeProduct,
+    /// It is the first argument's scale over the second's.
+    LikeQuotient,
+}
+
+/// What [`ErrorBound::norm`] has to go on.
+#[derive(Clone, Copy, Debug)]
+pub struct Norms<'a> {
+    /// One for each argument.
+    pub arguments: &'a [ArgumentNorm],
+    /// The number of elements in the result.
+    pub len: f64,
+    /// The absolute value of the result, if it is one number, other than zero, that has been computed.
+    pub known_result: Option<f64>,
+}
+
+/// What is known of one argument without a pass over it.
+#[derive(Clone, Copy, Debug)]
+pub struct ArgumentNorm {
+    /// A bound on the norm of its magnitude.
+    pub bound: f64,
+    /// By how much its norm grows as it is broadcast: the root of the number of copies.
+    pub growth: f64,
+    /// Whether it is a single number that is stored, not computed. `bound` is then its absolute value.
+    pub is_stored_number: bool,
+    /// Its value, if it is a real constant.
+    pub constant: Option<f64>,
+}
+
+impl Norms<'_> {
+    /// `a * b`, but not zero unless one of them is. A bound of zero would say that a result is exact.
+    pub fn product(a: f64, b: f64) -> f64 {
+        if a * b == 0.0 && a != 0.0 && b != 0.0 { f64::MIN_POSITIVE } else { a * b }
+    }
+}
+
+/// What carries out the formula for a magnitude. The planner's adds nodes to a graph, and that of
+/// the tests computes with numbers. It knows each quantity by a number of its own choosing.
+pub trait Calculator {
+    /// `operation` of a quantity.
+    fn unary(&self, operation: Unary, a: usize) -> usize;
+    /// `operation` of two quantities.
+    fn binary(&self, operation: Binary, a: usize, b: usize) -> usize;
+    /// A constant, in the precision of the quantity `beside`.
+    fn number(&self, value: f64, beside: usize) -> usize;
+    /// A quantity in double precision.
+    fn widened(&self, a: usize) -> usize;
+    /// Whether a quantity is a constant of the expression.
+    fn is_constant(&self, a: usize) -> bool;
+    /// Whether a quantity has a complex type.
+    fn is_complex(&self, a: usize) -> bool;
+}
+
+/// An argument of an operation, in the formula for a magnitude.
+#[derive(Clone, Copy)]
+pub struct Argument<'c> {
+    /// Its value.
+    pub value: Quantity<'c>,
+    /// Its magnitude, which is at least its absolute value.
+    pub magnitude: Quantity<'c>,
+}
+
+impl<'c> Argument<'c> {
+    /// Its absolute value, or what rounding may make of that if it is tiny. It is never zero, so a
+    /// formula may divide by it.
+    pub fn nonzero_abs(self) -> Quantity<'c> {
+        self.value.widened().abs() + self.magnitude * UNIT_ROUNDOFF + f64::MIN_POSITIVE
+    }
+
+    /// Its magnitude, but at most 1e300, so that a formula may multiply it by zero. An infinite
+    /// argument can give an exact zero, as in exp(-∞).
+    pub fn finite_magnitude(self) -> Quantity<'c> {
+        1.0 / (1.0 / self.magnitude + 1e-300)
+    }
+}
+
+/// A term in the formula for a magnitude. It has `+`, `*` and `/`, with its like and with an `f64`.
+#[derive(Clone, Copy)]
+pub struct Quantity<'c> {
+    calculator: &'c dyn Calculator,
+    id: usize,
+}
+
+impl<'c> Quantity<'c> {
+    /// The quantity that `calculator` knows as `id`.
+    pub fn new(calculator: &'c dyn Calculator, id: usize) -> Self {
+        Self { calculator, id }
+    }
+
+    /// The number by which its calculator knows it.
+    pub fn id(self) -> usize {
+        self.id
+    }
+
+    /// Any operation of the table that takes one argument.
+    pub fn unary(self, operation: Unary) -> Self {
+        Self { id: self.calculator.unary(operation, self.id), ..self }
+    }
+
+    /// Any operation of the table that takes two.
+    pub fn binary(self, operation: Binary, other: Self) -> Self {
+        Self { id: self.calculator.binary(operation, self.id, other.id), ..self }
+    }
+
+    /// The absolute value.
+    pub fn abs(self) -> Self {
+        self.unary(Unary::Abs)
+    }
+
+    /// The same in double precision.
+    pub fn widened(self) -> Self {
+        Self { id: self.calculator.widened(self.id), ..self }
+    }
+
+    /// Whether it is a constant of the expression, which no rounding has touched.
+    pub fn is_constant(self) -> bool {
+        self.calculator.is_constant(self.id)
+    }
+
+    /// Whether it has a complex type.
+    pub fn is_complex(self) -> bool {
+        self.calculator.is_complex(self.id)
+    }
+
+    fn number(self, value: f64) -> Self {
+        Self { id: self.calculator.number(value, self.id), ..self }
+    }
+}
+
+macro_rules! operator {
+    ($trait:ident, $method:ident, $operation:expr) => {
+        impl $trait for Quantity<'_> {
+            type Output = Self;
+
+            fn $method(self, other: Self) -> Self {
+                self.binary($operation, other)
+            }
+        }
+
+        impl $trait<f64> for Quantity<'_> {
+            type Output = Self;
+
+            fn $method(self, number: f64) -> Self {
+                self.binary($operation, self.number(number))
+            }
+        }
+
+        impl<'c> $trait<Quantity<'c>> for f64 {
+            type Output = Quantity<'c>;
+
+            fn $method(self, quantity: Quantity<'c>) -> Quantity<'c> {
+                quantity.number(self).binary($operation, quantity)
+            }
+        }
+    };
+}
+
+operator!(Add, add, Binary::Add);
+operator!(Mul, mul, Binary::Multiply);
+operator!(Div, div, Binary::Divide);

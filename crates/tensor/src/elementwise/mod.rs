@@ -1,0 +1,66 @@
+//! The element-wise operations, and all that einstream knows about each.
+//!
+//! - `table.rs` has one row for each operation. Start there.
+//! - `row.rs` says what the columns mean.
+//! - `error_bound.rs` has the words in which a row states its error bound.
+//! - `tests.rs` holds the claims of every row against the row's own definition.
+//!
+//! # Adding an operation
+//!
+//! 1. Add a row to `table.rs`, at the end of its list. No column has a default, so the row does not
+//!    compile until it says what the operation makes of zeros and of rounding errors.
+//! 2. The crate `kernels` then fails to compile, at the place in its sweep that needs the loop.
+//!
+//! Planning, skipping absent chunks, tolerances and exports all read the row.
+
+mod error_bound;
+mod row;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use error_bound::{
+    Algebra, Argument, ArgumentNorm, Calculator, ErrorBound, Norms, Quantity, UNIT_ROUNDOFF,
+    Underflow,
+};
+pub use row::{ArrayCall, AtZero, Code, Cost, Row, Spelling, Types};
+pub use table::{Binary, Unary};
+
+/// An element-wise operation of any number of arguments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Elementwise {
+    /// Of one argument.
+    Unary(Unary),
+    /// Of two arguments.
+    Binary(Binary),
+}
+
+impl Elementwise {
+    /// Every operation in the table.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let unary = Unary::ALL.iter().copied().map(Self::Unary);
+        let binary = Binary::ALL.iter().copied().map(Self::Binary);
+        unary.chain(binary)
+    }
+
+    /// The operation whose [`Row::name`] is `name`.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::all().find(|operation| operation.row().name == name)
+    }
+
+    /// Its row of the table.
+    pub const fn row(self) -> &'static Row {
+        match self {
+            Self::Unary(operation) => operation.row(),
+            Self::Binary(operation) => operation.row(),
+        }
+    }
+
+    /// The number of its arguments.
+    pub const fn arity(self) -> usize {
+        match self {
+            Self::Unary(_) => 1,
+            Self::Binary(_) => 2,
+        }
+    }
+}
