@@ -1,0 +1,162 @@
+//! The typed graph: what to compute, with no word on how.
+//!
+//! A graph is a list of nodes, each after its arguments, and the last is the result. `2 * (a @ b)` is:
+//!
+//! ```text
+//! 0: Constant(2)
+//! 1: Source(0)
+//! 2: Source(1)
+//! 3: Contract(ik,kj->ij) of 1, 2
+//! 4: Map(Multiply) of 0, 3
+//! ```
+//!
+//! A *source* is an array that exists, in a file or in memory. The graph knows it only by its number
+//! and its [`ArrayInfo`]. The rules for each node's shape and type are in `node.rs` and `views.rs`.
+
+mod node;
+mod views;
+
+use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
+
+use einstream_tensor::{ArrayInfo, DType, Dims};
+
+pub use node::{Function, Node, NodeKind};
+
+/// The position of a node in its [`Graph`].
+pub type NodeId = usize;
+
+/// Nodes, each after its arguments. The last is the result.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Graph {
+    pub(crate) nodes: Vec<(Node, Dims<NodeId>)>,
+    pub(crate) sources: Vec<ArrayInfo>,
+    /// Each source that counts as another type than it is read in, by its number.
+    nominal_types: Vec<(usize, DType)>,
+}
+
+/// Nominal types are left out: they have had their effect on the nodes, and change no plan.
+impl Hash for Graph {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.nodes.hash(state);
+        self.sources.hash(state);
+    }
+}
+
+impl Graph {
+    /// The graph that is nothing but one source.
+    pub fn of_source(info: &ArrayInfo) -> Self {
+        let mut graph = Self::default();
+        graph.add_source(info);
+        graph
+    }
+
+    /// Adds the next source.
+    pub fn add_source(&mut self, info: &ArrayInfo) -> NodeId {
+        self.add_source_as(info, info.dtype)
+    }
+
+    /// Adds the next source, which counts as `nominal` in the types of what is computed from it.
+    /// Quantized `f16` weights are read as `f32`, but their product is still `f16`.
+    pub fn add_source_as(&mut self, info: &ArrayInfo, nominal: DType) -> NodeId {
+        let number = self.sources.len();
+        if nominal != info.dtype {
+            self.nominal_types.push((number, nominal));
+        }
+        self.sources.push(info.clone());
+        self.add(Node { kind: NodeKind::Source(number), ..Node::source(info) }, Dims::new())
+    }
+
+    /// Adds a node on earlier ones.
+    pub fn add(&mut self, node: Node, arguments: Dims<NodeId>) -> NodeId {
+        self.nodes.push((node, arguments));
+        self.nodes.len() - 1
+    }
+
+    /// The nodes, each with its arguments.
+    pub fn nodes(&self) -> &[(Node, Dims<NodeId>)] {
+        &self.nodes
+    }
+
+    /// The node at `id`.
+    pub fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id].0
+    }
+
+    /// The arguments of the node at `id`.
+    pub fn arguments(&self, id: NodeId) -> &[NodeId] {
+        &self.nodes[id].1
+    }
+
+    /// The position of the result.
+    pub fn result_id(&self) -> NodeId {
+        self.nodes.len() - 1
+    }
+
+    /// The node that is the result.
+    pub fn result(&self) -> &Node {
+        self.node(self.result_id())
+    }
+
+    /// The sources, by number.
+    pub fn sources(&self) -> &[ArrayInfo] {
+        &self.sources
+    }
+
+    /// The type that the node at `id` counts as: its own, unless [`Self::add_source_as`] gave another.
+    pub fn nominal_type(&self, id: NodeId) -> DType {
+        let node = self.node(id);
+        if let NodeKind::Source(number) = node.kind
+            && let Ok(at) = self.nominal_types.binary_search_by_key(&number, |&(number, _)| number)
+        {
+            return self.nominal_types[at].1;
+        }
+        node.dtype
+    }
+
+    /// The most memory that planning it and holding its plan takes, as measured on unrolled loops.
+    pub(crate) fn planning_bytes(&self) -> usize {
+        /// For every node.
+        const NODE_BYTES: usize = 3 << 10;
+        /// For a sum or a shared node besides, which may get a stage of its own.
+        const STAGE_BYTES: usize = 7 << 10;
+        /// For each of an einsum's operands after the second.
+        const OPERAND_BYTES: usize = 5 << 10;
+
+        let mut readers = vec![0; self.nodes.len()];
+        for &argument in self.nodes.iter().flat_map(|(_, arguments)| arguments) {
+            readers[argument] += 1;
+        }
+        let mut bytes = 0;
+        for (id, (node, arguments)) in self.nodes.iter().enumerate() {
+            let may_be_stored = match node.kind {
+                NodeKind::Contract(..) | NodeKind::Reduce(..) => true,
+                NodeKind::Map(_) => readers[id] > 1,
+                NodeKind::Source(_) | NodeKind::Constant(_) | NodeKind::View(_) => false,
+            };
+            bytes += NODE_BYTES + OPERAND_BYTES * arguments.len().saturating_sub(2);
+            if may_be_stored {
+                bytes += STAGE_BYTES;
+            }
+        }
+        bytes
+    }
+
+    /// The same graph in which equal operations on equal arguments are one node.
+    pub(crate) fn without_duplicates(&self) -> Self {
+        let mut merged = Self {
+            nodes: Vec::new(),
+            sources: self.sources.clone(),
+            nominal_types: self.nominal_types.clone(),
+        };
+        let mut known = HashMap::new();
+        // By position here: the position in `merged`.
+        let mut moved: Vec<NodeId> = Vec::with_capacity(self.nodes.len());
+        for (node, arguments) in &self.nodes {
+            let arguments: Dims<NodeId> = arguments.iter().map(|&old| moved[old]).collect();
+            let entry = known.entry((node, arguments.clone()));
+            moved.push(*entry.or_insert_with(|| merged.add(node.clone(), arguments)));
+        }
+        merged
+    }
+}
