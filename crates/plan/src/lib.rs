@@ -13,6 +13,7 @@ mod order;
 mod parse;
 mod plan;
 mod print;
+pub mod rewrite;
 mod rungs;
 mod shards;
 mod stages;

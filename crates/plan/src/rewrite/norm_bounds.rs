@@ -1,0 +1,287 @@
+//! What the norms of a job's operands alone say of its rounding.
+//!
+//! Computing a job's magnitude costs as much as the job. Its operands' norms take one pass over each,
+//! and bound it: for `a @ b`, the norm of `|a| @ |b|` is at most that of `a` times that of `b`. All
+//! norms here are Frobenius norms.
+
+use std::f64::consts::SQRT_2;
+
+use einstream_tensor::elementwise::{ArgumentNorm, Norms, Underflow};
+use einstream_tensor::{Dims, Element, IndexMap, Reduction, Result, Scalar};
+
+use super::{Reference, Rewritten};
+use crate::subscripts::Subscripts;
+use crate::{Function, NodeId, NodeKind};
+
+/// Where small values begin to vanish, and how much is then lost.
+struct Vanishing {
+    /// Values under this size may come near the least `f64`, 5e-324.
+    below: f64,
+    /// What such a value may lose.
+    lost: f64,
+}
+
+const IN_LINEAR_JOBS: Vanishing = Vanishing { below: 1e-290, lost: 1e-318 };
+
+/// The roots of those: a norm squares its elements, and takes the root of what was lost.
+const IN_OTHER_JOBS: Vanishing = Vanishing { below: 1e-145, lost: 1e-159 };
+
+/// A job with the norms of its operands.
+pub struct NormBounds<'a> {
+    reference: &'a Reference,
+    /// By node of the job: its norm, if it is an operand. It is NaN if an element is not finite.
+    norms: Vec<Option<f64>>,
+}
+
+impl Reference {
+    /// Has `norm_of` measure each operand: each stored array, or view of one, that the job computes with.
+    pub fn norm_bounds(
+        &self,
+        norm_of: &mut dyn FnMut(Rewritten) -> Result<f64>,
+    ) -> Result<NormBounds<'_>> {
+        let count = self.is_stored.len();
+        let computed = (0..count).filter(|&id| !self.is_stored[id]);
+        let arguments = computed.flat_map(|id| self.builder.arguments(id).iter().copied());
+        let mut norms = vec![None; count];
+        // A job that only copies has its result for its operand.
+        for id in arguments.chain([count - 1]) {
+            if self.is_stored[id] && norms[id].is_none() {
+                let norm = norm_of(self.exact_value_of(id))?;
+                norms[id] = Some(if norm.is_finite() { norm } else { f64::NAN });
+            }
+        }
+        Ok(NormBounds { reference: self, norms })
+    }
+}
+
+/// The bound on the magnitude.
+impl NormBounds<'_> {
+    /// A bound on the norm of the job's magnitude. It is infinite if norms give none, and NaN if an
+    /// operand is not finite. `result_norm` is that of the computed result, once there is one.
+    pub fn magnitude(&self, result_norm: Option<f64>) -> f64 {
+        let last_computed = self.last_computed();
+        // By node: a bound on the norm of its magnitude.
+        let mut bounds: Vec<f64> = Vec::with_capacity(self.norms.len());
+        for id in 0..self.norms.len() {
+            bounds.push(if self.reference.is_stored[id] {
+                self.norms[id].unwrap_or(f64::INFINITY)
+            } else {
+                self.bound_of(id, &bounds, result_norm.filter(|_| id == last_computed))
+            });
+        }
+        bounds[bounds.len() - 1]
+    }
+
+    /// The node whose value the result is, but for conversions and views.
+    fn last_computed(&self) -> NodeId {
+        let job = &self.reference.builder;
+        let mut id = self.norms.len() - 1;
+        while matches!(job.node(id).kind, NodeKind::Map(Function::Cast) | NodeKind::View(_)) {
+            id = job.arguments(id)[0];
+        }
+        id
+    }
+
+    /// The bound for the computed node at `id`, from `bounds` of earlier ones and its `norm`, if known.
+    fn bound_of(&self, id: NodeId, bounds: &[f64], norm: Option<f64>) -> f64 {
+        let job = &self.reference.builder;
+        let len = self.len_of(id);
+        let describe = |&argument: &NodeId| ArgumentNorm {
+            bound: bounds[argument],
+            growth: (len / self.len_of(argument).max(1.0)).sqrt(),
+            is_stored_number: self.reference.is_stored[argument] && self.len_of(argument) == 1.0,
+            constant: match job.node(argument).kind {
+                NodeKind::Constant(Scalar::Complex(..)) => None,
+                NodeKind::Constant(value) => Some(f64::from_scalar(value)),
+                _ => None,
+            },
+        };
+        let arguments: Dims<ArgumentNorm> = job.arguments(id).iter().map(describe).collect();
+        let first = arguments[0];
+        match &job.node(id).kind {
+            NodeKind::Map(function) => match function.elementwise() {
+                Some(operation) => {
+                    let known_result = norm.filter(|&norm| len == 1.0 && norm > 0.0);
+                    (operation.row().error.norm)(&Norms {
+                        arguments: &arguments,
+                        len,
+                        known_result,
+                    })
+                }
+                None => first.bound,
+            },
+            NodeKind::Contract(subscripts, _) => self.bound_of_einsum(id, subscripts, bounds),
+            // A sum of n terms is at most √n times their norm, and `growth` is 1/√n.
+            NodeKind::Reduce(Reduction::Sum, _) => {
+                first.bound / first.growth.max(f64::MIN_POSITIVE)
+            }
+            NodeKind::Reduce(Reduction::Min | Reduction::Max, _) => first.bound,
+            // An element of the triangle appears twice at most.
+            NodeKind::View(IndexMap::UnpackTril(_)) => first.bound * SQRT_2,
+            NodeKind::View(IndexMap::Slice(_) | IndexMap::Axes(_) | IndexMap::Reshape(_)) => {
+                first.bound
+            }
+            NodeKind::Source(_) | NodeKind::Constant(_) => unreachable!("these are stored"),
+        }
+    }
+
+    /// By Cauchy–Schwarz, the product of the operands' bounds. An index that is summed within one
+    /// operand meets a vector of ones, whose norm is the root of its extent.
+    fn bound_of_einsum(&self, id: NodeId, subscripts: &Subscripts, bounds: &[f64]) -> f64 {
+        let job = &self.reference.builder;
+        let mut bound = 1.0;
+        // By index: the number of operands that vary along it.
+        let mut holders = vec![0; subscripts.extents.len()];
+        for (&operand, indices) in job.arguments(id).iter().zip(&subscripts.inputs) {
+            bound = Norms::product(bound, bounds[operand]);
+            let mut counted = Dims::new();
+            for (&index, &extent) in indices.iter().zip(&job.node(operand).shape) {
+                if extent > 1 && !counted.contains(&index) {
+                    counted.push(index);
+                    holders[index] += 1;
+                }
+            }
+        }
+        for (index, &extent) in subscripts.extents.iter().enumerate() {
+            if holders[index] < 2 && !subscripts.output.contains(&index) {
+                bound = Norms::product(bound, (extent as f64).sqrt());
+            }
+        }
+        bound
+    }
+
+    /// The number of elements of the node at `id`.
+    fn len_of(&self, id: NodeId) -> f64 {
+        self.reference.builder.node(id).shape.iter().map(|&extent| extent as f64).product()
+    }
+}
+
+/// The bound on underflow.
+impl NormBounds<'_> {
+    /// What may be lost where small factors meet and vanish, before large ones scale them up. In
+    /// `1e-200 * 1e-200 * 1e300` that is everything, if the first two are multiplied first.
+    pub fn underflow(&self) -> f64 {
+        let vanishing = if self.reference.is_linear { IN_LINEAR_JOBS } else { IN_OTHER_JOBS };
+        let mut scales: Vec<Scale> = Vec::with_capacity(self.norms.len());
+        for (id, norm) in self.norms.iter().enumerate() {
+            if let Some(norm) = *norm {
+                scales.push(Scale::of(norm));
+                continue;
+            }
+            let mut scale = self.scale_of(id, &scales);
+            if 0.0 < scale.small && scale.small < vanishing.below {
+                scale.lost = scale.lost.max(vanishing.lost * scale.large);
+            }
+            scales.push(scale);
+        }
+        scales[scales.len() - 1].lost
+    }
+
+    /// The scale of the node at `id`, from the `scales` of earlier ones.
+    fn scale_of(&self, id: NodeId, scales: &[Scale]) -> Scale {
+        let node = self.reference.builder.node(id);
+        let arguments = self.reference.builder.arguments(id);
+        let rule = match node.elementwise() {
+            Some(operation) => operation.row().error.underflow,
+            None if matches!(node.kind, NodeKind::Contract(..)) => Underflow::LikeProduct,
+            None => Underflow::LikeLargest,
+        };
+        let inputs = arguments.iter().map(|&argument| scales[argument]);
+        match rule {
+            Underflow::LikeLargest => inputs.fold(Scale::of(0.0), Scale::plus),
+            Underflow::LikeProduct => inputs.fold(Scale::of(1.0), Scale::times),
+            Underflow::LikeFirst => scales[arguments[0]],
+            Underflow::LikeQuotient => {
+                let divisor = self.norms[arguments[1]].filter(|&norm| norm > 0.0).unwrap_or(1.0);
+                let inverse = Scale { lost: scales[arguments[1]].lost, ..Scale::of(1.0 / divisor) };
+                scales[arguments[0]].times(inverse)
+            }
+        }
+    }
+}
+
+/// The sizes that a node's factors may reach, whichever of them the planner multiplies first.
+#[derive(Clone, Copy)]
+struct Scale {
+    /// The product of the factors under 1. It is zero only if the node is.
+    small: f64,
+    /// The product of those over 1.
+    large: f64,
+    /// What may have vanished on the way.
+    lost: f64,
+}
+
+impl Scale {
+    fn of(norm: f64) -> Self {
+        Self { small: norm.min(1.0), large: norm.max(1.0), lost: 0.0 }
+    }
+
+    fn times(self, other: Self) -> Self {
+        // Where nothing is lost, an infinite factor must not make NaN of it.
+        let scaled = |lost: f64, by: f64| if lost == 0.0 { 0.0 } else { lost * by };
+        Self {
+            small: Norms::product(self.small, other.small),
+            large: self.large * other.large,
+            lost: scaled(self.lost, other.large) + scaled(other.lost, self.large),
+        }
+    }
+
+    /// A sum is as large as its larger term.
+    fn plus(self, other: Self) -> Self {
+        Self {
+            small: self.small.max(other.small),
+            large: self.large.max(other.large),
+            lost: self.lost + other.lost,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use einstream_tensor::DType;
+
+    use super::super::naive::{Array, Bench, evaluate};
+    use super::*;
+
+    fn measured<'a>(reference: &'a Reference, sources: &[Array]) -> NormBounds<'a> {
+        reference.norm_bounds(&mut |operand| Ok(evaluate(&operand, sources).norm())).unwrap()
+    }
+
+    #[test]
+    fn norms_bound_the_magnitude_under_every_operation() {
+        for (graph, sources) in Bench::every_operation_on_products() {
+            let reference = Reference::of(&graph);
+            let magnitude = evaluate(&reference.magnitude(), &sources).norm();
+            assert!(magnitude <= measured(&reference, &sources).magnitude(None), "{graph:?}");
+        }
+    }
+
+    #[test]
+    fn the_bound_is_sharp_on_arrays_of_ones() {
+        for expression in ["ik,kj->ij", "ik,kj->", "ik,lj->ij"] {
+            let mut bench = Bench::default();
+            let a = bench.array(Array::real(&[2, 3], &[1.0; 6]), DType::F64);
+            let b = bench.array(Array::real(&[3, 4], &[1.0; 12]), DType::F64);
+            let product = bench.einsum(expression, &[a, b]);
+            let (graph, sources) = bench.finish(product);
+            let reference = Reference::of(&graph);
+            let magnitude = evaluate(&reference.magnitude(), &sources).norm();
+            let bound = measured(&reference, &sources).magnitude(None);
+            assert!((bound / magnitude - 1.0).abs() < 1e-12, "{expression}: {bound}, {magnitude}");
+        }
+    }
+
+    #[test]
+    fn underflow_counts_only_where_small_factors_can_meet() {
+        let lost = |factors: [f64; 3]| {
+            let mut bench = Bench::default();
+            let factors = factors.map(|x| bench.array(Array::real(&[], &[x]), DType::F64));
+            let product = bench.einsum(",,->", &factors);
+            let (graph, sources) = bench.finish(product);
+            measured(&Reference::of(&graph), &sources).underflow()
+        };
+        assert!(lost([1e-200, 1e-200, 1e300]) >= 1e-100);
+        assert_eq!(lost([1e-200, 1e100, 1e200]), 0.0);
+        assert_eq!(lost([1e-200, 0.0, 1e300]), 0.0);
+    }
+}
