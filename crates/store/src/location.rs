@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use crate::format::Format;
+use crate::formats::Format;
 
 /// A file or folder, and the name of an array in it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -21,22 +21,7 @@ impl Location {
     /// Splits text such as `a.h5:/group/name`. A path that exists, a drive letter and a URL scheme
     /// are never split.
     pub fn parse(text: &str) -> Self {
-        let is_separator = |&at: &usize| {
-            let (before, after) = (&text[..at], &text[at + 1..]);
-            let is_drive = at == 1 && (cfg!(windows) || after.starts_with(['\\', '/']));
-            let is_scheme =
-                after.starts_with("//") && before.bytes().all(|b| b.is_ascii_alphanumeric());
-            at > 0 && !is_drive && !is_scheme
-        };
-        let colons = || text.match_indices(':').map(|(at, _)| at).filter(is_separator);
-        let before = |at: usize| Path::new(&text[..at]);
-        let split = (colons().rfind(|&at| before(at).is_file()))
-            .or_else(|| colons().find(|&at| Format::from_extension(before(at)).is_some()))
-            .or_else(|| colons().rfind(|&at| before(at).exists()))
-            .or_else(|| {
-                colons().next_back().filter(|_| Format::from_extension(Path::new(text)).is_none())
-            });
-        match split.filter(|_| !Path::new(text).exists()) {
+        match name_separator(text) {
             Some(at) => Self::new(&text[..at], Some(&text[at + 1..])),
             None => Self::new(text, None),
         }
@@ -51,6 +36,36 @@ impl Location {
     pub fn name(&self) -> Option<&str> {
         self.name.as_deref()
     }
+}
+
+/// Whether the colon at `at` could begin a name: it ends neither a drive letter nor a URL's scheme.
+fn may_separate(text: &str, at: usize) -> bool {
+    let before = &text[..at];
+    let after = &text[at + 1..];
+    let is_drive = at == 1 && (cfg!(windows) || after.starts_with(['\\', '/']));
+    let is_scheme = after.starts_with("//") && before.bytes().all(|b| b.is_ascii_alphanumeric());
+    at > 0 && !is_drive && !is_scheme
+}
+
+/// Where in `text` the colon before an array's name is. Both paths and names may hold colons, so the
+/// signs are tried from the surest to the weakest.
+fn name_separator(text: &str) -> Option<usize> {
+    let colons = || text.match_indices(':').map(|(at, _)| at).filter(|&at| may_separate(text, at));
+    let before = |at: usize| Path::new(&text[..at]);
+    let last = colons().next_back()?;
+    if Path::new(text).exists() {
+        return None;
+    }
+    if let Some(at) = colons().rfind(|&at| before(at).is_file()) {
+        return Some(at);
+    }
+    if let Some(at) = colons().find(|&at| Format::is_known_extension(before(at))) {
+        return Some(at);
+    }
+    if let Some(at) = colons().rfind(|&at| before(at).exists()) {
+        return Some(at);
+    }
+    (!Format::is_known_extension(Path::new(text))).then_some(last)
 }
 
 impl fmt::Display for Location {

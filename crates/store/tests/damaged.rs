@@ -4,8 +4,8 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
-use einstream_store::{Location, Source, open};
-use einstream_tensor::{Layout, Region, Result, ViewMut};
+use einstream_store::{Location, Source, open, read_to_vec};
+use einstream_tensor::{Region, Result};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
@@ -21,10 +21,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     let source = source(path)?;
     let info = source.info();
     let Some(region) = Region::whole(&info.shape).slabs(8).next() else { return Ok(Vec::new()) };
-    let mut bytes = vec![0; region.len() * info.dtype.size()];
-    let into = ViewMut { bytes: &mut bytes, layout: Layout::row_major(info.dtype, &region.shape) };
-    source.read(&region, into, &mut vec![0; info.workspace_bytes])?;
-    Ok(bytes)
+    read_to_vec(&*source, &region)
 }
 
 fn read_file(bytes: &[u8]) -> Result<Vec<u8>> {

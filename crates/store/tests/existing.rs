@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use einstream_store::{Claim, Destination, Location, WriteOptions};
-use einstream_tensor::{DType, Layout, Region, Result, View};
+use einstream_store::{Archive, Claim, Destination, Location, Member, WriteOptions};
+use einstream_tensor::{DType, ErrorKind, Layout, Region, Result, View};
 use tempfile::tempdir;
 
 /// Writes three bytes as the array `name` in `path`.
@@ -14,7 +14,7 @@ fn write(path: &Path, name: Option<&str>, options: &WriteOptions) -> Result<()> 
     let sink = destination.begin(&claim, false)?;
     let data = View { bytes: &[1, 2, 3], layout: Layout::row_major(DType::U8, &[3]) };
     sink.write(&Region::whole(&[3]), &data, &mut vec![0; destination.info().workspace_bytes])?;
-    sink.commit(&|_| Ok(()))
+    claim.publish(sink)
 }
 
 #[test]
@@ -56,4 +56,24 @@ fn an_hdf5_dataset_whose_edge_chunks_skip_its_filters_is_not_added_to() {
     let options = WriteOptions { updates: true, ..WriteOptions::default() };
     let message = write(&path, Some("a"), &options).unwrap_err().to_string();
     assert!(message.contains("edge chunks"), "{message}");
+}
+
+#[test]
+fn an_archive_whose_claim_was_taken_over_is_not_put_in_place() {
+    for name in ["a.safetensors", "a.h5", "a.zarr"] {
+        let folder = tempdir().unwrap();
+        let path = folder.path().join(name);
+        let members = vec![Member { name: "x".into(), dtype: DType::U8, shape: vec![3] }];
+        let archive = Archive::begin(&path, members, Path::new("none"), false).unwrap();
+        archive.fill(0, |_| Ok(())).unwrap();
+        // What another run does first, once this one has stalled for too long.
+        for entry in folder.path().read_dir().unwrap() {
+            let hidden = entry.unwrap().path();
+            if hidden.extension().is_some_and(|kind| kind == "einstream-lease") {
+                fs::remove_file(hidden).unwrap();
+            }
+        }
+        assert_eq!(archive.commit().unwrap_err().kind(), ErrorKind::Busy, "{name}");
+        assert!(!path.exists(), "{name}");
+    }
 }

@@ -1,0 +1,123 @@
+//! Opening and listing the arrays in a file of any format.
+
+use std::path::Path;
+
+use einstream_tensor::{ArrayInfo, Result};
+
+use crate::bytes::{SharedFolder, local_folder};
+use crate::formats::{Format, InputFile, Opened, which_array};
+use crate::{Location, Origin, Source};
+
+/// An array in a file, open to be read.
+pub struct Input {
+    /// Its elements.
+    pub source: Box<dyn Source>,
+    /// Where it is, with its name filled in.
+    pub location: Location,
+    /// The name of each axis, if the file gives any.
+    pub dimensions: Vec<Option<String>>,
+    /// The files that its values come from.
+    pub origins: Vec<Origin>,
+    /// Whether its values are those of arrays with other names, as through a link.
+    pub is_indirect: bool,
+    /// The part of the budget that is set aside for the file's header.
+    pub header_bytes: usize,
+}
+
+/// Opens the array at `location`. If `is_raw`, it is its stored numbers: packing and masks are not
+/// applied, and a quantized tensor is its bytes.
+pub fn open(location: &Location, is_raw: bool) -> Result<Input> {
+    open_in(&local_folder(), location, is_raw)
+}
+
+/// [`open`], for a location in `folder`.
+pub fn open_in(folder: &SharedFolder, location: &Location, is_raw: bool) -> Result<Input> {
+    let file = InputFile::new(folder, &location.path);
+    let format = Format::of_input(&file)?;
+    let mut location = location.clone();
+    if location.name.is_none() {
+        match &(format.names)(&file)?[..] {
+            [only] => location.name.clone_from(only),
+            names => return Err(which_array(&location.path, None, names)),
+        }
+    }
+    let opened = (format.open)(&file, &location)?;
+    let Opened { source, dimensions, origins, is_indirect, header_bytes, .. } =
+        if is_raw { opened } else { opened.interpreted(&location)? };
+    let dimensions =
+        if dimensions.len() == source.info().shape.len() { dimensions } else { vec![] };
+    Ok(Input { source, location, dimensions, origins, is_indirect, header_bytes })
+}
+
+/// The names of a file's arrays; one `None` if its format has no names.
+pub fn names(path: &Path) -> Result<Vec<Option<String>>> {
+    let file = InputFile::new(&local_folder(), path);
+    (Format::of_input(&file)?.names)(&file)
+}
+
+/// One array of a file.
+pub struct Entry {
+    /// Where it is.
+    pub location: Location,
+    /// The name of the file's format.
+    pub format: &'static str,
+    /// Its type, shape and storage, or why it cannot be read.
+    pub info: Result<ArrayInfo>,
+    /// How it is quantized, if it is.
+    pub descriptor: Option<einstream_quant::Descriptor>,
+    /// The filters that its chunks went through.
+    pub filters: Vec<String>,
+    /// The share of its chunks that are in the file.
+    pub stored_share: f64,
+    /// What a user should know about how it is read.
+    pub note: Option<&'static str>,
+}
+
+/// The array at `location`, or all the arrays of its file if it names none. Reads no data.
+pub fn list(location: &Location) -> Result<Vec<Entry>> {
+    list_in(&local_folder(), location)
+}
+
+/// [`list`], for a location in `folder`.
+pub fn list_in(folder: &SharedFolder, location: &Location) -> Result<Vec<Entry>> {
+    let file = InputFile::new(folder, &location.path);
+    let format = Format::of_input(&file)?;
+    let mut entries = Vec::new();
+    let mut add = |name, opened| {
+        let location = Location { path: location.path.clone(), name };
+        entries.push(Entry::new(location, format, opened));
+    };
+    match &location.name {
+        Some(_) => add(location.name.clone(), (format.open)(&file, location)),
+        None => (format.open_each)(&file, &mut add)?,
+    }
+    match &entries[..] {
+        [Entry { info: Err(error), .. }] => Err(error.clone()),
+        _ => Ok(entries),
+    }
+}
+
+impl Entry {
+    fn new(location: Location, format: &Format, opened: Result<Opened>) -> Self {
+        match opened.and_then(|opened| opened.interpreted(&location)) {
+            Ok(opened) => Self {
+                location,
+                format: format.name,
+                info: Ok(opened.source.info().clone()),
+                descriptor: opened.source.quantized().map(|coded| coded.descriptor().clone()),
+                filters: opened.filters,
+                stored_share: opened.stored_share,
+                note: opened.note,
+            },
+            Err(error) => Self {
+                location,
+                format: format.name,
+                info: Err(error),
+                descriptor: None,
+                filters: Vec::new(),
+                stored_share: 0.0,
+                note: None,
+            },
+        }
+    }
+}
