@@ -122,7 +122,7 @@ class ClusterJob(Job):
     def _follow(self, client: Any, shards: _Shards) -> Sequence[dict[str, Any]]:
         """Runs all the shards, and returns their reports."""
         futures = client.map(shards.run, range(shards.count), pure=False, retries=_RETRIES)
-        bar, shares = Bar(self._options.progress), dict.fromkeys(range(shards.count), 0.0)
+        bar, shares = Bar(self._request.progress), dict.fromkeys(range(shards.count), 0.0)
         try:
             while not all(future.done() for future in futures):
                 try:
@@ -144,11 +144,11 @@ class ClusterJob(Job):
     def run(self) -> tuple[Any, str]:
         start, (client, count, arguments, places, call) = time.perf_counter(), self._cluster
         location = _sources.as_location(self._out)
-        if location is not None and not self._options.resume:
+        if location is not None and not self._keywords.get("resume"):
             # Refuses an output that exists, which to a shard may look like its own finished job.
             self.forecast()
         path, name = _native.locate(location or f"{uuid.uuid4().hex}.zarr")
-        folder = Path(self._options.scratch or Path(path).parent).absolute()
+        folder = Path(self._request.scratch or Path(path).parent).absolute()
         folder /= f".einstream-staged-{dask.base.tokenize(str(path), name)}"
         out = _sources.Place(path if location else folder / "result.zarr", name)
         if location is None:
@@ -168,7 +168,7 @@ class ClusterJob(Job):
             count = max(1, sum(client.nthreads().values())) if count is None else count
             shards = _Shards(arguments, out, call, keywords, count)
             first = shards.job(0)
-            first.forecast() if self._options.resume else first.restart()
+            first.forecast() if self._keywords.get("resume") else first.restart()
             reports = [own for own in self._follow(client, shards) if not own["missing_shards"]]
             if not reports:
                 raise RequestError(f"another run is writing {path}; wait for it, then resume=True")
@@ -182,7 +182,7 @@ class ClusterJob(Job):
         text = json.dumps(
             {**report, "seconds": time.perf_counter() - start, "shards": count}, indent=2
         )
-        if self._options.report is not None:
-            Path(self._options.report).write_text(text + "\n", "utf-8")
+        if self._request.report is not None:
+            Path(self._request.report).write_text(text + "\n", "utf-8")
         warn_if_inaccurate(report["warning"])
         return result, text

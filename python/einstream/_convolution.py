@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,16 @@ from einstream import _native
 from einstream._errors import RequestError
 from einstream._keywords import check_types
 from einstream._sources import to_node
+
+
+class Layer(NamedTuple):
+    """A convolution, but for its images and filters. Each pair is for height and width."""
+
+    bias: _native.Node | None
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
 
 
 def _pair(name: str, value: int | Sequence[int]) -> Sequence[int]:
@@ -39,6 +49,7 @@ def conv2d(
     If both are quantized to 8-bit integers, or with `precision="int8"`, it runs on integers, and
     each sum of up to 33,025 terms is exact. Floats are then quantized for each image and each filter;
     filters that are quantized beforehand, per tensor or `"axis:0"`, are prepared only once.
+    All that it allocates besides the result stays within the `memory` that `config` sets.
 
     >>> es.conv2d(np.ones((1, 1, 2, 3)), np.ones((1, 1, 2, 2)), padding=(0, 1))
     array([[[[2., 4., 4., 2.]]]])
@@ -46,8 +57,13 @@ def conv2d(
     check_types(groups=groups, precision=precision, threads=threads, backend=backend)
     if groups < 0 or (threads or 0) < 0:
         raise RequestError("groups and threads cannot be negative")
-    return _native.conv2d(
-        (to_node(images), to_node(filters), None if bias is None else to_node(bias)),
-        (_pair("stride", stride), _pair("padding", padding), _pair("dilation", dilation), groups),
-        (precision, threads, backend),
+    nodes = to_node(images), to_node(filters)
+    layer = Layer(
+        bias=None if bias is None else to_node(bias),
+        stride=_pair("stride", stride),
+        padding=_pair("padding", padding),
+        dilation=_pair("dilation", dilation),
+        groups=groups,
     )
+    options = {"precision": precision, "threads": threads, "backend": backend}
+    return _native.conv2d(*nodes, layer, options)

@@ -1,6 +1,5 @@
 """The exceptions. Each is an `Error`, and also the built-in one that its cause calls for."""
 
-import re
 import sys
 import warnings
 
@@ -61,22 +60,9 @@ _BY_KIND: dict[str, type[Error]] = {
 }
 
 
-def _with_keywords(message: str) -> str:
-    """A message of the engine, with keywords in place of the command's flags."""
-    message = re.sub(r" \((-o|--memory)\)", "", message)
-    message = re.sub(r"--memory (\d+[KM]iB)", r'memory="\1"', message)
-    message = re.sub(r"(?<!\S)--(overwrite|resume|asymmetric)\b", r"\1=True", message)
-    message = re.sub(
-        r"(?<!\S)--(memory|threads|scratch|chunks|dtype|format|bits|per|precision|[ar]tol)\b",
-        r"\1=",
-        message,
-    )
-    return message
-
-
 def from_native(kind: str, message: str) -> Error:
     """The exception for an error of the engine."""
-    return _BY_KIND.get(kind, StorageError)(_with_keywords(message))
+    return _BY_KIND.get(kind, StorageError)(message)
 
 
 def _warn(message: str, category: type[Warning]) -> None:
@@ -90,12 +76,12 @@ def _warn(message: str, category: type[Warning]) -> None:
 def warn_if_inaccurate(message: str | None) -> None:
     """Gives the engine's warning about a tolerance, if there is one."""
     if message is not None:
-        _warn(_with_keywords(message), AccuracyWarning)
+        _warn(message, AccuracyWarning)
 
 
 def warn_of_time(message: str) -> None:
     """Gives the engine's warning about a job that would never end."""
-    _warn(_with_keywords(message), RuntimeWarning)
+    _warn(message, RuntimeWarning)
 
 
 def warn_deprecated(old: str, since: str, new: str) -> None:
@@ -109,6 +95,6 @@ def relay(messages: list[tuple[bool, str]]) -> None:
 
     for is_warning, message in messages:
         if is_warning:
-            _warn(_with_keywords(message), BackendWarning)
+            _warn(message, BackendWarning)
         else:
             logging.getLogger("einstream").info("%s", message)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,29 +20,22 @@ Out: TypeAlias = str | os.PathLike[str] | NDArray[Any] | None
 
 
 @dataclasses.dataclass
-class Options:
-    """The keywords as the engine takes them."""
+class Request:
+    """What the native module is told of a job, besides its result and its output."""
 
-    column_major: bool
-    memory: int | None = None
-    threads: int | None = None
-    backend: str | None = None
-    rebalance: bool | None = None
-    precision: str | None = None
-    rtol: float | None = None
-    atol: float | None = None
-    scratch: str | os.PathLike[str] | None = None
-    chunks: Sequence[int] | None = None
-    compress: str | None = None
-    overwrite: bool = False
-    resume: bool = False
-    beta: complex = 0
-    progress: bool | Callable[[float], object] | None = None
-    report: str | os.PathLike[str] | None = None
-    trace: str | os.PathLike[str] | None = None
-    shard: tuple[int, int] | None = None
+    # The fields of the engine's `Options`, by name. The engine refuses any other.
+    options: _native.Options
+    # That option too, but apart: a path need not be valid text.
+    scratch: str | os.PathLike[str] | None
+    beta: complex
+    progress: bool | Callable[[float], object] | None
+    report: str | os.PathLike[str] | None
+    trace: str | os.PathLike[str] | None
+    shard: tuple[int, int] | None
     # Whether a file that has changed since it was opened is an error, and is not opened anew.
     keeps_versions: bool = False
+    # The plan to run, once one has been shown. It overrides the options and the configuration.
+    kept_plan: _native.KeptPlan | None = None
 
 
 def scaled(node: _native.Node, alpha: complex) -> _native.Node:
@@ -79,7 +72,15 @@ class Job:
             len(given["shard"]) != 2 or not _sources.as_location(out)
         ):
             raise RequestError("shard must be (index, count), and needs a file as out=")
-        self._options = Options(column_major=order == "F", **given)
+        self._request = Request(
+            scratch=given.pop("scratch", None),
+            beta=given.pop("beta", 0),
+            progress=given.pop("progress", None),
+            report=given.pop("report", None),
+            trace=given.pop("trace", None),
+            shard=given.pop("shard", None),
+            options={**given, "order": order},
+        )
         self._out = out
         if isinstance(out, np.ndarray):
             self._check_array(out)
@@ -89,18 +90,19 @@ class Job:
     def _check_array(self, out: NDArray[Any]) -> None:
         if not out.flags.writeable:
             raise RequestError("the out array is read-only")
-        if self._options.chunks is not None or self._options.compress is not None:
+        options = self._request.options
+        if options.get("chunks") is not None or options.get("compress") is not None:
             raise RequestError("chunks and compression need an output file")
         # An array that the engine cannot write in place gets the result by way of a copy.
         self._is_indirect = not out.dtype.isnative or self._node.reads(out, name_of(out.dtype))
         if self._is_indirect:
-            budget = self._options.memory or _native.budget(None)
+            budget = options.get("memory") or _native.budget(None)
             if out.nbytes >= budget:
                 raise BudgetError(
                     "out overlaps an operand or is byte-swapped, so the result needs a copy of "
                     f"{out.nbytes} bytes; raise memory=, or choose another out="
                 )
-            self._options.memory = budget - out.nbytes
+            options["memory"] = budget - out.nbytes
 
     def _target(self, keeps_values: bool) -> _native.Out:
         out = self._out
@@ -113,42 +115,43 @@ class Job:
 
     def keeping_versions(self) -> Job:
         """The job as one of many that read the same files in parts."""
-        self._options.keeps_versions = True
+        self._request.keeps_versions = True
         return self
 
     def forecast(self) -> tuple[dict[str, Any], str]:
-        """The plan's figures, and its text."""
-        figures, text = _native.forecast(self._node, self._target(False), self._options)
+        """The plan's figures, and its text. From now on, the job runs by that plan."""
+        figures, text, kept = _native.forecast(self._node, self._target(False), self._request)
+        self._request.kept_plan = kept
         return json.loads(figures), text
 
     def run_shard(self) -> str:
         """The report as JSON, and no warning of accuracy."""
-        return _native.run(self._node, self._target(False), self._options)[1]
+        return _native.run(self._node, self._target(False), self._request)[1]
 
     def restart(self) -> None:
         """Forgets all earlier runs of a shard's job."""
-        _native.restart(self._node, self._target(False), self._options)
+        _native.restart(self._node, self._target(False), self._request)
 
     def emit(self, target: str) -> str:
         """The plan as a program."""
-        return _native.emit(self._node, self._target(False), self._options, target)
+        return _native.emit(self._node, self._target(False), self._request, target)
 
     def verify(self, result: _native.Node) -> tuple[dict[str, Any], str]:
         """What a check of `result` finds, and that as text."""
-        found, text = _native.verify(self._node, result, self._options)
+        found, text = _native.verify(self._node, result, self._request)
         return json.loads(found), text
 
     def run(self) -> tuple[Any, str]:
         """The result, and the report as JSON."""
-        target: Any = self._target(self._options.beta != 0)
-        result, report = _native.run(self._node, target, self._options)
+        target: Any = self._target(self._request.beta != 0)
+        result, report = _native.run(self._node, target, self._request)
         if isinstance(self._out, np.ndarray) and self._is_indirect:
             self._out[...] = target[0]
         if '"warning":null' not in report:
             warn_if_inaccurate(json.loads(report)["warning"])
         if isinstance(self._out, np.ndarray):
             return self._out, report
-        if self._options.shard is not None:
+        if self._request.shard is not None:
             return None if json.loads(report)["missing_shards"] else _sources.open(
                 self._out
             ), report
@@ -196,7 +199,11 @@ class Plan:
         self.report = None
 
     def run(self) -> Any:
-        """Computes the result, and returns what `einsum` would."""
+        """Computes the result by this plan, and returns what `einsum` would.
+
+        A later change of `config` has no effect on it. Only if an input file has been replaced by
+        one that is stored differently is the job planned anew, for the same budget and threads.
+        """
         result, report = self._job.run()
         self.report = json.loads(report)
         return result

@@ -114,11 +114,12 @@ def _integers(name: str, values: ArrayLike, low: int, high: int) -> NDArray[np.i
     return array.astype(np.int32)
 
 
-def _limits(memory: int | str | None, threads: int | None, overwrite: bool) -> _native.Limits:
+def _limits(memory: int | str | None, threads: int | None, overwrite: bool) -> _native.Options:
     check_types(memory=memory, threads=threads, overwrite=overwrite)
     if threads is not None and threads < 0:
         raise RequestError("threads cannot be negative")
-    return None if memory is None else _native.budget(str(memory)), threads, overwrite
+    budget = None if memory is None else _native.budget(str(memory))
+    return {"memory": budget, "threads": threads, "overwrite": overwrite}
 
 
 class Quantizer:

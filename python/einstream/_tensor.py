@@ -14,7 +14,7 @@ from einstream import _indexing, _job, _sources
 from einstream._arrays import as_dtype, dtype_named, name_of
 from einstream._errors import KindError, RequestError
 from einstream._keywords import Keywords
-from einstream._native import Node
+from einstream._native import Node, ufuncs
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 Axes: TypeAlias = int | Sequence[int] | None
 Operator: TypeAlias = Callable[["Tensor", Any], "Tensor"]
 
-_UNARY = frozenset(["negative", "absolute", "conjugate", "exp", "sqrt"])
-_BINARY = frozenset(["add", "subtract", "multiply", "divide", "power", "matmul"])
+# The ufuncs of numpy that stay lazy. All but the matrix product are rows of the engine's table.
+_UNARY = frozenset(ufuncs(1))
+_BINARY = frozenset([*ufuncs(2), "matmul"])
 
 
 def _binary(name: str, left: Any, right: Any) -> Node:

@@ -12,7 +12,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::Write;
 
 use clap::{Parser, Subcommand};
-use einstream::ErrorKind;
+use einstream_tensor::ErrorKind;
 
 /// einsum for tensors that do not fit in memory
 #[derive(Parser)]

@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
-use einstream::internal::{Scalar, printable};
-use einstream::{DType, Error, ErrorKind, Result, Tensor};
+use einstream_engine::Tensor;
+use einstream_tensor::{DType, Error, ErrorKind, Result, Scalar, printable};
 
 /// The version of the JSON that the commands themselves put together.
 pub const SCHEMA: u32 = 1;

@@ -1,11 +1,12 @@
 //! The progress bar, and the signals that stop a run.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use einstream::{Einsum, Plan, Result};
+use einstream_engine::{Job, Monitor, PlannedJob};
+use einstream_tensor::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -33,18 +34,13 @@ pub fn until_signalled() -> impl Fn() -> ControlFlow<()> + Send + Sync {
 
 /// Plans `job` with `plan`, so that it runs with a bar until it ends or a signal stops it.
 pub fn watched<'a>(
-    job: Einsum<'a>,
-    plan: impl FnOnce(Einsum<'a>) -> Result<Plan<'a>>,
-) -> Result<Plan<'a>> {
-    let (keep_going, show) = (Arc::new(OnceLock::new()), bar());
-    let handle = Arc::clone(&keep_going);
-    let plan = plan(job.on_progress(move |share| {
-        show(share);
-        handle.get_or_init(until_signalled)()
-    }))?;
+    job: Job<'a>,
+    plan: impl FnOnce(Job<'a>) -> Result<PlannedJob<'a>>,
+) -> Result<PlannedJob<'a>> {
+    let mut planned = plan(job)?;
     // Only now: while the job is planned no file changes, and a signal may simply end the process.
-    keep_going.get_or_init(until_signalled);
-    Ok(plan)
+    planned.monitor = Monitor::with_progress(watcher());
+    Ok(planned)
 }
 
 /// A callback that shows a bar, and stops the work at a signal.

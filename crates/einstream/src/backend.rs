@@ -2,31 +2,13 @@
 
 use std::path::Path;
 
-use einstream_backend::{CACHE, Cache, Registry, warn_once};
+use einstream_engine::backends::{names, registry};
 
-use crate::cache::disk;
-use crate::config::{self, Values};
 use crate::{Capabilities, Error, Result};
-
-/// The back ends under a configuration.
-pub fn registry(config: &Values) -> Registry<'_> {
-    let put = |kind: &str, key: &str, text: &str| {
-        if let Err(error) = disk::put(kind, key, &text) {
-            warn_once(&format!(
-                "{error}; devices are measured for each job, so results may differ in rounding"
-            ));
-        }
-    };
-    CACHE.get_or_init(|| Cache { get: disk::get, put });
-    Registry { folders: &config.plugins }
-}
 
 /// The names of the back ends that can run here: the built-in ones from the fastest, then plugins.
 pub fn backends() -> Result<Vec<String>> {
-    Ok(registry(&config::current()?.values)
-        .available()
-        .map(|backend| backend.name().into())
-        .collect())
+    names()
 }
 
 /// Loads the plugin in the file at `path`, which runs its code. Returns its back end's name.
@@ -51,7 +33,8 @@ pub struct Backend(&'static dyn einstream_backend::Backend);
 impl Backend {
     /// One of [`backends`].
     pub fn named(name: &str) -> Result<Self> {
-        Ok(Self(registry(&config::current()?.values).named(name)?.0))
+        let config = einstream_engine::config::current()?;
+        Ok(Self(registry(&config).named(name)?.0))
     }
 
     /// Its name.
@@ -73,7 +56,8 @@ impl Backend {
                 values[at]
             )));
         }
-        let (mut codes, mut scales) = (vec![0; values.len()], vec![0.0; channels]);
+        let mut codes = vec![0; values.len()];
+        let mut scales = vec![0.0; channels];
         self.warn(self.0.quantize(values, &mut codes, &mut scales));
         Ok((codes, scales))
     }
@@ -87,7 +71,9 @@ impl Backend {
     }
 
     fn warn(&self, fallback: Option<String>) {
-        fallback.into_iter().for_each(|why| _ = einstream_backend::fell_back(self.0, &why));
+        if let Some(why) = fallback {
+            einstream_backend::fell_back(self.0, &why);
+        }
     }
 }
 

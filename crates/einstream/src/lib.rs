@@ -24,30 +24,26 @@
 //! A [`Tensor`] is lazy: operations on it build one graph, which is planned and fused as a whole.
 #![forbid(unsafe_code)]
 
-mod accuracy;
+// This crate is the stable face of einstream: builders and types, with the user's documentation. The
+// work is done in `einstream-engine`, which the command and the Python package use directly.
+
 mod backend;
-mod cache;
 mod config;
 mod convolution;
 mod einsum;
-mod gradient;
-mod identity;
-mod limits;
-mod listing;
 mod operand;
 mod plan;
 mod quantize;
-mod report;
-mod resume;
-mod settings;
-mod shard;
 mod tensor;
-mod tuning;
-mod update;
-mod witness;
 mod writer;
 
 pub use einstream_backend::{Capabilities, DeviceKind, DeviceUse};
+pub use einstream_engine::Number;
+pub use einstream_engine::accuracy::Verification;
+pub use einstream_engine::config::Setting;
+pub use einstream_engine::listing::ArrayEntry;
+pub use einstream_engine::quantize::Quantization;
+pub use einstream_engine::report::{Forecast, Report, Step};
 pub use einstream_quant::{Calibration, Format, Per};
 pub use einstream_store::{Compression, Location};
 pub use einstream_tensor::{
@@ -56,18 +52,20 @@ pub use einstream_tensor::{
 pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};
 
-pub use accuracy::Verification;
 pub use backend::{Backend, backends, register_backend};
-pub use config::{Setting, config, set_config};
+pub use config::{config, set_config};
 pub use convolution::Conv2d;
 pub use einsum::Einsum;
-pub use listing::{ArrayEntry, info};
-pub use operand::{Number, Operand};
+pub use operand::Operand;
 pub use plan::{Outcome, Plan};
-pub use quantize::{Calibrator, Quantization, QuantizedTensor, Quantizer};
-pub use report::{Forecast, Report, Step};
+pub use quantize::{Calibrator, QuantizedTensor, Quantizer};
 pub use tensor::Tensor;
 pub use writer::{OpenWriter, Writer};
+
+/// The array at `location`, or all the arrays of its file if it names none. Reads no data.
+pub fn info(location: impl Into<Location>) -> Result<Vec<ArrayEntry>> {
+    einstream_engine::listing::list(&location.into())
+}
 
 /// `count` mebibytes, in bytes.
 pub const fn mib(count: usize) -> usize {
@@ -77,26 +75,4 @@ pub const fn mib(count: usize) -> usize {
 /// `count` gibibytes, in bytes.
 pub const fn gib(count: usize) -> usize {
     count.saturating_mul(1 << 30)
-}
-
-/// For einstream's own front ends. Nothing here, or hidden elsewhere, is a stable interface.
-#[doc(hidden)]
-pub mod internal {
-    pub use einstream_backend::{Unavailable, exercise, self_test};
-    pub use einstream_plan::{ByResource, Expression, Machine, Subscript};
-    pub use einstream_runtime::{Activity, Recording, Timeline, Track};
-    pub use einstream_store::{FLUSH_IF_HELD, Source};
-    pub use einstream_tensor::Block;
-    pub use einstream_tensor::{
-        ArrayInfo, BlockSizes, Dims, Layout, Medium, Region, Scalar, View, ViewMut, format_shape,
-        format_size, printable,
-    };
-
-    pub use crate::backend::registry;
-    pub use crate::cache::disk as cache;
-    pub use crate::config::{change as change_config, current as config, user_file};
-    pub use crate::limits::{features, memory_limits, processor_name, processors};
-    pub use crate::listing::{holds_many, missing_shards};
-    pub use crate::quantize::dequantize_model;
-    pub use crate::tuning::{Knobs, Observation, Tuning};
 }

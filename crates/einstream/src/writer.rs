@@ -1,9 +1,9 @@
 //! Creating an array in a file, box by box.
 
+use einstream_engine::tensor::dense_layout;
 use einstream_store::{Claim, Destination, Sink, WriteOptions, check_space, folder_of};
 use einstream_tensor::{Region, View, format_shape};
 
-use crate::tensor::sources::dense;
 use crate::{Compression, DType, Element, Error, Location, Order, Result, Tensor};
 
 /// Describes an array to create. See the [crate's example](crate).
@@ -84,7 +84,8 @@ impl OpenWriter {
         shape: &[usize],
         elements: &[T],
     ) -> Result<()> {
-        let (info, location) = (self.sink.info(), &self.location);
+        let info = self.sink.info();
+        let location = &self.location;
         if T::DTYPE != info.dtype {
             return Err(Error::request(format!(
                 "{location} holds {}, not {}",
@@ -97,14 +98,15 @@ impl OpenWriter {
             start[axis].checked_add(shape[axis]).is_some_and(|end| end <= info.shape[axis])
         };
         if start.len() != rank || shape.len() != rank || !(0..rank).all(is_inside) {
-            let (shape, whole) = (format_shape(shape), format_shape(&info.shape));
+            let shape = format_shape(shape);
+            let whole = format_shape(&info.shape);
             return Err(Error::request(format!(
                 "a box of {shape} at {start:?} is not within {location}, of shape {whole}"
             )));
         }
         let data = View {
             bytes: bytemuck::cast_slice(elements),
-            layout: dense::<T>(elements.len(), shape)?,
+            layout: dense_layout::<T>(elements.len(), shape)?,
         };
         self.sink.write(&Region::new(start, shape), &data, &mut self.workspace).map(drop)
     }

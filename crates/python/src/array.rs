@@ -4,8 +4,8 @@
 //! thread computes on it.
 #![allow(unsafe_code, reason = "numpy's memory is reached through pointers")]
 
-use einstream::internal::{Layout, ViewMut};
-use einstream::{DType, Error, Tensor};
+use einstream_engine::Tensor;
+use einstream_tensor::{DType, Error, Layout, ViewMut};
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
@@ -48,7 +48,7 @@ impl Borrowed {
     pub fn new(
         array: &Bound<'_, PyUntypedArray>,
         dtype: DType,
-    ) -> einstream::Result<(Self, Layout)> {
+    ) -> einstream_tensor::Result<(Self, Layout)> {
         let mut layout = Layout {
             dtype,
             shape: array.shape().into(),
@@ -80,7 +80,7 @@ impl Borrowed {
 pub fn tensor(
     array: &Bound<'_, PyUntypedArray>,
     dtype: DType,
-) -> einstream::Result<Tensor<'static>> {
+) -> einstream_tensor::Result<Tensor<'static>> {
     let (bytes, layout) = Borrowed::new(array, dtype)?;
     Tensor::from_bytes(bytes, layout)
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use einstream::internal::{change_config, config};
+use einstream_engine::config;
 use pyo3::prelude::*;
 
 use crate::error::Result;
@@ -11,13 +11,13 @@ use crate::logging::relayed;
 /// The names of the back ends that can run here: the built-in ones from the fastest, then plugins.
 #[pyfunction]
 pub fn backends(py: Python<'_>) -> Result<Vec<String>> {
-    relayed(py, || Ok(py.detach(einstream::backends)?))
+    relayed(py, || Ok(py.detach(einstream_engine::backends::names)?))
 }
 
 /// Loads the plugin in the file at `path`, which runs its code. Returns its back end's name.
 #[pyfunction]
 pub fn register_backend(path: PathBuf) -> Result<String> {
-    Ok(einstream::register_backend(path)?)
+    Ok(einstream_backend::register(&path)?)
 }
 
 /// Makes all the changes or none. Returns the settings as JSON.
@@ -26,15 +26,15 @@ pub fn configure(py: Python<'_>, changes: Vec<(String, Option<String>)>) -> Resu
     let changes: Vec<_> =
         changes.iter().map(|(key, text)| (key.as_str(), text.as_deref())).collect();
     relayed(py, || {
-        change_config(&changes, "run time")?;
-        crate::job::json(&einstream::config()?)
+        config::change(&changes, "run time")?;
+        crate::job::json(&config::settings()?)
     })
 }
 
 /// The absolute path and the name that `text` stands for.
 #[pyfunction]
 pub fn locate(location: crate::node::PyLocation) -> PyResult<(PathBuf, Option<String>)> {
-    let location = einstream::Location::from(location);
+    let location = einstream_store::Location::from(location);
     Ok((std::path::absolute(location.path())?, location.name().map(String::from)))
 }
 
@@ -42,6 +42,9 @@ pub fn locate(location: crate::node::PyLocation) -> PyResult<(PathBuf, Option<St
 #[pyfunction]
 pub fn budget(py: Python<'_>, text: Option<&str>) -> Result<usize> {
     relayed(py, || {
-        Ok(text.map_or_else(|| config().map(|own| own.values.memory), einstream::parse_size)?)
+        Ok(text.map_or_else(
+            || config::current().map(|config| config.memory()),
+            einstream_tensor::parse_size,
+        )?)
     })
 }

@@ -1,7 +1,8 @@
 //! An array whose boxes a Python function computes.
 
-use einstream::internal::{ArrayInfo, Region, Source, View, ViewMut};
-use einstream::{Error, Result, Tensor};
+use einstream_engine::array::function;
+use einstream_store::Source;
+use einstream_tensor::{ArrayInfo, Error, Region, Result, View, ViewMut};
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 
@@ -34,7 +35,7 @@ impl Source for Function {
 
     /// The array that the function returns stands in for the workspace in the budget.
     fn read(&self, region: &Region, mut into: ViewMut<'_>, _: &mut [u8]) -> Result<u64> {
-        for part in Tensor::function_boxes(&self.info, region) {
+        for part in function::boxes(&self.info, region) {
             Python::attach(|py| {
                 let call = || {
                     self.compute

@@ -1,8 +1,13 @@
 //! Planning and running, with the interpreter's lock released.
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 
-use einstream::{Einsum, Error, Order, Plan, Report};
+use einstream_engine::report::warning_of;
+use einstream_engine::shard::ShardNumber;
+use einstream_engine::{Contraction, Job, Monitor, Options, PlannedJob, Report, Session};
+use einstream_plan::Interrupt;
+use einstream_tensor::{Error, Layout, Order};
 use einstream_tools::watch::Watch;
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
@@ -10,34 +15,31 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
 use crate::array::{self, Borrowed, native_dtype};
-use crate::error::Result;
+use crate::error::{Result, with_keywords};
 use crate::logging::relayed;
 use crate::node::{Node, PyLocation, PyNumber};
 use crate::progress::Pulse;
 
-/// The attributes of `einstream._job.Options`.
+/// With more operands than this, planning may be slow enough to want Ctrl-C and other threads.
+const MAX_QUICK_OPERANDS: usize = 7;
+
+/// The attributes of `einstream._job.Request`.
 #[derive(FromPyObject)]
-pub struct Options {
-    memory: Option<usize>,
-    threads: Option<usize>,
-    backend: Option<String>,
-    rebalance: Option<bool>,
+pub struct Request<'py> {
+    options: Bound<'py, PyAny>,
     scratch: Option<PathBuf>,
-    chunks: Option<Vec<usize>>,
-    compress: Option<String>,
-    overwrite: bool,
-    resume: bool,
-    precision: Option<String>,
-    rtol: Option<f64>,
-    atol: Option<f64>,
-    column_major: bool,
     beta: PyNumber,
     progress: Option<Py<PyAny>>,
     report: Option<PathBuf>,
     trace: Option<PathBuf>,
     shard: Option<(usize, usize)>,
     keeps_versions: bool,
+    kept_plan: Option<PyRef<'py, KeptPlan>>,
 }
+
+/// A plan that was shown to the user, in the form of a session that makes no other.
+#[pyclass(frozen, module = "einstream._native")]
+pub struct KeptPlan(Session);
 
 /// Where a result goes, unless into a new array.
 #[derive(FromPyObject)]
@@ -47,84 +49,75 @@ pub enum Out<'py> {
     File(PyLocation),
 }
 
-/// The job of computing `node`, and what hears of its progress.
-fn job_for<'a>(node: &Node, options: Options) -> Result<(Einsum<'a>, Pulse)> {
-    let (pulse, order) =
-        (Pulse::default(), if options.column_major { Order::ColumnMajor } else { Order::RowMajor });
-    let mut job = Einsum::from(&node.0)
-        .configured()?
-        .order(order)
-        .overwrite(options.overwrite)
-        .resume(options.resume)
-        .beta(options.beta);
-    job = options.memory.into_iter().fold(job, Einsum::memory);
-    job = options.threads.into_iter().fold(job, Einsum::threads);
-    job = options.backend.into_iter().fold(job, Einsum::backend);
-    job = options.rebalance.into_iter().fold(job, Einsum::rebalance);
-    job = options
-        .precision
-        .as_deref()
-        .map(str::parse)
-        .transpose()?
-        .into_iter()
-        .fold(job, Einsum::precision);
-    job = options
-        .atol
-        .into_iter()
-        .fold(options.rtol.into_iter().fold(job, Einsum::rtol), Einsum::atol);
-    job = options.scratch.into_iter().fold(job, Einsum::scratch);
-    job = options.chunks.as_deref().into_iter().fold(job, Einsum::chunks);
-    job = options
-        .compress
-        .as_deref()
-        .map(str::parse)
-        .transpose()?
-        .into_iter()
-        .fold(job, Einsum::compress);
-    if options.keeps_versions {
-        job = job.keeping_versions();
-    }
-    Ok((job.interrupted_by(pulse.interrupt()).on_progress(pulse.callback(options.progress)), pulse))
-}
-
-/// Plans the job, and passes the plan to `body`.
-fn with_plan<T>(
-    py: Python<'_>,
-    (node, out, options): (&Node, Option<Out<'_>>, Options),
-    body: impl FnOnce(&mut Plan<'_>, Pulse) -> Result<T>,
-) -> Result<T> {
-    let mut borrowed;
-    let shard = options.shard;
-    let (job, pulse) = job_for(node, options)?;
-    let plan = match out {
-        None => py.detach(|| job.plan()),
-        Some(Out::File(location)) => py.detach(|| job.plan_shard_to(location, shard)),
-        Some(Out::Array(array, dtype)) => {
-            borrowed = Borrowed::new(&array, dtype.parse()?)?;
-            let view = borrowed.0.view_mut(borrowed.1.clone());
-            py.detach(|| job.plan_into(view))
-        }
-    };
-    body(&mut pulse.check(py, plan)?, pulse)
-}
-
-/// Warns now, and not when the run is over, if that would be in years.
-fn warn_of_time(py: Python<'_>, plan: &mut Plan<'_>) -> Result<()> {
-    if let Some(warning) = plan.take_time_warning() {
-        py.import("einstream._errors")?.call_method1("warn_of_time", (warning,))?;
-    }
-    Ok(())
+/// The engine's options, from a dictionary of them by name.
+pub fn options_from(keywords: &Bound<'_, PyAny>) -> Result<Options> {
+    pythonize::depythonize(keywords).map_err(|error| {
+        // The Python side has checked the types, so what is left is a wrong value.
+        let cause = PyErr::from(error);
+        Error::request(cause.value(keywords.py()).to_string()).into()
+    })
 }
 
 pub fn json(value: &impl serde::Serialize) -> Result<String> {
     Ok(serde_json::to_string(value).map_err(Error::caused_by)?)
 }
 
+/// The job of computing `node`, and what hears of its progress.
+fn job_for<'a>(node: &Node, request: Request<'_>) -> Result<(Job<'a>, Pulse)> {
+    let session = match &request.kept_plan {
+        Some(kept) => kept.0.clone(),
+        None => {
+            let options = Options { scratch: request.scratch, ..options_from(&request.options)? };
+            Session::for_user(options)?
+        }
+    };
+    let pulse = Pulse::default();
+    let job = Job {
+        contraction: Contraction::of(&node.0),
+        beta: Some(request.beta.into()),
+        keeps_versions: request.keeps_versions,
+        session: session.interrupted_by(Interrupt::new(pulse.interrupt())),
+        monitor: Monitor::with_progress(pulse.callback(request.progress)),
+    };
+    Ok((job, pulse))
+}
+
+/// Plans computing `node` into `out`, and passes the plan to `body`.
+fn with_plan<T>(
+    py: Python<'_>,
+    node: &Node,
+    out: Option<Out<'_>>,
+    request: Request<'_>,
+    body: impl FnOnce(&mut PlannedJob<'_>, Pulse) -> Result<T>,
+) -> Result<T> {
+    relayed(py, || {
+        let mut borrowed;
+        let shard = request.shard.map(|(index, count)| ShardNumber { index, count });
+        let (job, pulse) = job_for(node, request)?;
+        let planned = match out {
+            None => py.detach(|| job.plan_in_memory()),
+            Some(Out::File(location)) => py.detach(|| job.plan_to(&location.into(), shard)),
+            Some(Out::Array(array, dtype)) => {
+                let layout;
+                (borrowed, layout) = Borrowed::new(&array, dtype.parse()?)?;
+                let view = borrowed.view_mut(layout);
+                py.detach(|| job.plan_into(view))
+            }
+        };
+        body(&mut pulse.check(py, planned)?, pulse)
+    })
+}
+
+/// Warns now, and not when the run is over, if that would be in years.
+fn warn_of_time(py: Python<'_>, planned: &mut PlannedJob<'_>) -> Result<()> {
+    if let Some(warning) = planned.take_time_warning() {
+        py.import("einstream._errors")?.call_method1("warn_of_time", (with_keywords(&warning),))?;
+    }
+    Ok(())
+}
+
 /// A new array as `layout` describes it, and its bytes.
-pub fn allocate<'py>(
-    py: Python<'py>,
-    layout: &einstream::internal::Layout,
-) -> Result<(Bound<'py, PyAny>, Borrowed)> {
+pub fn allocate<'py>(py: Python<'py>, layout: &Layout) -> Result<(Bound<'py, PyAny>, Borrowed)> {
     static ALLOCATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let is_column_major = !layout.strides.is_sorted_by(|slower, faster| slower >= faster);
     let arguments = (PyTuple::new(py, &layout.shape)?, layout.dtype.name(), is_column_major);
@@ -133,44 +126,45 @@ pub fn allocate<'py>(
     Ok((array, borrowed))
 }
 
-/// Runs a plan into a new array.
-fn run_into_new<'py>(
+/// Has `run` run a planned job into the bytes of a new array.
+fn run_into_new<'py, 'a, T: Send>(
     py: Python<'py>,
-    plan: &mut Plan<'_>,
+    planned: &mut PlannedJob<'a>,
     pulse: Pulse,
-    wants_steps: bool,
-) -> Result<(Bound<'py, PyAny>, Report)> {
-    let layout = plan.layout()?.clone();
+    run: fn(&mut PlannedJob<'a>, &mut [u8]) -> einstream_tensor::Result<T>,
+) -> Result<(Bound<'py, PyAny>, T)> {
+    let layout = planned.layout()?.clone();
     let (array, mut borrowed) = allocate(py, &layout)?;
     let bytes = borrowed.view_mut(layout).bytes;
     // Getting the lock back can take longer than a tiny job does.
-    let outcome = if plan.is_instant() {
-        plan.run_into(bytes, wants_steps)
-    } else {
-        py.detach(|| plan.run_into(bytes, wants_steps))
-    };
+    let outcome =
+        if planned.is_instant() { run(planned, bytes) } else { py.detach(|| run(planned, bytes)) };
     Ok((array, pulse.finish(py, outcome)?))
 }
 
-/// The plan as JSON and as text.
+/// The plan as JSON, as text, and as something to run.
 #[pyfunction]
 pub fn forecast(
     py: Python<'_>,
     node: &Node,
     out: Option<Out<'_>>,
-    options: Options,
-) -> Result<(String, String)> {
-    relayed(py, || {
-        with_plan(py, (node, out, options), |plan, _| {
-            Ok((json(&plan.forecast())?, plan.to_string()))
-        })
+    request: Request<'_>,
+) -> Result<(String, String, KeptPlan)> {
+    with_plan(py, node, out, request, |planned, _| {
+        let kept = KeptPlan(planned.session_that_repeats_it());
+        Ok((json(&planned.forecast())?, planned.to_string(), kept))
     })
 }
 
 /// Forgets all earlier runs of a shard's job.
 #[pyfunction]
-pub fn restart(py: Python<'_>, node: &Node, out: Option<Out<'_>>, options: Options) -> Result<()> {
-    relayed(py, || with_plan(py, (node, out, options), |plan, _| Ok(plan.restart()?)))
+pub fn restart(
+    py: Python<'_>,
+    node: &Node,
+    out: Option<Out<'_>>,
+    request: Request<'_>,
+) -> Result<()> {
+    with_plan(py, node, out, request, |planned, _| Ok(planned.restart()?))
 }
 
 /// The plan as a program for `target`.
@@ -179,10 +173,10 @@ pub fn emit(
     py: Python<'_>,
     node: &Node,
     out: Option<Out<'_>>,
-    options: Options,
+    request: Request<'_>,
     target: &str,
 ) -> Result<String> {
-    relayed(py, || with_plan(py, (node, out, options), |plan, _| Ok(plan.emit(target)?)))
+    with_plan(py, node, out, request, |planned, _| Ok(planned.emit(target)?))
 }
 
 /// What a check of `result` against `node` finds, as JSON and as text.
@@ -191,11 +185,11 @@ pub fn verify(
     py: Python<'_>,
     node: &Node,
     result: &Node,
-    options: Options,
+    request: Request<'_>,
 ) -> Result<(String, String)> {
     relayed(py, || {
-        let (job, pulse) = job_for(node, options)?;
-        let found = pulse.finish(py, py.detach(|| job.verify(&result.0)))?;
+        let (job, pulse) = job_for(node, request)?;
+        let found = pulse.finish(py, py.detach(|| job.verify((&result.0).into())))?;
         Ok((json(&found)?, found.to_string()))
     })
 }
@@ -206,27 +200,29 @@ pub fn run<'py>(
     py: Python<'py>,
     node: &Node,
     out: Option<Out<'py>>,
-    options: Options,
+    request: Request<'_>,
 ) -> Result<(Bound<'py, PyAny>, String)> {
-    let (is_new, is_file) =
-        (out.is_none(), matches!(out, Some(Out::File(_))) && options.shard.is_none());
-    let body = |plan: &mut Plan<'_>, pulse: Pulse| {
+    let is_new = out.is_none();
+    let is_whole_file = matches!(out, Some(Out::File(_))) && request.shard.is_none();
+    let run = |planned: &mut PlannedJob<'_>, pulse: Pulse| -> Result<(Bound<'py, PyAny>, Report)> {
         if is_new {
-            run_into_new(py, plan, pulse, true)
-        } else if is_file {
-            let outcome = pulse.finish(py, py.detach(|| plan.run()))?;
+            run_into_new(py, planned, pulse, PlannedJob::run_into)
+        } else if is_whole_file {
+            let outcome = pulse.finish(py, py.detach(|| planned.run()))?;
             Ok((Bound::new(py, Node(outcome.tensor))?.into_any(), outcome.report))
         } else {
-            Ok((py.None().into_bound(py), pulse.finish(py, py.detach(|| plan.execute()))?))
+            let report = pulse.finish(py, py.detach(|| planned.execute()))?;
+            Ok((py.None().into_bound(py), report))
         }
     };
-    let (report, trace) = (options.report.clone(), options.trace.clone());
-    let watch = Watch { report: report.as_deref(), trace: trace.as_deref() };
-    let watched = |plan: &mut Plan<'_>, pulse| {
-        warn_of_time(py, plan)?;
-        watch.run(plan, |plan| body(plan, pulse))
-    };
-    let (result, report) = relayed(py, || with_plan(py, (node, out, options), watched))?;
+    let report_path = request.report.clone();
+    let trace_path = request.trace.clone();
+    let watch = Watch { report: report_path.as_deref(), trace: trace_path.as_deref() };
+    let (result, mut report) = with_plan(py, node, out, request, |planned, pulse| {
+        warn_of_time(py, planned)?;
+        watch.run(planned, |planned| run(planned, pulse))
+    })?;
+    report.warning = warning_of(&report).map(with_keywords);
     Ok((result, json(&report)?))
 }
 
@@ -238,52 +234,51 @@ pub fn quick_einsum<'py>(
     arguments: &Bound<'py, PyTuple>,
     keeps_order: bool,
 ) -> Result<Option<Bound<'py, PyAny>>> {
-    relayed(py, || plain_einsum(py, arguments, keeps_order))
-}
-
-fn plain_einsum<'py>(
-    py: Python<'py>,
-    arguments: &Bound<'py, PyTuple>,
-    keeps_order: bool,
-) -> Result<Option<Bound<'py, PyAny>>> {
-    let config = &einstream::internal::config()?.values;
-    if config.rtol.or(config.atol).is_some() {
-        return Ok(None);
-    }
-    let mut items = arguments.iter_borrowed();
-    let Some(expression) = items.next().and_then(|first| {
-        first.extract::<std::borrow::Cow<'_, str>>().ok().map(|text| Einsum::new(&text))
-    }) else {
-        return Ok(None);
-    };
-    let (mut job, mut is_column_major, mut is_row_major) = (expression?, true, true);
-    for item in items {
-        // A subclass may have a mask.
-        let Some(array) = item.cast::<PyUntypedArray>().ok().filter(|array| array::is_plain(array))
-        else {
+    relayed(py, || {
+        let Some((contraction, operands_order)) = plain_contraction(arguments)? else {
             return Ok(None);
         };
-        let Some(dtype) = native_dtype(&array) else { return Ok(None) };
-        (is_column_major, is_row_major) = (
-            is_column_major && array.is_fortran_contiguous(),
-            is_row_major && array.is_c_contiguous(),
-        );
-        job = job.operand(array::tensor(&array, dtype)?);
+        let order = if keeps_order { operands_order } else { Order::RowMajor };
+        let session = Session::for_user(Options { order, ..Options::default() })?;
+        if session.options().tolerance().is_some() {
+            return Ok(None);
+        }
+        let pulse = Pulse::default();
+        let monitor = Monitor::with_progress(pulse.callback(None));
+        let mut job = Job { monitor, ..Job::new(contraction, session) };
+        let mut planned = if job.contraction.operands.len() > MAX_QUICK_OPERANDS {
+            job.session = job.session.interrupted_by(Interrupt::new(pulse.interrupt()));
+            pulse.check(py, py.detach(|| job.plan_in_memory()))?
+        } else {
+            job.plan_in_memory()?
+        };
+        warn_of_time(py, &mut planned)?;
+        let (array, ()) = run_into_new(py, &mut planned, pulse, PlannedJob::run_into_unreported)?;
+        Ok(Some(array))
+    })
+}
+
+/// The einsum of `arguments`, if they are text and then plain numpy arrays; and the order that numpy
+/// would give its result, which is column-major if they all are and are not all row-major too.
+fn plain_contraction(
+    arguments: &Bound<'_, PyTuple>,
+) -> Result<Option<(Contraction<'static>, Order)>> {
+    let mut items = arguments.iter_borrowed();
+    let Some(first) = items.next() else { return Ok(None) };
+    let Ok(expression) = first.extract::<Cow<'_, str>>() else { return Ok(None) };
+    let mut contraction = Contraction::parse(&expression)?;
+    let mut are_column_major = true;
+    let mut are_row_major = true;
+    for item in items {
+        let Ok(array) = item.cast::<PyUntypedArray>() else { return Ok(None) };
+        // A subclass may have a mask.
+        let Some(dtype) = native_dtype(&array).filter(|_| array::is_plain(&array)) else {
+            return Ok(None);
+        };
+        are_column_major &= array.is_fortran_contiguous();
+        are_row_major &= array.is_c_contiguous();
+        contraction.operands.push(array::tensor(&array, dtype)?.into());
     }
-    let order = if keeps_order && is_column_major && !is_row_major {
-        Order::ColumnMajor
-    } else {
-        Order::RowMajor
-    };
-    let pulse = Pulse::default();
-    let job = job.order(order).on_progress(pulse.callback(None));
-    // Only many operands make planning slow.
-    let mut plan = if arguments.len() > 8 {
-        let job = job.interrupted_by(pulse.interrupt());
-        pulse.check(py, py.detach(|| job.plan()))?
-    } else {
-        job.plan()?
-    };
-    warn_of_time(py, &mut plan)?;
-    Ok(Some(run_into_new(py, &mut plan, pulse, false)?.0))
+    let is_column_major = are_column_major && !are_row_major;
+    Ok(Some((contraction, if is_column_major { Order::ColumnMajor } else { Order::RowMajor })))
 }

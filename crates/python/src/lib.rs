@@ -1,4 +1,4 @@
-//! `einstream._native`: the thin layer between the Python package and the `einstream` crate.
+//! `einstream._native`: the thin layer between the Python package and the engine.
 //! `_native.pyi` documents it from the other side.
 
 mod array;
@@ -23,9 +23,9 @@ mod _native {
     #[pymodule_export]
     use crate::config::{backends, budget, configure, locate, register_backend};
     #[pymodule_export]
-    use crate::job::{emit, forecast, quick_einsum, restart, run, verify};
+    use crate::job::{KeptPlan, emit, forecast, quick_einsum, restart, run, verify};
     #[pymodule_export]
-    use crate::node::Node;
+    use crate::node::{Node, ufuncs};
     #[pymodule_export]
     use crate::quantize::{Codes, Recipe, Statistics, conv2d};
 
@@ -34,7 +34,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-        _ = einstream::internal::FLUSH_IF_HELD.set(crate::h5py::flush_if_held);
+        _ = einstream_store::FLUSH_IF_HELD.set(crate::h5py::flush_if_held);
         Ok(())
     }
 

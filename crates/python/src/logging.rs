@@ -20,7 +20,7 @@ impl Log for Waiting {
         if self.enabled(record.metadata()) {
             let message = (
                 record.level() <= Level::Warn,
-                einstream::internal::printable(record.args().to_string()),
+                einstream_tensor::printable(record.args().to_string()),
             );
             self.0.lock().unwrap_or_else(PoisonError::into_inner).push(message);
             self.1.store(true, Relaxed);

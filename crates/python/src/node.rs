@@ -2,13 +2,18 @@
 
 use std::path::PathBuf;
 
-use einstream::internal::{Expression, Subscript};
-use einstream::{Complex64, Einsum, Error, Location, Number, Tensor};
+use einstream_engine::array::function;
+use einstream_engine::quantize::codes::quantization_of;
+use einstream_engine::{Array, Contraction, Number, Tensor};
+use einstream_plan::{Expression, Subscript};
+use einstream_store::Location;
+use einstream_tensor::types::Complex64;
+use einstream_tensor::{Elementwise, Error, Reduction};
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 
 use crate::array::{self, Borrowed};
-use crate::error::Result;
+use crate::error::{Failure, Result};
 use crate::function::Function;
 
 #[pyclass(frozen, module = "einstream._native")]
@@ -68,17 +73,15 @@ fn subscripts(term: Term) -> Vec<Subscript> {
     term.into_iter().map(|label| label.map_or(Subscript::Ellipsis, Subscript::Number)).collect()
 }
 
-fn unknown<T>(name: &str) -> einstream::Result<T> {
-    Err(Error::request(format!("unknown operation '{name}'")))
+fn unknown(name: &str) -> Failure {
+    Error::request(format!("unknown operation '{name}'")).into()
 }
 
 #[pymethods]
 impl Node {
     #[staticmethod]
     fn open(py: Python<'_>, location: PyLocation, raw: bool) -> Result<Self> {
-        Ok(Self(
-            py.detach(|| if raw { Tensor::open_raw(location) } else { Tensor::open(location) })?,
-        ))
+        Ok(Self(py.detach(|| Array::open(&location.into(), raw))?.into()))
     }
 
     #[staticmethod]
@@ -94,7 +97,7 @@ impl Node {
         chunks: Option<Vec<usize>>,
         rest: Option<Py<PyAny>>,
     ) -> Result<Self> {
-        let info = Tensor::function_info(dtype.parse()?, &shape, chunks.as_deref())?;
+        let info = function::describe(dtype.parse()?, &shape, chunks.as_deref())?;
         Ok(Self(Tensor::from_source(Function { info, compute, rest })))
     }
 
@@ -112,11 +115,14 @@ impl Node {
                 output.map(subscripts),
             )?,
         };
-        let mut job = operands
-            .iter()
-            .fold(Einsum::with_expression(Some(expression)), |job, node| job.operand(&node.0));
-        job = dtype.map(str::parse).transpose()?.into_iter().fold(job, Einsum::dtype);
-        Ok(Self(path.into_iter().fold(job, Einsum::path).lazy()?))
+        let contraction = Contraction {
+            expression: Some(expression),
+            operands: operands.iter().map(|node| (&node.0).into()).collect(),
+            path,
+            dtype: dtype.map(str::parse).transpose()?,
+            alpha: None,
+        };
+        Ok(Self(contraction.lazy()?))
     }
 
     #[getter]
@@ -135,8 +141,8 @@ impl Node {
     }
 
     fn place(&self) -> Option<(PathBuf, Option<&str>, bool)> {
-        let location = self.0.absolute_location()?;
-        Some((location.path().into(), location.name(), self.0.is_raw()))
+        let file = self.0.array()?.file()?;
+        Some((file.absolute.path().into(), file.absolute.name(), file.is_raw))
     }
 
     fn refreshed(&self, py: Python<'_>) -> Result<Self> {
@@ -144,7 +150,7 @@ impl Node {
     }
 
     fn quantization(&self) -> Result<Option<String>> {
-        self.0.quantization().as_ref().map(crate::job::json).transpose()
+        quantization_of(&self.0).as_ref().map(crate::job::json).transpose()
     }
 
     fn __repr__(&self) -> String {
@@ -179,48 +185,48 @@ impl Node {
         Self(self.0.number(number))
     }
 
+    /// The element-wise operation that numpy calls `name`.
     fn unary(&self, name: &str) -> Result<Self> {
-        Ok(Self(match name {
-            "negative" => -&self.0,
-            "absolute" => self.0.abs(),
-            "conjugate" => self.0.conj(),
-            "exp" => self.0.exp(),
-            "sqrt" => self.0.sqrt(),
-            _ => unknown(name)?,
-        }))
+        let Some(Elementwise::Unary(function)) = Elementwise::named(name) else {
+            return Err(unknown(name));
+        };
+        Ok(Self(self.0.unary(function)))
     }
 
+    /// The same for two arguments; or `matmul`.
     fn binary(&self, name: &str, other: &Self) -> Result<Self> {
-        let (a, b) = (&self.0, &other.0);
-        Ok(Self(match name {
-            "add" => a + b,
-            "subtract" => a - b,
-            "multiply" => a * b,
-            "divide" => a / b,
-            "power" => a.pow(b),
-            "matmul" => a.matmul(b),
-            _ => unknown(name),
-        }?))
+        let other = (&other.0).into();
+        Ok(Self(match Elementwise::named(name) {
+            Some(Elementwise::Binary(function)) => self.0.binary(function, other)?,
+            None if name == "matmul" => self.0.matmul(other)?,
+            _ => return Err(unknown(name)),
+        }))
     }
 
     fn reduce(&self, name: &str, axes: Vec<usize>) -> Result<Self> {
         Ok(Self(match name {
-            "sum" => self.0.sum(&axes),
-            "mean" => self.0.mean(&axes),
-            "min" => self.0.min(&axes),
-            "max" => self.0.max(&axes),
-            "norm" => self.0.norm(&axes),
-            _ => unknown(name),
-        }?))
+            "sum" => self.0.reduce(Reduction::Sum, &axes)?,
+            "min" => self.0.reduce(Reduction::Min, &axes)?,
+            "max" => self.0.reduce(Reduction::Max, &axes)?,
+            "mean" => self.0.mean(&axes)?,
+            "norm" => self.0.norm(&axes)?,
+            _ => return Err(unknown(name)),
+        }))
     }
 
     fn vjp(&self, cotangent: &Self) -> Result<Vec<Self>> {
-        Ok(Einsum::from(&self.0).vjp(&cotangent.0)?.into_iter().map(Self).collect())
+        Ok(self.0.gradients(&cotangent.0)?.into_iter().map(Self).collect())
     }
 
     fn assigned(&self, value: &Self) -> Result<Self> {
-        let mut tensor = self.0.clone();
-        tensor.assign(value.0.clone())?;
-        Ok(Self(tensor))
+        Ok(Self(self.0.assigned(&value.0)?))
     }
+}
+
+/// The names of numpy's ufuncs of `arity` arguments that stay lazy on a tensor.
+#[pyfunction]
+pub fn ufuncs(arity: usize) -> Vec<&'static str> {
+    let operations = Elementwise::all().filter(|operation| operation.arity() == arity);
+    let rows = operations.map(Elementwise::row);
+    rows.filter(|row| row.is_lazy_ufunc).map(|row| row.name).collect()
 }

@@ -64,7 +64,7 @@ impl Pulse {
     }
 
     /// The outcome of planning, or the exception that stopped it.
-    pub fn check<T>(&self, py: Python<'_>, outcome: einstream::Result<T>) -> Result<T> {
+    pub fn check<T>(&self, py: Python<'_>, outcome: einstream_tensor::Result<T>) -> Result<T> {
         match self.0.raised.get() {
             Some(raised) => Err(raised.clone_ref(py).into()),
             None => Ok(outcome?),
@@ -72,7 +72,7 @@ impl Pulse {
     }
 
     /// Takes the bar down, and gives the run's outcome or the exception that stopped it.
-    pub fn finish<T>(self, py: Python<'_>, outcome: einstream::Result<T>) -> Result<T> {
+    pub fn finish<T>(self, py: Python<'_>, outcome: einstream_tensor::Result<T>) -> Result<T> {
         let closed = self.0.bar.get().map(|bar| bar.call_method0(py, "close")).transpose();
         if let Some(raised) = self.0.raised.get() {
             return Err(raised.clone_ref(py).into());

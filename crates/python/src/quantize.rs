@@ -1,13 +1,17 @@
 //! The native halves of `einstream.Quantizer`, `QuantizedTensor` and `Calibrator`, and `conv2d`.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use einstream::{Calibrator, Conv2d, QuantizedTensor, Quantizer};
+use einstream_engine::convolution::Conv2d;
+use einstream_engine::quantize::{Quantizer, calibration, codes};
+use einstream_quant::{Per, Quantized};
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
+use pyo3::types::PyBool;
 
 use crate::error::Result;
-use crate::job::{allocate, json};
+use crate::job::{allocate, json, options_from};
 use crate::node::{Node, PyLocation};
 use crate::progress::Pulse;
 
@@ -33,53 +37,29 @@ pub struct Scheme<'py> {
 #[pyclass(frozen, module = "einstream._native")]
 pub struct Recipe(Quantizer);
 
-/// Memory, threads, and whether to overwrite.
-type Limits = (Option<usize>, Option<usize>, bool);
-
 #[pymethods]
 impl Recipe {
     #[new]
     fn new(scheme: Scheme<'_>) -> Result<Self> {
-        let format = scheme.format.as_deref().map(str::parse).transpose()?;
-        let mut own =
-            format.map_or_else(Quantizer::default, Quantizer::new).asymmetric(scheme.asymmetric);
-        own = scheme
-            .per
-            .as_deref()
-            .map(str::parse)
-            .transpose()?
-            .into_iter()
-            .fold(own, Quantizer::per);
-        own = scheme
-            .calibration
-            .as_deref()
-            .map(str::parse)
-            .transpose()?
-            .into_iter()
-            .fold(own, Quantizer::calibration);
-        own = scheme.seed.into_iter().fold(own, Quantizer::stochastic);
-        own = scheme
-            .statistics
-            .iter()
-            .map(|statistics| &statistics.0)
-            .fold(own, Quantizer::calibrator);
-        own = scheme.importance.into_iter().fold(own, Quantizer::activations);
-        own = scheme.bits.into_iter().fold(own, Quantizer::bits);
-        own = scheme.rtol.into_iter().fold(own, Quantizer::rtol);
-        own = scheme
-            .scales
-            .iter()
-            .map(|scales| scales.as_array().to_vec())
-            .fold(own, Quantizer::scales);
-        own = scheme
-            .zero_points
-            .iter()
-            .map(|points| points.as_array().to_vec())
-            .fold(own, Quantizer::zero_points);
-        own = scheme.widths.into_iter().fold(own, Quantizer::widths);
-        own = own.given_shapes(scheme.given_shapes);
-        own.check()?;
-        Ok(Self(own))
+        let max_error = scheme.rtol;
+        let scheme = einstream_quant::Scheme {
+            format: scheme.format.as_deref().map(str::parse).transpose()?,
+            per: scheme.per.as_deref().map(str::parse).transpose()?,
+            calibration: scheme.calibration.as_deref().map(str::parse).transpose()?,
+            is_asymmetric: scheme.asymmetric,
+            seed: scheme.seed,
+            statistics: scheme.statistics.map(|statistics| Arc::new(statistics.0.clone())),
+            importance: scheme.importance,
+            bits: scheme.bits,
+            scales: scheme.scales.map(|scales| scales.as_array().to_vec()),
+            zero_points: scheme.zero_points.map(|points| points.as_array().to_vec()),
+            widths: scheme.widths,
+            given_shapes: scheme.given_shapes,
+            ..Default::default()
+        };
+        let quantizer = Quantizer { scheme, max_error, ..Quantizer::default() };
+        quantizer.check()?;
+        Ok(Self(quantizer))
     }
 
     /// The quantized tensor's node, in memory or at `out`.
@@ -88,11 +68,11 @@ impl Recipe {
         py: Python<'_>,
         node: &Node,
         out: Option<PyLocation>,
-        limits: Limits,
+        options: &Bound<'_, PyAny>,
     ) -> Result<Node> {
-        self.run(py, limits, |quantizer| match out {
-            Some(location) => quantizer.write_to(&node.0, location).map(Node),
-            None => quantizer.quantize(&node.0).map(|codes| Node(codes.tensor())),
+        self.run(py, options, |quantizer| match out {
+            Some(location) => quantizer.write_to((&node.0).into(), &location.into()).map(Node),
+            None => quantizer.quantize((&node.0).into()).map(|codes| node_of(&codes)),
         })
     }
 
@@ -102,13 +82,13 @@ impl Recipe {
         py: Python<'_>,
         source: PathBuf,
         out: PathBuf,
-        limits: Limits,
+        options: &Bound<'_, PyAny>,
     ) -> Result<String> {
-        json(&self.run(py, limits, |quantizer| quantizer.write_model(source, out))?)
+        json(&self.run(py, options, |quantizer| quantizer.write_model(&source, &out))?)
     }
 
     fn adopt(&self, codes: &[u8], shape: Vec<usize>, dtype: &str) -> Result<Node> {
-        Ok(Node(self.0.from_packed(codes, &shape, dtype.parse()?)?.tensor()))
+        Ok(node_of(&Quantized::from_packed(&self.0.scheme, codes, &shape, dtype.parse()?)?))
     }
 }
 
@@ -116,42 +96,47 @@ impl Recipe {
     fn run<T: Send>(
         &self,
         py: Python<'_>,
-        (memory, threads, overwrite): Limits,
-        work: impl FnOnce(Quantizer) -> einstream::Result<T> + Send,
+        options: &Bound<'_, PyAny>,
+        work: impl FnOnce(Quantizer) -> einstream_tensor::Result<T> + Send,
     ) -> Result<T> {
-        let (pulse, silent) =
-            (Pulse::default(), pyo3::types::PyBool::new(py, false).to_owned().into_any().unbind());
-        let quantizer =
-            self.0.clone().overwrite(overwrite).on_progress(pulse.callback(Some(silent)));
-        let quantizer = threads
-            .into_iter()
-            .fold(memory.into_iter().fold(quantizer, Quantizer::memory), Quantizer::threads);
+        let pulse = Pulse::default();
+        // There is no bar, since the work is several passes; but Ctrl-C must be heard.
+        let no_bar = PyBool::new(py, false).to_owned().into_any().unbind();
+        let quantizer = Quantizer {
+            options: options_from(options)?,
+            progress: Some(Arc::new(pulse.callback(Some(no_bar)))),
+            ..self.0.clone()
+        };
         pulse.finish(py, py.detach(|| work(quantizer)))
     }
 }
 
+fn node_of(codes: &Quantized) -> Node {
+    Node(codes::tensor_of(codes))
+}
+
 /// Codes and scales in memory.
 #[pyclass(frozen, module = "einstream._native")]
-pub struct Codes(QuantizedTensor);
+pub struct Codes(Quantized);
 
 #[pymethods]
 impl Codes {
     #[new]
     fn new(py: Python<'_>, node: &Node) -> Result<Self> {
-        Ok(Self(py.detach(|| QuantizedTensor::from_tensor(&node.0))?))
+        Ok(Self(py.detach(|| codes::from_tensor(&node.0))?))
     }
 
     #[staticmethod]
     fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        Ok(Self(QuantizedTensor::from_bytes(bytes)?))
+        Ok(Self(codes::from_bytes(bytes)?))
     }
 
     fn to_bytes(&self) -> Vec<u8> {
-        self.0.to_bytes()
+        codes::to_bytes(&self.0)
     }
 
     fn node(&self) -> Node {
-        Node(self.0.tensor())
+        node_of(&self.0)
     }
 
     fn codes<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<i32>> {
@@ -159,53 +144,53 @@ impl Codes {
     }
 
     fn packed(&self) -> &[u8] {
-        self.0.packed()
+        self.0.parts().codes
     }
 
     fn scale_shape(&self) -> Vec<usize> {
-        self.0.scale_shape()
+        self.0.descriptor().scale_layout().shape.to_vec()
     }
 
     fn scales<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<f64>> {
-        self.0.scales().into_pyarray(py)
+        self.0.parameters().0.into_pyarray(py)
     }
 
     fn zero_points<'py>(&self, py: Python<'py>) -> Bound<'py, PyArray1<i32>> {
-        self.0.zero_points().into_pyarray(py)
+        self.0.parameters().1.into_pyarray(py)
     }
 
     fn widths(&self) -> Vec<u8> {
-        self.0.widths()
+        self.0.descriptor().widths()
     }
 
     fn requantize(&self, py: Python<'_>, value: &Node) -> Result<Node> {
-        Ok(Node(py.detach(|| self.0.requantize(&value.0))?.tensor()))
+        Ok(node_of(&py.detach(|| codes::requantize(&self.0, (&value.0).into()))?))
     }
 
     fn save(&self, py: Python<'_>, location: PyLocation, overwrite: bool) -> Result<()> {
-        Ok(py.detach(|| self.0.save(location, overwrite))?)
+        Ok(py.detach(|| codes::save(&self.0, &location.into(), overwrite))?)
     }
 }
 
 /// What calibration has seen. It never changes, so threads can share it.
 #[pyclass(frozen, module = "einstream._native")]
-pub struct Statistics(Calibrator);
+pub struct Statistics(einstream_quant::Statistics);
 
 #[pymethods]
 impl Statistics {
     #[new]
     fn new(method: &str, per: &str) -> Result<Self> {
-        Ok(Self(Calibrator::new(method.parse()?, per.parse()?)?))
+        Ok(Self(einstream_quant::Statistics::new(method.parse()?, per.parse()?)?))
     }
 
     #[staticmethod]
     fn load(path: PathBuf) -> Result<Self> {
-        Ok(Self(Calibrator::load(path)?))
+        Ok(Self(calibration::load(&path)?))
     }
 
     #[staticmethod]
     fn from_json(text: &str) -> Result<Self> {
-        Ok(Self(Calibrator::from_json(text)?))
+        Ok(Self(einstream_quant::Statistics::from_json(text.as_bytes())?))
     }
 
     fn to_json(&self) -> String {
@@ -213,15 +198,15 @@ impl Statistics {
     }
 
     fn updated(&self, py: Python<'_>, batch: &Node) -> Result<Self> {
-        let mut own = self.0.clone();
-        py.detach(|| own.update(&batch.0))?;
-        Ok(Self(own))
+        let mut statistics = self.0.clone();
+        py.detach(|| calibration::add_batch(&mut statistics, (&batch.0).into()))?;
+        Ok(Self(statistics))
     }
 
     fn merged(&self, other: &Self) -> Result<Self> {
-        let mut own = self.0.clone();
-        own.merge(&other.0)?;
-        Ok(Self(own))
+        let mut statistics = self.0.clone();
+        statistics.merge(&other.0)?;
+        Ok(Self(statistics))
     }
 
     fn count(&self) -> u64 {
@@ -229,7 +214,7 @@ impl Statistics {
     }
 
     fn is_per_tensor(&self) -> bool {
-        self.0.per() == einstream::Per::Tensor
+        self.0.per == Per::Tensor
     }
 
     fn ranges(&self, format: &str, asymmetric: bool) -> Result<Vec<(f64, f64)>> {
@@ -241,31 +226,36 @@ impl Statistics {
     }
 
     fn save(&self, path: PathBuf) -> Result<()> {
-        Ok(self.0.save(path)?)
+        Ok(calibration::save(&self.0, &path)?)
     }
 }
 
-/// Stride, padding, dilation and groups.
-type Geometry = ([usize; 2], [usize; 2], [usize; 2], usize);
+/// The attributes of `einstream._convolution.Layer`.
+#[derive(FromPyObject)]
+pub struct Layer<'py> {
+    bias: Option<PyRef<'py, Node>>,
+    stride: [usize; 2],
+    padding: [usize; 2],
+    dilation: [usize; 2],
+    groups: usize,
+}
 
 #[pyfunction]
 pub fn conv2d<'py>(
     py: Python<'py>,
-    operands: (PyRef<'_, Node>, PyRef<'_, Node>, Option<PyRef<'_, Node>>),
-    geometry: Geometry,
-    options: (Option<String>, Option<usize>, Option<String>),
+    images: &Node,
+    filters: &Node,
+    layer: Layer<'_>,
+    options: &Bound<'_, PyAny>,
 ) -> Result<Bound<'py, PyAny>> {
-    let ((images, filters, bias), (stride, padding, dilation, groups)) = (operands, geometry);
-    let (precision, threads, backend) = options;
-    let mut job = Conv2d::new().stride(stride).padding(padding).dilation(dilation).groups(groups);
-    job = bias.map(|bias| bias.0.clone()).into_iter().fold(job, Conv2d::bias);
-    job =
-        precision.as_deref().map(str::parse).transpose()?.into_iter().fold(job, Conv2d::precision);
-    job = backend.into_iter().fold(threads.into_iter().fold(job, Conv2d::threads), Conv2d::backend);
-    let (images, filters) = (&images.0, &filters.0);
-    let layout = job.layout(images, filters)?;
+    let Layer { bias, stride, padding, dilation, groups } = layer;
+    let bias = bias.map(|bias| bias.0.clone());
+    let conv = Conv2d { bias, stride, padding, dilation, groups, options: options_from(options)? };
+    let layout = conv.layout(&images.0, &filters.0)?;
     let (array, mut borrowed) = allocate(py, &layout)?;
     let output = borrowed.view_mut(layout);
-    crate::logging::relayed(py, || Ok(py.detach(|| job.apply_into(images, filters, output))?))?;
+    crate::logging::relayed(py, || {
+        Ok(py.detach(|| conv.apply_into(&images.0, &filters.0, output))?)
+    })?;
     Ok(array)
 }

@@ -3,14 +3,14 @@
 
 use std::ops::ControlFlow;
 
-use einstream::internal::Tuning;
+use einstream_engine::tuning::Tuning;
 use einstream_tools::bench::Bench;
 use einstream_tools::tune::{Search, Trials};
 
 const ROUNDS: usize = 3;
 const STARTS: usize = 20;
 
-fn main() -> einstream::Result<()> {
+fn main() -> einstream_tensor::Result<()> {
     let (folder, keep_going) = (&std::env::temp_dir(), &|| ControlFlow::Continue(()));
     let bench = Bench { threads: None, backend: None, only: "", runs: 1, folder, keep_going };
     let (mut trials, rng) = (Trials::new(&bench)?, &mut fastrand::Rng::with_seed(1));

@@ -97,12 +97,8 @@ impl Demo {
             Tensor::from_slice(&left, &[n, occupied])?,
             Tensor::from_slice(&right, &[n, n - occupied])?,
         );
-        let job = crate::plain_einsum(EXPRESSION)?
-            .operand(input)
-            .operand(&co)
-            .operand(&cv)
-            .operand(&co)
-            .operand(&cv);
+        let operands = [input, co.clone(), cv.clone(), co, cv];
+        let job = crate::plain_einsum(EXPRESSION, &operands)?;
         let outcome = job
             .memory(self.memory)
             .on_progress(|_| keep_going())

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use einstream::{Error, ErrorKind, Result};
+use einstream_tensor::{Error, ErrorKind, Result};
 use tempfile::TempDir;
 
 /// A new folder in `parent`, which is removed when it is dropped.

@@ -12,11 +12,11 @@ pub mod self_check;
 pub mod tune;
 pub mod watch;
 
-use einstream::internal::Expression;
-use einstream::{Einsum, Result};
+use einstream::{Einsum, Result, Tensor};
 
-/// Like [`Einsum::new`], but with no tolerance or precision from the configuration: those are for
-/// the user's own jobs.
-fn plain_einsum<'a>(expression: &str) -> Result<Einsum<'a>> {
-    Ok(Einsum::with_expression(Some(Expression::parse(expression)?)))
+/// An einsum through the public interface, with no tolerance or precision from the configuration: those
+/// are for the user's own jobs.
+fn plain_einsum<'a>(expression: &str, operands: &[Tensor<'a>]) -> Result<Einsum<'a>> {
+    let einsum = operands.iter().fold(Einsum::new(expression)?, Einsum::operand);
+    Ok(einsum.lazy()?.into())
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use einstream::{Error, Result};
+use einstream_tensor::{Error, Result};
 use serde_json::{Value, json};
 
 use crate::files::replace_file;

@@ -1,7 +1,7 @@
 //! `einstream verify` with no arguments: whether this machine computes what it should.
 
-use einstream::internal::Region;
 use einstream::{Complex64, Einsum, Result, Tensor, backends};
+use einstream_tensor::Region;
 use fastrand::Rng;
 use serde::Serialize;
 
@@ -42,8 +42,7 @@ impl Machine<'_> {
     }
 
     fn job(&self, expression: &str, operands: &[Array]) -> Result<Einsum<'static>> {
-        let job = crate::plain_einsum(expression)?;
-        Ok(operands.iter().fold(job, Einsum::operand).backend(self.backend))
+        Ok(crate::plain_einsum(expression, operands)?.backend(self.backend))
     }
 
     fn compute(&self, expression: &str, operands: &[Array]) -> Result<Array> {

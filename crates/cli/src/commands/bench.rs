@@ -2,8 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use einstream::internal::format_size;
-use einstream::{Error, ErrorKind, Result};
+use einstream_tensor::{Error, ErrorKind, Result, format_size};
 use einstream_tools::bench::{Bench, Results, SCHEMA, compare, page};
 use einstream_tools::watch::check_place;
 
@@ -88,7 +87,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
 /// The folder for a benchmark's files.
 pub fn folder(scratch: Option<&Path>) -> Result<PathBuf> {
-    let configured = einstream::internal::config()?.values.scratch.clone();
+    let configured = einstream_engine::config::current()?.defaults.scratch.clone();
     Ok(scratch.map(PathBuf::from).or(configured).unwrap_or_else(std::env::temp_dir))
 }
 

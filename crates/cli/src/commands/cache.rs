@@ -1,7 +1,7 @@
 //! `einstream cache`.
 
-use einstream::Result;
-use einstream::internal::{cache, format_size};
+use einstream_engine::cache::disk as cache;
+use einstream_tensor::{Result, format_size};
 
 use crate::output;
 

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use einstream::internal::{change_config, format_size, user_file};
-use einstream::{Error, Result};
+use einstream_engine::config;
+use einstream_engine::config::user_file;
+use einstream_tensor::{Error, Result, format_size};
 
 use crate::output;
 
@@ -29,11 +30,11 @@ impl Global {
         if let Some(level) = self.log.as_ref().and_then(|level| level.parse().ok()) {
             log::set_max_level(level);
         }
-        let config = change_config(
+        let config = config::change(
             &[("plugins", folders.as_deref()), ("log", self.log.as_deref())],
             "flag",
         )?;
-        log::set_max_level(config.values.log);
+        log::set_max_level(config.log);
         Ok(())
     }
 }
@@ -46,7 +47,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let settings = einstream::config()?;
+    let settings = einstream_engine::config::settings()?;
     if arguments.json {
         let user_file = user_file().map(|path| path.display().to_string());
         let document = serde_json::json!({ "schema": output::SCHEMA, "settings": settings, "user_file": user_file });

@@ -1,8 +1,10 @@
 //! `einstream convert`.
 
-use einstream::{Einsum, Result, Tensor};
+use einstream_engine::{Contraction, Job, Options, Session};
+use einstream_store::Location;
+use einstream_tensor::Result;
 
-use super::job::Options;
+use super::job::{OutputFlags, operand};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -19,18 +21,14 @@ pub struct Arguments {
     #[arg(long, value_name = "X")]
     drop_below: Option<f64>,
     #[command(flatten)]
-    options: Options,
+    flags: OutputFlags,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let source = if arguments.raw {
-        Tensor::open_raw(&arguments.source)
-    } else {
-        Tensor::open(&arguments.source)
-    }?;
-    let job = arguments
-        .drop_below
-        .into_iter()
-        .fold(arguments.options.apply(Einsum::from(source)), Einsum::drop_below);
-    crate::progress::watched(job, |job| job.plan_to(&arguments.destination))?.run().map(drop)
+    let source = operand(&arguments.source, arguments.raw)?;
+    let contraction = Contraction { dtype: arguments.flags.dtype, ..Contraction::of(source) };
+    let options = Options { drop_below: arguments.drop_below, ..arguments.flags.options() };
+    let job = Job::new(contraction, Session::new(options)?);
+    let destination = Location::from(&arguments.destination);
+    crate::progress::watched(job, |job| job.plan_to(&destination, None))?.run().map(drop)
 }

@@ -3,8 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use einstream::internal::format_size;
-use einstream::{Error, ErrorKind, Result, parse_size};
+use einstream_tensor::{Error, ErrorKind, Result, format_size, parse_size};
 use einstream_tools::demo::{Demo, EXPRESSION, TOLERANCE};
 use einstream_tools::process::peak_resident_bytes;
 

@@ -2,8 +2,8 @@
 
 use std::ffi::OsStr;
 
-use einstream::internal::format_size;
-use einstream::{Capabilities, Error, ErrorKind, Result};
+use einstream_backend::Capabilities;
+use einstream_tensor::{Error, ErrorKind, Result, format_size};
 use einstream_tools::doctor::{Diagnosis, diagnose, latest_release};
 
 use crate::output;

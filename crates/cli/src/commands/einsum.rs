@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use einstream::{Error, Result};
+use einstream_tensor::{Error, Result};
 use einstream_tools::watch::Watch;
 
-use super::job::Job;
+use super::job::EinsumFlags;
 use crate::{output, progress};
 
 /// The most elements of a result that are printed.
@@ -14,7 +14,7 @@ const MAX_PRINTED: usize = 10_000;
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    job: Job,
+    job: EinsumFlags,
     /// Write what the run cost to this file: JSON, or a page that can be watched meanwhile
     #[arg(long, value_name = "FILE.json|FILE.html")]
     report: Option<PathBuf>,
@@ -27,11 +27,12 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Option<String>> {
     let watch = Watch { report: arguments.report.as_deref(), trace: arguments.trace.as_deref() };
     watch.check()?;
-    let mut plan = progress::watched(arguments.job.build()?, |job| {
+    let job = arguments.job.job(arguments.job.options())?;
+    let mut plan = progress::watched(job, |job| {
         if let Some(location) = &arguments.job.output {
-            return job.plan_shard_to(location, arguments.job.shard);
+            return job.plan_to(&location.into(), arguments.job.shard);
         }
-        let plan = job.plan()?;
+        let plan = job.plan_in_memory()?;
         let len = plan.forecast().shape.iter().map(|&extent| extent.max(1)).product::<usize>();
         if len > MAX_PRINTED {
             return Err(Error::request(format!(
@@ -42,7 +43,7 @@ pub fn run(arguments: &Arguments) -> Result<Option<String>> {
     })?;
     let (printed, report) = watch.run(&mut plan, |plan| match arguments.job.output {
         Some(_) => plan.execute().map(|report| (None, report)),
-        None => plan.run().map(|own| (Some(output::nested_lists(&own.tensor)), own.report)),
+        None => plan.run().map(|done| (Some(output::nested_lists(&done.tensor)), done.report)),
     })?;
     printed.map(output::print).transpose()?;
     Ok(report.warning)

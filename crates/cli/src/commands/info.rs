@@ -1,7 +1,7 @@
 //! `einstream info`.
 
-use einstream::internal::{format_shape, format_size, missing_shards};
-use einstream::{ArrayEntry, ErrorKind, Result};
+use einstream_engine::listing::{ArrayEntry, missing_shards};
+use einstream_tensor::{ErrorKind, Result, format_shape, format_size};
 use serde_json::json;
 
 use crate::output::{self, plain};
@@ -17,7 +17,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let jobs = missing_shards(&(&arguments.location).into());
-    let arrays = match einstream::info(&arguments.location) {
+    let arrays = match einstream_engine::listing::list(&(&arguments.location).into()) {
         Err(error) if error.kind() == ErrorKind::NotFound && !jobs.is_empty() => Vec::new(),
         arrays => arrays?,
     };

@@ -3,12 +3,15 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use einstream::{
-    Complex64, Compression, DType, Einsum, Number, Order, Precision, Result, Tensor, parse_size,
-};
+use einstream_engine::shard::ShardNumber;
+use einstream_engine::{Array, Operand};
+use einstream_engine::{Contraction, Job, Number, Options, Session};
+use einstream_store::{Compression, Location};
+use einstream_tensor::types::Complex64;
+use einstream_tensor::{DType, Order, Precision, Result, parse_size};
 
 #[derive(Args)]
-pub struct Job {
+pub struct EinsumFlags {
     /// The expression, in numpy's language: 'ik,kj->ij'
     #[arg(allow_hyphen_values = true)]
     expression: String,
@@ -20,7 +23,7 @@ pub struct Job {
     pub output: Option<String>,
     /// Compute only the shard I, from 0, of N; the result appears when the last has ended
     #[arg(long, value_name = "I/N", value_parser = parse_shard, requires = "output")]
-    pub shard: Option<(usize, usize)>,
+    pub shard: Option<ShardNumber>,
     /// Multiply the result by this
     #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
     alpha: Option<Number>,
@@ -43,12 +46,12 @@ pub struct Job {
     #[arg(long)]
     raw: bool,
     #[command(flatten)]
-    options: Options,
+    flags: OutputFlags,
 }
 
 /// The options of every command that writes an array.
 #[derive(Args)]
-pub struct Options {
+pub struct OutputFlags {
     /// The most memory to use: 512MiB, 2GB, 1.5g [default: half of what there is]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<usize>,
@@ -57,7 +60,7 @@ pub struct Options {
     threads: Option<usize>,
     /// The result's type, which is also that of the arithmetic: f32, float64, complex128
     #[arg(long, value_name = "TYPE")]
-    dtype: Option<DType>,
+    pub dtype: Option<DType>,
     /// Force a back end, or several with commas between; `doctor` lists them [default: the fastest]
     #[arg(long, value_name = "NAME")]
     backend: Option<String>,
@@ -97,44 +100,61 @@ fn parse_number(text: &str) -> std::result::Result<Number, String> {
         .ok_or_else(|| "write a number like 2, -0.5 or 1+2j".into())
 }
 
-fn parse_shard(text: &str) -> std::result::Result<(usize, usize), String> {
+fn parse_shard(text: &str) -> std::result::Result<ShardNumber, String> {
     let numbers = text
         .split_once('/')
         .and_then(|(index, count)| index.trim().parse().ok().zip(count.trim().parse().ok()));
-    numbers.ok_or_else(|| "write it like 0/8".into())
+    let (index, count) = numbers.ok_or("write it like 0/8")?;
+    Ok(ShardNumber { index, count })
 }
 
-impl Job {
-    pub fn build<'a>(&self) -> Result<Einsum<'a>> {
-        let mut job = Einsum::new(&self.expression)?;
-        for location in &self.operands {
-            job = if self.raw {
-                job.operand(Tensor::open_raw(location)?)
-            } else {
-                job.operand(location)
-            };
+/// The array at `location` as an operand. It is opened with the job, unless it is to be `raw`.
+pub fn operand(location: &str, raw: bool) -> Result<Operand<'static>> {
+    let location = Location::from(location);
+    Ok(if raw { Operand::Tensor(Array::open(&location, true)?.into()) } else { location.into() })
+}
+
+impl EinsumFlags {
+    /// The options that the flags give.
+    pub fn options(&self) -> Options {
+        Options {
+            precision: self.precision,
+            rtol: self.rtol,
+            atol: self.atol,
+            rebalance: self.rebalance.then_some(true),
+            ..self.flags.options()
         }
-        job = self.precision.into_iter().fold(job, Einsum::precision);
-        job =
-            self.atol.into_iter().fold(self.rtol.into_iter().fold(job, Einsum::rtol), Einsum::atol);
-        job = if self.rebalance { job.rebalance(true) } else { job };
-        job = self.alpha.into_iter().fold(job, Einsum::alpha);
-        Ok(self.options.apply(self.beta.into_iter().fold(job, Einsum::beta)))
+    }
+
+    /// The job that the flags describe, under `options`.
+    pub fn job<'a>(&self, options: Options) -> Result<Job<'a>> {
+        let mut contraction = Contraction::parse(&self.expression)?;
+        for location in &self.operands {
+            contraction.operands.push(operand(location, self.raw)?);
+        }
+        contraction.dtype = self.flags.dtype;
+        contraction.alpha = self.alpha;
+        Ok(Job { beta: self.beta, ..Job::new(contraction, Session::for_user(options)?) })
     }
 }
 
-impl Options {
-    pub fn apply<'a>(&self, mut job: Einsum<'a>) -> Einsum<'a> {
-        job = self.memory.into_iter().fold(job, Einsum::memory);
-        job = self.threads.into_iter().fold(job, Einsum::threads);
-        job = self.dtype.into_iter().fold(job, Einsum::dtype);
-        job = self.backend.iter().fold(job, Einsum::backend);
-        job = self.chunks.as_deref().into_iter().fold(job, Einsum::chunks);
-        job = self.compress.into_iter().fold(job, Einsum::compress);
-        job = self.scratch.iter().fold(job, Einsum::scratch);
-        job.overwrite(self.overwrite).resume(self.resume).order(match self.order {
-            ElementOrder::C => Order::RowMajor,
-            ElementOrder::F => Order::ColumnMajor,
-        })
+impl OutputFlags {
+    /// The options that the flags give.
+    pub fn options(&self) -> Options {
+        Options {
+            memory: self.memory,
+            threads: self.threads,
+            backend: self.backend.clone(),
+            scratch: self.scratch.clone(),
+            chunks: self.chunks.clone(),
+            compress: self.compress,
+            overwrite: self.overwrite,
+            resume: self.resume,
+            order: match self.order {
+                ElementOrder::C => Order::RowMajor,
+                ElementOrder::F => Order::ColumnMajor,
+            },
+            ..Options::default()
+        }
     }
 }

@@ -1,14 +1,15 @@
 //! `einstream plan`.
 
-use einstream::{Error, Result};
+use einstream_engine::Options;
+use einstream_tensor::{Error, Result};
 
-use super::job::Job;
+use super::job::EinsumFlags;
 use crate::output;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    job: Job,
+    job: EinsumFlags,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -24,7 +25,7 @@ pub struct Arguments {
 }
 
 fn parse_bandwidth(text: &str) -> Result<f64> {
-    match einstream::parse_size(text.trim_end_matches("/s"))? {
+    match einstream_tensor::parse_size(text.trim_end_matches("/s"))? {
         0 => Err(Error::request("a bandwidth must be more than zero")),
         bytes => Ok(bytes as f64),
     }
@@ -32,10 +33,10 @@ fn parse_bandwidth(text: &str) -> Result<f64> {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     // Nothing is written, so an output that exists is in nobody's way.
-    let job = arguments.job.build()?.overwrite(true);
+    let job = arguments.job.job(Options { overwrite: true, ..arguments.job.options() })?;
     let plan = match &arguments.job.output {
-        Some(location) => job.plan_shard_to(location, arguments.job.shard)?,
-        None => job.plan_to_some_file()?,
+        Some(location) => job.plan_to(&location.into(), arguments.job.shard)?,
+        None => job.plan_to_unnamed_file()?,
     };
     let scaling =
         arguments.workers.map(|workers| plan.scaling(workers, arguments.bandwidth)).transpose()?;

@@ -1,10 +1,13 @@
 //! `einstream quantize` and `einstream dequantize`.
 
-use einstream::internal::{dequantize_model, format_size, holds_many};
-use einstream::{
-    Calibration, Calibrator, DType, Einsum, Error, Format, Location, Per, Quantization, Quantizer,
-    Result, Tensor, parse_size,
-};
+use einstream_tensor::{DType, Error, Result, format_size, parse_size};
+use std::sync::Arc;
+
+use einstream_engine::listing::{holds_many, list};
+use einstream_engine::quantize::{Quantization, Quantizer, calibration, codes};
+use einstream_engine::{Contraction, Job, Options, Session};
+use einstream_quant::{Calibration, Format, Per, Scheme, Statistics};
+use einstream_store::Location;
 
 use crate::{output, progress};
 
@@ -70,12 +73,13 @@ pub struct Dequantize {
 }
 
 impl Files {
-    fn limited(&self, quantizer: Quantizer) -> Quantizer {
-        let quantizer = self
-            .threads
-            .into_iter()
-            .fold(self.memory.into_iter().fold(quantizer, Quantizer::memory), Quantizer::threads);
-        quantizer.overwrite(self.overwrite).on_progress(progress::watcher())
+    fn options(&self) -> Options {
+        Options {
+            memory: self.memory,
+            threads: self.threads,
+            overwrite: self.overwrite,
+            ..Options::default()
+        }
     }
 
     /// The two locations, and whether they stand for all of a file's arrays.
@@ -92,7 +96,7 @@ impl Files {
             && source.name().or(destination.name()).is_none()
             && source.path().extension() == destination.path().extension()
         {
-            let name = einstream::info(&source)?.pop().and_then(|entry| entry.name);
+            let name = list(&source)?.pop().and_then(|entry| entry.name);
             return Ok((source, Location::new(destination.path(), name.as_deref()), false));
         }
         Ok((source, destination, is_model))
@@ -110,71 +114,70 @@ pub fn describe(quantization: &Quantization) -> String {
 }
 
 pub fn quantize(arguments: &Quantize) -> Result<()> {
-    let mut quantizer = arguments
-        .format
-        .map_or_else(Quantizer::default, Quantizer::new)
-        .asymmetric(arguments.asymmetric);
-    quantizer = arguments.bits.into_iter().fold(quantizer, Quantizer::bits);
-    quantizer = arguments.rtol.into_iter().fold(quantizer, Quantizer::rtol);
-    quantizer = arguments.per.into_iter().fold(quantizer, Quantizer::per);
-    quantizer = arguments.calibration.into_iter().fold(quantizer, Quantizer::calibration);
-    quantizer = arguments.stochastic.into_iter().fold(quantizer, Quantizer::stochastic);
+    let scheme = Scheme {
+        format: arguments.format,
+        is_asymmetric: arguments.asymmetric,
+        bits: arguments.bits,
+        per: arguments.per,
+        calibration: arguments.calibration,
+        seed: arguments.stochastic,
+        ..Scheme::default()
+    };
+    let options = arguments.files.options();
+    let mut quantizer = Quantizer { scheme, max_error: arguments.rtol, options, progress: None };
     quantizer.check()?;
     if let Some(location) = &arguments.activations {
-        let mut calibrator = Calibrator::new(Calibration::MinMax, Per::Tensor)?;
-        calibrator.update(location)?;
-        quantizer = quantizer.activations(calibrator.mean_squares()?);
+        let mut statistics = Statistics::new(Calibration::MinMax, Per::Tensor)?;
+        calibration::add_batch(&mut statistics, Location::from(location).into())?;
+        quantizer.scheme.importance = Some(statistics.mean_squares()?);
     }
-    let (quantizer, (source, destination, is_model)) =
-        (arguments.files.limited(quantizer), arguments.files.locations()?);
+    quantizer.progress = Some(Arc::new(progress::watcher()));
+    let (source, destination, is_model) = arguments.files.locations()?;
     let arrays = if is_model {
         quantizer.write_model(source.path(), destination.path())?
     } else {
-        let tensor = quantizer.write_to(source, destination)?;
-        vec![(
-            tensor.location().and_then(Location::name).unwrap_or("result").into(),
-            tensor.quantization(),
-        )]
+        let tensor = quantizer.write_to(source.into(), &destination)?;
+        let name = tensor.location().and_then(Location::name).unwrap_or("result");
+        vec![(name.into(), codes::quantization_of(&tensor))]
     };
+    // Takes the progress bar down.
     drop(quantizer);
     if arguments.json {
         let arrays: Vec<_> = arrays
             .iter()
-            .map(|(name, own)| serde_json::json!({ "name": name, "quantization": own }))
+            .map(|(name, quantization)| serde_json::json!({ "name": name, "quantization": quantization }))
             .collect();
         return output::print(output::json(
             &serde_json::json!({ "schema": output::SCHEMA, "arrays": arrays }),
         )?);
     }
-    let line = |(name, own): &(String, Option<Quantization>)| {
-        format!("{}  {}", output::plain(name), own.as_ref().map_or("copied".into(), describe))
+    let line = |(name, quantization): &(String, Option<Quantization>)| {
+        format!(
+            "{}  {}",
+            output::plain(name),
+            quantization.as_ref().map_or("copied".into(), describe)
+        )
     };
     arrays.iter().map(line).try_for_each(output::print)
 }
 
 pub fn dequantize(Dequantize { files, dtype }: &Dequantize) -> Result<()> {
     if let Some(dtype) = dtype.filter(|dtype| dtype.is_exact()) {
-        return Err(einstream::Error::request(format!(
+        return Err(Error::request(format!(
             "--dtype must be a float, not {dtype}; in Python, `codes` gives the integers"
         )));
     }
     let (source, destination, is_model) = files.locations()?;
+    let options = files.options();
     if is_model {
-        return dequantize_model(
-            source.path(),
-            destination.path(),
-            *dtype,
-            &files.limited(Quantizer::default()),
-        );
+        let quantizer = Quantizer {
+            options,
+            progress: Some(Arc::new(progress::watcher())),
+            ..Quantizer::default()
+        };
+        return quantizer.dequantize_model(source.path(), destination.path(), *dtype);
     }
-    let mut job = dtype
-        .iter()
-        .copied()
-        .fold(Einsum::from(Tensor::open(source)?), Einsum::dtype)
-        .overwrite(files.overwrite);
-    job = files
-        .threads
-        .into_iter()
-        .fold(files.memory.into_iter().fold(job, Einsum::memory), Einsum::threads);
-    progress::watched(job, |job| job.plan_to(destination))?.run().map(drop)
+    let contraction = Contraction { dtype: *dtype, ..Contraction::of(source) };
+    let job = Job::new(contraction, Session::new(options)?);
+    progress::watched(job, |job| job.plan_to(&destination, None))?.run().map(drop)
 }

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use einstream::internal::Knobs;
-use einstream::{Error, ErrorKind, Result};
+use einstream_engine::tuning::Knobs;
+use einstream_tensor::{Error, ErrorKind, Result};
 use einstream_tools::bench::Bench;
 use einstream_tools::tune::{Findings, Objective, tune};
 

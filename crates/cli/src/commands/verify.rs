@@ -1,6 +1,8 @@
 //! `einstream verify`.
 
-use einstream::{Einsum, Error, ErrorKind, Result, parse_size};
+use einstream_engine::{Contraction, Job, Monitor, Options, Session};
+use einstream_store::Location;
+use einstream_tensor::{Error, ErrorKind, Result, parse_size};
 use einstream_tools::self_check::check_machine;
 
 use crate::{output, progress};
@@ -41,15 +43,21 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     else {
         return machine(arguments.json);
     };
-    let mut job = arguments.operands.iter().fold(Einsum::new(expression)?, Einsum::operand);
-    job = arguments
-        .atol
-        .into_iter()
-        .fold(arguments.rtol.into_iter().fold(job, Einsum::rtol), Einsum::atol);
-    job = arguments.memory.into_iter().fold(job, Einsum::memory);
-    job = arguments.threads.into_iter().fold(job, Einsum::threads);
-    job = arguments.backend.iter().fold(job, Einsum::backend);
-    let found = job.on_progress(progress::watcher()).verify(result)?;
+    let mut contraction = Contraction::parse(expression)?;
+    for location in &arguments.operands {
+        contraction.operands.push(Location::from(location).into());
+    }
+    let session = Session::for_user(Options {
+        rtol: arguments.rtol,
+        atol: arguments.atol,
+        memory: arguments.memory,
+        threads: arguments.threads,
+        backend: arguments.backend.clone(),
+        ..Options::default()
+    })?;
+    let monitor = Monitor::with_progress(progress::watcher());
+    let job = Job { monitor, ..Job::new(contraction, session) };
+    let found = job.verify(Location::from(result).into())?;
     output::print(if arguments.json { output::json(&found)? } else { found.to_string() })?;
     found
         .passed

@@ -1,22 +1,15 @@
-//! Lazy tensors: handles to the nodes of a graph that is computed on demand.
+//! Lazy tensors: making them, and looking at them.
 
-mod dimensions;
-pub(crate) mod file;
-pub(crate) mod math;
-pub(crate) mod sources;
-mod views;
+mod operations;
 
-use std::collections::HashMap;
-use std::convert::Infallible;
 use std::fmt;
-use std::sync::Arc;
 
-use einstream_plan::{Graph, Node, NodeId};
-use einstream_store::{Backing, Source};
-use einstream_tensor::{Dims, Layout, format_shape, printable};
+use einstream_engine as engine;
+use einstream_engine::array::function::Function;
+use einstream_engine::tensor::dense_layout;
+use einstream_tensor::{Layout, checked_bytes};
 
-use crate::{DType, Einsum, Element, Error, Location, Result};
-use file::InFile;
+use crate::{DType, Einsum, Element, Error, ErrorKind, Location, Result};
 
 /// An array in a file or in memory, or one that is still to be computed from such.
 ///
@@ -37,206 +30,102 @@ use file::InFile;
 /// # Ok::<(), einstream::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Tensor<'a>(Arc<Inner<'a>>);
-
-struct Inner<'a> {
-    node: Node,
-    arguments: Vec<Tensor<'a>>,
-    stored: Option<Stored<'a>>,
-    /// Whether any of its sources is in a file.
-    reads_files: bool,
-}
-
-struct Stored<'a> {
-    source: Box<dyn Source + 'a>,
-    file: Option<Box<InFile>>,
-}
-
-/// A chain of a million additions must not be dropped by recursion.
-impl Drop for Inner<'_> {
-    fn drop(&mut self) {
-        while let Some(argument) = self.arguments.pop() {
-            if let Some(mut inner) = Arc::into_inner(argument.0) {
-                self.arguments.append(&mut inner.arguments);
-            }
-        }
-    }
-}
+pub struct Tensor<'a>(pub(crate) engine::Tensor<'a>);
 
 impl<'a> Tensor<'a> {
-    pub(crate) fn new(node: Node, arguments: Vec<Self>) -> Self {
-        let reads_files = arguments.iter().any(|argument| argument.0.reads_files);
-        Self(Arc::new(Inner { node, arguments, stored: None, reads_files }))
+    /// The array at `location`. Reads none of its data.
+    pub fn open(location: impl Into<Location>) -> Result<Self> {
+        engine::Tensor::open(&location.into()).map(Self)
     }
 
-    pub(crate) fn node(&self) -> &Node {
-        &self.0.node
+    /// The same, with netCDF's and Zarr's `scale_factor`, `add_offset` and `_FillValue` left unapplied, and a
+    /// quantized tensor as its stored bytes.
+    pub fn open_raw(location: impl Into<Location>) -> Result<Self> {
+        Ok(Self(engine::Array::open(&location.into(), true)?.into()))
     }
 
-    pub(crate) fn source(&self) -> Option<&dyn Source> {
-        self.0.stored.as_ref().map(|stored| &*stored.source as &dyn Source)
+    /// `elements` in row-major order, used where they lie.
+    pub fn from_slice<T: Element>(elements: &'a [T], shape: &[usize]) -> Result<Self> {
+        let layout = dense_layout::<T>(elements.len(), shape)?;
+        engine::Tensor::from_bytes(bytemuck::cast_slice(elements), layout).map(Self)
     }
 
-    pub(crate) fn file(&self) -> Option<&InFile> {
-        self.0.stored.as_ref()?.file.as_deref()
+    /// `elements` in row-major order.
+    pub fn from_vec<T: Element>(elements: Vec<T>, shape: &[usize]) -> Result<Self> {
+        engine::Tensor::from_vec(elements, shape).map(Self)
     }
 
-    /// Whether it is a source whose values are computed on demand.
-    pub(crate) fn is_function(&self) -> bool {
-        let is_held =
-            |source: &dyn Source| source.backing().is_some() || source.quantized().is_some();
-        self.file().is_none() && self.source().is_some_and(|source| !is_held(source))
+    /// An array within `elements`, used where it lies. It starts at the element `offset`, and
+    /// `strides` count elements and may be zero or negative.
+    pub fn from_strided<T: Element>(
+        elements: &'a [T],
+        shape: &[usize],
+        strides: &[isize],
+        offset: usize,
+    ) -> Result<Self> {
+        let in_bytes = |stride: &isize| stride.saturating_mul(size_of::<T>() as isize);
+        let layout = Layout {
+            dtype: T::DTYPE,
+            shape: shape.into(),
+            strides: strides.iter().map(in_bytes).collect(),
+            offset: offset.saturating_mul(size_of::<T>()),
+        };
+        engine::Tensor::from_bytes(bytemuck::cast_slice(elements), layout).map(Self)
     }
 
-    /// The elements in double precision.
-    pub(crate) fn widened(&self) -> Self {
-        self.astype(DType::promote([self.dtype(), DType::F64]))
-    }
-
-    pub(crate) fn arguments(&self) -> &[Self] {
-        &self.0.arguments
-    }
-
-    /// `error`, said to be about this tensor if it is about its values and it has a location.
-    pub(crate) fn blamed(&self, error: Error) -> Error {
-        let is_about_it = error.kind() == crate::ErrorKind::Request;
-        self.location().filter(|_| is_about_it).into_iter().fold(error, Error::within)
+    /// An array that is never stored. `fill(start, shape, elements)` computes the box that begins
+    /// at `start`, in row-major order; it may be called from several threads, and more than once
+    /// for an element. No box crosses the edge of one of the `chunks`, if they are given.
+    pub fn from_function<T, F>(shape: &[usize], chunks: Option<&[usize]>, fill: F) -> Result<Self>
+    where
+        T: Element,
+        F: Fn(&[usize], &[usize], &mut [T]) -> Result<()> + Send + Sync + 'a,
+    {
+        Ok(Self(engine::Tensor::from_source(Function::new(shape, chunks, fill)?)))
     }
 
     /// How it is quantized, if it is a quantized tensor in a file or in memory.
     pub fn quantization(&self) -> Option<crate::Quantization> {
-        Some(crate::Quantization::of(self.source()?.quantized()?.descriptor()))
+        engine::quantize::codes::quantization_of(&self.0)
     }
 
     /// The extent of each axis.
     pub fn shape(&self) -> &[usize] {
-        &self.node().shape
+        self.0.shape()
     }
 
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
-        self.node().dtype
+        self.0.dtype()
     }
 
     /// The shape of the chunks in which it is stored, if it is stored in chunks.
     pub fn chunks(&self) -> Option<&[usize]> {
-        self.source()?.info().chunks.as_deref()
+        self.0.chunks()
     }
 
     /// Where it is stored, if it is an array in a file.
     pub fn location(&self) -> Option<&Location> {
-        self.file().map(|file| &file.location)
-    }
-
-    /// The same for any working folder.
-    #[doc(hidden)]
-    pub fn absolute_location(&self) -> Option<&Location> {
-        self.file().map(|file| &file.absolute)
-    }
-
-    /// Whether it was opened with [`open_raw`](Self::open_raw).
-    #[doc(hidden)]
-    pub fn is_raw(&self) -> bool {
-        self.file().is_some_and(|file| file.is_raw)
+        self.0.location()
     }
 
     /// The elements as they lie in memory, if they are there, of type `T`, and without gaps in
     /// row-major or column-major order.
     pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
-        let (bytes, layout) = self.memory().filter(|_| self.dtype() == T::DTYPE)?;
-        let len = self.shape().iter().product::<usize>() * size_of::<T>();
-        let is_dense = len == 0
-            || (layout.run_bytes() == len && {
-                let moving: Dims<usize> =
-                    layout.order().into_iter().filter(|&axis| layout.shape[axis] > 1).collect();
-                moving.is_sorted() || moving.iter().rev().is_sorted()
-            });
-        bytemuck::try_cast_slice(
-            bytes.get(layout.offset..layout.offset + len).filter(|_| is_dense)?,
-        )
-        .ok()
+        self.0.as_slice()
     }
 
     /// Computes or reads all the elements, converted to `T`, in row-major order.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        let len = einstream_tensor::checked_bytes(T::DTYPE, self.shape())? / size_of::<T>();
+        let len = checked_bytes(T::DTYPE, self.shape())? / size_of::<T>();
         let mut elements = Vec::new();
-        elements.try_reserve_exact(len).map_err(|_| {
-            Error::new(
-                crate::ErrorKind::Memory,
-                format!("{len} elements do not fit in memory; take a slice"),
-            )
-        })?;
+        if elements.try_reserve_exact(len).is_err() {
+            let refusal = format!("{len} elements do not fit in memory; take a slice");
+            return Err(Error::new(ErrorKind::Memory, refusal));
+        }
         elements.resize(len, T::zeroed());
         Einsum::from(self).write_into(&mut elements)?;
         Ok(elements)
-    }
-
-    /// Its bytes and their layout, if it is an array in memory.
-    #[doc(hidden)]
-    pub fn memory(&self) -> Option<(&[u8], &Layout)> {
-        let source = self.source()?;
-        match source.backing()? {
-            Backing::Memory(bytes) => Some((bytes, source.info().layout.as_ref()?)),
-            _ => None,
-        }
-    }
-
-    /// Whether computing it reads any of the memory at `addresses`.
-    #[doc(hidden)]
-    pub fn reads(&self, addresses: std::ops::Range<*const u8>) -> bool {
-        let ranges =
-            self.graph().1.into_iter().filter_map(|source| Some(source.memory()?.0.as_ptr_range()));
-        ranges
-            .into_iter()
-            .any(|range| range.start.max(addresses.start) < range.end.min(addresses.end))
-    }
-
-    /// Works out a value for this tensor from those of its arguments, and so on down. `visit` meets each
-    /// tensor once, after its arguments. It does not recurse: a chain may have a million links.
-    fn try_fold<'t, T: Clone, E>(
-        &'t self,
-        mut visit: impl FnMut(&'t Self, Dims<T>) -> std::result::Result<T, E>,
-    ) -> std::result::Result<T, E> {
-        // Only a tensor with several handles can be met twice.
-        let mut shared: HashMap<*const Inner<'a>, T> = HashMap::new();
-        let mut parents = Vec::new();
-        let mut tensor = self;
-        let mut values = Dims::new();
-        loop {
-            if let Some(next) = tensor.0.arguments.get(values.len()) {
-                match shared.get(&Arc::as_ptr(&next.0)) {
-                    Some(known) => values.push(known.clone()),
-                    None => parents
-                        .push((std::mem::replace(&mut tensor, next), std::mem::take(&mut values))),
-                }
-                continue;
-            }
-            let is_shared = Arc::strong_count(&tensor.0) > 1;
-            let value = visit(tensor, values)?;
-            let Some(parent) = parents.pop() else { return Ok(value) };
-            if is_shared {
-                shared.insert(Arc::as_ptr(&tensor.0), value.clone());
-            }
-            (tensor, values) = parent;
-            values.push(value);
-        }
-    }
-
-    /// The graph that ends in this tensor, and its sources by number.
-    pub(crate) fn graph(&self) -> (Graph, Vec<Self>) {
-        let mut graph = Graph::default();
-        let mut sources = Vec::new();
-        let Ok(_) = self.try_fold(|tensor, arguments| {
-            Ok::<NodeId, Infallible>(match tensor.source() {
-                Some(source) => {
-                    sources.push(tensor.clone());
-                    graph.add_source(source.info())
-                }
-                None => graph.add(tensor.node().clone(), arguments),
-            })
-        });
-        (graph, sources)
     }
 }
 
@@ -248,16 +137,6 @@ impl<'a> From<&Tensor<'a>> for Tensor<'a> {
 
 impl fmt::Debug for Tensor<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tensor(shape={}, dtype={}", format_shape(self.shape()), self.dtype())?;
-        if let Some(chunks) = self.chunks() {
-            write!(f, ", chunks={}", format_shape(chunks))?;
-        }
-        match (self.location(), self.source()) {
-            (Some(location), _) => write!(f, ", location='{}')", printable(location.to_string())),
-            (None, None) => f.write_str(", lazy)"),
-            (None, Some(_)) => {
-                f.write_str(if self.memory().is_some() { ", in memory)" } else { ", on demand)" })
-            }
-        }
+        self.0.fmt(f)
     }
 }

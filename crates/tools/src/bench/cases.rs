@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use einstream::internal::{Block, Layout, Scalar, ViewMut};
-use einstream::{DType, Einsum, Plan, Result, Tensor, mib};
+use einstream_engine::{Contraction, Job, Options, PlannedJob, Session, Tensor};
+use einstream_tensor::{Block, DType, Layout, Result, Scalar, ViewMut};
 
 use crate::files::temporary_folder;
 
@@ -32,9 +32,9 @@ pub static CASES: [Case; 12] = [
     case("matrix-vector", "ik,k->i", &[6000, 6000]),
     case("permutation", "abcd->dcba", &[64; 4]),
     case("chain", "bi,ij,bj->b", &[200_000, 128, 128]),
-    Case { memory: Some(mib(32)), ..case("product-on-disk", "ik,kj->ij", &[3072; 3]) },
+    Case { memory: Some(32 << 20), ..case("product-on-disk", "ik,kj->ij", &[3072; 3]) },
     Case {
-        memory: Some(mib(32)),
+        memory: Some(32 << 20),
         ..case("transform-on-disk", "pqrs,pi,qa,rj,sb->iajb", &[80, 80, 80, 80, 16, 64, 16, 64])
     },
 ];
@@ -96,7 +96,9 @@ impl Case {
             let tensor = Tensor::from_bytes(block, layout)?;
             match self.memory {
                 Some(_) => {
-                    Ok(Einsum::from(tensor).write_to(folder.join(format!("{number}.h5")))?.tensor)
+                    let job = Job::new(Contraction::of(tensor), Session::new(Options::default())?);
+                    let location = folder.join(format!("{number}.h5")).into();
+                    Ok(job.plan_to(&location, None)?.run()?.tensor)
                 }
                 None => Ok(tensor),
             }
@@ -111,13 +113,20 @@ impl Case {
 }
 
 impl Prepared {
-    pub fn plan<'a>(&'a mut self, job: Einsum<'a>) -> Result<Plan<'a>> {
-        let job = self.operands.iter().fold(job, |job, operand| job.operand(operand.clone()));
+    /// Plans `job`, which has no operands yet, on these arrays.
+    pub fn plan<'a>(&'a mut self, mut job: Job<'a>) -> Result<PlannedJob<'a>> {
+        job.contraction.operands =
+            self.operands.iter().map(|operand| operand.clone().into()).collect();
         match &mut self.output {
             Output::Memory(block, layout) => {
                 job.plan_into(ViewMut { bytes: block, layout: layout.clone() })
             }
-            Output::File(path, memory) => job.memory(*memory).overwrite(true).plan_to(&**path),
+            Output::File(path, memory) => {
+                let options = job.session.options().clone();
+                let options = Options { memory: Some(*memory), overwrite: true, ..options };
+                job.session = job.session.with_options(options);
+                job.plan_to(&path.clone().into(), None)
+            }
         }
     }
 }

@@ -8,8 +8,10 @@ mod roofline;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use einstream::internal::{config, processor_name};
-use einstream::{Einsum, Error, Result};
+use einstream_engine::limits::processor_name;
+use einstream_engine::tuning::Tuning;
+use einstream_engine::{Contraction, Job, Monitor, Options, Session, config};
+use einstream_tensor::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 pub use compare::{Change, compare};
@@ -113,23 +115,40 @@ impl Bench<'_> {
     }
 
     pub(crate) fn thread_count(&self) -> Result<usize> {
-        Ok(self.threads.unwrap_or(config()?.values.threads))
+        Ok(self.threads.unwrap_or(config::current()?.threads()))
     }
 
     /// The back end that its jobs get.
     pub(crate) fn backend_name(&self) -> Result<String> {
-        Ok(self.job("->")?.operand(1.0).plan()?.forecast().backend)
+        let mut job = self.job("->", Options::default())?;
+        job.contraction.operands.push(1.0.into());
+        Ok(job.plan_in_memory()?.forecast().backend)
     }
 
-    /// A job with this benchmark's threads and back end.
-    pub(crate) fn job<'t>(&'t self, expression: &str) -> Result<Einsum<'t>> {
-        let job = self.threads.into_iter().fold(crate::plain_einsum(expression)?, Einsum::threads);
-        Ok(self.backend.into_iter().fold(job, Einsum::backend).on_progress(|_| (self.keep_going)()))
+    /// A job with no operands yet, on this benchmark's back end, and on its threads unless `options`
+    /// name others.
+    pub(crate) fn job(&self, expression: &str, options: Options) -> Result<Job<'_>> {
+        let threads = options.threads.or(self.threads);
+        let options = Options { threads, backend: self.backend.map(String::from), ..options };
+        let job = Job::new(Contraction::parse(expression)?, Session::new(options)?);
+        Ok(Job { monitor: Monitor::with_progress(|_| (self.keep_going)()), ..job })
+    }
+
+    /// The same, with `tuning` in place of what is stored.
+    pub(crate) fn trial(
+        &self,
+        expression: &str,
+        options: Options,
+        tuning: Tuning,
+    ) -> Result<Job<'_>> {
+        let job = self.job(expression, options)?;
+        Ok(Job { session: job.session.trying(tuning), ..job })
     }
 
     fn measure(&self, case: &Case, results: &Results) -> Result<Measurement> {
         let mut prepared = case.prepare(self.folder, 1)?;
-        let (bytes, mut plan) = (prepared.bytes, prepared.plan(self.job(case.expression)?)?);
+        let (bytes, mut plan) =
+            (prepared.bytes, prepared.plan(self.job(case.expression, Options::default())?)?);
         let report = plan.execute()?;
         let processor = cpu_time::ProcessTime::now();
         let times = (0..self.runs).map(|_| Ok(plan.execute()?.seconds));

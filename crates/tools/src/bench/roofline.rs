@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
-use einstream::internal::exercise;
-use einstream::{DType, Result, Tensor};
+use einstream_backend::exercise;
+use einstream_engine::{Options, Tensor};
+use einstream_tensor::{DType, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Bench;
@@ -27,7 +28,9 @@ impl Roofline {
         let (bytes, array) = (block.len() as f64, Tensor::from_bytes(block, layout)?);
         let mut best = Self { flops_per_second: 0.0, bytes_per_second: 0.0 };
         for _ in 0..TRIES {
-            let seconds = bench.job("ij->i")?.operand(array.clone()).compute()?.report.seconds;
+            let mut job = bench.job("ij->i", Options::default())?;
+            job.contraction.operands.push(array.clone().into());
+            let seconds = job.plan_in_memory()?.execute()?.seconds;
             best.bytes_per_second = best.bytes_per_second.max(bytes / seconds);
             let start = Instant::now();
             let flops: f64 = std::thread::scope(|scope| {

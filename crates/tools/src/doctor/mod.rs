@@ -7,8 +7,9 @@ mod software;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use einstream::internal::{self, Unavailable};
 use einstream::{Capabilities, Einsum, Result, Tensor, mib};
+use einstream_backend::{Unavailable, self_test};
+use einstream_engine::{backends, config, limits};
 use serde::Serialize;
 
 pub use software::{Package, latest_release};
@@ -68,10 +69,10 @@ fn built_in() -> &'static [(&'static str, &'static str)] {
 
 fn backends(problems: &mut Vec<String>) -> Result<Vec<BackendState>> {
     let mut states = Vec::new();
-    for entry in internal::registry(&internal::config()?.values).entries() {
+    for entry in backends::registry(&*config::current()?).entries() {
         let tested = entry.ready().and_then(|backend| {
             let faulty = |why| Unavailable::Faulty(format!("failed its self-test: {why}"));
-            internal::self_test(backend).map(|()| backend).map_err(faulty)
+            self_test(backend).map(|()| backend).map_err(faulty)
         });
         if let Err(Unavailable::Faulty(why)) = &tested {
             problems.push(format!("the back end {} {why}", entry.name));
@@ -138,10 +139,10 @@ pub fn diagnose(python: &std::ffi::OsStr) -> Diagnosis {
     Diagnosis {
         schema: 1,
         version: env!("CARGO_PKG_VERSION"),
-        cpu: internal::processor_name(),
-        processors: internal::processors(),
-        features: internal::features(),
-        memory_limits: internal::memory_limits().into_iter().collect(),
+        cpu: limits::processor_name(),
+        processors: limits::processors(),
+        features: limits::features(),
+        memory_limits: limits::memory_limits().into_iter().collect(),
         accelerators,
         backends,
         software: software::packages(python, cuda),

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use einstream::{Error, ErrorKind, Result};
+use einstream_tensor::{Error, ErrorKind, Result};
 use serde::Serialize;
 
 use super::ask::output_of;

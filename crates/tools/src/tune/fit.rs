@@ -1,6 +1,7 @@
 //! Fitting the planner's machine to measured runs.
 
-use einstream::internal::{ByResource, Observation};
+use einstream_engine::tuning::Observation;
+use einstream_plan::ByResource;
 
 /// The pull towards the nominal machine, which settles what the runs say nothing of.
 const PRIOR: f64 = 0.002;

@@ -6,8 +6,10 @@ mod trials;
 
 use std::time::Instant;
 
-use einstream::internal::{Knobs, Observation, Tuning, cache};
-use einstream::{Precision, Result};
+use einstream_engine::Options;
+use einstream_engine::cache::disk as cache;
+use einstream_engine::tuning::{Knobs, Observation, Tuning};
+use einstream_tensor::{Precision, Result};
 use serde::Serialize;
 
 pub use search::Search;
@@ -95,8 +97,11 @@ impl Tuner<'_> {
             [4, 2].into_iter().flat_map(|shrink| CASES.iter().map(move |case| (case, shrink)));
         for (case, shrink) in cases.take_while(|_| self.is_before(0.4)) {
             let mut arrays = case.prepare(self.bench.folder, shrink)?;
-            let mut plan =
-                arrays.plan(self.bench.job(case.expression)?.tuning(Tuning::default()))?;
+            let mut plan = arrays.plan(self.bench.trial(
+                case.expression,
+                Options::default(),
+                Tuning::default(),
+            )?)?;
             let mut times =
                 (0..3).map(|_| Ok(plan.execute()?.seconds)).collect::<Result<Vec<f64>>>()?;
             times.sort_by(f64::total_cmp);
@@ -127,11 +132,9 @@ impl Tuner<'_> {
                 }
                 break;
             }
-            let job = self
-                .bench
-                .job(product.expression)?
-                .tuning(Tuning::default())
-                .precision(RUNGS[turn % RUNGS.len()]);
+            let precision = Some(RUNGS[turn % RUNGS.len()]);
+            let options = Options { precision, ..Options::default() };
+            let job = self.bench.trial(product.expression, options, Tuning::default())?;
             let (cost, own) = (
                 trials::measure(&mut self.trials.meter, &mut arrays, job)?,
                 &mut least[turn % RUNGS.len()],

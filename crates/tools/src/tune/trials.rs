@@ -1,7 +1,8 @@
 //! The settings that are searched, and the job that they are tried on.
 
-use einstream::internal::{BlockSizes, Knobs, Tuning};
-use einstream::{Einsum, Result, mib};
+use einstream_engine::tuning::{Knobs, Tuning};
+use einstream_engine::{Job, Options};
+use einstream_tensor::{BlockSizes, Dims, Region, Result};
 use serde::Serialize;
 
 use crate::bench::Bench;
@@ -9,7 +10,8 @@ use crate::bench::cases::{Case, Prepared, case};
 use crate::energy::Meter;
 
 /// A product from files, in a budget that every setting has a bearing on.
-const JOB: Case = Case { memory: Some(mib(20)), ..case("trial", "ik,kj->ij", &[1024, 3072, 1024]) };
+const JOB: Case =
+    Case { memory: Some(20 << 20), ..case("trial", "ik,kj->ij", &[1024, 3072, 1024]) };
 
 /// What a run cost.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -36,7 +38,7 @@ fn grid(most_threads: usize) -> Vec<(Knobs, Vec<f64>)> {
     let axes: [&[usize]; 5] =
         [&[2048, 3072, 4096, 6144], &[10, 30, 57, 75], &threads, &[0, 1, 2], &[3, 10, 25]];
     let shape = axes.map(<[usize]>::len);
-    let point = |index: einstream::internal::Dims<usize>| {
+    let point = |index: Dims<usize>| {
         let [depth_bytes, panel_percent, threads, prefetch_depth, workspace_percent] =
             std::array::from_fn(|axis| axes[axis][index[axis]]);
         let (block_sizes, threads) = (
@@ -46,14 +48,14 @@ fn grid(most_threads: usize) -> Vec<(Knobs, Vec<f64>)> {
         let place = index.iter().zip(shape).map(|(&at, len)| at as f64 / (len - 1).max(1) as f64);
         (Knobs { block_sizes, threads, prefetch_depth, workspace_percent }, place.collect())
     };
-    einstream::internal::Region::whole(&shape).indices().map(point).collect()
+    Region::whole(&shape).indices().map(point).collect()
 }
 
 /// The cost of running `job` on `arrays`.
 pub(super) fn measure<'a>(
     meter: &mut Meter,
     arrays: &'a mut Prepared,
-    job: Einsum<'a>,
+    job: Job<'a>,
 ) -> Result<Cost> {
     let mut plan = arrays.plan(job)?;
     let before = meter.joules();
@@ -74,11 +76,8 @@ impl<'a> Trials<'a> {
 
     /// Runs the job once.
     pub fn run(&mut self, tuning: &Tuning) -> Result<Cost> {
-        let job = self.bench.job(JOB.expression)?.tuning(tuning.clone());
-        measure(
-            &mut self.meter,
-            &mut self.job,
-            tuning.knobs.threads.into_iter().fold(job, Einsum::threads),
-        )
+        let options = Options { threads: tuning.knobs.threads, ..Options::default() };
+        let job = self.bench.trial(JOB.expression, options, tuning.clone())?;
+        measure(&mut self.meter, &mut self.job, job)
     }
 }

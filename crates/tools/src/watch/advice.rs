@@ -1,12 +1,12 @@
 //! What held a run back, and what to change.
 
-use einstream::internal::format_size;
-use einstream::{Plan, Report};
+use einstream_engine::{PlannedJob, Report};
+use einstream_tensor::format_size;
 
 /// A run that waited for more than this share of its time is bound by storage.
 const MAX_WAIT_SHARE: f64 = 0.35;
 
-pub fn bottleneck(plan: &Plan<'_>, report: &Report) -> String {
+pub fn bottleneck(plan: &PlannedJob<'_>, report: &Report) -> String {
     let (forecast, waited) = (plan.forecast(), report.wait_seconds / report.seconds);
     if waited > MAX_WAIT_SHARE {
         let (budget, traffic) = (

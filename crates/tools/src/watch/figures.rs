@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use einstream::internal::{Machine, Timeline, exercise, format_shape, format_size};
-use einstream::{Forecast, Plan, Precision, Report};
+use einstream_backend::exercise;
+use einstream_engine::{Forecast, PlannedJob, Report};
+use einstream_plan::Machine;
+use einstream_runtime::Timeline;
+use einstream_tensor::{Precision, format_shape, format_size};
 use serde_json::{Value, json};
 
 use super::trace::lane;
@@ -31,7 +34,7 @@ pub struct Run<'a> {
 type Energy = (f64, &'static str);
 
 impl<'a> Run<'a> {
-    pub fn of(plan: &Plan<'_>, timeline: &'a Timeline) -> Self {
+    pub fn of(plan: &PlannedJob<'_>, timeline: &'a Timeline) -> Self {
         Self {
             forecast: plan.forecast(),
             machine: plan.machine().clone(),

@@ -9,8 +9,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use einstream::internal::Timeline;
-use einstream::{Error, Plan, Report, Result};
+use einstream_engine::{PlannedJob, Report};
+use einstream_runtime::Timeline;
+use einstream_tensor::{Error, Result};
 
 use crate::energy::Meter;
 use crate::files::replace_file;
@@ -64,14 +65,14 @@ impl Watch<'_> {
     /// Has `run` run `plan`, and writes the files. A page and a trace are written for a run that fails too.
     pub fn run<'p, T, E: From<Error>>(
         &self,
-        plan: &mut Plan<'p>,
-        run: impl FnOnce(&mut Plan<'p>) -> std::result::Result<(T, Report), E>,
+        plan: &mut PlannedJob<'p>,
+        run: impl FnOnce(&mut PlannedJob<'p>) -> std::result::Result<(T, Report), E>,
     ) -> std::result::Result<(T, Report), E> {
         self.check()?;
         let (timeline, page) =
             (Arc::new(Timeline::default()), self.report.filter(|path| has_extension(path, "html")));
         if page.or(self.trace).is_some() {
-            plan.watch(Arc::clone(&timeline));
+            plan.monitor.timeline = Some(Arc::clone(&timeline));
         }
         let outcome = match page {
             Some(path) => with_page(path, &timeline, plan, run),
@@ -94,8 +95,8 @@ impl Watch<'_> {
 fn with_page<'p, T, E: From<Error>>(
     path: &Path,
     timeline: &Timeline,
-    plan: &mut Plan<'p>,
-    run: impl FnOnce(&mut Plan<'p>) -> std::result::Result<(T, Report), E>,
+    plan: &mut PlannedJob<'p>,
+    run: impl FnOnce(&mut PlannedJob<'p>) -> std::result::Result<(T, Report), E>,
 ) -> std::result::Result<(T, Report), E> {
     let known = Run::of(plan, timeline);
     let meter = Mutex::new(Meter::start(&known.forecast.backend));

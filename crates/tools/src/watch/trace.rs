@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use einstream::internal::{Activity, Recording, Track};
+use einstream_runtime::{Activity, Recording, Track};
 use serde_json::json;
 
 /// The line that a track is drawn on.

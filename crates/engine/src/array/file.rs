@@ -1,0 +1,107 @@
+//! Arrays in files, which other programs may change at any time.
+//!
+//! A job reads one version of each. It begins by opening anew those that have changed, and fails if
+//! one changes before it ends.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use einstream_store::{FLUSH_IF_HELD, Input, Location, Origin, changed_error};
+use einstream_tensor::{Error, Result, format_shape};
+
+use super::{Array, Shared};
+
+/// Where an array was opened, and what it was like then.
+pub struct InFile {
+    /// As the user gave it.
+    pub location: Location,
+    /// The same, for any working folder.
+    pub absolute: Location,
+    /// Whether it gives the stored numbers, with no scale, mask or codes applied.
+    pub is_raw: bool,
+    /// The name of each axis, if the file gives any.
+    pub dimensions: Vec<Option<String>>,
+    /// The files that its values come from, as they were then.
+    pub origins: Vec<Origin>,
+    /// Whether its values are those of arrays with other names, as through a link.
+    pub is_indirect: bool,
+    /// The part of the budget that is set aside for the file's header.
+    pub header_bytes: usize,
+    /// The latest version that was opened since.
+    successor: Mutex<Option<Array<'static>>>,
+}
+
+impl InFile {
+    fn changed_origin(&self, is_thorough: bool) -> Option<&Origin> {
+        self.origins.iter().find(|origin| origin.has_changed(is_thorough))
+    }
+}
+
+impl Array<'_> {
+    /// Opens the array at `location`, and reads none of its data.
+    pub fn open(location: &Location, is_raw: bool) -> Result<Self> {
+        Self::open_as(location, is_raw, None)
+    }
+
+    /// Opens the array at `place`. Messages call it by `shown`, if that is given.
+    fn open_as(place: &Location, is_raw: bool, shown: Option<&Location>) -> Result<Self> {
+        let Input { source, location, dimensions, origins, is_indirect, header_bytes } =
+            einstream_store::open(place, is_raw)?;
+        let path = std::path::absolute(location.path()).unwrap_or_else(|_| location.path().into());
+        let file = InFile {
+            absolute: Location::new(path, location.name()),
+            location: shown.cloned().unwrap_or(location),
+            is_raw,
+            dimensions,
+            origins,
+            is_indirect,
+            header_bytes,
+            successor: Mutex::default(),
+        };
+        Ok(Self(Arc::new(Shared { source, file: Some(Box::new(file)) })))
+    }
+
+    /// An error if it is in a file that is no longer as it was opened.
+    pub fn check_unchanged(&self, is_thorough: bool) -> Result<()> {
+        match self.file().and_then(|file| file.changed_origin(is_thorough)) {
+            Some(origin) => Err(changed_error(origin.path())),
+            None => Ok(()),
+        }
+    }
+
+    /// The present version of this array, unless it is this one.
+    pub(crate) fn successor(&self) -> Result<Option<Array<'static>>> {
+        let Some(file) = self.file() else { return Ok(None) };
+        let slot = || file.successor.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = slot().clone();
+        let latest = known.as_ref().and_then(Array::file).unwrap_or(file);
+        if let Some(flush) = FLUSH_IF_HELD.get() {
+            flush(file.absolute.path());
+        }
+        // A file that was opened just after it was written may change again within one tick of the
+        // file system's clock, and look the same.
+        let may_have_changed = latest.origins.iter().any(Origin::is_young);
+        let has_changed = latest.changed_origin(false).is_some();
+        if !has_changed && !may_have_changed {
+            return Ok(known);
+        }
+        let preface = format!("{} has changed since it was opened", file.location);
+        let present = match Array::open_as(&file.absolute, file.is_raw, Some(&file.location)) {
+            Ok(present) => present,
+            Err(_) if !has_changed => return Ok(known),
+            Err(error) => return Err(error.within(preface)),
+        };
+        if present.dtype() != self.dtype() || present.info().shape != self.info().shape {
+            let before = self.shape_and_type();
+            let after = present.shape_and_type();
+            return Err(Error::input(format!(
+                "{preface}, from {before} to {after}; open it again"
+            )));
+        }
+        *slot() = Some(present.clone());
+        Ok(Some(present))
+    }
+
+    fn shape_and_type(&self) -> String {
+        format!("{} {}", format_shape(&self.info().shape), self.dtype())
+    }
+}

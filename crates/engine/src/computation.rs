@@ -1,0 +1,44 @@
+//! What a session plans and runs.
+
+use std::sync::Arc;
+
+use einstream_plan::Graph;
+use einstream_tensor::{DType, Result};
+
+use crate::array::Array;
+
+/// A graph, and the arrays that its sources stand for. Cloning copies neither.
+///
+/// The graph alone is what the planner sees. A rewrite of it, such as a shard's part or a probe,
+/// makes a new computation on the same arrays, and on any that it adds.
+#[derive(Clone)]
+pub struct Computation<'a> {
+    /// The operations. The last node is the result.
+    pub graph: Arc<Graph>,
+    /// By the number of the graph's source.
+    pub arrays: Vec<Array<'a>>,
+}
+
+impl<'a> Computation<'a> {
+    /// `graph`, with one of `arrays` for each of its sources.
+    pub fn new(graph: Graph, arrays: Vec<Array<'a>>) -> Self {
+        debug_assert_eq!(graph.sources().len(), arrays.len());
+        Self { graph: Arc::new(graph), arrays }
+    }
+
+    /// The result's shape.
+    pub fn shape(&self) -> &[usize] {
+        &self.graph.result().shape
+    }
+
+    /// The type that the result counts as.
+    pub fn dtype(&self) -> DType {
+        self.graph.nominal_type(self.graph.result_id())
+    }
+
+    /// An error if one of the arrays is in a file that is no longer as it was opened. A thorough
+    /// look costs more, and is for when a read has failed.
+    pub fn check_unchanged(&self, is_thorough: bool) -> Result<()> {
+        self.arrays.iter().try_for_each(|array| array.check_unchanged(is_thorough))
+    }
+}

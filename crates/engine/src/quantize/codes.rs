@@ -1,0 +1,171 @@
+//! Quantized tensors in memory: getting them from tensors and bytes, and back.
+
+use einstream_plan::NodeKind;
+use einstream_quant::{Format, MAGIC, Quantized, Scheme, Sections, read_header, write_header};
+use einstream_store::{Location, QuantizedMemory, Source};
+use einstream_tensor::{
+    ArrayInfo, Block, DType, Error, IndexMap, Layout, Medium, Region, Result, ViewMut,
+};
+
+use super::storing::{self, SectionWriter};
+use super::{Quantization, Quantizer};
+use crate::tensor::{Operand, Tensor};
+
+/// The rotated format's size is counted in sixteenths of a bit.
+const RATE_PER_BIT: f64 = 16.0;
+
+/// The values of `codes`, as a lazy tensor.
+pub fn tensor_of(codes: &Quantized) -> Tensor<'static> {
+    Tensor::from_source(QuantizedMemory::from(codes.clone()))
+}
+
+/// How `tensor` is quantized, if it is a quantized array in a file or in memory.
+pub fn quantization_of(tensor: &Tensor<'_>) -> Option<Quantization> {
+    Some(Quantization::of(tensor.array()?.source().quantized()?.descriptor()))
+}
+
+/// The format, size and error of `codes`.
+pub fn summary(codes: &Quantized) -> Quantization {
+    Quantization::of(codes.descriptor())
+}
+
+/// The codes of a quantized tensor, or of a slice, a reshape or a transpose of one. The values stay the
+/// same, if need be with more scales; only the rotated format is quantized anew.
+pub fn from_tensor(tensor: &Tensor<'_>) -> Result<Quantized> {
+    let tensor = tensor.refreshed()?;
+    let mut base = &tensor;
+    // The views between the array and the tensor, the innermost first.
+    let mut views = Vec::new();
+    while let (NodeKind::View(view), [inner]) = (&base.node().kind, base.arguments()) {
+        views.insert(0, view.clone());
+        base = inner;
+    }
+    let not_quantized = || base.blamed(Error::request("the tensor is not quantized"));
+    let array = base.array().ok_or_else(not_quantized)?;
+    let mut whole = array.source().quantized().ok_or_else(not_quantized)?.load()?;
+    array.check_unchanged(false)?;
+
+    // A transpose changes only the descriptor.
+    while let Some(axes) = views.first().and_then(|view| permutation(view, &whole)) {
+        whole = whole.transposed(&axes);
+        views.remove(0);
+    }
+    if views.is_empty() {
+        return Ok(whole);
+    }
+    let positions = stored_positions(&whole, &views, tensor.shape())?;
+    match whole.select(tensor.shape(), &positions) {
+        Some(selected) => selected,
+        None => requantize(&whole, tensor.into()),
+    }
+}
+
+/// The order of the axes that `view` gives `codes`, if it does nothing else.
+fn permutation(view: &IndexMap, codes: &Quantized) -> Option<Vec<usize>> {
+    let IndexMap::Axes(axes) = view else { return None };
+    let axes: Vec<usize> = axes.iter().copied().collect::<Option<_>>()?;
+    (axes.len() == codes.descriptor().shape.len()).then_some(axes)
+}
+
+/// For each element of `views` of `codes`, which have `shape`: its position among the stored codes.
+fn stored_positions(codes: &Quantized, views: &[IndexMap], shape: &[usize]) -> Result<Vec<u64>> {
+    let descriptor = codes.descriptor();
+    let all_positions = Positions {
+        info: ArrayInfo::new(DType::U64, &descriptor.shape, Medium::Plain),
+        stored: Layout::dense(DType::U8, &descriptor.shape, &descriptor.order),
+    };
+    let view = einstream_store::view(&all_positions, views);
+    let region = Region::whole(shape);
+    let mut positions = vec![0u64; region.len()];
+    let layout = Layout::row_major(DType::U64, shape);
+    let into = ViewMut { bytes: bytemuck::cast_slice_mut(&mut positions), layout };
+    view.read(&region, into, &mut vec![0; view.info().workspace_bytes])?;
+    Ok(positions)
+}
+
+/// The array in which each element is its own position in the stored order.
+struct Positions {
+    info: ArrayInfo,
+    /// With elements of one byte, so that an offset is a position.
+    stored: Layout,
+}
+
+impl Source for Positions {
+    fn info(&self) -> &ArrayInfo {
+        &self.info
+    }
+
+    fn read(&self, region: &Region, into: ViewMut<'_>, _: &mut [u8]) -> Result<u64> {
+        let stored = self.stored.slice(region);
+        for index in Region::whole(&region.shape).indices() {
+            let position = (stored.position(&index) as u64).to_ne_bytes();
+            into.bytes[into.layout.position(&index)..][..position.len()].copy_from_slice(&position);
+        }
+        Ok(0)
+    }
+}
+
+/// `value` in the format and the sizes of `model`, with scales of its own.
+pub fn requantize(model: &Quantized, value: Operand<'_>) -> Result<Quantized> {
+    let Quantization { format, per, asymmetric, bits, dtype, .. } = summary(model);
+    let value = value.resolve(dtype)?;
+    let is_alike = value.shape() == &model.descriptor().shape[..];
+    let mut scheme = Scheme {
+        format: Some(format),
+        per: Some(per),
+        is_asymmetric: asymmetric,
+        ..Scheme::default()
+    };
+    if format == Format::Rotated {
+        scheme.rate = Some((RATE_PER_BIT * bits) as usize);
+        // Its blocks were chosen to suit the shape.
+        scheme.per = scheme.per.filter(|_| is_alike);
+    }
+    if format == Format::Mixed && is_alike {
+        scheme.widths = Some(model.descriptor().widths());
+    }
+    Quantizer { scheme, ..Quantizer::default() }.quantize(value.into())
+}
+
+/// The bytes that `codes` have in a file.
+pub fn to_bytes(codes: &Quantized) -> Vec<u8> {
+    let (mut bytes, sections) = write_header(codes.descriptor());
+    let parts = codes.parts();
+    for (section, part) in [
+        (sections.scales, parts.scales),
+        (sections.zero_points, parts.zero_points),
+        (sections.codes, parts.codes),
+    ] {
+        bytes.resize(section.start, 0);
+        bytes.extend_from_slice(part);
+    }
+    bytes
+}
+
+/// What [`to_bytes`] was given.
+pub fn from_bytes(bytes: &[u8]) -> Result<Quantized> {
+    if !bytes.starts_with(MAGIC) {
+        return Err(Error::input("these are not the bytes of a quantized tensor"));
+    }
+    let (descriptor, Sections { codes, scales, zero_points }) =
+        read_header(bytes.len(), &|range| Ok(bytes[range].into()))?;
+    let copy = |section: &[u8]| -> Result<Block> {
+        let mut block = Block::new(section.len())?;
+        block.copy_from_slice(section);
+        Ok(block)
+    };
+    let parts = [copy(&bytes[codes])?, copy(&bytes[scales])?, copy(&bytes[zero_points])?];
+    Quantized::new(descriptor, parts)
+}
+
+/// Writes `codes` to a file, where they appear only when they are whole.
+pub fn save(codes: &Quantized, location: &Location, overwrite: bool) -> Result<()> {
+    let descriptor = codes.descriptor();
+    storing::store(location, descriptor, overwrite, |sink| {
+        let mut workspace = vec![0; sink.info().workspace_bytes];
+        let mut writer = SectionWriter::new(sink, descriptor, &mut workspace);
+        writer.put_header(descriptor)?;
+        writer.put_parts(&descriptor.spans(0..descriptor.count()), &codes.parts())
+    })?;
+    Ok(())
+}

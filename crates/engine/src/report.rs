@@ -1,0 +1,184 @@
+//! What a run is predicted to cost, and what it did cost. Both serialise to the command's JSON.
+
+use einstream_backend::DeviceUse;
+use einstream_plan::Plan;
+use einstream_tensor::{DType, Message};
+use serde::Serialize;
+
+/// One step of a plan.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// Its inputs and result, in einsum's notation. Axes of extent 1 are left out.
+    pub expr: String,
+    /// The arithmetic that it uses, which is the name of a `Precision`, or `i64`
+    /// for integers. Complex steps give that of their parts.
+    pub precision: &'static str,
+    /// Its predicted flops, repeats included.
+    pub flops: f64,
+    /// The number of its stage, from 0. The steps of a stage stream tiles to each other.
+    pub stage: usize,
+    /// In a report, the time that it took.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<f64>,
+}
+
+/// The predicted cost of a plan.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Forecast {
+    pub(crate) schema: u32,
+    /// The shape of the result.
+    pub shape: Vec<usize>,
+    /// The result's type.
+    #[serde(serialize_with = "by_name")]
+    pub dtype: DType,
+    /// The time, which is a rough guess until `einstream tune` has run.
+    pub seconds: f64,
+    /// Arithmetic: 2 for a real multiply-add.
+    pub flops: f64,
+    /// Bytes read from files, scratch included. Compressed chunks count at their full size.
+    pub bytes_read: u64,
+    /// Bytes written to files, scratch and `bytes_copied` included.
+    pub bytes_written: u64,
+    /// Bytes of the output file that are copied, to keep its other arrays safe.
+    pub bytes_copied: u64,
+    /// The most scratch space in use at one time.
+    pub scratch_bytes: u64,
+    /// The most memory in use at one time. A run never exceeds it.
+    pub peak_memory: u64,
+    /// The budget.
+    pub memory: u64,
+    /// Compute threads.
+    pub threads: usize,
+    /// The name of the back end.
+    pub backend: String,
+    /// The steps.
+    pub steps: Vec<Step>,
+}
+
+/// The measured cost of a run.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    pub(crate) schema: u32,
+    /// Time from the start of the run until the result was in place.
+    pub seconds: f64,
+    /// The part of that in which arithmetic waited for reading, writing or syncing.
+    pub wait_seconds: f64,
+    /// By step of the plan: what its tasks came to.
+    #[serde(skip)]
+    pub(crate) step_runs: Vec<StepRun>,
+    /// Arithmetic: 2 for a real multiply-add.
+    pub flops: f64,
+    /// Bytes read from files, scratch included.
+    pub bytes_read: u64,
+    /// Bytes written to files, scratch included.
+    pub bytes_written: u64,
+    /// The most memory that the run held at one time.
+    pub peak_memory: u64,
+    /// Compute threads.
+    pub threads: usize,
+    /// The name of the back end.
+    pub backend: String,
+    /// What each back end did of the matrix products.
+    pub devices: Vec<DeviceUse>,
+    /// Why the processor's own kernels took over work from another back end, if they did.
+    pub fallbacks: Vec<String>,
+    /// Products of tiles that were left out because one was zero.
+    pub tiles_skipped: u64,
+    /// Tiles of the result that were taken over from an earlier run.
+    pub tiles_reused: u64,
+    /// The result's relative error, if it was checked and is finite: as measured, or for a run in
+    /// `f64` a bound.
+    pub error_estimate: Option<f64>,
+    /// The same in absolute figures, which the shards of a job add up.
+    #[serde(skip)]
+    pub(crate) error_figures: ErrorFigures,
+    /// For a shard, those that are not done. With none, the result is in place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub missing_shards: Option<Vec<usize>>,
+    /// How often a check failed, and parts of the result were computed again.
+    pub retries: u32,
+    /// Why the tolerance is not known to be met, if it is not. The result is kept regardless.
+    pub warning: Option<String>,
+    /// The same, for a front end that spells options in its own way.
+    #[serde(skip)]
+    pub(crate) warning_message: Option<Message>,
+    /// The steps.
+    pub steps: Vec<Step>,
+}
+
+/// What the tasks of one step came to.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct StepRun {
+    pub seconds: f64,
+}
+
+/// What the check of a result found, in the Frobenius norm. All are zero if there was no check.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ErrorFigures {
+    /// The result's own norm.
+    pub norm: f64,
+    /// Its likely error.
+    pub estimate: f64,
+    /// An error that it is all but certain not to pass.
+    pub bound: f64,
+}
+
+/// The version of the JSON. Keys may be added without changing it.
+pub(crate) const SCHEMA: u32 = 1;
+
+/// Writes a type, or an optional one, by its name.
+pub(crate) fn by_name<S: serde::Serializer>(
+    dtype: &(impl Into<Option<DType>> + Copy),
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    (*dtype).into().map(DType::name).serialize(serializer)
+}
+
+impl Report {
+    pub(crate) fn new() -> Self {
+        Self { schema: SCHEMA, ..Self::default() }
+    }
+
+    pub(crate) fn step_run(&mut self, step: usize) -> &mut StepRun {
+        if step >= self.step_runs.len() {
+            self.step_runs.resize(step + 1, StepRun::default());
+        }
+        &mut self.step_runs[step]
+    }
+
+    pub(crate) fn set_warning(&mut self, warning: Option<Message>) {
+        self.warning = warning.as_ref().map(Message::to_string);
+        self.warning_message = warning;
+    }
+}
+
+/// The report's [warning](Report::warning), with the options in it still to be spelled.
+pub fn warning_of(report: &Report) -> Option<&Message> {
+    report.warning_message.as_ref()
+}
+
+/// The steps of `plan`, as they are predicted.
+pub(crate) fn planned_steps(plan: &Plan) -> Vec<Step> {
+    let steps = plan.steps().into_iter().map(|step| Step {
+        expr: step.expr,
+        precision: step.precision,
+        flops: step.flops,
+        stage: step.stage,
+        seconds: None,
+    });
+    steps.collect()
+}
+
+/// The steps of `plan`, as they went in the run that `report` is of.
+pub(crate) fn measured_steps(plan: &Plan, report: &Report) -> Vec<Step> {
+    let mut steps = planned_steps(plan);
+    for (number, step) in steps.iter_mut().enumerate() {
+        // A step has no tasks if its inputs are all zero, or an earlier run did its work.
+        let run = report.step_runs.get(number).copied().unwrap_or_default();
+        step.seconds = Some(run.seconds);
+    }
+    steps
+}
