@@ -113,7 +113,7 @@ impl OpenWriter {
 
     /// Syncs the array, puts it in place and opens it.
     pub fn finish(self) -> Result<Tensor<'static>> {
-        self.sink.commit(&|_| self.claim.check())?;
+        self.claim.publish(self.sink)?;
         Tensor::open(self.location)
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use einstream_plan::Graph;
+use einstream_plan::rewrite::{self, Rewritten};
 use einstream_tensor::{DType, Result};
 
 use crate::array::Array;
@@ -24,6 +25,17 @@ impl<'a> Computation<'a> {
     pub fn new(graph: Graph, arrays: Vec<Array<'a>>) -> Self {
         debug_assert_eq!(graph.sources().len(), arrays.len());
         Self { graph: Arc::new(graph), arrays }
+    }
+
+    /// What a rewrite made, on the arrays that it was `offered`.
+    pub fn rewritten(rewritten: Rewritten, offered: &[Array<'a>]) -> Self {
+        let arrays = rewritten.pick(offered);
+        Self::new(rewritten.graph, arrays)
+    }
+
+    /// The result converted to `dtype`.
+    pub fn astype(&self, dtype: DType) -> Self {
+        Self::rewritten(rewrite::astype(&self.graph, dtype), &self.arrays)
     }
 
     /// The result's shape.

@@ -74,10 +74,10 @@ impl Pulse {
     /// Takes the bar down, and gives the run's outcome or the exception that stopped it.
     pub fn finish<T>(self, py: Python<'_>, outcome: einstream_tensor::Result<T>) -> Result<T> {
         let closed = self.0.bar.get().map(|bar| bar.call_method0(py, "close")).transpose();
-        if let Some(raised) = self.0.raised.get() {
-            return Err(raised.clone_ref(py).into());
+        // What stopped the run matters more than a bar that would not close.
+        if self.0.raised.get().is_none() {
+            closed?;
         }
-        closed?;
-        Ok(outcome?)
+        self.check(py, outcome)
     }
 }

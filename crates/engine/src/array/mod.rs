@@ -81,16 +81,6 @@ impl<'a> Array<'a> {
         self.file().is_none() && source.backing().is_none() && source.quantized().is_none()
     }
 
-    /// The elements of a small `region`, in row-major order. `workspace` is as large as
-    /// [`info`](Self::info) asks.
-    pub(crate) fn read_small(&self, region: &Region, workspace: &mut [u8]) -> Result<Vec<u8>> {
-        let dtype = self.info().dtype;
-        let mut bytes = vec![0; region.len() * dtype.size()];
-        let layout = Layout::row_major(dtype, &region.shape);
-        self.source().read(region, ViewMut { bytes: &mut bytes, layout }, workspace)?;
-        Ok(bytes)
-    }
-
     /// `error`, said to be about this array if it is about its values and the array has a location.
     pub fn blamed(&self, error: Error) -> Error {
         match self.location() {

@@ -97,11 +97,12 @@ impl PlannedJob<'_> {
         // Shards with boxes of one shape cost the same, so only the first of them is planned.
         let mut by_shape: HashMap<&[usize], Totals> = HashMap::new();
         for shard in 0..count {
-            let Some(shape) = shares.boxes()[shard].as_ref().map(|region| &region.shape[..]) else {
+            let Some(shape) = shares.index_ranges()[shard].as_ref().map(|region| &region.shape[..])
+            else {
                 continue;
             };
             if !by_shape.contains_key(shape) {
-                let part = shares.part(shard, dtype, None)?.expect("a shard with a box has a part");
+                let part = shares.part(shard, dtype)?.expect("a shard with a box has a part");
                 let file = Destination::describe(dtype, part.shape(), &WriteOptions::default())?;
                 let checked = CheckedPlan::new(&self.session, &part, &OutputSpec::new(file))?;
                 by_shape.insert(shape, checked.bound.plan.totals);

@@ -37,7 +37,7 @@ pub fn store(
     let claim = Claim::take(destination.location())?;
     let sink = destination.begin(&claim, false)?;
     write(&*sink)?;
-    sink.commit(&|_| claim.check())?;
+    claim.publish(sink)?;
     Tensor::open(destination.location())
 }
 

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use einstream_store::{
     Dependence, Destination, Location, Origin, Receipt, Site, WriteOptions, fingerprint, folder_of,
-    followed, strict_stamp,
+    followed, read_to_vec, strict_stamp,
 };
 use einstream_tensor::{Error, OptionName, Region, Result, message};
 
@@ -249,10 +249,9 @@ fn is_staged(location: &Location) -> bool {
 /// A hash of all that a function computes.
 fn hash_values(array: &Array<'_>) -> Result<u64> {
     let info = array.info();
-    let mut workspace = vec![0; info.workspace_bytes];
     let hash = function::boxes(info, &Region::whole(&info.shape))
         .try_fold(0, |hash: u64, region| {
-            Ok(fingerprint(&(hash, array.read_small(&region, &mut workspace)?)))
+            Ok(fingerprint(&(hash, read_to_vec(array.source(), &region)?)))
         });
     array.source().rest();
     hash

@@ -242,10 +242,7 @@ impl Attempt<'_> {
         // Without its receipt, a job that reads its own output could be applied twice.
         let is_vital = self.identity.as_ref().is_some_and(Identity::reads_output);
         let start = Instant::now();
-        sink.commit(&|aside| {
-            self.claim.check()?;
-            self.claim.site().issue(aside, receipt, is_vital)
-        })?;
+        self.claim.publish_with_receipt(sink, receipt, is_vital)?;
         let seconds = start.elapsed().as_secs_f64();
         if let Some(timeline) = &monitor.timeline {
             timeline.add((Activity::Wait, 0, ""), start, seconds);

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use einstream_store::read_to_vec;
 use einstream_tensor::types::Complex64;
 use einstream_tensor::{DType, Element, Region, Result, Scalar};
 use serde::{Deserialize, Serialize};
@@ -70,13 +71,12 @@ impl Sample {
     /// Of the elements of `array` at the positions `run`, in row-major order.
     fn of(array: &Array<'_>, mut run: Range<usize>) -> Result<Self> {
         let info = array.info();
-        let mut workspace = vec![0; info.workspace_bytes];
         let mut sum = 0.0;
         let mut size = 0.0;
         let mut weight = 0.0_f64;
         while !run.is_empty() {
             let region = Region::first_box(&info.shape, run.clone());
-            let bytes = array.read_small(&region, &mut workspace)?;
+            let bytes = read_to_vec(array.source(), &region)?;
             for element in bytes.chunks_exact(info.dtype.size()) {
                 let value = Complex64::from_scalar(Scalar::read(info.dtype, element));
                 for part in [value.re, value.im] {

@@ -66,10 +66,7 @@ impl Shard<'_> {
             }
         }
         let receipt = self.identity.receipt(Finished::of(&report));
-        sink.commit(&|aside| {
-            claim.check()?;
-            claim.site().issue(aside, receipt, true)
-        })?;
+        claim.publish_with_receipt(sink, receipt, true)?;
         self.parts.clear(true);
         report.seconds += start.elapsed().as_secs_f64();
         Ok(report)
@@ -107,7 +104,7 @@ impl Shard<'_> {
 
     /// The shards that have a part, each with the box of the result that it gives or adds to.
     fn regions(&self) -> impl Iterator<Item = (usize, Region)> {
-        (0..self.parts.count).filter_map(|shard| Some((shard, self.shares.block(shard)?)))
+        (0..self.parts.count).filter_map(|shard| Some((shard, self.shares.region(shard)?)))
     }
 
     /// The result, from the parts that `open` gives; `None` if the output takes their chunks as they are.

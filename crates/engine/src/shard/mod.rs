@@ -6,9 +6,9 @@
 //! part is written, and whichever then finds all the notes merges the parts into the result.
 
 mod account;
-mod cut;
 mod merge;
 mod mosaic;
+mod shares;
 
 use einstream_store::{Claim, Destination, Shards, Site, WriteOptions, content_stamp, fingerprint};
 use einstream_tensor::{DType, Error, ErrorKind, Precision, Result};
@@ -22,7 +22,7 @@ use crate::session::{Monitor, OutputSpec, Session};
 use crate::tensor::Number;
 use account::Account;
 
-pub(crate) use cut::Shares;
+pub(crate) use shares::Shares;
 
 /// Which shard of how many.
 #[derive(Clone, Copy, Debug)]
@@ -54,8 +54,7 @@ impl ShardNumber {
 /// One process's view of a sharded job.
 pub(crate) struct Shard<'a> {
     index: usize,
-    /// The whole job's result, its output, and the tolerance that it is to meet.
-    result: Computation<'a>,
+    /// The whole job's output, and the tolerance that that is to meet.
     output: Destination,
     identity: Identity,
     tolerance: Option<Tolerance>,
@@ -94,7 +93,7 @@ impl<'a> Shard<'a> {
         {
             return Err(refusal);
         }
-        let boxes = shares.boxes().iter().map(Option::as_ref);
+        let boxes = shares.index_ranges().iter().map(Option::as_ref);
         let boxes: Vec<_> =
             boxes.map(|region| region.map(|region| (&region.start, &region.shape))).collect();
         let parts = Shards::of(&site, fingerprint(&(identity.hash(), boxes)), number.count);
@@ -103,29 +102,27 @@ impl<'a> Shard<'a> {
         let mut part_session = session.with_options(arithmetic.options);
         let part_type = arithmetic.part_type;
         let mut part = None;
-        let (computation, part_info) =
-            match shares.part(number.index, arithmetic.sum_type, Some(part_type))? {
-                Some(computation) => {
-                    let storage = part_storage(&output, &shares);
-                    let location = parts.part(number.index);
-                    let file =
-                        Destination::new(&location, part_type, computation.shape(), &storage)?;
-                    if options.resume {
-                        part_session = resume::following_journal(part_session, &computation, &file);
-                    }
-                    (computation, part.insert(file).info().clone())
+        let (computation, part_info) = match shares.part(number.index, arithmetic.sum_type)? {
+            Some(computation) => {
+                let computation = computation.astype(part_type);
+                let storage = part_storage(&output, &shares);
+                let location = parts.part(number.index);
+                let file = Destination::new(&location, part_type, computation.shape(), &storage)?;
+                if options.resume {
+                    part_session = resume::following_journal(part_session, &computation, &file);
                 }
-                // A shard with nothing to do still needs a platform, in case it is the one to merge.
-                None => {
-                    let zero = Number::from(0.0).beside(result.dtype()).computation();
-                    let dtype = zero.dtype();
-                    (zero, Destination::describe(dtype, &[], &WriteOptions::default())?)
-                }
-            };
+                (computation, part.insert(file).info().clone())
+            }
+            // A shard with nothing to do still needs a platform, in case it is the one to merge.
+            None => {
+                let zero = Number::from(0.0).beside(result.dtype()).computation();
+                let dtype = zero.dtype();
+                (zero, Destination::describe(dtype, &[], &WriteOptions::default())?)
+            }
+        };
 
         let shard = Self {
             index: number.index,
-            result: result.clone(),
             output,
             identity,
             tolerance: options.tolerance(),
@@ -248,7 +245,7 @@ struct ShardRun<'r> {
 impl<'r> ShardRun<'r> {
     fn begin(shard: &'r Shard<'r>, checked: &'r CheckedPlan<'r>) -> Result<Self> {
         let site = Site::of(shard.output.location())?;
-        let witness = Witness::of(&shard.result.arrays)?;
+        let witness = Witness::of(&shard.shares.whole.arrays)?;
         let stamp_before = (!shard.identity.is_certain).then(|| content_stamp(site.place()));
         Ok(Self { shard, checked, site, witness, stamp_before })
     }
