@@ -1,132 +1,136 @@
-//! Random probes. A result times a few Gaussian vectors is compared with the expression times the
-//! same vectors, which the planner contracts with the operands first, at a fraction of the cost.
+//! Random probes.
+//!
+//! For a matrix `e` and a Gaussian vector `x`, the square of the norm of `e @ x` is on average that of
+//! `e`. So a result times a few such vectors is compared with the expression times the same vectors,
+//! which the planner contracts with the operands first, at a fraction of the job's cost.
 
-use einstream_plan::{Expression, Subscript};
+use einstream_plan::rewrite;
+use einstream_tensor::{ArrayInfo, Block, DType, Dims, Layout, Medium, Result, checked_bytes};
 
-use super::expression::Terms;
-use super::jobs::Jobs;
-#[allow(unused_imports)]
-use super::prelude::*;
+use super::runs::Runs;
+use crate::array::Array;
+use crate::computation::Computation;
 
 /// The number of vectors.
-pub const COLUMNS: usize = 32;
+pub const VECTORS: usize = 32;
 
-/// The error is over this many times what the probes show with a chance of at most 9e-11.
+/// With that many, the error is over this many times what they show with a chance of at most 9e-11.
 pub const MARGIN: f64 = 3.0;
+
+/// What the vectors take for each point of the axes that they go on.
+pub const BYTES_PER_POINT: usize = VECTORS * size_of::<f64>();
+
+/// Added to every seed, so that the vectors are not those of a user's own small seeds. It spells "prob".
+const SEED_OFFSET: u64 = 0x7072_6f62;
+
+/// The least size that errors are measured in, since they are divided by it.
+const LEAST_UNIT: f64 = 1e-300;
 
 /// Gaussian vectors over some axes of a result.
 pub struct Probe<'a> {
     axes: &'a [usize],
-    /// Along those axes, and then the vectors.
-    vectors: Tensor<'static>,
+    /// Its axes are those, and then one that runs over the vectors.
+    vectors: Array<'static>,
+}
+
+/// What a probe shows of a result's error.
+pub struct Residual {
+    /// The likely error, in the Frobenius norm.
+    pub error: f64,
+    /// By index of the axis that was kept: the square of the error there, in the unit that was given.
+    /// It is empty if no axis was kept.
+    pub squares: Vec<f64>,
+}
+
+/// The shape of the vectors for `axes` of a result of `shape`.
+fn vectors_shape(shape: &[usize], axes: &[usize]) -> Dims<usize> {
+    axes.iter().map(|&axis| shape[axis]).chain([VECTORS]).collect()
+}
+
+/// Two independent draws from the standard normal distribution, by Marsaglia's polar method.
+fn gaussian_pair(rng: &mut fastrand::Rng) -> [f64; 2] {
+    loop {
+        let x = 2.0 * rng.f64() - 1.0;
+        let y = 2.0 * rng.f64() - 1.0;
+        let square = x * x + y * y;
+        if (f64::MIN_POSITIVE..1.0).contains(&square) {
+            let gain = (-2.0 * square.ln() / square).sqrt();
+            return [x * gain, y * gain];
+        }
+    }
 }
 
 impl<'a> Probe<'a> {
-    /// What the vectors take for each point of their axes.
-    pub const BYTES_PER_POINT: usize = COLUMNS * size_of::<f64>();
-
-    /// The vectors that `seed` gives.
-    pub fn new(shape: &[usize], axes: &'a [usize], seed: u32) -> Self {
-        let own: Vec<usize> = axes.iter().map(|&axis| shape[axis]).chain([COLUMNS]).collect();
-        let (mut rng, mut values) = (
-            fastrand::Rng::with_seed(0x7072_6f62 + u64::from(seed)),
-            vec![0.0; own.iter().product()],
-        );
-        // Marsaglia's polar method.
-        for pair in values.as_chunks_mut::<2>().0 {
-            *pair = loop {
-                let [x, y] = [(); 2].map(|()| 2.0 * rng.f64() - 1.0);
-                if let square @ f64::MIN_POSITIVE..1.0 = x * x + y * y {
-                    let gain = (-2.0 * square.ln() / square).sqrt();
-                    break [x * gain, y * gain];
-                }
-            };
+    /// The vectors that `seed` gives, for `axes` of a result of `shape`.
+    pub fn new(shape: &[usize], axes: &'a [usize], seed: u32) -> Result<Self> {
+        let shape = vectors_shape(shape, axes);
+        let mut bytes = Block::new(checked_bytes(DType::F64, &shape)?)?;
+        let mut rng = fastrand::Rng::with_seed(SEED_OFFSET + u64::from(seed));
+        for pair in bytes.chunks_exact_mut(size_of::<[f64; 2]>()) {
+            pair.copy_from_slice(bytemuck::bytes_of(&gaussian_pair(&mut rng)));
         }
-        Self {
-            axes,
-            vectors: Tensor::from_vec(values, &own).expect("the vectors fill their shape"),
-        }
+        Ok(Self { axes, vectors: Array::from_bytes(bytes, Layout::row_major(DType::F64, &shape))? })
     }
 
-    /// A probe with the same shape and no values of its own, for planning.
-    pub fn blank(shape: &[usize], axes: &'a [usize]) -> Result<Self> {
-        let own: Vec<usize> = axes.iter().map(|&axis| shape[axis]).chain([COLUMNS]).collect();
-        let layout = einstream_tensor::Layout {
-            dtype: DType::F64,
-            shape: own[..].into(),
-            strides: own.iter().map(|_| 0).collect(),
-            offset: 0,
-        };
-        Ok(Self {
-            axes,
-            vectors: Tensor::from_bytes(bytemuck::cast_slice::<f64, u8>(&[0.0]), layout)?,
-        })
+    /// A probe of the same shape that has no values, for planning.
+    pub fn stand_in(shape: &[usize], axes: &'a [usize]) -> Self {
+        let shape = vectors_shape(shape, axes);
+        let strides = Dims::from_elem(0, shape.len());
+        let layout = Layout { dtype: DType::F64, shape, strides, offset: 0 };
+        Self { axes, vectors: Array::stand_in(&ArrayInfo::strided(layout, Medium::Memory)) }
     }
 
+    /// The memory that the vectors take.
     pub fn bytes(&self) -> usize {
-        8 * self.vectors.shape().iter().product::<usize>()
+        size_of::<f64>() * self.vectors.info().shape.iter().product::<usize>()
     }
 
-    /// `tensor` times the vectors: its other axes, and then theirs.
-    fn of_tensor<'t>(&self, tensor: &Tensor<'t>) -> Result<Tensor<'t>> {
-        let rank = tensor.shape().len();
-        let labels =
-            |axes: &mut dyn Iterator<Item = usize>| axes.map(Subscript::Number).collect::<Vec<_>>();
-        let inputs =
-            vec![labels(&mut (0..rank)), labels(&mut self.axes.iter().copied().chain([rank]))];
-        let output = labels(&mut (0..=rank).filter(|axis| !self.axes.contains(axis)));
-        let expression = Some(Expression::new(inputs, Some(output))?);
-        let operands = vec![tensor.into(), self.vectors.clone().into()];
-        Contraction { expression, operands, ..Contraction::default() }.lazy()
-    }
-
-    fn of_terms<'t>(&self, terms: &Terms<'t>) -> Result<Tensor<'t>> {
-        let each = terms.iter().map(|(factor, term)| &self.of_tensor(term)? * factor);
-        each.reduce(|sum, term| &sum? + term?).expect("a sum has a term")
-    }
-
-    /// What the probes show of the error of `stored`, times `gain`: its norm at each index of `kept`.
-    pub fn errors<'t>(
+    /// What the probe shows of the error of `stored`, in multiples of `unit`: its norm at each index of
+    /// the axis `kept`, or else in all.
+    pub fn errors<'c>(
         &self,
-        terms: &Terms<'t>,
-        stored: &Tensor<'t>,
-        gain: f64,
+        exact: &Computation<'c>,
+        stored: &Computation<'c>,
+        unit: f64,
         kept: Option<usize>,
-    ) -> Result<Tensor<'t>> {
-        let difference = (&(&self.of_terms(terms)? - self.of_tensor(stored)?)?
-            * (gain / (COLUMNS as f64).sqrt()))?;
-        let kept =
-            kept.map(|axis| axis - self.axes.iter().filter(|&&probed| probed < axis).count());
-        difference.norm(
-            &(0..difference.shape().len()).filter(|&axis| Some(axis) != kept).collect::<Vec<_>>(),
-        )
+    ) -> Result<Computation<'c>> {
+        let gain = 1.0 / unit / (VECTORS as f64).sqrt();
+        let rewritten = self.rewrite().errors(&exact.graph, &stored.graph, gain, kept)?;
+        let mut offered = [&exact.arrays[..], &stored.arrays].concat();
+        offered.push(self.vectors.clone());
+        Ok(Computation::rewritten(rewritten, &offered))
     }
 
-    /// The likely error of `stored`, which has this `norm`; and its square relative to that at each
-    /// index of the axis `kept`.
-    pub fn residual<'t>(
+    /// Measures the error of `stored`. With a `unit` near its norm, the errors' squares neither
+    /// overflow nor vanish.
+    pub fn residual(
         &self,
-        jobs: &mut Jobs<'_, '_>,
-        terms: &Terms<'t>,
-        stored: &Tensor<'t>,
-        norm: f64,
+        runs: &mut Runs<'_, '_>,
+        exact: &Computation<'_>,
+        stored: &Computation<'_>,
+        unit: f64,
         kept: Option<usize>,
-    ) -> Result<(f64, Vec<f64>)> {
-        // Squares of errors must neither overflow nor vanish.
-        let unit = norm.max(1e-300);
-        let mut squares = jobs.holding(self.bytes(), |jobs| {
-            jobs.values(&self.errors(terms, stored, 1.0 / unit, kept)?)
-        })?;
-        squares.iter_mut().for_each(|error| *error *= *error);
-        Ok((
-            unit * squares.iter().sum::<f64>().sqrt(),
-            if kept.is_some() { squares } else { Vec::new() },
-        ))
+    ) -> Result<Residual> {
+        let unit = unit.max(LEAST_UNIT);
+        let errors = self.errors(exact, stored, unit, kept)?;
+        let mut squares = runs.holding(self.bytes(), |runs| runs.values(&errors))?;
+        for error in &mut squares {
+            *error *= *error;
+        }
+        let error = unit * squares.iter().sum::<f64>().sqrt();
+        Ok(Residual { error, squares: if kept.is_some() { squares } else { Vec::new() } })
     }
 
-    /// The likely norm of a sum.
-    pub fn size(&self, jobs: &mut Jobs<'_, '_>, terms: &Terms<'_>) -> Result<f64> {
-        Ok(jobs.holding(self.bytes(), |jobs| jobs.norm(&self.of_terms(terms)?))?
-            / (COLUMNS as f64).sqrt())
+    /// The likely norm of `x`, which has the result's shape.
+    pub fn norm(&self, runs: &mut Runs<'_, '_>, x: &Computation<'_>) -> Result<f64> {
+        let mut offered = x.arrays.clone();
+        offered.push(self.vectors.clone());
+        let product = Computation::rewritten(self.rewrite().product(&x.graph)?, &offered);
+        let norm = runs.holding(self.bytes(), |runs| runs.norm(&product))?;
+        Ok(norm / (VECTORS as f64).sqrt())
+    }
+
+    fn rewrite(&self) -> rewrite::Probe<'_> {
+        rewrite::Probe { axes: self.axes, vectors: self.vectors.info() }
     }
 }

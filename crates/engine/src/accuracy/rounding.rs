@@ -1,0 +1,92 @@
+//! How much rounding to allow for: in the arithmetic, and in storing the result.
+
+use einstream_plan::Plan;
+use einstream_tensor::DType;
+use einstream_tensor::elementwise::UNIT_ROUNDOFF;
+
+/// The kernels add in blocks, and then add the blocks' sums. So a term goes through at most this many
+/// additions within its block...
+const ADDITIONS_IN_BLOCK: f64 = 1024.0;
+
+/// ...and through one more for each this many terms.
+const TERMS_PER_BLOCK: f64 = 256.0;
+
+/// How many roundings the error of one element of a result comes to, along its plan's sums.
+#[derive(Clone, Copy)]
+pub struct Roundings {
+    /// If they fall either way at random, so that k additions come to 2√k.
+    pub likely: f64,
+    /// If they all go one way.
+    pub worst: f64,
+}
+
+impl Roundings {
+    pub fn of(plan: &Plan) -> Self {
+        Self {
+            likely: count(plan, |additions| additions.min(2.0 * additions.sqrt())),
+            worst: count(plan, |additions| additions),
+        }
+    }
+}
+
+/// The roundings in all steps of `plan`, if `of_additions` gives those of so many additions in a row.
+fn count(plan: &Plan, of_additions: fn(f64) -> f64) -> f64 {
+    let mut in_plan = 0.0;
+    for stage in &plan.stages {
+        let mut in_stage = 0.0;
+        for term in stage.terms.iter().filter(|term| term.as_step().is_some()) {
+            let summed: f64 =
+                term.reduced().iter().map(|&label| stage.extents[label] as f64).product();
+            let additions = summed.min(ADDITIONS_IN_BLOCK + summed / TERMS_PER_BLOCK);
+            // The one more is the multiplication's. A part of a complex product sums twice the terms.
+            let parts = if term.dtype.is_complex() { 2.0 } else { 1.0 };
+            in_stage += (of_additions(additions) + 1.0) * parts;
+        }
+        in_plan += in_stage;
+    }
+    in_plan
+}
+
+/// The relative error of one rounding in the arithmetic that is done on `dtype`.
+pub fn unit_roundoff(dtype: DType) -> f64 {
+    if dtype.arithmetic().real() == DType::F32 {
+        f64::from(f32::EPSILON) / 2.0
+    } else {
+        UNIT_ROUNDOFF
+    }
+}
+
+/// The norm of the error of rounding `len` doubles, whose norm is `norm`, to `dtype`.
+pub fn storage_error(dtype: DType, norm: f64, len: f64) -> f64 {
+    // The bits of the significand, and the exponent of the least number above zero.
+    let (digits, least_exponent) = match dtype.real() {
+        DType::F64 => return 0.0,
+        DType::F32 => (24, -149),
+        DType::F16 => (11, -24),
+        DType::BF16 => (8, -133),
+        DType::F8E4M3 => (4, -9),
+        DType::F8E5M2 => (3, -16),
+        // Each integer may be off by one.
+        _ => return len.sqrt(),
+    };
+    norm / 2f64.powi(digits) + len.sqrt() * 2f64.powi(least_exponent)
+}
+
+#[cfg(test)]
+mod tests {
+    use einstream_tensor::{Element, Scalar};
+
+    use super::*;
+
+    #[test]
+    fn the_storage_error_covers_every_type() {
+        for dtype in DType::all().filter(|&dtype| dtype != DType::Bool) {
+            for value in [1e-50, 3e-6, 0.0123, 0.77, 1.06, 97.3] {
+                let mut bytes = [0; 16];
+                Scalar::Real(value).write(dtype, &mut bytes);
+                let error = (f64::from_scalar(Scalar::read(dtype, &bytes)) - value).abs();
+                assert!(error <= storage_error(dtype, value, 1.0), "{value} as {dtype}");
+            }
+        }
+    }
+}

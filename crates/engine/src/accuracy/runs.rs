@@ -1,0 +1,207 @@
+//! The runs that one job with a tolerance is made of. They share its budget, threads and report.
+
+use std::path::Path;
+
+use einstream_plan::Rungs;
+use einstream_runtime::Output;
+use einstream_store::Sink;
+use einstream_tensor::{
+    ArrayInfo, Binary, Block, DType, Layout, Medium, Region, Result, ViewMut, checked_bytes,
+};
+
+use super::derived;
+use super::output::{Window, lend};
+use crate::array::Array;
+use crate::computation::Computation;
+use crate::report::{self, Report, Step};
+use crate::session::{BoundPlan, Monitor, OutputSpec, Platform, Session};
+
+/// A norm under this may have lost elements whose squares vanish, as those under 1e-162 do.
+const LEAST_PLAIN_NORM: f64 = 1e-130;
+
+/// The power of two by which elements are scaled if their squares vanish or overflow. It brings both
+/// ends of the range of `f64` to where squares fit, and it rounds nothing.
+const NORM_RESCALING_EXPONENT: i32 = 600;
+
+/// Plans computations under one job's budget.
+#[derive(Clone, Copy)]
+pub struct Planner<'a> {
+    pub session: &'a Session,
+    pub platform: &'a Platform,
+    /// The part of the budget that is taken already.
+    pub reserved_bytes: usize,
+}
+
+impl Planner<'_> {
+    /// The part of the budget that is not reserved.
+    pub fn free_bytes(self) -> usize {
+        self.platform.basis.budget_bytes.saturating_sub(self.reserved_bytes)
+    }
+
+    /// The same planner with `bytes` less of the budget.
+    pub fn holding(self, bytes: usize) -> Self {
+        Self { reserved_bytes: self.reserved_bytes + bytes, ..self }
+    }
+
+    pub fn plan<'c>(
+        self,
+        computation: &Computation<'c>,
+        output: &ArrayInfo,
+        rungs: Rungs,
+    ) -> Result<BoundPlan<'c>> {
+        let reserved_bytes = self.reserved_bytes;
+        let output = OutputSpec { reserved_bytes, ..OutputSpec::new(output.clone()) };
+        self.session.plan(self.platform, computation, output, rungs)
+    }
+
+    /// The predicted time, which is infinite if there is no plan.
+    pub fn seconds(self, computation: &Computation<'_>, output: &ArrayInfo, rungs: Rungs) -> f64 {
+        match self.plan(computation, output, rungs) {
+            Ok(bound) => bound.plan.totals.seconds,
+            Err(_) => f64::INFINITY,
+        }
+    }
+}
+
+/// Memory for the result of `computation` in double precision.
+pub fn wide_memory(computation: &Computation<'_>) -> ArrayInfo {
+    let dtype = DType::promote([computation.dtype(), DType::F64]);
+    ArrayInfo::strided(Layout::row_major(dtype, computation.shape()), Medium::Memory)
+}
+
+/// Runs computations for one job, and adds up what they cost.
+pub struct Runs<'a, 'm> {
+    pub planner: Planner<'a>,
+    output_folder: Option<&'a Path>,
+    monitor: &'a mut Monitor<'m>,
+    /// What the runs have cost so far.
+    pub report: Report,
+}
+
+impl<'a, 'm> Runs<'a, 'm> {
+    /// Runs on the platform, and under the budget, of `bound`.
+    pub fn new(
+        session: &'a Session,
+        bound: &'a BoundPlan<'_>,
+        output_folder: Option<&'a Path>,
+        monitor: &'a mut Monitor<'m>,
+    ) -> Self {
+        let reserved_bytes = bound.output.reserved_bytes;
+        let planner = Planner { session, platform: &bound.platform, reserved_bytes };
+        // Progress stands still until the result itself is computed.
+        monitor.held_share = Some(0.0);
+        Self { planner, output_folder, monitor, report: Report::new() }
+    }
+
+    /// Runs `body` with `bytes` less of the budget.
+    pub fn holding<T>(
+        &mut self,
+        bytes: usize,
+        body: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let before = self.planner;
+        self.planner = before.holding(bytes);
+        let outcome = body(self);
+        self.planner = before;
+        outcome
+    }
+
+    /// Runs `bound`, adds its costs to the job's, and returns its own report.
+    fn run(&mut self, bound: &BoundPlan<'_>, output: Output<'_>) -> Result<Report> {
+        let run = self.planner.session.run(bound, output, self.output_folder, self.monitor)?;
+        self.report.flops += run.flops;
+        self.report.bytes_read += run.bytes_read;
+        self.report.bytes_written += run.bytes_written;
+        self.report.tiles_skipped += run.tiles_skipped;
+        self.report.tiles_reused += run.tiles_reused;
+        self.report.wait_seconds += run.wait_seconds;
+        self.report.peak_memory = self.report.peak_memory.max(run.peak_memory);
+        Ok(run)
+    }
+}
+
+/// Runs into the job's output. Each returns the steps that it ran.
+impl Runs<'_, '_> {
+    /// Computes the whole result of `job` for the first time, which is what progress is shown of.
+    pub fn compute_result(
+        &mut self,
+        job: &BoundPlan<'_>,
+        rungs: Rungs,
+        output: &mut Output<'_>,
+    ) -> Result<Vec<Step>> {
+        let bound = self.planner.plan(&job.computation, &job.output.info, rungs)?;
+        self.monitor.held_share = None;
+        let run = self.run(&bound, lend(output))?;
+        self.monitor.held_share = Some(1.0);
+        Ok(report::measured_steps(&bound.plan, &run))
+    }
+
+    /// Computes the box `region` of `result` again. The journal does not hear of it.
+    pub fn recompute(
+        &mut self,
+        result: &Computation<'_>,
+        region: &Region,
+        rungs: Rungs,
+        output: &mut Output<'_>,
+    ) -> Result<Vec<Step>> {
+        let window;
+        let (info, output) = match output {
+            Output::Memory(view) => {
+                let part = view.slice(region);
+                (ArrayInfo::strided(part.layout.clone(), Medium::Memory), Output::Memory(part))
+            }
+            &mut Output::Sink(sink, _) => {
+                window = Window::new(sink, region);
+                (window.info().clone(), Output::Sink(&window, None))
+            }
+        };
+        let bound = self.planner.plan(&derived::slice(result, region)?, &info, rungs)?;
+        let run = self.run(&bound, output)?;
+        Ok(report::measured_steps(&bound.plan, &run))
+    }
+}
+
+/// Runs with small results, into memory.
+impl Runs<'_, '_> {
+    /// The result of `small` as an array: in double precision if `rungs` are, and else in its own type.
+    pub fn computed(
+        &mut self,
+        small: &Computation<'_>,
+        rungs: Rungs,
+    ) -> Result<Computation<'static>> {
+        let dtype = if rungs.is_wide { wide_memory(small).dtype } else { small.dtype() };
+        let bytes = self.bytes_of(small, dtype, rungs)?;
+        Ok(derived::of_array(Array::from_bytes(bytes, Layout::row_major(dtype, small.shape()))?))
+    }
+
+    /// The elements of `small`, which are real.
+    pub fn values(&mut self, small: &Computation<'_>) -> Result<Vec<f64>> {
+        let bytes = self.bytes_of(small, DType::F64, Rungs::WIDE)?;
+        Ok(bytes.as_chunks().0.iter().copied().map(f64::from_ne_bytes).collect())
+    }
+
+    /// The Frobenius norm, also where squares would overflow or vanish.
+    pub fn norm(&mut self, x: &Computation<'_>) -> Result<f64> {
+        let x = derived::widened(x);
+        let plain = self.values(&derived::norm(&x)?)?[0];
+        let gain = if plain < LEAST_PLAIN_NORM {
+            2f64.powi(NORM_RESCALING_EXPONENT)
+        } else if plain == f64::INFINITY {
+            2f64.powi(-NORM_RESCALING_EXPONENT)
+        } else {
+            return Ok(plain);
+        };
+        let scaled = derived::with_number(&x, Binary::Multiply, gain)?;
+        Ok(self.values(&derived::norm(&scaled)?)?[0] / gain)
+    }
+
+    /// The elements of `small` as `dtype`, in row-major order.
+    fn bytes_of(&mut self, small: &Computation<'_>, dtype: DType, rungs: Rungs) -> Result<Block> {
+        let layout = Layout::row_major(dtype, small.shape());
+        let mut bytes = Block::new(checked_bytes(dtype, small.shape())?)?;
+        let info = ArrayInfo::strided(layout.clone(), Medium::Memory);
+        let bound = self.planner.holding(bytes.len()).plan(small, &info, rungs)?;
+        self.run(&bound, Output::Memory(ViewMut { bytes: &mut bytes, layout }))?;
+        Ok(bytes)
+    }
+}
