@@ -8,6 +8,8 @@ import zlib
 import numpy as np
 import pytest
 
+from skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
+
 pytest.register_assert_rewrite("command", "references", "snapshot")
 
 # The user's own settings and cache stay out of the tests, and of the commands that they run.

@@ -53,7 +53,7 @@ def save_pair(folder, bad_rows=(), has_bad_tile=False):
 def small(backends):
     """A small budget, and one back end everywhere, since what pays depends on its speed."""
     if "avx2" not in backends:
-        pytest.skip("the sizes are chosen for AVX2")
+        pytest.skip("the sizes are chosen for AVX2, and this processor has no avx2")
     return ["--backend", "avx2", "--threads", 1, "--memory", "6MiB"]
 
 
