@@ -147,3 +147,29 @@ def test_wrong_arguments_are_refused(precision, change):
     }
     with pytest.raises(es.Error):
         es.conv2d(**call | change)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("route", ["floats", "forced", "codes"])
+def test_images_go_in_batches_that_fit_the_budget(rng, route, dtype):
+    x = rng.standard_normal((37, 8, 96, 96)).astype(dtype)
+    w, bias = rng.standard_normal((8, 8, 3, 3)).astype(dtype), rng.standard_normal(8).astype(dtype)
+    expected = looped(x[::12], w, bias, padding=(1, 1))
+    if route == "codes":
+        x, w = es.quantize(x, "uint8", per="axis:0", asymmetric=True), es.quantize(w, "int8")
+    options = {"bias": bias, "padding": 1, "precision": None if route == "floats" else "int8"}
+    at_once = es.conv2d(x, w, **options)
+    with es.config(memory="6MiB"):
+        in_batches = es.conv2d(x, w, **options)
+    if route == "floats":
+        assert_close(in_batches, at_once, 1e-5)
+    else:
+        assert np.array_equal(in_batches, at_once)
+    assert relative_error(in_batches[::12], expected) < (1e-5 if route == "floats" else 0.03)
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_an_image_that_is_over_the_budget_is_refused(precision):
+    x, w = np.ones((1, 8, 1000, 1000), "float32"), np.ones((1, 8, 3, 3), "float32")
+    with es.config(memory="4MiB"), pytest.raises(MemoryError, match="4.00 MiB.*memory="):
+        es.conv2d(x, w, precision=precision)

@@ -36,6 +36,25 @@ def test_a_long_graph_counts_against_the_budget(python):
     assert computed < budget / 2
 
 
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_convolution_stays_within_the_configured_budget(python, precision):
+    if not os.path.exists("/proc/self/status"):
+        pytest.skip("this system does not tell a process its peak size")
+    script = f"""
+        import re, numpy as np, einstream as es
+        def size(key):
+            return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+        images, filters = np.ones((256, 16, 64, 64)), np.ones((16, 16, 1, 1))
+        es.config(memory="16MiB")
+        before = size("VmRSS")
+        result = es.conv2d(images, filters, precision={precision!r})
+        print(size("VmHWM") - before - result.nbytes, result.min(), result.max())
+    """
+    allocated, least, greatest = map(float, python(script).split())
+    assert allocated < 24 * MIB
+    assert least == greatest == pytest.approx(16)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_the_budget_that_is_named_is_enough(rng, seed):
     side = int(rng.integers(50, 300))

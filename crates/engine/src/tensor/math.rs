@@ -25,29 +25,6 @@ operators! {
     Div div Divide;
 }
 
-// SHIM
-impl<'a> std::ops::Neg for &Tensor<'a> {
-    type Output = Tensor<'a>;
-
-    fn neg(self) -> Tensor<'a> {
-        self.unary(Unary::Negate)
-    }
-}
-
-// SHIM
-#[allow(missing_docs)]
-impl<'a> Tensor<'a> {
-    pub fn abs(&self) -> Self {
-        self.unary(Unary::Abs)
-    }
-    pub fn sqrt(&self) -> Self {
-        self.unary(Unary::Sqrt)
-    }
-    pub fn pow(&self, exponent: impl Into<Operand<'a>>) -> Result<Self> {
-        self.binary(Binary::Power, exponent.into())
-    }
-}
-
 impl<'a> Tensor<'a> {
     /// `function` of each element.
     pub fn unary(&self, function: Unary) -> Self {

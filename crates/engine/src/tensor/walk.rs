@@ -73,12 +73,6 @@ impl<'a> Tensor<'a> {
         tensors.pop().expect("a graph has a result")
     }
 
-    // SHIM
-    pub(crate) fn from_computation(computation: &Computation<'a>) -> Self {
-        let sources: Vec<Self> = computation.arrays.iter().cloned().map(Self::from).collect();
-        Self::from_graph(&computation.graph, &sources)
-    }
-
     /// The same tensor, on the present version of each of its files.
     pub fn refreshed(&self) -> Result<Self> {
         if !self.0.reads_files {
