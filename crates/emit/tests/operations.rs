@@ -1,0 +1,65 @@
+//! Every operation of the table reaches every target. The Python tests run what is exported.
+
+use einstream_plan::{Graph, Machine, Node, Request, Rungs};
+use einstream_tensor::elementwise::{ArrayCall, Spelling};
+use einstream_tensor::{ArrayInfo, DType, Elementwise, Layout, Medium};
+
+fn vector(dtype: DType) -> ArrayInfo {
+    ArrayInfo::strided(Layout::row_major(dtype, &[5]), Medium::Memory)
+}
+
+/// The source for `operation` of vectors of type `dtype`.
+fn exported(target: &str, operation: Elementwise, dtype: DType) -> String {
+    let mut graph = Graph::default();
+    let arguments = (0..operation.arity()).map(|_| graph.add_source(&vector(dtype))).collect();
+    let node = match operation {
+        Elementwise::Unary(function) => Node::unary(function, graph.node(0)),
+        Elementwise::Binary(function) => {
+            Node::binary(function, graph.node(0), graph.node(1)).unwrap()
+        }
+    };
+    let output = vector(node.dtype);
+    graph.add(node, arguments);
+    let request = Request {
+        graph,
+        output,
+        budget_bytes: 64 << 20,
+        reserved_bytes: 0,
+        machine: Machine::typical(1),
+        rungs: Rungs::default(),
+    };
+    let plan = einstream_plan::plan(&request).unwrap();
+    einstream_emit::emit(target, &plan, &request.graph, &request.output).unwrap()
+}
+
+#[test]
+fn array_libraries_get_the_calls_that_the_table_names() {
+    for operation in Elementwise::all() {
+        let [jax, torch, stablehlo] = match operation.row().spelling.arrays {
+            ArrayCall::Named { jax, torch, stablehlo } => [jax, torch, stablehlo],
+            ArrayCall::Conjugate => ["conj", "conj_physical", "complex"],
+            ArrayCall::AbsTimesItself => ["multiply"; 3],
+        };
+        for (target, call) in [
+            ("jax", format!("jnp.{jax}(x")),
+            ("torch", format!("torch.{torch}(x")),
+            ("stablehlo", format!("stablehlo.{stablehlo} %x")),
+        ] {
+            let source = exported(target, operation, DType::C64);
+            assert!(source.contains(&call), "no {call} in {source}");
+        }
+    }
+}
+
+#[test]
+fn kernels_get_the_expressions_that_the_table_has() {
+    for operation in Elementwise::all() {
+        let Spelling { cuda, triton, .. } = operation.row().spelling;
+        for (target, code) in [("cuda", cuda), ("hip", cuda), ("triton", triton)] {
+            // `v0` is the sum, and the operands are loaded next.
+            let expression = code.applied_to(&["v1", "v2"], DType::F32);
+            let source = exported(target, operation, DType::F32);
+            assert!(source.contains(&format!("= {expression}")), "no {expression} in {source}");
+        }
+    }
+}
