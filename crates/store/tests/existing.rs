@@ -3,18 +3,67 @@
 use std::fs;
 use std::path::Path;
 
-use einstream_store::{Archive, Claim, Destination, Location, Member, WriteOptions};
+use einstream_store::{
+    Archive, Claim, Destination, Location, Member, WriteOptions, open, read_to_vec,
+};
 use einstream_tensor::{DType, ErrorKind, Layout, Region, Result, View};
 use tempfile::tempdir;
 
-/// Writes three bytes as the array `name` in `path`.
-fn write(path: &Path, name: Option<&str>, options: &WriteOptions) -> Result<()> {
-    let destination = Destination::new(&Location::new(path, name), DType::U8, &[3], options)?;
+/// Writes `data` as the array at `location`.
+fn write_array(location: &Location, data: &View<'_>, options: &WriteOptions) -> Result<()> {
+    let Layout { dtype, shape, .. } = &data.layout;
+    let destination = Destination::new(location, *dtype, shape, options)?;
     let claim = Claim::take(destination.location())?;
     let sink = destination.begin(&claim, false)?;
-    let data = View { bytes: &[1, 2, 3], layout: Layout::row_major(DType::U8, &[3]) };
-    sink.write(&Region::whole(&[3]), &data, &mut vec![0; destination.info().workspace_bytes])?;
+    sink.write(&Region::whole(shape), data, &mut vec![0; destination.info().workspace_bytes])?;
     claim.publish(sink)
+}
+
+/// Writes three bytes as the array `name` in `path`.
+fn write(path: &Path, name: Option<&str>, options: &WriteOptions) -> Result<()> {
+    let data = View { bytes: &[1, 2, 3], layout: Layout::row_major(DType::U8, &[3]) };
+    write_array(&Location::new(path, name), &data, options)
+}
+
+/// The array `name` in a copy of the sample `file`, which is made in `folder`.
+fn copy_of_sample(folder: &Path, file: &str, name: &str) -> Location {
+    let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(file);
+    fs::write(folder.join(file), fs::read(sample).unwrap()).unwrap();
+    Location::new(folder.join(file), Some(name))
+}
+
+/// The type and the bytes of the array at `location`.
+fn read(location: &Location) -> (DType, Vec<u8>) {
+    let source = open(location, false).unwrap().source;
+    (source.info().dtype, read_to_vec(&*source, &Region::whole(&source.info().shape)).unwrap())
+}
+
+#[test]
+fn booleans_in_netcdf_3_are_added_to_but_packed_numbers_are_not() {
+    let folder = tempdir().unwrap();
+    let options = WriteOptions { updates: true, ..WriteOptions::default() };
+    let mask = copy_of_sample(folder.path(), "mask.nc", "mask");
+    let data = View { bytes: &[1, 1, 0], layout: Layout::row_major(DType::Bool, &[3]) };
+    write_array(&mask, &data, &options).unwrap();
+    assert_eq!(read(&mask), (DType::Bool, vec![1, 1, 0]));
+
+    let packed = copy_of_sample(folder.path(), "3.nc", "packed");
+    let error = Destination::new(&packed, DType::F32, &[4, 544], &options).err().unwrap();
+    assert!(error.to_string().contains("packed or masked"), "{error}");
+}
+
+#[test]
+fn big_endian_hdf5_chunks_are_dropped_by_their_values() {
+    let folder = tempdir().unwrap();
+    let location = copy_of_sample(folder.path(), "unwritten.h5", "a");
+    // With its bytes swapped, 1 is tiny and the small number is huge.
+    let small = f64::from_bits(0x3000_0000_0000_007f);
+    let numbers = [1.0, 1.0, small, small];
+    let data =
+        View { bytes: bytemuck::cast_slice(&numbers), layout: Layout::row_major(DType::F64, &[4]) };
+    let options = WriteOptions { updates: true, drop_below: Some(1e-6), ..WriteOptions::default() };
+    write_array(&location, &data, &options).unwrap();
+    assert_eq!(read(&location).1, bytemuck::cast_slice::<f64, u8>(&[1.0, 1.0, 0.0, 0.0]));
 }
 
 #[test]

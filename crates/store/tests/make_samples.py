@@ -1,7 +1,7 @@
 """Writes the files in `samples/`, each with the software that people write its format with.
 
-Run it with a Python that has numpy, h5py, zarr, netCDF4, safetensors and gguf. Every array holds the
-same values, which `readers.rs` works out for itself.
+Run it with a Python that has numpy, h5py, zarr, netCDF4, safetensors and gguf. The arrays for
+`readers.rs` all hold the same values, which it works out for itself.
 """
 
 import json
@@ -100,6 +100,18 @@ def write_hdf5() -> None:
         file["soft"] = h5py.SoftLink("/virtual")
 
 
+def write_outputs() -> None:
+    """The arrays that `existing.rs` adds to."""
+    with netCDF4.Dataset("mask.nc", "w", format="NETCDF3_CLASSIC") as file:
+        file.createDimension("x", 3)
+        mask = file.createVariable("mask", "i1", ("x",))
+        mask.setncattr("dtype", "bool")  # As xarray stores booleans.
+        mask[:] = [1, 0, 0]
+
+    with h5py.File("unwritten.h5", "w") as file:
+        file.create_dataset("a", (4,), ">f8", chunks=(2,))
+
+
 if __name__ == "__main__":
     samples = Path(__file__).parent / "samples"
     shutil.rmtree(samples, ignore_errors=True)
@@ -110,3 +122,4 @@ if __name__ == "__main__":
     write_zarr()
     write_netcdf()
     write_hdf5()
+    write_outputs()

@@ -10,11 +10,15 @@ use crate::{Backing, Source};
 
 /// `source` seen through `maps`, the innermost first.
 pub fn view<'a>(source: &'a dyn Source, maps: &[IndexMap]) -> Box<dyn Source + 'a> {
-    maps.iter().fold(Box::new(Whole(source)), |inner, map| {
-        Box::new(Viewed { info: map.describe(inner.info()), inner, map: map.clone() })
-    })
+    let mut viewed: Box<dyn Source + 'a> = Box::new(Whole(source));
+    for map in maps {
+        let info = map.describe(viewed.info());
+        viewed = Box::new(Viewed { inner: viewed, map: map.clone(), info });
+    }
+    viewed
 }
 
+/// A borrowed source, as one that a view can own.
 struct Whole<'a>(&'a dyn Source);
 
 impl Source for Whole<'_> {
@@ -64,20 +68,21 @@ impl Source for Viewed<'_> {
             return backing.read(layout.slice(region), into, workspace);
         }
         let inner = &*self.inner;
+        // What the view adds to the workspace is room for a box of the source, to pick elements from.
         let (staging, workspace) =
             workspace.split_at_mut(self.info.workspace_bytes - inner.info().workspace_bytes);
         match &self.map {
             IndexMap::Slice(strides) => {
-                slice::read(inner, strides, region, into, [staging, workspace])
+                slice::read(inner, strides, region, into, staging, workspace)
             }
             IndexMap::Reshape(shape) => reshape::read(inner, shape, region, into, workspace),
             &IndexMap::UnpackTril(axis) => {
-                triangle::read(inner, axis, region, into, [staging, workspace])
+                triangle::read(inner, axis, region, into, staging, workspace)
             }
             IndexMap::Axes(axes) => {
-                let own = self.map.around(region, &inner.info().shape);
-                let layout = into.layout.along(axes.iter().copied(), &own.shape);
-                inner.read(&own, ViewMut { bytes: into.bytes, layout }, workspace)
+                let around = self.map.around(region, &inner.info().shape);
+                let layout = into.layout.along(axes.iter().copied(), &around.shape);
+                inner.read(&around, ViewMut { bytes: into.bytes, layout }, workspace)
             }
         }
     }

@@ -1,5 +1,8 @@
 //! A reshape: a box of the view is a set of runs in row-major order, and each run a few boxes of
 //! the source.
+//!
+//! For a 4 × 6 source seen as 24 elements, the run 4..15 is the end of row 0, all of row 1, and the start
+//! of row 2: three boxes.
 
 use std::ops::Range;
 
@@ -51,7 +54,8 @@ impl Reader<'_, '_> {
     fn visit(&mut self, group: usize, outer: &Piece) -> Result<()> {
         let Some((from, to)) = self.groups.get(group).cloned() else {
             let Layout { dtype, offset, .. } = self.into.layout;
-            let (shape, strides) = (outer.region.shape.clone(), outer.strides.clone());
+            let shape = outer.region.shape.clone();
+            let strides = outer.strides.clone();
             let layout =
                 Layout { dtype, shape, strides, offset: offset.wrapping_add_signed(outer.offset) };
             self.total += self.source.read(
@@ -61,12 +65,14 @@ impl Reader<'_, '_> {
             )?;
             return Ok(());
         };
-        let (old, new) = (&self.source.info().shape[from], &self.shape[to.clone()]);
-        let (start, strides) =
-            (&self.region.start[to.clone()], Dims::from(&self.into.layout.strides[to.clone()]));
+        let old = &self.source.info().shape[from];
+        let new = &self.shape[to.clone()];
+        let start = &self.region.start[to.clone()];
+        let strides = Dims::from(&self.into.layout.strides[to.clone()]);
         // The last axes make one run as long as they are whole, and even in the destination.
         let mut rows = Dims::from(&self.region.shape[to]);
-        let (step, mut run) = (strides.last().copied().unwrap_or(0), 1);
+        let step = strides.last().copied().unwrap_or(0);
+        let mut run = 1;
         for axis in (0..new.len()).rev() {
             if rows[axis] > 1 && strides[axis] != step * run as isize {
                 break;
@@ -84,11 +90,11 @@ impl Reader<'_, '_> {
                 row.iter().zip(&strides).map(|(&at, stride)| at as isize * stride).sum();
             let mut flat = first;
             while flat < first + run {
-                let own = Region::first_box(old, flat..first + run);
+                let in_source = Region::first_box(old, flat..first + run);
                 let mut piece = Piece {
                     region: Region::new(
-                        &[&outer.region.start[..], &own.start].concat(),
-                        &[&outer.region.shape[..], &own.shape].concat(),
+                        &[&outer.region.start[..], &in_source.start].concat(),
+                        &[&outer.region.shape[..], &in_source.shape].concat(),
                     ),
                     offset: outer.offset + base + (flat - first) as isize * step,
                     strides: outer.strides.clone(),
@@ -98,7 +104,7 @@ impl Reader<'_, '_> {
                         .map(|next| step * old[next..].iter().product::<usize>() as isize),
                 );
                 self.visit(group + 1, &piece)?;
-                flat += own.len();
+                flat += in_source.len();
             }
         }
         Ok(())

@@ -18,12 +18,41 @@ struct Segment {
     step: isize,
 }
 
+/// How many of `segments`, from the first on, are read together, and the packed indices that they span.
+/// They are at most `max_gap` apart, and span at most `max_len`. There is always one.
+fn next_cluster(segments: &[Segment], max_gap: usize, max_len: usize) -> (usize, Range<usize>) {
+    let mut packed = segments[0].packed.clone();
+    let mut count = 0;
+    for segment in segments {
+        let end = packed.end.max(segment.packed.end);
+        let gap = segment.packed.start.saturating_sub(packed.end);
+        if gap > max_gap || end - packed.start > max_len {
+            break;
+        }
+        packed.end = end;
+        count += 1;
+    }
+    (count.max(1), packed)
+}
+
+/// The largest piece of a box of `shape`, along the fastest axes of `order`, with at most `len` elements.
+fn piece_shape(shape: &[usize], order: &[usize], mut len: usize) -> Dims<usize> {
+    let mut piece = Dims::from(shape);
+    for &axis in order.iter().rev() {
+        piece[axis] = piece[axis].min(len);
+        len /= piece[axis];
+    }
+    piece
+}
+
+/// Reads `region` of the view in which `axis` of `source` is unpacked into `axis` and the next.
 pub fn read(
     source: &dyn Source,
     axis: usize,
     region: &Region,
     into: ViewMut<'_>,
-    [staging, workspace]: [&mut [u8]; 2],
+    staging: &mut [u8],
+    workspace: &mut [u8],
 ) -> Result<u64> {
     let segments = segments(axis, region, &into.layout);
     // The box in the source, and in the destination, with the two axes as one that is set later.
@@ -34,11 +63,13 @@ pub fn read(
     let place = |segment: &Segment, layout: &Layout| {
         let mut layout =
             Layout { offset: layout.offset.wrapping_add_signed(segment.offset), ..layout.clone() };
-        (layout.shape[axis], layout.strides[axis]) = (segment.packed.len(), segment.step);
+        layout.shape[axis] = segment.packed.len();
+        layout.strides[axis] = segment.step;
         layout
     };
 
     let info = source.info();
+    // The bytes that one packed index stands for, with all the axes that are faster.
     let faster = info.order.iter().rev().take_while(|&&a| a != axis);
     let element_bytes = faster.map(|&a| outer.shape[a]).product::<usize>() * info.dtype.size();
     let decoded = info
@@ -46,21 +77,15 @@ pub fn read(
         .as_ref()
         .filter(|_| info.medium == Medium::Coded)
         .map_or(0, |chunks| chunks[axis]);
-    let (mut rest, mut total) = (&segments[..], 0);
-    while let Some(first) = rest.first() {
-        let mut packed = first.packed.clone();
-        let joins = |next: &&Segment| {
-            let end = packed.end.max(next.packed.end);
-            let is_near = next.packed.start.saturating_sub(packed.end)
-                <= decoded.max(GAP_BYTES / element_bytes);
-            let joins = is_near && (end - packed.start) * element_bytes <= staging.len();
-            packed.end = if joins { end } else { packed.end };
-            joins
-        };
-        let count = rest.iter().take_while(joins).count().max(1);
+    let max_gap = decoded.max(GAP_BYTES / element_bytes);
+    let mut rest = &segments[..];
+    let mut total = 0;
+    while !rest.is_empty() {
+        let (count, packed) = next_cluster(rest, max_gap, staging.len() / element_bytes);
         let cluster = rest.split_off(..count).unwrap_or_default();
         let mut outer = outer.clone();
-        (outer.start[axis], outer.shape[axis]) = (packed.start, packed.len());
+        outer.start[axis] = packed.start;
+        outer.shape[axis] = packed.len();
         if let [only] = cluster {
             total += source.read(
                 &outer,
@@ -69,11 +94,7 @@ pub fn read(
             )?;
             continue;
         }
-        let (mut cell, mut room) = (outer.shape.clone(), staging.len() / info.dtype.size());
-        for &a in info.order.iter().rev() {
-            cell[a] = cell[a].min(room);
-            room /= cell[a];
-        }
+        let cell = piece_shape(&outer.shape, &info.order, staging.len() / info.dtype.size());
         for part in Region::whole(&outer.shape).pieces(&cell) {
             let start = part
                 .start

@@ -16,7 +16,8 @@ use crate::bytes::{Fetch, Object, Origin, Ranges, Version};
 /// beside this one. Larger blocks make fewer requests, and read more that is never used.
 const ANNOUNCED_BLOCK_BYTES: usize = 64 << 10;
 
-/// Neighbouring blocks join in one announcement up to this size. The kernel cuts a long one short.
+/// Neighbouring blocks join in one announcement up to this size.  Longer ones make fewer calls, but the
+/// disk starts later.
 const MAX_ANNOUNCED_BYTES: usize = 16 * ANNOUNCED_BLOCK_BYTES;
 
 /// A file that is open to be read.

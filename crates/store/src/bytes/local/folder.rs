@@ -95,7 +95,7 @@ impl Folder for LocalFolder {
 
 /// Where `path` leads, also if nothing is there yet.
 pub fn followed(path: &Path) -> PathBuf {
-    /// Linux gives up on a path at about this many links, and takes them for a circle.
+    /// More links than this are taken for a circle. Linux gives up at 40.
     const MAX_LINKS: usize = 39;
     let mut end = path.to_owned();
     for _ in 0..MAX_LINKS {

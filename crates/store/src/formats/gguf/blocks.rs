@@ -55,8 +55,9 @@ fn q4_0(block: &[u8], values: &mut [f32; MAX_BLOCK_LEN]) {
 /// Factors for the steps and for the minima; 6 bits of each for eight runs of 32, in 12 bytes; then
 /// 32 bytes for each two runs, the low halves first.
 fn q4_k(block: &[u8], values: &mut [f32; MAX_BLOCK_LEN]) {
-    let (factors, sixes, codes) =
-        ([half(block), half(&block[2..])], &block[4..16], &block[16..144]);
+    let factors = [half(block), half(&block[2..])];
+    let sixes = &block[4..16];
+    let codes = &block[16..144];
     for (run, values) in values.chunks_mut(32).enumerate() {
         // The last four runs have their low bits in the last four bytes, and their high bits on
         // top of the first four runs'.
@@ -76,9 +77,11 @@ fn q4_k(block: &[u8], values: &mut [f32; MAX_BLOCK_LEN]) {
 fn q6_k(block: &[u8], values: &mut [f32; MAX_BLOCK_LEN]) {
     let factor = half(&block[208..]);
     for (sixteen, values) in values.chunks_mut(16).enumerate() {
-        let (side, run, first) = (sixteen / 8, sixteen / 2 % 4, sixteen % 2 * 16);
-        let (lows, highs) =
-            (&block[64 * side + run % 2 * 32 + first..], &block[128 + 32 * side + first..]);
+        let side = sixteen / 8;
+        let run = sixteen / 2 % 4;
+        let first = sixteen % 2 * 16;
+        let lows = &block[64 * side + run % 2 * 32 + first..];
+        let highs = &block[128 + 32 * side + first..];
         let step = factor * f32::from(block[192 + sixteen] as i8);
         for ((to, low), high) in values.iter_mut().zip(lows).zip(highs) {
             *to =

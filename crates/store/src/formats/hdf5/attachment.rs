@@ -140,28 +140,11 @@ impl Attachment {
                 )));
             }
             let dataset = container.guarded(location, || Dataset::read(objects, header))?;
-            let stored = dataset.element.map_or(DType::Bool, |(dtype, _)| dtype);
-            let mut outdated = cf::outdated(stored, output.dtype, &|name| attributes.get(name));
-            outdated.extend([DIMENSION_LIST, REFERENCE_LIST]);
-            if catalogue.shape(replaced) != output.shape {
-                outdated.push(COORDINATES);
-            }
-            if replaced.is_bare {
-                outdated.push("NAME");
-                attachment.attributes.push(text("NAME", split(name).1));
-            }
-            let kept = attributes.entries.iter().filter(|entry| !outdated.contains(&entry.name()));
-            attachment.attributes.extend(kept.cloned());
-            attachment.is_scale = replaced.is_scale;
-
+            attachment.keep_attributes(catalogue, replaced, &dataset, &attributes, output);
             let former = attached(catalogue, replaced).scales;
             attachment.former_scales = former.concat();
-            if !is_netcdf && replaced.shape.len() == output.shape.len() {
-                for (axis, scales) in former.into_iter().enumerate().take(output.shape.len()) {
-                    if replaced.shape[axis] == output.shape[axis] {
-                        attachment.result.scales[axis] = scales;
-                    }
-                }
+            if !is_netcdf {
+                attachment.keep_scales(former, &replaced.shape, &output.shape);
             }
         }
         if is_netcdf {
@@ -172,6 +155,42 @@ impl Attachment {
             attachment.name_axes(&dimensions, Some((catalogue, replaced)), output)?;
         }
         Ok(Some(attachment))
+    }
+
+    /// Takes over those `attributes` of the dataset `replaced` that still hold for the result.
+    fn keep_attributes(
+        &mut self,
+        catalogue: &Catalogue,
+        replaced: &Variable,
+        dataset: &Dataset,
+        attributes: &Attributes<'_>,
+        output: &OutputArray,
+    ) {
+        let stored = dataset.element.as_ref().map_or(DType::Bool, |&(dtype, _)| dtype);
+        let mut outdated = cf::outdated(stored, output.dtype, &|name| attributes.get(name));
+        outdated.extend([DIMENSION_LIST, REFERENCE_LIST]);
+        if catalogue.shape(replaced) != output.shape {
+            outdated.push(COORDINATES);
+        }
+        if replaced.is_bare {
+            outdated.push("NAME");
+            self.attributes.push(text("NAME", split(&replaced.name).1));
+        }
+        let kept = attributes.entries.iter().filter(|entry| !outdated.contains(&entry.name()));
+        self.attributes.extend(kept.cloned());
+        self.is_scale = replaced.is_scale;
+    }
+
+    /// Keeps the `former` scales of each axis that keeps its length.
+    fn keep_scales(&mut self, former: Vec<Vec<String>>, old_shape: &[usize], shape: &[usize]) {
+        if old_shape.len() != shape.len() {
+            return;
+        }
+        for (axis, scales) in former.into_iter().enumerate().take(shape.len()) {
+            if old_shape[axis] == shape[axis] {
+                self.result.scales[axis] = scales;
+            }
+        }
     }
 
     /// Gives each axis a dimension: one of the file's, or a new one.

@@ -24,12 +24,14 @@ pub struct Editor<'a> {
     pub objects: Objects,
 }
 
-/// Appends a message for a header like `header` to `block`.
+/// Appends a message for a header like `header` to `block`. `order` is an attribute's place in the order
+/// of creation.
 fn push_message(
     block: &mut Vec<u8>,
     header: &Header,
     kind: u16,
-    (flags, order): (u8, u16),
+    flags: u8,
+    order: u16,
     body: &[u8],
 ) {
     let start = block.len();
@@ -152,7 +154,7 @@ impl<'a> Editor<'a> {
         let mut count = 0;
         for message in &header.messages {
             if message.kind != MSG_ATTRIBUTE && message.kind != MSG_ATTR_INFO {
-                push_message(&mut block, header, message.kind, (message.flags, 0), &message.body);
+                push_message(&mut block, header, message.kind, message.flags, 0, &message.body);
                 count += 1;
             }
         }
@@ -168,7 +170,7 @@ impl<'a> Editor<'a> {
                 info.len() + self.objects.width() * (2 + usize::from(order_flags >> 1)),
                 0xff,
             );
-            push_message(&mut block, header, MSG_ATTR_INFO, (0, 0), &info);
+            push_message(&mut block, header, MSG_ATTR_INFO, 0, 0, &info);
         }
         let format = if header.is_new { ObjectFormat::Modern } else { ObjectFormat::Legacy };
         for (order, attribute) in attributes.iter().enumerate() {
@@ -181,13 +183,25 @@ impl<'a> Editor<'a> {
                 );
                 return Err(Error::new(ErrorKind::Output, message));
             }
-            push_message(&mut block, header, MSG_ATTRIBUTE, (0, order as u16), &body);
+            push_message(&mut block, header, MSG_ATTRIBUTE, 0, order as u16, &body);
             count += 1;
         }
         let len = block.len() + if header.is_new { 4 } else { 0 };
         let address = self.allocate(len)?;
         self.write(address, block, header.is_new)?;
+        self.point_to_block(header, address, len, count)
+    }
 
+    /// Leaves in the first block of `header` only a pointer to the block of `len` bytes at `address`,
+    /// which has `count` messages.
+    fn point_to_block(
+        &self,
+        header: &Header,
+        address: u64,
+        len: usize,
+        mut count: usize,
+    ) -> Result<()> {
+        let context = self.objects.context;
         let prefix_len = (header.first_room.start - header.address) as usize;
         let first_len = (header.first_room.end - header.address) as usize;
         let mut first = self.read(|objects| objects.block(header.address, prefix_len))?;
@@ -195,14 +209,14 @@ impl<'a> Editor<'a> {
             Self::encoded(address, context.sizeof_addr),
             Self::encoded(len as u64, context.sizeof_size),
         ];
-        push_message(&mut first, header, MSG_OBJ_HEADER_CONTINUATION, (0, 0), &pointer.concat());
+        push_message(&mut first, header, MSG_OBJ_HEADER_CONTINUATION, 0, 0, &pointer.concat());
         count += 1;
         if first.len() > first_len {
             return self.read(|_| invalid("an object's header has no room to point to more"));
         }
         while let Some(room) = (first_len - first.len()).checked_sub(header.prefix_len()) {
             let padding = if room > MAX_BODY_BYTES { MAX_BODY_BYTES / 16 * 8 } else { room };
-            push_message(&mut first, header, MSG_NULL, (0, 0), &vec![0; padding]);
+            push_message(&mut first, header, MSG_NULL, 0, 0, &vec![0; padding]);
             count += 1;
         }
         first.resize(first_len, 0);

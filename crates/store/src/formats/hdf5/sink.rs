@@ -46,17 +46,18 @@ pub fn chunked_info(
     // Only a whole chunk's norm tells whether to drop it.
     let takes_parts = !is_spooled && output.options.drop_below.is_none();
     let medium = if takes_parts { Medium::Plain } else { Medium::Coded };
+    // A whole chunk is held once by us, and once by the library after each filter.
+    let workspace_bytes = if takes_parts {
+        chunk_bytes.min(SIEVE_BYTES)
+    } else if !is_filtered {
+        2 * chunk_bytes
+    } else if output.options.compression == Some(Compression::Zstd) {
+        4 * chunk_bytes + 4 * CODEC_BYTES
+    } else {
+        4 * chunk_bytes + CODEC_BYTES
+    };
     Ok(ArrayInfo {
-        // Our copy of a chunk, and the library's after each filter.
-        workspace_bytes: if takes_parts {
-            chunk_bytes.min(SIEVE_BYTES)
-        } else if is_filtered {
-            4 * chunk_bytes
-                + CODEC_BYTES
-                    * if output.options.compression == Some(Compression::Zstd) { 4 } else { 1 }
-        } else {
-            2 * chunk_bytes
-        },
+        workspace_bytes,
         index_bytes: (count * INDEX_BYTES_PER_CHUNK) as usize,
         chunks: Some(chunks),
         ..ArrayInfo::new(output.dtype, &output.shape, medium)
@@ -187,12 +188,26 @@ impl ChunkedSink {
         self.output.options.updates && library.dataset.read_chunk_raw_at(&wide(position)).is_ok()
     }
 
+    /// Whether `chunk`, which is in the file's byte order, need not be stored. It is left as it was.
+    fn is_negligible(&self, chunk: &mut [u8]) -> bool {
+        let options = &self.output.options;
+        // Only a norm depends on the order of the bytes.
+        let must_swap = options.drop_below.is_some() && self.survey.is_big_endian();
+        let swap_if_needed = |bytes: &mut [u8]| {
+            if must_swap {
+                ViewMut { bytes, layout: self.chunk.clone() }.swap_bytes();
+            }
+        };
+        swap_if_needed(chunk);
+        let is_negligible = options.leaves_out(chunk, self.info.dtype, &self.fill);
+        swap_if_needed(chunk);
+        is_negligible
+    }
+
     /// Spools the whole `chunk` at `position`, unless it can be left out. Returns the bytes written.
     fn store(&self, position: &[usize], chunk: &mut [u8]) -> Result<u64> {
         let number = self.grid.position(position);
-        if self.output.options.leaves_out(chunk, self.info.dtype, &self.fill)
-            && !self.had_chunk(position)
-        {
+        if self.is_negligible(chunk) && !self.had_chunk(position) {
             self.spool.remove(number)?;
             return Ok(0);
         }
@@ -216,9 +231,12 @@ impl ChunkedSink {
             let Some(slot) = spool.slot(number)? else { continue };
             stored.resize(slot.len as usize, 0);
             spool.read(slot, &mut stored)?;
-            guarded(ErrorKind::Io, place, || match filters.is_empty() {
-                true => dataset.write_chunk_at(&wide(&position), &stored),
-                false => dataset.write_chunk_raw_at(&wide(&position), &stored, slot.filter_mask),
+            guarded(ErrorKind::Io, place, || {
+                if filters.is_empty() {
+                    dataset.write_chunk_at(&wide(&position), &stored)
+                } else {
+                    dataset.write_chunk_raw_at(&wide(&position), &stored, slot.filter_mask)
+                }
             })?;
             writeback.grown(stored.len());
         }

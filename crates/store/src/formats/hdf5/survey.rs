@@ -39,6 +39,13 @@ pub struct Survey {
     pub hands_on_attributes: bool,
 }
 
+impl Survey {
+    /// Whether the result is stored big-endian, as only a dataset that is updated can be.
+    pub fn is_big_endian(&self) -> bool {
+        self.updated.as_ref().is_some_and(|updated| updated.is_big_endian)
+    }
+}
+
 /// How a dataset that is updated is stored.
 pub struct Updated {
     pub chunks: Option<Dims<usize>>,
@@ -154,6 +161,23 @@ fn follow(container: &Container, name: &str) -> Result<Way> {
     Ok(way)
 }
 
+/// An error if `name` has a group in it, and the file may have none.
+fn check_groups_allowed(container: &Container, name: &str, location: &Location) -> Result<()> {
+    let path = &location.path;
+    let is_classic = container.guarded(location, || {
+        let root = container.objects.header(container.objects.root)?;
+        Ok(Attributes::read(&container.objects, &root)?.has(netcdf::CLASSIC_MODEL))
+    })?;
+    if is_classic && components(name).count() > 1 {
+        return Err(Error::request(format!(
+            "{} is netCDF-4 of the classic model, which has no groups; choose a name without one",
+            path.display()
+        )));
+    }
+    Ok(())
+}
+
+/// Looks at what is at the output's path, and refuses the output if it would destroy anything.
 pub fn survey(output: &OutputArray) -> Result<Survey> {
     let OutputArray { location, options, .. } = output;
     let path = &location.path;
@@ -182,16 +206,7 @@ pub fn survey(output: &OutputArray) -> Result<Survey> {
             names => return Err(which_array(path, None, names)),
         },
     };
-    let is_classic = container.guarded(location, || {
-        let root = container.objects.header(container.objects.root)?;
-        Ok(Attributes::read(&container.objects, &root)?.has(netcdf::CLASSIC_MODEL))
-    })?;
-    if is_classic && components(&name).count() > 1 {
-        return Err(Error::request(format!(
-            "{} is netCDF-4 of the classic model, which has no groups; choose a name without one",
-            path.display()
-        )));
-    }
+    check_groups_allowed(&container, &name, location)?;
     let mut way = follow(&container, &name)?;
     let mut is_bare = container.guarded(location, || match &way.end {
         Some(header) => {

@@ -54,7 +54,7 @@ pub fn prepare(output: &OutputArray) -> Result<Prepared> {
     let survey = survey(output)?;
     let location = Location::new(&output.location.path, Some(&netcdf::undisguised(&survey.name)));
     let mut info = describe(output, &survey)?;
-    if is_big_endian(&survey) {
+    if survey.is_big_endian() {
         info = big_endian::describe(info);
     }
     Ok(Prepared {
@@ -71,10 +71,6 @@ pub fn prepare(output: &OutputArray) -> Result<Prepared> {
 /// gaps when they are written again, and another program's file may want another kind of index.
 fn spools(output: &OutputArray, survey: &Survey) -> bool {
     survey.kept_bytes > 0 || output.options.compression.is_some() || survey.attachment.is_some()
-}
-
-fn is_big_endian(survey: &Survey) -> bool {
-    survey.updated.as_ref().is_some_and(|updated| updated.is_big_endian)
 }
 
 fn describe(output: &OutputArray, survey: &Survey) -> Result<ArrayInfo> {
@@ -102,7 +98,7 @@ fn begin(output: &OutputArray, site: &Site, resumes: bool) -> Result<Box<dyn Sin
     let staged = StagedFile::begin(&output.location.path, site)?;
     // Again, now that no other run can change the file.
     let survey = survey(output)?;
-    let swaps = is_big_endian(&survey);
+    let swaps = survey.is_big_endian();
     let sink = begin_in(staged, output, site, survey, resumes)?;
     Ok(if swaps { big_endian::wrap(sink) } else { sink })
 }

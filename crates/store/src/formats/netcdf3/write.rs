@@ -4,7 +4,8 @@
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 
 use einstream_tensor::{
-    ArrayInfo, Error, ErrorKind, Layout, Message, OptionName, Order, Result, format_shape, message,
+    ArrayInfo, DType, Error, ErrorKind, Layout, Message, OptionName, Order, Result, format_shape,
+    message,
 };
 
 use super::header::{Dimension, Header, Variable, Variant, padded};
@@ -52,12 +53,13 @@ fn limit_error(output: &OutputArray, limit: impl Into<Message>) -> Error {
     ))
 }
 
-fn check_options(output: &OutputArray, variant: Variant) -> Result<()> {
-    let OutputArray { dtype, options, shape, .. } = output;
+/// An error unless a file of `variant` can store `output` as `dtype`.
+fn check_options(output: &OutputArray, dtype: DType, variant: Variant) -> Result<()> {
+    let OutputArray { options, shape, .. } = output;
     if options.chunks.is_some() || options.compression.is_some() {
         return Err(limit_error(output, "has no chunks or compression"));
     }
-    if !variant.holds(*dtype) {
+    if !variant.holds(dtype) {
         return Err(limit_error(
             output,
             message!("cannot hold {dtype} (see ", OptionName::Dtype, ")"),
@@ -107,7 +109,7 @@ fn describe(
     }
     let mut attributes = old.map(|old| old.attributes.clone()).unwrap_or_default();
     if let Some(old) = old {
-        let stored = old.dtype.unwrap_or(einstream_tensor::DType::U8);
+        let stored = old.dtype.unwrap_or(DType::U8);
         let outdated = cf::outdated(stored, output.dtype, &|name| old.attribute(name));
         attributes.retain(|attribute| !outdated.contains(&attribute.name.as_str()));
     }
@@ -131,6 +133,32 @@ fn place_variables(header: &mut Header) -> usize {
     records_start.saturating_add(header.records.saturating_mul(header.record_bytes))
 }
 
+/// Places the variables, with wider offsets if they need them. Returns the length of the file.
+fn lay_out(header: &mut Header, output: &OutputArray) -> Result<usize> {
+    let last_offset =
+        |header: &Header| header.variables.iter().map(|variable| variable.offset).max();
+    let mut len = place_variables(header);
+    if header.variant == Variant::Classic && last_offset(header) > Some(i32::MAX as usize) {
+        header.variant = Variant::WideOffsets;
+        len = place_variables(header);
+    }
+    let last = last_offset(header);
+    let is_too_large = |variable: &Variable| {
+        header.slab_bytes(variable) > MAX_SLAB_BYTES && Some(variable.offset) != last
+    };
+    if header.variant != Variant::WideData && header.variables.iter().any(is_too_large) {
+        return Err(limit_error(output, "holds over 4 GiB only in its last variable"));
+    }
+    Ok(len)
+}
+
+/// A variable that is copied: as it is, and as it will be.
+#[derive(Clone, Copy)]
+struct Kept<'a> {
+    old: &'a Variable,
+    new: &'a Variable,
+}
+
 impl Rewrite {
     fn new(output: &OutputArray) -> Result<Self> {
         let OutputArray { location, options, .. } = output;
@@ -152,44 +180,38 @@ impl Rewrite {
         }
         let decoding =
             replaced.and_then(|old| Decoding::of(old.dtype?, &|name| old.attribute(name)));
-        if options.updates && decoding.is_some() {
+        if options.updates && decoding.as_ref().is_some_and(Decoding::changes_values) {
             return Err(Error::request(message!(
                 "cannot add to {location} in place: ",
                 cf::cannot_add()
             )));
         }
-        check_options(output, old.variant)?;
+        // Booleans that are added to stay bytes, with the attribute that marks them as booleans.
+        let booleans = replaced
+            .filter(|_| options.updates && decoding.is_some() && output.dtype == DType::Bool);
+        let stored_type = if booleans.is_some() { DType::I8 } else { output.dtype };
+        check_options(output, stored_type, old.variant)?;
 
         let mut new = old.clone();
-        let variable = describe(&mut new, name, replaced, output)?;
+        let variable = match booleans {
+            Some(booleans) => booleans.clone(),
+            None => describe(&mut new, name, replaced, output)?,
+        };
         match position {
             Some(at) => new.variables[at] = variable,
             None => new.variables.push(variable),
         }
-        let mut len = place_variables(&mut new);
-        let last_offset =
-            |header: &Header| header.variables.iter().map(|variable| variable.offset).max();
-        if new.variant == Variant::Classic && last_offset(&new) > Some(i32::MAX as usize) {
-            new.variant = Variant::WideOffsets;
-            len = place_variables(&mut new);
-        }
-        let last = last_offset(&new);
-        let is_too_large = |variable: &Variable| {
-            new.slab_bytes(variable) > MAX_SLAB_BYTES && Some(variable.offset) != last
-        };
-        if new.variant != Variant::WideData && new.variables.iter().any(is_too_large) {
-            return Err(limit_error(output, "holds over 4 GiB only in its last variable"));
-        }
+        let len = lay_out(&mut new, output)?;
         let result = position.unwrap_or(old.variables.len());
         let rewrite = Self { file, old, new, result, len };
-        rewrite.kept().try_for_each(|[old, _]| rewrite.require(old))?;
+        rewrite.kept().try_for_each(|kept| rewrite.require(kept.old))?;
         Ok(rewrite)
     }
 
-    /// The variables that are copied, each as it is and as it will be.
-    fn kept(&self) -> impl Iterator<Item = [&Variable; 2]> {
+    /// The variables that are copied.
+    fn kept(&self) -> impl Iterator<Item = Kept<'_>> {
         let pairs = self.old.variables.iter().zip(&self.new.variables).enumerate();
-        pairs.filter(|(at, _)| *at != self.result).map(|(_, (old, new))| [old, new])
+        pairs.filter(|(at, _)| *at != self.result).map(|(_, (old, new))| Kept { old, new })
     }
 
     /// An error unless all of a variable is in the old file.
@@ -218,7 +240,7 @@ impl Rewrite {
         writer.rewind()?;
         let mut read_to = 0;
         let mut written_to = 0;
-        let mut copy = |[old, new]: [&Variable; 2], record: usize| {
+        let mut copy = |Kept { old, new }: Kept<'_>, record: usize| {
             let from = old.offset + record * self.old.record_bytes;
             let to = new.offset + record * self.new.record_bytes;
             let len = self.old.slab_bytes(old);
@@ -232,10 +254,14 @@ impl Rewrite {
             io::copy(&mut reader.by_ref().take(len as u64), &mut writer).map(drop)
         };
         let (in_records, fixed): (Vec<_>, Vec<_>) =
-            self.kept().partition(|[old, _]| self.old.is_in_records(old));
-        fixed.into_iter().try_for_each(|pair| copy(pair, 0))?;
-        for record in (0..self.old.records).take_while(|_| !in_records.is_empty()) {
-            in_records.iter().try_for_each(|&pair| copy(pair, record))?;
+            self.kept().partition(|kept| self.old.is_in_records(kept.old));
+        for kept in fixed {
+            copy(kept, 0)?;
+        }
+        if !in_records.is_empty() {
+            for record in 0..self.old.records {
+                in_records.iter().try_for_each(|&kept| copy(kept, record))?;
+            }
         }
         writer.flush()
     }

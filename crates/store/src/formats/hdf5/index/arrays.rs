@@ -5,11 +5,14 @@ use rust_hdf5::format::checksum::checksum_metadata;
 use rust_hdf5::format::chunk_index::extensible_array::{EaGeometry, ExtensibleArrayHeader};
 use rust_hdf5::format::chunk_index::fixed_array::FixedArrayHeader;
 
-use super::Walk;
+use super::{Filtered, Walk};
 use crate::formats::hdf5::objects::{Fields, invalid};
 
 /// A chunk's address, with its length and filter mask if the dataset has filters.
-type Entry = (u64, Option<(u64, u32)>);
+pub(super) struct Entry {
+    pub address: u64,
+    pub filtered: Option<Filtered>,
+}
 
 /// A block of entries.
 struct DataBlock {
@@ -31,10 +34,12 @@ impl Walk<'_> {
         let mut fields = Fields(bytes);
         let address = fields.address(&self.objects.context)?;
         let filtered = match fields.0.len().checked_sub(4) {
-            Some(width) => Some((fields.number(width)?, fields.number(4)? as u32)),
+            Some(width) => {
+                Some(Filtered { len: fields.number(width)?, filter_mask: fields.number(4)? as u32 })
+            }
             None => None,
         };
-        Ok(address.map(|address| (address, filtered)))
+        Ok(address.map(|address| Entry { address, filtered }))
     }
 
     /// `len` bytes that are followed by their checksum.
@@ -52,7 +57,7 @@ impl Walk<'_> {
 
     fn entries(&mut self, bytes: &[u8], entry_len: usize, first: u64) -> FormatResult<()> {
         for (number, entry) in (first..).zip(bytes.chunks_exact(entry_len.max(1))) {
-            if let Some((address, filtered)) = self.entry(entry)? {
+            if let Some(Entry { address, filtered }) = self.entry(entry)? {
                 self.add_numbered(number, address, filtered)?;
             }
         }

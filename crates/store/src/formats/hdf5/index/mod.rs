@@ -21,6 +21,13 @@ pub struct Stored {
     pub filter_mask: u32,
 }
 
+/// What an index says of a chunk of a dataset that has filters.
+#[derive(Clone, Copy)]
+struct Filtered {
+    len: u64,
+    filter_mask: u32,
+}
+
 /// Chunks that follow each other both in the grid and in the file, as unfiltered ones mostly do.
 #[derive(Clone, Copy, Debug)]
 struct Run {
@@ -86,9 +93,10 @@ impl Index {
                 ..
             } if is_defined(address) => match index_type {
                 ChunkIndexType::SingleChunk => {
-                    let filtered = single_chunk_filter
-                        .as_ref()
-                        .map(|filter| (filter.nbytes, filter.filter_mask));
+                    let filtered = single_chunk_filter.as_ref().map(|filter| Filtered {
+                        len: filter.nbytes,
+                        filter_mask: filter.filter_mask,
+                    });
                     walk.add_numbered(0, address, filtered)?;
                 }
                 ChunkIndexType::Implicit => {
@@ -171,9 +179,10 @@ impl Walk<'_> {
         &mut self,
         position: impl IntoIterator<Item = u64>,
         address: u64,
-        filtered: Option<(u64, u32)>,
+        filtered: Option<Filtered>,
     ) -> FormatResult<()> {
-        let (len, filter_mask) = filtered.unwrap_or((self.chunk_bytes.into(), 0));
+        let plain = Filtered { len: self.chunk_bytes.into(), filter_mask: 0 };
+        let Filtered { len, filter_mask } = filtered.unwrap_or(plain);
         let offset = self.objects.base.saturating_add(address);
         if self.allowance == 0 || offset.saturating_add(len) > self.objects.file.len() {
             return invalid("a chunk lies beyond the end of the file");
@@ -204,7 +213,7 @@ impl Walk<'_> {
         &mut self,
         mut number: u64,
         address: u64,
-        filtered: Option<(u64, u32)>,
+        filtered: Option<Filtered>,
     ) -> FormatResult<()> {
         let mut position = Dims::from_elem(0, self.largest_grid.len());
         for (at, count) in position.iter_mut().zip(&self.largest_grid).rev() {

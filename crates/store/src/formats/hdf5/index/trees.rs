@@ -4,7 +4,8 @@ use rust_hdf5::format::FormatResult;
 use rust_hdf5::format::btree_v1::ChunkBTreeV1Node;
 use rust_hdf5::format::chunk_index::btree_v2::{Bt2Header, collect_btree_v2_records};
 
-use super::Walk;
+use super::arrays::Entry;
+use super::{Filtered, Walk};
 use crate::formats::hdf5::objects::{Fields, invalid};
 
 impl Walk<'_> {
@@ -31,7 +32,8 @@ impl Walk<'_> {
                 return invalid("a chunk does not lie on the grid");
             }
             let position = corners.map(|(offset, &chunk)| offset / chunk as u64);
-            self.add(position, child, Some((key.chunk_size.into(), key.filter_mask)))?;
+            let filtered = Filtered { len: key.chunk_size.into(), filter_mask: key.filter_mask };
+            self.add(position, child, Some(filtered))?;
         }
         Ok(())
     }
@@ -53,7 +55,7 @@ impl Walk<'_> {
             .chunks_exact(record_len)
         {
             let (entry, position) = record.split_at(entry_len);
-            if let Some((address, filtered)) = self.entry(entry)? {
+            if let Some(Entry { address, filtered }) = self.entry(entry)? {
                 self.add(
                     position.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes)),
                     address,
