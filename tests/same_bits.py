@@ -1,4 +1,4 @@
-"""Prints a line for each of some hundred seeded jobs: hashes of its result and of its plan.
+"""Prints a line for each of many seeded jobs: hashes of its result and of its plan.
 
 Two builds that print the same lines on one machine compute the same bits by the same plans, which
 is what a change that only rearranges code must show. `scripts/compare-builds` compares two.
@@ -95,7 +95,9 @@ def outcome(plan):
 
 def einsum(rng):
     expression = pick(rng, EXPRESSIONS)
-    return outcome(es.plan(expression, *operands_of(rng, expression, pick(rng, TYPES)), **limits(rng)))
+    return outcome(
+        es.plan(expression, *operands_of(rng, expression, pick(rng, TYPES)), **limits(rng))
+    )
 
 
 def forced_precision(rng):
@@ -116,10 +118,30 @@ def tolerance(rng):
 def graph(rng):
     a, b = map(es.open, operands_of(rng, "ij,ij->", pick(rng, TYPES[:6])))
     for _ in range(rng.integers(1, 5)):
-        steps = [a + b, a * b, a - 2, a / (abs(b) + 1), (a / 8).exp(), abs(a).sqrt(), a.conj(), a**2]
+        steps = [
+            a + b,
+            a * b,
+            a - 2,
+            a / (abs(b) + 1),
+            (a / 8).exp(),
+            abs(a).sqrt(),
+            a.conj(),
+            a**2,
+        ]
         a = pick(rng, steps)
     ends = [a, a.T, a.sum(0), a.mean(1), abs(a).max(), a.norm(), a @ b.T, a[::2].reshape(-1)]
     return outcome(pick(rng, ends).plan(**limits(rng)))
+
+
+def large_plan(rng):
+    """Only planned, so the arrays can be large."""
+    shape = (pick(rng, [300, 1000, 5000, 30000]), pick(rng, [64, 300, 1000, 5000]))
+    dtype = pick(rng, TYPES)
+    a, b = (es.from_function(np.empty, shape, dtype) for _ in range(2))
+    results = [abs(a), a * b, a.sum(0), a.norm(axis=1), a.T, a @ b.T, a @ a.T, a @ b.T @ a]
+    memory = pick(rng, ["1MiB", "2MiB", "8MiB", "64MiB", "1GiB"])
+    plan = pick(rng, results).plan("out.npy", memory=memory, threads=pick(rng, [1, 2, 8]))
+    return None, repr(plan)
 
 
 def shards(rng):
@@ -170,6 +192,7 @@ KINDS = {
     forced_precision: 80,
     tolerance: 40,
     graph: 100,
+    large_plan: 1000,
     shards: 30,
     gradients: 20,
     quantized: 50,

@@ -192,3 +192,12 @@ def test_a_mask_is_copied_but_a_nan_is_refused(cli, rng):
     arrays["mask"][3, 3] = np.nan
     safetensors.numpy.save_file(arrays, "m.safetensors")
     assert "finite" in cli.refusal("quantize", "m.safetensors", "r.h5", "--format", "int8")
+
+
+def test_small_tables_and_samples_fit_beside_the_least_budget(cli, rng):
+    weights = {f"w{at}": rng.standard_normal((4096, 8), "float32") for at in range(60)}
+    safetensors.numpy.save_file(weights, "many.safetensors")
+    cli.run("quantize", "many.safetensors", "q.safetensors", "--format=mixed", "--bits=12",
+            "--memory=2MiB")  # fmt: skip
+    cli.run("dequantize", "q.safetensors", "back.zarr", "--memory=1MiB")
+    assert relative_error(zarr.open("back.zarr")["w59"][...], weights["w59"]) < 0.1

@@ -153,3 +153,11 @@ def test_a_damaged_or_newer_file_is_refused(damage):
     Path("seen.json").write_text(json.dumps(saved))
     with pytest.raises(es.Error, match="seen.json"):
         es.Calibrator.load("seen.json")
+
+
+def test_statistics_are_outside_the_budget(rng):
+    batch = rng.standard_normal((64, 4096), "float32")
+    calibrator = es.Calibrator("percentile", "axis:1")
+    with es.config(memory="2MiB"):
+        calibrator.update(batch)
+    assert calibrator.count == batch.size

@@ -196,3 +196,13 @@ def test_an_unknown_rung_is_refused_with_the_choices(name):
     with pytest.raises(ValueError, match="bf16") as refusal:
         es.einsum(PRODUCT, np.eye(3), np.eye(3), precision=name)
     assert isinstance(refusal.value, es.Error)
+
+
+def test_a_report_names_the_arithmetic_that_ran(rng):
+    # The plan sees two matrices. The kernel sees that one is a vector, which gains nothing by a rung.
+    a, column = rng.standard_normal((64, 64)), rng.standard_normal((64, 1))
+    b = np.broadcast_to(column, (64, 64))
+    plan = es.plan("ik,kj->ij", a, b, precision="int8")
+    np.testing.assert_allclose(plan.run(), a @ b, atol=1e-12)
+    assert " in int8" in str(plan)
+    assert [step["precision"] for step in plan.report["steps"]] == ["f64"]

@@ -18,5 +18,7 @@ pub fn get(kind: &str, key: &str) -> Option<String> {
 }
 
 pub fn put(kind: &str, key: &str, text: &str) {
-    CACHE.get().into_iter().for_each(|cache| (cache.put)(kind, key, text));
+    if let Some(cache) = CACHE.get() {
+        (cache.put)(kind, key, text);
+    }
 }

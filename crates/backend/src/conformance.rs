@@ -13,7 +13,8 @@ const SHAPE: [usize; 4] = [2, 37, 35, 67];
 
 /// Says what is wrong with `backend`, if anything is.
 pub fn self_test(backend: &dyn Backend) -> Result<(), String> {
-    let (capabilities, rng) = (backend.capabilities(), &mut Rng::with_seed(1));
+    let capabilities = backend.capabilities();
+    let rng = &mut Rng::with_seed(1);
     for &dtype in &capabilities.dtypes {
         products(backend, dtype, None, if dtype.real() == DType::F64 { 1e-13 } else { 1e-5 }, rng)?;
     }
@@ -77,7 +78,7 @@ fn products(
         let output =
             ViewMut { bytes: &mut bytes, layout: Layout::dense(dtype, &SHAPE, &[0, 1, 2]) };
         let task = Task { inputs, encodings: &[], output, accumulate: false, last: true };
-        let fallback = backend.run(&operation, task, resources);
+        let fallback = backend.run(&operation, task, resources).fallback;
         let read = |element| Complex64::from_scalar(Scalar::read(dtype, element));
         (bytes.chunks(dtype.size()).map(read).collect::<Vec<_>>(), fallback)
     })?;
@@ -112,8 +113,9 @@ fn convolutions(backend: &dyn Backend, rng: &mut Rng) -> Result<(), String> {
 fn scaling(backend: &dyn Backend, rng: &mut Rng) -> Result<(), String> {
     let values: Vec<f32> = (0..5 * 67).map(|at| (at / 67) as f32 * (rng.f32() - 0.5)).collect();
     let [found, expected] = both(backend, |backend, _| {
-        let (mut codes, mut scales, mut restored) =
-            (vec![1; values.len()], vec![f32::NAN; 5], values.clone());
+        let mut codes = vec![1; values.len()];
+        let mut scales = vec![f32::NAN; 5];
+        let mut restored = values.clone();
         let first = backend.quantize(&values, &mut codes, &mut scales);
         let second = backend.dequantize(&codes, &scales, &mut restored);
         ((codes, scales, restored), first.or(second))

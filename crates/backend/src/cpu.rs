@@ -4,13 +4,18 @@ use std::sync::OnceLock;
 
 use einstream_kernels::InstructionSet;
 use einstream_plan::{ArithmeticRates, Bf16Kernel, IntegerKernels};
-use einstream_tensor::{DType, Operation, Precision};
+use einstream_tensor::{DType, Operation};
 
 use crate::{
-    Backend, Capabilities, Convolution, Fallback, Resources, Task, Unavailable, WorkspaceNeeds,
+    Backend, Capabilities, Convolution, Fallback, Outcome, Resources, Task, Unavailable,
+    WorkspaceNeeds,
 };
 
-pub struct Cpu(pub InstructionSet, Capabilities);
+/// The kernels of one instruction set, as a back end.
+pub struct Cpu {
+    pub instruction_set: InstructionSet,
+    capabilities: Capabilities,
+}
 
 /// The back ends that this processor runs, fastest first. The last is `scalar`.
 pub fn all() -> &'static [Cpu] {
@@ -25,7 +30,10 @@ pub fn all() -> &'static [Cpu] {
         ..Capabilities::default()
     };
     ALL.get_or_init(|| {
-        InstructionSet::available().iter().map(|&set| Cpu(set, capabilities())).collect()
+        InstructionSet::available()
+            .iter()
+            .map(|&instruction_set| Cpu { instruction_set, capabilities: capabilities() })
+            .collect()
     })
 }
 
@@ -51,7 +59,7 @@ fn columns(len: usize, rows: usize) -> usize {
 
 impl Backend for Cpu {
     fn name(&self) -> &str {
-        self.0.name()
+        self.instruction_set.name()
     }
 
     fn availability(&self) -> Result<(), Unavailable> {
@@ -59,28 +67,26 @@ impl Backend for Cpu {
     }
 
     fn capabilities(&self) -> &Capabilities {
-        &self.1
+        &self.capabilities
     }
 
     fn arithmetic_rates(&self, threads: usize) -> ArithmeticRates {
-        // SHIM: until the kernels state these facts themselves.
-        let int8 = self.0.speedup(Precision::Int8);
-        let bf16 = self.0.speedup(Precision::BF16);
-        let integers = if int8 == 7.0 {
+        let support = self.instruction_set.narrow_support();
+        let integers = if support.int8_quads {
             IntegerKernels::Int8Quads
-        } else if int8 == 3.0 {
+        } else if support.int16_pairs {
             IntegerKernels::Int16Pairs
         } else {
             IntegerKernels::Scalar
         };
-        let bf16 = if bf16 == 3.0 {
+        let bf16 = if support.bf16_pairs {
             Bf16Kernel::Vectorised
-        } else if bf16 == 0.5 {
+        } else if support.has_bf16_kernel {
             Bf16Kernel::Scalar
         } else {
             Bf16Kernel::None
         };
-        ArithmeticRates::of_processor(threads, self.0.vector_bytes(), integers, bf16)
+        ArithmeticRates::of_processor(threads, self.instruction_set.vector_bytes(), integers, bf16)
     }
 
     fn workspace(&self, threads: usize) -> WorkspaceNeeds {
@@ -91,26 +97,21 @@ impl Backend for Cpu {
     }
 
     fn convolution_bytes(&self, convolution: &Convolution<'_>, threads: usize) -> usize {
-        // SHIM: an estimate, until the kernels state their own bound.
-        let [channels, height, width] = convolution.shape;
-        let [top, left] = convolution.padding;
-        let filter_len: usize = convolution.filters.shape.iter().product();
-        let plane = (height + 2 * top) * (width + 2 * left);
-        (2 * channels * plane).max(2 << 20) + 4 * threads * plane + 4 * filter_len
+        einstream_kernels::convolution_bytes(self.instruction_set, convolution, threads)
     }
 
-    fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Fallback {
-        einstream_kernels::run(self.0, operation, task, resources);
-        None
+    fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Outcome {
+        let arithmetic = einstream_kernels::run(self.instruction_set, operation, task, resources);
+        Outcome { arithmetic, fallback: None }
     }
 
     fn convolve(
         &self,
-        job: &Convolution<'_>,
+        convolution: &Convolution<'_>,
         output: &mut [f32],
         resources: Resources<'_>,
     ) -> Fallback {
-        einstream_kernels::convolve(self.0, job, output, resources);
+        einstream_kernels::convolve(self.instruction_set, convolution, output, resources);
         None
     }
 
@@ -121,7 +122,7 @@ impl Backend for Cpu {
         for ((values, codes), scale) in
             values.chunks(columns).zip(codes.chunks_mut(columns)).zip(scales)
         {
-            self.0.vectorised(
+            self.instruction_set.vectorised(
                 #[inline(always)]
                 || {
                     let largest = values.iter().fold(0, |most, x| x.abs().to_bits().max(most));

@@ -1,19 +1,35 @@
-//! Back ends compute on tiles in memory. The registry finds them, and a scheduler shares a job's
-//! tasks among those that were chosen for it.
+//! Back ends: what computes on tiles in memory.
+//!
+//! A [`Backend`] is either the built-in kernels for one instruction set, or a plugin: a shared library
+//! with a C interface, which usually drives a device. The [`Registry`] finds them and chooses some for
+//! a job, and that job's [`Scheduler`] places each task on them. No operation fails. What a plugin lacks
+//! or gets wrong, the processor does instead, which is called a *fall-back*.
+//!
+//! # Reading order
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | this file, `capabilities` | What a back end is, and what it says of itself |
+//! | `cpu` | The built-in back ends, a thin layer over the crate `kernels` |
+//! | `registry` | Finding back ends, and choosing among them |
+//! | `shape` | A task as a batch of matrix products |
+//! | `scheduler` | Placing tasks, sharing a product, and the machine that the planner is told of |
+//! | `product_cost`, `cache` | Measured speeds, and where they are kept |
+//! | `plugin`, `conformance` | Plugins, and the test that each must pass before it gets work |
 
 mod cache;
 mod capabilities;
 mod conformance;
 mod cpu;
-mod machine;
 mod plugin;
-mod rates;
+mod product_cost;
 mod registry;
 mod scheduler;
 mod shape;
+mod warnings;
 
 use einstream_plan::ArithmeticRates;
-use einstream_tensor::{Operation, Precision};
+use einstream_tensor::{Arithmetic, Operation};
 
 pub use cache::{CACHE, Cache};
 pub use capabilities::{Capabilities, DeviceKind};
@@ -22,8 +38,9 @@ pub use einstream_kernels::{
     Convolution, MAX_FILTER_LEN, MIN_REDUCED_WORKSPACE_BYTES, MIN_WORKSPACE_BYTES, Resources, Task,
     Team,
 };
-pub use registry::{Choice, Entry, Registry, fell_back, register, warn_once};
+pub use registry::{Choice, Entry, Registry, register};
 pub use scheduler::{DeviceUse, Scheduler};
+pub use warnings::{fell_back, warn_once};
 
 /// Why a back end cannot be used.
 #[derive(Clone, Debug)]
@@ -46,6 +63,15 @@ pub struct WorkspaceNeeds {
 /// Why the processor's own kernels did some or all of the work, if they had to.
 pub type Fallback = Option<String>;
 
+/// How a back end ran a task.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// The arithmetic that really ran. If parts of the task differed, the least accurate.
+    pub arithmetic: Arithmetic,
+    /// Why the processor took over, if it did.
+    pub fallback: Fallback,
+}
+
 /// Something that computes on tiles in memory. No operation fails: it falls back.
 pub trait Backend: Send + Sync {
     /// The name by which users choose it.
@@ -63,25 +89,9 @@ pub trait Backend: Send + Sync {
     /// The working memory that it wants for a task on `threads` threads.
     fn workspace(&self, threads: usize) -> WorkspaceNeeds;
 
-    // SHIM
-    #[allow(missing_docs)]
-    fn flops_per_second(&self, threads: usize) -> f64 {
-        self.arithmetic_rates(threads).rate(Precision::F64)
-    }
-    // SHIM
-    #[allow(missing_docs)]
-    fn speedup(&self, precision: Precision) -> f64 {
-        self.arithmetic_rates(1).speedup(precision)
-    }
-    // SHIM
-    #[allow(missing_docs)]
-    fn workspace_bytes(&self, threads: usize) -> [usize; 2] {
-        [self.workspace(threads).least_bytes, self.workspace(threads).ideal_bytes]
-    }
-
     /// Runs one task: a contraction of tiles, in floats or in 8-bit integers, or a sweep. It may
     /// allocate nothing large: `resources` has its working memory.
-    fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Fallback;
+    fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Outcome;
 
     /// The most that [`convolve`](Self::convolve) allocates on `threads` threads, besides its workspace.
     fn convolution_bytes(&self, convolution: &Convolution<'_>, threads: usize) -> usize;
@@ -89,7 +99,7 @@ pub trait Backend: Send + Sync {
     /// Computes a convolution of 8-bit integers into `output`.
     fn convolve(
         &self,
-        job: &Convolution<'_>,
+        convolution: &Convolution<'_>,
         output: &mut [f32],
         resources: Resources<'_>,
     ) -> Fallback;

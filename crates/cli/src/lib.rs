@@ -1,6 +1,12 @@
 //! The `einstream` command, as a library so that the Python package can offer it too.
 //!
 //! Results go to standard output; progress and messages go to standard error.
+//!
+//! # How to read it
+//!
+//! This file parses the arguments and picks a subcommand. Each has a file in `commands`, with its flags
+//! and a `run`. Start with `commands/einsum.rs`, and then `commands/job.rs`, which turns the flags that
+//! several subcommands share into the engine's `Options`. `output`, `progress` and `logging` print.
 #![forbid(unsafe_code)]
 
 mod commands;

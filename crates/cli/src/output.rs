@@ -57,10 +57,16 @@ pub fn nested_lists(tensor: &Tensor<'_>) -> String {
 }
 
 fn number(value: Scalar, dtype: DType) -> String {
-    let real = |x: f64| match () {
-        () if x.is_infinite() => if x < 0.0 { "-Infinity" } else { "Infinity" }.into(),
-        () if dtype.real() == DType::F64 => format!("{x:?}"),
-        () => format!("{:?}", x as f32),
+    let real = |x: f64| {
+        if x == f64::INFINITY {
+            "Infinity".into()
+        } else if x == f64::NEG_INFINITY {
+            "-Infinity".into()
+        } else if dtype.real() == DType::F64 {
+            format!("{x:?}")
+        } else {
+            format!("{:?}", x as f32)
+        }
     };
     match value {
         Scalar::Int(x) => x.to_string(),

@@ -45,7 +45,8 @@ pub fn watched<'a>(
 
 /// A callback that shows a bar, and stops the work at a signal.
 pub fn watcher() -> impl Fn(f64) -> ControlFlow<()> + Send + Sync {
-    let (keep_going, show) = (until_signalled(), bar());
+    let keep_going = until_signalled();
+    let show = bar();
     move |share| {
         show(share);
         keep_going()

@@ -1,7 +1,7 @@
 //! Two-dimensional convolution.
 
 use einstream_engine as engine;
-use einstream_tensor::{Block, ViewMut, checked_bytes};
+use einstream_tensor::{Allocation, ViewMut, checked_bytes};
 
 use crate::{DType, Operand, Precision, Result, Tensor};
 
@@ -94,7 +94,7 @@ impl<'a> Conv2d<'a> {
         let images = images.into().0.resolve(DType::F64)?;
         let filters = filters.into().0.resolve(DType::F64)?;
         let layout = self.0.layout(&images, &filters)?;
-        let mut bytes = Block::new(checked_bytes(layout.dtype, &layout.shape)?)?;
+        let mut bytes = Allocation::new(checked_bytes(layout.dtype, &layout.shape)?)?;
         self.0.apply_into(
             &images,
             &filters,

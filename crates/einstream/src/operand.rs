@@ -21,6 +21,6 @@ macro_rules! operands {
 
 operands!(Tensor<'a>, &Tensor<'a>, &QuantizedTensor => |tensor| Into::<Tensor<'a>>::into(tensor).0.into());
 operands!(Location, &Location, &str, String, &String, &Path, PathBuf => |location| {
-    engine::Operand::Location(location.into())
+    engine::Operand::Location(Into::<Location>::into(location))
 });
 operands!(Number, i64, f64, Complex64 => |number| number.into());

@@ -12,7 +12,8 @@ fn fractions(len: usize) -> Vec<f64> {
 
 #[test]
 fn a_writer_takes_any_boxes_in_any_layout() {
-    let (folder, values) = (tempfile::tempdir().unwrap(), fractions(30 * 20));
+    let folder = tempfile::tempdir().unwrap();
+    let values = fractions(30 * 20);
     let writer = |name: &str| Writer::new(folder.path().join(name), DType::F64, &[30, 20]);
     for writer in [
         writer("c.npy"),
@@ -66,7 +67,9 @@ fn lazy_operations_match_plain_loops() -> einstream::Result<()> {
     let a = Tensor::from_slice(&values, &[6, 10])?;
     let square = a.unpack_tril(1)?.slice(0, 1..6, -2)?.transpose(&[2, 0, 1])?.reshape(&[4, 12])?;
     let element = |i: usize, j: usize| {
-        let (row, p, q) = (5 - 2 * (j / 4), (j % 4).max(i), (j % 4).min(i));
+        let row = 5 - 2 * (j / 4);
+        let p = (j % 4).max(i);
+        let q = (j % 4).min(i);
         values[10 * row + p * (p + 1) / 2 + q]
     };
     let found = (&(&square * 0.5)? - &square.mean(&[0])?)?.abs().max(&[1])?.to_vec::<f64>()?;
@@ -116,7 +119,8 @@ fn a_function_is_streamed_and_its_error_comes_back() -> einstream::Result<()> {
 
 #[test]
 fn a_product_with_an_absent_tile_is_skipped() -> einstream::Result<()> {
-    let (folder, n) = (tempfile::tempdir().unwrap(), 256);
+    let folder = tempfile::tempdir().unwrap();
+    let n = 256;
     let mut writer = Writer::new(folder.path().join("a.h5"), DType::F64, &[4 * n, 4 * n])
         .chunks(&[n, n])
         .begin()?;

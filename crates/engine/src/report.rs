@@ -1,8 +1,8 @@
 //! What a run is predicted to cost, and what it did cost. Both serialise to the command's JSON.
 
 use einstream_backend::DeviceUse;
-use einstream_plan::Plan;
-use einstream_tensor::{DType, Message};
+use einstream_plan::{Plan, StepSummary};
+use einstream_tensor::{Arithmetic, DType, Message};
 use serde::Serialize;
 
 /// One step of a plan.
@@ -12,7 +12,8 @@ pub struct Step {
     /// Its inputs and result, in einsum's notation. Axes of extent 1 are left out.
     pub expr: String,
     /// The arithmetic that it uses, which is the name of a `Precision`, or `i64`
-    /// for integers. Complex steps give that of their parts.
+    /// for integers. Complex steps give that of their parts. A report has the arithmetic that ran,
+    /// which is more precise than the planned one if a back end lacks that.
     pub precision: &'static str,
     /// Its predicted flops, repeats included.
     pub flops: f64,
@@ -112,7 +113,17 @@ pub struct Report {
 /// What the tasks of one step came to.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct StepRun {
-    pub seconds: f64,
+    seconds: f64,
+    /// `None` until a task has run.
+    arithmetic: Option<Arithmetic>,
+}
+
+impl StepRun {
+    pub fn add_task(&mut self, arithmetic: Arithmetic, seconds: f64) {
+        self.seconds += seconds;
+        self.arithmetic =
+            Some(self.arithmetic.map_or(arithmetic, |so_far| so_far.joined(arithmetic)));
+    }
 }
 
 /// What the check of a result found, in the Frobenius norm. All are zero if there was no check.
@@ -160,25 +171,26 @@ pub fn warning_of(report: &Report) -> Option<&Message> {
     report.warning_message.as_ref()
 }
 
+impl Step {
+    fn planned(summary: StepSummary) -> Self {
+        let StepSummary { expr, dtype, arithmetic, flops, stage, .. } = summary;
+        Self { expr, precision: arithmetic.name(dtype), flops, stage, seconds: None }
+    }
+}
+
 /// The steps of `plan`, as they are predicted.
 pub(crate) fn planned_steps(plan: &Plan) -> Vec<Step> {
-    let steps = plan.steps().into_iter().map(|step| Step {
-        expr: step.expr,
-        precision: step.precision,
-        flops: step.flops,
-        stage: step.stage,
-        seconds: None,
-    });
-    steps.collect()
+    plan.steps().into_iter().map(Step::planned).collect()
 }
 
 /// The steps of `plan`, as they went in the run that `report` is of.
 pub(crate) fn measured_steps(plan: &Plan, report: &Report) -> Vec<Step> {
-    let mut steps = planned_steps(plan);
-    for (number, step) in steps.iter_mut().enumerate() {
+    let mut steps = Vec::new();
+    for (number, mut summary) in plan.steps().into_iter().enumerate() {
         // A step has no tasks if its inputs are all zero, or an earlier run did its work.
         let run = report.step_runs.get(number).copied().unwrap_or_default();
-        step.seconds = Some(run.seconds);
+        summary.arithmetic = run.arithmetic.unwrap_or(summary.arithmetic);
+        steps.push(Step { seconds: Some(run.seconds), ..Step::planned(summary) });
     }
     steps
 }

@@ -6,7 +6,9 @@
 use std::time::Instant;
 
 use einstream_kernels::{InstructionSet, Resources, Task, Team, ideal_workspace_bytes, run};
-use einstream_tensor::{DType, Layout, Operation, Program, Reduction, Scalar, View, ViewMut};
+use einstream_tensor::{
+    Arithmetic, DType, Layout, Operation, Presence, Program, Reduction, Role, Scalar, View, ViewMut,
+};
 
 /// A name, a type, the extents of the axes, and the axes of each input and of the output.
 type Case = (&'static str, DType, &'static [usize], &'static [&'static [usize]]);
@@ -26,6 +28,21 @@ const CASES: [Case; 12] = [
     ("outer-product", DType::F64, &[200, 400], &[&[0], &[1], &[0, 1]]),
 ];
 
+/// The product of the first two `operands` into the third.
+fn product(dtype: DType, rank: usize, operands: &[&[usize]]) -> Operation {
+    let role = |axis: usize| {
+        let [left, right, output] = [0, 1, 2].map(|operand| operands[operand].contains(&axis));
+        Role::of(Presence { left, right, output })
+    };
+    Operation::Product {
+        left: Program::input(0, dtype),
+        right: Program::input(1, dtype),
+        finish: None,
+        roles: (0..rank).map(role).collect(),
+        arithmetic: Arithmetic::Plain,
+    }
+}
+
 /// The least of `rounds` times, in seconds.
 fn time((_, dtype, shape, operands): Case, set: InstructionSet, rounds: usize) -> f64 {
     let array = |axes: &&[usize]| {
@@ -40,15 +57,14 @@ fn time((_, dtype, shape, operands): Case, set: InstructionSet, rounds: usize) -
         inputs.iter().map(|(bytes, layout)| View { bytes, layout: layout.clone() }).collect();
     let operation = match inputs.len() {
         1 => Operation::Sweep { program: Program::input(0, dtype), reduction: Reduction::Sum },
-        _ => Operation::matrix_product(dtype, None, false),
+        _ => product(dtype, shape.len(), operands),
     };
-    let (team, workspace) = (&mut Team::default(), &mut vec![0; ideal_workspace_bytes(1)]);
+    let team = &mut Team::default();
+    let workspace = &mut vec![0; ideal_workspace_bytes(1)];
     let round = |_| {
         let output = ViewMut { bytes: &mut output.0, layout: output.1.clone() };
-        let (task, start) = (
-            Task { inputs: &inputs, encodings: &[], output, accumulate: false, last: true },
-            Instant::now(),
-        );
+        let task = Task { inputs: &inputs, encodings: &[], output, accumulate: false, last: true };
+        let start = Instant::now();
         run(set, &operation, task, Resources { team, threads: 1, workspace, watch: &|_| true });
         start.elapsed().as_secs_f64()
     };

@@ -16,6 +16,12 @@ unsafe impl Send for Address {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Address {}
 
+impl Default for Address {
+    fn default() -> Self {
+        Self::NULL
+    }
+}
+
 impl Address {
     pub const NULL: Self = Self(std::ptr::null_mut());
 

@@ -1,25 +1,31 @@
 //! Axes that play one role, cut into blocks.
 //!
 //! A block is a box, not a range of the flattened index. So it can span the fastest axis of two
-//! operands at once, and both move whole cache lines.
+//! operands at once, and both move whole cache lines. In `kai,kj->jia` the rows are `i`, the fastest
+//! axis of the first factor, and `a`, that of the result.
+//! A block of 64 rows might take 8 indices of each, where a range would take 64 of one.
 
 use einstream_tensor::Dims;
 
 use crate::nest::{Nest, Operand};
-use crate::table::Walk;
+use crate::offsets::Walk;
 
 /// A run of this many bytes streams as well as any longer one.
 const LONG_RUN_BYTES: usize = 8192;
 
-/// Some axes of a nest, fastest first, and the extents of a full block.
+/// A transposing pack moves this many indices at a time.
+const TRANSPOSED_MULTIPLE: usize = 8;
+
+/// Some axes of a nest, fastest first, and how they are cut.
 #[derive(Clone, Debug, Default)]
 pub struct Group {
     pub axes: Dims<usize>,
     extents: Dims<usize>,
-    pub tiles: Dims<usize>,
+    /// The extents of a full block. The last block along an axis may be shorter.
+    pub block_extents: Dims<usize>,
 }
 
-/// One box of a [`Group`].
+/// One box of a [`Group`], with an entry for each of its axes.
 #[derive(Clone, Debug, Default)]
 pub struct Block {
     pub start: Dims<usize>,
@@ -32,50 +38,77 @@ impl Block {
     }
 }
 
-/// What a block should be like.
-pub struct Wish<'a> {
-    /// The most points.
-    pub limit: usize,
+/// An operand that wants long runs of neighbours, and its weight in the memory traffic.
+#[derive(Clone, Copy)]
+pub struct Traffic<'a> {
+    pub operand: &'a Operand,
+    pub weight: f64,
+}
+
+/// What the blocks of a group should be like.
+pub struct BlockGoal<'a> {
+    /// The most points in a block.
+    pub max_len: usize,
     /// The number of points should be a multiple of this.
-    pub quantum: usize,
-    /// Operands that want long runs, each with its weight in the memory traffic.
-    pub movers: &'a [(&'a Operand, f64)],
+    pub multiple: usize,
+    pub traffic: &'a [Traffic<'a>],
     /// Groups whose blocks are already chosen. Runs continue through them.
     pub settled: &'a [&'a Group],
 }
 
+/// A longer block extent for the axis at `position` in a group.
+#[derive(Clone, Copy)]
+struct Growth {
+    position: usize,
+    extent: usize,
+}
+
+/// A run of `bytes` that ends because a block does, along the axis at `position` in a group.
+struct ShortRun {
+    position: usize,
+    bytes: usize,
+}
+
 impl Group {
     /// A group of one block.
-    pub fn new(nest: &Nest, axes: Dims<usize>) -> Self {
+    pub fn new(nest: &Nest<'_>, axes: Dims<usize>) -> Self {
         let extents: Dims<usize> = axes.iter().map(|&axis| nest.extents[axis]).collect();
-        Self { axes, tiles: extents.clone(), extents }
+        Self { axes, block_extents: extents.clone(), extents }
     }
 
     /// The same group with blocks of one point.
     pub fn pointwise(mut self) -> Self {
-        self.tiles.fill(1);
+        self.block_extents.fill(1);
         self
     }
 
+    /// The number of points.
     pub fn len(&self) -> usize {
         self.extents.iter().product()
     }
 
+    /// The number of points in a full block.
     pub fn block_len(&self) -> usize {
-        self.tiles.iter().product()
+        self.block_extents.iter().product()
     }
 
+    /// The number of blocks.
     pub fn blocks(&self) -> usize {
-        self.extents.iter().zip(&self.tiles).map(|(extent, &tile)| extent.div_ceil(tile)).product()
+        self.extents
+            .iter()
+            .zip(&self.block_extents)
+            .map(|(all, &full)| all.div_ceil(full))
+            .product()
     }
 
+    /// The block of this number. Numbers run fastest along the first axis.
     pub fn block(&self, mut index: usize) -> Block {
         let mut block = Block::default();
-        for (&extent, &tile) in self.extents.iter().zip(&self.tiles) {
-            let count = extent.div_ceil(tile);
-            let start = index % count * tile;
+        for (&all, &full) in self.extents.iter().zip(&self.block_extents) {
+            let count = all.div_ceil(full);
+            let start = index % count * full;
             block.start.push(start);
-            block.extents.push(tile.min(extent - start));
+            block.extents.push(full.min(all - start));
             index /= count;
         }
         block
@@ -83,105 +116,143 @@ impl Group {
 
     /// Bytes from `operand`'s first element to the block's.
     pub fn offset(&self, block: &Block, operand: &Operand) -> isize {
-        self.axes.iter().zip(&block.start).map(|(&a, &at)| at as isize * operand.strides[a]).sum()
+        let starts = self.axes.iter().zip(&block.start);
+        starts.map(|(&axis, &start)| start as isize * operand.strides[axis]).sum()
     }
 
     /// How `operand` moves through a block of `extents`.
     pub fn walk(&self, extents: &[usize], operand: &Operand) -> Walk {
-        Walk::new(self.axes.iter().zip(extents).map(|(&a, &extent)| (extent, operand.strides[a])))
+        let axes = self.axes.iter().zip(extents);
+        Walk::new(axes.map(|(&axis, &extent)| (extent, operand.strides[axis])))
     }
 
-    /// Lets blocks span the first axis only, and at most `limit` indices of it.
-    pub fn cut_first(&mut self, limit: usize, quantum: usize) {
-        self.tiles.fill(1);
+    /// Lets blocks span the first axis only, and at most `max_len` indices of it.
+    pub fn cut_first(&mut self, max_len: usize, multiple: usize) {
+        self.block_extents.fill(1);
         if let Some(&extent) = self.extents.first() {
-            self.tiles[0] = even(extent, limit, quantum);
+            self.block_extents[0] = even_extent(extent, max_len, multiple);
         }
     }
 
-    /// Chooses the blocks: doubles, again and again, the axis that ends the costliest short run.
-    pub fn cut(&mut self, nest: &Nest, wish: &Wish<'_>) {
-        let limit = wish.limit.max(1);
-        self.tiles.clone_from(&self.extents);
-        if self.len() <= limit {
+    /// Chooses the blocks. It starts from a tiny one, and again and again doubles the axis that
+    /// ends the costliest short run, until the block is full.
+    pub fn cut(&mut self, nest: &Nest<'_>, goal: &BlockGoal<'_>) {
+        let max_len = goal.max_len.max(1);
+        self.block_extents.clone_from(&self.extents);
+        if self.len() <= max_len {
             return;
         }
         if self.axes.len() == 1 {
-            return self.cut_first(limit, wish.quantum);
+            return self.cut_first(max_len, goal.multiple);
         }
-        self.tiles.fill(1);
-        self.tiles[0] = self.extents[0].min(wish.quantum).min(limit);
-        let orders: Vec<_> = wish.movers.iter().map(|(operand, _)| operand.axes()).collect();
+        self.block_extents.fill(1);
+        self.block_extents[0] = self.extents[0].min(goal.multiple).min(max_len);
+        let orders: Vec<_> = goal.traffic.iter().map(|traffic| traffic.operand.axes()).collect();
         let mut last_grown = 0;
-        loop {
-            let len = self.block_len();
-            let grown = |i: usize| {
-                let room = limit / (len / self.tiles[i]);
-                let unit = if i == 0 { wish.quantum } else { 1 };
-                let whole = self.extents[i] <= room.min(2 * self.tiles[i]);
-                let tile =
-                    if whole { self.extents[i] } else { room.min(2 * self.tiles[i]) / unit * unit };
-                (tile > self.tiles[i]).then_some((i, tile))
-            };
-            let wanted = (wish.movers.iter().zip(&orders))
-                .filter_map(|(&(operand, weight), order)| {
-                    let (i, run) = self.end_of_run(nest, wish.settled, operand, order)?;
-                    Some((grown(i)?, weight / run as f64))
-                })
-                .max_by(|a, b| a.1.total_cmp(&b.1));
-            let Some((i, tile)) =
-                wanted.map(|w| w.0).or_else(|| (0..self.axes.len()).find_map(grown))
-            else {
-                break;
-            };
-            (self.tiles[i], last_grown) = (tile, i);
+        while let Some(growth) = self.best_growth(nest, goal, &orders) {
+            self.block_extents[growth.position] = growth.extent;
+            last_grown = growth.position;
         }
-        for i in 0..self.axes.len() {
-            let others = self.block_len() / self.tiles[i];
-            let quantum = match i {
-                0 => wish.quantum,
-                _ if i == last_grown => wish.quantum / gcd(wish.quantum, others),
-                _ => 1,
+        self.even_out(goal, last_grown);
+    }
+
+    /// The growth that lengthens the costliest short run, or else the first that is possible.
+    /// `orders` has the axes of each operand in `goal.traffic`, fastest first.
+    fn best_growth(
+        &self,
+        nest: &Nest<'_>,
+        goal: &BlockGoal<'_>,
+        orders: &[Dims<usize>],
+    ) -> Option<Growth> {
+        let mut best = None;
+        let mut highest_cost = 0.0;
+        for (traffic, order) in goal.traffic.iter().zip(orders) {
+            let Some(run) = self.short_run(nest, goal.settled, traffic.operand, order) else {
+                continue;
             };
-            // A transposing pack moves eight indices at a time.
-            let transposed = i > 0 && wish.movers.iter().any(|m| m.0.is_contiguous(self.axes[i]));
-            self.tiles[i] =
-                even(self.extents[i], self.tiles[i], if transposed { 8 } else { quantum });
+            let Some(growth) = self.growth(run.position, goal) else { continue };
+            // Proportional to the number of runs. Of equal costs the last wins.
+            let cost = traffic.weight / run.bytes as f64;
+            if cost >= highest_cost {
+                best = Some(growth);
+                highest_cost = cost;
+            }
+        }
+        best.or_else(|| (0..self.axes.len()).find_map(|position| self.growth(position, goal)))
+    }
+
+    /// The axis at `position` doubled, or as near to that as there is room for.
+    fn growth(&self, position: usize, goal: &BlockGoal<'_>) -> Option<Growth> {
+        let present = self.block_extents[position];
+        let room = goal.max_len.max(1) / (self.block_len() / present);
+        let most = room.min(2 * present);
+        let multiple = if position == 0 { goal.multiple } else { 1 };
+        let whole = self.extents[position];
+        let extent = if whole <= most { whole } else { most / multiple * multiple };
+        (extent > present).then_some(Growth { position, extent })
+    }
+
+    /// Shrinks the blocks so that the last along each axis is about as long as the others.
+    fn even_out(&mut self, goal: &BlockGoal<'_>, last_grown: usize) {
+        for (position, &axis) in self.axes.iter().enumerate() {
+            let present = self.block_extents[position];
+            let multiple = if position == 0 {
+                goal.multiple
+            } else if goal.traffic.iter().any(|traffic| traffic.operand.is_contiguous(axis)) {
+                TRANSPOSED_MULTIPLE
+            } else if position == last_grown {
+                // This axis makes up what the others lack of the multiple.
+                goal.multiple / gcd(goal.multiple, self.block_len() / present)
+            } else {
+                1
+            };
+            self.block_extents[position] = even_extent(self.extents[position], present, multiple);
         }
     }
 
-    /// The position in this group of the axis at which `operand`'s run ends, and the run's bytes.
-    fn end_of_run(
+    /// The run of neighbours that `operand` has in a block, if it is short and it is this group
+    /// that ends it. `order` has the operand's axes, fastest first.
+    fn short_run(
         &self,
-        nest: &Nest,
+        nest: &Nest<'_>,
         settled: &[&Self],
         operand: &Operand,
         order: &[usize],
-    ) -> Option<(usize, usize)> {
-        let position = |group: &Self, axis| group.axes.iter().position(|&a| a == axis);
-        let mut run = operand.dtype.size();
+    ) -> Option<ShortRun> {
+        let mut bytes = operand.dtype.size();
         for &axis in order {
-            let own = position(self, axis);
-            let tile = (own.map(|i| self.tiles[i]))
-                .or_else(|| settled.iter().find_map(|g| Some(g.tiles[position(g, axis)?])))
+            // An axis that no group has cut yet counts as whole.
+            let extent = (self.block_extent_along(axis))
+                .or_else(|| settled.iter().find_map(|group| group.block_extent_along(axis)))
                 .unwrap_or(nest.extents[axis]);
-            run = run.saturating_mul(tile);
-            if tile < nest.extents[axis] {
-                return own.filter(|_| run < LONG_RUN_BYTES).map(|i| (i, run));
+            bytes = bytes.saturating_mul(extent);
+            if extent < nest.extents[axis] {
+                let position = self.position_of(axis)?;
+                return (bytes < LONG_RUN_BYTES).then_some(ShortRun { position, bytes });
             }
         }
         None
     }
+
+    fn position_of(&self, axis: usize) -> Option<usize> {
+        self.axes.iter().position(|&member| member == axis)
+    }
+
+    fn block_extent_along(&self, axis: usize) -> Option<usize> {
+        Some(self.block_extents[self.position_of(axis)?])
+    }
 }
 
-/// The tile of at most `limit` that cuts `extent` most evenly, in multiples of `quantum`.
-fn even(extent: usize, limit: usize, quantum: usize) -> usize {
+/// The block extent of at most `limit` that cuts `extent` most evenly, in multiples of `multiple`.
+/// For 1000, 384 and 8 that is 336: three blocks are needed, and 334 is rounded up.
+fn even_extent(extent: usize, limit: usize, multiple: usize) -> usize {
     let limit = limit.max(1);
     if extent <= limit {
         return extent;
     }
-    let quantum = if limit < quantum { 1 } else { quantum };
-    extent.div_ceil(extent.div_ceil(limit / quantum * quantum)).next_multiple_of(quantum)
+    let multiple = if limit < multiple { 1 } else { multiple };
+    let blocks = extent.div_ceil(limit / multiple * multiple);
+    extent.div_ceil(blocks).next_multiple_of(multiple)
 }
 
 fn gcd(a: usize, b: usize) -> usize {

@@ -1,8 +1,81 @@
-//! The arithmetic: packing, micro-kernels and blocked loops, for every instruction set.
+//! The arithmetic: computes one task on tiles in memory, on any instruction set and many threads.
 //!
-//! [`run`] checks a task's views once and turns them into a [`nest::Nest`] of raw pointers. Every
-//! `unsafe` block below it rests on that check: a point of the nest is in bounds for each operand,
-//! and two points give the same output element only if they differ in reduced axes alone.
+//! A task is an [`Operation`] on strided views. It is either a *product* (a batched matrix product,
+//! blocked for the caches as in BLIS) or a *sweep* (an element-wise program, perhaps reduced). This
+//! crate reads no files and chooses no tiles, and follows the roles and the arithmetic that the plan
+//! wrote into the operation.
+//!
+//! # Reading order
+//! 1. [`run`], below: the entry. `check` has what it verifies of a task's programs.
+//! 2. `nest`: loops over raw operands, and the one contract that all `unsafe` code refers to.
+//! 3. `context` and `team`: the workspace and the threads.
+//! 4. `group`, `offsets` and `pack`: how axes are cut into blocks, and how a block is copied.
+//! 5. `product` and `sweep`: the two operations. Each `mod.rs` has a reading order of its own.
+//!    `split` shares a long reduction among threads for both.
+//! 6. `isa`: the vectors and the micro-kernels' shapes, a folder for each instruction set.
+//! 7. `convolve`: 8-bit convolutions on the products' micro-kernels.
+//!
+//! To add an element-wise function, see `sweep/functions.rs`.
+//!
+//! # Where `unsafe` begins and ends
+//! Everything public is safe. [`run`] checks a task's programs and views once, and turns the views
+//! into a nest of raw addresses. Below it, computing with addresses is safe, and every function that
+//! reads or writes through one is an `unsafe fn` that says what it needs.
+//!
+//! What the checks cannot see, the borrows rule out. This task doubles a number:
+//!
+//! ```
+//! use einstream_kernels::{InstructionSet, MIN_WORKSPACE_BYTES, Resources, Task, Team, run};
+//! use einstream_tensor::{DType, Layout, Operation, Program, Reduction, View, ViewMut};
+//!
+//! let input = 1.5f64.to_ne_bytes();
+//! let mut sum = input;
+//! let layout = Layout::row_major(DType::F64, &[1]);
+//! let inputs = &[View { bytes: &input, layout: layout.clone() }];
+//! let output = ViewMut { bytes: &mut sum, layout };
+//! let task = Task { inputs, encodings: &[], output, accumulate: true, last: true };
+//! let workspace = &mut vec![0; MIN_WORKSPACE_BYTES];
+//! let resources = Resources { team: &mut Team::default(), threads: 1, workspace, watch: &|_| true };
+//! let add = Operation::Sweep { program: Program::input(0, DType::F64), reduction: Reduction::Sum };
+//! run(InstructionSet::available()[0], &add, task, resources);
+//! assert_eq!(f64::from_ne_bytes(sum), 3.0);
+//! ```
+//!
+//! Its output cannot be one of its inputs:
+//!
+//! ```compile_fail,E0502
+//! # use einstream_kernels::Task;
+//! # use einstream_tensor::{DType, Layout, View, ViewMut};
+//! # let layout = Layout::row_major(DType::F64, &[1]);
+//! let mut bytes = [0; 8];
+//! let inputs = &[View { bytes: &bytes, layout: layout.clone() }];
+//! let output = ViewMut { bytes: &mut bytes, layout };
+//! let task = Task { inputs, encodings: &[], output, accumulate: true, last: true };
+//! ```
+//!
+//! Two tasks cannot have one team, or one workspace, at the same time:
+//!
+//! ```compile_fail,E0499
+//! # use einstream_kernels::{Resources, Team};
+//! let mut team = Team::default();
+//! let first = Resources { team: &mut team, threads: 2, workspace: &mut [], watch: &|_| true };
+//! let second = Resources { team: &mut team, threads: 2, workspace: &mut [], watch: &|_| true };
+//! drop((first, second));
+//! ```
+//!
+//! ```compile_fail,E0499
+//! # fn lend_twice(mut resources: einstream_kernels::Resources<'_>) {
+//! let first = resources.reborrow();
+//! let second = resources.reborrow();
+//! drop((first, second));
+//! # }
+//! ```
+//!
+//! And nobody can name an instruction set that the processor lacks:
+//!
+//! ```compile_fail,E0423
+//! let set = einstream_kernels::InstructionSet(todo!());
+//! ```
 #![allow(unsafe_code, reason = "SIMD and threads that write disjoint parts of one array")]
 #![cfg_attr(
     not(target_arch = "x86_64"),
@@ -10,25 +83,32 @@
 )]
 
 mod address;
+mod check;
+mod context;
 mod convolve;
-mod crew;
 mod group;
 mod isa;
 mod nest;
+mod offsets;
 mod pack;
 mod peak;
 mod product;
 mod split;
 mod sweep;
-mod table;
 mod team;
 
 use einstream_tensor::{Arithmetic, Encoded, Operation, Program, View, ViewMut};
 
+pub use context::MIN_WORKSPACE_BYTES;
 pub use convolve::{Convolution, Filters, MAX_FILTER_LEN, convolution_bytes, convolve};
-pub use crew::MIN_WORKSPACE_BYTES;
 pub use isa::{InstructionSet, NarrowSupport, keep_turns_apart};
 pub use team::Team;
+
+use address::{Address, CACHE_LINE};
+use context::Context;
+use nest::Nest;
+use product::Product;
+use sweep::Sweep;
 
 /// The arrays of one run of an [`Operation`]. All have the shape of its loop nest.
 pub struct Task<'a> {
@@ -67,32 +147,38 @@ impl Resources<'_> {
     }
 }
 
-/// Runs one task.
+/// Runs one task, and returns the arithmetic that it really ran in.
+///
+/// That is the operation's own, or [`Arithmetic::Plain`] where the task cannot use it: if the
+/// workspace is too small (see [`MIN_REDUCED_WORKSPACE_BYTES`]), or the task is an edge of its product
+/// with a single row, column or summed index. A sweep is always plain.
 ///
 /// # Panics
-/// If the views disagree in shape or leave their memory, or the output overlaps itself.
+/// If a program is malformed, the views disagree in shape or leave their memory, the output overlaps
+/// itself, or a product's roles do not fit its strides.
 pub fn run(
     set: InstructionSet,
     operation: &Operation,
     task: Task<'_>,
     resources: Resources<'_>,
 ) -> Arithmetic {
+    check::operation(operation, &task);
     let Task { inputs, encodings, mut output, accumulate, last } = task;
-    let nest = nest::Nest::new(inputs, encodings, &mut output);
-    let crew = crew::Crew::new(set, resources);
+    let nest = Nest::new(inputs, encodings, &mut output);
+    let context = Context::new(set, resources);
     match operation {
         Operation::Sweep { program, reduction } => {
-            sweep::run(&nest, &sweep::Sweep { program, reduction: *reduction, accumulate }, crew);
+            let sweep = Sweep { program, reduction: *reduction, accumulate };
+            // SAFETY: the programs are checked, and so are the views, which the nest keeps borrowed.
+            unsafe { sweep::run(&nest, &sweep, context) };
             Arithmetic::Plain
         }
-        Operation::Product { left, right, finish, precision, arithmetic, .. } => {
+        Operation::Product { left, right, finish, roles, arithmetic } => {
             let finish = finish.as_ref().filter(|_| last);
-            product::run(
-                &nest,
-                &product::Product { left, right, finish, accumulate, precision: *precision },
-                crew,
-            );
-            *arithmetic // SHIM
+            let product =
+                Product { left, right, finish, roles, arithmetic: *arithmetic, accumulate };
+            // SAFETY: as above.
+            unsafe { product::run(&nest, &product, context) }
         }
     }
 }
@@ -102,13 +188,19 @@ pub fn run(
 /// # Panics
 /// As [`run`] does.
 pub fn finish(set: InstructionSet, finish: &Program, mut task: Task<'_>, resources: Resources<'_>) {
-    let nest = nest::Nest::new(task.inputs, task.encodings, &mut task.output);
-    product::finish_with(&nest, finish, crew::Crew::new(set, resources));
+    check::finish(finish, &task);
+    let nest = Nest::new(task.inputs, task.encodings, &mut task.output);
+    // SAFETY: the programs are checked, and so are the views, which the nest keeps borrowed.
+    unsafe { product::finish(&nest, Some(finish), Context::new(set, resources)) };
 }
 
 /// The workspace beyond which `threads` threads get no faster.
 pub fn ideal_workspace_bytes(threads: usize) -> usize {
-    (13 << 20) + threads * (3 << 19)
+    /// For the packed blocks that all threads share. With less, the other factor is packed more often.
+    const SHARED_BYTES: usize = 13 << 20;
+    /// For each thread's own blocks: one and a half times a second-level cache of 1 MiB.
+    const THREAD_BYTES: usize = 3 << 19;
+    SHARED_BYTES + threads * THREAD_BYTES
 }
 
 /// The workspace that each thread needs for products in reduced precision.
@@ -117,6 +209,8 @@ pub const MIN_REDUCED_WORKSPACE_BYTES: usize = 3 * product::reduced::MIN_REDUCED
 /// Asks for the memory some way after each cache line of `bytes`, which are read from start to end.
 #[inline(always)]
 pub fn prefetch_ahead(bytes: &[u8]) {
-    let start = address::Address::of(bytes).add(isa::PREFETCH_BYTES / 4);
-    (0..bytes.len()).step_by(address::CACHE_LINE).for_each(|line| isa::prefetch(start.add(line)));
+    let start = Address::of(bytes).add(isa::PREFETCH_BYTES / 4);
+    for line in (0..bytes.len()).step_by(CACHE_LINE) {
+        isa::prefetch(start.add(line));
+    }
 }

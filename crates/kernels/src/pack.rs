@@ -1,13 +1,32 @@
-//! Packing: gathers a block from any strides into rows of neighbouring lanes.
+//! Packing: copies a block from any strides into the order in which a kernel reads it.
+//!
+//! A packed block is a matrix. Its *lanes* become neighbours in memory, so that they load as
+//! vectors, and its *rows* follow each other at a fixed pitch. For a factor B of a product, the lanes
+//! are columns and the rows are summed indices, and the lanes are cut into *panels* as wide as the
+//! micro-kernel (BLIS's NR). With 6 columns, a depth of 3 and panels of 4:
+//!
+//! ```text
+//!   the block, at any strides           packed; memory runs along each line, then down
+//!
+//!            lanes ->                   panel 0    a b c d   -+- row_pitch   -+
+//!   rows   a b c d | e f                           g h i j   -+               | panel_pitch
+//!     |    g h i j | k l       ==>                 m n o p                    |
+//!     v    m n o p | q r                panel 1    e f . .                   -+
+//!                                                  k l . .
+//!                                                  q r . .      (. is never written)
+//! ```
+//!
+//! The micro-kernel then reads one panel from its start to its end. A factor A, and a sweep's patch,
+//! are packed as a single panel: a plain matrix. The lanes of A are its summed indices.
 //!
 //! Whichever axis is contiguous in the source is read a vector at a time. If that is not the first
-//! axis of the lanes, squares of vectors are transposed in registers.
+//! axis of the lanes, squares of vectors are transposed in registers. [`Path`] lists the cases.
 
 use std::marker::PhantomData;
 
 use crate::address::Address;
 use crate::isa::{Kernels, MAX_TRANSPOSE, PREFETCH_BYTES, Routine, Transpose, prefetch};
-use crate::table::{Table, UnitAxis, Walk};
+use crate::offsets::{ContiguousAxis, OffsetTable, Walk};
 
 /// Below this many neighbours, vector moves gain nothing on single ones.
 const MIN_RUN: usize = 3;
@@ -30,14 +49,17 @@ impl Panels {
     }
 }
 
+/// How a block is read, which depends on where its neighbours in memory are. The examples are from
+/// the picture above.
 #[derive(Clone, Copy, Debug, Default)]
 enum Path {
-    /// Lanes are neighbours in runs of this length.
+    /// Lanes are neighbours in runs of this length (`a b c`): vectors are copied as they are.
     Runs(usize),
-    /// Rows are neighbours.
-    AcrossRows(UnitAxis),
-    /// Lanes some way apart are neighbours.
-    AcrossLanes(UnitAxis),
+    /// Rows are neighbours (`a g m`): squares of lanes by rows are transposed.
+    AcrossRows(ContiguousAxis),
+    /// Lanes some way apart are neighbours (`a d`, `b e`): squares of lanes by lanes are transposed.
+    AcrossLanes(ContiguousAxis),
+    /// Too few elements are neighbours: they are copied one by one.
     #[default]
     Gather,
 }
@@ -45,36 +67,43 @@ enum Path {
 /// Packs blocks of one shape.
 #[derive(Debug, Default)]
 pub struct Packer {
-    pub lanes: Table,
-    pub rows: Table,
+    /// Where each lane is in the source.
+    pub lanes: OffsetTable,
+    /// Where each row is in the source.
+    pub rows: OffsetTable,
+    /// Bytes in an element.
     size: usize,
     panels: Panels,
     /// Each lane's offset in the first packed row.
-    targets: Vec<usize>,
+    packed_offsets: Vec<usize>,
     path: Path,
-    from: Option<Address>,
-    to: Option<Address>,
+    /// The arguments of the present call of [`Self::pack`].
+    from: Address,
+    to: Address,
 }
 
 impl Packer {
     /// Gets ready for blocks of elements of `size` bytes.
     pub fn prepare(&mut self, size: usize, lanes: Walk, rows: Walk, panels: Panels) {
-        let same_layout = self.size == size && self.panels == panels;
-        (self.size, self.panels) = (size, panels);
+        let is_same_layout = self.size == size && self.panels == panels;
+        self.size = size;
+        self.panels = panels;
         self.rows.set(rows);
-        if self.lanes.set(lanes) || !same_layout {
+        if self.lanes.set(lanes) || !is_same_layout {
             let len = self.lanes.offsets.len();
-            self.targets.clear();
+            self.packed_offsets.clear();
             for (panel, first) in (0..len).step_by(panels.width).enumerate() {
                 let lanes = 0..panels.width.min(len - first);
-                self.targets.extend(lanes.map(|lane| panel * panels.panel_pitch + lane * size));
+                self.packed_offsets
+                    .extend(lanes.map(|lane| panel * panels.panel_pitch + lane * size));
             }
         }
-        let long = |walk: &Walk| walk.unit_axis(size).filter(|unit| unit.extent >= MIN_RUN);
-        self.path = match (long(&self.lanes.walk), long(&self.rows.walk)) {
-            (Some(UnitAxis { pitch: 1, extent }), _) => Path::Runs(extent),
-            (_, Some(unit)) => Path::AcrossRows(unit),
-            (Some(unit), _) if unit.pitch >= MIN_RUN => Path::AcrossLanes(unit),
+        let long_axis =
+            |walk: &Walk| walk.contiguous_axis(size).filter(|axis| axis.extent >= MIN_RUN);
+        self.path = match (long_axis(&self.lanes.walk), long_axis(&self.rows.walk)) {
+            (Some(ContiguousAxis { pitch: 1, extent }), _) => Path::Runs(extent),
+            (_, Some(axis)) => Path::AcrossRows(axis),
+            (Some(axis), _) if axis.pitch >= MIN_RUN => Path::AcrossLanes(axis),
             _ => Path::Gather,
         };
     }
@@ -82,9 +111,11 @@ impl Packer {
     /// Packs the block at `from`.
     ///
     /// # Safety
-    /// The block must be readable at `from`, and its panels writable at `to` by this thread alone.
+    /// A block of the prepared shape must be readable at `from`, and its panels writable at `to` by
+    /// this thread alone. The loops below ask the same, and that the processor has their vectors.
     pub unsafe fn pack(&mut self, kernels: &Kernels, from: Address, to: Address) {
-        (self.from, self.to) = (Some(from), Some(to));
+        self.from = from;
+        self.to = to;
         // SAFETY: passed on to the caller.
         unsafe { (kernels.pack[self.size.ilog2() as usize])(self) }
     }
@@ -98,34 +129,43 @@ impl<V: Transpose> Routine for Pack<V> {
 
     #[inline(always)]
     unsafe fn run(packer: &Packer) {
-        let (Some(from), Some(to)) = (packer.from, packer.to) else { return };
+        let Packer { from, to, .. } = *packer;
         // SAFETY: each path touches exactly the elements of the block and their packed places.
         unsafe {
             match packer.path {
                 Path::Runs(run) => runs::<V>(packer, run, from, to),
-                Path::AcrossRows(unit) => across_rows::<V>(packer, unit, from, to),
-                Path::AcrossLanes(unit) => across_lanes::<V>(packer, unit, from, to),
+                Path::AcrossRows(axis) => across_rows::<V>(packer, axis, from, to),
+                Path::AcrossLanes(axis) => across_lanes::<V>(packer, axis, from, to),
                 Path::Gather => gather::<V>(packer, from, to),
             }
         }
     }
 }
 
+/// The loops of [`Path::Gather`].
+///
+/// # Safety
+/// As for [`Packer::pack`].
 #[inline(always)]
 unsafe fn gather<V: Transpose>(packer: &Packer, from: Address, mut to: Address) {
     for &row in &packer.rows.offsets {
-        for (&lane, &target) in packer.lanes.offsets.iter().zip(&packer.targets) {
+        for (&lane, &place) in packer.lanes.offsets.iter().zip(&packer.packed_offsets) {
             // SAFETY: one element of the block, and its packed place.
-            unsafe { to.add(target).0.copy_from_nonoverlapping(from.offset(row + lane).0, V::SIZE) }
+            unsafe { to.add(place).0.copy_from_nonoverlapping(from.offset(row + lane).0, V::SIZE) }
         }
         to = to.offset(packer.panels.row_pitch);
     }
 }
 
+/// The loops of [`Path::Runs`]. A run is a masked head, whole vectors, and a masked tail.
+///
+/// # Safety
+/// As for [`Packer::pack`].
 #[inline(always)]
 unsafe fn runs<V: Transpose>(packer: &Packer, run: usize, from: Address, to: Address) {
-    let (rows, rows_ahead) = (&packer.rows.offsets, PREFETCH_BYTES.div_ceil(run * V::SIZE));
-    for (index, targets) in packer.targets.chunks_exact(run).enumerate() {
+    let rows = &packer.rows.offsets;
+    let rows_ahead = PREFETCH_BYTES.div_ceil(run * V::SIZE);
+    for (index, places) in packer.packed_offsets.chunks_exact(run).enumerate() {
         let start = from.offset(packer.lanes.offsets[index * run]);
         // Vectors are aligned with the panels, so that none straddles two.
         let head = ((index * run).wrapping_neg() % V::LANES).min(run);
@@ -133,24 +173,25 @@ unsafe fn runs<V: Transpose>(packer: &Packer, run: usize, from: Address, to: Add
         let mut to = to;
         // SAFETY: the lanes of one run in one row; masks cut the vectors to the run.
         unsafe {
-            let (head_mask, tail_mask) = (V::mask(0, head), V::mask(0, tail));
+            let head_mask = V::mask(0, head);
+            let tail_mask = V::mask(0, tail);
             for (at, &row) in rows.iter().enumerate() {
                 let from = start.offset(row);
                 // Rows are too short and too far apart for the hardware to see the next one coming.
                 let ahead = rows.get(at + rows_ahead).map_or(0, |next| next - row);
                 if head > 0 {
-                    V::load_masked(from, head_mask).store_masked(to.add(targets[0]), head_mask);
+                    V::load_masked(from, head_mask).store_masked(to.add(places[0]), head_mask);
                 }
                 let mut lane = head;
                 while lane < run - tail {
                     prefetch(from.offset(ahead).add(lane * V::SIZE));
-                    V::load(from.add(lane * V::SIZE)).store(to.add(*targets.get_unchecked(lane)));
+                    V::load(from.add(lane * V::SIZE)).store(to.add(*places.get_unchecked(lane)));
                     lane += V::LANES;
                 }
                 if tail > 0 {
                     prefetch(from.offset(ahead).add(lane * V::SIZE));
                     let vector = V::load_masked(from.add(lane * V::SIZE), tail_mask);
-                    vector.store_masked(to.add(targets[lane]), tail_mask);
+                    vector.store_masked(to.add(places[lane]), tail_mask);
                 }
                 to = to.offset(packer.panels.row_pitch);
             }
@@ -160,6 +201,9 @@ unsafe fn runs<V: Transpose>(packer: &Packer, run: usize, from: Address, to: Add
 
 /// Reads `count` neighbours at each of the offsets `lanes`. Vector `i` of the result holds the
 /// `i`th of each. What lies `ahead` of them is asked for.
+///
+/// # Safety
+/// Those elements must be readable.
 #[inline(always)]
 unsafe fn transposed<V: Transpose>(
     from: Address,
@@ -189,25 +233,37 @@ unsafe fn transposed<V: Transpose>(
     }
 }
 
+/// The loops of [`Path::AcrossRows`]. Each square is a vector of lanes by a vector of indices of
+/// `axis`, and becomes that many packed rows.
+///
+/// # Safety
+/// As for [`Packer::pack`].
 #[inline(always)]
-unsafe fn across_rows<V: Transpose>(packer: &Packer, unit: UnitAxis, from: Address, to: Address) {
-    let (rows, row_pitch) = (&packer.rows.offsets, packer.panels.row_pitch);
-    let step = unit.pitch as isize * row_pitch;
+unsafe fn across_rows<V: Transpose>(
+    packer: &Packer,
+    axis: ContiguousAxis,
+    from: Address,
+    to: Address,
+) {
+    let rows = &packer.rows.offsets;
+    let row_pitch = packer.panels.row_pitch;
+    let step = axis.pitch as isize * row_pitch;
     let groups_ahead = PREFETCH_BYTES.div_ceil(V::LANES * rows.len() * V::SIZE);
     for (index, lanes) in packer.lanes.offsets.chunks(V::LANES).enumerate() {
-        let to = to.add(packer.targets[index * V::LANES]);
+        let to = to.add(packer.packed_offsets[index * V::LANES]);
         let ahead = packer
             .lanes
             .offsets
             .get((index + groups_ahead) * V::LANES)
             .map_or(0, |next| next - lanes[0]);
-        for outer in (0..rows.len()).step_by(unit.pitch * unit.extent) {
-            for (row, &offset) in (outer..).zip(&rows[outer..outer + unit.pitch]) {
-                let (from, mut to) = (from.offset(offset), to.offset(row as isize * row_pitch));
+        for outer in (0..rows.len()).step_by(axis.pitch * axis.extent) {
+            for (row, &offset) in (outer..).zip(&rows[outer..outer + axis.pitch]) {
+                let from = from.offset(offset);
+                let mut to = to.offset(row as isize * row_pitch);
                 let mut done = 0;
-                while done < unit.extent {
-                    let count = V::LANES.min(unit.extent - done);
-                    // SAFETY: `count` more indices of the unit axis, for the lanes that exist.
+                while done < axis.extent {
+                    let count = V::LANES.min(axis.extent - done);
+                    // SAFETY: `count` more indices of the contiguous axis, for the lanes that exist.
                     unsafe {
                         let square = transposed::<V>(from.add(done * V::SIZE), lanes, count, ahead);
                         let mask = V::mask(0, lanes.len());
@@ -229,21 +285,32 @@ unsafe fn across_rows<V: Transpose>(packer: &Packer, unit: UnitAxis, from: Addre
     }
 }
 
+/// The loops of [`Path::AcrossLanes`]. Each square is a vector of consecutive lanes by a vector of
+/// indices of `axis`, and all of it goes into one packed row.
+///
+/// # Safety
+/// As for [`Packer::pack`].
 #[inline(always)]
-unsafe fn across_lanes<V: Transpose>(packer: &Packer, unit: UnitAxis, from: Address, to: Address) {
-    let targets = &packer.targets[..];
-    let rows_ahead = PREFETCH_BYTES.div_ceil(V::LANES * unit.extent * V::SIZE);
-    let aligned = unit.pitch.is_multiple_of(V::LANES);
-    for outer in (0..targets.len()).step_by(unit.pitch * unit.extent) {
-        let inner = &packer.lanes.offsets[outer..outer + unit.pitch];
+unsafe fn across_lanes<V: Transpose>(
+    packer: &Packer,
+    axis: ContiguousAxis,
+    from: Address,
+    to: Address,
+) {
+    let places = &packer.packed_offsets[..];
+    let rows_ahead = PREFETCH_BYTES.div_ceil(V::LANES * axis.extent * V::SIZE);
+    let is_aligned = axis.pitch.is_multiple_of(V::LANES);
+    for outer in (0..places.len()).step_by(axis.pitch * axis.extent) {
+        let inner = &packer.lanes.offsets[outer..outer + axis.pitch];
         for (index, lanes) in inner.chunks(V::LANES).enumerate() {
             let mut to = to;
             for (at, &row) in packer.rows.offsets.iter().enumerate() {
                 let ahead = packer.rows.offsets.get(at + rows_ahead).map_or(0, |next| next - row);
-                let (mut done, mut lane) = (0, outer + index * V::LANES);
-                while done < unit.extent {
-                    let count = V::LANES.min(unit.extent - done);
-                    // SAFETY: `count` more indices of the unit axis, for the lanes that exist.
+                let mut done = 0;
+                let mut lane = outer + index * V::LANES;
+                while done < axis.extent {
+                    let count = V::LANES.min(axis.extent - done);
+                    // SAFETY: `count` more indices of the contiguous axis, for the lanes that exist.
                     unsafe {
                         let square = transposed::<V>(
                             from.offset(row).add(done * V::SIZE),
@@ -253,12 +320,12 @@ unsafe fn across_lanes<V: Transpose>(packer: &Packer, unit: UnitAxis, from: Addr
                         );
                         for (i, vector) in square.into_iter().enumerate().take(V::LANES) {
                             if i < count {
-                                if aligned {
-                                    vector.store(to.add(*targets.get_unchecked(lane)));
+                                if is_aligned {
+                                    vector.store(to.add(*places.get_unchecked(lane)));
                                 } else {
-                                    straddle(vector, to, &targets[lane..lane + lanes.len()], lane);
+                                    straddle(vector, to, &places[lane..lane + lanes.len()], lane);
                                 }
-                                lane += unit.pitch;
+                                lane += axis.pitch;
                             }
                         }
                     }
@@ -270,16 +337,19 @@ unsafe fn across_lanes<V: Transpose>(packer: &Packer, unit: UnitAxis, from: Addr
     }
 }
 
-/// Stores the lanes from `lane` on, which may lie in two panels, at their `targets`.
+/// Stores the lanes from `lane` on, which may lie in two panels, at their `places`.
+///
+/// # Safety
+/// Those places after `to` must be writable.
 #[inline(always)]
-unsafe fn straddle<V: Transpose>(vector: V, to: Address, targets: &[usize], lane: usize) {
-    let head = (V::LANES - lane % V::LANES).min(targets.len());
-    // SAFETY: the masks select the lanes whose places `targets` gives.
+unsafe fn straddle<V: Transpose>(vector: V, to: Address, places: &[usize], lane: usize) {
+    let head = (V::LANES - lane % V::LANES).min(places.len());
+    // SAFETY: the masks select the lanes whose places `places` gives.
     unsafe {
-        vector.store_masked(to.add(targets[0]), V::mask(0, head));
-        if let Some(&target) = targets.get(head) {
-            let origin = to.add(target).offset(-((head * V::SIZE) as isize));
-            vector.store_masked(origin, V::mask(head, targets.len()));
+        vector.store_masked(to.add(places[0]), V::mask(0, head));
+        if let Some(&place) = places.get(head) {
+            let origin = to.add(place).offset(-((head * V::SIZE) as isize));
+            vector.store_masked(origin, V::mask(head, places.len()));
         }
     }
 }

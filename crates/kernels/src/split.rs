@@ -1,93 +1,134 @@
-//! Threads for a long reduction into a small output: each part of the range gets its own copy of
-//! the output, and the copies are joined in a fixed order.
+//! Long reductions into a small output. The reduced range is cut into parts, each part gets its own
+//! copy of the output in the workspace, and the copies are joined in a fixed order. So the bits do
+//! not depend on which thread took which part.
 
-use einstream_tensor::{Dims, Program, Reduction};
+use einstream_tensor::{Program, Reduction};
 
-use crate::crew::{Crew, MIN_SHARE_BYTES};
+use crate::context::{Context, MIN_SHARE_BYTES};
 use crate::nest::{Nest, Operand};
 use crate::sweep::{self, Sweep};
 
 /// More parts than threads, so that a slow thread does not hold up the rest.
 const PARTS_PER_THREAD: usize = 4;
 
-/// The rows that one long run is read as, and the least length of each.
+/// The number of rows that one long run is read as.
 const ROWS: usize = 1024;
+
+/// With shorter rows than this, the run is reduced as it is.
 const MIN_ROW_LEN: usize = 4096;
 
+/// How partial results end up in the output.
+#[derive(Clone, Copy)]
+pub struct Joining {
+    pub reduction: Reduction,
+    /// Whether the output holds one more partial result.
+    pub accumulate: bool,
+}
+
 /// Reduces one long run to a number by way of rows, several of which stream from memory at once.
-/// The output must be of the sweep's type. Returns false, having done nothing, for any other nest.
-pub fn in_rows(nest: &Nest, sweep: &Sweep<'_>, mut crew: Crew<'_>) -> bool {
-    let (&[extent], output) = (&nest.extents[..], nest.output()) else { return false };
-    let (len, size) = (extent / ROWS, output.dtype.size());
-    if output.moves(0)
-        || len < MIN_ROW_LEN
-        || crew.workspace_bytes < 4 * MIN_SHARE_BYTES * crew.threads
-    {
+/// Returns false, having done nothing, for any other nest.
+///
+/// # Safety
+/// The nest must be [valid](crate::nest#valid-nests).
+pub unsafe fn in_rows(nest: &Nest<'_>, sweep: &Sweep<'_>, mut context: Context<'_>) -> bool {
+    let &[extent] = &nest.extents[..] else { return false };
+    let output = nest.output();
+    let row_len = extent / ROWS;
+    let applies = !output.moves(0)
+        && output.dtype == sweep.program.dtype()
+        && row_len >= MIN_ROW_LEN
+        && context.workspace_bytes() >= 4 * MIN_SHARE_BYTES * context.threads();
+    if !applies {
         return false;
     }
-    let totals = Operand::dense(crew.take((ROWS + 1) * size), output.dtype, &[ROWS + 1], &[0]);
-    let (mut rows, mut rest) = (nest.clone(), nest.clone());
-    rows.extents = [len, ROWS][..].into();
-    rows.operands.iter_mut().for_each(|own| own.strides.push(own.strides[0] * len as isize));
-    (rows.output_mut().address, rows.output_mut().strides[1]) = (totals.address, size as isize);
-    rest.narrow(0, ROWS * len, extent % ROWS);
-    rest.output_mut().address = totals.address.add(ROWS * size);
-    for part in [rows, rest] {
-        sweep::run_unsplit(&part.simplified(), &Sweep { accumulate: false, ..*sweep }, crew);
+    // One total for each row, and one for the rest of the run.
+    let size = output.dtype.size();
+    let totals = context.take((ROWS + 1) * size);
+
+    let mut rows = nest.clone();
+    rows.extents = [row_len, ROWS][..].into();
+    for operand in &mut rows.operands {
+        operand.strides.push(operand.strides[0] * row_len as isize);
     }
-    join([ROWS + 1][..].into(), [totals, output.clone()], sweep.reduction, sweep.accumulate, crew);
+    *rows.output_mut() = Operand::new(totals, output.dtype, &[0, size as isize]);
+    let mut rest = nest.clone();
+    rest.narrow(0, ROWS * row_len, extent % ROWS);
+    rest.output_mut().address = totals.add(ROWS * size);
+    let totals = Operand::new(totals, output.dtype, &[size as isize]);
+
+    let fresh = Sweep { accumulate: false, ..*sweep };
+    let joining = Joining { reduction: sweep.reduction, accumulate: sweep.accumulate };
+    // SAFETY: the rows and the rest are points of the valid nest, and their totals were set aside.
+    unsafe {
+        sweep::run_unsplit(&rows.simplified(), &fresh, context.reborrow());
+        sweep::run_unsplit(&rest.simplified(), &fresh, context.reborrow());
+        join(&Nest::of(&[ROWS + 1], [totals, output.clone()]), joining, context);
+    }
     true
 }
 
-/// Reduces partial results into the output. They are the first operand, and it is the second.
-fn join(
-    extents: Dims<usize>,
-    operands: [Operand; 2],
-    reduction: Reduction,
-    accumulate: bool,
-    crew: Crew<'_>,
-) {
-    let nest = Nest { extents, operands: operands.into_iter().collect() };
+/// Reduces the partial results, which are the nest's one input, into its output.
+///
+/// # Safety
+/// The nest must be valid.
+unsafe fn join(nest: &Nest<'_>, joining: Joining, mut context: Context<'_>) {
+    let Joining { reduction, accumulate } = joining;
     let program = &Program::input(0, nest.output().dtype);
-    sweep::run_unsplit(&nest, &Sweep { program, reduction, accumulate }, crew.uncounted());
+    // SAFETY: passed on to the caller.
+    unsafe {
+        sweep::run_unsplit(nest, &Sweep { program, reduction, accumulate }, context.uncounted())
+    }
 }
 
-/// Runs `part` on parts of the nest and joins the results in the output, which must be of the type
-/// that `part` computes in. Returns false, having done nothing, if the nest cannot be split.
-pub fn reduce<'a>(
-    nest: &Nest,
-    reduction: Reduction,
-    accumulate: bool,
-    mut crew: Crew<'a>,
-    part: impl Fn(&Nest, Crew<'a>) + Sync,
+/// Cuts a reduced axis into parts for the threads, and joins their results in the output. Returns
+/// false, having done nothing, if there is one thread, no reduced axis or too little room.
+///
+/// `run_part` is given a valid nest and one thread. It must overwrite that nest's output.
+///
+/// # Safety
+/// The nest must be [valid](crate::nest#valid-nests).
+pub unsafe fn reduce(
+    nest: &Nest<'_>,
+    joining: Joining,
+    mut context: Context<'_>,
+    run_part: impl Fn(&Nest<'_>, Context<'_>) + Sync,
 ) -> bool {
+    let threads = context.threads();
     let output = nest.output();
-    let bytes = nest.len_of(output) * output.dtype.size();
-    let spare = crew.workspace_bytes.saturating_sub(crew.threads * 2 * MIN_SHARE_BYTES);
-    let wanted = (PARTS_PER_THREAD * crew.threads).min(spare / 2 / bytes);
-    let slowness = |axis: usize| nest.operands.iter().map(|o| o.strides[axis].unsigned_abs()).max();
-    let axis = (0..nest.extents.len())
-        .filter(|&axis| !output.moves(axis))
-        .max_by_key(|&axis| (nest.extents[axis].min(wanted), slowness(axis)));
-    let Some(axis) = axis.filter(|_| crew.threads > 1 && wanted >= crew.threads) else {
+    let copy_bytes = nest.len_of(output) * output.dtype.size();
+    // The copies take at most half of what the threads can spare.
+    let spare_bytes = context.workspace_bytes().saturating_sub(threads * 2 * MIN_SHARE_BYTES);
+    let wanted_parts = (PARTS_PER_THREAD * threads).min(spare_bytes / 2 / copy_bytes);
+    if threads == 1 || wanted_parts < threads {
         return false;
+    }
+    // Of the axes that give the most parts, the slowest: its parts lie furthest apart.
+    let longest_stride = |axis: usize| {
+        nest.operands.iter().map(|operand| operand.strides[axis].unsigned_abs()).max()
     };
+    let merit = |&axis: &usize| (nest.extents[axis].min(wanted_parts), longest_stride(axis));
+    let Some(axis) = nest.reduced_axes().max_by_key(merit) else { return false };
+
     let extent = nest.extents[axis];
-    let parts = wanted.min(extent);
-    let mut partial =
-        Operand::dense(crew.take(parts * bytes), output.dtype, &nest.extents, &output.axes());
-    crew.share(parts, |solo, queue| {
-        while let Some(item) = queue.take(1) {
-            let (start, end) = (extent * item.start / parts, extent * item.end / parts);
-            let mut nest = nest.clone();
-            nest.narrow(axis, start, end - start);
-            let address = partial.address.add(item.start * bytes);
-            *nest.output_mut() = Operand { address, ..partial.clone() };
-            part(&nest, solo);
+    let parts = wanted_parts.min(extent);
+    let address = context.take(parts * copy_bytes);
+    let mut copies = Operand::dense(address, output.dtype, &nest.extents, &output.axes());
+    context.share(parts, |mut solo, queue| {
+        while let Some(number) = queue.take_one() {
+            let start = extent * number / parts;
+            let end = extent * (number + 1) / parts;
+            let mut part = nest.clone();
+            part.narrow(axis, start, end - start);
+            *part.output_mut() = copies.at(address.add(number * copy_bytes));
+            run_part(&part, solo.reborrow());
         }
     });
+
+    // The cut axis now counts the copies.
     let mut extents = nest.kept().extents;
-    (extents[axis], partial.strides[axis]) = (parts, bytes as isize);
-    join(extents, [partial, output.clone()], reduction, accumulate, crew);
+    extents[axis] = parts;
+    copies.strides[axis] = copy_bytes as isize;
+    // SAFETY: the copies were set aside, and the output is that of the valid nest.
+    unsafe { join(&Nest::of(&extents, [copies, output.clone()]), joining, context) };
     true
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-/// Asked often while a job is planned. By default it never stops anything.
+/// A question that the planner asks often: should it stop? By default the answer is always no.
 #[derive(Clone, Default)]
 pub struct Interrupt(Option<Arc<dyn Fn() -> bool + Send + Sync>>);
 
@@ -12,7 +12,8 @@ impl Interrupt {
         Self(Some(Arc::new(is_raised)))
     }
 
-    /// Whether to stop. Whatever is then half done is returned, and thrown away at the top.
+    /// Whether to stop. A search that stops may return a poor result or none. That is never used,
+    /// since `plan_with` asks once more before it returns.
     pub(crate) fn is_raised(&self) -> bool {
         self.0.as_ref().is_some_and(|is_raised| is_raised())
     }

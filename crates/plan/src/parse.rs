@@ -1,10 +1,12 @@
 //! The text of an einsum expression, in numpy's language.
+//!
+//! This checks all that can be checked without the operands. `subscripts` does the rest.
 
 use std::collections::HashSet;
 
 use einstream_tensor::{Error, Result};
 
-/// One item of an operand's subscripts. Labels order as their implicit output does.
+/// One item of an operand's subscripts. Items sort as they stand in an implicit output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Subscript {
     /// `...`: any number of axes, which broadcast.
@@ -28,7 +30,9 @@ impl std::fmt::Display for Subscript {
 /// An expression that is well formed, but has not met its operands yet.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Expression {
+    /// By operand: its subscripts.
     pub(crate) inputs: Vec<Vec<Subscript>>,
+    /// The result's subscripts, written out even if the text left them implicit.
     pub(crate) output: Vec<Subscript>,
 }
 
@@ -40,39 +44,30 @@ pub fn spell(subscripts: &[Subscript]) -> String {
 impl Expression {
     /// Parses text such as `ik,kj->ij`.
     pub fn parse(text: &str) -> Result<Self> {
-        let parse = || {
-            let (inputs, output) =
-                text.split_once("->").map_or((text, None), |(i, o)| (i, Some(o)));
-            let inputs = inputs.split(',').map(parse_term).collect::<Result<_>>()?;
-            Self::new(inputs, output.map(parse_term).transpose()?)
-        };
-        parse().map_err(|error| error.within(format_args!("in the expression '{text}'")))
+        Self::parse_parts(text)
+            .map_err(|error| error.within(format_args!("in the expression '{text}'")))
     }
 
-    /// An expression from its parts. Without `output`, it is the labels that appear once, sorted.
+    fn parse_parts(text: &str) -> Result<Self> {
+        let (inputs, output) = match text.split_once("->") {
+            Some((inputs, output)) => (inputs, Some(output)),
+            None => (text, None),
+        };
+        let inputs = inputs.split(',').map(parse_subscripts).collect::<Result<_>>()?;
+        let output = output.map(parse_subscripts).transpose()?;
+        Self::new(inputs, output)
+    }
+
+    /// An expression from its parts. Without `output`, the result has the indices that appear once,
+    /// sorted: `kj,ik` means `kj,ik->ij`.
     pub fn new(inputs: Vec<Vec<Subscript>>, output: Option<Vec<Subscript>>) -> Result<Self> {
-        for term in inputs.iter().chain(&output) {
-            if term.iter().filter(|&&subscript| subscript == Subscript::Ellipsis).count() > 1 {
-                return Err(Error::request(format!("'{}' has more than one '...'", spell(term))));
-            }
+        for subscripts in inputs.iter().chain(&output) {
+            check_one_ellipsis(subscripts)?;
         }
-        let mut used: Vec<_> = inputs.iter().flatten().copied().collect();
+        let mut used: Vec<Subscript> = inputs.iter().flatten().copied().collect();
         used.sort_unstable();
-        let output = output.unwrap_or_else(|| {
-            let runs = used.chunk_by(|a, b| a == b);
-            runs.filter(|run| run.len() == 1 || run[0] == Subscript::Ellipsis)
-                .map(|run| run[0])
-                .collect()
-        });
-        let mut seen = HashSet::new();
-        for label in output.iter().filter(|&&label| label != Subscript::Ellipsis) {
-            if !seen.insert(label) {
-                return Err(Error::request(format!("index '{label}' appears twice in the output")));
-            }
-            if used.binary_search(label).is_err() {
-                return Err(Error::request(format!("output index '{label}' is in no operand")));
-            }
-        }
+        let output = output.unwrap_or_else(|| implicit_output(&used));
+        check_output(&output, &used)?;
         Ok(Self { inputs, output })
     }
 
@@ -82,29 +77,67 @@ impl Expression {
     }
 }
 
-fn parse_term(term: &str) -> Result<Vec<Subscript>> {
-    let mut subscripts = Vec::with_capacity(term.len());
-    let mut rest = term;
-    while let Some(next) = rest.chars().next() {
+fn check_one_ellipsis(subscripts: &[Subscript]) -> Result<()> {
+    let ellipses = subscripts.iter().filter(|&&subscript| subscript == Subscript::Ellipsis).count();
+    if ellipses > 1 {
+        return Err(Error::request(format!("'{}' has more than one '...'", spell(subscripts))));
+    }
+    Ok(())
+}
+
+/// The output of an expression without `->`. `used` has all the operands' subscripts, sorted.
+fn implicit_output(used: &[Subscript]) -> Vec<Subscript> {
+    let mut output = Vec::new();
+    for repeats in used.chunk_by(|a, b| a == b) {
+        if repeats.len() == 1 || repeats[0] == Subscript::Ellipsis {
+            output.push(repeats[0]);
+        }
+    }
+    output
+}
+
+/// Checks that the output's indices are distinct, and among the sorted subscripts in `used`.
+fn check_output(output: &[Subscript], used: &[Subscript]) -> Result<()> {
+    let mut seen = HashSet::new();
+    for index in output.iter().filter(|&&subscript| subscript != Subscript::Ellipsis) {
+        if !seen.insert(index) {
+            return Err(Error::request(format!("index '{index}' appears twice in the output")));
+        }
+        if used.binary_search(index).is_err() {
+            return Err(Error::request(format!("output index '{index}' is in no operand")));
+        }
+    }
+    Ok(())
+}
+
+/// Parses the subscripts of one operand, or of the output.
+fn parse_subscripts(text: &str) -> Result<Vec<Subscript>> {
+    let mut subscripts = Vec::with_capacity(text.len());
+    let mut rest = text;
+    while let Some(character) = rest.chars().next() {
         if let Some(after) = rest.strip_prefix("...") {
             subscripts.push(Subscript::Ellipsis);
             rest = after;
             continue;
         }
-        rest = &rest[next.len_utf8()..];
-        let advice = match next {
-            _ if next.is_whitespace() => continue,
-            '.' | '…' => "an ellipsis is three dots, '...'",
-            '-' | '>' | '→' => "the output follows a single '->'",
-            ',' => "there is only one output",
-            // Generators of large networks count through all of Unicode, not only its letters.
-            _ if next.is_ascii_alphabetic() || !(next.is_ascii() || next.is_control()) => {
-                subscripts.push(Subscript::Letter(next));
-                continue;
-            }
-            _ => "indices are letters",
-        };
-        return Err(Error::request(format!("unexpected '{}': {advice}", next.escape_debug())));
+        rest = &rest[character.len_utf8()..];
+        if !character.is_whitespace() {
+            subscripts.push(parse_letter(character)?);
+        }
     }
     Ok(subscripts)
+}
+
+fn parse_letter(character: char) -> Result<Subscript> {
+    // Generators of large networks count through all of Unicode, not only its letters.
+    let is_letter =
+        character.is_ascii_alphabetic() || !(character.is_ascii() || character.is_control());
+    let advice = match character {
+        '.' | '…' => "an ellipsis is three dots, '...'",
+        '-' | '>' | '→' => "the output follows a single '->'",
+        ',' => "there is only one output",
+        _ if is_letter => return Ok(Subscript::Letter(character)),
+        _ => "indices are letters",
+    };
+    Err(Error::request(format!("unexpected '{}': {advice}", character.escape_debug())))
 }

@@ -1,10 +1,20 @@
 //! What the planner hands to the runtime.
+//!
+//! A plan accounts for every byte of its peak:
+//!
+//! ```text
+//! peak_bytes = outside_bytes
+//!            + workspace_bytes + io_threads × io_workspace_bytes
+//!            + the most, over the stages, of tile_bytes and the temporaries that are in memory
+//! ```
+//!
+//! A run's journal holds a hash of its plan's `Debug` text. After a change to that text, even of a
+//! field's name, runs that an older build left unfinished are refused and must start afresh.
 
 use einstream_tensor::{ArrayInfo, BlockSizes, Dims};
 
 use crate::machine::{ByResource, Resource};
 use crate::term::{Label, Term};
-use crate::tiling::Placement;
 
 /// An array that a stage reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,7 +32,7 @@ pub enum ArrayId {
 pub struct Temporary {
     /// Its type and shape, and whether it is in memory or spilled to a chunked scratch file.
     pub info: ArrayInfo,
-    /// The last stage that reads it.
+    /// The last stage that reads it, after which it is freed.
     pub last_use: usize,
 }
 
@@ -37,18 +47,20 @@ pub struct Totals {
     pub bytes_written: f64,
     /// The time, in which I/O counts although it overlaps arithmetic.
     pub seconds: f64,
-    /// What that is made of.
+    /// The same time, split by what it goes into.
     pub seconds_by_resource: ByResource,
 }
 
 impl Totals {
     /// The costs of a share of the work.
     pub(crate) fn scaled(self, share: f64) -> Self {
-        let [flops, bytes_read, bytes_written, seconds] =
-            [self.flops, self.bytes_read, self.bytes_written, self.seconds]
-                .map(|cost| cost * share);
-        let seconds_by_resource = self.seconds_by_resource.map(|cost| cost * share);
-        Self { flops, bytes_read, bytes_written, seconds, seconds_by_resource }
+        Self {
+            flops: self.flops * share,
+            bytes_read: self.bytes_read * share,
+            bytes_written: self.bytes_written * share,
+            seconds: self.seconds * share,
+            seconds_by_resource: self.seconds_by_resource.map(|seconds| seconds * share),
+        }
     }
 
     /// Adds time that goes into `resource`.
@@ -64,10 +76,41 @@ impl std::ops::AddAssign for Totals {
         self.bytes_read += other.bytes_read;
         self.bytes_written += other.bytes_written;
         self.seconds += other.seconds;
-        self.seconds_by_resource
-            .iter_mut()
-            .zip(other.seconds_by_resource)
-            .for_each(|(own, more)| *own += more);
+        for (seconds, more) in self.seconds_by_resource.iter_mut().zip(other.seconds_by_resource) {
+            *seconds += more;
+        }
+    }
+}
+
+/// Where one term sits in its stage's loop nest, and how its tiles are held.
+///
+/// A label is *tiled* if its tile is shorter than its extent. Only tiled labels have loops.
+#[derive(Clone, Debug, Default)]
+pub struct Placement {
+    /// The tiled labels that the term reduces, outermost first.
+    pub loops: Dims<Label>,
+    /// For the stage's result, its tiled labels, outermost first. Each turn of these is a unit.
+    pub outer_loops: Dims<Label>,
+    /// Bytes in one of its buffers: none for an array in memory, which is used where it lies.
+    pub buffer_bytes: usize,
+    /// How many buffers it has: more than one if tiles are read ahead or written behind.
+    pub buffers: usize,
+    /// Whether its tile stays in memory after use, because it does not depend on the innermost loop
+    /// around it. In `ik,kj->ij` with `j` innermost, that is so of A's tile.
+    pub is_kept: bool,
+    /// An earlier input of the same step that always reads the same box of the same file, as in
+    /// `X·Xᵀ`. The two then share that input's buffers.
+    pub twin: Option<usize>,
+    /// How often each of its tiles is computed or read. Anything over 1 is repeated work.
+    pub passes: f64,
+    /// How many tiles of it are computed or read in all, repeats included.
+    pub turns: f64,
+}
+
+impl Placement {
+    /// Bytes in all its buffers together.
+    pub(crate) fn held_bytes(&self) -> f64 {
+        self.buffer_bytes as f64 * self.buffers as f64
     }
 }
 
@@ -82,7 +125,7 @@ pub struct Stage {
     pub terms: Vec<Term>,
     /// By term: how it is held.
     pub placements: Vec<Placement>,
-    /// By label.
+    /// By label: its extent. Each stage numbers its labels from zero.
     pub extents: Vec<usize>,
     /// By label: the extent of a tile.
     pub tiles: Vec<usize>,
@@ -90,7 +133,7 @@ pub struct Stage {
     pub letters: Vec<char>,
     /// The array that is written.
     pub target: ArrayId,
-    /// The label on each of its axes.
+    /// The label on each of the target's axes; none on an axis of extent 1.
     pub target_axes: Dims<Option<Label>>,
     /// Bytes of tiles that may stay in memory for a later use, beyond those in use.
     pub cache_bytes: usize,
@@ -98,6 +141,18 @@ pub struct Stage {
     pub tile_bytes: usize,
     /// Predicted costs.
     pub totals: Totals,
+}
+
+impl Stage {
+    /// The position of the term that is written to the target.
+    pub fn result(&self) -> usize {
+        self.terms.len() - 1
+    }
+
+    /// The number of tiles that `label` is cut into, which is the number of turns of its loop.
+    pub fn tile_count(&self, label: Label) -> usize {
+        self.extents[label].div_ceil(self.tiles[label])
+    }
 }
 
 /// Stages to run in order.
@@ -111,17 +166,18 @@ pub struct Plan {
     pub threads: usize,
     /// Bytes for the kernels' packed blocks.
     pub workspace_bytes: usize,
-    /// Their sizes.
+    /// The sizes of those blocks.
     pub block_sizes: BlockSizes,
     /// Threads that read and write; none if everything is in memory.
     pub io_threads: usize,
-    /// Bytes of working memory for each of them.
+    /// Bytes of working memory for each I/O thread.
     pub io_workspace_bytes: usize,
-    /// The part of `peak_bytes` that others hold: indexes, and a result in memory.
+    /// The part of `peak_bytes` outside the pool: indexes of chunks, a long graph, and a result in
+    /// memory.
     pub outside_bytes: usize,
     /// The most memory that the run holds at one time.
     pub peak_bytes: usize,
-    /// The most scratch space that it holds at one time.
+    /// The most scratch space that the run holds at one time.
     pub scratch_bytes: f64,
     /// Predicted costs.
     pub totals: Totals,
@@ -132,9 +188,7 @@ pub struct Plan {
 impl Plan {
     /// The number of the result's tiles.
     pub fn units(&self) -> u64 {
-        self.stages
-            .last()
-            .and_then(|stage| stage.placements.last())
-            .map_or(0, |result| result.turns as u64)
+        let Some(stage) = self.stages.last() else { return 0 };
+        stage.placements[stage.result()].turns as u64
     }
 }

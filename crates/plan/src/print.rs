@@ -1,136 +1,200 @@
 //! Plans for people to read.
+//!
+//! The product that `tiling` works through prints as:
+//!
+//! ```text
+//! stage 1 -> C
+//!   for each i in 2 tiles of 500, j in 4 tiles of 250
+//!   read     A as ik, holding 1 × 3.81 MiB
+//!   read     B as jk, holding 2 × 1.91 MiB, 2 times
+//!   multiply ik,jk->ij in f64, 2.000e9 flops, holding 1 × 977 KiB
+//! ```
 
-use std::fmt::Write;
+use std::collections::BTreeSet;
 
-use einstream_tensor::{Medium, Operation, format_size};
+use einstream_tensor::{Arithmetic, DType, Medium, Operation, format_size};
 
+use crate::forest::Forest;
 use crate::plan::{ArrayId, Plan, Stage};
-use crate::term::{Forest, Label};
+use crate::term::{Label, points};
 
 /// One step, for reports.
 #[derive(Clone, Debug)]
 pub struct StepSummary {
     /// Its inputs and result in einsum's notation.
     pub expr: String,
-    /// The name of its arithmetic. Complex steps give that of their parts.
-    pub precision: &'static str,
-    /// Its arithmetic, repeats included.
+    /// The type that it computes in.
+    pub dtype: DType,
+    /// How it multiplies. A sweep is plain.
+    pub arithmetic: Arithmetic,
+    /// Its flops, repeats included.
     pub flops: f64,
     /// The number of its stage.
     pub stage: usize,
 }
 
-/// A letter for each of `labels`: the user's, unless there is none or it is taken.
+/// A distinct letter for each of `labels`: the user's, unless there is none or it is taken. Two
+/// einsums in one stage may both have used `k`, for different labels.
 pub fn letters(forest: &Forest, labels: &[Label]) -> Vec<char> {
-    let mut taken = std::collections::BTreeSet::new();
-    let given: Vec<_> =
-        labels.iter().map(|&l| forest.letters[l].filter(|&letter| taken.insert(letter))).collect();
-    let mut spare = ('a'..='z')
-        .chain('A'..='Z')
-        .chain('À'..)
-        .filter(|c| c.is_alphabetic() && !taken.contains(c));
+    let mut taken = BTreeSet::new();
+    let mut given = Vec::with_capacity(labels.len());
+    for &label in labels {
+        given.push(forest.letters[label].filter(|&letter| taken.insert(letter)));
+    }
+    let alphabet = ('a'..='z').chain('A'..='Z').chain('À'..);
+    let mut spare = alphabet.filter(|letter| letter.is_alphabetic() && !taken.contains(letter));
     given.into_iter().map(|letter| letter.or_else(|| spare.next()).unwrap_or('?')).collect()
-}
-
-impl Stage {
-    fn spell<'a>(&self, labels: impl IntoIterator<Item = &'a Label>) -> String {
-        labels.into_iter().map(|&label| self.letters[label]).collect()
-    }
-
-    /// The subscripts of a term as its array has them.
-    fn subscripts(&self, at: usize) -> String {
-        match self.terms[at].as_load() {
-            Some(load) => self.spell(load.axes.iter().flatten()),
-            None if at + 1 == self.terms.len() => self.spell(self.target_axes.iter().flatten()),
-            None => self.spell(&self.terms[at].labels),
-        }
-    }
-
-    /// The term `at` if it is a step. `stage` is this one's number.
-    pub fn summary(&self, at: usize, stage: usize) -> Option<StepSummary> {
-        let term = &self.terms[at];
-        let step = term.as_step()?;
-        let inputs: Vec<_> = step.inputs.iter().map(|&input| self.subscripts(input)).collect();
-        let points: f64 =
-            term.labels.iter().chain(&step.reduced).map(|&l| self.extents[l] as f64).product();
-        Some(StepSummary {
-            expr: format!("{}->{}", inputs.join(","), self.subscripts(at)),
-            precision: match &step.operation {
-                Operation::Product { precision: Some(precision), .. } => precision.name(),
-                Operation::Sweep { program, .. } | Operation::Product { left: program, .. } => {
-                    program.dtype().real().short_name()
-                }
-            },
-            flops: points * term.flops_per_point() * self.placements[at].passes,
-            stage,
-        })
-    }
-
-    fn loops(&self, labels: &[Label]) -> String {
-        let describe = |&label: &Label| {
-            let count = self.extents[label].div_ceil(self.tiles[label]);
-            format!("{} in {count} tiles of {}", self.letters[label], self.tiles[label])
-        };
-        labels.iter().map(describe).collect::<Vec<_>>().join(", ")
-    }
 }
 
 impl Plan {
     /// The steps in the order that they first run.
     pub fn steps(&self) -> Vec<StepSummary> {
-        let stages = self.stages.iter().enumerate();
-        stages
-            .flat_map(|(index, stage)| {
-                (0..stage.terms.len()).filter_map(move |at| stage.summary(at, index))
-            })
-            .collect()
+        let mut steps = Vec::new();
+        for (number, stage) in self.stages.iter().enumerate() {
+            steps.extend((0..stage.terms.len()).filter_map(|at| stage.summary(at, number)));
+        }
+        steps
     }
 
     /// The stages as text. `name` describes a source or the output.
     pub fn describe(&self, name: &dyn Fn(ArrayId) -> String) -> String {
-        let name = |array| match array {
-            ArrayId::Temporary(number) => {
-                let info = &self.temporaries[number].info;
-                let place = if info.medium == Medium::Memory { "memory" } else { "scratch" };
-                format!("temporary {} ({} in {place})", number + 1, format_size(info.bytes()))
-            }
-            _ => name(array),
+        let name_any = |array| match array {
+            ArrayId::Temporary(number) => self.describe_temporary(number),
+            ArrayId::Source(_) | ArrayId::Output => name(array),
         };
         let mut lines = Vec::new();
-        for (index, stage) in self.stages.iter().enumerate() {
-            lines.push(format!("stage {} -> {}", index + 1, name(stage.target)));
-            if let Some(last) = stage.placements.last().filter(|last| !last.outer_loops.is_empty())
-            {
-                lines.push(format!("  for each {}", stage.loops(&last.outer_loops)));
-            }
-            for (at, (term, placement)) in stage.terms.iter().zip(&stage.placements).enumerate() {
-                let mut line = match (term.as_load(), stage.summary(at, index)) {
-                    (Some(load), _) if placement.buffers > 0 => {
-                        format!("  read     {} as {}", name(load.array), stage.subscripts(at))
-                    }
-                    (_, Some(step)) => {
-                        let is_product = matches!(term.as_step(), Some(s) if matches!(s.operation, Operation::Product { .. }));
-                        let verb = if is_product { "multiply" } else { "sweep   " };
-                        format!(
-                            "  {verb} {} in {}, {:.3e} flops",
-                            step.expr, step.precision, step.flops
-                        )
-                    }
-                    _ => continue,
-                };
-                if placement.buffers > 0 {
-                    let tile = format_size(placement.buffer_bytes as f64);
-                    _ = write!(line, ", holding {} × {tile}", placement.buffers);
-                }
-                if !placement.loops.is_empty() {
-                    _ = write!(line, ", over {}", stage.loops(&placement.loops));
-                }
-                if placement.passes > 1.0 {
-                    _ = write!(line, ", {} times", placement.passes);
-                }
-                lines.push(line);
-            }
+        for (number, stage) in self.stages.iter().enumerate() {
+            lines.extend(stage.lines(number, &name_any));
         }
         lines.join("\n")
+    }
+
+    fn describe_temporary(&self, number: usize) -> String {
+        let info = &self.temporaries[number].info;
+        let place = if info.medium == Medium::Memory { "memory" } else { "scratch" };
+        format!("temporary {} ({} in {place})", number + 1, format_size(info.bytes()))
+    }
+}
+
+impl Stage {
+    /// A summary of the term at position `at`, if it is a step. `stage` is this stage's number.
+    pub fn summary(&self, at: usize, stage: usize) -> Option<StepSummary> {
+        let term = &self.terms[at];
+        let step = term.as_step()?;
+        let inputs: Vec<String> = step.inputs.iter().map(|&input| self.subscripts(input)).collect();
+        let nest_points = points(term.nest_labels(), &self.extents);
+        let (dtype, arithmetic) = match &step.operation {
+            Operation::Product { left, arithmetic, .. } => (left.dtype(), *arithmetic),
+            Operation::Sweep { program, .. } => (program.dtype(), Arithmetic::Plain),
+        };
+        Some(StepSummary {
+            expr: format!("{}->{}", inputs.join(","), self.subscripts(at)),
+            dtype,
+            arithmetic,
+            flops: nest_points * term.flops_per_point() * self.placements[at].passes,
+            stage,
+        })
+    }
+
+    /// A heading, the loops over units, and a line for each term.
+    fn lines(&self, number: usize, name: &dyn Fn(ArrayId) -> String) -> Vec<String> {
+        let mut lines = vec![format!("stage {} -> {}", number + 1, name(self.target))];
+        let outer_loops = &self.placements[self.result()].outer_loops;
+        if !outer_loops.is_empty() {
+            lines.push(format!("  for each {}", self.describe_loops(outer_loops)));
+        }
+        for at in 0..self.terms.len() {
+            if let Some(work) = self.describe_work(at, number, name) {
+                lines.push(format!("  {work}{}", self.describe_placement(at)));
+            }
+        }
+        lines
+    }
+
+    /// What a term does; nothing for a load that reads no file, being in memory or a twin.
+    fn describe_work(
+        &self,
+        at: usize,
+        number: usize,
+        name: &dyn Fn(ArrayId) -> String,
+    ) -> Option<String> {
+        let term = &self.terms[at];
+        if let Some(load) = term.as_load() {
+            if self.placements[at].buffers == 0 {
+                return None;
+            }
+            return Some(format!("read     {} as {}", name(load.array), self.subscripts(at)));
+        }
+        let verb = match term.operation()? {
+            Operation::Product { .. } => "multiply",
+            Operation::Sweep { .. } => "sweep",
+        };
+        let StepSummary { expr, dtype, arithmetic, flops, .. } = self.summary(at, number)?;
+        let precision = arithmetic.name(dtype);
+        Some(format!("{verb:8} {expr} in {precision}, {flops:.3e} flops"))
+    }
+
+    /// The end of a term's line: its buffers, its loops and its repeats.
+    fn describe_placement(&self, at: usize) -> String {
+        let placement = &self.placements[at];
+        let mut text = String::new();
+        if placement.buffers > 0 {
+            let size = format_size(placement.buffer_bytes as f64);
+            text += &format!(", holding {} × {size}", placement.buffers);
+        }
+        if !placement.loops.is_empty() {
+            text += &format!(", over {}", self.describe_loops(&placement.loops));
+        }
+        if placement.passes > 1.0 {
+            text += &format!(", {} times", placement.passes);
+        }
+        text
+    }
+
+    fn describe_loops(&self, loops: &[Label]) -> String {
+        let describe = |&label: &Label| {
+            let count = self.tile_count(label);
+            format!("{} in {count} tiles of {}", self.letters[label], self.tiles[label])
+        };
+        loops.iter().map(describe).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The subscripts of a term, in the order of its array's axes if it has an array.
+    fn subscripts(&self, at: usize) -> String {
+        let term = &self.terms[at];
+        if let Some(load) = term.as_load() {
+            self.spell(load.axes.iter().flatten())
+        } else if at == self.result() {
+            self.spell(self.target_axes.iter().flatten())
+        } else {
+            self.spell(&term.labels)
+        }
+    }
+
+    fn spell<'a>(&self, labels: impl IntoIterator<Item = &'a Label>) -> String {
+        labels.into_iter().map(|&label| self.letters[label]).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::example;
+
+    #[test]
+    fn the_example_prints_as_the_docs_say() {
+        let name = |array| match array {
+            ArrayId::Source(0) => "A".to_owned(),
+            ArrayId::Source(_) => "B".to_owned(),
+            _ => "C".to_owned(),
+        };
+        let expected = [
+            "stage 1 -> C",
+            "  for each i in 2 tiles of 500, j in 4 tiles of 250",
+            "  read     A as ik, holding 1 × 3.81 MiB",
+            "  read     B as jk, holding 2 × 1.91 MiB, 2 times",
+            "  multiply ik,jk->ij in f64, 2.000e9 flops, holding 1 × 977 KiB",
+        ];
+        assert_eq!(example::product(example::TILES).stage.lines(0, &name), expected);
     }
 }

@@ -1,4 +1,9 @@
 //! An expression bound to its operands' shapes.
+//!
+//! `...ik,kj->...ij` on the shapes (7, 2, 3) and (3, 5) has four indices. Those under the ellipsis
+//! come first, and then the letters in order: 0 is the broadcast axis, and 1, 2, 3 are `i`, `j`,
+//! `k`. So the inputs are `[0, 1, 3]` and `[3, 2]`, the output is `[0, 1, 2]`, and the extents are
+//! `[7, 2, 5, 3]`.
 
 use einstream_tensor::{Dims, Error, Result, format_shape};
 
@@ -9,6 +14,7 @@ use crate::parse::{Expression, Subscript, spell};
 pub struct Subscripts {
     /// The index on each axis of each operand. An axis of extent 1 may have a longer index.
     pub inputs: Vec<Dims<usize>>,
+    /// The index on each axis of the result.
     pub output: Dims<usize>,
     /// The extent of each index.
     pub extents: Vec<usize>,
@@ -16,95 +22,189 @@ pub struct Subscripts {
     pub letters: Vec<Option<char>>,
 }
 
-/// A label, or with `Ellipsis` the broadcast axis that is this far from the last.
-type Key = (Subscript, usize);
+/// An index before it has a number. Axes with equal names have one index.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct IndexName {
+    subscript: Subscript,
+    /// Under an ellipsis, how many of its axes follow this one: broadcasting aligns the last axes.
+    axes_after: usize,
+}
+
+/// One axis of one operand.
+#[derive(Clone, Copy)]
+struct OperandAxis {
+    operand: usize,
+    axis: usize,
+    extent: usize,
+}
+
+/// Where an index has been met so far.
+#[derive(Clone, Copy, Default)]
+struct Sightings {
+    /// The axis that gives it its extent: the first whose extent is not 1, if there is one.
+    defining: Option<OperandAxis>,
+    /// Its first axis in the latest operand that has it.
+    latest: Option<OperandAxis>,
+}
 
 impl Subscripts {
-    /// Checks `expression` against `shapes`. `name` describes an operand for messages.
+    /// Checks `expression` against `shapes`. `describe` names an operand for messages.
     pub fn bind(
         expression: &Expression,
         shapes: &[&[usize]],
-        name: &dyn Fn(usize) -> String,
+        describe: &dyn Fn(usize) -> String,
     ) -> Result<Self> {
-        if shapes.len() != expression.operands() || shapes.is_empty() {
-            return Err(Error::request(format!(
-                "the expression has subscripts for {} operands, but {} given",
-                expression.operands(),
-                if shapes.len() == 1 { "1 was".into() } else { format!("{} were", shapes.len()) },
-            )));
-        }
-        let mut terms = Vec::with_capacity(shapes.len());
-        for (operand, (term, shape)) in expression.inputs.iter().zip(shapes).enumerate() {
-            let labelled = term.iter().filter(|&&s| s != Subscript::Ellipsis).count();
-            if shape.len() < labelled || (shape.len() > labelled && labelled == term.len()) {
-                return Err(Error::request(format!(
-                    "'{}' has {labelled} indices, but {} has {} axes, of shape {}",
-                    spell(term),
-                    name(operand),
-                    shape.len(),
-                    format_shape(shape),
-                )));
-            }
-            terms.push(expand(term, shape.len() - labelled));
-        }
-        let mut keys: Vec<Key> = terms.iter().flatten().copied().collect();
-        keys.sort_unstable();
-        keys.dedup();
-        let broadcast = keys.iter().take_while(|key| key.0 == Subscript::Ellipsis).count();
-        if broadcast > 0 && !expression.output.contains(&Subscript::Ellipsis) {
+        check_operand_count(expression, shapes.len())?;
+        let named_inputs = name_axes(expression, shapes, describe)?;
+        // An index's number is the position of its name in this list.
+        let mut names: Vec<IndexName> = named_inputs.iter().flatten().copied().collect();
+        names.sort_unstable();
+        names.dedup();
+
+        let broadcast_axes =
+            names.iter().take_while(|name| name.subscript == Subscript::Ellipsis).count();
+        if broadcast_axes > 0 && !expression.output.contains(&Subscript::Ellipsis) {
             return Err(Error::request(
                 "the operands have axes under '...', so the output needs '...' too",
             ));
         }
-        let number =
-            |term: &Dims<Key>| term.iter().map(|key| keys.partition_point(|k| k < key)).collect();
-        let inputs: Vec<Dims<usize>> = terms.iter().map(number).collect();
 
-        // For each index, the operand and axis that set its extent.
-        let mut setters: Vec<Option<(usize, usize)>> = vec![None; keys.len()];
-        // For each index, the last operand that had it, and its first axis there.
-        let mut firsts = setters.clone();
-        for (operand, indices) in inputs.iter().enumerate() {
-            for (axis, &index) in indices.iter().enumerate() {
-                let extent = shapes[operand][axis];
-                // Only different operands broadcast: a diagonal must be square.
-                let twin = firsts[index].filter(|&(o, _)| o == operand);
-                firsts[index] = twin.or(Some((operand, axis)));
-                let rival =
-                    twin.or(setters[index].filter(|&(o, a)| extent != 1 && shapes[o][a] != 1));
-                if let Some((other, other_axis)) = rival.filter(|&(o, a)| shapes[o][a] != extent) {
-                    let what = match keys[index].0 {
-                        Subscript::Ellipsis => "an axis under '...'".into(),
-                        label => format!("index '{label}'"),
-                    };
-                    return Err(Error::request(format!(
-                        "{what} is {} in {} (axis {other_axis}) but {extent} in {} (axis {axis})",
-                        shapes[other][other_axis],
-                        name(other),
-                        name(operand),
-                    )));
-                }
-                if setters[index].is_none_or(|(o, a)| shapes[o][a] == 1) {
-                    setters[index] = Some((operand, axis));
-                }
-            }
-        }
-        let letter =
-            |key: &Key| if let Subscript::Letter(letter) = key.0 { Some(letter) } else { None };
-        Ok(Self {
-            output: number(&expand(&expression.output, broadcast)),
-            inputs,
-            extents: setters
-                .iter()
-                .flatten()
-                .map(|&(operand, axis)| shapes[operand][axis])
-                .collect(),
-            letters: keys.iter().map(letter).collect(),
-        })
+        let number_axes = |axes: &Dims<IndexName>| -> Dims<usize> {
+            axes.iter().map(|name| names.partition_point(|other| other < name)).collect()
+        };
+        let inputs: Vec<Dims<usize>> = named_inputs.iter().map(number_axes).collect();
+        let output = number_axes(&expand_ellipsis(&expression.output, broadcast_axes));
+        let extents = find_extents(&inputs, shapes, &names, describe)?;
+        let letters = names.iter().map(IndexName::letter).collect();
+        Ok(Self { inputs, output, extents, letters })
     }
 }
 
-fn expand(term: &[Subscript], broadcast: usize) -> Dims<Key> {
-    let count = |subscript| if subscript == Subscript::Ellipsis { broadcast } else { 1 };
-    term.iter().flat_map(|&s| (0..count(s)).rev().map(move |from_end| (s, from_end))).collect()
+impl IndexName {
+    fn letter(&self) -> Option<char> {
+        if let Subscript::Letter(letter) = self.subscript { Some(letter) } else { None }
+    }
+}
+
+impl Sightings {
+    /// Notes that the index is on `new`. The error is an earlier axis whose extent disagrees.
+    fn add(&mut self, new: OperandAxis) -> std::result::Result<(), OperandAxis> {
+        let in_same_operand = self.latest.filter(|earlier| earlier.operand == new.operand);
+        let must_equal = match in_same_operand {
+            // A diagonal must be square: an extent of 1 broadcasts only between operands.
+            Some(earlier) => Some(earlier),
+            None => self.defining.filter(|earlier| earlier.extent != 1 && new.extent != 1),
+        };
+        if let Some(earlier) = must_equal
+            && earlier.extent != new.extent
+        {
+            return Err(earlier);
+        }
+        if in_same_operand.is_none() {
+            self.latest = Some(new);
+        }
+        if self.defining.is_none_or(|earlier| earlier.extent == 1) {
+            self.defining = Some(new);
+        }
+        Ok(())
+    }
+}
+
+fn check_operand_count(expression: &Expression, given: usize) -> Result<()> {
+    let expected = expression.operands();
+    if given == expected && given > 0 {
+        return Ok(());
+    }
+    let verb = if given == 1 { "was" } else { "were" };
+    Err(Error::request(format!(
+        "the expression has subscripts for {expected} operands, but {given} {verb} given"
+    )))
+}
+
+/// By operand: the name of the index on each of its axes.
+fn name_axes(
+    expression: &Expression,
+    shapes: &[&[usize]],
+    describe: &dyn Fn(usize) -> String,
+) -> Result<Vec<Dims<IndexName>>> {
+    let mut named_inputs = Vec::with_capacity(shapes.len());
+    for (operand, (subscripts, shape)) in expression.inputs.iter().zip(shapes).enumerate() {
+        let has_ellipsis = subscripts.contains(&Subscript::Ellipsis);
+        let indices = subscripts.len() - usize::from(has_ellipsis);
+        let axes = shape.len();
+        if axes < indices || (axes > indices && !has_ellipsis) {
+            return Err(Error::request(format!(
+                "'{}' has {indices} indices, but {} has {axes} axes, of shape {}",
+                spell(subscripts),
+                describe(operand),
+                format_shape(shape),
+            )));
+        }
+        named_inputs.push(expand_ellipsis(subscripts, axes - indices));
+    }
+    Ok(named_inputs)
+}
+
+/// A name for each axis, where an ellipsis stands for `broadcast_axes` of them.
+fn expand_ellipsis(subscripts: &[Subscript], broadcast_axes: usize) -> Dims<IndexName> {
+    let mut names = Dims::new();
+    for &subscript in subscripts {
+        let axes = if subscript == Subscript::Ellipsis { broadcast_axes } else { 1 };
+        for axes_after in (0..axes).rev() {
+            names.push(IndexName { subscript, axes_after });
+        }
+    }
+    names
+}
+
+/// By index: its extent, on which all its axes must agree.
+fn find_extents(
+    inputs: &[Dims<usize>],
+    shapes: &[&[usize]],
+    names: &[IndexName],
+    describe: &dyn Fn(usize) -> String,
+) -> Result<Vec<usize>> {
+    let mut sightings = vec![Sightings::default(); names.len()];
+    for (operand, indices) in inputs.iter().enumerate() {
+        for (axis, &index) in indices.iter().enumerate() {
+            let new = OperandAxis { operand, axis, extent: shapes[operand][axis] };
+            if let Err(earlier) = sightings[index].add(new) {
+                return Err(extents_differ(names[index], earlier, new, describe));
+            }
+        }
+    }
+    // Every name came from an axis, so every index has been met.
+    Ok(sightings.iter().filter_map(|index| index.defining).map(|axis| axis.extent).collect())
+}
+
+fn extents_differ(
+    name: IndexName,
+    earlier: OperandAxis,
+    later: OperandAxis,
+    describe: &dyn Fn(usize) -> String,
+) -> Error {
+    let index = match name.subscript {
+        Subscript::Ellipsis => "an axis under '...'".into(),
+        subscript => format!("index '{subscript}'"),
+    };
+    let place = |OperandAxis { operand, axis, extent }| {
+        format!("{extent} in {} (axis {axis})", describe(operand))
+    };
+    Error::request(format!("{index} is {} but {}", place(earlier), place(later)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_example_in_the_docs_is_numbered_as_they_say() {
+        let expression = Expression::parse("...ik,kj->...ij").unwrap();
+        let bound = Subscripts::bind(&expression, &[&[7, 2, 3], &[3, 5]], &|_| String::new());
+        let bound = bound.unwrap();
+        assert_eq!(bound.inputs[0][..], [0, 1, 3]);
+        assert_eq!(bound.inputs[1][..], [3, 2]);
+        assert_eq!(bound.output[..], [0, 1, 2]);
+        assert_eq!(bound.extents, [7, 2, 5, 3]);
+    }
 }

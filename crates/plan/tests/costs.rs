@@ -75,11 +75,9 @@ fn a_four_index_transform_streams() {
     for integrals in
         [file(&shape), compressed(&shape, &[1, 6, 114, 114]), compressed(&shape, &[16; 4])]
     {
-        let (occupied, empty, padded) = (
-            file(&[114, 21]),
-            file(&[114, 93]),
-            if integrals.chunks.is_some() { 1.6 } else { 1.001 },
-        );
+        let occupied = file(&[114, 21]);
+        let empty = file(&[114, 93]);
+        let padded = if integrals.chunks.is_some() { 1.6 } else { 1.001 };
         let operands = [integrals, occupied.clone(), empty.clone(), occupied, empty];
         let plan = plan("pqrs,pi,qa,rj,sb->iajb", &operands, 128 * MIB);
         assert!(plan.totals.bytes_read <= padded * operands[0].bytes());
@@ -164,7 +162,8 @@ fn a_network_that_outgrows_the_budget_is_sliced_cheaply() {
         char::from_u32((0x4e00 + 2 * (row * SIDE + column) + down) as u32).unwrap()
     };
     let site = |at: usize| {
-        let (row, column) = (at / SIDE, at % SIDE);
+        let row = at / SIDE;
+        let column = at % SIDE;
         let bonds = [
             (column + 1 < SIDE).then(|| bond(row, column, 0)),
             (column > 0).then(|| bond(row, column - 1, 0)),
@@ -175,8 +174,8 @@ fn a_network_that_outgrows_the_budget_is_sliced_cheaply() {
     };
     let terms: Vec<String> = (0..SIDE * SIDE).map(site).collect();
     let operands: Vec<_> = terms.iter().map(|term| file(&vec![12; term.chars().count()])).collect();
-    let (roomy, tight) =
-        (plan(&terms.join(","), &operands, 1 << 40), plan(&terms.join(","), &operands, 8 * MIB));
+    let roomy = plan(&terms.join(","), &operands, 1 << 40);
+    let tight = plan(&terms.join(","), &operands, 8 * MIB);
     assert!(roomy.peak_bytes > 32 * MIB);
     assert!(tight.totals.flops < 3.0 * roomy.totals.flops);
 }

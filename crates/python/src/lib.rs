@@ -1,5 +1,12 @@
 //! `einstream._native`: the thin layer between the Python package and the engine.
 //! `_native.pyi` documents it from the other side.
+//!
+//! # How to read it
+//!
+//! numpy's conventions live in the Python sources, and the work in the engine. Between them, `node` is
+//! a lazy tensor, and `job` runs one with the GIL released; start there. `array`, `function` and `h5py`
+//! turn Python's objects into operands. `error`, `logging` and `progress` carry news back. `config` and
+//! `quantize` wrap the engine's modules of those names.
 
 mod array;
 mod config;

@@ -7,7 +7,7 @@ use crate::descriptor::Descriptor;
 use crate::fit::{BINS, Fit, Fitter};
 use crate::histogram::{Histogram, range_of};
 use crate::survey::not_finite;
-use crate::{Calibration, Format, Host, Input, Per, with_values};
+use crate::{Calibration, Format, Input, Per, with_values};
 
 /// Bins for each channel, of which there may be thousands.
 const CHANNEL_BINS: usize = 512;
@@ -66,14 +66,8 @@ impl Statistics {
         self.seen.count
     }
 
-    // SHIM: callers use `add_batch`.
-    /// Adds a batch, without a budget.
-    pub fn update(&mut self, input: &mut dyn Input) -> Result<()> {
-        self.add_batch(input, &crate::Workers { team: &Default::default(), threads: 1 })
-    }
-
     /// Adds a batch. After an error nothing has changed.
-    pub fn add_batch(&mut self, input: &mut dyn Input, host: &dyn Host) -> Result<()> {
+    pub fn add_batch(&mut self, input: &mut dyn Input) -> Result<()> {
         let batch = Descriptor::new(Format::Int8, input.shape(), input.dtype(), self.per)?;
         let features = batch.shape.last().copied().unwrap_or(1);
         let stride = batch
@@ -81,9 +75,7 @@ impl Statistics {
             .strides
             .last()
             .map_or(1, |&stride| stride as usize / batch.dtype.arithmetic().size());
-        let histogram_bytes = size_of::<Histogram>() + self.bins() * size_of::<u64>();
-        let batch_bytes = batch.rows * histogram_bytes + features * size_of::<f64>();
-        let _room = host.reserve(batch_bytes, "a batch's histograms")?;
+        // These become the statistics, or are added to them, and like them are outside the budget.
         let histograms = vec![Histogram::new(self.bins()); batch.rows];
         let squares = vec![0.0; features];
         let mut seen = Seen { count: batch.count() as u64, histograms, squares };
@@ -96,7 +88,8 @@ impl Statistics {
                         return Err(not_finite(all, slab.start, &batch.shape, &batch.order));
                     }
                     seen.histograms[row].add(values, range);
-                    let (mut feature, mut within) = (part.start / stride % features, part.start % stride);
+                    let mut feature = part.start / stride % features;
+                    let mut within = part.start % stride;
                     for &value in values {
                         seen.squares[feature] += Into::<f64>::into(value).powi(2);
                         within = if within + 1 == stride { 0 } else { within + 1 };
@@ -121,24 +114,32 @@ impl Statistics {
     }
 
     fn absorb(&mut self, other: Seen) -> Result<()> {
-        let own = &mut self.seen;
-        if own.count == 0 || other.count == 0 {
-            *own = if other.count == 0 { std::mem::take(own) } else { other };
+        let seen = &mut self.seen;
+        if other.count == 0 {
             return Ok(());
         }
-        if own.histograms.len() != other.histograms.len() {
-            let (before, now) = (own.histograms.len(), other.histograms.len());
+        if seen.count == 0 {
+            *seen = other;
+            return Ok(());
+        }
+        if seen.histograms.len() != other.histograms.len() {
+            let before = seen.histograms.len();
+            let now = other.histograms.len();
             return Err(Error::request(format!(
                 "earlier batches had {before} channels on '{}', but this has {now}",
                 self.per
             )));
         }
-        own.count = own.count.saturating_add(other.count);
-        own.histograms.iter_mut().zip(other.histograms).for_each(|(own, other)| own.merge(other));
-        if own.squares.len() != other.squares.len() {
-            own.squares.clear();
+        seen.count = seen.count.saturating_add(other.count);
+        for (histogram, more) in seen.histograms.iter_mut().zip(other.histograms) {
+            histogram.merge(more);
         }
-        own.squares.iter_mut().zip(other.squares).for_each(|(own, other)| *own += other);
+        if seen.squares.len() != other.squares.len() {
+            seen.squares.clear();
+        }
+        for (sum, more) in seen.squares.iter_mut().zip(other.squares) {
+            *sum += more;
+        }
         Ok(())
     }
 
@@ -154,7 +155,10 @@ impl Statistics {
     }
 
     pub(crate) fn largest(&self) -> f64 {
-        self.seen.histograms.iter().fold(0.0, |most, own| own.max.max(-own.min).max(most))
+        self.seen
+            .histograms
+            .iter()
+            .fold(0.0, |most, histogram| histogram.max.max(-histogram.min).max(most))
     }
 
     /// The fit of each group of a tensor.
@@ -163,7 +167,8 @@ impl Statistics {
         descriptor: &Descriptor,
         calibration: Calibration,
     ) -> Result<Vec<Fit>> {
-        let (histograms, per) = (&self.seen.histograms, descriptor.per);
+        let histograms = &self.seen.histograms;
+        let per = descriptor.per;
         if self.seen.count == 0 {
             return Err(Error::request("the calibrator has seen no values; give it a batch first"));
         }
@@ -201,8 +206,8 @@ impl Statistics {
         let mut descriptor =
             Descriptor { is_asymmetric, ..Descriptor::new(format, &[1], DType::F64, Per::Tensor)? };
         descriptor.set_factor(self.largest());
-        let (fitter, uniform) =
-            (Fitter::new(&descriptor, 0, self.calibration), descriptor.uniform(0));
+        let fitter = Fitter::new(&descriptor, 0, self.calibration);
+        let uniform = descriptor.uniform(0);
         let range = |histogram: &Histogram| {
             if self.calibration != Calibration::Mse {
                 return fitter.clipped(histogram);
@@ -221,7 +226,8 @@ impl Statistics {
 
     /// Everything as JSON.
     pub fn to_json(&self) -> String {
-        let (calibration, per) = (self.calibration.to_string(), self.per.to_string());
+        let calibration = self.calibration.to_string();
+        let per = self.per.to_string();
         let mut seen = self.seen.clone();
         seen.squares.iter_mut().for_each(|sum| *sum = sum.min(f64::MAX));
         serde_json::to_string(&Saved { schema: VERSION, calibration, per, seen })
@@ -242,8 +248,9 @@ impl Statistics {
         }
         let saved: Saved = serde_json::from_value(json).map_err(|error| damaged(&error))?;
         let empty = || Self::new(saved.calibration.parse()?, saved.per.parse()?);
-        let own = Self { seen: saved.seen.clone(), ..empty().map_err(|error| damaged(&error))? };
-        let is_valid = own.seen.histograms.iter().all(|histogram| histogram.is_valid(own.bins()));
-        is_valid.then_some(own).ok_or_else(|| damaged(&"a histogram is malformed"))
+        let loaded = Self { seen: saved.seen.clone(), ..empty().map_err(|error| damaged(&error))? };
+        let is_valid =
+            loaded.seen.histograms.iter().all(|histogram| histogram.is_valid(loaded.bins()));
+        is_valid.then_some(loaded).ok_or_else(|| damaged(&"a histogram is malformed"))
     }
 }

@@ -65,7 +65,9 @@ impl Chooser<'_> {
     }
 
     fn bits(&self, scheme: &Scheme) -> f64 {
-        let bits = |own: Descriptor| 8.0 * own.bytes() as f64 / own.count().max(1) as f64;
+        let bits = |descriptor: Descriptor| {
+            8.0 * descriptor.bytes() as f64 / descriptor.count().max(1) as f64
+        };
         self.describe(scheme).map_or(f64::INFINITY, bits)
     }
 
@@ -74,13 +76,13 @@ impl Chooser<'_> {
     }
 
     fn estimate(&mut self, scheme: &Scheme) -> Result<f64> {
-        let own = self.describe(scheme)?;
+        let descriptor = self.describe(scheme)?;
         let Some(sample) = &mut self.sample else { return self.error(scheme) };
         // The sample's rows are runs of the stored order, so every group is a block of them.
-        let per = Some(if own.block > SAMPLE[1] {
+        let per = Some(if descriptor.block > SAMPLE[1] {
             Per::Tensor
         } else {
-            Per::Block { len: own.block, axis: -1 }
+            Per::Block { len: descriptor.block, axis: -1 }
         });
         error_of(
             &Scheme { per, importance: None, statistics: None, ..scheme.clone() },
@@ -88,6 +90,12 @@ impl Chooser<'_> {
             self.host,
         )
     }
+}
+
+/// A scheme, with the bits for each value that it takes on this input.
+struct Candidate {
+    bits: f64,
+    scheme: Scheme,
 }
 
 /// The formats of fixed size that are tried, with the options of `base`.
@@ -110,9 +118,9 @@ fn candidates(base: &Scheme) -> Vec<Scheme> {
 }
 
 /// `base`, with the format and the size that meet `goal` on `input`.
-pub fn choose(base: &Scheme, goal: Goal, input: &mut dyn Input, host: impl Host) -> Result<Scheme> {
-    let host: &dyn Host = &host; // SHIM
-    let (shape, dtype) = (input.shape().to_vec(), input.dtype());
+pub fn choose(base: &Scheme, goal: Goal, input: &mut dyn Input, host: &dyn Host) -> Result<Scheme> {
+    let shape = input.shape().to_vec();
+    let dtype = input.dtype();
     let plain = Descriptor::new(Format::Int8, &shape, dtype, base.per.unwrap_or(Per::Tensor))?;
     // Refuses values that are not finite, before a sample hides where they are.
     crate::survey::ranges(&plain, input, false, host)?;
@@ -130,47 +138,48 @@ pub fn choose(base: &Scheme, goal: Goal, input: &mut dyn Input, host: impl Host)
         }
     }
     let mut chooser = Chooser { input, sample, host };
-    let mut fixed: Vec<(f64, Scheme)> =
-        candidates(base).into_iter().map(|scheme| (chooser.bits(&scheme), scheme)).collect();
-    fixed.retain(|(bits, scheme)| {
+    let sized = |scheme: Scheme| Candidate { bits: chooser.bits(&scheme), scheme };
+    let mut fixed: Vec<Candidate> = candidates(base).into_iter().map(sized).collect();
+    fixed.retain(|Candidate { bits, scheme }| {
         bits.is_finite() && (scheme.importance.is_none() || scheme.per != Some(Per::Tensor))
     });
-    fixed.sort_by(|a, b| a.0.total_cmp(&b.0));
+    fixed.sort_by(|a, b| a.bits.total_cmp(&b.bits));
     let rotated = rotated::RATES.map(|rate| Scheme {
         format: Some(Format::Rotated),
         rate: Some(rate),
         bits: None,
         ..base.clone()
     });
-    let rotated: Vec<_> = rotated
-        .map(|scheme| (chooser.bits(&scheme), scheme))
-        .filter(|own| own.0.is_finite())
-        .collect();
+    let rotated: Vec<_> =
+        rotated.map(sized).filter(|candidate| candidate.bits.is_finite()).collect();
     match goal {
         Goal::Bits(limit) => most_accurate(&mut chooser, limit, fixed, rotated),
         Goal::Error(limit) => smallest(&mut chooser, limit, fixed, &rotated),
     }
 }
 
+/// The most accurate candidate of at most `limit` bits. Both lists are sorted by size.
 fn most_accurate(
     chooser: &mut Chooser<'_>,
     limit: f64,
-    fixed: Vec<(f64, Scheme)>,
-    rotated: Vec<(f64, Scheme)>,
+    fixed: Vec<Candidate>,
+    rotated: Vec<Candidate>,
 ) -> Result<Scheme> {
-    let least = fixed.first().into_iter().chain(rotated.first()).min_by(|a, b| a.0.total_cmp(&b.0));
-    let least = least.map(|least| chooser.describe(&least.1)).ok_or_else(no_format)??;
-    let rotated = rotated.into_iter().rfind(|own| own.0 <= limit).map(|own| own.1);
-    let mut best: Option<(f64, Scheme)> = None;
-    for scheme in
-        fixed.into_iter().filter(|own| own.0 <= limit).map(|own| own.1).chain(rotated.clone())
-    {
+    let firsts = fixed.first().into_iter().chain(rotated.first());
+    let least = firsts.min_by(|a, b| a.bits.total_cmp(&b.bits)).ok_or_else(no_format)?;
+    let least = chooser.describe(&least.scheme)?;
+    let if_it_fits = |candidate: Candidate| (candidate.bits <= limit).then_some(candidate.scheme);
+    let rotated = rotated.into_iter().rev().find_map(if_it_fits);
+    let mut best: Option<Scheme> = None;
+    let mut best_error = f64::INFINITY;
+    for scheme in fixed.into_iter().filter_map(if_it_fits).chain(rotated.clone()) {
         let error = chooser.estimate(&scheme)?;
-        if best.as_ref().is_none_or(|best| error < best.0) {
-            best = Some((error, scheme));
+        if best.is_none() || error < best_error {
+            best = Some(scheme);
+            best_error = error;
         }
     }
-    let best = best.ok_or_else(|| scheme::too_few(limit, &least))?.1;
+    let best = best.ok_or_else(|| scheme::too_few(limit, &least))?;
     // A sample may miss the outliers that spoil the others, but they do not spoil this.
     match rotated.filter(|_| best.format != Some(Format::Rotated) && chooser.sample.is_some()) {
         Some(rotated) if chooser.error(&rotated)? < chooser.error(&best)? => Ok(rotated),
@@ -178,34 +187,48 @@ fn most_accurate(
     }
 }
 
+/// The smallest candidate whose error is at most `limit`. Both lists are sorted by size.
 fn smallest(
     chooser: &mut Chooser<'_>,
     limit: f64,
-    fixed: Vec<(f64, Scheme)>,
-    rotated: &[(f64, Scheme)],
+    fixed: Vec<Candidate>,
+    rotated: &[Candidate],
 ) -> Result<Scheme> {
-    let (mut low, mut high) = (0, rotated.len());
+    /// The rates of `rotated` are a sixteenth of a bit apart.
+    const RATES_PER_BIT: f64 = 16.0;
+    /// A scheme is tried on the whole input if its error on the sample is within this of the limit.
+    const SAMPLE_SLACK: f64 = 1.05;
+
+    // Bisect on the sample, and then step up until the whole input agrees.
+    let mut low = 0;
+    let mut high = rotated.len();
     while low < high {
         let middle = (low + high) / 2;
-        if chooser.estimate(&rotated[middle].1)? <= limit {
+        if chooser.estimate(&rotated[middle].scheme)? <= limit {
             high = middle
         } else {
             low = middle + 1
         }
     }
     let mut found = None;
-    while let Some(own) = rotated.get(low).filter(|_| found.is_none()) {
-        let error = chooser.error(&own.1)?;
-        found = (error <= limit).then_some(own);
+    while let Some(candidate) = rotated.get(low) {
+        let error = chooser.error(&candidate.scheme)?;
+        if error <= limit {
+            found = Some(candidate);
+            break;
+        }
         // Each bit halves the error.
-        low += (16.0 * (error / limit).log2()).clamp(1.0, 256.0) as usize;
+        low += (RATES_PER_BIT * (error / limit).log2()).clamp(1.0, 256.0) as usize;
     }
-    for (_, scheme) in fixed.into_iter().filter(|own| found.is_none_or(|found| own.0 <= found.0)) {
-        if chooser.estimate(&scheme)? <= 1.05 * limit && chooser.error(&scheme)? <= limit {
+    for Candidate { bits, scheme } in fixed {
+        if found.is_none_or(|found| bits <= found.bits)
+            && chooser.estimate(&scheme)? <= SAMPLE_SLACK * limit
+            && chooser.error(&scheme)? <= limit
+        {
             return Ok(scheme);
         }
     }
-    found.map(|found| found.1.clone()).ok_or_else(|| {
+    found.map(|found| found.scheme.clone()).ok_or_else(|| {
         Error::request(message!(
             "no format reaches an error of {limit:e} on this tensor; raise ",
             OptionName::Rtol,

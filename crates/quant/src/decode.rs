@@ -92,10 +92,12 @@ impl Descriptor {
     /// The element `index` of the `whole` tensor, if it is a plain integer. Reading down a column asks
     /// for one at a time.
     pub(crate) fn decode_one<T: Real>(&self, whole: &Parts<'_>, index: usize) -> Option<T> {
-        let (row, column) = (index / self.columns, index % self.columns);
+        let row = index / self.columns;
+        let column = index % self.columns;
         let bits = self.format.is_integer().then(|| self.bits(row));
         let bits = bits.filter(|bits| !self.is_near_ends() && matches!(bits, 4 | 8))?;
-        let (bit, uniform) = (self.bit(row, column) as usize, self.uniform(row));
+        let bit = self.bit(row, column) as usize;
+        let uniform = self.uniform(row);
         let code = i32::from(whole.codes[bit / 8] >> (bit % 8)) & ((1 << bits) - 1);
         let grid = self.grid(whole, self.group_of(index), uniform.zero_point);
         let steps = (code ^ -uniform.min) - (grid.zero_point - uniform.min);
@@ -125,23 +127,25 @@ impl Descriptor {
 
     #[inline(always)]
     fn decode_rows<T: Real>(&self, parts: &Parts<'_>, start: usize, lift: f64, mut into: &mut [T]) {
-        let (mut row, mut column) = (start / self.columns, start % self.columns);
+        let mut row = start / self.columns;
+        let mut column = start % self.columns;
         let origin = self.bit(row, column) / 8 * 8;
         // The present group among the parts', and its columns that are still to come.
-        let (mut group, mut left) = (0, self.block - column % self.block);
+        let mut group = 0;
+        let mut left = self.block - column % self.block;
         let has_table = !self.format.is_integer() && self.format != Format::Rotated;
-        let (book, mut codes) = (has_table.then(|| Codebook::of(self.format)), [0; BUFFER_LEN]);
+        let book = has_table.then(|| Codebook::of(self.format));
+        let mut codes = [0; BUFFER_LEN];
         while !into.is_empty() {
             let most = if self.format == Format::Rotated { left } else { BUFFER_LEN };
             let len = into.len().min(self.columns - column).min(most);
-            let (bit, uniform) = ((self.bit(row, column) - origin) as usize, self.uniform(row));
-            let (bytes, mut run) =
-                (&parts.codes[bit / 8..], into.split_off_mut(..len).unwrap_or_default());
+            let bit = (self.bit(row, column) - origin) as usize;
+            let uniform = self.uniform(row);
+            let bytes = &parts.codes[bit / 8..];
+            let mut run = into.split_off_mut(..len).unwrap_or_default();
             if self.format == Format::Rotated {
-                let (block, scale) = (
-                    rotated::decode(bytes, self.rate),
-                    T::nearest(self.grid(parts, group, 0).scale * lift),
-                );
+                let block = rotated::decode(bytes, self.rate);
+                let scale = T::nearest(self.grid(parts, group, 0).scale * lift);
                 run.iter_mut()
                     .zip(&block[self.block - left..])
                     .for_each(|(to, &level)| *to = T::from(level) * scale);
@@ -154,20 +158,19 @@ impl Descriptor {
                     if left == 0 {
                         (group, left) = (group + 1, self.block);
                     }
-                    let (count, grid) =
-                        (left.min(run.len()), self.grid(parts, group, uniform.zero_point));
-                    let (to, own) = (
-                        run.split_off_mut(..count).unwrap_or_default(),
-                        codes.split_off(..count).unwrap_or_default(),
-                    );
+                    let count = left.min(run.len());
+                    let grid = self.grid(parts, group, uniform.zero_point);
+                    let to = run.split_off_mut(..count).unwrap_or_default();
+                    let run_codes = codes.split_off(..count).unwrap_or_default();
                     let scale = T::nearest(grid.scale * lift);
                     // Turning the top bit over makes a signed code count from the least.
-                    let (flip, zero) = (-uniform.min, grid.zero_point - uniform.min);
+                    let flip = -uniform.min;
+                    let zero = grid.zero_point - uniform.min;
                     match book {
-                        Some(book) => map(own, to, |code| {
+                        Some(book) => map(run_codes, to, |code| {
                             T::from(book.values[usize::from(code as u8)]) * scale
                         }),
-                        None => map(own, to, |code| {
+                        None => map(run_codes, to, |code| {
                             T::from(((i32::from(code) ^ flip) - zero) as f32) * scale
                         }),
                     }
@@ -188,10 +191,12 @@ impl Descriptor {
 /// In runs of a known length, because a group is too short for a loop that must find its own.
 #[inline(always)]
 fn map<T: Copy>(codes: &[u16], into: &mut [T], value: impl Fn(u16) -> T) {
-    let ((runs, rest), (to_runs, to_rest)) = (codes.as_chunks::<16>(), into.as_chunks_mut::<16>());
+    let (runs, rest) = codes.as_chunks::<16>();
+    let (to_runs, to_rest) = into.as_chunks_mut::<16>();
     for (to, run) in to_runs.iter_mut().zip(runs) {
         // Copies, which the compiler can see do not overlap.
-        let (run, mut values) = (*run, [value(0); 16]);
+        let run = *run;
+        let mut values = [value(0); 16];
         for i in 0..16 {
             values[i] = value(run[i]);
         }

@@ -65,7 +65,8 @@ impl ScaleType {
 /// A finite half-precision number, without a branch.
 #[inline(always)]
 fn widen(half: u16) -> f32 {
-    let (sign, size) = (u32::from(half & 0x8000) << 16, u32::from(half & 0x7fff));
+    let sign = u32::from(half & 0x8000) << 16;
+    let size = u32::from(half & 0x7fff);
     let size = if size < 0x400 {
         size as i32 as f32 / 16_777_216.0
     } else {
@@ -155,7 +156,8 @@ impl Descriptor {
             (Format::Rotated, _) | (_, Per::Block { .. }) => ScaleType::F16,
             _ => ScaleType::F32,
         };
-        let (shape, order) = (shape.to_vec(), per.order(shape.len()));
+        let order = per.order(shape.len());
+        let shape = shape.to_vec();
         Ok(Self {
             format,
             shape,
@@ -220,8 +222,8 @@ impl Descriptor {
 
     /// The elements of a group.
     pub(crate) fn group(&self, group: usize) -> Range<usize> {
-        let (row, first) =
-            (group / self.blocks() * self.columns, group % self.blocks() * self.block);
+        let row = group / self.blocks() * self.columns;
+        let first = group % self.blocks() * self.block;
         row + first..row + self.columns.min(first + self.block)
     }
 
@@ -265,7 +267,8 @@ impl Descriptor {
         if range.is_empty() {
             return Spans { codes: 0..0, scales: 0..0, zero_points: 0..0 };
         }
-        let (last, columns) = (range.end - 1, self.columns);
+        let last = range.end - 1;
+        let columns = self.columns;
         let last_bits =
             if self.format == Format::Rotated { 16 * self.rate } else { self.bits(last / columns) };
         let end = (self.bit(last / columns, last % columns) + last_bits as u128).div_ceil(8);

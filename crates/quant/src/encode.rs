@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use einstream_tensor::{Block, Error, OptionName, Result, message};
+use einstream_tensor::{Allocation, Error, OptionName, Result, message};
 
 use crate::descriptor::{Descriptor, Spans};
 use crate::fit::{Fit, Fitter};
@@ -76,7 +76,8 @@ fn draw(seed: u64, index: usize) -> f32 {
 /// The sum of the squares of `values`, in an order that no vector width changes.
 #[inline(always)]
 fn sum_of_squares(values: &[f32]) -> f64 {
-    let (mut sums, (runs, rest)) = ([0.0f64; 16], values.as_chunks::<16>());
+    let mut sums = [0.0f64; 16];
+    let (runs, rest) = values.as_chunks::<16>();
     for run in runs {
         (0..16).for_each(|lane| sums[lane] += f64::from(run[lane]).powi(2));
     }
@@ -85,8 +86,7 @@ fn sum_of_squares(values: &[f32]) -> f64 {
 
 impl Encoder {
     /// Reads `input` once or twice, to check it and to find what depends on all of it.
-    pub fn new(scheme: &Scheme, input: &mut dyn Input, host: impl Host) -> Result<Self> {
-        let host: &dyn Host = &host; // SHIM
+    pub fn new(scheme: &Scheme, input: &mut dyn Input, host: &dyn Host) -> Result<Self> {
         let mut descriptor = scheme.describe(input.shape(), input.dtype())?;
         let calibration = scheme.calibration();
         let needs_widths = descriptor.format == Format::Mixed && scheme.widths.is_none();
@@ -137,7 +137,8 @@ impl Encoder {
         // The axis that a product sums: the blocks', or the last that is not the channels'.
         let axis = descriptor.order.last().copied();
         if axis.is_none_or(|axis| shape[axis] != weights.len()) {
-            let (len, shape) = (weights.len(), einstream_tensor::format_shape(shape));
+            let len = weights.len();
+            let shape = einstream_tensor::format_shape(shape);
             return Err(Error::request(format!(
                 "the activations have {len} features, but axis {} of the shape {shape} does not; with '{per}' they meet that axis",
                 axis.unwrap_or(0)
@@ -167,7 +168,8 @@ impl Encoder {
 
     /// What a slab or a piece writes: its codes, and the fits of the groups that begin in it.
     pub(crate) fn spans(&self, range: Range<usize>) -> Spans {
-        let (descriptor, mut spans) = (&self.descriptor, self.descriptor.spans(range.clone()));
+        let descriptor = &self.descriptor;
+        let mut spans = self.descriptor.spans(range.clone());
         if descriptor.group(descriptor.group_of(range.start)).start < range.start {
             spans.scales.start += descriptor.scale_type.size();
             spans.zero_points.start += descriptor.zero_point_size();
@@ -206,13 +208,15 @@ impl Encoder {
     /// Codes a piece. Returns the sums of the squares of its errors and of its values.
     #[inline(always)]
     fn piece(&self, piece: Range<usize>, values: Values<'_>, mut into: PartsMut<'_>) -> [f64; 2] {
-        let (descriptor, gain) = (&self.descriptor, 1.0 / self.descriptor.factor);
+        let descriptor = &self.descriptor;
+        let gain = 1.0 / self.descriptor.factor;
         // The values, which become their errors.
         let mut rest = vec![0.0f32; piece.len()];
         with_values!(values, values => rest.iter_mut().zip(values).for_each(|(to, &x)| *to = (Into::<f64>::into(x) * gain) as f32));
-        let (own, mut codes) =
-            (sum_of_squares(&rest), vec![0; piece.len().min(descriptor.columns)]);
-        let (mut group, mut written) = (descriptor.group_of(piece.start), 0);
+        let value_squares = sum_of_squares(&rest);
+        let mut codes = vec![0; piece.len().min(descriptor.columns)];
+        let mut group = descriptor.group_of(piece.start);
+        let mut written = 0;
         let weights = self.importance.as_ref().map(|weights| {
             weights
                 .iter()
@@ -224,14 +228,16 @@ impl Encoder {
         });
         for (number, line) in rest.chunks_mut(descriptor.columns).enumerate() {
             let start = piece.start + number * descriptor.columns;
-            let (row, column) = (start / descriptor.columns, start % descriptor.columns);
-            let (fitter, uniform) =
-                (Fitter::new(descriptor, row, self.calibration), descriptor.uniform(row));
+            let row = start / descriptor.columns;
+            let column = start % descriptor.columns;
+            let fitter = Fitter::new(descriptor, row, self.calibration);
+            let uniform = descriptor.uniform(row);
             let bytes = into
                 .codes
                 .split_off_mut(..descriptor.spans(start..start + line.len()).codes.len())
                 .unwrap_or_default();
-            let (mut at, mut left) = (0, descriptor.block - column % descriptor.block);
+            let mut at = 0;
+            let mut left = descriptor.block - column % descriptor.block;
             while at < line.len() {
                 let part = at..line.len().min(at + left);
                 let values = &mut line[part.clone()];
@@ -258,13 +264,15 @@ impl Encoder {
                     into.set(descriptor, written, fit);
                     written += 1;
                 }
-                (group, at, left) = (group + 1, part.end, descriptor.block);
+                group += 1;
+                at = part.end;
+                left = descriptor.block;
             }
             if descriptor.format != Format::Rotated {
                 bits::pack(&codes[..line.len()], descriptor.bits(row), bytes);
             }
         }
-        [sum_of_squares(&rest), own]
+        [sum_of_squares(&rest), value_squares]
     }
 
     /// Codes the `values` from the element `start` on, and leaves their errors.
@@ -281,14 +289,16 @@ impl Encoder {
         match self.seed {
             None => {
                 for (value, code) in values.iter_mut().zip(codes) {
-                    let (own, level) = rounder.nearest(*value / divisor);
-                    (*code, *value) = (own, *value - level * scale);
+                    let (chosen, level) = rounder.nearest(*value / divisor);
+                    *code = chosen;
+                    *value -= level * scale;
                 }
             }
             Some(seed) => {
                 for (index, (value, code)) in (start..).zip(values.iter_mut().zip(codes)) {
-                    let (own, level) = rounder.drawn(*value / divisor, draw(seed, index));
-                    (*code, *value) = (own, *value - level * scale);
+                    let (chosen, level) = rounder.drawn(*value / divisor, draw(seed, index));
+                    *code = chosen;
+                    *value -= level * scale;
                 }
             }
         }
@@ -314,10 +324,9 @@ impl Encoder {
     pub fn stream(
         mut self,
         input: &mut dyn Input,
-        host: impl Host,
+        host: &dyn Host,
         mut sink: impl FnMut(&Spans, &crate::Parts<'_>) -> Result<()>,
     ) -> Result<Descriptor> {
-        let host: &dyn Host = &host; // SHIM
         let descriptor = self.descriptor.clone();
         let slab_len = input.slab_len();
         let slab_bytes = descriptor.slabs(slab_len).map(|slab| {
@@ -326,7 +335,7 @@ impl Encoder {
         });
         let largest_bytes = slab_bytes.max().unwrap_or(0);
         let _room = host.reserve(largest_bytes, "a slab's codes")?;
-        let mut buffer = Block::new(largest_bytes)?;
+        let mut buffer = Allocation::new(largest_bytes)?;
         for slab in descriptor.slabs(slab_len) {
             let spans = self.spans(slab.clone());
             let (codes, rest) = buffer.split_at_mut(spans.codes.len());

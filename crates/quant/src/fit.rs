@@ -40,7 +40,8 @@ struct Moments {
 #[inline(always)]
 fn moments(rounder: impl Rounder, values: &[f32], weights: Option<&[f32]>, scale: f32) -> Moments {
     const LANES: usize = 8;
-    let (mut sums, gain) = ([[0.0; LANES]; 3], 1.0 / scale);
+    let mut sums = [[0.0; LANES]; 3];
+    let gain = 1.0 / scale;
     let (runs, rest) = values.as_chunks::<LANES>();
     let padded = |rest: &[f32]| std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(0.0));
     for at in 0..values.len().div_ceil(LANES) {
@@ -69,8 +70,8 @@ fn moments(rounder: impl Rounder, values: &[f32], weights: Option<&[f32]>, scale
 
 impl Fitter {
     pub fn new(descriptor: &Descriptor, row: usize, calibration: Calibration) -> Self {
-        let (&Descriptor { format, is_asymmetric, scale_type, .. }, uniform) =
-            (descriptor, descriptor.uniform(row));
+        let &Descriptor { format, is_asymmetric, scale_type, .. } = descriptor;
+        let uniform = descriptor.uniform(row);
         let top = match format {
             Format::Rotated => 1.0,
             _ if format.is_integer() => (uniform.max - uniform.zero_point) as f32,
@@ -201,7 +202,8 @@ impl Fitter {
         (values, weights): (&[f32], Option<&[f32]>),
         count: usize,
     ) -> Fit {
-        let (plain, is_power_of_two) = (self.covering(range), self.format == Format::MxFp4);
+        let plain = self.covering(range);
+        let is_power_of_two = self.format == Format::MxFp4;
         // A negative scale gives the extreme value the lowest code, which has no positive twin.
         let is_signed = self.scale_type == ScaleType::F16 && !self.is_asymmetric;
         let is_turned = is_signed && self.format.is_integer() && range.1 > -range.0;
@@ -220,7 +222,9 @@ impl Fitter {
         };
         let reach =
             if self.format.is_integer() && count < 128 { (2.2 / self.top).min(0.3) } else { 0.3 };
-        let (mut least, mut best, mut around) = (f32::INFINITY, plain, 1.0);
+        let mut least = f32::INFINITY;
+        let mut best = plain;
+        let mut around = 1.0;
         for step in 0..coarse + fine {
             let share = match step - coarse {
                 _ if is_power_of_two => 2.0 / (1 << step) as f32,
@@ -251,7 +255,8 @@ impl Fitter {
             }
         }
         // Rounding the scale may undo the gain.
-        let (fits, mut errors) = ([self.stored(best), self.stored(plain)], [f32::INFINITY; 2]);
+        let fits = [self.stored(best), self.stored(plain)];
+        let mut errors = [f32::INFINITY; 2];
         for (error, &(scale, zero_point)) in
             errors.iter_mut().zip(&fits).filter(|pair| pair.1.0 != 0.0)
         {

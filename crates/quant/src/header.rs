@@ -64,7 +64,8 @@ pub struct Sections {
 
 impl Derived {
     fn of(descriptor: &Descriptor) -> Self {
-        let (spans, mut end) = (descriptor.spans(0..descriptor.count()), 0usize);
+        let spans = descriptor.spans(0..descriptor.count());
+        let mut end = 0usize;
         let lens = [
             descriptor.widths.len(),
             spans.scales.len(),
@@ -133,7 +134,8 @@ pub fn write_header(descriptor: &Descriptor) -> (Vec<u8>, Sections) {
 
 /// The JSON as the present version has it.
 fn migrated(mut json: Value, migrations: &[fn(&mut Value)]) -> Result<Value> {
-    let (version, known) = (json["version"].as_u64().unwrap_or(0) as usize, migrations.len() + 1);
+    let version = json["version"].as_u64().unwrap_or(0) as usize;
+    let known = migrations.len() + 1;
     if version > known {
         return Err(Error::input(format!(
             "it is quantized in layout version {version}, but this einstream reads up to {known}; upgrade einstream"
@@ -171,7 +173,9 @@ pub fn read_header(
         )
     };
     let plain = describe().map_err(damaged)?;
-    let (format, rank, order) = (plain.format, plain.shape.len(), header.order);
+    let format = plain.format;
+    let rank = plain.shape.len();
+    let order = header.order;
     let is_sound = order.len() == rank
         && (0..rank).all(|axis| order.contains(&axis))
         && match plain.per {

@@ -23,7 +23,9 @@ const MIN_EXPONENT: i32 = -1000;
 pub fn range_of<T: Real + PartialOrd>(values: &[T]) -> (f64, f64) {
     const LANES: usize = 16;
     let zero = T::from(0.0);
-    let (mut least, mut most, mut is_odd) = ([zero; LANES], [zero; LANES], [false; LANES]);
+    let mut least = [zero; LANES];
+    let mut most = [zero; LANES];
+    let mut is_odd = [false; LANES];
     let mut visit = |lane: usize, value: T| {
         least[lane] = if value < least[lane] { value } else { least[lane] };
         most[lane] = if value > most[lane] { value } else { most[lane] };
@@ -58,7 +60,8 @@ impl Histogram {
     }
 
     fn widen(&mut self, exponent: i32) {
-        let (shift, half) = ((exponent - self.exponent).min(62), self.counts.len() as i64 / 2);
+        let shift = (exponent - self.exponent).min(62);
+        let half = self.counts.len() as i64 / 2;
         if shift > 0 {
             let old = std::mem::replace(&mut self.counts, vec![0; 2 * half as usize]);
             (-half..)
@@ -72,7 +75,8 @@ impl Histogram {
     pub fn add<T: Real>(&mut self, values: &[T], range: (f64, f64)) {
         (self.min, self.max) = (self.min.min(range.0), self.max.max(range.1));
         self.widen((self.max.max(-self.min).to_bits() >> 52) as i32 - 1022);
-        let (gain, half) = (1.0 / self.width(), self.counts.len() as i64 / 2);
+        let gain = 1.0 / self.width();
+        let half = self.counts.len() as i64 / 2;
         for &value in values.iter().take(if half > 0 { usize::MAX } else { 0 }) {
             let place = value.into() * gain;
             let bin = place as i64 - i64::from((place as i64 as f64) > place);
@@ -87,12 +91,13 @@ impl Histogram {
         self.counts
             .iter_mut()
             .zip(other.counts)
-            .for_each(|(own, count)| *own = own.saturating_add(count));
+            .for_each(|(total, count)| *total = total.saturating_add(count));
     }
 
     /// The middle and the count of each bin that is not empty.
     pub fn points(&self) -> impl Iterator<Item = (f64, u64)> {
-        let (width, half) = (self.width(), (self.counts.len() / 2) as f64);
+        let width = self.width();
+        let half = (self.counts.len() / 2) as f64;
         let middle =
             move |bin: usize| ((bin as f64 - half + 0.5) * width).clamp(self.min, self.max);
         self.counts
@@ -146,14 +151,15 @@ impl Histogram {
             *zeros = zeros.min(*next);
         }
         let divergence = |bins: usize| {
-            let (kept, clipped) =
-                (sizes[..bins].iter().sum::<f64>(), sizes[bins..].iter().sum::<f64>());
+            let kept = sizes[..bins].iter().sum::<f64>();
+            let clipped = sizes[bins..].iter().sum::<f64>();
             let of_level = |level: usize| {
-                let own = level * bins / levels..(level + 1) * bins / levels;
+                let level_bins = level * bins / levels..(level + 1) * bins / levels;
                 let count = |bin: usize| sizes[bin] + if bin + 1 == bins { clipped } else { 0.0 };
-                let used = own.clone().filter(|&bin| count(bin) > 0.0);
-                let coarse =
-                    (sizes[own].iter().sum::<f64>() / used.clone().count() as f64).max(1e-3) / kept;
+                let used = level_bins.clone().filter(|&bin| count(bin) > 0.0);
+                let coarse = (sizes[level_bins].iter().sum::<f64>() / used.clone().count() as f64)
+                    .max(1e-3)
+                    / kept;
                 used.map(|bin| count(bin) / (kept + clipped))
                     .map(|share| share * (share / coarse).ln())
                     .sum::<f64>()

@@ -49,46 +49,6 @@ pub(crate) fn for_each<T>(
             Err(refusal) => return Err(refusal),
         }
     };
-    host.with_team(&mut |team| team.for_each(threads, &mut items, &work));
+    host.with_team(&mut |team| team.par_for_each(threads, &mut items, &work));
     Ok(())
-}
-
-// SHIM: callers pass `&dyn Host`. Then the `impl Host` parameters of this crate become `&dyn Host`.
-/// Threads without a budget.
-#[derive(Clone, Copy)]
-pub struct Workers<'a> {
-    /// The threads.
-    pub team: &'a Team,
-    /// The most to use.
-    pub threads: usize,
-}
-
-// SHIM
-impl Host for Workers<'_> {
-    fn threads(&self) -> usize {
-        self.threads
-    }
-
-    fn with_team(&self, work: &mut dyn FnMut(&mut Team)) {
-        work(&mut Team::default());
-    }
-
-    fn reserve(&self, _: usize, _: &str) -> Result<Room> {
-        Ok(Room::new(()))
-    }
-}
-
-// SHIM
-impl<H: Host + ?Sized> Host for &H {
-    fn threads(&self) -> usize {
-        (**self).threads()
-    }
-
-    fn with_team(&self, work: &mut dyn FnMut(&mut Team)) {
-        (**self).with_team(work);
-    }
-
-    fn reserve(&self, bytes: usize, purpose: &str) -> Result<Room> {
-        (**self).reserve(bytes, purpose)
-    }
 }

@@ -72,8 +72,8 @@ impl Rounder for Uniform {
 
     #[inline(always)]
     fn nearest(self, value: f32) -> (u16, f32) {
-        let (least, most) =
-            ((self.min - self.zero_point) as f32, (self.max - self.zero_point) as f32);
+        let least = (self.min - self.zero_point) as f32;
+        let most = (self.max - self.zero_point) as f32;
         let value = if value > least { value } else { least };
         let shifted = ROUNDER + if value < most { value } else { most };
         (shifted.to_bits().wrapping_add_signed(self.zero_point) as u16, shifted - ROUNDER)
@@ -112,7 +112,8 @@ const fn float_shape(format: Format) -> (u32, i32, f32) {
 /// What `code` stands for.
 fn level(format: Format, code: usize) -> f32 {
     let sign = 1 << (format.bits() - 1);
-    let (size, steps) = (code % sign, if format == Format::Log8 { 8 } else { 1 });
+    let size = code % sign;
+    let steps = if format == Format::Log8 { 8 } else { 1 };
     let size = match format {
         Format::Binary => return [-1.0, 1.0][code],
         Format::Nf4 => return NF4[code],
@@ -124,7 +125,8 @@ fn level(format: Format, code: usize) -> f32 {
         }
         _ => {
             let (digits, bias, top) = float_shape(format);
-            let (exponent, fraction) = ((size >> digits) as i32, size % (1 << digits));
+            let exponent = (size >> digits) as i32;
+            let fraction = size % (1 << digits);
             let whole = (fraction + (usize::from(exponent > 0) << digits)) as f32;
             Some(whole * power_of_two(exponent.max(1) - bias - digits as i32))
                 .filter(|&size| size <= top)
@@ -196,7 +198,8 @@ pub fn float_code(format: Format, value: f32) -> u32 {
 /// For `STEPS` sizes to an octave, and codes of `BITS`.
 #[inline(always)]
 pub fn log_code<const STEPS: usize, const BITS: u32>(value: f32) -> u32 {
-    let (size, top) = (value.abs().to_bits(), (1 << (BITS - 1)) - 1);
+    let size = value.abs().to_bits();
+    let top = (1 << (BITS - 1)) - 1;
     let fraction = f32::from_bits(size & 0x7f_ffff | 127 << 23);
     let middle = |i: usize| 0.5 * (EIGHTHS[i * 8 / STEPS] + EIGHTHS[(i + 1) * 8 / STEPS]);
     let steps: i32 = (0..STEPS).map(|i| i32::from(fraction > middle(i))).sum();

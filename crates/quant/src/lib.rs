@@ -43,7 +43,7 @@ pub use descriptor::{Descriptor, Spans};
 pub use encode::Encoder;
 pub use format::{Calibration, Format, Per};
 pub use header::{MAGIC, Sections, read_header, write_header};
-pub use host::{Host, Room, Workers};
+pub use host::{Host, Room};
 pub use quantized::Quantized;
 pub use scheme::Scheme;
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use einstream_kernels::Filters;
 use einstream_tensor::{
-    Block, DType, Encoded, Error, Grid, Integers, Layout, Region, Result, View, ViewMut,
+    Allocation, DType, Encoded, Error, Grid, Integers, Layout, Region, Result, View, ViewMut,
 };
 
 use crate::descriptor::{Descriptor, ScaleType, Spans};
@@ -17,14 +17,18 @@ use crate::{Encoder, Format, Host, Input, Parts, Scheme, bits, rotated};
 pub struct Quantized {
     descriptor: Descriptor,
     /// The three, in that order.
-    bytes: Arc<[Block; 3]>,
+    bytes: Arc<[Allocation; 3]>,
     filters: Arc<OnceLock<Option<Filters>>>,
 }
 
 /// Room for all of a tensor's parts.
-pub(crate) fn allocate(descriptor: &Descriptor) -> Result<[Block; 3]> {
+pub(crate) fn allocate(descriptor: &Descriptor) -> Result<[Allocation; 3]> {
     let Spans { codes, scales, zero_points } = descriptor.spans(0..descriptor.count());
-    Ok([Block::new(codes.len())?, Block::new(scales.len())?, Block::new(zero_points.len())?])
+    Ok([
+        Allocation::new(codes.len())?,
+        Allocation::new(scales.len())?,
+        Allocation::new(zero_points.len())?,
+    ])
 }
 
 /// `values`, which `layout` describes in elements, in row-major order.
@@ -45,9 +49,10 @@ fn row_major<T: bytemuck::Pod>(values: Vec<T>, mut layout: Layout) -> Vec<T> {
 
 impl Quantized {
     /// Takes parts of the lengths that `descriptor` gives, and checks that they decode to numbers.
-    pub fn new(descriptor: Descriptor, bytes: [Block; 3]) -> Result<Self> {
+    pub fn new(descriptor: Descriptor, bytes: [Allocation; 3]) -> Result<Self> {
         let tensor = Self::trusted(descriptor, bytes);
-        let (descriptor, parts) = (&tensor.descriptor, tensor.parts());
+        let descriptor = &tensor.descriptor;
+        let parts = tensor.parts();
         if matches!(descriptor.format, Format::Fp8E4M3 | Format::Fp8E5M2) {
             let book = Codebook::of(descriptor.format);
             if let Some(at) =
@@ -70,13 +75,12 @@ impl Quantized {
         Ok(tensor)
     }
 
-    pub(crate) fn trusted(descriptor: Descriptor, bytes: [Block; 3]) -> Self {
+    pub(crate) fn trusted(descriptor: Descriptor, bytes: [Allocation; 3]) -> Self {
         Self { descriptor, bytes: Arc::new(bytes), filters: Arc::default() }
     }
 
     /// Quantizes `input`. The result does not count against the budget of `host`.
-    pub fn encode(scheme: &Scheme, input: &mut dyn Input, host: impl Host) -> Result<Self> {
-        let host: &dyn Host = &host; // SHIM
+    pub fn encode(scheme: &Scheme, input: &mut dyn Input, host: &dyn Host) -> Result<Self> {
         let mut encoder = Encoder::new(scheme, input, host)?;
         let descriptor = encoder.descriptor();
         let [mut codes, mut scales, mut zero_points] = allocate(&descriptor)?;
@@ -109,12 +113,12 @@ impl Quantized {
         }
         let fits =
             scheme.given(&descriptor)?.ok_or_else(|| Error::request("codes need their scales"))?;
-        let [mut own, mut scales, mut zero_points] = allocate(&descriptor)?;
-        own.copy_from_slice(codes);
+        let [mut copied, mut scales, mut zero_points] = allocate(&descriptor)?;
+        copied.copy_from_slice(codes);
         let mut into =
             PartsMut { codes: &mut [], scales: &mut scales, zero_points: &mut zero_points };
         fits.into_iter().enumerate().for_each(|(group, fit)| into.set(&descriptor, group, fit));
-        Self::new(descriptor, [own, scales, zero_points])
+        Self::new(descriptor, [copied, scales, zero_points])
     }
 
     /// What it is.
@@ -138,7 +142,8 @@ impl Quantized {
 
     /// The codes as they are stored, signed if the format is.
     pub(crate) fn stored_codes(&self) -> Vec<i32> {
-        let (descriptor, mut all) = (&self.descriptor, Vec::with_capacity(self.descriptor.count()));
+        let descriptor = &self.descriptor;
+        let mut all = Vec::with_capacity(self.descriptor.count());
         let mut codes = vec![0; descriptor.columns];
         for row in 0..descriptor.rows {
             let bytes = |column| &self.bytes[0][(descriptor.bit(row, column) / 8) as usize..];
@@ -177,7 +182,8 @@ impl Quantized {
 
     /// The scales and the zero points, in row-major order of [`Descriptor::scale_layout`].
     pub fn parameters(&self) -> (Vec<f64>, Vec<i32>) {
-        let (layout, groups) = (self.descriptor.scale_layout(), self.descriptor.groups());
+        let layout = self.descriptor.scale_layout();
+        let groups = self.descriptor.groups();
         // A tensor without elements has no groups, but the shape of its scales may not be empty.
         let all = 0..Region::whole(&layout.shape).len();
         let grids =
@@ -267,14 +273,16 @@ impl Encoded for Quantized {
     }
 
     fn grids(&self, start: usize, step: usize, scales: &mut [f32], zero_points: &mut [f32]) {
-        let (descriptor, parts) = (&self.descriptor, self.parts());
-        let (mut group, mut done, middle) =
-            (descriptor.group_of(start), 0, descriptor.uniform(0).zero_point);
+        let descriptor = &self.descriptor;
+        let parts = self.parts();
+        let mut group = descriptor.group_of(start);
+        let mut done = 0;
+        let middle = descriptor.uniform(0).zero_point;
         let mut count =
             (descriptor.block - start % descriptor.columns % descriptor.block).div_ceil(step);
         while done < scales.len() {
-            let (grid, run) =
-                (descriptor.grid(&parts, group, middle), done..scales.len().min(done + count));
+            let grid = descriptor.grid(&parts, group, middle);
+            let run = done..scales.len().min(done + count);
             scales[run.clone()].fill(grid.scale as f32);
             zero_points[run.clone()].fill(grid.zero_point as f32);
             (group, done, count) = (group + 1, run.end, descriptor.block / step);

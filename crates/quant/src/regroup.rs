@@ -58,13 +58,13 @@ impl Quantized {
                 .indices()
                 .map(|index| layout.position(&index))
                 .collect();
-            let (old_codes, [mut codes, mut scales, mut zero_points]) =
-                (self.stored_codes(), allocate(&new)?);
+            let old_codes = self.stored_codes();
+            let [mut codes, mut scales, mut zero_points] = allocate(&new)?;
             for (row, places) in places.chunks(new.columns.max(1)).enumerate() {
-                let own: Vec<u16> =
+                let row_codes: Vec<u16> =
                     places.iter().map(|&at| old_codes[indices[at] as usize] as u16).collect();
                 bits::pack(
-                    &own,
+                    &row_codes,
                     format.bits(),
                     &mut codes[new.spans(row * new.columns..(row + 1) * new.columns).codes],
                 );

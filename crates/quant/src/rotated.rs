@@ -71,8 +71,8 @@ fn runs(rate: usize) -> [(std::ops::Range<usize>, usize); 2] {
 
 /// Which quarter of the levels a code picks from, given the lowest bits of it and the three before.
 #[inline(always)]
-const fn subset(own: usize, [first, second, third]: [usize; 3]) -> usize {
-    2 * ((own ^ first ^ third) & 1) + (second & 1)
+const fn subset(code: usize, [first, second, third]: [usize; 3]) -> usize {
+    2 * ((code ^ first ^ third) & 1) + (second & 1)
 }
 
 /// The Walsh–Hadamard transform, which is its own inverse.
@@ -93,7 +93,8 @@ fn hadamard(block: &mut [f32; BLOCK]) {
 #[inline(always)]
 fn flip(block: &mut [f32; BLOCK]) {
     const SIGNS: [f32; BLOCK] = {
-        let (mut signs, mut i) = ([1.0; BLOCK], 0);
+        let mut signs = [1.0; BLOCK];
+        let mut i = 0;
         while i < BLOCK {
             signs[i] -= 2.0 * ((i & i >> 4).count_ones() % 2) as f32;
             i += 1;
@@ -106,11 +107,12 @@ fn flip(block: &mut [f32; BLOCK]) {
 /// The levels that `codes` stand for.
 #[inline(always)]
 fn levels(codes: &[u16; BLOCK], rate: usize) -> [f32; BLOCK] {
-    let (mut history, mut levels) = ([0; BLOCK + 3], [0.0; BLOCK]);
+    let mut history = [0; BLOCK + 3];
+    let mut levels = [0.0; BLOCK];
     history[3..].copy_from_slice(codes);
     for i in 0..BLOCK {
-        let [third, second, first, own] = [0, 1, 2, 3].map(|back| usize::from(history[i + back]));
-        levels[i] = (4 * (own >> 1) + subset(own, [first, second, third])) as i32 as f32;
+        let [third, second, first, code] = [0, 1, 2, 3].map(|back| usize::from(history[i + back]));
+        levels[i] = (4 * (code >> 1) + subset(code, [first, second, third])) as i32 as f32;
     }
     for (run, bits) in runs(rate) {
         let curve = Curve::new(bits);
@@ -154,7 +156,8 @@ pub fn encode(values: &[f32], rate: usize, mut bytes: &mut [u8]) -> f32 {
     hadamard(&mut block);
 
     // By subset: its nearest level to each value, and the squared distance.
-    let (mut picks, mut costs) = ([[0.0; BLOCK]; 4], [[0.0; BLOCK]; 4]);
+    let mut picks = [[0.0; BLOCK]; 4];
+    let mut costs = [[0.0; BLOCK]; 4];
     for (run, bits) in runs(rate) {
         let curve = Curve::new(bits);
         for i in run {
@@ -170,7 +173,8 @@ pub fn encode(values: &[f32], rate: usize, mut bytes: &mut [u8]) -> f32 {
         }
     }
     // A state is the lowest bits of the last three codes, the latest in its own lowest bit.
-    let (mut totals, mut came_from_upper) = ([f32::INFINITY; 8], [[false; 8]; BLOCK]);
+    let mut totals = [f32::INFINITY; 8];
+    let mut came_from_upper = [[false; 8]; BLOCK];
     totals[0] = 0.0;
     for (i, choices) in came_from_upper.iter_mut().enumerate() {
         let old = totals;
@@ -179,13 +183,14 @@ pub fn encode(values: &[f32], rate: usize, mut bytes: &mut [u8]) -> f32 {
                 old[state >> 1 | third << 2]
                     + costs[subset(state, [state >> 1, state >> 2, third])][i]
             };
-            let (lower, upper) = (by(0), by(1));
+            let lower = by(0);
+            let upper = by(1);
             (choices[state], totals[state]) =
                 (upper < lower, if upper < lower { upper } else { lower });
         }
     }
-    let (mut state, mut codes) =
-        ((0..8).min_by(|&a, &b| totals[a].total_cmp(&totals[b])).unwrap_or(0), [0; BLOCK]);
+    let mut state = (0..8).min_by(|&a, &b| totals[a].total_cmp(&totals[b])).unwrap_or(0);
+    let mut codes = [0; BLOCK];
     for i in (0..BLOCK).rev() {
         let third = usize::from(came_from_upper[i][state]);
         codes[i] = (picks[subset(state, [state >> 1, state >> 2, third])][i] as u16) << 1
@@ -193,15 +198,15 @@ pub fn encode(values: &[f32], rate: usize, mut bytes: &mut [u8]) -> f32 {
         state = state >> 1 | third << 2;
     }
     for (run, bits) in runs(rate) {
-        let own = bytes.split_off_mut(..run.len() * bits / 8).unwrap_or_default();
-        bits::pack(&codes[run], bits, own);
+        let run_bytes = bytes.split_off_mut(..run.len() * bits / 8).unwrap_or_default();
+        bits::pack(&codes[run], bits, run_bytes);
     }
     let pairs = levels(&codes, rate)
         .into_iter()
         .zip(block)
         .map(|(level, value)| (f64::from(level), f64::from(value)));
-    let (along, own) = pairs.fold((0.0, 0.0), |(along, own), (level, value)| {
-        (along + level * value, own + level * level)
+    let (along, squares) = pairs.fold((0.0, 0.0), |(along, squares), (level, value)| {
+        (along + level * value, squares + level * level)
     });
-    (size * along / own) as f32
+    (size * along / squares) as f32
 }

@@ -51,7 +51,8 @@ impl Scheme {
 
     /// An error unless the options agree with each other.
     pub fn check(&self) -> Result<()> {
-        let (format, is_given) = (self.format, self.scales.is_some());
+        let format = self.format;
+        let is_given = self.scales.is_some();
         let is_rotated = format == Some(Format::Rotated);
         let refuse = |is_faulty: bool, message: &str| match is_faulty {
             true => Err(Error::request(message)),
@@ -142,7 +143,8 @@ impl Scheme {
     /// The scales and the zero points that are given, by group.
     pub(crate) fn given(&self, descriptor: &Descriptor) -> Result<Option<Vec<Fit>>> {
         let Some(scales) = &self.scales else { return Ok(None) };
-        let (groups, layout) = (descriptor.groups(), descriptor.scale_layout());
+        let groups = descriptor.groups();
+        let layout = descriptor.scale_layout();
         let zero_points = self.zero_points.as_deref();
         for (what, len) in
             [("scales", scales.len()), ("zero points", zero_points.map_or(1, <[_]>::len))]
@@ -173,7 +175,8 @@ impl Scheme {
         for (at, index) in
             einstream_tensor::Region::whole(&layout.shape).indices().take(groups).enumerate()
         {
-            let (group, scale) = (layout.position(&index), scales[at % scales.len()]);
+            let group = layout.position(&index);
+            let scale = scales[at % scales.len()];
             let stored = descriptor.scale_type.rounded(scale as f32);
             if !stored.is_finite()
                 || (f64::from(stored) - scale).abs() > 1e-6 * scale.abs()

@@ -79,14 +79,13 @@ impl Descriptor {
 pub fn not_finite(values: Values<'_>, start: usize, shape: &[usize], order: &[usize]) -> Error {
     let first = with_values!(values, values => values.iter().enumerate().find(|x| !x.1.is_finite()).map(|(at, &x)| (at, Into::<f64>::into(x))));
     let (at, value): (usize, f64) = first.unwrap_or((0, f64::NAN));
-    let (mut index, mut rest) = (vec![0; shape.len()], start + at);
+    let mut index = vec![0; shape.len()];
+    let mut rest = start + at;
     for &axis in order.iter().rev() {
         (index[axis], rest) = (rest % shape[axis], rest / shape[axis]);
     }
-    let (what, index) = (
-        if value.is_nan() { "NaN" } else { "an infinity" },
-        einstream_tensor::format_shape(&index),
-    );
+    let what = if value.is_nan() { "NaN" } else { "an infinity" };
+    let index = einstream_tensor::format_shape(&index);
     Error::request(format!(
         "the input has {what} at index {index}; only finite values can be quantized, so replace it first"
     ))
@@ -120,10 +119,10 @@ pub fn ranges(
     for slab in descriptor.slabs(input.slab_len()) {
         let values = input.read(&descriptor.order, slab.clone())?;
         let note = |group: usize, part: Range<usize>| {
-            let own = values.slice(part.start - slab.start..part.end - slab.start);
+            let piece = values.slice(part.start - slab.start..part.end - slab.start);
             let (low, high) = vectorised(
                 #[inline(always)]
-                || with_values!(own, own => range_of(own)),
+                || with_values!(piece, piece => range_of(piece)),
             );
             let (ranges, is_finite) = &mut *ranges.lock().unwrap_or_else(PoisonError::into_inner);
             ranges[group] = (ranges[group].0.min(low), ranges[group].1.max(high));

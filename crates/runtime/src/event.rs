@@ -2,14 +2,14 @@
 
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use einstream_plan::{Plan, Stage};
-use einstream_tensor::{Error, Result};
+use einstream_plan::{Plan, Stage, Term};
+use einstream_tensor::{Arithmetic, Error, Result};
 
-use crate::Timeline;
+use crate::timeline::Timeline;
 
 /// The time between two progress events, and so how soon a request to stop is heard.
 pub const PULSE: Duration = Duration::from_millis(40);
@@ -27,8 +27,10 @@ pub enum Event {
     Computed {
         /// Its place among the plan's steps.
         step: usize,
-        /// Its arithmetic.
+        /// Its flops.
         flops: f64,
+        /// The arithmetic that really ran, which is not always the planned one.
+        arithmetic: Arithmetic,
         /// Its time.
         seconds: f64,
     },
@@ -45,11 +47,31 @@ pub enum Event {
 /// Hears events, and can stop the run.
 pub type Observer<'a> = &'a mut (dyn FnMut(Event) -> ControlFlow<()> + Send);
 
+/// How much each point of a step's nest counts toward progress: its flops, but at least 1, so that a
+/// copy advances too.
+pub fn work_per_point(step: &Term) -> f64 {
+    step.flops_per_point().max(1.0)
+}
+
+/// All the work in a stage, repeats included.
+pub fn work_of(stage: &Stage) -> f64 {
+    let mut work = 0.0;
+    for (term, placement) in stage.terms.iter().zip(&stage.placements) {
+        if term.as_step().is_some() {
+            let points: f64 =
+                term.nest_labels().map(|&label| stage.extents[label] as f64).product();
+            work += points * placement.passes * work_per_point(term);
+        }
+    }
+    work
+}
+
+/// A run's link to its observer. Any thread may count work, but only the calling thread tells the
+/// observer, which may be a Python function that must see signals.
 pub struct Events<'a> {
-    /// With the time of the last progress event.
-    observer: Mutex<(Observer<'a>, Instant)>,
+    /// Only the calling thread takes this lock. It is there so that all threads can share `Events`.
+    listener: Mutex<Listener<'a>>,
     caller: ThreadId,
-    /// Work is counted in flops, but at least one for each point, so that copies advance too.
     total_work: f64,
     /// The bits of an `f64`.
     work_done: AtomicU64,
@@ -57,33 +79,30 @@ pub struct Events<'a> {
     pub timeline: Option<&'a Timeline>,
 }
 
-impl<'a> Events<'a> {
-    /// The work in a stage.
-    pub fn work_of(stage: &Stage) -> f64 {
-        let steps =
-            stage.terms.iter().zip(&stage.placements).filter(|(term, _)| term.as_step().is_some());
-        let work = steps.map(|(term, placement)| {
-            let labels = term.labels.iter().chain(term.reduced());
-            let points: f64 = labels.map(|&label| stage.extents[label] as f64).product();
-            points * placement.passes * term.flops_per_point().max(1.0)
-        });
-        work.sum()
-    }
+struct Listener<'a> {
+    observer: Observer<'a>,
+    last_progress: Instant,
+}
 
+impl<'a> Events<'a> {
     pub fn new(plan: &Plan, observer: Observer<'a>, timeline: Option<&'a Timeline>) -> Self {
         Self {
-            observer: Mutex::new((observer, Instant::now())),
+            listener: Mutex::new(Listener { observer, last_progress: Instant::now() }),
             caller: thread::current().id(),
-            total_work: plan.stages.iter().map(Self::work_of).sum(),
+            total_work: plan.stages.iter().map(work_of).sum(),
             work_done: AtomicU64::new(0),
             is_stopped: AtomicBool::new(false),
             timeline,
         }
     }
 
-    /// Tells the observer. Only the calling thread may.
+    fn listener(&self) -> MutexGuard<'_, Listener<'a>> {
+        self.listener.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Tells the observer, and fails if it has asked to stop. Only the calling thread may.
     pub fn emit(&self, event: Event) -> Result<()> {
-        if self.observer.lock().unwrap_or_else(PoisonError::into_inner).0(event).is_break() {
+        if (self.listener().observer)(event).is_break() {
             self.is_stopped.store(true, Relaxed);
         }
         self.check()
@@ -99,14 +118,21 @@ impl<'a> Events<'a> {
     pub fn advance(&self, work: f64) -> bool {
         let add = |bits| Some((f64::from_bits(bits) + work).to_bits());
         let before = self.work_done.fetch_update(Relaxed, Relaxed, add).map_or(0.0, f64::from_bits);
-        if thread::current().id() == self.caller {
-            let mut observer = self.observer.lock().unwrap_or_else(PoisonError::into_inner);
-            if observer.1.elapsed() >= PULSE {
-                observer.1 = Instant::now();
-                drop(observer);
-                _ = self.emit(Event::Progress(((before + work) / self.total_work).min(1.0)));
-            }
+        if thread::current().id() == self.caller && self.claim_pulse() {
+            let share = ((before + work) / self.total_work).min(1.0);
+            // A request to stop is in `is_stopped` afterwards.
+            _ = self.emit(Event::Progress(share));
         }
         !self.is_stopped.load(Relaxed)
+    }
+
+    /// Whether a progress event is due. If so, the next is due a [`PULSE`] from now.
+    fn claim_pulse(&self) -> bool {
+        let mut listener = self.listener();
+        let is_due = listener.last_progress.elapsed() >= PULSE;
+        if is_due {
+            listener.last_progress = Instant::now();
+        }
+        is_due
     }
 }

@@ -44,7 +44,13 @@ impl Pass {
         Self { pool: Pool::for_budget(budget_bytes), threads }
     }
 
-    /// The pool, whose limit is the budget.
+    /// The same pass, which may hold `bytes` more than its budget. Call this before anything is taken.
+    #[must_use]
+    pub fn allowing(self, bytes: usize) -> Self {
+        Self { pool: self.pool.with_allowance(bytes), ..self }
+    }
+
+    /// The pool.
     pub fn pool(&self) -> &Pool {
         &self.pool
     }

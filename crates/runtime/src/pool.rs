@@ -15,7 +15,7 @@ mod stash;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use einstream_tensor::{Block, Error, ErrorKind, OptionName, Result, format_size, message};
+use einstream_tensor::{Allocation, Error, ErrorKind, OptionName, Result, format_size, message};
 
 pub(crate) use filling::Filling;
 
@@ -32,8 +32,8 @@ pub struct Pool {
 enum LimitKind {
     /// The planner promised that the run needs no more, so a refusal is a bug in its memory model.
     PlannedPeak,
-    /// The user allows no more, and can raise that.
-    Budget,
+    /// The user allows no more, and can raise that. The limit may be a little over this budget.
+    Budget { budget_bytes: usize },
 }
 
 /// What a pool holds.
@@ -44,7 +44,7 @@ struct Ledger {
     /// The most that `held_bytes` has been.
     peak_bytes: usize,
     /// Memory that waits to be used again, the least recently used first.
-    idle: Vec<Block>,
+    idle: Vec<Allocation>,
 }
 
 impl Ledger {
@@ -60,17 +60,26 @@ impl Drop for Ledger {
     }
 }
 
-/// Takes the most recently used allocation of exactly `len` bytes out of `blocks`.
-fn remove_sized(blocks: &mut Vec<Block>, len: usize) -> Option<Block> {
-    let position = blocks.iter().rposition(|block| block.len() == len)?;
-    Some(blocks.remove(position))
+/// Takes the most recently used allocation of exactly `len` bytes out of `allocations`.
+fn remove_sized(allocations: &mut Vec<Allocation>, len: usize) -> Option<Allocation> {
+    let position = allocations.iter().rposition(|allocation| allocation.len() == len)?;
+    Some(allocations.remove(position))
 }
 
 impl Pool {
     /// A pool for work that has no plan. To ask for more than `budget_bytes` is an error of the kind
     /// [`ErrorKind::Memory`], which tells the user to allow more.
     pub fn for_budget(budget_bytes: usize) -> Self {
-        Self { limit_bytes: budget_bytes, limit_kind: LimitKind::Budget, ledger: Arc::default() }
+        Self {
+            limit_bytes: budget_bytes,
+            limit_kind: LimitKind::Budget { budget_bytes },
+            ledger: Arc::default(),
+        }
+    }
+
+    /// The same pool, with `bytes` added to its limit.
+    pub(crate) fn with_allowance(self, bytes: usize) -> Self {
+        Self { limit_bytes: self.limit_bytes.saturating_add(bytes), ..self }
     }
 
     /// A pool for a run whose plan says that it holds at most `peak_bytes`.
@@ -85,19 +94,19 @@ impl Pool {
     /// `len` bytes that start on a cache line. They may hold anything: they are not zeroed.
     pub fn take(&self, len: usize, purpose: &str) -> Result<Buffer> {
         let mut ledger = self.ledger();
-        let block = match remove_sized(&mut ledger.idle, len) {
-            Some(block) => block,
+        let allocation = match remove_sized(&mut ledger.idle, len) {
+            Some(allocation) => allocation,
             None => {
                 self.make_room(&mut ledger, len, purpose)?;
-                let block = match stash::take(len) {
-                    Some(block) => block,
-                    None => Block::new(len)?,
+                let allocation = match stash::take(len) {
+                    Some(allocation) => allocation,
+                    None => Allocation::new(len)?,
                 };
                 ledger.add(len);
-                block
+                allocation
             }
         };
-        Ok(Buffer { block: Some(block), pool: self.clone() })
+        Ok(Buffer { allocation: Some(allocation), pool: self.clone() })
     }
 
     /// Room for `bytes` that the caller allocates itself, and frees before it drops the reservation.
@@ -129,9 +138,9 @@ impl Pool {
                     "a fault in einstream: {wanted} bytes for {purpose} beside {held} exceed the planned {limit}"
                 ),
             ),
-            LimitKind::Budget => {
+            LimitKind::Budget { budget_bytes } => {
                 let [limit, wanted, held] =
-                    [limit, wanted, held].map(|bytes| format_size(bytes as f64));
+                    [budget_bytes, wanted, held].map(|bytes| format_size(bytes as f64));
                 let refusal = message!(
                     "a memory budget of {limit} has no room for {purpose} ({wanted}, beside {held} in use); give a larger ",
                     OptionName::Memory
@@ -149,7 +158,7 @@ impl Pool {
     /// The bytes in buffers and reservations that are alive.
     pub fn used_bytes(&self) -> usize {
         let ledger = self.ledger();
-        let idle_bytes: usize = ledger.idle.iter().map(|block| block.len()).sum();
+        let idle_bytes: usize = ledger.idle.iter().map(|allocation| allocation.len()).sum();
         ledger.held_bytes - idle_bytes
     }
 
@@ -167,7 +176,7 @@ impl Pool {
 /// Bytes from a [`Pool`], which go back to it when this is dropped.
 pub struct Buffer {
     /// `None` only while the buffer is being dropped.
-    block: Option<Block>,
+    allocation: Option<Allocation>,
     pool: Pool,
 }
 
@@ -175,13 +184,13 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.block.as_deref().unwrap_or_default()
+        self.allocation.as_deref().unwrap_or_default()
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        self.block.as_deref_mut().unwrap_or_default()
+        self.allocation.as_deref_mut().unwrap_or_default()
     }
 }
 
@@ -193,7 +202,7 @@ impl AsRef<[u8]> for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.pool.ledger().idle.extend(self.block.take());
+        self.pool.ledger().idle.extend(self.allocation.take());
     }
 }
 

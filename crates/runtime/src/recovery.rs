@@ -1,64 +1,87 @@
-//! What of an earlier run's work is still good.
+//! Finding what of an earlier run's work is still good.
+//!
+//! The journal is never synced, so after a power cut it may list a unit whose bytes never reached the
+//! disk. Each listed unit is therefore read back, and kept only if it matches its checksum.
 
-use einstream_plan::{Plan, Stage};
+use einstream_plan::Stage;
 use einstream_store::Sink;
 use einstream_tensor::{Layout, Region, Result, View, ViewMut};
 
-use crate::event::{Event, Events};
+use crate::event::{Event, Events, work_of};
 use crate::io::parts;
-use crate::journal::{Journal, Record, checksum};
+use crate::journal::{Journal, Record, part_checksum};
 use crate::pool::Pool;
-use crate::tile_map::TileMap;
+use crate::unit_set::UnitSet;
 
 /// The work on a plan's last stage that need not be done again.
 pub struct Recovered {
-    pub units: TileMap,
-    /// A unit that is begun.
+    /// The units that are written.
+    pub units: UnitSet,
+    /// A unit that is begun, and whose partial sum is saved.
     pub partial: Option<Record>,
 }
 
 impl Recovered {
     pub fn nothing(stage: &Stage) -> Self {
-        Self { units: TileMap::new(stage), partial: None }
+        Self { units: UnitSet::new(stage), partial: None }
     }
 
-    /// Checks all that the journal lists against what is in `sink`.
-    pub fn check(
-        (plan, stage): (&Plan, &Stage),
-        (journal, sink): (&Journal<'_>, &dyn Sink),
-        workspace: &mut [u8],
-        (pool, events): (&Pool, &Events<'_>),
-    ) -> Result<Self> {
-        let (mut units, info) = (TileMap::new(stage), sink.info());
-        let result = &stage.placements[stage.terms.len() - 1];
-        let mut bytes = pool.take(result.buffer_bytes, "checking a unit")?;
-        let mut checksum_of = |region: &Region| {
-            let mut sum = 0u32;
-            for (index, part) in parts(region, info, plan.io_threads).iter().enumerate() {
-                let layout = Layout::dense(info.dtype, &part.shape, &info.order);
-                let into = ViewMut { bytes: &mut bytes, layout: layout.clone() };
-                // What cannot be read is computed again.
-                let read = sink.read_back(part, into, workspace).ok()?;
-                events.advance(0.0).then(|| events.emit(Event::Read(read)))?.ok()?;
-                sum = sum.wrapping_add(checksum(index, &View { bytes: &bytes, layout }));
-            }
-            Some(sum)
-        };
-        let partial = journal.replay(|record| {
+    pub fn is_complete(&self) -> bool {
+        self.units.count() == self.units.total()
+    }
+}
+
+/// A plan's last stage, and what earlier runs left of it.
+pub struct Recovery<'a, 'observer> {
+    pub stage: &'a Stage,
+    pub journal: &'a Journal<'a>,
+    pub sink: &'a dyn Sink,
+    /// A unit's checksum depends on the parts that it was written in, and those on this.
+    pub io_threads: usize,
+    pub io_workspace: &'a mut [u8],
+    pub events: &'a Events<'observer>,
+}
+
+impl Recovery<'_, '_> {
+    /// Checks all that the journal lists against what is in the sink.
+    pub fn check(mut self, pool: &Pool) -> Result<Recovered> {
+        let Self { stage, journal, events, .. } = self;
+        let mut units = UnitSet::new(stage);
+        let unit_bytes = stage.placements[stage.result()].buffer_bytes;
+        let mut buffer = pool.take(unit_bytes, "checking a unit")?;
+        let last_partial = journal.replay(|record| {
             let unit = record.unit as usize;
-            if unit < units.capacity()
+            if unit < units.total()
                 && !units.contains(unit)
-                && checksum_of(&units.region(unit)) == Some(record.checksum)
+                && self.checksum_of(&units.region_of(unit), &mut buffer)? == Some(record.checksum)
             {
                 units.insert(unit);
             }
             events.check()
         })?;
-        let partial = partial.filter(|record| {
-            !units.contains(record.unit as usize) && journal.load_sum(record, &mut bytes)
+        let partial = last_partial.filter(|record| {
+            !units.contains(record.unit as usize) && journal.load_sum(record, &mut buffer)
         });
+
         events.emit(Event::Reused(units.count() as u64 + u64::from(partial.is_some())))?;
-        events.advance(Events::work_of(stage) * units.count() as f64 / units.capacity() as f64);
-        Ok(Self { units, partial })
+        events.advance(work_of(stage) * units.count() as f64 / units.total() as f64);
+        Ok(Recovered { units, partial })
+    }
+
+    /// The checksum of `region` as the sink has it, or `None` if that cannot be read.
+    fn checksum_of(&mut self, region: &Region, buffer: &mut [u8]) -> Result<Option<u32>> {
+        let info = self.sink.info();
+        let mut sum = 0u32;
+        for (index, part) in parts(region, info, self.io_threads).iter().enumerate() {
+            let layout = Layout::dense(info.dtype, &part.shape, &info.order);
+            let into = ViewMut { bytes: buffer, layout: layout.clone() };
+            let Ok(bytes_read) = self.sink.read_back(part, into, self.io_workspace) else {
+                return Ok(None);
+            };
+            self.events.advance(0.0);
+            self.events.emit(Event::Read(bytes_read))?;
+            sum = sum.wrapping_add(part_checksum(index, &View { bytes: buffer, layout }));
+        }
+        Ok(Some(sum))
     }
 }

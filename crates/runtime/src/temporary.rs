@@ -7,13 +7,14 @@ use einstream_tensor::{ArrayInfo, Layout, Region, Result, View, ViewMut};
 
 use crate::executor::Target;
 use crate::pool::{Buffer, Pool};
-use crate::tile_map::TileMap;
+use crate::unit_set::UnitSet;
 
+/// The target of one stage, and then a source of later ones.
 pub struct Temporary {
     storage: Storage,
     info: ArrayInfo,
-    /// The tiles that the stage which wrote it knew to be zero.
-    pub zeros: Option<TileMap>,
+    /// The units that its stage found to be zero, once that stage is done.
+    pub zero_units: Option<UnitSet>,
 }
 
 enum Storage {
@@ -22,7 +23,7 @@ enum Storage {
 }
 
 impl Temporary {
-    /// Only a temporary in memory has a layout.
+    /// In memory if the planner gave `info` a layout, and else in a file in the folder `scratch`.
     pub fn create(info: &ArrayInfo, pool: &Pool, scratch: &Path) -> Result<Self> {
         let storage = match info.layout.clone() {
             Some(layout) => {
@@ -30,7 +31,7 @@ impl Temporary {
             }
             None => Storage::Spilled(Box::new(Scratch::create(scratch, info)?)),
         };
-        Ok(Self { storage, info: info.clone(), zeros: None })
+        Ok(Self { storage, info: info.clone(), zero_units: None })
     }
 
     pub fn target(&mut self) -> Target<'_> {
@@ -56,7 +57,7 @@ impl Source for Temporary {
     }
 
     fn is_zero(&self, region: &Region) -> bool {
-        self.zeros.as_ref().is_some_and(|zeros| zeros.covers(region))
+        self.zero_units.as_ref().is_some_and(|units| units.covers(region))
     }
 
     fn read(&self, region: &Region, mut into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {

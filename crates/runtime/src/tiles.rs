@@ -1,7 +1,16 @@
 //! The present tile of each term, and the reads that fetch the next ones.
+//!
+//! A read of a load goes through four states. The plan gives the load a number of buffers, usually
+//! two, and the middle two states each hold one:
+//!
+//! ```text
+//!          announce           a buffer is free            arrive            release
+//! (window) -------> waiting ------------------> fetching -------> present --------> cached or freed
+//! ```
+//!
+//! An array in memory needs none of this: its tile is a view of it.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use einstream_plan::Stage;
 use einstream_store::{Backing, Source};
@@ -10,81 +19,106 @@ use einstream_tensor::{Dims, Encoded, Layout, Region, Result, View, ViewMut, is_
 use crate::event::{Event, Events};
 use crate::io::{Io, Ticket, Transfer};
 use crate::pool::{Buffer, Filling, Pool};
-use crate::registry::{NextUse, Registry, State};
+use crate::tile_cache::{Lookup, NextUse, TileCache};
+use crate::timeline::Activity;
 
-/// A zero of any type.
+/// A zero of any type. With all its strides zero, it stands for a whole tile.
 static ZERO: [u8; 16] = [0; 16];
 
 /// By term: the array of each load, seen through its views.
 pub type Loads<'a> = [Option<Box<dyn Source + 'a>>];
 
-#[derive(Clone)]
-enum Bytes<'a> {
+/// The tile of a step, while it is being computed or written.
+pub struct StepTile {
+    pub buffer: Buffer,
+    /// Row-major, with an axis for each of the step's labels.
+    pub layout: Layout,
+}
+
+/// Where a tile's elements are.
+enum Elements<'a> {
+    /// Nowhere, since all are zero.
     Zero,
+    /// In an array in memory.
     Borrowed(&'a [u8]),
+    /// In a quantized array in memory, behind this decoder.
     Encoded(&'a dyn Encoded),
-    Pinned(Arc<Buffer>),
+    /// In a buffer of the pool, which cannot be evicted meanwhile.
+    Pinned(Buffer),
 }
 
 /// A box of a load, or the result of a step.
-#[derive(Clone)]
 struct Tile<'a> {
-    bytes: Bytes<'a>,
+    elements: Elements<'a>,
     layout: Layout,
 }
 
 impl Tile<'_> {
     fn zero(layout: Layout) -> Self {
         let strides = Dims::from_elem(0, layout.shape.len());
-        Self { bytes: Bytes::Zero, layout: Layout { strides, ..layout } }
+        Self { elements: Elements::Zero, layout: Layout { strides, ..layout } }
     }
 }
 
-/// A read that has been drawn from the plan.
+/// A read that has been announced.
 struct Read {
     region: Region,
+    /// `None` if the box is not read again.
     next_use: Option<NextUse>,
 }
 
+/// A read that has its buffer.
 enum Fetch<'a> {
+    /// The tile was cached, or is zero.
     Ready(Tile<'a>),
-    Reading(Filling, Layout, Ticket),
+    Reading {
+        filling: Filling,
+        layout: Layout,
+        ticket: Ticket,
+    },
 }
 
 /// One term's tiles.
 #[derive(Default)]
 struct Slot<'a> {
-    tile: Option<Tile<'a>>,
-    /// The read that gave `tile`.
-    read: Option<Read>,
-    /// Later reads that have a buffer, and after them those that wait for one.
+    present: Option<Tile<'a>>,
+    /// The read that gave the present tile.
+    present_read: Option<Read>,
+    /// The next reads, which have buffers.
     fetching: VecDeque<(Read, Fetch<'a>)>,
+    /// The reads after those, which wait for buffers.
     waiting: VecDeque<Read>,
 }
 
+impl Slot<'_> {
+    fn buffers_in_use(&self) -> usize {
+        self.fetching.len() + usize::from(self.present.is_some())
+    }
+}
+
+/// The tiles of all of a stage's terms.
 pub struct Tiles<'a, 'io> {
     stage: &'a Stage,
     loads: &'a Loads<'a>,
     io: &'io Io<'a>,
-    pool: &'io Pool,
-    registry: Registry,
+    pool: &'a Pool,
+    cache: TileCache,
     /// Whether tasks may be skipped, so that the order of reads is not known.
     is_sparse: bool,
+    /// By term.
     slots: Vec<Slot<'a>>,
 }
 
 impl<'a, 'io> Tiles<'a, 'io> {
-    pub fn new(stage: &'a Stage, loads: &'a Loads<'a>, io: &'io Io<'a>, pool: &'io Pool) -> Self {
-        let slots = stage.terms.iter().map(|_| Slot::default()).collect();
-        let is_sparse = loads.iter().flatten().any(|source| source.info().is_sparse());
+    pub fn new(stage: &'a Stage, loads: &'a Loads<'a>, io: &'io Io<'a>, pool: &'a Pool) -> Self {
         Self {
             stage,
             loads,
             io,
             pool,
-            registry: Registry::new(stage.cache_bytes),
-            is_sparse,
-            slots,
+            cache: TileCache::new(stage.cache_bytes),
+            is_sparse: loads.iter().flatten().any(|source| source.info().is_sparse()),
+            slots: stage.terms.iter().map(|_| Slot::default()).collect(),
         }
     }
 
@@ -92,33 +126,36 @@ impl<'a, 'io> Tiles<'a, 'io> {
         self.loads[term].as_deref().expect("only loads are read")
     }
 
-    /// Notes a read that is coming, and starts it if its term has a buffer free.
-    pub fn announce(&mut self, term: usize, region: &Region, next_use: Option<f64>) -> Result<()> {
-        if self.stage.placements[term].buffers > 0 {
-            let next_use = next_use
-                .map(|time| if self.is_sparse { NextUse::Unknown } else { NextUse::At(time) });
-            self.slots[term].waiting.push_back(Read { region: region.clone(), next_use });
-        }
-        self.prefetch(term)
+    /// The slot that has a term's tiles. In `X·Xᵀ`, the second `X` may use those of the first.
+    fn holder(&self, term: usize) -> &Slot<'a> {
+        &self.slots[self.stage.placements[term].twin.unwrap_or(term)]
     }
 
-    fn prefetch(&mut self, term: usize) -> Result<()> {
-        let is_free = |slot: &Slot<'_>| {
-            slot.fetching.len() + usize::from(slot.tile.is_some())
-                < self.stage.placements[term].buffers
-        };
-        while is_free(&self.slots[term])
+    /// Notes a read that is coming, and starts it if its term has a buffer free.
+    pub fn announce(&mut self, term: usize, region: &Region, next_use: Option<f64>) -> Result<()> {
+        if self.stage.placements[term].buffers == 0 {
+            return Ok(());
+        }
+        let next_use =
+            next_use.map(|time| if self.is_sparse { NextUse::Unknown } else { NextUse::At(time) });
+        self.slots[term].waiting.push_back(Read { region: region.clone(), next_use });
+        self.fetch_ahead(term)
+    }
+
+    /// Starts as many of a term's waiting reads as it has buffers free.
+    fn fetch_ahead(&mut self, term: usize) -> Result<()> {
+        while self.slots[term].buffers_in_use() < self.stage.placements[term].buffers
             && let Some(read) = self.slots[term].waiting.pop_front()
         {
             let source = self.source(term);
-            let layout =
-                Layout::dense(source.info().dtype, &read.region.shape, &source.info().order);
-            let fetch = match self.registry.claim(term, &read.region, source) {
-                State::Resident(buffer) => {
-                    Fetch::Ready(Tile { bytes: Bytes::Pinned(buffer), layout })
+            let info = source.info();
+            let layout = Layout::dense(info.dtype, &read.region.shape, &info.order);
+            let fetch = match self.cache.take(term, &read.region, source) {
+                Lookup::Cached(buffer) => {
+                    Fetch::Ready(Tile { elements: Elements::Pinned(buffer), layout })
                 }
-                State::Zero => Fetch::Ready(Tile::zero(layout)),
-                State::Stored => self.start_reading(term, &read.region, layout)?,
+                Lookup::Zero => Fetch::Ready(Tile::zero(layout)),
+                Lookup::Stored => self.start_reading(term, &read.region, layout)?,
             };
             self.slots[term].fetching.push_back((read, fetch));
         }
@@ -127,111 +164,116 @@ impl<'a, 'io> Tiles<'a, 'io> {
 
     fn start_reading(&self, term: usize, region: &Region, layout: Layout) -> Result<Fetch<'a>> {
         let source = self.source(term);
-        let mut filling = Filling::new(
-            self.pool.take(self.stage.placements[term].buffer_bytes, "an input's tile")?,
-        );
-        let transfers = self.io.parts(region, source.info()).into_iter().map(|region| {
-            let layout = Layout { shape: region.shape.clone(), ..layout.clone() };
-            let mut part = filling.next_part(region.len() * layout.dtype.size());
-            Box::new(move |workspace: &mut [u8]| {
-                source.read(&region, ViewMut { bytes: part.bytes(), layout }, workspace)
-            }) as Transfer<'a>
-        });
-        let ticket = self.io.submit(crate::Activity::Read, transfers);
-        Ok(Fetch::Reading(filling, layout, ticket))
+        let buffer = self.pool.take(self.stage.placements[term].buffer_bytes, "an input's tile")?;
+        let mut filling = Filling::new(buffer);
+        let mut transfers: Vec<Transfer<'a>> = Vec::new();
+        for part_region in self.io.parts(region, source.info()) {
+            let layout = Layout { shape: part_region.shape.clone(), ..layout.clone() };
+            let mut part = filling.next_part(part_region.len() * layout.dtype.size());
+            transfers.push(Box::new(move |workspace| {
+                source.read(&part_region, ViewMut { bytes: part.bytes(), layout }, workspace)
+            }));
+        }
+        let ticket = self.io.submit(Activity::Read, transfers);
+        Ok(Fetch::Reading { filling, layout, ticket })
     }
 
     /// Makes the next announced read, which is of `region`, the present tile of its load.
     pub fn arrive(&mut self, term: usize, region: &Region, events: &Events<'_>) -> Result<()> {
         self.release(term)?;
+        if self.stage.placements[term].twin.is_some() {
+            return Ok(());
+        }
         let source = self.source(term);
-        let tile = match (self.stage.placements[term].twin, source.backing(), &source.info().layout)
-        {
-            (Some(_), ..) => return Ok(()),
-            (_, Some(Backing::Encoded(encoded)), Some(layout)) => {
-                Tile { bytes: Bytes::Encoded(encoded), layout: layout.slice(region) }
+        let tile = match (source.backing(), &source.info().layout) {
+            (Some(Backing::Encoded(decoder)), Some(layout)) => {
+                Tile { elements: Elements::Encoded(decoder), layout: layout.slice(region) }
             }
-            (_, Some(Backing::Memory(bytes)), Some(layout)) => {
-                Tile { bytes: Bytes::Borrowed(bytes), layout: layout.slice(region) }
+            (Some(Backing::Memory(bytes)), Some(layout)) => {
+                Tile { elements: Elements::Borrowed(bytes), layout: layout.slice(region) }
             }
-            _ => {
-                let (read, fetch) =
-                    self.slots[term].fetching.pop_front().expect("the read was announced");
-                self.slots[term].read = Some(read);
-                match fetch {
-                    Fetch::Ready(tile) => tile,
-                    Fetch::Reading(filling, layout, ticket) => {
-                        events.emit(Event::Read(ticket.wait(events)?))?;
-                        let buffer =
-                            filling.finish().expect("a transfer drops its part before it reports");
-                        if is_all_zero(&buffer[..region.len() * layout.dtype.size()]) {
-                            self.registry.found_zero(term, region);
-                            Tile::zero(layout)
-                        } else {
-                            Tile { bytes: Bytes::Pinned(Arc::new(buffer)), layout }
-                        }
-                    }
-                }
-            }
+            _ => self.await_fetch(term, region, events)?,
         };
-        self.slots[term].tile = Some(tile);
+        self.slots[term].present = Some(tile);
         Ok(())
     }
 
-    /// Unpins a term's tile, which frees its buffer for the next read.
+    /// Waits for the oldest of a term's fetches.
+    fn await_fetch(
+        &mut self,
+        term: usize,
+        region: &Region,
+        events: &Events<'_>,
+    ) -> Result<Tile<'a>> {
+        let slot = &mut self.slots[term];
+        let (read, fetch) = slot.fetching.pop_front().expect("the read was announced");
+        slot.present_read = Some(read);
+        let (filling, layout, ticket) = match fetch {
+            Fetch::Ready(tile) => return Ok(tile),
+            Fetch::Reading { filling, layout, ticket } => (filling, layout, ticket),
+        };
+        let bytes_read = ticket.wait(events)?;
+        events.emit(Event::Read(bytes_read))?;
+        let buffer = filling.finish().expect("a transfer drops its part before it reports");
+        // This costs next to nothing for other tiles: it ends at the first byte that is not zero.
+        if is_all_zero(&buffer[..region.len() * layout.dtype.size()]) {
+            self.cache.note_zero(term, region);
+            return Ok(Tile::zero(layout));
+        }
+        Ok(Tile { elements: Elements::Pinned(buffer), layout })
+    }
+
+    /// Gives up a term's present tile, which frees its buffer for the next read.
     pub fn release(&mut self, term: usize) -> Result<()> {
         let slot = &mut self.slots[term];
-        if let (
-            Some(Tile { bytes: Bytes::Pinned(buffer), .. }),
-            Some(Read { region, next_use: Some(next_use) }),
-        ) = (slot.tile.take(), slot.read.take())
+        let tile = slot.present.take();
+        let read = slot.present_read.take();
+        // In any other case the tile is dropped here, before the next read needs its memory.
+        if let (Some(Elements::Pinned(buffer)), Some(Read { region, next_use: Some(next_use) })) =
+            (tile.map(|tile| tile.elements), read)
         {
-            self.registry.release(term, &region, buffer, next_use);
+            self.cache.offer(term, &region, buffer, next_use);
         }
-        self.prefetch(term)
+        self.fetch_ahead(term)
     }
 
     /// A term's present tile.
     pub fn view(&self, term: usize) -> View<'_> {
-        let holder = self.stage.placements[term].twin.unwrap_or(term);
-        let Tile { bytes, layout } =
-            self.slots[holder].tile.as_ref().expect("an earlier task made the tile");
-        let bytes = match bytes {
-            Bytes::Zero => &ZERO[..],
-            Bytes::Encoded(_) => &[],
-            Bytes::Borrowed(bytes) => *bytes,
-            Bytes::Pinned(buffer) => &buffer[..],
+        let tile = self.holder(term).present.as_ref().expect("an earlier task made the tile");
+        let bytes = match &tile.elements {
+            Elements::Zero => &ZERO[..],
+            Elements::Encoded(_) => &[],
+            Elements::Borrowed(bytes) => *bytes,
+            Elements::Pinned(buffer) => &buffer[..],
         };
-        View { bytes, layout: layout.clone() }
+        View { bytes, layout: tile.layout.clone() }
     }
 
     /// The decoder that stands in for the bytes of a load's present tile, if one does.
     pub fn encoding(&self, term: usize) -> Option<&'a dyn Encoded> {
-        if let Bytes::Encoded(encoded) = self.slots[term].tile.as_ref()?.bytes {
-            Some(encoded)
-        } else {
-            None
+        match self.slots[term].present.as_ref()?.elements {
+            Elements::Encoded(decoder) => Some(decoder),
+            _ => None,
         }
     }
 
     /// Whether a load's present tile is zero.
     pub fn is_zero(&self, term: usize) -> bool {
-        let holder = self.stage.placements[term].twin.unwrap_or(term);
-        matches!(self.slots[holder].tile, Some(Tile { bytes: Bytes::Zero, .. }))
+        matches!(self.holder(term).present, Some(Tile { elements: Elements::Zero, .. }))
     }
 
     /// Takes away a step's tile, to add to it or to write it.
-    pub fn take(&mut self, term: usize) -> Option<(Buffer, Layout)> {
-        match self.slots[term].tile.take()? {
-            Tile { bytes: Bytes::Pinned(buffer), layout } => {
-                Some((Arc::into_inner(buffer)?, layout))
-            }
+    pub fn take(&mut self, term: usize) -> Option<StepTile> {
+        let Tile { elements, layout } = self.slots[term].present.take()?;
+        match elements {
+            Elements::Pinned(buffer) => Some(StepTile { buffer, layout }),
             _ => None,
         }
     }
 
-    /// Makes `buffer` a step's tile.
-    pub fn put(&mut self, term: usize, buffer: Buffer, layout: Layout) {
-        self.slots[term].tile = Some(Tile { bytes: Bytes::Pinned(Arc::new(buffer)), layout });
+    /// Makes `tile` a step's present tile.
+    pub fn put(&mut self, term: usize, tile: StepTile) {
+        let StepTile { buffer, layout } = tile;
+        self.slots[term].present = Some(Tile { elements: Elements::Pinned(buffer), layout });
     }
 }

@@ -53,10 +53,8 @@ fn stored(rng: &mut Rng, path: &Path, array: &Array) -> Box<dyn Source> {
     }
     let destination = destination(rng, path, array.layout.dtype, &array.layout.shape);
     let claim = Claim::take(destination.location()).unwrap();
-    let (sink, view) = (
-        destination.begin(&claim, false).unwrap(),
-        View { bytes: &array.bytes, layout: array.layout.clone() },
-    );
+    let sink = destination.begin(&claim, false).unwrap();
+    let view = View { bytes: &array.bytes, layout: array.layout.clone() };
     sink.write(
         &Region::whole(&view.layout.shape),
         &view,
@@ -98,9 +96,11 @@ fn tight_plan(mut request: Request, slack: usize) -> (Plan, usize) {
 
 #[test]
 fn any_budget_gives_the_right_answer() {
-    let (mut spilled, mut tiled) = (0, 0);
+    let mut spilled = 0;
+    let mut tiled = 0;
     for seed in 0..250 {
-        let (rng, folder) = (&mut Rng::with_seed(seed), tempfile::tempdir().unwrap());
+        let rng = &mut Rng::with_seed(seed);
+        let folder = tempfile::tempdir().unwrap();
         let (inputs, output, extents) = random_einsum(rng);
         let shape_of =
             |labels: &[usize]| labels.iter().map(|&label| extents[label]).collect::<Vec<_>>();
@@ -113,7 +113,9 @@ fn any_budget_gives_the_right_answer() {
             spell(&output)
         );
 
-        let (mut graph, mut arrays, mut sources) = (Graph::default(), Vec::new(), Vec::new());
+        let mut graph = Graph::default();
+        let mut arrays = Vec::new();
+        let mut sources = Vec::new();
         for (number, labels) in inputs.iter().enumerate() {
             let mut array = Array::new(TYPES[rng.usize(..TYPES.len())], &shape_of(labels));
             for element in array.bytes.chunks_mut(array.layout.dtype.size()) {
@@ -130,7 +132,8 @@ fn any_budget_gives_the_right_answer() {
             String::new()
         })
         .unwrap();
-        let (dtype, shape) = (node.dtype.arithmetic(), node.shape.clone());
+        let dtype = node.dtype.arithmetic();
+        let shape = node.shape.clone();
         graph.add(node, (0..nodes.len()).collect());
 
         // Each element's exact value, and the sum of its terms' sizes, which bounds its rounding.
@@ -161,7 +164,8 @@ fn any_budget_gives_the_right_answer() {
             };
             let destination = destination(rng, &folder.path().join("result"), dtype, &shape);
             // A fast disk and slow arithmetic make spilling attractive at these small sizes.
-            let mut machine = Machine { min_tile_bytes: 1024, ..Machine::typical(rng.usize(1..4)) };
+            let threads = [rng.usize(1..4), 64][usize::from(seed % 5 == 0)];
+            let mut machine = Machine { min_tile_bytes: 1024, ..Machine::typical(threads) };
             if rng.bool() {
                 (machine.flops_per_second, machine.task_nanoseconds) = (1_000_000, 100);
             }
@@ -182,7 +186,9 @@ fn any_budget_gives_the_right_answer() {
             );
 
             let claim = Claim::take(destination.location()).unwrap();
-            let (sink, mut peak, mut flops) = (destination.begin(&claim, false).unwrap(), 0, 0.0);
+            let sink = destination.begin(&claim, false).unwrap();
+            let mut peak = 0;
+            let mut flops = 0.0;
             let observer = &mut |event| {
                 match event {
                     Event::PeakMemory(bytes) => peak = bytes,
@@ -191,16 +197,14 @@ fn any_budget_gives_the_right_answer() {
                 }
                 ControlFlow::Continue(())
             };
-            let (sources, output) = (
-                &sources.iter().map(|source| &**source).collect::<Vec<_>>(),
-                Output::Sink(&*sink, None),
-            );
+            let sources = &sources.iter().map(|source| &**source).collect::<Vec<_>>();
+            let output = Output::Sink(&*sink, None);
             let context = format!("seed {seed}, {text} on {}", backend.name());
             einstream_runtime::run(Execution {
                 plan: &plan,
                 sources,
                 output,
-                backend: &REGISTRY.select(&choice).unwrap(),
+                scheduler: &REGISTRY.select(&choice).unwrap(),
                 scratch: folder.path(),
                 observer,
                 timeline: None,
@@ -216,10 +220,8 @@ fn any_budget_gives_the_right_answer() {
                 assert_eq!(flops, plan.totals.flops, "{context}");
             }
 
-            let (mut found, result) = (
-                Array::new(dtype, &shape),
-                einstream_store::open(destination.location(), false).unwrap().source,
-            );
+            let mut found = Array::new(dtype, &shape);
+            let result = einstream_store::open(destination.location(), false).unwrap().source;
             let into = ViewMut { bytes: &mut found.bytes, layout: found.layout.clone() };
             result
                 .read(&Region::whole(&shape), into, &mut vec![0; result.info().workspace_bytes])

@@ -102,7 +102,8 @@ fn an_hdf5_chunk_listed_twice_is_an_error() {
 
 #[test]
 fn every_key_of_an_npz_file_names_its_own_array() {
-    let (file, keys) = (tempfile::NamedTempFile::new().unwrap(), ["a", "/a", "a.npy"]);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let keys = ["a", "/a", "a.npy"];
     let mut archive = zip::ZipWriter::new(file.as_file());
     let stored =
         zip::write::SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
@@ -146,7 +147,8 @@ fn links_in_a_circle_in_a_zarr_array_are_not_followed() {
 #[cfg(unix)]
 #[test]
 fn links_in_a_circle_in_a_zarr_group_are_not_followed() {
-    let (folder, array) = (tempdir().unwrap(), zarr(&[1], &[1], "."));
+    let folder = tempdir().unwrap();
+    let array = zarr(&[1], &[1], ".");
     fs::write(folder.path().join("zarr.json"), r#"{"node_type": "group"}"#).unwrap();
     fs::create_dir(folder.path().join("inner")).unwrap();
     for name in ["a", "b", "c"] {

@@ -86,7 +86,8 @@ fn a_zarr_array_that_is_added_to_keeps_its_attributes() {
     let folder = tempdir().unwrap();
     let store = folder.path().join("a.zarr");
     write(&store, None, &WriteOptions::default()).unwrap();
-    let (path, attributes) = (store.join("zarr.json"), r#"{"note": "gaps are NaN", "gap": NaN}"#);
+    let path = store.join("zarr.json");
+    let attributes = r#"{"note": "gaps are NaN", "gap": NaN}"#;
     let text = fs::read_to_string(&path).unwrap().replace("{}", attributes);
     assert!(text.contains(attributes));
     fs::write(&path, &text).unwrap();

@@ -123,7 +123,9 @@ impl DType {
 
     /// The type of a result computed from `operands`: numpy's, but int64 if all are exact.
     pub fn promote(operands: impl IntoIterator<Item = Self>) -> Self {
-        let (mut float, mut complex, mut exact_bytes) = (None, false, 0);
+        let mut float = None;
+        let mut complex = false;
+        let mut exact_bytes = 0;
         for dtype in operands {
             if dtype.is_exact() {
                 exact_bytes = exact_bytes.max(dtype.size());

@@ -55,10 +55,13 @@ pub fn triangle_side(len: usize) -> Option<usize> {
 /// The shortest runs of axes that hold the same elements in two non-empty shapes of equal size.
 pub fn reshape_groups(old: &[usize], new: &[usize]) -> Vec<(Range<usize>, Range<usize>)> {
     let mut groups = Vec::new();
-    let (mut i, mut j) = (0, 0);
+    let mut i = 0;
+    let mut j = 0;
     while i < old.len() || j < new.len() {
-        let (first_old, first_new) = (i, j);
-        let (mut old_len, mut new_len) = (1, 1);
+        let first_old = i;
+        let first_new = j;
+        let mut old_len = 1;
+        let mut new_len = 1;
         match (old.get(i), new.get(j)) {
             (Some(1), _) => i += 1,
             (_, Some(1)) => j += 1,
@@ -177,7 +180,8 @@ impl IndexMap {
         if let Some(layout) =
             old.layout.as_ref().filter(|_| has_strides).and_then(|layout| self.on_layout(layout))
         {
-            let (shape, order) = (layout.shape.clone(), layout.order());
+            let shape = layout.shape.clone();
+            let order = layout.order();
             // Only a temporary in memory has both strides and chunks, which tell of its zeros.
             let plain = ArrayInfo { chunks: None, absent_millionths: 0, ..old.clone() };
             return ArrayInfo { shape, order, layout: Some(layout), ..plain };

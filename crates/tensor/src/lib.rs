@@ -1,7 +1,17 @@
-//! The vocabulary that einstream's crates share: element types, views, programs and tile grids.
+//! The words that all of einstream's crates share. Nothing here reads a file or starts a thread.
+//!
+//! # How to read it
+//!
+//! | About | Modules | Start with |
+//! |---|---|---|
+//! | Numbers | `dtype`, `element`, `precision` | [`DType`] |
+//! | Arrays | `region`, `view`, `info`, `index_map` | [`Region`], a box of indices, and [`Layout`], where each lies |
+//! | Memory | `allocation`, `encoding` | [`Allocation`], and [`Encoded`] for quantized arrays |
+//! | Work | [`elementwise`], `program`, `operation`, `block_sizes` | [`Operation`], which is all that a kernel is told to do |
+//! | Telling the user | `error`, `message`, `size`, `text` | [`Error`] |
 #![forbid(unsafe_code)]
 
-mod block;
+mod allocation;
 mod block_sizes;
 mod dtype;
 mod element;
@@ -19,7 +29,7 @@ mod size;
 mod text;
 mod view;
 
-pub use block::Block;
+pub use allocation::Allocation;
 pub use block_sizes::BlockSizes;
 pub use dtype::DType;
 pub use element::{Element, Scalar, types};

@@ -32,8 +32,6 @@ pub enum Operation {
         roles: Dims<Role>,
         /// How the factors are multiplied.
         arithmetic: Arithmetic,
-        /// The same as `arithmetic.rung()`.
-        precision: Option<Precision>, // SHIM
     },
 }
 
@@ -52,7 +50,6 @@ impl Operation {
             finish: None,
             roles,
             arithmetic: Arithmetic::choose(dtype, precision, true),
-            precision, // SHIM
         }
     }
 }

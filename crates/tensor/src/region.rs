@@ -43,7 +43,8 @@ impl Region {
     /// The largest box of an array of `shape` that begins the row-major range `flat`.
     pub fn first_box(shape: &[usize], flat: std::ops::Range<usize>) -> Self {
         let mut region = Self::whole(shape);
-        let (mut below, mut is_growing) = (1, true);
+        let mut below = 1;
+        let mut is_growing = true;
         for axis in (0..shape.len()).rev() {
             region.start[axis] = flat.start / below % shape[axis];
             let room = (shape[axis] - region.start[axis]).min(flat.len() / below);
@@ -77,10 +78,11 @@ impl Region {
             return false;
         }
         let Some(axis) = self.shape.iter().position(|&count| count > 1) else { return true };
-        let (mut lower, mut upper) = (self.clone(), self.clone());
+        let mut lower = self.clone();
+        let mut upper = self.clone();
         lower.shape[axis] /= 2;
-        (upper.start[axis], upper.shape[axis]) =
-            (lower.end(axis), self.shape[axis] - lower.shape[axis]);
+        upper.start[axis] = lower.end(axis);
+        upper.shape[axis] -= lower.shape[axis];
         lower.holds_any(is_any_between) || upper.holds_any(is_any_between)
     }
 
@@ -115,7 +117,8 @@ impl Region {
 
     /// The box cut along a grid of `cell`-shaped boxes.
     pub fn pieces(&self, cell: &[usize]) -> impl Iterator<Item = Self> + use<> {
-        let (region, cell) = (self.clone(), Dims::from(cell));
+        let region = self.clone();
+        let cell = Dims::from(cell);
         self.cells(&cell).indices().map(move |index| Self::cell(&index, &cell).intersect(&region))
     }
 

@@ -182,10 +182,12 @@ impl Layout {
         }
         let (count, step, other_step) =
             axes.pop().map_or((1, 0, 0), |a| (self.shape[a], self.strides[a], other.strides[a]));
-        let (this, other) = (self.select(&axes), other.select(&axes));
+        let this = self.select(&axes);
+        let other = other.select(&axes);
         let mut index: Dims<usize> = Dims::from_elem(0, axes.len());
         loop {
-            let (mut here, mut there) = (this.position(&index), other.position(&index));
+            let mut here = this.position(&index);
+            let mut there = other.position(&index);
             for _ in 0..count {
                 visit(here, there, run)?;
                 here = here.wrapping_add_signed(step);
@@ -268,7 +270,8 @@ impl ViewMut<'_> {
     pub fn copy_from(&mut self, source: &View<'_>) {
         debug_assert_eq!(self.layout.shape, source.layout.shape);
         self.layout.for_each_run(&source.layout, |to, from, len| {
-            let (to, from) = (&mut self.bytes[to..to + len], &source.bytes[from..from + len]);
+            let to = &mut self.bytes[to..to + len];
+            let from = &source.bytes[from..from + len];
             // A copy of known length is a single move; strided views copy one element at a time.
             match len {
                 4 => to[..4].copy_from_slice(&from[..4]),

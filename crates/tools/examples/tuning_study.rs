@@ -11,12 +11,14 @@ const ROUNDS: usize = 3;
 const STARTS: usize = 20;
 
 fn main() -> einstream_tensor::Result<()> {
-    let (folder, keep_going) = (&std::env::temp_dir(), &|| ControlFlow::Continue(()));
+    let folder = &std::env::temp_dir();
+    let keep_going = &|| ControlFlow::Continue(());
     let bench = Bench { threads: None, backend: None, only: "", runs: 1, folder, keep_going };
-    let (mut trials, rng) = (Trials::new(&bench)?, &mut fastrand::Rng::with_seed(1));
+    let mut trials = Trials::new(&bench)?;
+    let rng = &mut fastrand::Rng::with_seed(1);
     let (knobs, places): (Vec<_>, Vec<_>) = trials.grid.iter().cloned().unzip();
-    let (mut seconds, mut order) =
-        (vec![f64::INFINITY; knobs.len()], Vec::from_iter(0..knobs.len()));
+    let mut seconds = vec![f64::INFINITY; knobs.len()];
+    let mut order = Vec::from_iter(0..knobs.len());
     for _ in 0..ROUNDS {
         rng.shuffle(&mut order);
         for &point in &order {
@@ -25,10 +27,13 @@ fn main() -> einstream_tensor::Result<()> {
         }
     }
     order.sort_by(|&a, &b| seconds[b].total_cmp(&seconds[a]));
-    let (best, mut ours, mut random) = (seconds[order[order.len() - 1]], 0.0, 0.0);
+    let best = seconds[order[order.len() - 1]];
+    let mut ours = 0.0;
+    let mut random = 0.0;
     for &start in &order[..STARTS] {
-        let (mut search, mut point, mut least) =
-            (Search::new(places.clone()), start, f64::INFINITY);
+        let mut search = Search::new(places.clone());
+        let mut point = start;
+        let mut least = f64::INFINITY;
         for _ in 0..30 {
             search.tell(point, seconds[point]);
             (least, point) = (least.min(seconds[point]), search.ask().unwrap_or(point));
@@ -41,7 +46,7 @@ fn main() -> einstream_tensor::Result<()> {
     }
     let default = knobs
         .iter()
-        .position(|&own| own == Tuning::default().knobs)
+        .position(|&knobs| knobs == Tuning::default().knobs)
         .map_or(f64::NAN, |at| seconds[at]);
     println!(
         "{} settings; the best takes {best:.3} s: {:?}",

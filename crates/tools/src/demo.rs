@@ -44,7 +44,8 @@ fn random(rng: &mut fastrand::Rng, len: usize) -> Vec<f64> {
 
 /// `out[i,a] = Σ left[p,i] pair[p,q] right[q,a]`, for `n` values of `p` and `q`.
 fn transform(pair: &[f64], left: &[f64], right: &[f64], n: usize) -> Vec<f64> {
-    let (rows, columns) = (left.len() / n, right.len() / n);
+    let rows = left.len() / n;
+    let columns = right.len() / n;
     let half: Vec<f64> = (0..rows * n)
         .map(|iq| (0..n).map(|p| left[p * rows + iq / n] * pair[p * n + iq % n]).sum())
         .collect();
@@ -79,9 +80,11 @@ impl Demo {
             return Err(Error::request(format!("--basis must be from 2 to 1000, not {n}")));
         }
         let folder = temporary_folder(parent, "einstream-demo-")?;
-        let (occupied, rng) = (n.div_ceil(5), &mut fastrand::Rng::with_seed(1));
+        let occupied = n.div_ceil(5);
+        let rng = &mut fastrand::Rng::with_seed(1);
         let [u, v] = [(); 2].map(|()| (0..TERMS).map(|_| random(rng, n * n)).collect::<Vec<_>>());
-        let (left, right) = (random(rng, n * occupied), random(rng, n * (n - occupied)));
+        let left = random(rng, n * occupied);
+        let right = random(rng, n * (n - occupied));
 
         announce("writing the input");
         let mut writer =
@@ -93,10 +96,8 @@ impl Demo {
         let input = writer.finish()?;
 
         announce("contracting");
-        let (co, cv) = (
-            Tensor::from_slice(&left, &[n, occupied])?,
-            Tensor::from_slice(&right, &[n, n - occupied])?,
-        );
+        let co = Tensor::from_slice(&left, &[n, occupied])?;
+        let cv = Tensor::from_slice(&right, &[n, n - occupied])?;
         let operands = [input, co.clone(), cv.clone(), co, cv];
         let job = crate::plain_einsum(EXPRESSION, &operands)?;
         let outcome = job
@@ -110,7 +111,8 @@ impl Demo {
         });
         let pairs = u[0].len();
         let rows = outcome.tensor.reshape(&[pairs, pairs])?;
-        let (mut distance, mut norm) = (0.0, 0.0);
+        let mut distance = 0.0;
+        let mut norm = 0.0;
         for first in (0..pairs).step_by(32) {
             let block = rows.slice(0, first..pairs.min(first + 32), 1)?.to_vec::<f64>()?;
             for (row, found) in (first..).zip(block.chunks_exact(pairs)) {

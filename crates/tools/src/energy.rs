@@ -45,7 +45,8 @@ impl Meter {
             last: Vec::new(),
             joules: 0.0,
         };
-        meter.last = meter.packages.iter().map(|own| number_in(&own.0).unwrap_or(0.0)).collect();
+        meter.last =
+            meter.packages.iter().map(|Counter(path, _)| number_in(path).unwrap_or(0.0)).collect();
         meter.joules = -meter.unwrapped();
         meter
     }

@@ -1,4 +1,18 @@
-//! Things that the command offers besides contracting the user's arrays.
+//! What the command offers besides contracting the user's arrays. Each module returns data, which the
+//! crate `cli` prints.
+//!
+//! # How to read it
+//!
+//! The modules stand alone, so read the one for the subcommand at hand.
+//!
+//! | Module | Serves |
+//! |---|---|
+//! | [`demo`] | `einstream demo`: a four-index transform on files that it makes |
+//! | [`bench`](mod@bench) | `einstream bench`: fixed cases against this machine's roofline |
+//! | [`tune`] | `einstream tune`: fits the cost model to this machine, and searches the block sizes |
+//! | [`doctor`], [`self_check`] | `einstream doctor`: what is installed, and whether it computes rightly |
+//! | [`watch`], [`page`] | `--report` and `--trace` |
+//! | [`process`], `energy`, `files` | Readings and folders that those need |
 #![forbid(unsafe_code)]
 
 pub mod bench;

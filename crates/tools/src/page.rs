@@ -30,7 +30,8 @@ pub(crate) fn label(text: &str) -> String {
 /// The limit that a peak rate and a bandwidth set, as a line.
 pub(crate) fn roof(name: &str, flops_per_second: f64, bytes_per_second: f64) -> Value {
     let intensities = [0.03, flops_per_second / bytes_per_second, 1e4];
-    let rates = intensities.map(|own| flops_per_second.min(own * bytes_per_second) / 1e9);
+    let rates =
+        intensities.map(|intensity| flops_per_second.min(intensity * bytes_per_second) / 1e9);
     json!({ "name": name, "mode": "lines", "x": intensities, "y": rates })
 }
 

@@ -81,7 +81,8 @@ fn determinism(machine: &mut Machine<'_>) -> Result<f64> {
 fn gradients(machine: &mut Machine<'_>) -> Result<f64> {
     let operands =
         [machine.random(&[9, 9, 40])?, machine.random(&[40, 30])?, machine.random(&[30, 7])?];
-    let (cotangent, mut errors) = (machine.random(&[9, 30])?, Vec::new());
+    let cotangent = machine.random(&[9, 30])?;
+    let mut errors = Vec::new();
     for (at, gradient) in
         machine.job("iik,kj,jl->ij", &operands)?.vjp(&cotangent)?.into_iter().enumerate()
     {
@@ -92,7 +93,8 @@ fn gradients(machine: &mut Machine<'_>) -> Result<f64> {
             machine.number("iik,kj,jl,ij->", &all)
         };
         let slope = (moved(0.01)? - moved(-0.01)?) / 0.02;
-        let flat = [gradient, direction].map(|own| own.reshape(&[own.shape().iter().product()]));
+        let flat =
+            [gradient, direction].map(|tensor| tensor.reshape(&[tensor.shape().iter().product()]));
         errors
             .push(slope - machine.number("i,i->", &flat.into_iter().collect::<Result<Vec<_>>>()?)?);
     }
@@ -111,8 +113,8 @@ fn unitarity(machine: &mut Machine<'_>) -> Result<f64> {
             .into_iter()
             .enumerate()
             .map(|(at, entry)| phases[at / 4] * entry);
-        let (gate, first) =
-            (Tensor::from_vec(entries.collect(), &[4, 4])?, machine.rng.usize(..QUBITS - 1));
+        let gate = Tensor::from_vec(entries.collect(), &[4, 4])?;
+        let first = machine.rng.usize(..QUBITS - 1);
         state = machine.compute(
             "pq,aqb->apb",
             &[gate, state.reshape(&[1 << first, 4, 1 << (QUBITS - 2 - first)])?],
@@ -122,8 +124,8 @@ fn unitarity(machine: &mut Machine<'_>) -> Result<f64> {
 }
 
 fn trace(machine: &mut Machine<'_>) -> Result<f64> {
-    let (matrix, basis) =
-        (machine.random(&[150, 150])?, Tensor::from_vec(machine.reflection(150)?, &[150, 150])?);
+    let matrix = machine.random(&[150, 150])?;
+    let basis = Tensor::from_vec(machine.reflection(150)?, &[150, 150])?;
     let changed = machine.compute("pi,pq,qj->ij", &[basis.clone(), matrix.clone(), basis])?;
     Ok((machine.number("ii->", &[changed])? - machine.number("ii->", &[matrix])?).abs())
 }
@@ -164,7 +166,7 @@ fn random_expressions(machine: &mut Machine<'_>) -> Result<f64> {
                 terms[term].iter().fold(0, |at, &index| at * extents[index] + point[index])
             };
             rest[at(values.len())] -=
-                values.iter().enumerate().map(|(term, own)| own[at(term)]).product::<f64>();
+                values.iter().enumerate().map(|(term, operand)| operand[at(term)]).product::<f64>();
         }
         errors.extend(rest);
     }

@@ -27,7 +27,8 @@ impl Batches {
         let [top, left] = convolution.padding;
         let padded = [height + 2 * top, width + 2 * left];
         let image_len = channels * padded[0] * padded[1];
-        let sums_len = convolution.filters.shape[0] * convolution.output[0] * convolution.output[1];
+        let sums_len =
+            convolution.filters.shape()[0] * convolution.output[0] * convolution.output[1];
         let limit = plugin.capabilities().max_elements.unwrap_or(usize::MAX).min(BATCH_ELEMENTS);
         let images = (limit / image_len.max(sums_len)).max(1);
         Self { padded, image_len, sums_len, images }
@@ -41,7 +42,7 @@ pub fn staging_bytes(plugin: &Plugin, convolution: &Convolution<'_>) -> usize {
     }
     let batches = Batches::new(plugin, convolution);
     let images = batches.images.min(convolution.grids.len());
-    let filter_bytes: usize = convolution.filters.shape.iter().product();
+    let filter_bytes: usize = convolution.filters.shape().iter().product();
     filter_bytes + images * (batches.image_len + batches.sums_len * size_of::<i32>())
 }
 
@@ -107,10 +108,10 @@ fn scale_sums(convolution: &Convolution<'_>, grids: &[Grid], sums: &[i32], outpu
     let filters = convolution.filters;
     let area = convolution.output[0] * convolution.output[1];
     for (number, (output, sums)) in output.chunks_mut(area).zip(sums.chunks(area)).enumerate() {
-        let grid = grids[number / filters.shape[0]];
-        let filter = number % filters.shape[0];
-        let offset = signed_zero(convolution, grid).wrapping_mul(filters.sums[filter]);
-        let scale = filters.scales[filter] * grid.scale;
+        let grid = grids[number / filters.shape()[0]];
+        let filter = number % filters.shape()[0];
+        let offset = signed_zero(convolution, grid).wrapping_mul(filters.sums()[filter]);
+        let scale = filters.scales()[filter] * grid.scale;
         let bias = convolution.bias_of(filter);
         for (value, sum) in output.iter_mut().zip(sums) {
             *value = (f64::from(sum.wrapping_sub(offset)) * scale + bias) as f32;

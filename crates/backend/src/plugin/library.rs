@@ -9,6 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use einstream_tensor::DType;
 
 use super::abi;
+use crate::shape::Extents;
 use crate::{Capabilities, DeviceKind, cache};
 
 const TYPES: [(DType, usize); 6] = [
@@ -61,7 +62,7 @@ unsafe extern "C" fn recall(key: *const c_char) -> *const c_char {
 /// Both must be C strings.
 unsafe extern "C" fn remember(key: *const c_char, text: *const c_char) {
     // SAFETY: passed on to the caller.
-    let [key, text] = [key, text].map(|own| unsafe { CStr::from_ptr(own) }.to_string_lossy());
+    let [key, text] = [key, text].map(|string| unsafe { CStr::from_ptr(string) }.to_string_lossy());
     cache::put("kernels", &key, &text);
 }
 
@@ -87,7 +88,8 @@ impl Library {
             if plugin.is_null() {
                 return Err("einstream_plugin() returned NULL".into());
             }
-            let (size, version) = ((*plugin).size, (*plugin).abi_version);
+            let size = (*plugin).size;
+            let version = (*plugin).abi_version;
             if version != abi::ABI_VERSION {
                 return Err(format!(
                     "it was built for version {version} of the plugin ABI, and this einstream has version {}; rebuild it with this one's header",
@@ -126,7 +128,11 @@ impl Library {
         let capabilities = Capabilities {
             kind: [Cpu, Gpu, Npu, Tpu, Fpga].get(device.kind).copied().unwrap_or(Other),
             description,
-            dtypes: TYPES[..4].iter().filter(|own| has(own.1)).map(|own| own.0).collect(),
+            dtypes: TYPES[..4]
+                .iter()
+                .filter(|&&(_, bit)| has(bit))
+                .map(|&(dtype, _)| dtype)
+                .collect(),
             int8_product: has(abi::I8),
             int8_convolution: convolve.is_some(),
             per_channel_scales: quantize.is_some() && dequantize.is_some(),
@@ -157,22 +163,22 @@ impl Device {
         unsafe { text(function(job)) }.map_or(Ok(()), Err)
     }
 
-    /// `extents` are the batch, rows, columns and depth.
+    /// Sets `c[batch, rows, columns]` to the sums of `a[batch, rows, depth] × b[batch, columns, depth]`.
     pub fn multiply(
         &self,
         dtype: DType,
-        extents: [usize; 4],
+        extents: Extents,
         [a, b]: [&[u8]; 2],
         c: &mut [u8],
         threads: usize,
     ) -> Result<(), String> {
-        let [batch, rows, columns, depth] = extents;
+        let Extents { batch, rows, columns, depth } = extents;
         assert!([a.len(), b.len()] == [rows, columns].map(|n| batch * n * depth * dtype.size()));
         assert!(c.len() == batch * rows * columns * sum_type(dtype).size());
         let job = abi::Product {
             size: size_of::<abi::Product>(),
             threads,
-            dtype: TYPES.iter().find(|own| own.0 == dtype).map_or(0, |own| own.1),
+            dtype: TYPES.iter().find(|&&(known, _)| known == dtype).map_or(0, |&(_, bit)| bit),
             batch,
             rows,
             columns,
@@ -194,7 +200,8 @@ impl Device {
         sums: &mut [i32],
         threads: usize,
     ) -> Result<(), String> {
-        let ([filters, channels, down, across], groups) = (job.filters.shape, job.groups());
+        let [filters, channels, down, across] = job.filters.shape();
+        let groups = job.groups();
         let images = pixels.len() / (groups * channels * input[0] * input[1]);
         assert!(weights.len() == filters * channels * down * across);
         assert!(sums.len() == images * filters * job.output[0] * job.output[1]);
@@ -235,8 +242,8 @@ impl Device {
         scales: &[f32],
         values: &mut [f32],
     ) -> Result<(), String> {
-        let (codes, scales) =
-            (std::ptr::from_ref(codes).cast_mut(), std::ptr::from_ref(scales).cast_mut());
+        let codes = std::ptr::from_ref(codes).cast_mut();
+        let scales = std::ptr::from_ref(scales).cast_mut();
         let job = rows(values.as_mut_ptr(), codes, scales, values.len());
         // SAFETY: `rows` checked the lengths, and the codes and the scales are only read.
         unsafe { self.call(self.dequantize, &job) }
@@ -245,7 +252,8 @@ impl Device {
 
 /// `len` values in as many rows as there are scales.
 fn rows(values: *mut f32, codes: *mut [i8], scales: *mut [f32], len: usize) -> abi::Quantization {
-    let (size, rows) = (size_of::<abi::Quantization>(), scales.len());
+    let size = size_of::<abi::Quantization>();
+    let rows = scales.len();
     assert!(codes.len() == len && len > 0 && len.is_multiple_of(rows));
     abi::Quantization {
         size,

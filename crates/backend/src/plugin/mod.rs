@@ -14,9 +14,11 @@ use einstream_tensor::{DType, Operation, Precision};
 
 use crate::shape::Matrices;
 use crate::{
-    Backend, Capabilities, Convolution, Fallback, Resources, Task, Unavailable, WorkspaceNeeds, cpu,
+    Backend, Capabilities, Convolution, Fallback, Outcome, Resources, Task, Unavailable,
+    WorkspaceNeeds, cpu,
 };
 use library::{Device, Library};
+use product::DeviceProduct;
 
 /// Room for blocks that are large enough to hide a device's transfers.
 const IDEAL_WORKSPACE_BYTES: usize = 768 << 20;
@@ -35,8 +37,13 @@ pub struct Plugin {
 impl Plugin {
     /// Loads the file at `path`, but does not start its device.
     pub fn load(path: &Path) -> Result<Self, String> {
-        let (device, self_test, failure) = Default::default();
-        Ok(Self { library: Library::load(path)?, device, self_test, failure })
+        let library = Library::load(path)?;
+        Ok(Self {
+            library,
+            device: OnceLock::new(),
+            self_test: OnceLock::new(),
+            failure: OnceLock::new(),
+        })
     }
 
     fn opened(&self) -> &Result<Device, String> {
@@ -52,12 +59,17 @@ impl Plugin {
         outcome.map_err(|why| format!("failed: {}", self.failure.get_or_init(|| why)))
     }
 
-    /// An error unless it can quantize and dequantize `len` values.
-    fn scaling(&self, len: usize) -> Result<(), String> {
-        match self.capabilities() {
-            Capabilities { per_channel_scales: false, .. } => Err("does not quantize".into()),
-            _ => self.holds(len),
+    /// The same for `work` that quantizes or dequantizes `len` values, which the device may not offer.
+    fn attempt_scaling(
+        &self,
+        len: usize,
+        work: impl FnOnce(&Device) -> Result<(), String>,
+    ) -> Result<(), String> {
+        if !self.capabilities().per_channel_scales {
+            return Err("does not quantize".into());
         }
+        self.holds(len)?;
+        self.attempt(work)
     }
 
     /// An error unless it takes a tensor of `len` elements.
@@ -85,9 +97,10 @@ impl Backend for Plugin {
 
     fn capabilities(&self) -> &Capabilities {
         static NONE: OnceLock<Capabilities> = OnceLock::new();
-        self.opened()
-            .as_ref()
-            .map_or_else(|_| NONE.get_or_init(Default::default), |own| &own.capabilities)
+        match self.opened() {
+            Ok(device) => &device.capabilities,
+            Err(_) => NONE.get_or_init(Capabilities::default),
+        }
     }
 
     fn arithmetic_rates(&self, threads: usize) -> ArithmeticRates {
@@ -113,39 +126,50 @@ impl Backend for Plugin {
         convolution::staging_bytes(self, convolution).max(after_fallback)
     }
 
-    fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Fallback {
-        let Some(matrices) = Matrices::of(operation, &task) else {
+    fn run(&self, operation: &Operation, task: Task<'_>, resources: Resources<'_>) -> Outcome {
+        let Some(matrices) = &Matrices::of(operation, &task) else {
             return cpu::best().run(operation, task, resources);
         };
-        let Some(factor) = self.capabilities().factor_type(matrices.dtype, matrices.precision)
-        else {
-            cpu::best().run(operation, task, resources);
-            return Some(matrices.lack());
-        };
-        product::run(self, (operation, &matrices, factor), task, resources)
+        match self.capabilities().factor_type(matrices.dtype, matrices.rung()) {
+            Some(factor_type) => DeviceProduct { plugin: self, operation, matrices, factor_type }
+                .run(task, resources),
+            None => Outcome {
+                fallback: Some(matrices.missing_arithmetic()),
+                ..cpu::best().run(operation, task, resources)
+            },
+        }
     }
 
     fn convolve(
         &self,
-        job: &Convolution<'_>,
+        convolution: &Convolution<'_>,
         output: &mut [f32],
         resources: Resources<'_>,
     ) -> Fallback {
-        let outcome = convolution::run(self, job, output, resources.threads);
-        outcome.inspect_err(|_| _ = cpu::best().convolve(job, output, resources)).err()
+        let fallback = convolution::run(self, convolution, output, resources.threads).err();
+        if fallback.is_some() {
+            cpu::best().convolve(convolution, output, resources);
+        }
+        fallback
     }
 
     fn quantize(&self, values: &[f32], codes: &mut [i8], scales: &mut [f32]) -> Fallback {
-        let outcome = self
-            .scaling(values.len())
-            .and_then(|()| self.attempt(|device| device.quantize(values, codes, scales)));
-        outcome.inspect_err(|_| _ = cpu::best().quantize(values, codes, scales)).err()
+        let fallback = self
+            .attempt_scaling(values.len(), |device| device.quantize(values, codes, scales))
+            .err();
+        if fallback.is_some() {
+            cpu::best().quantize(values, codes, scales);
+        }
+        fallback
     }
 
     fn dequantize(&self, codes: &[i8], scales: &[f32], values: &mut [f32]) -> Fallback {
-        let outcome = self
-            .scaling(values.len())
-            .and_then(|()| self.attempt(|device| device.dequantize(codes, scales, values)));
-        outcome.inspect_err(|_| _ = cpu::best().dequantize(codes, scales, values)).err()
+        let fallback = self
+            .attempt_scaling(values.len(), |device| device.dequantize(codes, scales, values))
+            .err();
+        if fallback.is_some() {
+            cpu::best().dequantize(codes, scales, values);
+        }
+        fallback
     }
 }

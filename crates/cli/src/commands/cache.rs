@@ -25,8 +25,8 @@ enum Action {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let removed = (arguments.action == Action::Clear).then(|| cache::clear(None)).transpose()?;
-    let (folder, entries) =
-        (cache::folder().unwrap_or_default().display().to_string(), cache::list());
+    let folder = cache::folder().unwrap_or_default().display().to_string();
+    let entries = cache::list();
     if arguments.json {
         let document = serde_json::json!({ "schema": output::SCHEMA, "folder": folder, "entries": entries, "removed": removed });
         return output::print(output::json(&document)?);

@@ -30,7 +30,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let folder = arguments.scratch.clone().unwrap_or_else(std::env::temp_dir);
     let announce = |phase: &str| _ = writeln!(std::io::stderr(), "{phase} ...");
     let findings = demo.run(&folder, announce, progress::until_signalled())?;
-    let (report, is_right) = (&findings.report, findings.error <= TOLERANCE);
+    let report = &findings.report;
+    let is_right = findings.error <= TOLERANCE;
     if arguments.json {
         output::print(output::json(&serde_json::json!({
             "schema": output::SCHEMA,

@@ -43,19 +43,20 @@ pub fn run(arguments: &Arguments, python: &OsStr) -> Result<()> {
     }
 }
 
-fn abilities(own: &Capabilities) -> String {
+fn abilities(capabilities: &Capabilities) -> String {
     let others = [
-        (own.mixed_precision, "bf16"),
-        (own.int8_product, "int8"),
-        (own.int8_convolution, "int8 convolution"),
-        (own.per_channel_scales, "quantization"),
+        (capabilities.mixed_precision, "bf16"),
+        (capabilities.int8_product, "int8"),
+        (capabilities.int8_convolution, "int8 convolution"),
+        (capabilities.per_channel_scales, "quantization"),
     ];
-    let types = own.dtypes.iter().map(|dtype| dtype.short_name());
-    let all: Vec<_> = types.chain(others.iter().filter(|own| own.0).map(|own| own.1)).collect();
+    let types = capabilities.dtypes.iter().map(|dtype| dtype.short_name());
+    let all: Vec<_> =
+        types.chain(others.iter().filter_map(|&(has, name)| has.then_some(name))).collect();
     format!(
         "{} ({}): {}",
-        own.description,
-        format!("{:?}", own.kind).to_uppercase(),
+        capabilities.description,
+        format!("{:?}", capabilities.kind).to_uppercase(),
         all.join(", ")
     )
 }
@@ -84,14 +85,14 @@ fn lines(found: &Diagnosis) -> Vec<String> {
         )
     }));
     lines.push(String::new());
-    lines.extend(found.software.iter().map(|own| {
-        let advice = own
-            .advice
-            .map(|advice| format!("for {}, {} or later: {advice}", own.needed_for, own.least));
+    lines.extend(found.software.iter().map(|package| {
+        let advice = package.advice.map(|advice| {
+            format!("for {}, {} or later: {advice}", package.needed_for, package.least)
+        });
         format!(
             "{:13} {:14} {}",
-            own.name,
-            own.version.as_deref().unwrap_or("not found"),
+            package.name,
+            package.version.as_deref().unwrap_or("not found"),
             advice.as_deref().unwrap_or("works")
         )
     }));

@@ -76,22 +76,22 @@ fn describe(found: &Findings) -> String {
         ),
         format!("\nWhat low precision saves beside f64 (energy {source}):"),
     ];
-    lines.extend(found.savings.iter().map(|own| {
+    lines.extend(found.savings.iter().map(|saving| {
         format!(
             "  {:6} {:4.0}% of the time {:4.0}% of the energy",
-            own.precision,
-            100.0 * own.time,
-            100.0 * own.energy
+            saving.precision,
+            100.0 * saving.time,
+            100.0 * saving.energy
         )
     }));
     lines.extend(found.savings.is_empty().then(|| "  not measured; give more --seconds".into()));
     lines.push(format!("\nThe Pareto front of {} trials (energy {source}):", found.trials));
-    lines.extend(found.pareto_front.iter().map(|own| {
+    lines.extend(found.pareto_front.iter().map(|trial| {
         format!(
             "  {:6.1} ms {:6.2} J  {}",
-            1e3 * own.cost.seconds,
-            own.cost.joules,
-            setting(&own.knobs)
+            1e3 * trial.cost.seconds,
+            trial.cost.joules,
+            setting(&trial.knobs)
         )
     }));
     lines.push(match found.gain {

@@ -5,7 +5,7 @@
 //! which the planner contracts with the operands first, at a fraction of the job's cost.
 
 use einstream_plan::rewrite;
-use einstream_tensor::{ArrayInfo, Block, DType, Dims, Layout, Medium, Result, checked_bytes};
+use einstream_tensor::{Allocation, ArrayInfo, DType, Dims, Layout, Medium, Result, checked_bytes};
 
 use super::runs::Runs;
 use crate::array::Array;
@@ -64,7 +64,7 @@ impl<'a> Probe<'a> {
     /// The vectors that `seed` gives, for `axes` of a result of `shape`.
     pub fn new(shape: &[usize], axes: &'a [usize], seed: u32) -> Result<Self> {
         let shape = vectors_shape(shape, axes);
-        let mut bytes = Block::new(checked_bytes(DType::F64, &shape)?)?;
+        let mut bytes = Allocation::new(checked_bytes(DType::F64, &shape)?)?;
         let mut rng = fastrand::Rng::with_seed(SEED_OFFSET + u64::from(seed));
         for pair in bytes.chunks_exact_mut(size_of::<[f64; 2]>()) {
             pair.copy_from_slice(bytemuck::bytes_of(&gaussian_pair(&mut rng)));

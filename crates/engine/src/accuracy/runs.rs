@@ -6,7 +6,7 @@ use einstream_plan::Rungs;
 use einstream_runtime::Output;
 use einstream_store::Sink;
 use einstream_tensor::{
-    ArrayInfo, Binary, Block, DType, Layout, Medium, Region, Result, ViewMut, checked_bytes,
+    Allocation, ArrayInfo, Binary, DType, Layout, Medium, Region, Result, ViewMut, checked_bytes,
 };
 
 use super::derived;
@@ -196,9 +196,14 @@ impl Runs<'_, '_> {
     }
 
     /// The elements of `small` as `dtype`, in row-major order.
-    fn bytes_of(&mut self, small: &Computation<'_>, dtype: DType, rungs: Rungs) -> Result<Block> {
+    fn bytes_of(
+        &mut self,
+        small: &Computation<'_>,
+        dtype: DType,
+        rungs: Rungs,
+    ) -> Result<Allocation> {
         let layout = Layout::row_major(dtype, small.shape());
-        let mut bytes = Block::new(checked_bytes(dtype, small.shape())?)?;
+        let mut bytes = Allocation::new(checked_bytes(dtype, small.shape())?)?;
         let info = ArrayInfo::strided(layout.clone(), Medium::Memory);
         let bound = self.planner.holding(bytes.len()).plan(small, &info, rungs)?;
         self.run(&bound, Output::Memory(ViewMut { bytes: &mut bytes, layout }))?;

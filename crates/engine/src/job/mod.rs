@@ -19,7 +19,7 @@ use crate::resume;
 use crate::session::{Monitor, OutputSpec, Session};
 use crate::shard::{Shard, ShardNumber};
 use crate::tensor::{Number, Operand, Tensor, dense_layout};
-use planned::Target;
+use planned::OutputKind;
 use update::Update;
 
 pub use planned::{Outcome, PlannedJob};
@@ -75,12 +75,12 @@ impl<'a> Job<'a> {
             match plan_in_memory() {
                 Err(error) if error.kind() == ErrorKind::Memory && is_large => {}
                 Err(error) => return Err(error),
-                Ok(checked) => return Ok(self.planned(checked, Target::NewMemory(layout))),
+                Ok(checked) => return Ok(self.planned(checked, OutputKind::NewMemory(layout))),
             }
         }
         let file = Destination::describe(result.dtype(), result.shape(), &options.write_options())?;
         match CheckedPlan::new(&self.session, &result, &OutputSpec::new(file)) {
-            Ok(checked) => Ok(self.planned(checked, Target::UnnamedFile)),
+            Ok(checked) => Ok(self.planned(checked, OutputKind::UnnamedFile)),
             Err(error) if error.kind() == ErrorKind::Memory => {
                 // The budget that the error names must be enough for what was asked.
                 let error = plan_in_memory().err().unwrap_or(error);
@@ -118,13 +118,13 @@ impl<'a> Job<'a> {
             let result = product.astype(view.layout.dtype).computation();
             let output = OutputSpec::in_memory(view.layout.clone(), 0);
             let checked = CheckedPlan::new(&self.session, &result, &output)?;
-            return Ok(self.planned(checked, Target::CallersMemory(view)));
+            return Ok(self.planned(checked, OutputKind::CallersMemory(view)));
         };
         let update = Update::new(view);
         let result = add_scaled(product, beta, &Tensor::from_source(update.clone()))?.computation();
         let output = OutputSpec { is_also_read: true, ..OutputSpec::new(update.info().clone()) };
         let checked = CheckedPlan::new(&self.session, &result, &output)?;
-        Ok(self.planned(checked, Target::UpdatedMemory(Box::new(update))))
+        Ok(self.planned(checked, OutputKind::UpdatedMemory(Box::new(update))))
     }
 
     /// Plans writing the result to a file that is not named yet. The plan cannot be run.
@@ -133,7 +133,7 @@ impl<'a> Job<'a> {
         let storage = self.session.options().write_options();
         let file = Destination::describe(result.dtype(), result.shape(), &storage)?;
         let checked = CheckedPlan::new(&self.session, &result, &OutputSpec::new(file))?;
-        Ok(self.planned(checked, Target::UnnamedFile))
+        Ok(self.planned(checked, OutputKind::UnnamedFile))
     }
 
     /// Plans writing the result to `location`: all of it, or the part that one `shard` computes.
@@ -162,7 +162,7 @@ impl<'a> Job<'a> {
 
         if let Some(number) = shard {
             let (shard, checked) = Shard::plan(&self.session, &result, number, &destination)?;
-            return Ok(self.planned(checked, Target::Shard(Box::new(shard))));
+            return Ok(self.planned(checked, OutputKind::Shard(Box::new(shard))));
         }
         if self.session.options().resume {
             // The output may exist because this very job wrote it, which is no reason to refuse.
@@ -171,7 +171,7 @@ impl<'a> Job<'a> {
                 let output = OutputSpec::new(existing.info().clone());
                 let checked = CheckedPlan::new(&self.session, &result, &output)?;
                 return Ok(
-                    self.planned(checked, Target::FinishedFile(Box::new(existing), finished))
+                    self.planned(checked, OutputKind::FinishedFile(Box::new(existing), finished))
                 );
             }
             self.session = resume::following_journal(self.session, &result, &existing);
@@ -179,7 +179,7 @@ impl<'a> Job<'a> {
         let file = destination(storage.overwrite)?;
         let checked =
             CheckedPlan::new(&self.session, &result, &OutputSpec::new(file.info().clone()))?;
-        Ok(self.planned(checked, Target::File(Box::new(file))))
+        Ok(self.planned(checked, OutputKind::File(Box::new(file))))
     }
 
     /// The result as a tensor that is not computed yet.
@@ -201,8 +201,8 @@ impl<'a> Job<'a> {
         )
     }
 
-    fn planned(self, checked: CheckedPlan<'a>, target: Target<'a>) -> PlannedJob<'a> {
-        PlannedJob::new(self.session, self.monitor, checked, target)
+    fn planned(self, checked: CheckedPlan<'a>, output_kind: OutputKind<'a>) -> PlannedJob<'a> {
+        PlannedJob::new(self.session, self.monitor, checked, output_kind)
     }
 
     fn effective_beta(&self) -> Option<Number> {

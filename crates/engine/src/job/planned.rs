@@ -6,7 +6,7 @@ use einstream_plan::{ArrayId, Machine, Rungs};
 use einstream_runtime::Output;
 use einstream_store::Destination;
 use einstream_tensor::{
-    Block, Error, ErrorKind, Layout, Message, OptionName, Result, ViewMut, checked_bytes,
+    Allocation, Error, ErrorKind, Layout, Message, OptionName, Result, ViewMut, checked_bytes,
     format_shape, format_size, message, printable,
 };
 
@@ -25,7 +25,7 @@ const YEAR_SECONDS: f64 = 365.25 * 24.0 * 3600.0;
 const INSTANT_SECONDS: f64 = 5e-5;
 
 /// Where a job's result goes.
-pub(super) enum Target<'a> {
+pub(super) enum OutputKind<'a> {
     /// Memory that the run allocates.
     NewMemory(Layout),
     /// The caller's memory, which is overwritten.
@@ -47,7 +47,7 @@ pub struct PlannedJob<'a> {
     /// Who hears of its runs.
     pub monitor: Monitor<'a>,
     pub(super) checked: CheckedPlan<'a>,
-    target: Target<'a>,
+    output_kind: OutputKind<'a>,
     /// Whether the user has heard that the run would never end, if it would not.
     has_warned_of_time: bool,
 }
@@ -65,9 +65,9 @@ impl<'a> PlannedJob<'a> {
         session: Session,
         monitor: Monitor<'a>,
         checked: CheckedPlan<'a>,
-        target: Target<'a>,
+        output_kind: OutputKind<'a>,
     ) -> Self {
-        Self { session, monitor, checked, target, has_warned_of_time: false }
+        Self { session, monitor, checked, output_kind, has_warned_of_time: false }
     }
 
     fn bound(&self) -> &BoundPlan<'a> {
@@ -76,14 +76,14 @@ impl<'a> PlannedJob<'a> {
 
     /// Runs a job whose result goes to a file or to new memory.
     pub fn run(&mut self) -> Result<Outcome> {
-        if let Target::File(file) | Target::FinishedFile(file, _) = &self.target {
+        if let OutputKind::File(file) | OutputKind::FinishedFile(file, _) = &self.output_kind {
             let location = file.location().clone();
             let report = self.execute()?;
             return Ok(Outcome { tensor: Tensor::open(&location)?, report });
         }
         self.warn_of_time();
         let layout = self.layout()?.clone();
-        let mut bytes = Block::new(checked_bytes(layout.dtype, &layout.shape)?)?;
+        let mut bytes = Allocation::new(checked_bytes(layout.dtype, &layout.shape)?)?;
         let report = self.run_into(&mut bytes)?;
         Ok(Outcome { tensor: Tensor::from_bytes(bytes, layout)?, report })
     }
@@ -92,26 +92,26 @@ impl<'a> PlannedJob<'a> {
     pub fn execute(&mut self) -> Result<Report> {
         self.warn_of_time();
         let Self { session, monitor, checked, .. } = self;
-        match &mut self.target {
-            Target::CallersMemory(view) => {
+        match &mut self.output_kind {
+            OutputKind::CallersMemory(view) => {
                 let view = ViewMut { bytes: view.bytes, layout: view.layout.clone() };
                 checked.run(session, Output::Memory(view), None, monitor)
             }
-            Target::UpdatedMemory(update) => {
+            OutputKind::UpdatedMemory(update) => {
                 checked.run(session, Output::Sink(&**update, None), None, monitor)
             }
-            Target::File(file) => resume::run(session, checked, file, monitor),
-            Target::FinishedFile(file, finished) => {
+            OutputKind::File(file) => resume::run(session, checked, file, monitor),
+            OutputKind::FinishedFile(file, finished) => {
                 resume::confirm(session.options(), &checked.bound, file, *finished)
             }
-            Target::Shard(shard) => shard.run(checked, monitor),
-            Target::NewMemory(_) | Target::UnnamedFile => Ok(self.run()?.report),
+            OutputKind::Shard(shard) => shard.run(checked, monitor),
+            OutputKind::NewMemory(_) | OutputKind::UnnamedFile => Ok(self.run()?.report),
         }
     }
 
     /// The layout of a result in new memory, or the error for a result that does not fit there.
     pub fn layout(&self) -> Result<&Layout> {
-        if let Target::NewMemory(layout) = &self.target {
+        if let OutputKind::NewMemory(layout) = &self.output_kind {
             return Ok(layout);
         }
         let result = &self.bound().computation;
@@ -144,8 +144,8 @@ impl<'a> PlannedJob<'a> {
 
     /// For a shard, forgets all earlier runs of its job, finished or not.
     pub fn restart(&self) -> Result<()> {
-        match &self.target {
-            Target::Shard(shard) => shard.restart(),
+        match &self.output_kind {
+            OutputKind::Shard(shard) => shard.restart(),
             _ => Ok(()),
         }
     }
@@ -180,8 +180,8 @@ impl<'a> PlannedJob<'a> {
     /// What the run is predicted to cost.
     pub fn forecast(&self) -> Forecast {
         let BoundPlan { plan, platform, computation, .. } = self.bound();
-        let bytes_copied = match &self.target {
-            Target::File(file) => file.copied_bytes(),
+        let bytes_copied = match &self.output_kind {
+            OutputKind::File(file) => file.copied_bytes(),
             _ => 0,
         };
         // The checks, and the rungs above, have plans of their own, which may use the whole budget.
@@ -250,13 +250,15 @@ impl<'a> PlannedJob<'a> {
                 None => format!("input {number}"),
             };
         }
-        match &self.target {
-            Target::File(file) | Target::FinishedFile(file, _) => file.location().to_string(),
-            Target::Shard(_) => "this shard's part".into(),
-            Target::UnnamedFile => "the result, in a file".into(),
-            Target::NewMemory(_) | Target::CallersMemory(_) | Target::UpdatedMemory(_) => {
-                "the result, in memory".into()
+        match &self.output_kind {
+            OutputKind::File(file) | OutputKind::FinishedFile(file, _) => {
+                file.location().to_string()
             }
+            OutputKind::Shard(_) => "this shard's part".into(),
+            OutputKind::UnnamedFile => "the result, in a file".into(),
+            OutputKind::NewMemory(_)
+            | OutputKind::CallersMemory(_)
+            | OutputKind::UpdatedMemory(_) => "the result, in memory".into(),
         }
     }
 }

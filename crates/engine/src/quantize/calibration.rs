@@ -16,7 +16,7 @@ use crate::tensor::Operand;
 pub fn add_batch(statistics: &mut Statistics, batch: Operand<'_>) -> Result<()> {
     let batch = batch.resolve_present(DType::F64)?;
     let passes = Passes::new(&Options::default(), None)?;
-    let outcome = statistics.add_batch(&mut Reader::new(&batch, &passes), &passes.pass);
+    let outcome = statistics.add_batch(&mut Reader::new(&batch, &passes));
     outcome.map_err(|error| batch.blamed(error))
 }
 

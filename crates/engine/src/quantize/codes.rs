@@ -4,7 +4,7 @@ use einstream_plan::NodeKind;
 use einstream_quant::{Format, MAGIC, Quantized, Scheme, Sections, read_header, write_header};
 use einstream_store::{Location, QuantizedMemory, Source};
 use einstream_tensor::{
-    ArrayInfo, Block, DType, Error, IndexMap, Layout, Medium, Region, Result, ViewMut,
+    Allocation, ArrayInfo, DType, Error, IndexMap, Layout, Medium, Region, Result, ViewMut,
 };
 
 use super::storing::{self, SectionWriter};
@@ -149,10 +149,10 @@ pub fn from_bytes(bytes: &[u8]) -> Result<Quantized> {
     }
     let (descriptor, Sections { codes, scales, zero_points }) =
         read_header(bytes.len(), &|range| Ok(bytes[range].into()))?;
-    let copy = |section: &[u8]| -> Result<Block> {
-        let mut block = Block::new(section.len())?;
-        block.copy_from_slice(section);
-        Ok(block)
+    let copy = |section: &[u8]| -> Result<Allocation> {
+        let mut copied = Allocation::new(section.len())?;
+        copied.copy_from_slice(section);
+        Ok(copied)
     };
     let parts = [copy(&bytes[codes])?, copy(&bytes[scales])?, copy(&bytes[zero_points])?];
     Quantized::new(descriptor, parts)

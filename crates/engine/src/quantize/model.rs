@@ -120,7 +120,7 @@ fn is_mask(tensor: &Tensor<'_>, passes: &Passes) -> bool {
         let layout = Layout::row_major(DType::F64, &[]);
         let view = ViewMut { bytes: bytemuck::bytes_of_mut(&mut value), layout };
         let computation = largest.astype(DType::F64).computation();
-        passes.session().compute_into(&computation, view, passes.pass.pool().used_bytes())?;
+        passes.session().compute_into(&computation, view, passes.charged_bytes())?;
         Ok(value)
     };
     largest().is_ok_and(|value| value == f64::INFINITY)

@@ -21,6 +21,10 @@ const MAX_SLAB_BYTES: usize = 16 << 20;
 /// …unless the tensor is in a file, which a small slab may make us read against its grain.
 const MAX_FILE_SLAB_BYTES: usize = 1 << 30;
 
+/// Tables of scales, samples and a writer's workspace are not charged to the budget up to this size,
+/// which fits in what a command may take beside its budget. Small budgets would else have no room.
+const UNCHARGED_BYTES: usize = 8 << 20;
+
 /// The budget, the threads and the listener of all the passes that one call makes over its tensors.
 pub struct Passes {
     session: Session,
@@ -31,12 +35,17 @@ pub struct Passes {
 impl Passes {
     pub fn new(options: &Options, progress: Option<SharedProgress>) -> Result<Self> {
         let session = Session::new(options.without_accuracy())?;
-        let pass = Pass::new(session.budget_bytes(), session.threads()?);
+        let pass = Pass::new(session.budget_bytes(), session.threads()?).allowing(UNCHARGED_BYTES);
         Ok(Self { session, pass, progress })
     }
 
     pub fn session(&self) -> &Session {
         &self.session
+    }
+
+    /// How much of the budget is taken.
+    pub fn charged_bytes(&self) -> usize {
+        self.pass.pool().used_bytes().saturating_sub(UNCHARGED_BYTES)
     }
 
     /// Writes all of `tensor` to `sink`.
@@ -61,8 +70,16 @@ impl Passes {
         // With room for a full slab and its codes always set aside, every pass plans a box alike, and
         // so sees the same bits in it.
         let slab_and_codes_bytes = self.session.budget_bytes() / 8 * 3;
-        let reserved_bytes = slab_and_codes_bytes.max(self.pass.pool().used_bytes());
-        let bound = self.session.plan_into(&part, &into.layout, reserved_bytes)?;
+        let reserved_bytes = slab_and_codes_bytes.max(self.charged_bytes());
+        let planned = self.session.plan_into(&part, &into.layout, reserved_bytes);
+        let bound = planned.map_err(|refusal| match refusal.least_budget() {
+            // A larger budget sets more aside too, and leaves only five eighths for the run.
+            Some(bytes) => {
+                let budget_bytes = self.session.budget_bytes();
+                Error::over_budget(budget_bytes, bytes as f64 * 8.0 / 5.0, "").settled(budget_bytes)
+            }
+            None => refusal,
+        })?;
         let _room = self.pass.admit(&bound.plan)?;
         self.session.run(&bound, Output::Memory(into), None, &mut Monitor::default()).map(drop)
     }

@@ -11,7 +11,7 @@ mod witness;
 
 use std::time::Instant;
 
-use einstream_runtime::{Activity, Journal, Output};
+use einstream_runtime::{Activity, Journal, Output, Track};
 use einstream_store::{Claim, Destination, Location, Sink, Site, check_space, folder_of};
 use einstream_tensor::{Error, ErrorKind, Message, OptionName, Result, format_size, message};
 
@@ -245,7 +245,7 @@ impl Attempt<'_> {
         self.claim.publish_with_receipt(sink, receipt, is_vital)?;
         let seconds = start.elapsed().as_secs_f64();
         if let Some(timeline) = &monitor.timeline {
-            timeline.add((Activity::Wait, 0, ""), start, seconds);
+            timeline.add(Track::new(Activity::Wait, 0), start, seconds);
         }
         report.wait_seconds += seconds;
         Ok(report)

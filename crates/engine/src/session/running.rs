@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use einstream_runtime::{Event, Execution, Output};
 use einstream_store::{Source, check_space};
-use einstream_tensor::{Dims, ErrorKind, Result, ViewMut};
+use einstream_tensor::{Dims, ErrorKind, OptionName, Result, ViewMut, message};
 
 use super::{BoundPlan, Monitor, Session};
 use crate::array::Array;
@@ -39,7 +39,7 @@ impl Session {
             plan: &bound.plan,
             sources: &sources,
             output,
-            backend: &bound.platform.scheduler,
+            scheduler: &bound.platform.scheduler,
             scratch: &scratch,
             observer: &mut |event| hear(event, &mut report, monitor),
             timeline: timeline.as_deref(),
@@ -92,7 +92,7 @@ impl Session {
         }
         let folder = self.chosen_scratch().or(output_folder);
         let folder = folder.map_or_else(std::env::temp_dir, PathBuf::from);
-        check_space(&folder, needed_bytes, "scratch (see --scratch)")?;
+        check_space(&folder, needed_bytes, message!("scratch (see ", OptionName::Scratch, ")"))?;
         Ok(folder)
     }
 
@@ -123,9 +123,9 @@ fn hear(event: Event, report: &mut Report, monitor: &mut Monitor<'_>) -> Control
         Event::Progress(share) => return monitor.tell(share),
         Event::Read(bytes) => report.bytes_read += bytes,
         Event::Wrote(bytes) => report.bytes_written += bytes,
-        Event::Computed { step, flops, seconds, .. } => {
+        Event::Computed { step, flops, arithmetic, seconds } => {
             report.flops += flops;
-            report.step_run(step).seconds += seconds;
+            report.step_run(step).add_task(arithmetic, seconds);
         }
         Event::Waited(seconds) => report.wait_seconds += seconds,
         Event::Skipped(tiles) => report.tiles_skipped = report.tiles_skipped.saturating_add(tiles),

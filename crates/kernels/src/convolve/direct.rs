@@ -6,10 +6,10 @@ use einstream_tensor::DType;
 use super::{Convolution, Method, Pass};
 use crate::InstructionSet;
 use crate::address::{Address, CACHE_LINE, odd_lines};
-use crate::crew::Crew;
+use crate::context::Context;
 use crate::isa::{WORD_BYTES, WordFormat, l2_bytes};
-use crate::product::{BlockProduct, RowScale, Scales};
-use crate::table::Walk;
+use crate::offsets::Walk;
+use crate::product::{BlockProduct, ImageLines, RowScale, Scales};
 
 /// Items of work for each thread, so that a slow thread does not hold up the rest.
 const ITEMS_PER_THREAD: usize = 4;
@@ -48,7 +48,7 @@ pub fn allocated_bytes(convolution: &Convolution<'_>, method: &Method, threads: 
 /// # Safety
 /// `pass.output` must be writable for an output image for each of `pass.grids`, and used by nothing
 /// else. The processor must have the kernel's instruction set.
-pub unsafe fn run(pass: &Pass<'_>, set: InstructionSet, crew: Crew<'_>) {
+pub unsafe fn run(pass: &Pass<'_>, set: InstructionSet, mut context: Context<'_>) {
     let Pass { convolution, kernel, planes, .. } = *pass;
     let filters = convolution.filters;
     let packed = filters.packed(planes.words);
@@ -57,7 +57,6 @@ pub unsafe fn run(pass: &Pass<'_>, set: InstructionSet, crew: Crew<'_>) {
     let taps: Vec<usize> = (0..planes.layers)
         .flat_map(|layer| layer_taps.iter().map(move |tap| layer * planes.layer_len() + tap))
         .collect();
-    assert!(taps.len() <= packed.pitch, "the filters changed their shape after they were packed");
     let row_scales: Vec<RowScale> = (0..filters.shape[0])
         .map(|filter| RowScale {
             scale: filters.scales[filter],
@@ -76,7 +75,7 @@ pub unsafe fn run(pass: &Pass<'_>, set: InstructionSet, crew: Crew<'_>) {
     let panel_len = panel_len(taps.len(), width);
     let panels = columns.div_ceil(width);
     // Items are blocks of columns if there are enough of those, and else of rows too.
-    let wanted_items = if crew.threads > 1 { ITEMS_PER_THREAD * crew.threads } else { 1 };
+    let wanted_items = if context.threads() > 1 { ITEMS_PER_THREAD * context.threads() } else { 1 };
     let block_panels = max_panels(panel_len).min(panels.div_ceil(wanted_items.div_ceil(products)));
     let column_blocks = panels.div_ceil(block_panels);
     let block_rows = rows
@@ -84,11 +83,11 @@ pub unsafe fn run(pass: &Pass<'_>, set: InstructionSet, crew: Crew<'_>) {
         .next_multiple_of(kernel.rows);
     let row_blocks = rows.div_ceil(block_rows);
 
-    crew.share(products * column_blocks * row_blocks, |mut solo, queue| {
+    context.share(products * column_blocks * row_blocks, |mut solo, queue| {
         let mut product = BlockProduct::default();
         let block_len = block_panels * panel_len;
         let mut allocated = Vec::new();
-        let block: &mut [u32] = if WORD_BYTES * block_len <= solo.workspace_bytes {
+        let block: &mut [u32] = if WORD_BYTES * block_len <= solo.workspace_bytes() {
             solo.take_slice(block_len)
         } else {
             allocated.resize(block_len, 0);
@@ -96,8 +95,7 @@ pub unsafe fn run(pass: &Pass<'_>, set: InstructionSet, crew: Crew<'_>) {
         };
         // The product and the block of columns that `block` holds.
         let mut held = None;
-        while let Some(item) = queue.take(1) {
-            let item = item.start;
+        while let Some(item) = queue.take_one() {
             let number = item / row_blocks / column_blocks;
             let column_block = item / row_blocks % column_blocks;
             let first_column = column_block * panels / column_blocks * width;
@@ -134,8 +132,9 @@ pub unsafe fn run(pass: &Pass<'_>, set: InstructionSet, crew: Crew<'_>) {
             product.c_rows.set(Walk::new([(count, (size_of::<f32>() * pixels) as isize)]));
             product.c_columns.set_lines(
                 first_column..end_column,
-                [planes.pitch, output_width],
-                [4, kernel.lanes],
+                ImageLines { pitch: planes.pitch, width: output_width },
+                size_of::<f32>(),
+                kernel.lanes,
             );
             product.scales = Scales {
                 rows: Address::of(&row_scales[filter..filter + count]),

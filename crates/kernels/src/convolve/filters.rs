@@ -9,14 +9,12 @@ use crate::isa::{WORD_BYTES, WordFormat};
 
 /// Filters as small integers, which are laid out for a kernel when it first needs them.
 pub struct Filters {
-    /// Filters, their channels, and their height and width.
-    pub shape: [usize; 4],
+    /// Nothing here can be changed from outside, since the kernels trust the packed rows to match it.
+    pub(super) shape: [usize; 4],
     /// Each code less its zero point, in row-major order.
     values: Vec<i16>,
-    /// The scale of each filter.
-    pub scales: Vec<f64>,
-    /// The sum of each filter.
-    pub sums: Vec<i32>,
+    pub(super) scales: Vec<f64>,
+    pub(super) sums: Vec<i32>,
     pub(super) fits_bytes: bool,
     /// In pairs, in quads, and transformed.
     packed: [OnceLock<Packed>; 3],
@@ -51,6 +49,21 @@ impl Filters {
         Self { shape, values, scales, sums, fits_bytes, packed: Default::default() }
     }
 
+    /// The number of filters, their channels, and their height and width.
+    pub fn shape(&self) -> [usize; 4] {
+        self.shape
+    }
+
+    /// The scale of each filter.
+    pub fn scales(&self) -> &[f64] {
+        &self.scales
+    }
+
+    /// The sum of each filter's values.
+    pub fn sums(&self) -> &[i32] {
+        &self.sums
+    }
+
     /// The values as bytes, if they fit.
     pub fn bytes(&self) -> Option<Vec<i8>> {
         self.fits_bytes.then(|| self.values.iter().map(|&value| value as i8).collect())
@@ -65,7 +78,8 @@ impl Filters {
     /// A row for each filter: the taps of its first word of channels, then those of the next.
     pub(super) fn packed(&self, kind: WordFormat) -> &Packed {
         self.packed[usize::from(kind == WordFormat::Int8Quads)].get_or_init(|| {
-            let (taps, group) = (self.shape[2] * self.shape[3], kind.indices_per_word());
+            let taps = self.shape[2] * self.shape[3];
+            let group = kind.indices_per_word();
             let pitch = odd_lines(WORD_BYTES * self.shape[1].div_ceil(group) * taps) / WORD_BYTES;
             let mut words = vec![0; self.shape[0] * pitch];
             for (filter, channel, values) in self.channels() {

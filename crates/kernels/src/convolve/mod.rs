@@ -16,7 +16,7 @@ pub use filters::Filters;
 pub use strip::{Points, Strip};
 
 use crate::address::Address;
-use crate::crew::Crew;
+use crate::context::Context;
 use crate::isa::{WORD_BYTES, WordFormat};
 use crate::product::MicroKernel;
 use crate::{InstructionSet, Resources};
@@ -161,13 +161,12 @@ pub fn convolve(
     let Method { kernel, ref planes, image_len, images_per_pass, .. } = method;
     let channels_per_word = planes.words.indices_per_word();
     let word_products = output.len() as f64 * (planes.layers * taps_down * taps_across) as f64;
-    #[allow(unused_mut)] // SHIM
-    let mut crew = Crew::new(set, resources).limited(word_products, THREAD_GRAIN);
+    let mut context = Context::new(set, resources).limited(word_products, THREAD_GRAIN);
     let mut laid_out = vec![0u32; method.laid_out_len()];
     for (turn, output) in output.chunks_mut(images_per_pass * output_image_len).enumerate() {
         let images = turn * images_per_pass..image_count.min((turn + 1) * images_per_pass);
         let layers = laid_out[..images.len() * image_len].chunks_mut(planes.layer_len());
-        crew.for_each(layers.enumerate(), |(number, into)| {
+        context.for_each(layers.enumerate(), |(number, into)| {
             // Groups are counted on through the images of the pass.
             let group = number / planes.layers;
             let channel_in_group = number % planes.layers * channels_per_word;
@@ -192,8 +191,8 @@ pub fn convolve(
         // mutably, and the kernels are those of a set that was detected.
         unsafe {
             match method.winograd {
-                Some(multiply) => winograd::run(&pass, multiply, set, crew),
-                None => direct::run(&pass, set, crew),
+                Some(multiply) => winograd::run(&pass, multiply, set, context.reborrow()),
+                None => direct::run(&pass, set, context.reborrow()),
             }
         }
     }

@@ -96,8 +96,11 @@ impl Planes {
         grid: Grid,
         into: &mut [u32],
     ) {
-        let ([_, height, width], stride) = (convolution.shape, self.windows.stride);
-        let (flip, zero) = (u8::from(convolution.is_signed) << 7, convolution.unsigned_zero(grid));
+        let [_, height, width] = convolution.shape;
+        let stride = self.windows.stride;
+        // Flipping the sign bit adds 128 to a signed code.
+        let flip = u8::from(convolution.is_signed) << 7;
+        let zero = convolution.unsigned_zero(grid);
         // A missing channel repeats the last, and meets zeros in the filters.
         let last = channels.len() / (height * width) - 1;
         let [a, b, c, d] = [0, 1, 2, 3]
@@ -134,7 +137,8 @@ impl Planes {
                 if y >= height || count == 0 {
                     continue;
                 }
-                let (to, from) = (&mut to[first..first + count], &image[y * width + x..]);
+                let to = &mut to[first..first + count];
+                let from = &image[y * width + x..];
                 match stride[1] {
                     1 => to.copy_from_slice(&from[..count]),
                     2 => to

@@ -54,7 +54,8 @@ unsafe fn multiply<V: MultiplyAdd, const NV: usize>(strip: &Strip) {
     // SAFETY: the caller vouches for the arrays that `Strip` describes.
     unsafe {
         for point in 0..POINTS {
-            let (mut sums, mut from) = ([[V::zero(); NV]; ROWS], tiles.add(point * point_bytes));
+            let mut sums = [[V::zero(); NV]; ROWS];
+            let mut from = tiles.add(point * point_bytes);
             for _ in 0..depth {
                 prefetch(filters.add(AHEAD_BYTES));
                 add_products(&mut sums, &std::array::from_fn(|i| filters.add(4 * i)), 0, from);

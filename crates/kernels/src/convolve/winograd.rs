@@ -13,7 +13,7 @@ use super::strip::{ROWS, Strip};
 use super::{Convolution, MAX_FILTER_LEN, Pass};
 use crate::InstructionSet;
 use crate::address::{Address, CACHE_LINE};
-use crate::crew::Crew;
+use crate::context::Context;
 use crate::isa::WORD_BYTES;
 
 /// Products for a tile of 2 × 2 pixels.
@@ -104,7 +104,8 @@ fn transform_out(
             each(each(b, c, i32::wrapping_sub), d, i32::wrapping_sub),
         ]
     }
-    let (mut columns, mut lines) = ([[[0; TILES]; 2]; 4], [[0.0; 2 * TILES]; 2]);
+    let mut columns = [[[0; TILES]; 2]; 4];
+    let mut lines = [[0.0; 2 * TILES]; 2];
     for x in 0..4 {
         let mut points = [[0; TILES]; 4];
         for y in 0..4 {
@@ -217,7 +218,7 @@ pub unsafe fn run(
     pass: &Pass<'_>,
     multiply: unsafe fn(&Strip),
     set: InstructionSet,
-    crew: Crew<'_>,
+    mut context: Context<'_>,
 ) {
     let Pass { convolution, planes, .. } = *pass;
     let filters = convolution.filters;
@@ -234,18 +235,20 @@ pub unsafe fn run(
     let image_panels = (down * across).div_ceil(TILES);
     let panels = pass.grids.len() * groups * image_panels;
     // Threads share out the filters too if there are few panels, and each transforms its own.
-    let parts =
-        if crew.threads > 1 { (2 * crew.threads).div_ceil(panels).min(crew.threads) } else { 1 };
+    let parts = if context.threads() > 1 {
+        (2 * context.threads()).div_ceil(panels).min(context.threads())
+    } else {
+        1
+    };
     let part_filters = group_filters.div_ceil(parts).next_multiple_of(ROWS);
 
-    crew.share(panels * parts, |_, queue| {
+    context.share(panels * parts, |_, queue| {
         // The tiles begin on a cache line, so that no vector straddles two.
         let mut memory = vec![0u32; thread_len(planes)];
         let skip = memory.as_ptr().align_offset(CACHE_LINE);
         let (tiles, sums) = memory[skip..].split_at_mut(POINTS * point_len(planes));
         let sums: &mut [i32] = bytemuck::cast_slice_mut(sums);
-        while let Some(item) = queue.take(1) {
-            let item = item.start;
+        while let Some(item) = queue.take_one() {
             // Groups are counted on through the images of the pass.
             let group = item / parts / image_panels;
             let first_tile = item / parts % image_panels * TILES;

@@ -16,7 +16,7 @@ mod vector;
 
 use std::sync::OnceLock;
 
-use einstream_tensor::{DType, Precision};
+use einstream_tensor::DType;
 
 use crate::pack::{Pack, Packer};
 use crate::product::MicroKernel;
@@ -235,27 +235,6 @@ impl InstructionSet {
             int16_pairs: is_vectorised(WordFormat::Int16Pairs),
             bf16_pairs: is_vectorised(WordFormat::Bf16Pairs),
             has_bf16_kernel: has_kernel(WordFormat::Bf16Pairs),
-        }
-    }
-
-    // SHIM
-    /// How many times as fast as in `f64` a large product is in `precision`.
-    pub fn speedup(self, precision: Precision) -> f64 {
-        let has = |words| self.0.has_fast_words && (self.0.words)(words).is_some();
-        match precision {
-            Precision::F64 => 1.0,
-            Precision::Int8 | Precision::Int4 if has(WordFormat::Int8Quads) => 7.0,
-            Precision::Int16 if has(WordFormat::Int8Quads) => 3.7,
-            Precision::Int8 | Precision::Int4 | Precision::Int16 => {
-                if has(WordFormat::Int16Pairs) {
-                    3.0
-                } else {
-                    0.5
-                }
-            }
-            Precision::BF16 if has(WordFormat::Bf16Pairs) => 3.0,
-            Precision::BF16 if (self.0.words)(WordFormat::Bf16Pairs).is_some() => 0.5,
-            _ => 1.9,
         }
     }
 

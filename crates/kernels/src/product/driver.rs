@@ -1,182 +1,278 @@
 //! The blocked loops of a product: one driver for every type and instruction set.
+//!
+//! With A as the shared factor, the loops are:
+//!
+//! ```text
+//! for each batch
+//!     for as many blocks of A as the shared slots hold
+//!         in parallel: pack those blocks                      (then all threads wait)
+//!         in parallel, for each block of columns:
+//!             for each block of the depth, in order
+//!                 pack that block of B into the thread's own slot
+//!                 for each packed block of A: multiply, and add to C
+//! ```
+//!
+//! Threads take work from a queue, but each element of C sees the blocks of the depth in order. So
+//! the bits do not depend on the threads' timing.
+//!
+//! Every `unsafe fn` here asks for a [valid](crate::nest#valid-nests) nest, and for a blocking that
+//! was made from it.
 
 use std::ops::Range;
 
-use super::blocking::{Blocking, Side};
-use super::symmetric;
-use super::worker::{Blocks, Worker};
+use super::blocking::Blocking;
+use super::form::Side;
+use super::worker::{Blocks, SlotPair, Worker};
+use super::{PerMatrix, symmetric};
 use crate::address::Address;
-use crate::crew::Crew;
-use crate::group::Block;
+use crate::context::Context;
 use crate::nest::Nest;
 
 /// Multiply-adds between two looks at the queue and the watch, for small batches.
 const BATCH_GRAIN: usize = 1 << 20;
 
 /// All threads work on each batch.
-pub fn batches_in_turn(nest: &Nest, blocking: &Blocking<'_>, crew: Crew<'_>) {
-    for batch in 0..blocking.roles.batch.len() {
-        if !one_batch(nest, blocking, batch, crew) {
+///
+/// # Safety
+/// See the top of the file.
+pub unsafe fn batches_in_turn(nest: &Nest<'_>, blocking: &Blocking<'_>, mut context: Context<'_>) {
+    for batch in 0..blocking.form.batch.len() {
+        // SAFETY: passed on to the caller.
+        if !unsafe { one_batch(nest, blocking, batch, context.reborrow()) } {
             return;
         }
     }
 }
 
-/// Each thread works on batches of its own.
-pub fn batches_in_parallel(nest: &Nest, blocking: &Blocking<'_>, crew: Crew<'_>) {
-    let roles = &blocking.roles;
-    let is_one_block = [&roles.rows, &roles.columns, &roles.depth].iter().all(|g| g.blocks() == 1);
-    let is_plain = roles.a.is_plain
-        && roles.b.is_plain
+/// Each thread works on batches of its own. The blocking must be that of one thread.
+///
+/// # Safety
+/// See the top of the file.
+pub unsafe fn batches_in_parallel(
+    nest: &Nest<'_>,
+    blocking: &Blocking<'_>,
+    mut context: Context<'_>,
+) {
+    let form = &blocking.form;
+    let is_one_block =
+        [&form.rows, &form.columns, &form.depth].iter().all(|group| group.blocks() == 1);
+    let is_simple = is_one_block
+        && form.has_plain_factors()
+        && form.words.is_none()
         && blocking.product.finish.is_none()
-        && roles.packing.is_none();
-    let points = roles.rows.len() * roles.columns.len() * roles.depth.len();
-    crew.share(roles.batch.len(), |mut solo, queue| {
-        if !is_one_block || !is_plain || blocking.is_symmetric {
-            while queue.take(1).is_some_and(|item| one_batch(nest, blocking, item.start, solo)) {}
+        && !blocking.is_symmetric;
+    let batch_points = form.rows.len() * form.columns.len() * form.depth.len();
+    context.share(form.batch.len(), |mut solo, queue| {
+        if !is_simple {
+            while let Some(batch) = queue.take_one() {
+                // SAFETY: the queue gives each batch, and so its part of C, to one thread.
+                if !unsafe { one_batch(nest, blocking, batch, solo.reborrow()) } {
+                    return;
+                }
+            }
             return;
         }
-        let slots = [Side::A, Side::B].map(|side| solo.take(blocking.block_bytes(side)));
+        let slots = SlotPair {
+            a: solo.take(blocking.slot_bytes(Side::A)),
+            b: solo.take(blocking.slot_bytes(Side::B)),
+        };
+        let progress = solo.progress;
         let mut worker = Worker::new(blocking, solo);
-        while let Some(batches) = queue.take(BATCH_GRAIN.div_ceil(points)) {
-            small_batches(nest, blocking, &mut worker, slots, batches.clone());
-            if !solo.advance(batches.len() * points) {
+        while let Some(batches) = queue.take(BATCH_GRAIN.div_ceil(batch_points)) {
+            // SAFETY: as above, and the slots are this thread's.
+            unsafe { small_batches(nest, blocking, &mut worker, slots, batches.clone()) };
+            if !progress.advance(batches.len() * batch_points) {
                 return;
             }
         }
     });
 }
 
-/// Batches of one block each, for which only the addresses change.
-fn small_batches(
-    nest: &Nest,
+/// Batches of one block each, with plain factors, for which only the addresses change.
+///
+/// # Safety
+/// See the top of the file. No other thread may use the slots, or these batches of C.
+unsafe fn small_batches(
+    nest: &Nest<'_>,
     blocking: &Blocking<'_>,
     worker: &mut Worker<'_>,
-    slots: [Address; 2],
+    slots: SlotPair,
     batches: Range<usize>,
 ) {
-    let roles = &blocking.roles;
-    let [rows, columns, depth] = &[&roles.rows, &roles.columns, &roles.depth].map(|g| g.block(0));
-    worker.prepare_packer(Side::A, roles.a.lead, rows, depth);
-    worker.prepare_packer(Side::B, roles.b.lead, columns, depth);
-    let origins = worker.prepare_product(nest, &Blocks { rows, columns, depth });
-    let operands = [roles.a.lead, roles.b.lead, nest.output()];
-    let fastest = roles.batch.axes[0];
+    let form = &blocking.form;
+    let rows = &form.rows.block(0);
+    let columns = &form.columns.block(0);
+    let depth = &form.depth.block(0);
+    worker.prepare_packer(Side::A, form.a.lead, rows, depth);
+    worker.prepare_packer(Side::B, form.b.lead, columns, depth);
+    worker.prepare_product(nest, &Blocks { rows, columns, depth });
+    let operands = form.operands(nest);
+    let fastest = form.batch.axes[0];
+    let steps = operands.map(|operand| operand.strides[fastest]);
     let mut batch = batches.start;
     while batch < batches.end {
-        let block = roles.batch.block(batch);
-        let count = (nest.extents[fastest] - block.start[0]).min(batches.end - batch);
-        let mut at = [0, 1, 2].map(|i| origins[i].offset(roles.batch.offset(&block, operands[i])));
-        let steps = operands.map(|operand| operand.strides[fastest]);
+        // The batches from here to the end of the fastest axis lie at equal steps.
+        let first = form.batch.block(batch);
+        let count = (nest.extents[fastest] - first.start[0]).min(batches.end - batch);
+        let mut at =
+            operands.map(|operand| operand.address.offset(form.batch.offset(&first, operand)));
         for _ in 0..count {
-            if blocking.a_pitch.is_some() {
-                worker.pack_prepared(Side::A, at[0], slots[0]);
+            // SAFETY: `at` is one batch of each operand, which is one block of the prepared shape.
+            unsafe {
+                if blocking.a_pitch.is_some() {
+                    worker.pack_prepared(Side::A, at.a, slots.a);
+                }
+                if blocking.b_panels.is_some() {
+                    worker.pack_prepared(Side::B, at.b, slots.b);
+                }
+                worker.multiply(at, slots, blocking.product.accumulate);
             }
-            if blocking.b_panels.is_some() {
-                worker.pack_prepared(Side::B, at[1], slots[1]);
-            }
-            worker.multiply(at, slots, blocking.product.accumulate);
-            at = [0, 1, 2].map(|i| at[i].offset(steps[i]));
+            at = PerMatrix {
+                a: at.a.offset(steps.a),
+                b: at.b.offset(steps.b),
+                c: at.c.offset(steps.c),
+            };
         }
         batch += count;
     }
 }
 
-/// Returns whether to go on.
-fn one_batch(nest: &Nest, blocking: &Blocking<'_>, batch: usize, mut crew: Crew<'_>) -> bool {
-    let roles = &blocking.roles;
+/// Computes one batch on all the threads of `context`. Returns whether to go on.
+///
+/// # Safety
+/// See the top of the file. Other threads may be working on other batches.
+unsafe fn one_batch(
+    nest: &Nest<'_>,
+    blocking: &Blocking<'_>,
+    batch: usize,
+    mut context: Context<'_>,
+) -> bool {
+    let form = &blocking.form;
     let nest = &mut nest.clone();
-    nest.narrow_to(&roles.batch, &roles.batch.block(batch));
-    let address = crew.take(blocking.shared_slots * blocking.block_bytes(blocking.shared));
-    let (across, deep) = (blocking.blocks(blocking.shared), roles.depth.blocks());
-    for blocks in evenly(across, blocking.shared_slots) {
-        for depths in evenly(deep, blocking.shared_slots / blocks.len()) {
-            let panel = Panel { nest, blocking, address, blocks: blocks.clone(), depths };
-            panel.pack(crew);
-            panel.multiply(crew);
-            if !crew.advance(0) {
+    nest.narrow_to(&form.batch, &form.batch.block(batch));
+    let slots = context.take(blocking.shared_slots * blocking.slot_bytes(blocking.shared));
+    for outer in even_ranges(form.outer(blocking.shared).blocks(), blocking.shared_slots) {
+        for depths in even_ranges(form.depth.blocks(), blocking.shared_slots / outer.len()) {
+            let shared = SharedBlocks { nest, blocking, slots, outer: outer.clone(), depths };
+            // SAFETY: the nest is one batch of a valid one, and the ranges were cut to fit the slots.
+            unsafe {
+                shared.pack(context.reborrow());
+                shared.multiply(context.reborrow());
+            }
+            if !context.progress.advance(0) {
                 return false;
             }
         }
     }
     if blocking.is_symmetric {
-        symmetric::mirror(nest.output(), roles, crew);
+        // SAFETY: the output of this batch, which is as `symmetric::applies` wants it.
+        unsafe { symmetric::mirror(nest.output(), form, context) };
     }
     true
 }
 
-/// Cuts `0..count` into the fewest ranges of at most `limit`.
-fn evenly(count: usize, limit: usize) -> impl Iterator<Item = Range<usize>> {
+/// Cuts `0..count` into the fewest ranges of at most `limit`, of nearly equal lengths.
+fn even_ranges(count: usize, limit: usize) -> impl Iterator<Item = Range<usize>> {
     let parts = count.div_ceil(limit);
     (0..parts).map(move |part| count * part / parts..count * (part + 1) / parts)
 }
 
 /// The blocks of the shared factor that are packed at one time.
-struct Panel<'a> {
-    nest: &'a Nest,
+struct SharedBlocks<'a> {
+    /// One batch.
+    nest: &'a Nest<'a>,
     blocking: &'a Blocking<'a>,
-    address: Address,
-    blocks: Range<usize>,
+    /// The first of the slots, of which there is one for each of `outer` by each of `depths`.
+    slots: Address,
+    /// The numbers of the blocks along the factor's rows or columns.
+    outer: Range<usize>,
+    /// The numbers of the blocks along the depth.
     depths: Range<usize>,
 }
 
-impl Panel<'_> {
-    fn slot(&self, block: usize, depth: usize) -> Address {
-        let index = (depth - self.depths.start) * self.blocks.len() + block - self.blocks.start;
-        self.address.add(index * self.blocking.block_bytes(self.blocking.shared))
+impl SharedBlocks<'_> {
+    fn slot(&self, outer: usize, depth: usize) -> Address {
+        let index = (depth - self.depths.start) * self.outer.len() + outer - self.outer.start;
+        self.slots.add(index * self.blocking.slot_bytes(self.blocking.shared))
     }
 
-    fn block(&self, side: Side, index: usize) -> Block {
-        let roles = &self.blocking.roles;
-        if side == Side::A { &roles.rows } else { &roles.columns }.block(index)
-    }
-
-    fn pack(&self, crew: Crew<'_>) {
-        let side = self.blocking.shared;
-        if self.blocking.block_bytes(side) == 0 {
+    /// Packs each block into its slot.
+    ///
+    /// # Safety
+    /// See the top of the file. Nothing else may use the slots.
+    unsafe fn pack(&self, mut context: Context<'_>) {
+        let Blocking { ref form, shared: side, .. } = *self.blocking;
+        if self.blocking.slot_bytes(side) == 0 {
             return;
         }
-        crew.share(self.blocks.len() * self.depths.len(), |solo, queue| {
+        context.share(self.outer.len() * self.depths.len(), |solo, queue| {
             let mut worker = Worker::new(self.blocking, solo);
-            while let Some(item) = queue.take(1) {
-                let block = self.blocks.start + item.start / self.depths.len();
-                let depth = self.depths.start + item.start % self.depths.len();
-                let (slot, depth) =
-                    (self.slot(block, depth), self.blocking.roles.depth.block(depth));
-                worker.pack(self.nest, side, &self.block(side, block), &depth, slot);
+            while let Some(item) = queue.take_one() {
+                let outer = self.outer.start + item / self.depths.len();
+                let depth = self.depths.start + item % self.depths.len();
+                let outer_block = form.outer(side).block(outer);
+                let depth_block = form.depth.block(depth);
+                // SAFETY: the queue gives each block, and so each slot, to one thread.
+                unsafe {
+                    worker.pack(
+                        self.nest,
+                        side,
+                        &outer_block,
+                        &depth_block,
+                        self.slot(outer, depth),
+                    )
+                };
             }
         });
     }
 
-    /// Each item is a block of the other factor with a block of this panel, through its depth.
-    fn multiply(&self, crew: Crew<'_>) {
+    /// Multiplies the packed blocks with all of the other factor. An item of the queue is one block
+    /// of C, through all of `self.depths`.
+    ///
+    /// # Safety
+    /// See the top of the file. [`Self::pack`] must have filled the slots.
+    unsafe fn multiply(&self, mut context: Context<'_>) {
         let Self { nest, blocking, .. } = *self;
-        let (side, across) = (blocking.shared.other(), self.blocks.len());
-        crew.share(blocking.blocks(side) * across, |mut solo, queue| {
-            let own_slot = solo.take(blocking.block_bytes(side));
+        let form = &blocking.form;
+        let private_side = blocking.shared.other();
+        let shared_count = self.outer.len();
+        context.share(form.outer(private_side).blocks() * shared_count, |mut solo, queue| {
+            let private_slot = solo.take(blocking.slot_bytes(private_side));
+            let progress = solo.progress;
             let mut worker = Worker::new(blocking, solo);
-            while let Some(items) = queue.take(across) {
-                let own = &self.block(side, items.start / across);
-                for level in self.depths.clone() {
-                    let depth = &blocking.roles.depth.block(level);
-                    worker.pack(nest, side, own, depth, own_slot);
-                    for index in items.clone().map(|item| self.blocks.start + item % across) {
-                        let (shared, slot) =
-                            (&self.block(blocking.shared, index), self.slot(index, level));
-                        let (blocks, slots) = match side {
-                            Side::A => {
-                                (Blocks { rows: own, columns: shared, depth }, [own_slot, slot])
-                            }
-                            Side::B => {
-                                (Blocks { rows: shared, columns: own, depth }, [slot, own_slot])
-                            }
+            // Items that are taken together have the same block of the private factor.
+            while let Some(items) = queue.take(shared_count) {
+                let private = &form.outer(private_side).block(items.start / shared_count);
+                for depth_index in self.depths.clone() {
+                    let depth = &form.depth.block(depth_index);
+                    let accumulate = blocking.product.accumulate || depth_index > 0;
+                    let completes_sums = depth_index + 1 == form.depth.blocks();
+                    // SAFETY: a block of the nest, into this thread's slot.
+                    unsafe { worker.pack(nest, private_side, private, depth, private_slot) };
+                    for item in items.clone() {
+                        let outer = self.outer.start + item % shared_count;
+                        let shared = &form.outer(blocking.shared).block(outer);
+                        let shared_slot = self.slot(outer, depth_index);
+                        let (blocks, slots) = match private_side {
+                            Side::A => (
+                                Blocks { rows: private, columns: shared, depth },
+                                SlotPair { a: private_slot, b: shared_slot },
+                            ),
+                            Side::B => (
+                                Blocks { rows: shared, columns: private, depth },
+                                SlotPair { a: shared_slot, b: private_slot },
+                            ),
                         };
-                        let sources = worker.prepare_product(nest, &blocks);
-                        worker.multiply(sources, slots, blocking.product.accumulate || level > 0);
-                        if level + 1 == blocking.roles.depth.blocks() {
-                            worker.finish(nest, &blocks);
+                        let corners = worker.prepare_product(nest, &blocks);
+                        // SAFETY: the slots hold these blocks, nothing writes the shared ones now,
+                        // and the queue gives each block of C to one thread.
+                        unsafe {
+                            worker.multiply(corners, slots, accumulate);
+                            if completes_sums {
+                                worker.finish(nest, &blocks);
+                            }
                         }
-                        if !solo.advance(own.len() * shared.len() * depth.len()) {
+                        if !progress.advance(private.len() * shared.len() * depth.len()) {
                             return;
                         }
                     }

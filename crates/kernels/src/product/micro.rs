@@ -1,37 +1,50 @@
-//! The micro-kernel: a tile of the result held in registers while its sum runs.
+//! The micro-kernel: a *micro-tile* of C, held in registers while its sum runs.
 //!
-//! Elements of A are broadcast, and rows of B and of the result C are vectors. A and B are reached
-//! through steps and offsets, so the same code reads packed blocks and operands where they lie.
-//! Below `f32`, an element is a word of 4 bytes that holds two or four summed indices.
+//! A micro-tile is `MR` rows by `NV` vectors, so BLIS's NR is `NV` times the lanes of a vector. Each
+//! step of the sum loads one row of a panel of B, broadcasts one element from each row of a strip of
+//! A, and does `MR × NV` multiply-adds:
+//!
+//! ```text
+//!                    [ b b b b | b b b b ]    row k of the panel: NV = 2 vectors
+//!   A[0, k] times -> [ c c c c | c c c c ]
+//!   A[1, k] times -> [ c c c c | c c c c ]    the micro-tile: MR = 3 rows
+//!   A[2, k] times -> [ c c c c | c c c c ]
+//! ```
+//!
+//! A and B are reached through steps and offsets, so the same code reads packed blocks and operands
+//! where they lie. Below `f32`, an element is a word of 4 bytes that holds several summed indices.
+//!
+//! The type parameters are the same throughout: `T` is the instruction set, `V` its vector, and `S`
+//! the way that sums are stored. Everything is inlined into [`TargetFeatures::enter`], and arrays are
+//! indexed by constants only. Otherwise the sums would leave the registers.
 
 use std::marker::PhantomData;
-
-use einstream_tensor::DType;
 
 use super::narrow::{Batches, Narrow};
 use super::store::{Columns, Place, Plain, Scaled, Scales, Store};
 use crate::address::Address;
 use crate::isa::{MultiplyAdd, Routine, TargetFeatures, prefetch_far};
+use crate::offsets::OffsetTable;
 use crate::peak::Peak;
-use crate::table::Table;
 
 /// Steps of the sum in one turn of its loop, where rows of A are contiguous.
 const UNROLL: usize = 4;
 
-/// Steps of the sum that cover the latency of the second-level cache for a whole tile.
+/// Steps of the sum that cover the latency of the second-level cache for a whole micro-tile.
 const LATE_PREFETCH_DEPTH: usize = 24;
 
-/// Steps of the sum that repay a call.
+/// Steps of the sum that repay the call of [`Deep`].
 const MIN_DEEP: usize = 64;
 
-/// A micro-kernel and the shape of its tile.
+/// A micro-kernel and the shape of its micro-tile.
 pub struct MicroKernel {
-    /// Rows in a tile.
+    /// Rows in a micro-tile: MR.
     pub rows: usize,
     /// Real numbers in a vector.
     pub lanes: usize,
-    /// Vectors across a tile, and so across a panel of B.
+    /// Vectors across a micro-tile, and so across a panel of B.
     pub vectors: usize,
+    /// Computes a valid [`BlockProduct`].
     pub multiply: unsafe fn(&BlockProduct),
     /// The kernel for many products of one vector's width, which words lack.
     pub narrow: Option<unsafe fn(&Batches)>,
@@ -40,7 +53,7 @@ pub struct MicroKernel {
 }
 
 impl MicroKernel {
-    /// Tiles of `MR` rows (or `HALF` at an edge) by at most `NV` vectors of type `V`.
+    /// Micro-tiles of `MR` rows (or `HALF` at an edge) by at most `NV` vectors of type `V`.
     pub const fn new<T, V, const MR: usize, const HALF: usize, const NV: usize>() -> Self
     where
         T: TargetFeatures,
@@ -75,32 +88,40 @@ impl MicroKernel {
         V: MultiplyAdd,
         S: Store,
     {
-        let (multiply, peak) = (T::enter::<Multiply<T, V, S, MR, HALF, NV>>, T::enter::<Peak<V>>);
+        let multiply = T::enter::<Multiply<T, V, S, MR, HALF, NV>>;
+        let peak = T::enter::<Peak<V>>;
         Self { rows: MR, lanes: V::LANES, vectors: NV, multiply, narrow: None, peak }
     }
 
-    /// Real numbers across a panel of B.
+    /// Real numbers across a panel of B: NR.
     pub fn width(&self) -> usize {
         self.lanes * self.vectors
     }
 }
 
 /// One block of A times one block of B, in real numbers.
-#[derive(Debug)]
+///
+/// It is *valid* if every element of A and C that its tables reach, and every whole vector of B, is in
+/// bounds, and no other thread uses those of C. Each `unsafe fn` here and in `store` asks for that.
+#[derive(Debug, Default)]
 pub struct BlockProduct {
+    /// Steps of the sum.
     pub depth: usize,
     pub a: Address,
     /// The offset of each row of A.
-    pub a_rows: Table,
+    pub a_rows: OffsetTable,
     /// Bytes from one summed index of A to the next.
     pub a_step: isize,
     pub b: Address,
     /// Bytes from one row of B to the next. Whole vectors are read, also at the last columns.
     pub b_step: isize,
+    /// Bytes from one panel of B to the next.
     pub b_panel_pitch: usize,
     pub c: Address,
-    pub c_rows: Table,
+    /// The offset of each row of C.
+    pub c_rows: OffsetTable,
     pub c_columns: Columns,
+    /// Whether the sums are added to C, or else replace it.
     pub accumulate: bool,
     /// For a symmetric result, the column on the diagonal in the block's first row. Vectors wholly
     /// to the left of the diagonal are skipped.
@@ -109,27 +130,8 @@ pub struct BlockProduct {
     pub scales: Scales,
 }
 
-impl Default for BlockProduct {
-    fn default() -> Self {
-        let nowhere = Address(std::ptr::null_mut());
-        Self {
-            depth: 0,
-            a: nowhere,
-            a_rows: Table::default(),
-            a_step: 0,
-            b: nowhere,
-            b_step: 0,
-            b_panel_pitch: 0,
-            c: nowhere,
-            c_rows: Table::default(),
-            c_columns: Columns::default(),
-            accumulate: false,
-            diagonal: None,
-            scales: Scales { rows: nowhere, columns: nowhere, offsets: nowhere, dtype: DType::F32 },
-        }
-    }
-}
-
+/// Computes a [`BlockProduct`], strip by strip. A last strip of at most `HALF` rows has a smaller
+/// micro-tile.
 struct Multiply<T, V, S, const MR: usize, const HALF: usize, const NV: usize>(
     PhantomData<(T, V, S)>,
 );
@@ -162,6 +164,9 @@ impl<
 }
 
 /// Multiplies up to `MR` rows of A, which stay in the first-level cache, with every panel of B.
+///
+/// # Safety
+/// The block must be valid, and `row` one of its rows.
 #[inline(always)]
 unsafe fn strip<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, const NV: usize>(
     block: &BlockProduct,
@@ -180,12 +185,13 @@ unsafe fn strip<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, co
     let is_deep = block.depth >= MIN_DEEP
         && block.a_step == V::SIZE as isize
         && block.b_step == (NV * V::LANES * V::SIZE) as isize;
-    // Each deep tile asks for one row of the next strip.
+    // Each deep micro-tile asks for one row of the next strip.
     let mut next_rows = block.a_rows.offsets.iter().skip(row + MR).take(MR);
     while vector < vectors {
         let b = block.b.add(vector / NV * block.b_panel_pitch + vector % NV * V::LANES * V::SIZE);
-        let (count, place) =
-            ((NV - vector % NV).min(vectors - vector), Place { row, rows, vector });
+        // The vectors from here to the end of the panel, or of the block.
+        let count = (NV - vector % NV).min(vectors - vector);
+        let place = Place { row, rows, vector };
         // SAFETY: these rows and vectors are within the block.
         unsafe {
             match count {
@@ -193,9 +199,9 @@ unsafe fn strip<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, co
                     let ahead = next_rows.next().map_or(a[0], |&next| block.a.offset(next));
                     T::enter::<Deep<T, V, S, MR, NV>>(&DeepTile { block, a, b, ahead, place });
                 }
-                3 if NV >= 3 => tile::<T, V, S, MR, 3>(block, &a, b, place),
-                2 if NV >= 2 => tile::<T, V, S, MR, 2>(block, &a, b, place),
-                _ => tile::<T, V, S, MR, 1>(block, &a, b, place),
+                3 if NV >= 3 => micro_tile::<T, V, S, MR, 3>(block, &a, b, place),
+                2 if NV >= 2 => micro_tile::<T, V, S, MR, 2>(block, &a, b, place),
+                _ => micro_tile::<T, V, S, MR, 1>(block, &a, b, place),
             }
         }
         vector += count;
@@ -203,6 +209,9 @@ unsafe fn strip<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, co
 }
 
 /// One step of the sum: the elements of A at `along`, times the row of B at `b`.
+///
+/// # Safety
+/// Those elements, and `NV` vectors at `b`, must be readable.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
 pub unsafe fn add_products<V: MultiplyAdd, const MR: usize, const NV: usize>(
@@ -226,36 +235,50 @@ pub unsafe fn add_products<V: MultiplyAdd, const MR: usize, const NV: usize>(
     }
 }
 
+/// Computes and stores one micro-tile, from the rows of A at `a` and the panel of B at `b`.
+///
+/// # Safety
+/// The block must be valid, and `a`, `b` and `place` belong to one micro-tile of it.
 #[inline(always)]
-unsafe fn tile<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, const NV: usize>(
+unsafe fn micro_tile<
+    T: TargetFeatures,
+    V: MultiplyAdd,
+    S: Store,
+    const MR: usize,
+    const NV: usize,
+>(
     block: &BlockProduct,
     a: &[Address; MR],
     mut b: Address,
     place: Place,
 ) {
-    // SAFETY: A and B are read for `depth` steps, and the tile is in the block.
+    // SAFETY: A and B are read for `depth` steps, and the micro-tile is in the block.
     unsafe {
         place.prefetch::<NV>(block);
         let mut sums = [[V::zero(); NV]; MR];
-        let (mut along, mut left, b_step) = (0, block.depth, block.b_step);
+        let mut along = 0;
+        let mut left = block.depth;
+        let b_step = block.b_step;
         if block.a_step == V::SIZE as isize {
             while left >= UNROLL {
                 for turn in 0..UNROLL {
                     add_products(&mut sums, a, along + (turn * V::SIZE) as isize, b);
                     b = b.offset(b_step);
                 }
-                (along, left) = (along + (UNROLL * V::SIZE) as isize, left - UNROLL);
+                along += (UNROLL * V::SIZE) as isize;
+                left -= UNROLL;
             }
         }
         for _ in 0..left {
             add_products(&mut sums, a, along, b);
-            (along, b) = (along + block.a_step, b.offset(b_step));
+            along += block.a_step;
+            b = b.offset(b_step);
         }
         S::store::<T, V, MR, NV>(block, sums, place);
     }
 }
 
-/// A whole tile with a long sum over rows of A and a packed panel of B.
+/// A whole micro-tile with a long sum over rows of A and a packed panel of B.
 struct DeepTile<const MR: usize> {
     block: *const BlockProduct,
     a: [Address; MR],
@@ -265,7 +288,8 @@ struct DeepTile<const MR: usize> {
     place: Place,
 }
 
-/// A function of its own, so that its few pointers stay in registers.
+/// Computes a [`DeepTile`], where a large product spends its time. It is a function of its own,
+/// so that its few pointers stay in registers.
 struct Deep<T, V, S, const MR: usize, const NV: usize>(PhantomData<(T, V, S)>);
 
 impl<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, const NV: usize> Routine
@@ -275,11 +299,13 @@ impl<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, const NV: usi
 
     #[inline(always)]
     unsafe fn run(&DeepTile { block, a, mut b, ahead, place }: &DeepTile<MR>) {
-        // SAFETY: as for `tile`; `block` is the caller's reference.
+        // SAFETY: as for `micro_tile`; `block` is the caller's reference.
         unsafe {
             let block = &*block;
-            let (mut sums, mut along) = ([[V::zero(); NV]; MR], 0);
-            let (b_step, end) = (NV * V::LANES * V::SIZE, (block.depth * V::SIZE) as isize);
+            let mut sums = [[V::zero(); NV]; MR];
+            let mut along = 0;
+            let b_step = NV * V::LANES * V::SIZE;
+            let end = (block.depth * V::SIZE) as isize;
             // B pushes C out of the first-level cache, so it is asked for again near the end.
             for remainder in [LATE_PREFETCH_DEPTH, 0] {
                 place.prefetch::<NV>(block);
@@ -294,7 +320,8 @@ impl<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, const NV: usi
             }
             while along < end {
                 add_products(&mut sums, &a, along, b);
-                (along, b) = (along + V::SIZE as isize, b.add(b_step));
+                along += V::SIZE as isize;
+                b = b.add(b_step);
             }
             S::store::<T, V, MR, NV>(block, sums, place);
         }

@@ -1,118 +1,247 @@
-//! Batched matrix products over index groups.
+//! Products: `C[batch, row, column] = Σ A[batch, row, depth] × B[batch, depth, column]`, where each
+//! of the four indices is a group of any number of axes, at any strides.
+//!
+//! From the outside in:
+//!
+//! | File | Its job |
+//! |---|---|
+//! | this one | Picks the loops that suit the product's shape |
+//! | `form` | Groups the axes by their roles, and picks which factor is A |
+//! | `blocking` | Sizes the blocks (BLIS's MC, KC and NC), with a worked example |
+//! | `driver` | Loops over the blocks, and shares them among threads |
+//! | `worker` | Packs and multiplies single blocks, on one thread |
+//! | `micro`, `store` | The micro-kernel: sums in registers, and their way into C |
+//!
+//! `narrow` (many tiny products), `symmetric` (a matrix times its transpose) and `reduced` (less than
+//! the result's precision) are special cases, and can be read last.
 
 mod blocking;
 mod driver;
+mod form;
 mod micro;
 mod narrow;
 pub mod reduced;
-mod roles;
 mod store;
 mod symmetric;
 mod worker;
 
-use einstream_tensor::{DType, Precision, Program, Reduction};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use einstream_tensor::{Arithmetic, DType, Dims, Precision, Program, Reduction, Role};
 
 pub use micro::{BlockProduct, MicroKernel, add_products};
-pub use store::{RowScale, Scales};
+pub use store::{ImageLines, RowScale, Scales};
 
-use crate::crew::Crew;
+use crate::context::Context;
+use crate::isa::l2_bytes;
 use crate::nest::Nest;
-use crate::split;
+use crate::split::{self, Joining};
 use crate::sweep::{self, Sweep};
-use blocking::Blocking;
-use roles::Roles;
+use blocking::{Blocking, Room};
+use form::MatrixForm;
+use reduced::{ExactFactor, MIN_REDUCED_BYTES, WordPacking};
 
 /// Multiply-adds that repay handing work to another thread.
-const GRAIN: f64 = 200_000.0;
+const THREAD_GRAIN: f64 = 200_000.0;
 
-/// What to compute over a nest.
+/// Narrow products are bound by memory, so their work is counted as if each side were this much
+/// longer.
+const SIDE_OVERHEAD: usize = 8;
+
+/// Threads cut the sum, not the result, if each then has a depth of this many times the result's
+/// longer side. Below that, joining their copies of the result would cost too large a share.
+const MIN_DEPTH_PER_SIDE: usize = 16;
+
+/// With this many batches for each thread, whole batches share out evenly enough.
+const MIN_BATCHES_PER_THREAD: usize = 8;
+
+/// A batch of at most this much work is too small for all threads to work on together.
+const MAX_SMALL_BATCH_WORK: f64 = 16.0 * THREAD_GRAIN;
+
+/// What to compute over a nest. The fields are those of the operation and its task.
 #[derive(Clone, Copy)]
 pub struct Product<'a> {
     pub left: &'a Program,
     pub right: &'a Program,
+    /// `None` also while the sums are not complete.
     pub finish: Option<&'a Program>,
+    /// By axis of the nest.
+    pub roles: &'a [Role],
+    pub arithmetic: Arithmetic,
     pub accumulate: bool,
-    pub precision: Option<Precision>,
 }
 
-pub fn run(nest: &Nest, product: &Product<'_>, crew: Crew<'_>) {
+impl Product<'_> {
+    /// The precision of the words that the factors are packed into, unless they are packed as they are.
+    fn word_precision(&self) -> Option<Precision> {
+        match self.arithmetic {
+            Arithmetic::Plain => None,
+            Arithmetic::Reduced(rung) => Some(rung),
+            Arithmetic::ExactBytes => Some(Precision::Int8),
+        }
+    }
+}
+
+/// Something for each of the three matrices.
+#[derive(Clone, Copy, Debug)]
+struct PerMatrix<T> {
+    a: T,
+    b: T,
+    c: T,
+}
+
+impl<T> PerMatrix<T> {
+    #[inline(always)]
+    fn map<U>(self, function: impl Fn(T) -> U) -> PerMatrix<U> {
+        PerMatrix { a: function(self.a), b: function(self.b), c: function(self.c) }
+    }
+}
+
+/// Computes a product, and returns the arithmetic that it ran in.
+///
+/// # Safety
+/// The nest must be [valid](crate::nest#valid-nests), and the programs pass [`Program::check`] for
+/// its inputs.
+pub unsafe fn run(nest: &Nest<'_>, product: &Product<'_>, context: Context<'_>) -> Arithmetic {
     let dtype = nest.output().dtype;
     assert!(product.left.dtype() == dtype && product.right.dtype() == dtype);
-    let product = &Product { precision: reduced::precision(nest, product), ..*product };
-    match product.precision {
-        Some(precision) => reduced::run(nest, product, precision, crew),
-        None => blocked(nest, product, crew),
-    }
-}
-
-/// Picks the loops that suit the product's shape, and runs them.
-fn blocked(nest: &Nest, product: &Product<'_>, crew: Crew<'_>) {
-    let nest = &nest.simplified();
-    let has_room = crew.workspace_bytes / crew.threads >= reduced::MIN_REDUCED_BYTES;
-    let precision = product.precision.filter(|_| has_room);
-    // Words have the tile of `f32`.
-    let dtype = if precision.is_some() { DType::F32 } else { nest.output().dtype };
-    let Some(mut roles) = Roles::assign(nest, product, crew.kernels.micro_kernel(dtype)) else {
-        let program = &product.left.times(product.right);
-        let sweep = Sweep { program, reduction: Reduction::Sum, accumulate: product.accumulate };
-        sweep::run(nest, &sweep, crew);
-        return finish(nest, product, crew);
+    assert!(product.roles.len() == nest.rank(), "a product needs a role for each axis");
+    // The plan's arithmetic stands, unless these operands would make it wrong.
+    let is_possible = match product.arithmetic {
+        Arithmetic::Plain => true,
+        Arithmetic::Reduced(_) => !dtype.is_exact(),
+        Arithmetic::ExactBytes => {
+            let is_bytes = |factor| ExactFactor::of(nest, factor).is_some();
+            dtype.is_exact() && is_bytes(product.left) && is_bytes(product.right)
+        }
     };
-    if let Some(precision) = precision {
-        let packing = reduced::Packing::choose(nest, &roles, precision, crew.kernels);
-        (roles.kernel, roles.packing) = (crew.kernels.word_kernel(packing.words), Some(packing));
-    }
-    let [batches, rows, columns, depth] =
-        [&roles.batch, &roles.rows, &roles.columns, &roles.depth].map(|group| group.len());
-    // Narrow products are bound by memory, and count as wider ones.
-    let work = batches as f64 * (rows + 8) as f64 * (columns + 8) as f64 * (depth + 8) as f64;
-    let crew = crew.limited(work, GRAIN);
-
-    if narrow::run(nest, product, &roles, crew) {
-        return;
-    }
-
-    let part = Product { finish: None, accumulate: false, ..*product };
-    if batches < crew.threads
-        && depth >= 16 * crew.threads * rows.max(columns)
-        && split::reduce(nest, Reduction::Sum, product.accumulate, crew, |nest, solo| {
-            blocked(nest, &part, solo);
-        })
-    {
-        return finish(nest, product, crew);
-    }
-
-    let each_is_small = work / batches as f64 <= 16.0 * GRAIN;
-    if batches >= 8 * crew.threads || (batches > 1 && each_is_small) {
-        let blocking = Blocking::new(
-            nest,
-            product,
-            roles,
-            1,
-            crew.workspace_bytes / crew.threads,
-            crew.block_sizes(),
-        );
-        driver::batches_in_parallel(nest, &blocking, crew);
-    } else {
-        let blocking = Blocking::new(
-            nest,
-            product,
-            roles,
-            crew.threads,
-            crew.workspace_bytes,
-            crew.block_sizes(),
-        );
-        driver::batches_in_turn(nest, &blocking, crew);
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match product.word_precision() {
+            Some(precision) if is_possible => reduced::run(nest, product, precision, context),
+            _ => blocked(nest, &Product { arithmetic: Arithmetic::Plain, ..*product }, context),
+        }
     }
 }
 
-/// Applies the product's `finish` to the output of `nest`, in place.
-fn finish(nest: &Nest, product: &Product<'_>, crew: Crew<'_>) {
-    product.finish.into_iter().for_each(|program| finish_with(nest, program, crew));
+/// [`Nest::simplified`], with the roles of the axes that remain.
+fn simplified<'a>(nest: &Nest<'a>, roles: &[Role]) -> (Nest<'a>, Dims<Role>) {
+    let (nest, origins) = nest.simplified_with_origins();
+    (nest, origins.iter().map(|&axis| roles[axis]).collect())
 }
 
-pub fn finish_with(nest: &Nest, program: &Program, crew: Crew<'_>) {
+/// Picks the loops that suit the product's shape, and runs them. Returns the arithmetic that ran.
+///
+/// # Safety
+/// The nest must be valid.
+unsafe fn blocked(nest: &Nest<'_>, product: &Product<'_>, context: Context<'_>) -> Arithmetic {
+    let (nest, roles) = &simplified(nest, product.roles);
+    let product = &Product { roles, ..*product };
+    let has_room_for_words = context.bytes_per_thread() >= MIN_REDUCED_BYTES;
+    let word_precision = product.word_precision().filter(|_| has_room_for_words);
+    // Words have the micro-tile of `f32`.
+    let packed_dtype = if word_precision.is_some() { DType::F32 } else { nest.output().dtype };
+    let kernels = context.kernels;
+    let Some(mut form) = MatrixForm::new(nest, product, kernels.micro_kernel(packed_dtype)) else {
+        // SAFETY: passed on to the caller.
+        unsafe { as_sweep(nest, product, context) };
+        return Arithmetic::Plain;
+    };
+    let mut arithmetic = Arithmetic::Plain;
+    if let Some(precision) = word_precision {
+        let packing = WordPacking::choose(nest, &form, precision, kernels);
+        form.kernel = kernels.word_kernel(packing.format);
+        form.words = Some(packing);
+        arithmetic = product.arithmetic;
+    }
+
+    let batches = form.batch.len();
+    let [rows, columns, depth] = [&form.rows, &form.columns, &form.depth].map(|group| group.len());
+    let padded = |side: usize| (side + SIDE_OVERHEAD) as f64;
+    let work = batches as f64 * padded(rows) * padded(columns) * padded(depth);
+    let mut context = context.limited(work, THREAD_GRAIN);
+    let threads = context.threads();
+    let is_deep = batches < threads && depth >= MIN_DEPTH_PER_SIDE * threads * rows.max(columns);
+    let has_many_batches = batches >= MIN_BATCHES_PER_THREAD * threads;
+    let has_small_batches = batches > 1 && work / batches as f64 <= MAX_SMALL_BATCH_WORK;
+
+    let room = Room {
+        threads,
+        workspace_bytes: context.workspace_bytes(),
+        l2_bytes: l2_bytes(),
+        sizes: context.block_sizes,
+    };
+    // SAFETY: the nest is valid, and the form and the blocking are made from it.
+    unsafe {
+        if narrow::run(nest, product, &form, context.reborrow()) {
+            return arithmetic;
+        }
+        if is_deep && let Some(arithmetic) = split_depth(nest, product, context.reborrow()) {
+            return arithmetic;
+        }
+        if has_many_batches || has_small_batches {
+            let blocking = Blocking::new(nest, product, form, room.of_one_thread());
+            driver::batches_in_parallel(nest, &blocking, context);
+        } else {
+            let blocking = Blocking::new(nest, product, form, room);
+            driver::batches_in_turn(nest, &blocking, context);
+        }
+    }
+    arithmetic
+}
+
+/// Computes a product that lacks rows, columns or depth, and so gains nothing from blocks.
+///
+/// # Safety
+/// The nest must be valid.
+unsafe fn as_sweep(nest: &Nest<'_>, product: &Product<'_>, mut context: Context<'_>) {
+    let program = &product.left.times(product.right);
+    let sweep = Sweep { program, reduction: Reduction::Sum, accumulate: product.accumulate };
+    // SAFETY: passed on to the caller.
+    unsafe {
+        sweep::run(nest, &sweep, context.reborrow());
+        finish(nest, product.finish, context);
+    }
+}
+
+/// Gives each thread parts of the sum. Returns the arithmetic that ran; or `None`, having done
+/// nothing, if there is no room for copies of the result.
+///
+/// # Safety
+/// The nest must be valid.
+unsafe fn split_depth(
+    nest: &Nest<'_>,
+    product: &Product<'_>,
+    mut context: Context<'_>,
+) -> Option<Arithmetic> {
+    let partial = Product { finish: None, accumulate: false, ..*product };
+    let used_words = AtomicBool::new(false);
+    let run_part = |part: &Nest<'_>, solo: Context<'_>| {
+        // SAFETY: `split::reduce` gives out valid nests.
+        if unsafe { blocked(part, &partial, solo) } != Arithmetic::Plain {
+            used_words.store(true, Relaxed);
+        }
+    };
+    let joining = Joining { reduction: Reduction::Sum, accumulate: product.accumulate };
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if !split::reduce(nest, joining, context.reborrow(), run_part) {
+            return None;
+        }
+        finish(nest, product.finish, context);
+    }
+    Some(if used_words.into_inner() { product.arithmetic } else { Arithmetic::Plain })
+}
+
+/// Applies `program`, if there is one, to the complete sums in the nest's output, in place.
+///
+/// # Safety
+/// The nest must be [valid](crate::nest#valid-nests).
+pub unsafe fn finish(nest: &Nest<'_>, program: Option<&Program>, mut context: Context<'_>) {
+    let Some(program) = program else { return };
     let mut nest = nest.kept();
-    nest.operands.push(nest.output().clone());
-    sweep::run(&nest, &Sweep::map(program), crew.uncounted());
+    nest.add_input(nest.output().clone());
+    // SAFETY: the new input is the output itself, point for point. A sweep that reduces nothing gives
+    // each point to one thread, which reads it before it writes it.
+    unsafe { sweep::run(&nest, &Sweep::map(program), context.uncounted()) };
 }

@@ -3,63 +3,71 @@
 
 use std::marker::PhantomData;
 
-use super::Product;
-use super::roles::Roles;
+use super::form::MatrixForm;
+use super::{PerMatrix, Product};
 use crate::address::Address;
-use crate::crew::Crew;
+use crate::context::Context;
 use crate::isa::{MultiplyAdd, PREFETCH_BYTES, Routine, prefetch};
 use crate::nest::Nest;
 
 /// Rows that are summed at a time.
 const ROWS: usize = 4;
 
-/// Beyond this many multiply-adds in a product, the general kernel's wider tiles win.
+/// Beyond this many multiply-adds in a product, the general kernel's wider micro-tiles win.
 const MAX_POINTS: usize = 1024;
 
-/// Products at fixed steps. Each array of three is for A, B and C.
+/// The most products between two looks at the queue and the watch.
+const MAX_BATCHES_PER_CALL: usize = 4096;
+
+/// `count` products at fixed steps, which are in bytes. Columns are neighbours in B and in C.
 #[derive(Clone, Copy, Debug)]
 pub struct Batches {
     count: usize,
     rows: usize,
     columns: usize,
     depth: usize,
-    addresses: [Address; 3],
-    batch_steps: [isize; 3],
-    row_steps: [isize; 3],
-    depth_steps: [isize; 3],
+    addresses: PerMatrix<Address>,
+    batch_steps: PerMatrix<isize>,
+    row_steps: PerMatrix<isize>,
+    depth_steps: PerMatrix<isize>,
     accumulate: bool,
 }
 
 /// Runs the product if it is of this kind, and returns whether it was.
-pub fn run(nest: &Nest, product: &Product<'_>, roles: &Roles<'_>, crew: Crew<'_>) -> bool {
-    let (&[row], &[column], &[level], &[batch, ..]) = (
-        &roles.rows.axes[..],
-        &roles.columns.axes[..],
-        &roles.depth.axes[..],
-        &roles.batch.axes[..],
-    ) else {
-        return false;
-    };
-    let Some(kernel) = roles.kernel.narrow else { return false };
-    let operands = [roles.a.lead, roles.b.lead, nest.output()];
-    let [rows, columns, depth] = [row, column, level].map(|axis| nest.extents[axis]);
-    let applies = roles.a.is_plain
-        && roles.b.is_plain
+///
+/// # Safety
+/// The nest must be [valid](crate::nest#valid-nests), and `form` be made from it.
+pub unsafe fn run(
+    nest: &Nest<'_>,
+    product: &Product<'_>,
+    form: &MatrixForm<'_>,
+    mut context: Context<'_>,
+) -> bool {
+    let &[row_axis] = &form.rows.axes[..] else { return false };
+    let &[column_axis] = &form.columns.axes[..] else { return false };
+    let &[depth_axis] = &form.depth.axes[..] else { return false };
+    let Some(&batch_axis) = form.batch.axes.first() else { return false };
+    let Some(kernel) = form.kernel.narrow else { return false };
+    let operands = form.operands(nest);
+    let [rows, columns, depth] = [row_axis, column_axis, depth_axis].map(|axis| nest.extents[axis]);
+    // The general kernel reads whole vectors of B in place too, and is better from a few rows on.
+    let fits_vector = columns < form.kernel.lanes || (columns == form.kernel.lanes && rows <= ROWS);
+    let applies = form.has_plain_factors()
         && product.finish.is_none()
-        && !nest.output().dtype.is_complex()
-        && operands[1..].iter().all(|operand| operand.is_contiguous(column))
-        // Whole vectors of B are read in place by the general kernel too.
-        && (columns < roles.kernel.lanes || (columns == roles.kernel.lanes && rows <= ROWS))
+        && !operands.c.dtype.is_complex()
+        && operands.b.is_contiguous(column_axis)
+        && operands.c.is_contiguous(column_axis)
+        && fits_vector
         && rows.saturating_mul(depth) <= MAX_POINTS / columns;
     if !applies {
         return false;
     }
     let steps = |axis: usize| operands.map(|operand| operand.strides[axis]);
-    let mut group = roles.batch.clone();
-    group.cut_first(4096, 1);
-    crew.share(group.blocks(), |solo, queue| {
-        while let Some(item) = queue.take(1) {
-            let block = group.block(item.start);
+    let mut group = form.batch.clone();
+    group.cut_first(MAX_BATCHES_PER_CALL, 1);
+    context.share(group.blocks(), |solo, queue| {
+        while let Some(index) = queue.take_one() {
+            let block = group.block(index);
             let batches = Batches {
                 count: block.len(),
                 rows,
@@ -67,14 +75,14 @@ pub fn run(nest: &Nest, product: &Product<'_>, roles: &Roles<'_>, crew: Crew<'_>
                 depth,
                 addresses: operands
                     .map(|operand| operand.address.offset(group.offset(&block, operand))),
-                batch_steps: steps(batch),
-                row_steps: steps(row),
-                depth_steps: steps(level),
+                batch_steps: steps(batch_axis),
+                row_steps: steps(row_axis),
+                depth_steps: steps(depth_axis),
                 accumulate: product.accumulate,
             };
             // SAFETY: the steps are the nest's, and each block of batches goes to one thread.
             unsafe { kernel(&batches) };
-            if !solo.advance(block.len() * rows * columns * depth) {
+            if !solo.progress.advance(block.len() * rows * columns * depth) {
                 return;
             }
         }
@@ -82,6 +90,7 @@ pub fn run(nest: &Nest, product: &Product<'_>, roles: &Roles<'_>, crew: Crew<'_>
     true
 }
 
+/// The kernel for [`Batches`], on vectors of type `V`.
 pub struct Narrow<V>(PhantomData<V>);
 
 impl<V: MultiplyAdd> Routine for Narrow<V> {
@@ -90,14 +99,8 @@ impl<V: MultiplyAdd> Routine for Narrow<V> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
     unsafe fn run(&batches: &Batches) {
-        let Batches {
-            rows,
-            addresses: [mut a, mut b, mut c],
-            batch_steps,
-            row_steps,
-            depth_steps,
-            ..
-        } = batches;
+        let Batches { rows, batch_steps, row_steps, depth_steps, .. } = batches;
+        let PerMatrix { mut a, mut b, mut c } = batches.addresses;
         // SAFETY: rows past the edge repeat the last one and are not stored, and the mask selects
         // the columns that exist.
         unsafe {
@@ -108,37 +111,33 @@ impl<V: MultiplyAdd> Routine for Narrow<V> {
             for _ in 0..batches.count {
                 let mut first = 0;
                 while first < rows {
-                    let offset = |i: usize, operand: usize| {
-                        (first + i).min(rows - 1) as isize * row_steps[operand]
-                    };
+                    let row = |i: usize| (first + i).min(rows - 1) as isize;
                     let mut sums = [V::zero(); ROWS];
-                    for level in 0..batches.depth as isize {
-                        prefetch(b.offset(level * depth_steps[1] + ahead[1]));
-                        let factor = V::load_masked(b.offset(level * depth_steps[1]), mask);
+                    for k in 0..batches.depth as isize {
+                        prefetch(b.offset(k * depth_steps.b + ahead.b));
+                        let b_row = V::load_masked(b.offset(k * depth_steps.b), mask);
                         for i in 0..ROWS {
-                            sums[i] = sums[i].add_product(
-                                V::splat(a.offset(offset(i, 0) + level * depth_steps[0])),
-                                factor,
-                            );
+                            let element = a.offset(row(i) * row_steps.a + k * depth_steps.a);
+                            sums[i] = sums[i].add_product(V::splat(element), b_row);
                         }
                     }
                     for i in 0..ROWS {
-                        let to = c.offset(offset(i, 2));
-                        prefetch(a.offset(offset(i, 0) + ahead[0]));
-                        prefetch(to.offset(ahead[2]));
+                        let to = c.offset(row(i) * row_steps.c);
+                        prefetch(a.offset(row(i) * row_steps.a + ahead.a));
+                        prefetch(to.offset(ahead.c));
                         if first + i < rows {
+                            let mut sum = sums[i];
                             if batches.accumulate {
-                                sums[i].add(V::load_masked(to, mask))
-                            } else {
-                                sums[i]
+                                sum = sum.add(V::load_masked(to, mask));
                             }
-                            .store_masked(to, mask);
+                            sum.store_masked(to, mask);
                         }
                     }
                     first += ROWS;
                 }
-                (a, b, c) =
-                    (a.offset(batch_steps[0]), b.offset(batch_steps[1]), c.offset(batch_steps[2]));
+                a = a.offset(batch_steps.a);
+                b = b.offset(batch_steps.b);
+                c = c.offset(batch_steps.c);
             }
         }
     }

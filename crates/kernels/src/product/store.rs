@@ -1,4 +1,8 @@
-//! The end of a tile: its sums go from the registers into C.
+//! The end of a micro-tile: its sums go from the registers into C.
+//!
+//! The columns of a block need not be neighbours in C. So each vector of sums is stored as one or more
+//! *pieces*, under a mask each. With vectors of 4 and columns in runs of 6, the first vector is one
+//! piece, and the second is two pieces of 2 lanes.
 
 use std::marker::PhantomData;
 
@@ -6,8 +10,8 @@ use einstream_tensor::DType;
 
 use super::micro::BlockProduct;
 use crate::address::{Address, CACHE_LINE};
-use crate::isa::{MultiplyAdd, Routine, TargetFeatures, keep_turns_apart, prefetch};
-use crate::table::{Table, Walk};
+use crate::isa::{MultiplyAdd, Routine, TargetFeatures, WORD_BYTES, keep_turns_apart, prefetch};
+use crate::offsets::{OffsetTable, Walk};
 
 /// The most lanes in a vector.
 const MAX_LANES: usize = 16;
@@ -20,10 +24,19 @@ struct Piece {
     end: u32,
 }
 
+/// How a convolution's columns, which are pixels, run on from line to line of an image.
+#[derive(Clone, Copy)]
+pub struct ImageLines {
+    /// Columns in a line.
+    pub pitch: usize,
+    /// How many of those, from the first on, C holds.
+    pub width: usize,
+}
+
 /// Where the columns of a block lie in C, as pieces of vectors. Every vector has at least one.
 #[derive(Debug, Default)]
 pub struct Columns {
-    table: Table,
+    table: OffsetTable,
     pieces: Vec<Piece>,
     /// Each vector's first piece, and the end of the last vector's.
     first: Vec<u32>,
@@ -35,10 +48,12 @@ impl Columns {
         if !self.table.set(walk) {
             return;
         }
-        let (run, offsets) = (self.table.walk.run(size), &self.table.offsets);
+        let run = self.table.walk.run(size);
+        let offsets = &self.table.offsets;
         self.pieces.clear();
         self.first.clear();
-        let (mut column, mut left_in_run) = (0, run);
+        let mut column = 0;
+        let mut left_in_run = run;
         while column < offsets.len() {
             let start = column & (lanes - 1);
             if start == 0 {
@@ -53,32 +68,40 @@ impl Columns {
         self.first.push(self.pieces.len() as u32);
     }
 
-    /// Describes `columns` of an image whose lines have `pitch` of them, of which C holds the first
-    /// `width`, as numbers of `size` bytes.
+    /// Describes `columns` of an image, as numbers of `size` bytes, for vectors of `lanes`.
     pub fn set_lines(
         &mut self,
         columns: std::ops::Range<usize>,
-        [pitch, width]: [usize; 2],
-        [size, lanes]: [usize; 2],
+        lines: ImageLines,
+        size: usize,
+        lanes: usize,
     ) {
-        (self.table, self.first) = Default::default();
+        let ImageLines { pitch, width } = lines;
+        self.table = OffsetTable::default();
+        self.first.clear();
         self.pieces.clear();
         for first in columns.clone().step_by(lanes) {
             self.first.push(self.pieces.len() as u32);
             let end = columns.end.min(first + lanes);
             for line in first / pitch..end.div_ceil(pitch) {
                 let start = first.max(line * pitch);
-                let [start, end] =
-                    [start, end.min(line * pitch + width).max(start)].map(|at| (at - first) as u32);
+                let end = end.min(line * pitch + width).max(start);
                 // Where a vector spans several lines, its lane 0 would lie before the start of C.
                 let offset = (first as isize - (line * (pitch - width)) as isize) * size as isize;
-                self.pieces.push(Piece { offset, start, end });
+                self.pieces.push(Piece {
+                    offset,
+                    start: (start - first) as u32,
+                    end: (end - first) as u32,
+                });
             }
         }
         self.first.push(self.pieces.len() as u32);
     }
 
-    /// The pieces of `count` vectors from `vector` on, which must exist.
+    /// The pieces of `count` vectors from `vector` on.
+    ///
+    /// # Safety
+    /// Those vectors must exist.
     #[inline(always)]
     unsafe fn pieces(&self, vector: usize, count: usize) -> &[Piece] {
         // SAFETY: `first` has an entry for each vector and one more.
@@ -88,33 +111,44 @@ impl Columns {
         }
     }
 
+    /// The number of vectors across the block.
     pub fn vectors(&self) -> usize {
         self.first.len() - 1
     }
 }
 
-/// Where a tile is in its block.
+/// Where a micro-tile is in its block.
 #[derive(Clone, Copy)]
 pub struct Place {
+    /// Its first row.
     pub row: usize,
+    /// How many of its rows exist.
     pub rows: usize,
+    /// Its first vector of columns.
     pub vector: usize,
 }
 
 impl Place {
     /// The offsets of its rows in C.
+    ///
+    /// # Safety
+    /// The micro-tile must be in the block.
     #[inline(always)]
     unsafe fn c_rows(self, block: &BlockProduct) -> &[isize] {
-        // SAFETY: the caller vouches that the tile is in the block.
+        // SAFETY: the caller vouches that the micro-tile is in the block.
         unsafe { block.c_rows.offsets.get_unchecked(self.row..self.row + self.rows) }
     }
 
-    /// Asks for the cache lines of the tile in C, which has `NV` vectors.
+    /// Asks for the cache lines of the micro-tile in C, which has `NV` vectors.
+    ///
+    /// # Safety
+    /// The micro-tile must be in the block.
     #[inline(always)]
     pub unsafe fn prefetch<const NV: usize>(self, block: &BlockProduct) {
         // SAFETY: passed on to the caller.
-        let (rows, pieces) =
-            unsafe { (self.c_rows(block), block.c_columns.pieces(self.vector, NV)) };
+        let rows = unsafe { self.c_rows(block) };
+        // SAFETY: likewise.
+        let pieces = unsafe { block.c_columns.pieces(self.vector, NV) };
         let pieces = &pieces[..NV];
         for &row in rows {
             prefetch(block.c.offset(row + pieces[0].offset));
@@ -125,12 +159,12 @@ impl Place {
     }
 }
 
-/// A way to end a tile.
+/// A way to end a micro-tile.
 pub trait Store {
     /// Stores `sums` in C, or adds them to it.
     ///
     /// # Safety
-    /// The tile must be in the block, and the processor must have `T`.
+    /// The block must be valid, the micro-tile must be in it, and the processor must have `T`.
     unsafe fn store<T: TargetFeatures, V: MultiplyAdd, const MR: usize, const NV: usize>(
         block: &BlockProduct,
         sums: [[V; NV]; MR],
@@ -149,11 +183,12 @@ impl Store for Plain {
         mut sums: [[V; NV]; MR],
         place: Place,
     ) {
-        // SAFETY: C is touched only at the tile's rows and the lanes that the pieces select.
+        // SAFETY: C is touched only at the micro-tile's rows and the lanes that the pieces select.
         unsafe {
-            let (c_rows, pieces) = (place.c_rows(block), block.c_columns.pieces(place.vector, NV));
-            let whole = pieces.len() == NV && pieces[NV - 1].end as usize == V::LANES;
-            if whole && c_rows.len() == MR {
+            let c_rows = place.c_rows(block);
+            let pieces = block.c_columns.pieces(place.vector, NV);
+            let has_whole_vectors = pieces.len() == NV && pieces[NV - 1].end as usize == V::LANES;
+            if has_whole_vectors && c_rows.len() == MR {
                 // All loads come first: with rows a multiple of 4 KiB apart, one would wait for a store.
                 if block.accumulate {
                     for i in 0..MR {
@@ -186,6 +221,7 @@ impl Store for Plain {
                         if block.accumulate { sum.add(V::load_masked(to, mask)) } else { sum };
                     sum.store_masked(to, mask);
                 }
+                // A piece that reaches the last lane ends its vector.
                 v += usize::from(piece.end as usize == V::LANES);
             }
         }
@@ -213,6 +249,13 @@ pub struct Scales {
     pub offsets: Address,
     /// The type of C.
     pub dtype: DType,
+}
+
+impl Default for Scales {
+    fn default() -> Self {
+        let nowhere = Address::NULL;
+        Self { rows: nowhere, columns: nowhere, offsets: nowhere, dtype: DType::F32 }
+    }
 }
 
 /// The sums are `i32` or else `f32`, of operands that [`Scales`] describes.
@@ -246,7 +289,7 @@ impl<const IS_INTEGER: bool> Store for Scaled<IS_INTEGER> {
     }
 }
 
-/// A tile's sums in memory, as `vectors` columns of `height` vectors.
+/// A micro-tile's sums in memory, as `vectors` columns of `height` vectors.
 struct Sums {
     block: *const BlockProduct,
     sums: Address,
@@ -257,11 +300,13 @@ struct Sums {
 
 /// A whole number under 2⁵¹ as an integer. Unlike `as`, this has vector instructions everywhere.
 #[inline(always)]
-fn whole(value: f64) -> i64 {
+fn to_integer(value: f64) -> i64 {
     const SHIFT: f64 = (3u64 << 51) as f64;
     (value + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits()) as i64
 }
 
+/// Undoes the scales of some [`Sums`] and stores them. It is a function of its own, so that there is
+/// one copy of it for micro-tiles of every shape.
 struct Rescale<V, const IS_INTEGER: bool>(PhantomData<V>);
 
 impl<V: MultiplyAdd, const IS_INTEGER: bool> Routine for Rescale<V, IS_INTEGER> {
@@ -274,17 +319,21 @@ impl<V: MultiplyAdd, const IS_INTEGER: bool> Routine for Rescale<V, IS_INTEGER> 
             match (*tile.block).scales.dtype {
                 DType::F32 => Self::store(tile, |old: f32, new| old + new as f32),
                 DType::F64 => Self::store(tile, |old: f64, new| old + new),
-                _ => Self::store(tile, |old: i64, new| old.wrapping_add(whole(new))),
+                _ => Self::store(tile, |old: i64, new| old.wrapping_add(to_integer(new))),
             }
         }
     }
 }
 
 impl<V: MultiplyAdd, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
+    /// `add` joins an element of C, or zero, with a rescaled sum.
+    ///
+    /// # Safety
+    /// As for [`Store::store`], and the elements of C must be of type `C`.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "loops of constant length become vectors")]
     unsafe fn store<C: Copy + Default>(tile: &Sums, add: impl Fn(C, f64) -> C) {
-        /// The first `count` of some numbers at `from`.
+        /// The first `count` of some numbers at `from`, which must be readable.
         #[inline(always)]
         unsafe fn read<N: Copy + Default>(from: Address, count: usize) -> [N; MAX_LANES] {
             let mut numbers = [N::default(); MAX_LANES];
@@ -294,34 +343,31 @@ impl<V: MultiplyAdd, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
             };
             numbers
         }
-        // SAFETY: the scales cover whole vectors, and C is touched only at the tile's rows and the
+        // SAFETY: the scales cover whole vectors, and C is touched only at the micro-tile's rows and the
         // lanes that the pieces select.
         unsafe {
-            let (block, place) = (&*tile.block, tile.place);
-            let (scales, accumulate, c) = (block.scales, block.accumulate, block.c);
+            let block = &*tile.block;
+            let place = tile.place;
+            let BlockProduct { scales, accumulate, c, .. } = *block;
             for v in 0..tile.vectors {
                 let first = (place.vector + v) * V::LANES;
-                let columns = read::<f64>(scales.columns.add(8 * first), V::LANES);
-                let offsets = read::<i32>(scales.offsets.add(4 * first), V::LANES);
+                let columns = read::<f64>(scales.columns.add(size_of::<f64>() * first), V::LANES);
+                let offsets = read::<i32>(scales.offsets.add(size_of::<i32>() * first), V::LANES);
                 let pieces = block.c_columns.pieces(place.vector + v, 1);
-                let (rows, sums) = (
-                    scales.rows.0.cast::<RowScale>().add(place.row),
-                    tile.sums.add(v * tile.height * V::LANES * 4),
-                );
+                let rows = scales.rows.0.cast::<RowScale>().add(place.row);
+                let sums = tile.sums.add(v * tile.height * V::LANES * WORD_BYTES);
+                // The rescaled sums of row `i` of this vector.
                 let values = |i: usize| {
-                    let (row, sums) = (
-                        rows.add(i).read_unaligned(),
-                        read::<i32>(sums.add(i * V::LANES * 4), V::LANES),
-                    );
+                    let row = rows.add(i).read_unaligned();
+                    let sums = read::<i32>(sums.add(i * V::LANES * WORD_BYTES), V::LANES);
                     let mut values = [0.0; MAX_LANES];
                     for lane in 0..V::LANES {
-                        let sum = match IS_INTEGER {
-                            true => {
-                                // Lanes past the last column hold anything.
-                                let offset = offsets[lane].wrapping_sub(V::OFFSET);
-                                sums[lane].wrapping_sub(offset.wrapping_mul(row.sum)).into()
-                            }
-                            false => f64::from(f32::from_bits(sums[lane] as u32)),
+                        let sum = if IS_INTEGER {
+                            // Lanes past the last column hold anything.
+                            let offset = offsets[lane].wrapping_sub(V::OFFSET);
+                            f64::from(sums[lane].wrapping_sub(offset.wrapping_mul(row.sum)))
+                        } else {
+                            f64::from(f32::from_bits(sums[lane] as u32))
                         };
                         values[lane] = sum * (row.scale * columns[lane]) + row.bias;
                     }
@@ -331,7 +377,8 @@ impl<V: MultiplyAdd, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
                     && end as usize == V::LANES
                 {
                     for (i, &c_row) in place.c_rows(block).iter().enumerate() {
-                        let (to, values) = (c.offset(c_row + offset), values(i));
+                        let to = c.offset(c_row + offset);
+                        let values = values(i);
                         let mut old = if accumulate {
                             read::<C>(to, V::LANES)
                         } else {

@@ -16,7 +16,7 @@ const BUFFER_LEN: usize = 256;
 /// The rows must be writable by this thread alone.
 pub unsafe fn decode(
     operand: &Operand,
-    encoded: &dyn Encoded,
+    decoder: &dyn Encoded,
     tables: &Packer,
     from: Address,
     to: Rows,
@@ -25,26 +25,35 @@ pub unsafe fn decode(
     unsafe {
         match operand.dtype {
             DType::F32 => {
-                runs(tables, from, to, |at, into| encoded.decode_f32(operand.index(at), into))
+                runs(tables, from, to, |at, into| decoder.decode_f32(operand.index(at), into))
             }
-            _ => runs(tables, from, to, |at, into| encoded.decode_f64(operand.index(at), into)),
+            _ => runs(tables, from, to, |at, into| decoder.decode_f64(operand.index(at), into)),
         }
     }
 }
 
 /// Decodes runs of neighbours, along the lanes or else along the rows.
+///
+/// # Safety
+/// As for [`decode`], and the rows must be of type `T`.
 unsafe fn runs<T: Copy + Default>(
     tables: &Packer,
     from: Address,
     to: Rows,
     decode: impl Fn(Address, &mut [T]),
 ) {
-    let (size, mut buffer) = (size_of::<T>(), [T::default(); BUFFER_LEN]);
+    let size = size_of::<T>();
+    let mut buffer = [T::default(); BUFFER_LEN];
     let is_along_lanes = tables.lanes.walk.run(size) >= tables.rows.walk.run(size);
-    let (inner, outer, [step, pitch]) = match is_along_lanes {
-        true => (&tables.lanes, &tables.rows, [size as isize, to.pitch]),
-        false => (&tables.rows, &tables.lanes, [to.pitch, size as isize]),
-    };
+    let mut inner = &tables.lanes;
+    let mut outer = &tables.rows;
+    // Bytes in `to` from one index of `inner` to the next, and from one of `outer` to the next.
+    let mut step = size as isize;
+    let mut pitch = to.pitch;
+    if !is_along_lanes {
+        std::mem::swap(&mut inner, &mut outer);
+        std::mem::swap(&mut step, &mut pitch);
+    }
     let run = inner.walk.run(size);
     for (line, &line_offset) in outer.offsets.iter().enumerate() {
         for (first, &offset) in inner.offsets.iter().enumerate().step_by(run) {

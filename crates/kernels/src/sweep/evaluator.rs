@@ -1,57 +1,75 @@
 //! Runs a program on one patch at a time, an instruction at a time.
+//!
+//! Every `unsafe fn` here asks for the same. The evaluator's nest must be
+//! [valid](crate::nest#valid-nests), and its program checked. Blocks must be of its patches, and this
+//! thread alone may use their part of the output. Each [`Rows`] must be an operand's part of the
+//! present patch or one of the evaluator's slots, and hold elements of the type that it is used as.
 
-use einstream_tensor::{DType, Dims, Instruction, Op, Program};
+use einstream_tensor::{DType, Dims, Instruction, Op};
 use smallvec::SmallVec;
 
 use super::Sweep;
 use super::access::Access;
-use super::patch::Patches;
+use super::patch::{Patch, Patches};
 use super::rows::{Direction, RowArguments, RowFunction, RowOp, Rows, cast_function, row_function};
-use super::slots::{Role, Slots};
+use super::slots::{Slots, Treatment};
 use crate::address::Address;
-use crate::crew::Crew;
+use crate::context::{Context, Progress};
 use crate::group::Block;
 use crate::isa::Kernels;
 use crate::nest::Nest;
-use crate::table::Walk;
+use crate::offsets::Walk;
+
+/// The fewest patches that are summed into one subtotal. Fewer would spend more time on joining.
+const MIN_PATCHES_PER_SUBTOTAL: usize = 32;
+
+/// The extents of a patch.
+struct PatchShape {
+    lanes: Dims<usize>,
+    rows: Dims<usize>,
+}
 
 /// One thread's state in a sweep.
-///
-/// Every `Rows` here is a patch of a checked operand or a slot of this thread's workspace, and
-/// slots hold `value_len` elements of the widest type. That is what each `unsafe` block relies on.
 pub struct Evaluator<'a> {
-    nest: &'a Nest,
+    pub progress: Progress<'a>,
+    nest: &'a Nest<'a>,
     sweep: &'a Sweep<'a>,
     patches: &'a Patches,
     kernels: &'a Kernels,
     slots: &'a Slots,
+    /// The first slot. Each has room for `patches.value_len` elements of the widest type.
     memory: Address,
     slot_bytes: usize,
     /// By operand.
     accesses: Vec<Access>,
-    /// The extents of the lanes and rows for which `accesses` are set.
-    shape: Option<(Dims<usize>, Dims<usize>)>,
+    /// The shape for which `accesses` are set.
+    shape: Option<PatchShape>,
+    /// The number of lanes in the present patch.
     lanes: usize,
+    /// The number of its rows.
     rows: usize,
+    /// By instruction: where its value on the present patch is.
     values: SmallVec<[Rows; 8]>,
 }
 
 impl<'a> Evaluator<'a> {
+    /// An evaluator whose slots are in the workspace of `context`.
     pub fn new(
-        nest: &'a Nest,
+        nest: &'a Nest<'a>,
         sweep: &'a Sweep<'a>,
         patches: &'a Patches,
         slots: &'a Slots,
-        mut crew: Crew<'a>,
+        mut context: Context<'a>,
     ) -> Self {
         let slot_bytes = slots.bytes_each(patches.value_len);
         Self {
+            progress: context.progress,
             nest,
             sweep,
             patches,
-            kernels: crew.kernels,
+            kernels: context.kernels,
             slots,
-            memory: crew.take(slots.count * slot_bytes),
+            memory: context.take(slots.count * slot_bytes),
             slot_bytes,
             accesses: nest.operands.iter().map(|_| Access::default()).collect(),
             shape: None,
@@ -61,260 +79,348 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// The start of a slot.
-    pub fn slot(&self, slot: usize) -> Address {
-        self.memory.add(slot * self.slot_bytes)
+    /// Computes one patch of a sweep that reduces nothing.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    pub unsafe fn map(&mut self, patch: Patch<'_>) {
+        self.set_shape(patch);
+        let output = self.nest.output_position();
+        let to = self.address(output, patch);
+        // The last instruction writes straight into the output, if nothing is left to do after it.
+        let overwrites =
+            !self.sweep.accumulate && self.nest.output().dtype == self.sweep.program.dtype();
+        let destination = self.accesses[output].in_place(to).filter(|_| overwrites);
+        let last = self.sweep.program.instructions.len() - 1;
+        self.values.clear();
+        // SAFETY: passed on to the caller.
+        unsafe {
+            for at in 0..=last {
+                let value = self.evaluate(at, patch, destination.filter(|_| at == last));
+                self.values.push(value);
+            }
+            let result = self.values[last];
+            if destination.is_none_or(|destination| destination.address != result.address) {
+                self.store(result, to);
+            }
+        }
     }
 
-    /// A slot as the rows of a patch, or as one element per row if `is_splat`.
+    /// Computes one block of the output of a reduction. Returns whether to go on.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    pub unsafe fn reduce_block(&mut self, block: &Block, direction: Direction) -> bool {
+        let reduced = self.patches.reduced(direction);
+        let patch_count = reduced.blocks();
+        let totals = Rows::new(self.slot(Slots::TOTALS), 0);
+        let subtotals = Rows::new(self.slot(Slots::SUBTOTALS), 0);
+        let join = RowOp::Binary(self.sweep.reduction.binary());
+        // Summing in two levels keeps the rounding of long sums near that of short ones.
+        let patches_per_subtotal = patch_count.isqrt().max(MIN_PATCHES_PER_SUBTOTAL);
+        // SAFETY: passed on to the caller. A block of the output is no longer than a slot.
+        unsafe {
+            for first in (0..patch_count).step_by(patches_per_subtotal) {
+                let into = if first == 0 { totals } else { subtotals };
+                self.clear(into, block.len());
+                let mut points = 0;
+                for index in first..patch_count.min(first + patches_per_subtotal) {
+                    let terms = &reduced.block(index);
+                    let patch = match direction {
+                        Direction::Down => Patch { lanes: block, rows: terms },
+                        Direction::Across => Patch { lanes: terms, rows: block },
+                    };
+                    self.reduce_patch(patch, direction, into);
+                    points += block.len() * terms.len();
+                }
+                if first > 0 {
+                    self.update_totals(join, totals, subtotals, block.len());
+                }
+                if !self.progress.advance(points) {
+                    return false;
+                }
+            }
+            self.store_totals(totals, block, direction);
+        }
+        true
+    }
+
+    /// Joins the terms of one patch into the partial results in `totals`.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    unsafe fn reduce_patch(&mut self, patch: Patch<'_>, direction: Direction, totals: Rows) {
+        self.set_shape(patch);
+        let program = self.sweep.program;
+        let dtype = program.dtype();
+        self.values.clear();
+        for (at, &treatment) in self.slots.treatments.iter().enumerate() {
+            // An instruction that is not evaluated has no readers, and `totals` only holds its place.
+            let mut value = totals;
+            // SAFETY: passed on to the caller.
+            unsafe {
+                match treatment {
+                    Treatment::Value => value = self.evaluate(at, patch, None),
+                    Treatment::Term => {
+                        value = self.evaluate(at, patch, None);
+                        let terms = self.spread(value, dtype);
+                        let op = RowOp::Reduce(self.sweep.reduction, direction);
+                        self.apply(op, dtype, totals, terms, terms);
+                    }
+                    Treatment::ProductTerm { left, right } => {
+                        let mut a = self.values[left];
+                        let mut b = self.values[right];
+                        // The loops take a splat, or one row for all, as their second argument.
+                        if a.is_splat || (a.pitch == 0 && !b.is_splat) {
+                            std::mem::swap(&mut a, &mut b);
+                        }
+                        let a = self.spread(a, dtype);
+                        self.apply(RowOp::SumProducts(direction), dtype, totals, a, b);
+                    }
+                    Treatment::Addition => {}
+                }
+            }
+            self.values.push(value);
+        }
+    }
+
+    /// The value of the instruction `at`. It may be written to `destination`, but need not be.
+    ///
+    /// # Safety
+    /// See the top of the file. The values of all earlier instructions must be in `self.values`.
+    unsafe fn evaluate(&mut self, at: usize, patch: Patch<'_>, destination: Option<Rows>) -> Rows {
+        let instructions = &self.sweep.program.instructions;
+        let Instruction { op, dtype } = instructions[at];
+        // SAFETY: passed on to the caller. A slot holds at least one element of any type.
+        unsafe {
+            match op {
+                Op::Input(input) => {
+                    let stored = self.nest.operands[input].dtype;
+                    if stored == dtype {
+                        return self.load(input, patch, self.place(at, false, destination));
+                    }
+                    let value = self.load(input, patch, self.dense(Slots::SPARE, stored, false));
+                    self.cast(value, stored, dtype, self.place(at, value.is_splat, destination))
+                }
+                Op::Constant(value) => {
+                    let address = self.slot(self.slots.of[at]);
+                    value.write(dtype, std::slice::from_raw_parts_mut(address.0, dtype.size()));
+                    Rows::constant(address)
+                }
+                Op::Cast(argument, through) => {
+                    let mut value = self.values[argument];
+                    let mut from = instructions[argument].dtype;
+                    if through != dtype {
+                        let narrow = self.dense(Slots::SPARE, through, value.is_splat);
+                        value = self.cast(value, from, through, narrow);
+                        from = through;
+                    }
+                    self.cast(value, from, dtype, self.place(at, value.is_splat, destination))
+                }
+                Op::Unary(function, argument) => {
+                    let value = self.values[argument];
+                    let out = self.place(at, value.is_splat, destination);
+                    self.apply(
+                        RowOp::Unary(function),
+                        instructions[argument].dtype,
+                        out,
+                        value,
+                        value,
+                    )
+                }
+                Op::Binary(function, left, right) => {
+                    let a = self.values[left];
+                    let b = self.values[right];
+                    let out = self.place(at, a.is_splat && b.is_splat, destination);
+                    self.apply(RowOp::Binary(function), dtype, out, a, b)
+                }
+            }
+        }
+    }
+
+    /// An input's part of `patch`: where it lies if it is laid out as rows, and else copied to `copy`.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    unsafe fn load(&mut self, input: usize, patch: Patch<'_>, copy: Rows) -> Rows {
+        let from = self.address(input, patch);
+        if let Some(rows) = self.accesses[input].in_place(from) {
+            return rows;
+        }
+        let operand = &self.nest.operands[input];
+        let access = &mut self.accesses[input];
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match self.nest.decoder(operand) {
+                Some(decoder) => access.decode(operand, decoder, from, copy),
+                None => access.gather(self.kernels, from, copy),
+            }
+        }
+        copy
+    }
+
+    /// Writes `value` to the output's part of the patch, at `to`, or joins it with what is there.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    unsafe fn store(&mut self, mut value: Rows, to: Address) {
+        let dtype = self.sweep.program.dtype();
+        let stored = self.nest.output().dtype;
+        let output = self.nest.output_position();
+        let in_place = self.accesses[output].in_place(to);
+        let out = in_place.unwrap_or(self.dense(Slots::OUTPUT, stored, false));
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if self.sweep.accumulate {
+                if in_place.is_none() {
+                    self.accesses[output].gather(self.kernels, to, out);
+                }
+                let join = RowOp::Binary(self.sweep.reduction.binary());
+                value = self.apply(join, dtype, out, out, value);
+            } else if stored != dtype {
+                value = self.cast(self.spread(value, dtype), dtype, stored, out);
+            } else if in_place.is_some() || value.is_splat {
+                value = self.apply(RowOp::Copy, dtype, out, value, out);
+            }
+            if in_place.is_none() {
+                self.accesses[output].scatter(value, to);
+            }
+        }
+    }
+
+    /// Writes the complete results in `totals` to `block` of the output.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    unsafe fn store_totals(&mut self, totals: Rows, block: &Block, direction: Direction) {
+        let output = self.nest.output();
+        let kept = self.patches.kept(direction);
+        // Whichever way the reduction ran, the totals are a patch of one row.
+        self.lanes = block.len();
+        self.rows = 1;
+        self.shape = None;
+        let lanes = kept.walk(&block.extents, output);
+        self.accesses[self.nest.output_position()].set(output, lanes, Walk::default());
+        // SAFETY: passed on to the caller.
+        unsafe { self.store(totals, output.address.offset(kept.offset(block, output))) };
+    }
+
+    /// Sets the first `len` of `totals` to the reduction's identity.
+    ///
+    /// # Safety
+    /// `totals` must be a slot, of at least `len` elements.
+    unsafe fn clear(&self, totals: Rows, len: usize) {
+        // Room for an element of the widest type.
+        let mut identity = [0u8; 16];
+        self.sweep.identity().write(self.sweep.program.dtype(), &mut identity);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            self.update_totals(RowOp::Copy, totals, Rows::constant(Address::of(&identity)), len)
+        };
+    }
+
+    /// Sets the first `len` of `totals` to `op(a, totals)`.
+    ///
+    /// # Safety
+    /// `totals` must be a slot, and it and `a` must have a row of `len` elements of the program's type.
+    unsafe fn update_totals(&self, op: RowOp, totals: Rows, a: Rows, len: usize) {
+        let function = row_function(self.kernels, op, self.sweep.program.dtype());
+        // SAFETY: passed on to the caller.
+        unsafe { function(&RowArguments { out: totals, a, b: totals, rows: 1, lanes: len }) }
+    }
+
+    /// `value` with every lane present: as it is, or spread out in the spare slot.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    unsafe fn spread(&self, value: Rows, dtype: DType) -> Rows {
+        if !value.is_splat {
+            return value;
+        }
+        let out = self.dense(Slots::SPARE, dtype, false);
+        // SAFETY: passed on to the caller.
+        unsafe { self.apply(RowOp::Copy, dtype, out, value, out) }
+    }
+
+    /// Converts `value` into `out`, and returns that.
+    ///
+    /// # Safety
+    /// See the top of the file. `value` may be a splat only if `out` is.
+    unsafe fn cast(&self, value: Rows, from: DType, to: DType, out: Rows) -> Rows {
+        // SAFETY: passed on to the caller.
+        unsafe { self.call(cast_function(from, to), out, value, value) }
+    }
+
+    /// [`Self::call`] for the loop of `op` on arguments of `dtype`.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    unsafe fn apply(&self, op: RowOp, dtype: DType, out: Rows, a: Rows, b: Rows) -> Rows {
+        // SAFETY: passed on to the caller.
+        unsafe { self.call(row_function(self.kernels, op, dtype), out, a, b) }
+    }
+
+    /// Computes `out` from `a` and `b`, and returns it. If it is a splat, so are they.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    unsafe fn call(&self, function: RowFunction, out: Rows, mut a: Rows, mut b: Rows) -> Rows {
+        let lanes = if out.is_splat { 1 } else { self.lanes };
+        // The patches of a single loop are larger than the slots, which that loop must not need.
+        let is_slot = (self.memory.0..self.slot(self.slots.count).0).contains(&out.address.0);
+        assert!(!is_slot || out.pitch == 0 || self.rows * lanes <= self.patches.value_len);
+        a.is_splat &= lanes > 1;
+        b.is_splat &= lanes > 1;
+        // SAFETY: passed on to the caller.
+        unsafe { function(&RowArguments { out, a, b, rows: self.rows, lanes }) };
+        out
+    }
+
+    /// Makes `patch` the present one.
+    fn set_shape(&mut self, patch: Patch<'_>) {
+        let Patch { lanes, rows } = patch;
+        self.lanes = lanes.len();
+        self.rows = rows.len();
+        if let Some(shape) = &self.shape
+            && shape.lanes == lanes.extents
+            && shape.rows == rows.extents
+        {
+            return;
+        }
+        self.shape = Some(PatchShape { lanes: lanes.extents.clone(), rows: rows.extents.clone() });
+        for (operand, access) in self.nest.operands.iter().zip(&mut self.accesses) {
+            let along_lanes = self.patches.lanes.walk(&lanes.extents, operand);
+            let along_rows = self.patches.rows.walk(&rows.extents, operand);
+            access.set(operand, along_lanes, along_rows);
+        }
+    }
+
+    /// Where `patch` begins in the operand of this number.
+    fn address(&self, operand: usize, patch: Patch<'_>) -> Address {
+        let operand = &self.nest.operands[operand];
+        let Patches { lanes, rows, .. } = self.patches;
+        operand
+            .address
+            .offset(lanes.offset(patch.lanes, operand) + rows.offset(patch.rows, operand))
+    }
+
+    /// Where the instruction `at` writes its value: to `destination` if there is one and the value
+    /// has all its lanes, and else to its slot.
+    fn place(&self, at: usize, is_splat: bool, destination: Option<Rows>) -> Rows {
+        match destination {
+            Some(destination) if !is_splat => destination,
+            _ => self.dense(self.slots.of[at], self.sweep.program.instructions[at].dtype, is_splat),
+        }
+    }
+
+    /// A slot as the rows of the present patch, or as one element for each row if `is_splat`.
     fn dense(&self, slot: usize, dtype: DType, is_splat: bool) -> Rows {
         let pitch = dtype.size() * if is_splat { 1 } else { self.lanes };
         Rows { address: self.slot(slot), pitch: pitch as isize, is_splat, ahead: 0 }
     }
 
-    /// Computes `out` from `a` and `b`. If it is a splat, so are they.
-    fn call(&self, function: RowFunction, out: Rows, mut a: Rows, mut b: Rows) -> Rows {
-        let lanes = if out.is_splat { 1 } else { self.lanes };
-        let is_slot = (self.memory.0..self.slot(self.slots.count).0).contains(&out.address.0);
-        assert!(!is_slot || out.pitch == 0 || self.rows * lanes <= self.patches.value_len);
-        (a.is_splat, b.is_splat) = (a.is_splat && lanes > 1, b.is_splat && lanes > 1);
-        // SAFETY: see the type's comment.
-        unsafe { function(&RowArguments { out, a, b, rows: self.rows, lanes }) };
-        out
-    }
-
-    fn apply(&self, op: RowOp, dtype: DType, out: Rows, a: Rows, b: Rows) -> Rows {
-        self.call(row_function(self.kernels, op, dtype), out, a, b)
-    }
-
-    /// `value` with every lane present: as it is, or spread out in `slot`.
-    fn spread(&self, value: Rows, dtype: DType, slot: usize) -> Rows {
-        if !value.is_splat {
-            return value;
-        }
-        let out = self.dense(slot, dtype, false);
-        self.apply(RowOp::Copy, dtype, out, value, out)
-    }
-
-    fn set_shape(&mut self, lanes: &Block, rows: &Block) {
-        (self.lanes, self.rows) = (lanes.len(), rows.len());
-        if self
-            .shape
-            .as_ref()
-            .is_some_and(|shape| shape.0 == lanes.extents && shape.1 == rows.extents)
-        {
-            return;
-        }
-        self.shape = Some((lanes.extents.clone(), rows.extents.clone()));
-        for (operand, access) in self.nest.operands.iter().zip(&mut self.accesses) {
-            let across = self.patches.lanes.walk(&lanes.extents, operand);
-            access.set(operand, across, self.patches.rows.walk(&rows.extents, operand));
-        }
-    }
-
-    fn address(&self, operand: usize, lanes: &Block, rows: &Block) -> Address {
-        let operand = &self.nest.operands[operand];
-        operand.address.offset(
-            self.patches.lanes.offset(lanes, operand) + self.patches.rows.offset(rows, operand),
-        )
-    }
-
-    /// The value of the instruction `at`, which may be written to `target`.
-    fn evaluate(&mut self, at: usize, lanes: &Block, rows: &Block, target: Option<Rows>) -> Rows {
-        let program: &Program = self.sweep.program;
-        let Instruction { op, dtype } = program.instructions[at];
-        let place = |this: &Self, is_splat: bool| {
-            target.filter(|_| !is_splat).unwrap_or(this.dense(self.slots.of[at], dtype, is_splat))
-        };
-        let type_of = |argument: usize| program.instructions[argument].dtype;
-        match op {
-            Op::Input(input) => {
-                let (from, stored) =
-                    (self.address(input, lanes, rows), self.nest.operands[input].dtype);
-                let value = self.accesses[input].in_place(from).unwrap_or_else(|| {
-                    let to = if stored == dtype {
-                        place(self, false)
-                    } else {
-                        self.dense(Slots::SPARE, stored, false)
-                    };
-                    // SAFETY: see the type's comment.
-                    unsafe {
-                        self.accesses[input].gather(
-                            self.kernels,
-                            &self.nest.operands[input],
-                            from,
-                            to,
-                        )
-                    };
-                    to
-                });
-                if stored == dtype {
-                    value
-                } else {
-                    self.call(
-                        cast_function(stored, dtype),
-                        place(self, value.is_splat),
-                        value,
-                        value,
-                    )
-                }
-            }
-            Op::Constant(value) => {
-                let address = self.slot(self.slots.of[at]);
-                // SAFETY: a slot holds at least one element.
-                value.write(dtype, unsafe {
-                    std::slice::from_raw_parts_mut(address.0, dtype.size())
-                });
-                Rows { address, pitch: 0, is_splat: true, ahead: 0 }
-            }
-            Op::Cast(argument, through) => {
-                let (mut value, mut from) = (self.values[argument], type_of(argument));
-                if through != dtype {
-                    let narrow = self.dense(Slots::SPARE, through, value.is_splat);
-                    (value, from) =
-                        (self.call(cast_function(from, through), narrow, value, value), through);
-                }
-                self.call(cast_function(from, dtype), place(self, value.is_splat), value, value)
-            }
-            Op::Unary(function, argument) => {
-                let value = self.values[argument];
-                self.apply(
-                    RowOp::Unary(function),
-                    type_of(argument),
-                    place(self, value.is_splat),
-                    value,
-                    value,
-                )
-            }
-            Op::Binary(function, a, b) => {
-                let (a, b) = (self.values[a], self.values[b]);
-                self.apply(
-                    RowOp::Binary(function),
-                    dtype,
-                    place(self, a.is_splat && b.is_splat),
-                    a,
-                    b,
-                )
-            }
-        }
-    }
-
-    /// Computes one patch of a sweep that reduces nothing.
-    pub fn map(&mut self, lanes: &Block, rows: &Block) {
-        self.set_shape(lanes, rows);
-        let (output, count) = (self.nest.operands.len() - 1, self.sweep.program.instructions.len());
-        let to = self.address(output, lanes, rows);
-        let overwrites =
-            !self.sweep.accumulate && self.nest.output().dtype == self.sweep.program.dtype();
-        let target = self.accesses[output].in_place(to).filter(|_| overwrites);
-        self.values.clear();
-        for at in 0..count {
-            let value = self.evaluate(at, lanes, rows, target.filter(|_| at + 1 == count));
-            self.values.push(value);
-        }
-        let value = self.values[count - 1];
-        if target.is_none_or(|target| target.address != value.address) {
-            self.store(value, to);
-        }
-    }
-
-    /// Joins the terms of one patch into the partial results at `totals`.
-    pub fn reduce(&mut self, lanes: &Block, rows: &Block, direction: Direction, totals: Address) {
-        self.set_shape(lanes, rows);
-        let (dtype, totals) = (self.sweep.program.dtype(), Rows::new(totals, 0));
-        self.values.clear();
-        for (at, &role) in self.slots.roles.iter().enumerate() {
-            let mut value = totals;
-            if matches!(role, Role::Value | Role::Term) {
-                value = self.evaluate(at, lanes, rows, None);
-            }
-            self.values.push(value);
-            match (role, self.sweep.program.instructions[at].op) {
-                (Role::ProductTerm, Op::Binary(_, a, b)) => {
-                    // The loops take a splat, or one row for all, as their second argument.
-                    let (a, b) = (self.values[a], self.values[b]);
-                    let (a, b) =
-                        if a.is_splat || (a.pitch == 0 && !b.is_splat) { (b, a) } else { (a, b) };
-                    self.apply(
-                        RowOp::SumProducts(direction),
-                        dtype,
-                        totals,
-                        self.spread(a, dtype, Slots::SPARE),
-                        b,
-                    );
-                }
-                (Role::Term, _) => {
-                    let value = self.spread(value, dtype, Slots::SPARE);
-                    self.apply(
-                        RowOp::Reduce(self.sweep.reduction, direction),
-                        dtype,
-                        totals,
-                        value,
-                        value,
-                    );
-                }
-                _ => {}
-            }
-        }
-    }
-
-    /// Sets `len` partial results at `totals` to the reduction's identity.
-    pub fn clear(&self, totals: Address, len: usize) {
-        let dtype = self.sweep.program.dtype();
-        let mut identity = [0u8; 16];
-        self.sweep.identity().write(dtype, &mut identity);
-        let a =
-            Rows { address: Address(identity.as_mut_ptr()), pitch: 0, is_splat: true, ahead: 0 };
-        self.on_totals(RowOp::Copy, totals, a, len);
-    }
-
-    /// Joins `len` partial results at `from` into those at `totals`.
-    pub fn join(&self, totals: Address, from: Address, len: usize) {
-        self.on_totals(
-            RowOp::Binary(self.sweep.reduction.binary()),
-            totals,
-            Rows::new(from, 0),
-            len,
-        );
-    }
-
-    fn on_totals(&self, op: RowOp, totals: Address, a: Rows, lanes: usize) {
-        let (out, function) =
-            (Rows::new(totals, 0), row_function(self.kernels, op, self.sweep.program.dtype()));
-        // SAFETY: see the type's comment.
-        unsafe { function(&RowArguments { out, a, b: out, rows: 1, lanes }) }
-    }
-
-    /// Writes complete results at `totals` to the output's block at `to`, which `walk` describes.
-    pub fn store_totals(&mut self, totals: Address, walk: Walk, to: Address) {
-        (self.lanes, self.rows, self.shape) = (walk.len(), 1, None);
-        let output = self.nest.operands.len() - 1;
-        self.accesses[output].set(self.nest.output(), walk, Walk::default());
-        self.store(Rows::new(totals, 0), to);
-    }
-
-    /// Writes `value` to the output's patch at `to`, or joins it with what is there.
-    fn store(&mut self, mut value: Rows, to: Address) {
-        let (dtype, stored) = (self.sweep.program.dtype(), self.nest.output().dtype);
-        let output = self.nest.operands.len() - 1;
-        let in_place = self.accesses[output].in_place(to);
-        let out = in_place.unwrap_or(self.dense(Slots::OUTPUT, stored, false));
-        if self.sweep.accumulate {
-            if in_place.is_none() {
-                // SAFETY: see the type's comment.
-                unsafe { self.accesses[output].gather(self.kernels, self.nest.output(), to, out) };
-            }
-            value =
-                self.apply(RowOp::Binary(self.sweep.reduction.binary()), dtype, out, out, value);
-        } else if stored != dtype {
-            value = self.spread(value, dtype, Slots::SPARE);
-            value = self.call(cast_function(dtype, stored), out, value, value);
-        } else if in_place.is_some() || value.is_splat {
-            value = self.apply(RowOp::Copy, dtype, out, value, out);
-        }
-        if in_place.is_none() {
-            // SAFETY: see the type's comment; each patch of the output goes to one thread.
-            unsafe { self.accesses[output].scatter(value, to) };
-        }
+    /// The start of a slot.
+    fn slot(&self, slot: usize) -> Address {
+        self.memory.add(slot * self.slot_bytes)
     }
 }

@@ -3,6 +3,8 @@
 //! With n the integer nearest x / ln 2 and r = x − n ln 2, eˣ = 2ⁿ eʳ, and eʳ is its Taylor series.
 //! The power of two is applied in two halves, so that results overflow and underflow gradually.
 
+/// Declares `$name` for `$float`. Beyond ±`$limit` the result is infinite or zero, and the series has
+/// `$terms` terms.
 macro_rules! exp {
     ($name:ident, $float:ident, $bits:ty, $limit:expr, $terms:expr, $ln2_high:expr, $ln2_low:expr) => {
         #[inline(always)]
@@ -11,7 +13,9 @@ macro_rules! exp {
             // Adding this rounds to an integer and leaves it in the low bits.
             const ROUNDER: $float = (3u64 << (FRACTION_BITS - 1)) as $float;
             const INVERSE_FACTORIALS: [$float; $terms] = {
-                let (mut table, mut i, mut factorial) = ([1.0; $terms], 1, 1.0f64);
+                let mut table = [1.0; $terms];
+                let mut factorial = 1.0f64;
+                let mut i = 1;
                 while i < $terms {
                     factorial *= i as f64;
                     table[i] = (1.0 / factorial) as $float;
@@ -50,7 +54,8 @@ mod tests {
     fn within_two_roundings_over_the_whole_range() {
         for i in -80_000..80_000 {
             let x = f64::from(i) / 100.0 + 1e-3;
-            let (found, exact) = (exp64(x), x.exp());
+            let found = exp64(x);
+            let exact = x.exp();
             assert!(found.to_bits().abs_diff(exact.to_bits()) <= 2, "{x}: {found} for {exact}");
             let x = x as f32 / 7.0;
             assert!(exp32(x).to_bits().abs_diff(x.exp().to_bits()) <= 2, "{x}");

@@ -1,15 +1,21 @@
 //! Reducing loops: terms `F(a, b)` joined by `J`, four rows at a time so that four streams and four
 //! chains of additions are in flight.
+//!
+//! A turn takes `N` lanes of `R` rows. Every `unsafe fn` here asks what a
+//! [`RowFunction`](super::RowFunction) does, and that those lanes and rows exist.
 
 use std::marker::PhantomData;
 
-use super::number::Number;
-use super::rows::{Function, RowArguments, lanewise, read, read_or_splat, write};
+use super::functions::{Function, Number};
+use super::rows::{RowArguments, lanewise, read, read_or_splat, write};
 use crate::isa::{Routine, keep_turns_apart};
 
-/// How `b` lies: like `a`, as one element a row, or as one row for all.
+// The values of the parameter `B`, which says how `b` lies. A const parameter cannot be an enum.
+/// Like `a`.
 const ROWS: u8 = 0;
+/// As one element for each row.
 const SPLAT: u8 = 1;
+/// As one row for all, like the vector in a matrix-vector product.
 const ONE_ROW: u8 = 2;
 
 /// The terms of `N` lanes of one row.
@@ -36,6 +42,7 @@ unsafe fn terms<T: Number, F: Function<T, Output = T>, const N: usize, const B: 
     }
 }
 
+/// Declares a loop that hands its rows, by fours and then singly, to its method `rows`.
 macro_rules! fold {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -55,10 +62,10 @@ macro_rules! fold {
                 let arguments = &RowArguments { ..*arguments };
                 let mut row = 0;
                 while row < arguments.rows {
-                    let four = row + 4 <= arguments.rows;
+                    let has_four = row + 4 <= arguments.rows;
                     // SAFETY: the rows exist, and the caller vouches for them.
                     unsafe {
-                        match (four, F::READS_BOTH && arguments.b.is_splat) {
+                        match (has_four, F::READS_BOTH && arguments.b.is_splat) {
                             (true, true) => Self::rows::<4, SPLAT>(arguments, row),
                             (true, false) if F::READS_BOTH && arguments.b.pitch == 0 => {
                                 Self::rows::<4, ONE_ROW>(arguments, row)
@@ -68,7 +75,7 @@ macro_rules! fold {
                             (false, false) => Self::rows::<1, ROWS>(arguments, row),
                         }
                     }
-                    row += if four { 4 } else { 1 };
+                    row += if has_four { 4 } else { 1 };
                 }
             }
         }
@@ -90,17 +97,17 @@ impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N:
 {
     #[inline(always)]
     unsafe fn rows<const R: usize, const B: u8>(arguments: &RowArguments, row: usize) {
-        let whole = arguments.lanes / N * N;
+        let vectorised_lanes = arguments.lanes / N * N;
         // SAFETY: `R` rows from `row` exist, and every lane is below `lanes`.
         unsafe {
             let mut totals: [T; R] = read(arguments.out.address, row);
-            if whole > 0 {
+            if vectorised_lanes > 0 {
                 let mut partial = [[T::zeroed(); N]; R];
                 for (i, partial) in partial.iter_mut().enumerate() {
                     *partial = terms::<T, F, N, B>(arguments, row + i, 0);
                 }
                 let mut lane = N;
-                while lane < whole {
+                while lane < vectorised_lanes {
                     for (i, partial) in partial.iter_mut().enumerate() {
                         *partial = lanewise::<T, J, N>(
                             *partial,
@@ -113,6 +120,7 @@ impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N:
                 // Hidden from the optimiser, which would otherwise vectorise across the rows.
                 let partial = std::hint::black_box(partial);
                 for (total, mut partial) in totals.iter_mut().zip(partial) {
+                    // The lanes are joined pairwise, as a tree.
                     let mut width = N / 2;
                     while width > 0 {
                         for i in 0..width {
@@ -123,7 +131,7 @@ impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N:
                     *total = J::apply(*total, partial[0]);
                 }
             }
-            for lane in whole..arguments.lanes {
+            for lane in vectorised_lanes..arguments.lanes {
                 for (i, total) in totals.iter_mut().enumerate() {
                     *total = J::apply(*total, terms::<T, F, 1, B>(arguments, row + i, lane)[0]);
                 }

@@ -1,37 +1,61 @@
 //! Sweeps: a program evaluated at every point of a nest, and reduced along some axes. Copies,
 //! permutations, casts, sums and matrix-vector products are all sweeps.
+//!
+//! A sweep is interpreted, but on many points at once. The nest is cut into *patches*: small matrices
+//! whose *lanes* are vectorised, by some *rows*. Each instruction of the program is one call of a
+//! compiled loop over a whole patch. `exp(a) * b` is a loop that writes `exp(a)` into a *slot* of
+//! the workspace, and a loop that multiplies that slot by `b` into the output.
+//!
+//! | File | Its job |
+//! |---|---|
+//! | this one | Shares the patches among threads |
+//! | `patch` | Chooses the lanes, the rows and the size of a patch |
+//! | `slots` | Gives each value of the program a slot |
+//! | `evaluator` | Runs the program on one patch |
+//! | `access`, `decode` | Read and write an operand's part of a patch |
+//! | `rows`, `fold` | The compiled loops: element-wise, and reducing |
+//! | `functions`, `exp` | What each element-wise operation computes. New ones are added here |
 
 mod access;
 mod decode;
 mod evaluator;
 mod exp;
 mod fold;
-mod number;
+mod functions;
 mod patch;
 mod rows;
 mod slots;
 
 use einstream_tensor::{Op, Program, Reduction, Scalar};
 
-pub use number::Number;
+pub use functions::Number;
 pub use rows::{RowFunction, RowOp, real_row_function};
 
-use crate::crew::Crew;
-use crate::group::{Block, Group};
-use crate::nest::{Nest, Operand};
-use crate::split;
+use crate::context::Context;
+use crate::nest::Nest;
+use crate::split::{self, Joining};
 use evaluator::Evaluator;
-use patch::Patches;
-use rows::Direction;
+use patch::{Patch, Patches};
 use slots::Slots;
 
 /// Points that repay handing work to another thread.
-const GRAIN: usize = 32 << 10;
+const THREAD_GRAIN: usize = 32 << 10;
+
+/// Points between two looks at the queue and the watch.
+const POINTS_PER_TURN: usize = 16 * THREAD_GRAIN;
+
+/// Threads cut the reduced range only if each then has this many terms for each element of the
+/// output. With fewer, joining their copies of the output would cost too large a share.
+const MIN_TERMS_PER_THREAD: usize = 1024;
+
+/// With this many indices of a kept axis for each thread, that axis shares out evenly enough.
+const MIN_ROWS_PER_THREAD: usize = 128;
 
 /// What to compute over a nest.
 pub struct Sweep<'a> {
     pub program: &'a Program,
     pub reduction: Reduction,
+    /// Whether the output holds a partial result that this one joins.
     pub accumulate: bool,
 }
 
@@ -41,6 +65,7 @@ impl<'a> Sweep<'a> {
         Self { program, reduction: Reduction::Sum, accumulate: false }
     }
 
+    /// The result of reducing no terms.
     fn identity(&self) -> Scalar {
         // Conversion to an integer saturates, so infinity serves for every type.
         match self.reduction {
@@ -51,142 +76,112 @@ impl<'a> Sweep<'a> {
     }
 }
 
-pub fn run(nest: &Nest, sweep: &Sweep<'_>, crew: Crew<'_>) {
+/// Computes a sweep.
+///
+/// # Safety
+/// The nest must be [valid](crate::nest#valid-nests), and the program pass [`Program::check`] for
+/// its inputs.
+pub unsafe fn run(nest: &Nest<'_>, sweep: &Sweep<'_>, context: Context<'_>) {
     let nest = &nest.simplified();
-    let crew = crew.limited(nest.points(), GRAIN as f64);
+    let mut context = context.limited(nest.points(), THREAD_GRAIN as f64);
+    let partial = Sweep { accumulate: false, ..*sweep };
+    let run_part = |part: &Nest<'_>, solo: Context<'_>| {
+        // SAFETY: `split::reduce` gives out valid nests.
+        unsafe { run_unsplit(&part.simplified(), &partial, solo) }
+    };
+    let joining = Joining { reduction: sweep.reduction, accumulate: sweep.accumulate };
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if split::in_rows(nest, sweep, context.reborrow()) {
+            return;
+        }
+        if should_split(nest, sweep, context.threads())
+            && split::reduce(nest, joining, context.reborrow(), run_part)
+        {
+            return;
+        }
+        run_unsplit(nest, sweep, context);
+    }
+}
+
+/// Whether the threads should share out the reduced range, and not the output.
+fn should_split(nest: &Nest<'_>, sweep: &Sweep<'_>, threads: usize) -> bool {
     let output = nest.output();
-    let is_long = nest.points() >= (1024 * crew.threads * nest.len_of(output)) as f64;
-    if output.dtype == sweep.program.dtype() && split::in_rows(nest, sweep, crew) {
-        return;
-    }
-    let part = Sweep { accumulate: false, ..*sweep };
-    let was_split = crew.threads > 1
-        && is_long
-        && !has_many_rows(nest, sweep, crew.threads)
+    // The partial results are kept in the output's type, so that must be the program's.
+    threads > 1
         && output.dtype == sweep.program.dtype()
-        && split::reduce(nest, sweep.reduction, sweep.accumulate, crew, |nest, solo| {
-            run_unsplit(&nest.simplified(), &part, solo);
-        });
-    if !was_split {
-        run_unsplit(nest, sweep, crew);
-    }
+        && nest.points() >= (MIN_TERMS_PER_THREAD * threads * nest.len_of(output)) as f64
+        && !has_many_rows(nest, sweep, threads)
 }
 
 /// Whether the largest input's slowest axis is kept, and long enough for the threads to share. Cutting
 /// the sum instead would have them read parts of the same rows, at two thirds of the speed.
-fn has_many_rows(nest: &Nest, sweep: &Sweep<'_>, threads: usize) -> bool {
+fn has_many_rows(nest: &Nest<'_>, sweep: &Sweep<'_>, threads: usize) -> bool {
     let inputs = sweep.program.inputs().map(|input| &nest.operands[input]);
-    let slowest =
-        inputs.max_by_key(|own| nest.len_of(own)).and_then(|own| own.axes().last().copied());
-    slowest.is_some_and(|axis| nest.output().moves(axis) && nest.extents[axis] >= 128 * threads)
+    let Some(largest) = inputs.max_by_key(|input| nest.len_of(input)) else { return false };
+    let Some(&slowest) = largest.axes().last() else { return false };
+    nest.output().moves(slowest) && nest.extents[slowest] >= MIN_ROWS_PER_THREAD * threads
 }
 
-/// The values of a factor's `program` on a box of two groups, in the workspace and in the order
-/// that `lead` is stored. It does not move along `other`.
-pub fn evaluate(
-    nest: &Nest,
-    (program, lead): (&Program, &Operand),
-    boxes: [(&Group, &Block); 2],
-    other: &Group,
-    mut crew: Crew<'_>,
-) -> Operand {
-    let (mut nest, mut axes, dtype) =
-        (nest.clone(), einstream_tensor::Dims::new(), program.dtype());
-    other.axes.iter().for_each(|&axis| nest.extents[axis] = 1);
-    for (group, block) in boxes {
-        nest.narrow_to(group, block);
-        axes.extend_from_slice(&group.axes);
-    }
-    axes.sort_by_key(|&axis| lead.strides[axis].unsigned_abs().wrapping_sub(1));
-    let staging = crew.take(boxes[0].1.len() * boxes[1].1.len() * dtype.size());
-    *nest.output_mut() = Operand::dense(staging, dtype, &nest.extents, &axes);
-    run(&nest, &Sweep::map(program), crew);
-    nest.output().clone()
-}
-
-/// Runs a sweep with threads along the kept axes only.
-pub fn run_unsplit(nest: &Nest, sweep: &Sweep<'_>, crew: Crew<'_>) {
-    let dtype = sweep.program.dtype();
-    assert!(!sweep.accumulate || nest.output().dtype == dtype);
+/// Computes a sweep with threads along the kept axes only.
+///
+/// # Safety
+/// As for [`run`].
+pub unsafe fn run_unsplit(nest: &Nest<'_>, sweep: &Sweep<'_>, context: Context<'_>) {
+    assert!(!sweep.accumulate || nest.output().dtype == sweep.program.dtype());
     if nest.extents.contains(&0) {
-        let kept = nest.kept();
-        if !sweep.accumulate && !kept.extents.contains(&0) {
-            let mut program = Program::default();
-            program.push(Op::Constant(sweep.identity()), dtype);
-            run(&kept, &Sweep::map(&program), crew);
-        }
-        return;
+        // SAFETY: passed on to the caller.
+        return unsafe { reduce_nothing(nest, sweep, context) };
     }
-    let crew = crew.limited(nest.points(), GRAIN as f64);
+    let mut context = context.limited(nest.points(), THREAD_GRAIN as f64);
     let slots = &Slots::assign(nest, sweep);
-    let capacity = slots.capacity(crew.workspace_bytes / crew.threads / 64 * 64);
+    let capacity = slots.capacity(context.bytes_per_thread());
     assert!(capacity > 0, "the program has too many values for the workspace");
-    let patches = &Patches::new(nest, sweep, slots.size, capacity);
-    let (lanes, rows) = (&patches.lanes, &patches.rows);
+    let patches = &Patches::new(nest, sweep, slots.element_bytes, capacity);
+
     let Some(direction) = patches.direction else {
-        let (across, patch_len) = (lanes.blocks(), lanes.block_len() * rows.block_len());
-        return crew.share(across * rows.blocks(), |solo, queue| {
+        let lane_blocks = patches.lanes.blocks();
+        let patch_len = patches.lanes.block_len() * patches.rows.block_len();
+        return context.share(lane_blocks * patches.rows.blocks(), |solo, queue| {
             let mut evaluator = Evaluator::new(nest, sweep, patches, slots, solo);
-            while let Some(items) = queue.take((16 * GRAIN).div_ceil(patch_len)) {
+            while let Some(items) = queue.take(POINTS_PER_TURN.div_ceil(patch_len)) {
                 for item in items.clone() {
-                    evaluator.map(&lanes.block(item % across), &rows.block(item / across));
+                    let lanes = &patches.lanes.block(item % lane_blocks);
+                    let rows = &patches.rows.block(item / lane_blocks);
+                    // SAFETY: the nest is valid, and the queue gives each patch to one thread.
+                    unsafe { evaluator.map(Patch { lanes, rows }) };
                 }
-                if !solo.advance(items.len() * patch_len) {
+                if !evaluator.progress.advance(items.len() * patch_len) {
                     return;
                 }
             }
         });
     };
-    let kept = if direction == Direction::Down { lanes } else { rows };
-    let points_each = kept
-        .block_len()
-        .saturating_mul(if direction == Direction::Down { rows } else { lanes }.len());
-    crew.share(kept.blocks(), |solo, queue| {
+    let kept = patches.kept(direction);
+    let block_points = kept.block_len().saturating_mul(patches.reduced(direction).len());
+    context.share(kept.blocks(), |solo, queue| {
         let mut evaluator = Evaluator::new(nest, sweep, patches, slots, solo);
-        while let Some(mut items) = queue.take((16 * GRAIN).div_ceil(points_each)) {
-            if !items.all(|item| reduce_block(nest, patches, &mut evaluator, item, solo)) {
-                return;
+        while let Some(items) = queue.take(POINTS_PER_TURN.div_ceil(block_points)) {
+            for item in items {
+                // SAFETY: the nest is valid, and the queue gives each block of the output to one thread.
+                if !unsafe { evaluator.reduce_block(&kept.block(item), direction) } {
+                    return;
+                }
             }
         }
     });
 }
 
-/// Computes one block of the output. Returns whether to go on.
-fn reduce_block(
-    nest: &Nest,
-    patches: &Patches,
-    evaluator: &mut Evaluator<'_>,
-    index: usize,
-    crew: Crew<'_>,
-) -> bool {
-    let direction = patches.direction.unwrap_or(Direction::Down);
-    let (kept, reduced) = match direction {
-        Direction::Down => (&patches.lanes, &patches.rows),
-        Direction::Across => (&patches.rows, &patches.lanes),
-    };
-    let (block, count) = (&kept.block(index), reduced.blocks());
-    // Summing in two levels keeps the rounding of long sums near that of short ones.
-    let [totals, subtotals] = Slots::TOTALS.map(|slot| evaluator.slot(slot));
-    let group_len = count.isqrt().max(32);
-    for first in (0..count).step_by(group_len) {
-        let into = if first == 0 { totals } else { subtotals };
-        evaluator.clear(into, block.len());
-        let mut points = 0;
-        for part in (first..count.min(first + group_len)).map(|i| reduced.block(i)) {
-            let (lanes, rows) =
-                if direction == Direction::Down { (block, &part) } else { (&part, block) };
-            evaluator.reduce(lanes, rows, direction, into);
-            points += block.len() * part.len();
-        }
-        if first > 0 {
-            evaluator.join(totals, subtotals, block.len());
-        }
-        if !crew.advance(points) {
-            return false;
-        }
+/// Computes a sweep over no points. If only a reduced axis is empty, there is still an output to set.
+///
+/// # Safety
+/// As for [`run`].
+unsafe fn reduce_nothing(nest: &Nest<'_>, sweep: &Sweep<'_>, context: Context<'_>) {
+    let kept = nest.kept();
+    if !sweep.accumulate && !kept.extents.contains(&0) {
+        let mut program = Program::default();
+        program.push(Op::Constant(sweep.identity()), sweep.program.dtype());
+        // SAFETY: the program reads no input, and a nest's output is valid also where its sum is empty.
+        unsafe { run(&kept, &Sweep::map(&program), context) };
     }
-    let output = nest.output();
-    let to = output.address.offset(kept.offset(block, output));
-    evaluator.store_totals(totals, kept.walk(&block.extents, output), to);
-    true
 }

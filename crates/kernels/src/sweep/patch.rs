@@ -1,26 +1,56 @@
 //! How a sweep is cut into patches: lanes, along which the loops are vectorised, by rows.
+//!
+//! In a reduction one of the two is kept and the other reduced. For a row-major matrix the lanes are
+//! `j` either way: `ij->i` reduces *across* the lanes of each row, and `ij->j` *down* the rows.
 
 use einstream_tensor::{Binary, Dims, Op, Reduction};
 use smallvec::SmallVec;
 
 use super::Sweep;
 use super::rows::Direction;
-use crate::group::{Group, Wish};
+use crate::group::{Block, BlockGoal, Group, Traffic};
 use crate::nest::{Nest, Operand};
 
 /// An axis this long fills vectors well enough to be the lanes by itself.
-const LONG: usize = 24;
+const LONG_LANES: usize = 24;
+
+/// Fewer lanes than this waste the vectors, so that transposing is cheaper.
+const MIN_LANES: usize = 8;
 
 /// Bytes of one intermediate value of a patch. Smaller ones would stay in the first-level cache,
 /// but memory streams in such short runs at two thirds of its speed.
 const VALUE_BYTES: usize = 32 << 10;
 
-/// A patch of fewer points does not repay its fixed cost.
-const MIN_PATCH: usize = 1024;
-
 /// Bytes of a patch that is transposed: enough for long runs both ways.
 const TRANSPOSED_BYTES: usize = 128 << 10;
 
+/// Bytes in a row of a patch that has no intermediate values to keep in cache.
+const SINGLE_LOOP_ROW_BYTES: usize = 2 * VALUE_BYTES;
+
+/// Such a patch is as large as this many of its longest rows. More would spread the fixed cost of a
+/// patch further, and share out less evenly.
+const SINGLE_LOOP_ROWS: usize = 8;
+
+/// A patch of fewer points does not repay its fixed cost.
+const MIN_PATCH_LEN: usize = 1024;
+
+/// The most lanes that one turn of an element-wise loop takes.
+const LANE_MULTIPLE: usize = 16;
+
+/// The rows that a reducing loop takes at a time.
+const ROW_MULTIPLE: usize = 4;
+
+/// The side of the squares in which a gathered patch is transposed.
+const SQUARE_MULTIPLE: usize = 8;
+
+/// One patch: a block of the lanes by a block of the rows.
+#[derive(Clone, Copy)]
+pub struct Patch<'a> {
+    pub lanes: &'a Block,
+    pub rows: &'a Block,
+}
+
+/// All the patches of a sweep.
 pub struct Patches {
     pub lanes: Group,
     pub rows: Group,
@@ -32,102 +62,165 @@ pub struct Patches {
 
 impl Patches {
     /// Cuts `nest` so that an intermediate value has at most `capacity` elements of `size` bytes.
-    pub fn new(nest: &Nest, sweep: &Sweep<'_>, size: usize, capacity: usize) -> Self {
-        let output = nest.output();
-        let inputs = sweep.program.inputs().map(|input| &nest.operands[input]);
-        let mut movers: SmallVec<[(&Operand, f64); 4]> =
-            inputs.map(|o| (o, nest.len_of(o) as f64 * o.dtype.size() as f64)).collect();
-        let lead = movers.iter().rev().max_by(|a, b| a.1.total_cmp(&b.1)).map_or(output, |m| m.0);
-        let (mut lanes, mut rows, direction) = choose_axes(nest, lead);
-        if direction.is_none() {
-            movers.push((output, nest.len_of(output) as f64 * output.dtype.size() as f64));
-        }
+    pub fn new(nest: &Nest<'_>, sweep: &Sweep<'_>, size: usize, capacity: usize) -> Self {
+        let traffic_of = |operand| Traffic {
+            operand,
+            weight: nest.len_of(operand) as f64 * operand.dtype.size() as f64,
+        };
+        let mut traffic: SmallVec<[Traffic<'_>; 4]> =
+            sweep.program.inputs().map(|input| traffic_of(&nest.operands[input])).collect();
+        // The first of the largest inputs.
+        let heaviest = traffic.iter().rev().max_by(|a, b| a.weight.total_cmp(&b.weight));
+        let lead = heaviest.map_or(nest.output(), |traffic| traffic.operand);
+        let mut patches = if nest.reduced_axes().next().is_none() {
+            traffic.push(traffic_of(nest.output()));
+            Self::for_map(nest, lead)
+        } else {
+            Self::for_reduction(nest, lead)
+        };
 
-        let first = lanes.axes.first().copied();
-        let streams =
-            |operand: &Operand| first.is_none_or(|a| operand.is_contiguous(a) || !operand.moves(a));
-        let all_stream = movers.iter().all(|mover| streams(mover.0));
-        let is_long =
-            |group: &Group, long| group.axes.len() <= 1 || nest.extents[group.axes[0]] >= long;
+        let first_lane_axis = patches.lanes.axes.first().copied();
+        let streams = |traffic: &Traffic<'_>| {
+            let operand = traffic.operand;
+            first_lane_axis.is_none_or(|axis| operand.is_contiguous(axis) || !operand.moves(axis))
+        };
+        if !traffic.iter().all(streams) {
+            patches.cut_into_boxes(nest, &traffic, capacity.min(TRANSPOSED_BYTES / size));
+        } else if !patches.has_long_first_axes(nest) {
+            patches.cut_into_boxes(nest, &traffic, capacity.min(VALUE_BYTES / size));
+        } else if first_lane_axis.is_some_and(|axis| lead.moves(axis))
+            && is_single_loop(nest, sweep, patches.direction)
+        {
+            let value_len = capacity.min(SINGLE_LOOP_ROW_BYTES / size);
+            patches.cut_first_axes(value_len, SINGLE_LOOP_ROWS * value_len);
+        } else {
+            let value_len = capacity.min(VALUE_BYTES / size);
+            patches.cut_first_axes(value_len, value_len);
+        }
+        patches
+    }
+
+    /// The axes that the output has.
+    pub fn kept(&self, direction: Direction) -> &Group {
+        match direction {
+            Direction::Down => &self.lanes,
+            Direction::Across => &self.rows,
+        }
+    }
+
+    /// The axes that the output lacks.
+    pub fn reduced(&self, direction: Direction) -> &Group {
+        match direction {
+            Direction::Down => &self.rows,
+            Direction::Across => &self.lanes,
+        }
+    }
+
+    /// Uncut patches for a sweep that reduces nothing. The lanes are the output's fastest axes.
+    fn for_map(nest: &Nest<'_>, lead: &Operand) -> Self {
+        let mut lanes = nest.output().axes();
+        let mut lane_axes = 0;
+        let mut lane_count = 1;
+        for &axis in &lanes {
+            // Where `lead` is contiguous, an axis is better as the rows, which are then transposed.
+            let is_better_as_rows = lane_count >= MIN_LANES && lead.is_contiguous(axis);
+            if lane_count >= LONG_LANES || is_better_as_rows {
+                break;
+            }
+            lane_axes += 1;
+            lane_count *= nest.extents[axis];
+        }
+        let mut rows: Dims<usize> = lanes.drain(lane_axes..).collect();
+        let transposes =
+            lanes.first().is_some_and(|&axis| lead.moves(axis) && !lead.is_contiguous(axis));
+        if transposes {
+            rows.sort_by_key(|&axis| lead.slowness(axis));
+        }
+        Self {
+            lanes: Group::new(nest, lanes),
+            rows: Group::new(nest, rows),
+            direction: None,
+            value_len: 0,
+        }
+    }
+
+    /// Uncut patches for a reduction. The lanes have the fastest axis of `lead`, unless that makes
+    /// them too few.
+    fn for_reduction(nest: &Nest<'_>, lead: &Operand) -> Self {
+        let mut kept = nest.output().axes();
+        let mut reduced: Dims<usize> = nest.reduced_axes().collect();
+        kept.sort_by_key(|&axis| lead.slowness(axis));
+        reduced.sort_by_key(|&axis| lead.slowness(axis));
+        let is_reduced_fastest =
+            kept.first().is_none_or(|&axis| lead.slowness(reduced[0]) < lead.slowness(axis));
+        let kept = Group::new(nest, kept);
+        let reduced = Group::new(nest, reduced);
+        let is_too_short =
+            |lanes: &Group, rows: &Group| lanes.len() < MIN_LANES && rows.len() > lanes.len();
+        let runs_across = if is_reduced_fastest {
+            !is_too_short(&reduced, &kept)
+        } else {
+            is_too_short(&kept, &reduced)
+        };
+        if runs_across {
+            Self { lanes: reduced, rows: kept, direction: Some(Direction::Across), value_len: 0 }
+        } else {
+            Self { lanes: kept, rows: reduced, direction: Some(Direction::Down), value_len: 0 }
+        }
+    }
+
+    /// Whether the first axis of the lanes and that of the rows make a large enough patch alone.
+    fn has_long_first_axes(&self, nest: &Nest<'_>) -> bool {
         let first_extent = |group: &Group| group.axes.first().map_or(1, |&axis| nest.extents[axis]);
-        let least_rows = (MIN_PATCH / first_extent(&lanes)).min(rows.len());
-        if all_stream && is_long(&lanes, LONG) && is_long(&rows, least_rows) {
-            let is_lean = sweep.program.inputs().next().is_some()
-                && first.is_some_and(|axis| lead.moves(axis))
-                && is_lean(nest, sweep, direction);
-            let value_len =
-                capacity.min(if is_lean { 2 * VALUE_BYTES } else { VALUE_BYTES } / size);
-            lanes.cut_first(value_len, 16);
-            let patch_len = if is_lean { 8 * value_len } else { value_len };
-            rows.cut_first((patch_len / lanes.block_len()).min(value_len), 4);
-            return Self { lanes, rows, direction, value_len };
-        }
+        let suffices = |group: &Group, least| group.axes.len() <= 1 || first_extent(group) >= least;
+        let least_rows = (MIN_PATCH_LEN / first_extent(&self.lanes)).min(self.rows.len());
+        suffices(&self.lanes, LONG_LANES) && suffices(&self.rows, least_rows)
+    }
 
-        let value_len =
-            capacity.min(if all_stream { VALUE_BYTES } else { TRANSPOSED_BYTES } / size);
-        let wants_rows =
-            |m: &(&Operand, f64)| m.0.axes().first().is_some_and(|a| rows.axes.contains(a));
-        let least_rows = if movers.iter().any(wants_rows) { value_len.isqrt() } else { 1 };
-        let limit = value_len / least_rows.min(rows.len());
-        let movers = &movers[..];
-        lanes.cut(nest, &Wish { limit, quantum: 8, movers, settled: &[] });
-        let limit = value_len / lanes.block_len();
-        rows.cut(nest, &Wish { limit, quantum: 8, movers, settled: &[&lanes] });
-        Self { lanes, rows, direction, value_len }
+    /// Cuts into patches of one axis by one, so that operands are read where they lie.
+    fn cut_first_axes(&mut self, value_len: usize, patch_len: usize) {
+        self.value_len = value_len;
+        self.lanes.cut_first(value_len, LANE_MULTIPLE);
+        self.rows.cut_first((patch_len / self.lanes.block_len()).min(value_len), ROW_MULTIPLE);
+    }
+
+    /// Cuts into patches that span several axes, so that every operand is gathered in long runs.
+    fn cut_into_boxes(&mut self, nest: &Nest<'_>, traffic: &[Traffic<'_>], value_len: usize) {
+        self.value_len = value_len;
+        // An operand whose fastest axis is among the rows wants a square patch.
+        let runs_along_rows = |traffic: &Traffic<'_>| {
+            traffic.operand.axes().first().is_some_and(|axis| self.rows.axes.contains(axis))
+        };
+        let least_rows = if traffic.iter().any(runs_along_rows) { value_len.isqrt() } else { 1 };
+        let multiple = SQUARE_MULTIPLE;
+        let max_len = value_len / least_rows.min(self.rows.len());
+        self.lanes.cut(nest, &BlockGoal { max_len, multiple, traffic, settled: &[] });
+        let max_len = value_len / self.lanes.block_len();
+        self.rows.cut(nest, &BlockGoal { max_len, multiple, traffic, settled: &[&self.lanes] });
     }
 }
 
-/// Whether one loop does the whole sweep, so that operands read where they lie leave no
+/// Whether one loop does the whole sweep. Operands that are read where they lie then leave no
 /// intermediate value, and a patch may be larger than a slot.
-fn is_lean(nest: &Nest, sweep: &Sweep<'_>, direction: Option<Direction>) -> bool {
+fn is_single_loop(nest: &Nest<'_>, sweep: &Sweep<'_>, direction: Option<Direction>) -> bool {
     let instructions = &sweep.program.instructions;
-    let writes_through = !sweep.accumulate && nest.output().dtype == sweep.program.dtype();
-    (direction.is_some() || writes_through)
-        && instructions.iter().enumerate().all(|(at, instruction)| match instruction.op {
+    let is_map = direction.is_none();
+    let overwrites = !sweep.accumulate && nest.output().dtype == sweep.program.dtype();
+    if (is_map && !overwrites) || sweep.program.inputs().next().is_none() {
+        return false;
+    }
+    instructions.iter().enumerate().all(|(at, instruction)| {
+        let is_last = at + 1 == instructions.len();
+        match instruction.op {
             Op::Input(input) => {
-                nest.operands[input].dtype == instruction.dtype
-                    && nest.operands[input].decoder.is_none()
+                let operand = &nest.operands[input];
+                operand.dtype == instruction.dtype && operand.decoder.is_none()
             }
             Op::Constant(_) => true,
-            _ if at + 1 < instructions.len() => false,
-            Op::Binary(Binary::Multiply, ..) if sweep.reduction == Reduction::Sum => true,
-            Op::Binary(..) | Op::Unary(..) => direction.is_none(),
+            // A sum of products has a loop of its own.
+            Op::Binary(Binary::Multiply, ..) if sweep.reduction == Reduction::Sum => is_last,
+            Op::Binary(..) | Op::Unary(..) => is_last && is_map,
             Op::Cast(..) => false,
-        })
-}
-
-/// Lanes follow the fastest axis of the output, or for a reduction that of `lead`.
-fn choose_axes(nest: &Nest, lead: &Operand) -> (Group, Group, Option<Direction>) {
-    let output = nest.output();
-    // Axes along which `lead` stands still come last.
-    let speed = |axis: &usize| lead.strides[*axis].unsigned_abs().wrapping_sub(1);
-    let mut kept = output.axes();
-    let mut reduced: Dims<usize> = (0..nest.extents.len()).filter(|&a| !output.moves(a)).collect();
-    if reduced.is_empty() {
-        let mut len = 1;
-        let short = |axis: &&usize| {
-            let is_wanted = len >= 8 && lead.is_contiguous(**axis);
-            let takes = len < LONG && !is_wanted;
-            len *= nest.extents[**axis];
-            takes
-        };
-        let count = kept.iter().take_while(short).count();
-        let mut rest: Dims<usize> = kept.drain(count..).collect();
-        if kept.first().is_some_and(|&axis| lead.moves(axis) && !lead.is_contiguous(axis)) {
-            rest.sort_by_key(speed);
         }
-        return (Group::new(nest, kept), Group::new(nest, rest), None);
-    }
-    kept.sort_by_key(speed);
-    reduced.sort_by_key(speed);
-    let prefers_across = kept.first().is_none_or(|axis| speed(&reduced[0]) < speed(axis));
-    let (kept, reduced) = (Group::new(nest, kept), Group::new(nest, reduced));
-    // A few lanes waste the vectors: transposing is cheaper.
-    let (preferred, other) = if prefers_across { (&reduced, &kept) } else { (&kept, &reduced) };
-    let turns = preferred.len() < 8 && other.len() > preferred.len();
-    if prefers_across == turns {
-        (kept, reduced, Some(Direction::Down))
-    } else {
-        (reduced, kept, Some(Direction::Across))
-    }
+    })
 }

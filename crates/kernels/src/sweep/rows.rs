@@ -9,17 +9,17 @@ use einstream_tensor::types::{Complex32, Complex64};
 use einstream_tensor::{Binary, DType, Element, Reduction, Unary, with_element};
 
 use super::fold::{Across, Down};
-use super::number::Number;
+use super::functions::{Add, First, Function, Max, Min, Multiply, Number, binary_loop, unary_loop};
 use crate::address::Address;
 use crate::isa::{Kernels, Portable, Routine, TargetFeatures, keep_turns_apart, prefetch};
 
-/// Rows of elements.
+/// A value on a patch: rows whose lanes are neighbours in memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Rows {
     pub address: Address,
     /// Bytes from one row to the next.
     pub pitch: isize,
-    /// Whether a row's first element stands for all of its lanes.
+    /// Whether this is a *splat*: a row's first element stands for all of its lanes.
     pub is_splat: bool,
     /// Bytes from an element to one that is read soon after it; zero if the rows are in cache.
     pub ahead: isize,
@@ -28,6 +28,11 @@ pub struct Rows {
 impl Rows {
     pub fn new(address: Address, pitch: isize) -> Self {
         Self { address, pitch, is_splat: false, ahead: 0 }
+    }
+
+    /// One element that stands for all lanes of all rows.
+    pub fn constant(address: Address) -> Self {
+        Self { address, pitch: 0, is_splat: true, ahead: 0 }
     }
 
     /// Asks for what is read soon after the element of type `T` at `lane` of the row at `row`.
@@ -52,7 +57,11 @@ pub struct RowArguments {
     pub lanes: usize,
 }
 
-/// A compiled loop. It is safe to call if its arguments' rows are valid for their types.
+/// A compiled loop.
+///
+/// # Safety
+/// The rows of `a` and `b` must be readable, and those of `out` writable by this thread alone, as the
+/// types that the loop was chosen for.
 pub type RowFunction = unsafe fn(&RowArguments);
 
 /// Which way a reduction runs through the rows.
@@ -87,7 +96,7 @@ pub fn row_function(kernels: &Kernels, op: RowOp, dtype: DType) -> RowFunction {
     })
 }
 
-/// The loops that gain from wide vectors, compiled for target `T`.
+/// The loops that gain from wide vectors, compiled with the features `T`. Each turn takes 64 bytes.
 pub fn real_row_function<T: TargetFeatures>(op: RowOp, dtype: DType) -> Option<RowFunction> {
     match dtype {
         DType::F32 => Some(select::<T, f32, 16>(op)),
@@ -102,7 +111,8 @@ pub fn cast_function(from: DType, to: DType) -> RowFunction {
         // Copies, which the compiler knows that no store changes.
         let RowArguments { a, out, rows, lanes, .. } = *arguments;
         for row in 0..rows {
-            let (from, to) = (a.row(row), out.row(row));
+            let from = a.row(row);
+            let to = out.row(row);
             for lane in 0..lanes {
                 // SAFETY: the caller vouches for the rows.
                 unsafe {
@@ -111,21 +121,31 @@ pub fn cast_function(from: DType, to: DType) -> RowFunction {
             }
         }
     }
-    fn via<T: Element>(other: DType) -> [RowFunction; 2] {
-        with_element!(other, U => [cast::<U, T>, cast::<T, U>])
+    /// The loop from `T` to `other` if `is_from`, and else the one from `other` to `T`.
+    fn between<T: Element>(other: DType, is_from: bool) -> RowFunction {
+        with_element!(other, U => if is_from { cast::<T, U> } else { cast::<U, T> })
     }
-    let (arithmetic, other, way) =
-        if to == to.arithmetic() { (to, from, 0) } else { (from, to, 1) };
-    with_element!(@ arithmetic, T, via::<T>(other)[way],
+    // One of the two is a type that arithmetic is done in, which spares most pairs a loop.
+    let is_from = to != to.arithmetic();
+    let (arithmetic, other) = if is_from { (from, to) } else { (to, from) };
+    with_element!(@ arithmetic, T, between::<T>(other, is_from),
         I64: i64, F32: f32, F64: f64, C64: Complex32, C128: Complex64)
 }
 
+/// Reads `N` lanes from `lane` on.
+///
+/// # Safety
+/// They must be readable.
 #[inline(always)]
 pub unsafe fn read<T, const N: usize>(row: Address, lane: usize) -> [T; N] {
     // SAFETY: passed on to the caller.
     unsafe { row.add(lane * size_of::<T>()).0.cast::<[T; N]>().read_unaligned() }
 }
 
+/// Writes `N` lanes from `lane` on.
+///
+/// # Safety
+/// They must be writable by this thread alone.
 #[inline(always)]
 pub unsafe fn write<T, const N: usize>(row: Address, lane: usize, values: [T; N]) {
     // SAFETY: passed on to the caller.
@@ -133,6 +153,9 @@ pub unsafe fn write<T, const N: usize>(row: Address, lane: usize, values: [T; N]
 }
 
 /// Reads `N` lanes, or repeats the first if `SPLAT`.
+///
+/// # Safety
+/// What is read must be readable.
 #[inline(always)]
 pub unsafe fn read_or_splat<T: Copy, const N: usize, const SPLAT: bool>(
     row: Address,
@@ -142,71 +165,30 @@ pub unsafe fn read_or_splat<T: Copy, const N: usize, const SPLAT: bool>(
     unsafe { if SPLAT { [read::<T, 1>(row, 0)[0]; N] } else { read(row, lane) } }
 }
 
-/// A function of two elements, as a type. Unary ones ignore the second.
-pub trait Function<T> {
-    type Output: Element;
-    const READS_BOTH: bool;
-    const TAKES_SPLATS: bool;
-    fn apply(a: T, b: T) -> Self::Output;
-}
-
-macro_rules! functions {
-    ($($name:ident, $both:expr, $splats:expr, $output:ty, |$a:ident, $b:pat_param| $body:expr;)*) => {$(
-        pub struct $name;
-        impl<T: Number> Function<T> for $name {
-            type Output = $output;
-            const READS_BOTH: bool = $both;
-            const TAKES_SPLATS: bool = $splats;
-            #[inline(always)]
-            fn apply($a: T, $b: T) -> $output {
-                $body
-            }
-        }
-    )*};
-}
-
-functions! {
-    First, false, true, T, |a, _| a;
-    Add, true, true, T, |a, b| a.add(b);
-    Subtract, true, true, T, |a, b| a.subtract(b);
-    Multiply, true, true, T, |a, b| a.multiply(b);
-    Divide, true, true, T, |a, b| a.divide(b);
-    Power, true, true, T, |a, b| a.power(b);
-    Min, true, true, T, |a, b| a.min(b);
-    Max, true, true, T, |a, b| a.max(b);
-    Negate, false, false, T, |a, _| a.negate();
-    Abs, false, false, T::Real, |a, _| a.abs();
-    AbsSquared, false, false, T::Real, |a, _| a.abs_squared();
-    Conj, false, false, T, |a, _| a.conj();
-    Exp, false, false, T, |a, _| a.exp();
-    Sqrt, false, false, T, |a, _| a.sqrt();
-}
-
+/// The loop for `op` on elements of type `T`, which takes `N` at a time with the features `X`.
 fn select<X: TargetFeatures, T: Number, const N: usize>(op: RowOp) -> RowFunction {
-    use Direction as D;
     match op {
         RowOp::Copy => X::enter::<Map<T, First, N>>,
-        RowOp::Unary(Unary::Negate) => X::enter::<Map<T, Negate, N>>,
-        RowOp::Unary(Unary::Abs) => X::enter::<Map<T, Abs, N>>,
-        RowOp::Unary(Unary::AbsSquared) => X::enter::<Map<T, AbsSquared, N>>,
-        RowOp::Unary(Unary::Conj) => X::enter::<Map<T, Conj, N>>,
-        RowOp::Unary(Unary::Exp) => X::enter::<Map<T, Exp, N>>,
-        RowOp::Unary(Unary::Sqrt) => X::enter::<Map<T, Sqrt, N>>,
-        RowOp::Binary(Binary::Add) => X::enter::<Map<T, Add, N>>,
-        RowOp::Binary(Binary::Subtract) => X::enter::<Map<T, Subtract, N>>,
-        RowOp::Binary(Binary::Multiply) => X::enter::<Map<T, Multiply, N>>,
-        RowOp::Binary(Binary::Divide) => X::enter::<Map<T, Divide, N>>,
-        RowOp::Binary(Binary::Power) => Portable::enter::<Map<T, Power, 1>>,
-        RowOp::Binary(Binary::Min) => X::enter::<Map<T, Min, N>>,
-        RowOp::Binary(Binary::Max) => X::enter::<Map<T, Max, N>>,
-        RowOp::Reduce(Reduction::Sum, D::Across) => X::enter::<Across<T, Add, First, N>>,
-        RowOp::Reduce(Reduction::Min, D::Across) => X::enter::<Across<T, Min, First, N>>,
-        RowOp::Reduce(Reduction::Max, D::Across) => X::enter::<Across<T, Max, First, N>>,
-        RowOp::SumProducts(D::Across) => X::enter::<Across<T, Add, Multiply, N>>,
-        RowOp::Reduce(Reduction::Sum, D::Down) => X::enter::<Down<T, Add, First, N>>,
-        RowOp::Reduce(Reduction::Min, D::Down) => X::enter::<Down<T, Min, First, N>>,
-        RowOp::Reduce(Reduction::Max, D::Down) => X::enter::<Down<T, Max, First, N>>,
-        RowOp::SumProducts(D::Down) => X::enter::<Down<T, Add, Multiply, N>>,
+        RowOp::Unary(function) => unary_loop::<X, T, N>(function),
+        RowOp::Binary(function) => binary_loop::<X, T, N>(function),
+        RowOp::Reduce(Reduction::Sum, direction) => fold_loop::<X, T, Add, First, N>(direction),
+        RowOp::Reduce(Reduction::Min, direction) => fold_loop::<X, T, Min, First, N>(direction),
+        RowOp::Reduce(Reduction::Max, direction) => fold_loop::<X, T, Max, First, N>(direction),
+        RowOp::SumProducts(direction) => fold_loop::<X, T, Add, Multiply, N>(direction),
+    }
+}
+
+/// The loop that joins the terms `F(a, b)` by `J`.
+fn fold_loop<X, T, J, F, const N: usize>(direction: Direction) -> RowFunction
+where
+    X: TargetFeatures,
+    T: Number,
+    J: Function<T, Output = T>,
+    F: Function<T, Output = T>,
+{
+    match direction {
+        Direction::Across => X::enter::<Across<T, J, F, N>>,
+        Direction::Down => X::enter::<Down<T, J, F, N>>,
     }
 }
 
@@ -220,7 +202,8 @@ pub fn lanewise<T: Copy, F: Function<T>, const N: usize>(a: [T; N], b: [T; N]) -
     values
 }
 
-struct Map<T, F, const N: usize>(PhantomData<(T, F)>);
+/// The loop that applies `F` to elements of type `T`, `N` at a time.
+pub struct Map<T, F, const N: usize>(PhantomData<(T, F)>);
 
 impl<T: Number, F: Function<T>, const N: usize> Routine for Map<T, F, N> {
     type Arguments = RowArguments;
@@ -239,27 +222,31 @@ impl<T: Number, F: Function<T>, const N: usize> Routine for Map<T, F, N> {
 }
 
 impl<T: Number, F: Function<T>, const N: usize> Map<T, F, N> {
+    /// # Safety
+    /// As for a [`RowFunction`].
     #[inline(always)]
-    unsafe fn map<const A: bool, const B: bool>(arguments: &RowArguments) {
-        let RowArguments { out, a: left, b: right, rows, lanes } = *arguments;
+    unsafe fn map<const A_IS_SPLAT: bool, const B_IS_SPLAT: bool>(arguments: &RowArguments) {
+        let RowArguments { out, a, b, rows, lanes } = *arguments;
         for row in 0..rows {
-            let (out, a, b) = (out.row(row), left.row(row), right.row(row));
+            let out_row = out.row(row);
+            let a_row = a.row(row);
+            let b_row = b.row(row);
             let mut lane = 0;
             // SAFETY: every lane is below `lanes`.
             unsafe {
                 while lane + N <= lanes {
-                    left.prefetch::<T>(a, if A { 0 } else { lane });
-                    right.prefetch::<T>(b, if B { 0 } else { lane });
-                    let (a, b) =
-                        (read_or_splat::<T, N, A>(a, lane), read_or_splat::<T, N, B>(b, lane));
-                    write(out, lane, lanewise::<T, F, N>(a, b));
+                    a.prefetch::<T>(a_row, if A_IS_SPLAT { 0 } else { lane });
+                    b.prefetch::<T>(b_row, if B_IS_SPLAT { 0 } else { lane });
+                    let left = read_or_splat::<T, N, A_IS_SPLAT>(a_row, lane);
+                    let right = read_or_splat::<T, N, B_IS_SPLAT>(b_row, lane);
+                    write(out_row, lane, lanewise::<T, F, N>(left, right));
                     lane += N;
                     keep_turns_apart();
                 }
                 while lane < lanes {
-                    let (a, b) =
-                        (read_or_splat::<T, 1, A>(a, lane), read_or_splat::<T, 1, B>(b, lane));
-                    write(out, lane, lanewise::<T, F, 1>(a, b));
+                    let left = read_or_splat::<T, 1, A_IS_SPLAT>(a_row, lane);
+                    let right = read_or_splat::<T, 1, B_IS_SPLAT>(b_row, lane);
+                    write(out_row, lane, lanewise::<T, F, 1>(left, right));
                     lane += 1;
                 }
             }

@@ -4,100 +4,115 @@ use einstream_tensor::{Binary, Instruction, Op, Reduction};
 use smallvec::SmallVec;
 
 use super::Sweep;
+use crate::address::CACHE_LINE;
 use crate::nest::Nest;
 
-/// What an instruction is to a reduction. The sum of `a*b + c*d` adds each product straight into
+/// What a reduction does with an instruction. The sum of `a*b + c*d` adds each product straight into
 /// the totals, and stores neither them nor their sum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum Treatment {
     /// It is computed, for later instructions.
     Value,
     /// It is computed and reduced.
     Term,
-    /// It is a product that is summed without being stored.
-    ProductTerm,
+    /// It is the product of the instructions `left` and `right`, and is summed without being stored.
+    ProductTerm { left: usize, right: usize },
     /// It adds two terms, which are summed apart instead.
     Addition,
 }
 
-fn roles(sweep: &Sweep<'_>) -> SmallVec<[Role; 8]> {
+/// The treatment of each instruction, found by working back from the result.
+fn treatments(sweep: &Sweep<'_>) -> SmallVec<[Treatment; 8]> {
     let instructions = &sweep.program.instructions;
-    let is_used_once =
-        |at| instructions.iter().flat_map(|i| i.op.arguments()).filter(|&a| a == at).count() == 1;
-    let mut roles = SmallVec::from_elem(Role::Value, instructions.len());
-    roles[instructions.len() - 1] = Role::Term;
+    let mut treatments = SmallVec::from_elem(Treatment::Value, instructions.len());
+    treatments[instructions.len() - 1] = Treatment::Term;
+    if sweep.reduction != Reduction::Sum {
+        return treatments;
+    }
+    // Only products, and sums that may hold some: `x + -y` summed apart could lose all its digits.
+    let can_be_summed_apart = |at: usize| {
+        let arguments = instructions.iter().flat_map(|instruction| instruction.op.arguments());
+        let is_used_once = arguments.filter(|&argument| argument == at).count() == 1;
+        is_used_once
+            && matches!(instructions[at].op, Op::Binary(Binary::Multiply | Binary::Add, ..))
+    };
     for (at, instruction) in instructions.iter().enumerate().rev() {
-        match instruction.op {
-            _ if roles[at] != Role::Term || sweep.reduction != Reduction::Sum => {}
-            Op::Binary(Binary::Multiply, ..) => roles[at] = Role::ProductTerm,
-            // Only between products: `x + -y` summed apart could lose all its digits.
-            Op::Binary(Binary::Add, a, b)
-                if [a, b]
-                    .iter()
-                    .all(|&x| is_used_once(x) && is_sum_of_products(instructions, x)) =>
-            {
-                (roles[at], roles[a], roles[b]) = (Role::Addition, Role::Term, Role::Term);
-            }
-            _ => {}
+        if treatments[at] != Treatment::Term {
+            continue;
+        }
+        if let Op::Binary(Binary::Multiply, left, right) = instruction.op {
+            treatments[at] = Treatment::ProductTerm { left, right };
+        } else if let Op::Binary(Binary::Add, left, right) = instruction.op
+            && can_be_summed_apart(left)
+            && can_be_summed_apart(right)
+        {
+            treatments[at] = Treatment::Addition;
+            treatments[left] = Treatment::Term;
+            treatments[right] = Treatment::Term;
         }
     }
-    roles
+    treatments
 }
 
-fn is_sum_of_products(instructions: &[Instruction], at: usize) -> bool {
-    matches!(instructions[at].op, Op::Binary(Binary::Multiply | Binary::Add, ..))
-}
-
-/// Which piece of the workspace holds each instruction's value.
+/// Which *slot*, one of the equal pieces of a thread's workspace, holds each instruction's value.
 pub struct Slots {
+    /// By instruction: its slot.
     pub of: SmallVec<[usize; 8]>,
     /// By instruction.
-    pub roles: SmallVec<[Role; 8]>,
+    pub treatments: SmallVec<[Treatment; 8]>,
     pub count: usize,
     /// Bytes in the widest element that a slot may hold.
-    pub size: usize,
+    pub element_bytes: usize,
 }
 
 impl Slots {
-    /// For a value on its way between two types.
+    /// For a value on its way between two types, or spread over the lanes.
     pub const SPARE: usize = 0;
     /// For a patch on its way to the output.
     pub const OUTPUT: usize = 1;
-    /// For the partial results of a reduction, at two levels.
-    pub const TOTALS: [usize; 2] = [2, 3];
+    /// For the partial results of a reduction.
+    pub const TOTALS: usize = 2;
+    /// For those of the last few patches, before they join the totals.
+    pub const SUBTOTALS: usize = 3;
     const RESERVED: usize = 4;
 
     /// Gives each value the first slot whose last value is no longer needed.
-    pub fn assign(nest: &Nest, sweep: &Sweep<'_>) -> Self {
-        let program = sweep.program;
+    pub fn assign(nest: &Nest<'_>, sweep: &Sweep<'_>) -> Self {
+        let instructions = &sweep.program.instructions;
+        // By slot after the reserved ones: the last instruction that reads what it holds.
         let mut needed_until: SmallVec<[usize; 8]> = SmallVec::new();
         let mut of = SmallVec::new();
-        for at in 0..program.instructions.len() {
-            let uses = |later: &Instruction| later.op.arguments().any(|argument| argument == at);
-            let until = program.instructions.iter().rposition(uses).unwrap_or(usize::MAX);
-            let slot = needed_until.iter().position(|&until| until < at).unwrap_or_else(|| {
-                needed_until.push(0);
-                needed_until.len() - 1
-            });
-            needed_until[slot] = until;
-            of.push(Self::RESERVED + slot);
+        let mut element_bytes = nest.output().dtype.size();
+        for (at, instruction) in instructions.iter().enumerate() {
+            let reads = |later: &Instruction| later.op.arguments().any(|argument| argument == at);
+            let last_reader = instructions.iter().rposition(reads).unwrap_or(usize::MAX);
+            if let Some(free) = needed_until.iter().position(|&until| until < at) {
+                needed_until[free] = last_reader;
+                of.push(Self::RESERVED + free);
+            } else {
+                of.push(Self::RESERVED + needed_until.len());
+                needed_until.push(last_reader);
+            }
+            let on_the_way = match instruction.op {
+                Op::Input(input) => nest.operands[input].dtype,
+                Op::Cast(_, through) => through,
+                Op::Constant(_) | Op::Unary(..) | Op::Binary(..) => instruction.dtype,
+            };
+            element_bytes = element_bytes.max(on_the_way.size()).max(instruction.dtype.size());
         }
-        let sizes = program.instructions.iter().map(|instruction| match instruction.op {
-            Op::Input(input) => nest.operands[input].dtype.size().max(instruction.dtype.size()),
-            Op::Cast(_, through) => through.size().max(instruction.dtype.size()),
-            _ => instruction.dtype.size(),
-        });
-        let size = sizes.fold(nest.output().dtype.size(), usize::max);
-        Self { of, roles: roles(sweep), count: Self::RESERVED + needed_until.len(), size }
+        let count = Self::RESERVED + needed_until.len();
+        Self { of, treatments: treatments(sweep), count, element_bytes }
     }
 
     /// The most elements that a slot can have in `bytes` of workspace.
     pub fn capacity(&self, bytes: usize) -> usize {
-        (bytes / self.count / 64 * 64).saturating_sub(64) / self.size
+        let slot_bytes = bytes / self.count / CACHE_LINE * CACHE_LINE;
+        slot_bytes.saturating_sub(CACHE_LINE) / self.element_bytes
     }
 
-    /// Slots are a line longer than they need be, so that they do not share cache sets.
+    /// Bytes from one slot of `len` elements to the next. That is a line more than they need, so that
+    /// they do not share cache sets.
     pub fn bytes_each(&self, len: usize) -> usize {
-        (len * self.size).next_multiple_of(64) + 64
+        (len * self.element_bytes).next_multiple_of(CACHE_LINE) + CACHE_LINE
     }
 }

@@ -195,7 +195,6 @@ impl Lowering<'_> {
             // They follow the order of the labels, so `add_step` fills them in.
             roles: Dims::new(),
             arithmetic: Arithmetic::choose(dtype, rung, has_byte_factors),
-            precision: rung, // SHIM
         };
         let term = self.add_step(Step { operation, inputs, reduced: depth }, labels.into(), dtype);
         self.value_of(term)
@@ -227,7 +226,6 @@ impl Lowering<'_> {
 
     /// If `step` is a product, notes the role of each axis of its nest. Those axes are `labels`,
     /// which the result keeps, and then the step's reduced labels.
-    #[allow(dead_code)] // SHIM
     pub(super) fn assign_roles(&self, step: &mut Step, labels: &[Label]) {
         let Step { operation, inputs, reduced } = step;
         let Operation::Product { left, right, roles, .. } = operation else { return };

@@ -1,131 +1,194 @@
 //! Lowering: from the graph to labelled terms.
 //!
 //! The walk starts at the result and tells each node which labels its axes have and which of their
-//! indices are wanted. So transposes vanish, and slices reach the sources.
+//! indices are wanted. So transposes vanish, and slices reach the sources. On the way back, each
+//! node returns a *value*: element-wise work on terms that no step has taken in yet.
+//!
+//! Take `einsum("ik,jk->ij", exp(A.T[:100]), B)`:
+//!
+//! | Node | Is asked for | Returns |
+//! |---|---|---|
+//! | einsum | axes `i`, `j` | a product, with `exp` in its left factor |
+//! | `exp` | axes `i`, `k` | `exp` of the load |
+//! | slice | axes `i`, `k` | the load |
+//! | transpose | axes `i` (indices 0..100), `k` | the load |
+//! | A | axes `k`, `i` (indices 0..100) | a load of 100 columns, with axes `k`, `i` |
+//!
+//! With B's load, six nodes have become three terms.
+//!
+//! Some nodes cannot be computed on the way: an einsum that is needed with two different sets of
+//! labels, say, or a computed tensor that is reshaped. Such a node must be stored in a temporary.
+//! The walk finds that out late, so it gives up, and starts again with that node as one more root.
+//!
+//! This file starts the walks, and `walk` goes through the nodes. `load` handles sources and their
+//! views, and `contract` einsums. `value` has the values, and `fuse` gives them to steps.
 
 mod contract;
+mod fuse;
+mod load;
 mod value;
+mod walk;
 
 use std::collections::HashMap;
 
-use einstream_tensor::{
-    ArrayInfo, Binary, DType, Dims, IndexMap, Medium, Op, Reduction, Stride, Unary,
-};
+use einstream_tensor::{ArrayInfo, Dims, Medium, Stride};
 
-use crate::graph::{Function, Graph, NodeId, NodeKind};
+use crate::forest::{Forest, Root};
+use crate::graph::{Graph, NodeId, NodeKind};
 use crate::order::Orders;
-use crate::plan::ArrayId;
-use crate::term::{Forest, Label, Load, Root, Term};
-use crate::{Request, Rungs};
+use crate::request::Request;
+use crate::rungs::Rungs;
+use crate::term::{Label, Load};
 use value::Value;
 
 /// A chain of nodes is broken by a temporary at this length, which bounds the recursion.
 const MAX_DEPTH: usize = 100;
 
-/// How often a cheap element-wise node is computed again rather than stored.
-const MAX_RECOMPUTES: usize = 4;
-
-/// Lowering starts again for each node that must be stored. After this many, the graph is taken for
-/// an unrolled loop: all its shared sums are stored at once, and each pass finds all the nodes that
-/// it can.
+/// After this many restarts, the graph is taken for an unrolled loop, where a restart for each node
+/// would take quadratic time. All its shared sums are then stored at once, and each walk goes on to
+/// its end to find as many nodes as it can.
 const MAX_RESTARTS: usize = 16;
-
-/// A view is read piecemeal, however slow that is, if less than this share of it is wanted.
-const MIN_STORED_SHARE: f64 = 0.02;
 
 /// What a consumer wants of one axis of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Axis {
     /// `None` if a single index is wanted.
     label: Option<Label>,
+    /// The node's indices that the label runs over.
     indices: Stride,
 }
 
 impl Axis {
+    /// Only index 0, as of an axis of extent 1 that is broadcast.
     const FIRST: Self = Self { label: None, indices: Stride { start: 0, step: 1, len: 1 } };
 }
 
-/// This node is needed in two different ways, or reshaped: it must become a temporary.
+/// The walk gave up, because this node must be stored in a temporary.
 struct MustStore(NodeId);
 
 type Lowered<T> = Result<T, MustStore>;
 
+/// One walk over the graph.
 struct Lowering<'a> {
     graph: &'a Graph,
-    orders: &'a mut Orders,
-    forest: Forest,
     rungs: Rungs,
+    /// By node: how many nodes use it.
+    uses: &'a [usize],
+    orders: &'a mut Orders,
+    /// The terms so far.
+    forest: Forest,
     /// By node: its number as a temporary, once that is lowered.
     temporaries: Vec<Option<usize>>,
-    /// By node: how many nodes use it.
-    uses: Vec<usize>,
-    /// By node: in how many ways it was lowered.
+    /// By node: in how many ways it has been lowered.
     visits: Vec<usize>,
+    /// What each node returned for the axes that it was asked for, so that asking again is free.
     values: HashMap<(NodeId, Dims<Axis>), Value>,
+    /// The term of each load, so that equal loads are one term.
     loads: HashMap<Load, usize>,
-    /// The nodes that must be stored, if the pass goes on to find more.
+    /// If given, a node that must be stored is noted here and the walk goes on.
     to_store: Option<&'a mut Vec<NodeId>>,
 }
 
 /// Lowers the request's graph, with contractions in the order that `orders` gives.
 pub fn lower(request: &Request, orders: &mut Orders) -> Forest {
-    let graph = &request.graph.without_duplicates();
-    let count = graph.nodes.len();
-    let (mut is_stored, mut depths, mut uses) =
-        (vec![false; count], vec![0; count], vec![0; count]);
-    for (id, (_, arguments)) in graph.nodes.iter().enumerate() {
-        let depth = arguments.iter().map(|&argument| depths[argument] + 1).max().unwrap_or(0);
-        is_stored[id] = depth >= MAX_DEPTH;
-        depths[id] = depth % MAX_DEPTH;
-        arguments.iter().for_each(|&argument| uses[argument] += 1);
+    if request.output.shape.contains(&0) {
+        return Forest::default();
     }
-    for restart in 0.. {
-        if restart == MAX_RESTARTS {
-            for (id, (node, _)) in graph.nodes.iter().enumerate() {
-                is_stored[id] |= uses[id] > 1
-                    && matches!(node.kind, NodeKind::Contract(..) | NodeKind::Reduce(..));
-            }
+    let graph = &request.graph.without_duplicates();
+    let uses = count_uses(graph);
+    let mut is_stored = break_long_chains(graph);
+    // This ends, since each restart stores at least one more node.
+    let mut restarts = 0;
+    loop {
+        if restarts == MAX_RESTARTS {
+            store_shared_sums(graph, &uses, &mut is_stored);
         }
         let mut to_store = Vec::new();
-        let lowering = Lowering {
+        let mut lowering = Lowering::new(graph, request.rungs, &uses, orders);
+        if restarts >= MAX_RESTARTS {
+            lowering.to_store = Some(&mut to_store);
+        }
+        match lowering.all_roots(&is_stored, &request.output) {
+            Ok(forest) if to_store.is_empty() => return forest,
+            Ok(_) => {}
+            Err(MustStore(id)) => is_stored[id] = true,
+        }
+        for id in to_store {
+            is_stored[id] = true;
+        }
+        restarts += 1;
+    }
+}
+
+/// By node: how many nodes use it.
+fn count_uses(graph: &Graph) -> Vec<usize> {
+    let mut uses = vec![0; graph.nodes().len()];
+    for id in 0..uses.len() {
+        for &argument in graph.arguments(id) {
+            uses[argument] += 1;
+        }
+    }
+    uses
+}
+
+/// By node: whether it is stored so that no walk goes deeper than [`MAX_DEPTH`].
+fn break_long_chains(graph: &Graph) -> Vec<bool> {
+    let count = graph.nodes().len();
+    let mut is_stored = vec![false; count];
+    // By node: the longest way down to a source or a stored node.
+    let mut depths = vec![0; count];
+    for id in 0..count {
+        let arguments = graph.arguments(id).iter();
+        let depth = arguments.map(|&argument| depths[argument] + 1).max().unwrap_or(0);
+        is_stored[id] = depth >= MAX_DEPTH;
+        depths[id] = if is_stored[id] { 0 } else { depth };
+    }
+    is_stored
+}
+
+fn store_shared_sums(graph: &Graph, uses: &[usize], is_stored: &mut [bool]) {
+    for (id, is_stored) in is_stored.iter_mut().enumerate() {
+        let is_sum = matches!(graph.node(id).kind, NodeKind::Contract(..) | NodeKind::Reduce(..));
+        if is_sum && uses[id] > 1 {
+            *is_stored = true;
+        }
+    }
+}
+
+impl<'a> Lowering<'a> {
+    fn new(graph: &'a Graph, rungs: Rungs, uses: &'a [usize], orders: &'a mut Orders) -> Self {
+        let count = graph.nodes().len();
+        Self {
             graph,
+            rungs,
+            uses,
             orders,
             forest: Forest::default(),
-            rungs: request.rungs,
             temporaries: vec![None; count],
-            uses: uses.clone(),
             visits: vec![0; count],
             values: HashMap::new(),
             loads: HashMap::new(),
-            to_store: (restart >= MAX_RESTARTS).then_some(&mut to_store),
-        };
-        match lowering.all(&is_stored, &request.output) {
-            Ok(forest) if to_store.is_empty() => return forest,
-            Ok(_) => to_store.into_iter().for_each(|id| is_stored[id] = true),
-            Err(MustStore(id)) => is_stored[id] = true,
+            to_store: None,
         }
     }
-    unreachable!("each restart stores one more node")
-}
 
-impl Lowering<'_> {
-    fn all(mut self, is_stored: &[bool], output: &ArrayInfo) -> Lowered<Forest> {
-        let last = self.graph.nodes.len() - 1;
-        if output.shape.contains(&0) {
-            return Ok(self.forest);
+    /// Lowers each stored node into a temporary, and then the result into `output`.
+    fn all_roots(mut self, is_stored: &[bool], output: &ArrayInfo) -> Lowered<Forest> {
+        let result = self.graph.result_id();
+        for id in (0..result).filter(|&id| is_stored[id]) {
+            // Nothing is ever read from an empty node.
+            if !self.graph.node(id).shape.contains(&0) {
+                self.root(id, &self.temporary_info(id))?;
+                self.temporaries[id] = Some(self.forest.roots.len() - 1);
+            }
         }
-        for id in
-            (0..last).filter(|&id| is_stored[id] && !self.graph.nodes[id].0.shape.contains(&0))
-        {
-            self.root(id, &self.temporary_info(id))?;
-            self.temporaries[id] = Some(self.forest.roots.len() - 1);
-        }
-        self.root(last, output)?;
+        self.root(result, output)?;
         Ok(self.forest)
     }
 
+    /// A node's temporary, as far as it is known here. `stages` decides where it is kept.
     fn temporary_info(&self, id: NodeId) -> ArrayInfo {
-        let node = &self.graph.nodes[id].0;
+        let node = self.graph.node(id);
         ArrayInfo::new(self.rungs.arithmetic(node.dtype), &node.shape, Medium::Plain)
     }
 
@@ -134,212 +197,46 @@ impl Lowering<'_> {
         let axes: Dims<Axis> =
             target.shape.iter().map(|&extent| self.new_axis(extent, None)).collect();
         let value = self.node(id, &axes)?;
-        let labels = target.order.iter().filter_map(|&axis| axes[axis].label).collect();
-        let term = self.finish_root(value, labels, target.dtype);
+        let stored_labels = target.order.iter().filter_map(|&axis| axes[axis].label).collect();
+        let term = self.root_step(value, stored_labels, target.dtype);
         self.forest.roots.push(Root { term, axes: axes.iter().map(|axis| axis.label).collect() });
         Ok(())
     }
 
+    /// A whole axis with a new label.
     fn new_axis(&mut self, extent: usize, letter: Option<char>) -> Axis {
-        let label = (extent != 1).then(|| {
-            self.forest.extents.push(extent);
-            self.forest.letters.push(letter);
-            self.forest.extents.len() - 1
-        });
+        let label = if extent == 1 { None } else { Some(self.forest.add_label(extent, letter)) };
         Axis { label, indices: Stride::whole(extent) }
-    }
-
-    fn node(&mut self, id: NodeId, axes: &[Axis]) -> Lowered<Value> {
-        let key = (id, Dims::from(axes));
-        if let Some(value) = self.values.get(&key) {
-            return Ok(value.clone());
-        }
-        let value = match (self.new_value(id, axes), &mut self.to_store) {
-            // This pass will be thrown away, so any value of the right kind will do.
-            (Err(MustStore(stored)), Some(to_store)) => {
-                to_store.push(stored);
-                Value::zeros(labels_of(axes), self.rungs.arithmetic(self.graph.nodes[id].0.dtype))
-            }
-            (value, _) => value?,
-        };
-        self.values.insert(key, value.clone());
-        Ok(value)
-    }
-
-    fn new_value(&mut self, id: NodeId, axes: &[Axis]) -> Lowered<Value> {
-        let (node, arguments) = &self.graph.nodes[id];
-        Ok(match &node.kind {
-            _ if self.temporaries[id].is_some() => self.load(id, axes)?,
-            NodeKind::Source(_)
-            | NodeKind::View(IndexMap::Reshape(_) | IndexMap::UnpackTril(_)) => {
-                self.load(id, axes)?
-            }
-            &NodeKind::Constant(value) => Value::constant(value, self.rungs.arithmetic(node.dtype)),
-            NodeKind::View(IndexMap::Slice(slices)) => {
-                let narrowed = axes
-                    .iter()
-                    .zip(slices)
-                    .map(|(axis, slice)| Axis { indices: slice.then(&axis.indices), ..*axis });
-                self.node(arguments[0], &narrowed.collect::<Dims<_>>())?
-            }
-            NodeKind::View(IndexMap::Axes(sources)) => {
-                let mut inner =
-                    Dims::from_elem(Axis::FIRST, self.graph.nodes[arguments[0]].0.shape.len());
-                for (source, axis) in sources.iter().zip(axes) {
-                    source.iter().for_each(|&source| inner[source] = *axis);
-                }
-                self.node(arguments[0], &inner)?
-            }
-            &NodeKind::Map(function) => {
-                let is_costly = matches!(
-                    function,
-                    Function::Unary(Unary::Exp) | Function::Binary(Binary::Power)
-                );
-                self.visit(id, if is_costly { 1 } else { MAX_RECOMPUTES })?;
-                self.map(id, function, axes)?
-            }
-            NodeKind::Contract(..) => self.contract(id, axes, labels_of(axes))?,
-            NodeKind::Reduce(reduction, reduced) => {
-                self.visit(id, 1)?;
-                self.reduce(id, *reduction, reduced, axes)?
-            }
-        })
-    }
-
-    /// Notes that a node is computed once more, which it may be `limit` times.
-    fn visit(&mut self, id: NodeId, limit: usize) -> Lowered<()> {
-        self.visits[id] += 1;
-        if self.visits[id] > limit { Err(MustStore(id)) } else { Ok(()) }
-    }
-
-    /// Reads a source or a temporary, through any views that stand on it.
-    fn load(&mut self, mut id: NodeId, axes: &[Axis]) -> Lowered<Value> {
-        let (outermost, mut views) = (&self.graph.nodes[id].0, Vec::new());
-        if !axes
-            .iter()
-            .zip(&outermost.shape)
-            .all(|(axis, &extent)| axis.indices == Stride::whole(extent))
-        {
-            views.push(IndexMap::Slice(axes.iter().map(|axis| axis.indices).collect()));
-        }
-        // The node below each view.
-        let mut bases = vec![id; views.len()];
-        let (array, info) = loop {
-            match (&self.graph.nodes[id], self.temporaries[id]) {
-                (_, Some(number)) => break (ArrayId::Temporary(number), self.temporary_info(id)),
-                ((node, arguments), None) => match &node.kind {
-                    &NodeKind::Source(number) => {
-                        break (ArrayId::Source(number), self.graph.sources[number].clone());
-                    }
-                    NodeKind::View(map) => {
-                        views.push(map.clone());
-                        id = arguments[0];
-                        bases.push(id);
-                    }
-                    _ => return Err(MustStore(id)),
-                },
-            }
-        };
-        views.reverse();
-        let is_coded = info.medium == Medium::Coded;
-        let wanted: f64 = axes.iter().map(|axis| axis.indices.len as f64).product();
-        let mut info = info;
-        for (view, &base) in views.iter().zip(bases.iter().rev()) {
-            let seen = view.describe(&info);
-            // These views read in many small pieces, which is ruinous if each decodes a chunk or
-            // runs against the order of storage. A plain row-major copy is then made first.
-            if matches!(view, IndexMap::Reshape(_) | IndexMap::UnpackTril(_))
-                && seen.layout.is_none()
-                && wanted * info.dtype.size() as f64 >= MIN_STORED_SHARE * info.bytes()
-            {
-                let is_row_major =
-                    info.order.iter().filter(|&&axis| info.shape[axis] > 1).is_sorted();
-                if is_coded || (matches!(view, IndexMap::Reshape(_)) && !is_row_major) {
-                    return Err(MustStore(base));
-                }
-            }
-            info = seen;
-        }
-        let load = Load { array, views, axes: axes.iter().map(|axis| axis.label).collect(), info };
-        let terms = &mut self.forest.terms;
-        let term = *self.loads.entry(load).or_insert_with_key(|load| {
-            terms.push(Term::load(load.clone()));
-            terms.len() - 1
-        });
-        let value = self.value_of(term);
-        let dtype = self.rungs.arithmetic(value.program.dtype());
-        Ok(value.converted(dtype))
-    }
-
-    fn map(&mut self, id: NodeId, function: Function, axes: &[Axis]) -> Lowered<Value> {
-        let (node, arguments) = &self.graph.nodes[id];
-        let dtype = self.rungs.arithmetic(node.dtype);
-        let mut values = Dims::<Value>::new();
-        for &argument in arguments {
-            let shape = &self.graph.nodes[argument].0.shape;
-            let own = axes[axes.len() - shape.len()..].iter().zip(shape);
-            let own: Dims<Axis> =
-                own.map(|(&axis, &extent)| if extent == 1 { Axis::FIRST } else { axis }).collect();
-            values.push(self.node(argument, &own)?);
-        }
-        let value = values.remove(0);
-        Ok(match function {
-            Function::Cast if self.rungs.has_tolerance && !dtype.is_exact() => {
-                value.converted(dtype)
-            }
-            Function::Cast => value.rounded_to(node.dtype).converted(dtype),
-            Function::Unary(function @ (Unary::Abs | Unary::AbsSquared)) => {
-                value.then(|a| Op::Unary(function, a), dtype)
-            }
-            Function::Unary(function) => {
-                value.converted(dtype).then(|a| Op::Unary(function, a), dtype)
-            }
-            Function::Binary(function) => {
-                self.combine(function, value.converted(dtype), values.remove(0).converted(dtype))
-            }
-        })
-    }
-
-    fn reduce(
-        &mut self,
-        id: NodeId,
-        reduction: Reduction,
-        reduced: &[usize],
-        axes: &[Axis],
-    ) -> Lowered<Value> {
-        let (node, arguments) = &self.graph.nodes[id];
-        let argument = &self.graph.nodes[arguments[0]].0;
-        let mut inner = Dims::from(axes);
-        for &axis in reduced {
-            if argument.shape[axis] == 0 {
-                return Ok(Value::zeros(labels_of(axes), self.rungs.arithmetic(node.dtype)));
-            }
-            inner.insert(axis, self.new_axis(argument.shape[axis], None));
-        }
-        if reduction == Reduction::Sum && self.is_mergeable(arguments[0], node.dtype) {
-            return self.contract(arguments[0], &inner, labels_of(axes));
-        }
-        let value = self.node(arguments[0], &inner)?;
-        Ok(self.reduced(value, reduction, &labels_of(axes)))
-    }
-
-    /// Whether a node is an einsum that its only consumer, computing in `dtype`, may absorb.
-    fn is_mergeable(&self, id: NodeId, dtype: DType) -> bool {
-        let node = &self.graph.nodes[id].0;
-        matches!(node.kind, NodeKind::Contract(_, None))
-            && self.rungs.arithmetic(node.dtype) == self.rungs.arithmetic(dtype)
-            && self.uses[id] == 1
-            && self.temporaries[id].is_none()
     }
 }
 
-/// The distinct labels of `axes`.
-fn labels_of(axes: &[Axis]) -> Dims<Label> {
-    let mut labels = Dims::new();
-    for label in axes.iter().filter_map(|axis| axis.label) {
-        if !labels.contains(&label) {
-            labels.push(label);
-        }
+#[cfg(test)]
+mod tests {
+    use einstream_tensor::{IndexMap, Op, Operation, Unary};
+
+    use super::*;
+    use crate::example::{file, request_product};
+    use crate::graph::Node;
+
+    #[test]
+    fn the_example_in_the_docs_becomes_three_terms() {
+        let mut graph = Graph::default();
+        let a = graph.add_source(&file(&[1000, 1000]));
+        let b = graph.add_source(&file(&[1000, 1000]));
+        let swap = IndexMap::Axes([Some(1), Some(0)][..].into());
+        let transposed = graph.add(Node::view(swap, graph.node(a)), [a][..].into());
+        let rows = IndexMap::Slice([Stride::whole(100), Stride::whole(1000)][..].into());
+        let sliced = graph.add(Node::view(rows, graph.node(transposed)), [transposed][..].into());
+        let exp = graph.add(Node::unary(Unary::Exp, graph.node(sliced)), [sliced][..].into());
+
+        let plan = crate::plan(&request_product(graph, exp, b)).unwrap();
+        let [stage] = &plan.stages[..] else { panic!("{} stages", plan.stages.len()) };
+        let [load_a, _, product] = &stage.terms[..] else { panic!("{:?}", stage.terms) };
+        assert_eq!(plan.steps()[0].expr, "ki,jk->ij");
+        assert_eq!(load_a.as_load().unwrap().info.shape[..], [1000, 100]);
+        let Some(Operation::Product { left, .. }) = product.operation() else {
+            panic!("{product:?}")
+        };
+        assert_eq!(left.instructions.last().unwrap().op, Op::Unary(Unary::Exp, 0));
     }
-    labels
 }

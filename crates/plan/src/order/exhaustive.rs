@@ -1,113 +1,163 @@
 //! The best orders of a few operands, by dynamic programming over their subsets.
+//!
+//! The best way to contract a subset is to split it in two, contract each part in its best way, and
+//! then contract the two results. A subset is a bit mask, so its parts are smaller numbers, and one
+//! loop over all masks meets the parts before the whole.
 
 use super::{Network, Path};
 
-/// How many orders are offered to the tiling, and up to how many operands.
-const VARIANTS: usize = 8;
-const MAX_OPERANDS_WITH_VARIANTS: usize = 6;
+/// How many of the best orders are on offer. The planner makes a whole plan for each that it tries.
+const RANKS: usize = 8;
 
-/// One way to contract a subset: its cost, one part of it, and which way each part is done.
+/// An einsum of more operands offers only its best order: keeping several makes each split dearer.
+const MAX_OPERANDS_WITH_RANKS: usize = 6;
+
+/// An order is on offer only if its flops are within this factor of the least.
+const MAX_FLOPS_RATIO: f64 = 2.0;
+
+/// The weight of the labels' place in memory, which is so small that it only breaks ties.
+const TIE_BREAK: f64 = 1e-12;
+
+/// A set of operands: bit `n` stands for operand `n`.
+type Subset = usize;
+
+/// An order, and its place among the best.
+pub struct RankedOrder {
+    pub path: Path,
+    pub rank: usize,
+}
+
+/// The order of this rank, or the best if that rank is not on offer.
+pub fn order(network: &Network<'_>, rank: usize) -> RankedOrder {
+    let operands = network.inputs.len();
+    let ranks = if rank > 0 && operands <= MAX_OPERANDS_WITH_RANKS { RANKS } else { 1 };
+    let table = Table::fill(&Sizes::of_subsets(network), operands, ranks);
+
+    let all: Subset = (1 << operands) - 1;
+    let ways = &table.ways[all];
+    let is_on_offer =
+        ways.get(rank).is_some_and(|way| way.flops <= MAX_FLOPS_RATIO * ways[0].flops);
+    let rank = if is_on_offer { rank } else { 0 };
+    let mut path = Path::new();
+    table.write_path(all, rank, &mut path);
+    RankedOrder { path, rank }
+}
+
+/// The sizes of a subset's labels. A label is *summed within* a subset if no other operand has it,
+/// nor the output.
 #[derive(Clone, Copy)]
-struct Way {
-    flops: f64,
-    part: usize,
-    ranks: (usize, usize),
+struct Sizes {
+    /// The product of the extents of all the labels on its operands.
+    touched: f64,
+    /// The same for the labels that are summed within it.
+    summed: f64,
+    /// How slow those labels are in memory: for each, the most axes that are faster in any operand.
+    slowness: f64,
 }
 
-/// Sizes for each subset of the operands, written as a bit mask.
-pub struct Subsets {
-    operands: usize,
-    /// The product of the extents of the labels on any operand of the subset.
-    touched: Vec<f64>,
-    /// The same for the labels that are summed within the subset.
-    summed: Vec<f64>,
-    /// How slow those labels are in their operands' memory, added up.
-    slowness: Vec<f64>,
-}
-
-impl Subsets {
-    pub fn new(network: &Network<'_>) -> Self {
-        let operands = network.inputs.len();
-        let mut labels: Vec<_> = network.inputs.iter().flatten().copied().collect();
-        labels.sort_unstable();
-        labels.dedup();
-        let (mut touched, mut summed) = (vec![1.0; 1 << operands], vec![1.0; 1 << operands]);
-        let mut slowness = vec![0.0; 1 << operands];
-        for label in labels {
-            let holders = network.inputs.iter().enumerate().filter(|(_, own)| own.contains(&label));
-            let mask: usize = holders.map(|(operand, _)| 1 << operand).sum();
-            let (extent, is_summed) =
-                (network.extents[label] as f64, !network.output.contains(&label));
-            let faster = network
-                .inputs
-                .iter()
-                .filter_map(|own| own.iter().rev().position(|&other| other == label));
-            let faster = faster.max().unwrap_or(0) as f64;
-            for subset in (1..1 << operands).filter(|subset| subset & mask != 0) {
-                touched[subset] *= extent;
-                if is_summed && subset & mask == mask {
-                    summed[subset] *= extent;
-                    slowness[subset] += faster;
+impl Sizes {
+    /// By subset: its sizes.
+    fn of_subsets(network: &Network<'_>) -> Vec<Self> {
+        let empty = Self { touched: 1.0, summed: 1.0, slowness: 0.0 };
+        let mut all_sizes = vec![empty; 1 << network.inputs.len()];
+        for label in network.labels() {
+            let mut holders: Subset = 0;
+            let mut faster_axes = 0;
+            for (operand, labels) in network.inputs.iter().enumerate() {
+                if let Some(faster) = labels.iter().rev().position(|&other| other == label) {
+                    holders |= 1 << operand;
+                    faster_axes = faster_axes.max(faster);
+                }
+            }
+            let extent = network.extents[label] as f64;
+            let is_summed = !network.output.contains(&label);
+            for (subset, sizes) in all_sizes.iter_mut().enumerate() {
+                if subset & holders != 0 {
+                    sizes.touched *= extent;
+                }
+                if is_summed && subset & holders == holders {
+                    sizes.summed *= extent;
+                    sizes.slowness += faster_axes as f64;
                 }
             }
         }
-        Self { operands, touched, summed, slowness }
+        all_sizes
     }
 
-    /// The `variant`th best order and true; or the best and false, if there is no such order within
-    /// twice the least flops.
-    pub fn nth_best(&self, variant: usize) -> (Path, bool) {
-        let offers_more = variant > 0 && self.operands <= MAX_OPERANDS_WITH_VARIANTS;
-        let keep = if offers_more { VARIANTS } else { 1 };
-        let mut ways: Vec<Vec<Way>> = vec![Vec::new(); 1 << self.operands];
-        for subset in 1..ways.len() {
-            let mut best = Vec::with_capacity(keep + 1);
-            if subset.is_power_of_two() {
-                best.push(Way { flops: 0.0, part: 0, ranks: (0, 0) });
-            }
-            // Parts without the lowest operand, so that each split is met once.
-            let rest = subset & (subset - 1);
-            let mut part = rest;
-            while part > 0 {
-                let other = subset ^ part;
-                let inner = self.summed[part] * self.summed[other];
-                let own = self.touched[subset] / inner
-                    * if self.summed[subset] > inner { 2.0 } else { 1.0 };
-                // Of equal orders, the one that leaves an operand's slow labels for last streams best.
-                let own = own
-                    * (1.0
-                        + 1e-12
-                            * (self.slowness[subset] - self.slowness[part] - self.slowness[other]));
-                for (i, a) in ways[part].iter().enumerate() {
-                    for (j, b) in ways[other].iter().enumerate() {
-                        let flops = own + a.flops + b.flops;
-                        let at = best.partition_point(|way: &Way| way.flops <= flops);
-                        if at < keep {
-                            best.insert(at, Way { flops, part, ranks: (i, j) });
-                            best.truncate(keep);
-                        }
+    /// The flops of the last contraction of this subset, which joins the results of two parts.
+    fn joining_flops(&self, part: &Self, rest: &Self) -> f64 {
+        let summed_before = part.summed * rest.summed;
+        // A contraction that sums nothing has no additions.
+        let flops_per_point = if self.summed > summed_before { 2.0 } else { 1.0 };
+        let flops = self.touched / summed_before * flops_per_point;
+        // Of equal orders, the one that leaves an operand's slow labels for last streams best.
+        flops * (1.0 + TIE_BREAK * (self.slowness - part.slowness - rest.slowness))
+    }
+}
+
+/// One way to contract a subset: split it into `part` and the rest, each done in its way of a rank.
+#[derive(Clone, Copy, Default)]
+struct Way {
+    flops: f64,
+    part: Subset,
+    part_rank: usize,
+    rest_rank: usize,
+}
+
+struct Table {
+    operands: usize,
+    /// By subset: its best ways, the cheapest first.
+    ways: Vec<Vec<Way>>,
+}
+
+impl Table {
+    /// Finds up to `ranks` ways for every subset.
+    fn fill(sizes: &[Sizes], operands: usize, ranks: usize) -> Self {
+        let mut table = Self { operands, ways: vec![Vec::new(); sizes.len()] };
+        for subset in 1..sizes.len() {
+            table.ways[subset] = table.best_ways(subset, sizes, ranks);
+        }
+        table
+    }
+
+    /// The best ways of `subset`, from those of the smaller subsets.
+    fn best_ways(&self, subset: Subset, sizes: &[Sizes], ranks: usize) -> Vec<Way> {
+        if subset.is_power_of_two() {
+            // A single operand costs nothing.
+            return vec![Way::default()];
+        }
+        let mut best: Vec<Way> = Vec::with_capacity(ranks + 1);
+        // The lowest operand always goes with the rest, so that each split is met once.
+        let all_but_lowest = subset & (subset - 1);
+        let mut part = all_but_lowest;
+        while part > 0 {
+            let rest = subset ^ part;
+            let joining_flops = sizes[subset].joining_flops(&sizes[part], &sizes[rest]);
+            for (part_rank, part_way) in self.ways[part].iter().enumerate() {
+                for (rest_rank, rest_way) in self.ways[rest].iter().enumerate() {
+                    let flops = joining_flops + part_way.flops + rest_way.flops;
+                    let rank = best.partition_point(|way| way.flops <= flops);
+                    if rank < ranks {
+                        best.insert(rank, Way { flops, part, part_rank, rest_rank });
+                        best.truncate(ranks);
                     }
                 }
-                part = (part - 1) & rest;
             }
-            ways[subset] = best;
+            // This counts down through the subsets of `all_but_lowest`.
+            part = (part - 1) & all_but_lowest;
         }
-        let all = &ways[ways.len() - 1];
-        let exists = all.get(variant).is_some_and(|way| way.flops <= 2.0 * all[0].flops);
-        let mut path = Path::new();
-        self.emit(&ways, ways.len() - 1, if exists { variant } else { 0 }, &mut path);
-        (path, exists)
+        best
     }
 
     /// Adds the pairs of a subset's way of this rank to `path`. Returns the number of its result.
-    fn emit(&self, ways: &[Vec<Way>], subset: usize, rank: usize, path: &mut Path) -> usize {
+    fn write_path(&self, subset: Subset, rank: usize, path: &mut Path) -> usize {
         if subset.is_power_of_two() {
             return subset.ilog2() as usize;
         }
-        let Way { part, ranks, .. } = ways[subset][rank];
-        let pair =
-            (self.emit(ways, subset ^ part, ranks.1, path), self.emit(ways, part, ranks.0, path));
-        path.push(pair);
+        let way = self.ways[subset][rank];
+        let rest_result = self.write_path(subset ^ way.part, way.rest_rank, path);
+        let part_result = self.write_path(way.part, way.part_rank, path);
+        path.push((rest_result, part_result));
         self.operands + path.len() - 1
     }
 }

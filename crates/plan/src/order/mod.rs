@@ -1,64 +1,127 @@
-//! The order in which an einsum's operands are contracted.
+//! The order in which an einsum's operands are contracted, chosen for the fewest flops.
+//!
+//! For `ij,jk,k->i` with all extents 1000, `(A·B)·v` takes 2·10⁹ flops and `A·(B·v)` takes 4·10⁶.
+//! The method depends on the number of operands:
+//!
+//! | Operands | Method |
+//! |---|---|
+//! | up to 10 | `exhaustive`, which finds the best order |
+//! | up to 16 | `greedy` and `anneal`; then `exhaustive`, if the job proves to be worth it |
+//! | up to 2048 | `greedy`, improved by `anneal` |
+//! | more | `greedy` |
+//!
+//! An order's *rank* is its place when orders are sorted by flops: 0 for the best. The planner also
+//! asks for the next few ranks of a small einsum, and compares their plans by predicted time.
+//!
+//! Search is counted in *ticks* of about a nanosecond, and not timed, so that orders repeat.
 
 mod anneal;
 mod exhaustive;
 mod greedy;
+mod positions;
 
 use std::collections::HashMap;
 
-use einstream_tensor::{Dims, Error, Result};
+use einstream_tensor::Dims;
 
-use crate::Interrupt;
+pub use positions::path_from_positions;
+
+use crate::interrupt::Interrupt;
 use crate::term::Label;
 
-/// Pairs to contract. The operands are numbered from 0, and each result gets the next number.
-pub type Path = Vec<(usize, usize)>;
-
-/// Up to this many operands, the best order is always found.
+/// Up to this many operands, the exhaustive search is cheap enough for any job.
 const ALWAYS_EXHAUSTIVE: usize = 10;
 
-/// Up to this many, it is found if the job is worth the search.
+/// It is never used for more than this many: its time triples with each operand.
 const MAX_EXHAUSTIVE: usize = 16;
 
 /// Annealing takes memory for each pair of an operand and a label, so more keep their greedy order.
 const MAX_ANNEALED: usize = 2048;
 
-/// Search effort is counted in steps of about a nanosecond, not timed, so that plans repeat. A job
-/// gets a step for this many of its flops, which is about a tenth of its time, up to a limit.
-const FLOPS_PER_STEP: f64 = 300.0;
-const MIN_STEPS: f64 = 3e6;
-const MAX_STEPS: f64 = 2.4e9;
+/// A job gets a tick of search for this many of its flops, which is about a tenth of its time.
+const FLOPS_PER_TICK: f64 = 300.0;
+/// Any job gets this many, which is about 3 ms.
+const MIN_TICKS: f64 = 3e6;
+/// No job gets more than this, which is a few seconds.
+const MAX_TICKS: f64 = 2.4e9;
 
-/// Steps for each pair of subsets in the exhaustive search.
-const STEPS_PER_SPLIT: f64 = 5.0;
+/// The exhaustive search of n operands takes this many ticks times 3ⁿ.
+const TICKS_PER_SPLIT: f64 = 5.0;
 
-/// An einsum in which every label is on two operands or in the output.
+/// Where the exhaustive search may follow, annealing gets at most this share of what that would take.
+const ANNEALING_SHARE: f64 = 0.25;
+
+/// Pairs to contract. The operands are numbered from 0, and each result gets the next number. So
+/// `A·(B·v)` is `[(1, 2), (0, 3)]`.
+pub type Path = Vec<(usize, usize)>;
+
+/// Gives the order of the network that `key` describes, from an earlier search or by calling
+/// `search`. A search that is interrupted gives none.
+pub type OrderCache = fn(key: &str, search: &dyn Fn() -> Option<Path>) -> Option<Path>;
+
+/// The [`OrderCache`] that always searches.
+pub fn no_cache(_key: &str, search: &dyn Fn() -> Option<Path>) -> Option<Path> {
+    search()
+}
+
+/// An einsum in which every label is on at least two operands, or in the output.
 pub struct Network<'a> {
+    /// By operand: its distinct labels, from slowest to fastest in memory.
     pub inputs: Vec<Dims<Label>>,
+    /// The result's labels.
     pub output: &'a [Label],
-    /// By label.
+    /// By label: its extent.
     pub extents: &'a [usize],
 }
 
-/// Gives the order of the network that `key` describes, from `search` or from an earlier search.
-/// One that is interrupted gives none.
-pub type Remembered = fn(key: &str, search: &dyn Fn() -> Option<Path>) -> Option<Path>;
+/// What identifies a network: for each operand and then the output, its labels with their extents.
+/// Its `Debug` text is the key of an [`OrderCache`], which may outlive the process.
+type NetworkKey = Vec<Dims<(Label, usize)>>;
 
-/// Finds orders, and keeps the costly ones: a graph may be lowered several times.
+impl Network<'_> {
+    fn key(&self) -> NetworkKey {
+        let with_extents = |labels: &[Label]| -> Dims<(Label, usize)> {
+            labels.iter().map(|&label| (label, self.extents[label])).collect()
+        };
+        let inputs = self.inputs.iter().map(|labels| with_extents(labels));
+        inputs.chain([with_extents(self.output)]).collect()
+    }
+
+    /// The labels that are in use, sorted. `extents` may cover others too.
+    fn labels(&self) -> Vec<Label> {
+        let mut labels: Vec<Label> = self.inputs.iter().flatten().copied().collect();
+        labels.sort_unstable();
+        labels.dedup();
+        labels
+    }
+}
+
+/// Finds the orders for one request.
 pub struct Orders {
-    /// Which of the good orders to take: 0 for the best.
-    pub variant: usize,
-    /// Whether some einsum had an order of that rank.
-    pub has_variant: bool,
-    /// By the operands' and then the output's labels, with their extents.
-    known: HashMap<Vec<Dims<(Label, usize)>>, Path>,
-    remembered: Remembered,
+    /// The rank that is asked for.
+    rank: usize,
+    /// Whether some einsum has had an order of that rank since it was asked for.
+    has_found_rank: bool,
+    /// The orders of large networks. They are costly, and a graph may be lowered several times.
+    found: HashMap<NetworkKey, Path>,
+    cache: OrderCache,
     interrupt: Interrupt,
 }
 
 impl Orders {
-    pub fn new(remembered: Remembered, interrupt: Interrupt) -> Self {
-        Self { variant: 0, has_variant: false, known: HashMap::new(), remembered, interrupt }
+    pub fn new(cache: OrderCache, interrupt: Interrupt) -> Self {
+        Self { rank: 0, has_found_rank: false, found: HashMap::new(), cache, interrupt }
+    }
+
+    /// From now on, every einsum that has an order of this rank gets it. The others get their best.
+    pub fn ask_for_rank(&mut self, rank: usize) {
+        self.rank = rank;
+        self.has_found_rank = false;
+    }
+
+    /// Whether any einsum got an order of the rank that was last asked for.
+    pub fn has_found_rank(&self) -> bool {
+        self.has_found_rank
     }
 
     /// The order for `network`: of the rank asked for if there is one, and else the best.
@@ -66,73 +129,48 @@ impl Orders {
         match network.inputs.len() {
             0 | 1 => Path::new(),
             2 => vec![(0, 1)],
-            ..=ALWAYS_EXHAUSTIVE => {
-                let (path, exists) = exhaustive::Subsets::new(network).nth_best(self.variant);
-                self.has_variant |= exists;
-                path
+            3..=ALWAYS_EXHAUSTIVE => {
+                let order = exhaustive::order(network, self.rank);
+                self.has_found_rank |= order.rank == self.rank;
+                order.path
             }
-            _ => {
-                let terms = network.inputs.iter().map(|labels| &labels[..]).chain([network.output]);
-                let key = terms.map(|labels| {
-                    labels.iter().map(|&label| (label, network.extents[label])).collect()
-                });
-                let find = |key: &Vec<_>| {
-                    let found = (self.remembered)(&format!("{key:?}"), &|| {
-                        search(network, &self.interrupt)
-                    });
-                    found.unwrap_or_else(|| greedy::order(network))
-                };
-                self.known.entry(key.collect()).or_insert_with_key(find).clone()
-            }
+            _ => self.find_large(network),
         }
+    }
+
+    fn find_large(&mut self, network: &Network<'_>) -> Path {
+        let ask_cache = |key: &NetworkKey| {
+            let path = (self.cache)(&format!("{key:?}"), &|| search(network, &self.interrupt));
+            // After an interrupt the plan is thrown away, but lowering needs an order to get to its end.
+            path.unwrap_or_else(|| greedy::order(network))
+        };
+        self.found.entry(network.key()).or_insert_with_key(ask_cache).clone()
     }
 }
 
+/// The best order found for a large network, or `None` if the search is interrupted.
 fn search(network: &Network<'_>, interrupt: &Interrupt) -> Option<Path> {
-    let allowance = |flops: f64| (flops / FLOPS_PER_STEP).clamp(MIN_STEPS, MAX_STEPS);
     let operands = network.inputs.len();
-    let exhaustive_steps = if operands <= MAX_EXHAUSTIVE {
-        STEPS_PER_SPLIT * 3f64.powi(operands as i32)
-    } else {
-        f64::INFINITY
-    };
     let start = greedy::order(network);
     if operands > MAX_ANNEALED {
         return Some(start);
     }
-    let steps = |flops| allowance(flops).min(exhaustive_steps / 4.0);
-    let (path, flops) = anneal::improve(network, &start, steps, interrupt)?;
-    Some(if exhaustive_steps <= allowance(flops) {
-        exhaustive::Subsets::new(network).nth_best(0).0
+    let exhaustive_ticks = if operands <= MAX_EXHAUSTIVE {
+        TICKS_PER_SPLIT * 3f64.powi(operands as i32)
     } else {
-        path
-    })
+        f64::INFINITY
+    };
+    // A greedy order can overstate a job's flops, and so its worth, many times. Annealing comes first
+    // to give a fair figure.
+    let annealing_ticks = |flops| allowed_ticks(flops).min(exhaustive_ticks * ANNEALING_SHARE);
+    let annealed = anneal::improve(network, &start, annealing_ticks, interrupt)?;
+    if exhaustive_ticks <= allowed_ticks(annealed.flops) {
+        return Some(exhaustive::order(network, 0).path);
+    }
+    Some(annealed.path)
 }
 
-/// Converts a path as numpy writes it: positions in a list from which each step removes its
-/// operands, and to which it appends its result.
-pub fn path_from_positions(steps: &[Vec<usize>], operands: usize) -> Result<Path> {
-    let mut list: Vec<usize> = (0..operands).collect();
-    let mut path = Path::new();
-    for step in steps {
-        let mut positions = step.clone();
-        positions.sort_unstable();
-        positions.dedup();
-        if positions.len() != step.len() || positions.last().is_none_or(|&last| last >= list.len())
-        {
-            return Err(Error::request(format!(
-                "the path's step {step:?} must name distinct operands among the {} that are left",
-                list.len()
-            )));
-        }
-        let taken: Vec<usize> = positions.iter().rev().map(|&at| list.remove(at)).collect();
-        list.extend(taken.into_iter().reduce(|a, b| {
-            path.push((b, a));
-            operands + path.len() - 1
-        }));
-    }
-    if list.len() > 1 {
-        return Err(Error::request(format!("the path leaves {} operands, not one", list.len())));
-    }
-    Ok(path)
+/// The search that a job of so many flops is worth.
+fn allowed_ticks(flops: f64) -> f64 {
+    (flops / FLOPS_PER_TICK).clamp(MIN_TICKS, MAX_TICKS)
 }

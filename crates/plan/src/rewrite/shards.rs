@@ -1,6 +1,6 @@
 //! The graph that each shard of a job computes.
 //!
-//! [`Space::cut`] divides a job in one of two ways. A shard may get a *block* of the result, which is
+//! [`IndexSpace::cut`] divides a job in one of two ways. A shard may get a *block* of the result, which is
 //! a slice of the graph. Or it may get a *slice of the sum*, and the shards' results are added up: for
 //! `2 * (a @ b) + c`, the first computes `2 * (a[:, :k] @ b[:k]) + c` and the second
 //! `2 * (a[:, k:] @ b[k:])`. That needs the result to be linear in one sum.
@@ -10,7 +10,7 @@ use einstream_tensor::{ArrayInfo, DType, Dims, Reduction, Region, Result};
 
 use super::Rewritten;
 use super::builder::Builder;
-use crate::{Cut, Function, Graph, Interrupt, NodeId, NodeKind, Remembered, Space};
+use crate::{Function, Graph, IndexSpace, Interrupt, NodeId, NodeKind, OrderCache, Sharding};
 
 /// An order of more operands than this is costly to find, so all shards get the cut's.
 const MAX_REORDERED: usize = 10;
@@ -21,7 +21,7 @@ pub struct Shards {
     /// The steps from the result down to `sum`.
     way: Vec<LinearStep>,
     sum: Sum,
-    cut: Cut,
+    cut: Sharding,
 }
 
 /// An element-wise node that is linear in one argument, apart from what it adds to that.
@@ -53,7 +53,7 @@ impl Shards {
         chunks: &[usize],
         count: usize,
         is_zero: &dyn Fn(usize, &Region) -> bool,
-        remembered: Remembered,
+        order_cache: OrderCache,
         interrupt: &Interrupt,
     ) -> Self {
         let mut way = Vec::new();
@@ -72,14 +72,14 @@ impl Shards {
             count,
             can_slice_sum,
             (!sparse.is_empty()).then_some(&adds_nothing),
-            remembered,
+            order_cache,
             interrupt,
         );
         Self { graph: graph.clone(), way, sum, cut }
     }
 
     /// How the job's index space is divided.
-    pub fn cut(&self) -> &Cut {
+    pub fn cut(&self) -> &Sharding {
         &self.cut
     }
 
@@ -212,7 +212,7 @@ impl Sum {
     }
 
     /// The space that is to be cut, for a result that is stored in `result_chunks`.
-    fn space(&self, graph: &Graph, result_chunks: &[usize]) -> Space {
+    fn space(&self, graph: &Graph, result_chunks: &[usize]) -> IndexSpace {
         // By index: the least extent of a chunk along it.
         let mut chunks: Vec<usize> = self.extents.iter().map(|&extent| extent.max(1)).collect();
         let mut operands = Vec::new();
@@ -237,7 +237,7 @@ impl Sum {
         for (&index, &chunk) in self.output.iter().zip(result_chunks) {
             chunks[index] = chunk;
         }
-        Space {
+        IndexSpace {
             extents: self.extents.clone(),
             chunks,
             output: self.output.clone(),

@@ -1,278 +1,228 @@
 //! The plan for one set of cuts.
 
-use einstream_tensor::{ArrayInfo, Dims, Layout, Medium, checked_bytes};
+use einstream_tensor::Medium;
 
 use super::extract::{Extracted, extract};
+use super::outline::Outline;
 use super::threads::Threads;
-use crate::Request;
-use crate::plan::{ArrayId, Plan, Stage, Temporary, Totals};
+use crate::effort::Effort;
+use crate::forest::Forest;
+use crate::machine::Machine;
+use crate::plan::{ArrayId, Plan, Stage, Totals};
 use crate::print;
-use crate::term::{Forest, Label, Root};
-use crate::tiling::{self, Effort, Estimate, Model, Tiling, Tree};
+use crate::request::Request;
+use crate::tiling::{self, Model, Tiling};
 
-/// A plan within this factor of doing everything once is not worth another search.
+/// A plan whose time is within this factor of doing everything once is not worth another search.
 const NEAR_IDEAL: f64 = 1.1;
 
-#[derive(Clone, Copy)]
+/// Temporaries in memory may take this share of what the threads leave. Tiles get the rest.
+const TEMPORARIES_SHARE: f64 = 0.5;
+
+/// Makes plans for one forest, with one way of sharing out the budget.
 pub struct Builder<'a> {
     pub forest: &'a Forest,
     pub request: &'a Request,
-    pub threads: Threads,
+    threads: Threads,
     /// Whether temporaries may stay in memory.
-    pub keeps_temporaries: bool,
+    keeps_temporaries: bool,
 }
 
-pub struct Built {
+/// A plan, with what the search for cuts needs to know about it.
+pub struct Candidate {
     pub plan: Plan,
-    /// By term: whether it is stored.
+    /// By term of the forest: whether it is stored.
     pub cuts: Vec<bool>,
-    /// By term: how promising a cut there is; zero for none.
+    /// By term of the forest: the time that a cut there might save. It is more than zero for exactly
+    /// those terms that a step reads.
     pub regrets: Vec<f64>,
 }
 
-/// The arrays that the stages write, in the order of the stages.
-struct Targets {
-    roots: Vec<(ArrayId, Root)>,
-    /// By term: the temporary that a cut put it in.
-    numbers: Vec<Option<usize>>,
-    temporaries: Vec<ArrayInfo>,
-    /// By temporary: the stages that write it and that read it last.
-    lives: Vec<(usize, usize)>,
-}
+impl Candidate {
+    /// The predicted time.
+    pub fn seconds(&self) -> f64 {
+        self.plan.totals.seconds
+    }
 
-impl Targets {
-    /// By stage: the bytes of the temporaries on `medium` that exist during it.
-    fn bytes_by_stage(&self, medium: Medium) -> Vec<f64> {
-        let mut changes = vec![0i128; self.roots.len() + 1];
-        for (info, &(first, last)) in self.temporaries.iter().zip(&self.lives) {
-            if info.medium == medium {
-                changes[first] += info.bytes() as i128;
-                changes[last + 1] -= info.bytes() as i128;
-            }
-        }
-        let mut alive = 0;
-        let after = |change: i128| {
-            alive += change;
-            alive as f64
-        };
-        changes.into_iter().map(after).collect()
+    /// The terms of the forest that a step of this plan reads.
+    pub fn inner_terms(&self) -> impl Iterator<Item = usize> {
+        (0..self.regrets.len()).filter(|&term| self.regrets[term] > 0.0)
     }
 }
 
-impl Builder<'_> {
-    fn outside_bytes(&self) -> usize {
-        let arrays = self.request.graph.sources.iter().chain([&self.request.output]);
-        let taken = self.request.reserved_bytes.saturating_add(self.request.graph_charge());
-        arrays.fold(taken, |sum, info| sum.saturating_add(info.index_bytes))
+/// A stage with its tiles, and what else the cost model says of it.
+struct TiledStage {
+    stage: Stage,
+    /// Its time if it did nothing twice.
+    ideal_seconds: f64,
+    /// The share of its result's tiles that are not known to be zero.
+    stored_share: f64,
+}
+
+/// The stages so far.
+#[derive(Default)]
+struct Tally {
+    stages: Vec<Stage>,
+    totals: Totals,
+    ideal_seconds: f64,
+    /// The most that tiles and temporaries in memory take during any of them.
+    peak_bytes: f64,
+}
+
+impl<'a> Builder<'a> {
+    /// The builder that spends memory for speed, on threads and on temporaries.
+    pub fn roomy(forest: &'a Forest, request: &'a Request) -> Self {
+        Self { forest, request, threads: Threads::ample(forest, request), keeps_temporaries: true }
+    }
+
+    /// The builder that needs the least memory: one thread, and all temporaries in scratch.
+    pub fn frugal(forest: &'a Forest, request: &'a Request) -> Self {
+        Self { forest, request, threads: Threads::least(forest, request), keeps_temporaries: false }
+    }
+
+    /// The plan with these cuts, if it fits the budget.
+    pub fn build(&self, cuts: &[bool], effort: &mut Effort) -> Option<Candidate> {
+        let room_bytes = self.request.budget_bytes.checked_sub(self.fixed_bytes())? as f64;
+        let mut outline = Outline::new(self.forest, cuts);
+        if outline.has_impossible_temporary() {
+            return None;
+        }
+        if self.keeps_temporaries {
+            outline.keep_in_memory(room_bytes * TEMPORARIES_SHARE);
+        }
+
+        let machine = Machine { threads: self.threads.compute, ..self.request.machine.clone() };
+        let mut tally = Tally::default();
+        let mut regrets = vec![0.0; cuts.len()];
+        // Stages are tiled in order, because the tiles of one become the chunks that later ones read.
+        for (number, resident_bytes) in
+            outline.bytes_by_stage(Medium::Memory).into_iter().enumerate()
+        {
+            let extracted = extract(self.forest, &outline, number, &self.request.output);
+            let mut model = Model::new(&extracted.tree, &machine, room_bytes - resident_bytes);
+            let target = outline.goals[number].target;
+            let tiled = self.tile_stage(&extracted, target, &mut model, effort)?;
+            for at in 0..extracted.tree.result() {
+                regrets[extracted.forest_terms[at]] += model.regret(at);
+            }
+            outline.chunk_like_tiles(&tiled.stage, tiled.stored_share);
+            tally.add(tiled, resident_bytes);
+        }
+        Some(Candidate { plan: self.assemble(tally, outline), cuts: cuts.to_vec(), regrets })
+    }
+
+    /// The least budget in which a plan with these cuts fits, if its temporaries are in scratch.
+    pub fn least_bytes(&self, cuts: &[bool]) -> f64 {
+        let outline = Outline::new(self.forest, cuts);
+        let mut tile_bytes: f64 = 0.0;
+        for number in 0..outline.goals.len() {
+            let tree = extract(self.forest, &outline, number, &self.request.output).tree;
+            tile_bytes = tile_bytes.max(tiling::least_bytes(&tree, &self.request.machine));
+        }
+        tile_bytes + self.fixed_bytes() as f64
     }
 
     /// What every stage needs besides tiles and temporaries.
-    pub fn fixed_bytes(&self) -> usize {
-        self.outside_bytes().saturating_add(self.threads.bytes())
+    fn fixed_bytes(&self) -> usize {
+        self.request.outside_bytes().saturating_add(self.threads.bytes())
     }
 
-    fn targets(&self, cuts: &[bool]) -> Targets {
-        let forest = self.forest;
-        let mut roots: Vec<_> = forest
-            .roots
-            .iter()
-            .cloned()
-            .enumerate()
-            .map(|(i, r)| (ArrayId::Temporary(i), r))
-            .collect();
-        let result = roots.pop().map(|(_, root)| (ArrayId::Output, root));
-        let mut numbers = vec![None; cuts.len()];
-        for term in (0..cuts.len()).filter(|&term| cuts[term]) {
-            numbers[term] = Some(roots.len());
-            let axes = forest.terms[term].labels.iter().copied().map(Some).collect();
-            roots.push((ArrayId::Temporary(roots.len()), Root { term, axes }));
-        }
-        let describe = |(_, root): &(ArrayId, Root)| {
-            let shape: Dims<usize> =
-                root.axes.iter().map(|a| a.map_or(1, |l| forest.extents[l])).collect();
-            ArrayInfo::new(forest.terms[root.term].dtype, &shape, Medium::Plain)
-        };
-        let temporaries: Vec<_> = roots.iter().map(describe).collect();
-        roots.extend(result);
-        roots.sort_by_key(|(_, root)| root.term);
-
-        let mut lives = vec![(0, 0); temporaries.len()];
-        for (stage, (array, root)) in roots.iter().enumerate() {
-            if let ArrayId::Temporary(number) = *array {
-                lives[number] = (stage, stage);
-            }
-            let mut stack = vec![root.term];
-            while let Some(at) = stack.pop() {
-                match (
-                    numbers[at].filter(|_| at != root.term),
-                    forest.terms[at].as_load().map(|load| load.array),
-                ) {
-                    (Some(number), _) | (_, Some(ArrayId::Temporary(number))) => {
-                        lives[number].1 = stage
-                    }
-                    _ => stack.extend(forest.terms[at].inputs()),
-                }
-            }
-        }
-        let mut targets = Targets { roots, numbers, temporaries, lives };
-        if self.keeps_temporaries {
-            self.keep_in_memory(&mut targets);
-        }
-        targets
-    }
-
-    /// Gives temporaries, the smallest first, up to half of the memory for tiles.
-    fn keep_in_memory(&self, targets: &mut Targets) {
-        let room = self.request.budget_bytes.saturating_sub(self.fixed_bytes()) as f64 / 2.0;
-        let mut used = vec![0.0; targets.roots.len()];
-        let mut by_size: Vec<_> = targets.temporaries.iter_mut().zip(&targets.lives).collect();
-        by_size.sort_by(|a, b| a.0.bytes().total_cmp(&b.0.bytes()));
-        let all_fit = by_size.iter().map(|(info, _)| info.bytes()).sum::<f64>() <= room;
-        for (info, &(first, last)) in by_size {
-            if !all_fit {
-                if used[first..=last].iter().any(|used| used + info.bytes() > room) {
-                    continue;
-                }
-                used[first..=last].iter_mut().for_each(|used| *used += info.bytes());
-            }
-            *info = ArrayInfo::strided(Layout::row_major(info.dtype, &info.shape), Medium::Memory);
-        }
-    }
-
-    fn extract(&self, targets: &Targets, stage: usize) -> Extracted {
-        let (array, root) = &targets.roots[stage];
-        let target = match *array {
-            ArrayId::Temporary(number) => targets.temporaries[number].clone(),
-            _ => self.request.output.clone(),
-        };
-        extract(self.forest, root, target, &targets.numbers, &targets.temporaries)
-    }
-
-    /// The trees of the stages, before any has tiles.
-    pub fn trees(&self, cuts: &[bool]) -> Vec<Tree> {
-        let targets = self.targets(cuts);
-        (0..targets.roots.len()).map(|stage| self.extract(&targets, stage).tree).collect()
-    }
-
-    /// The plan with these cuts, if it fits.
-    pub fn build(&self, cuts: &[bool], effort: &mut Effort) -> Option<Built> {
-        let machine =
-            &crate::Machine { threads: self.threads.compute, ..self.request.machine.clone() };
-        let room = self.request.budget_bytes.checked_sub(self.fixed_bytes())? as f64;
-        let mut targets = self.targets(cuts);
-        if targets.temporaries.iter().any(|info| checked_bytes(info.dtype, &info.shape).is_err()) {
+    /// Chooses a stage's tiles, if any fit. `model` is left describing them.
+    fn tile_stage(
+        &self,
+        extracted: &Extracted,
+        target: ArrayId,
+        model: &mut Model<'_>,
+        effort: &mut Effort,
+    ) -> Option<TiledStage> {
+        let tree = &extracted.tree;
+        let whole = model.estimate(&Tiling::whole(tree));
+        let fits_whole = model.fits(&whole);
+        if !fits_whole && model.budget_bytes() < self.request.machine.min_tile_bytes as f64 {
             return None;
         }
-        let (mut stages, mut totals, mut ideal_seconds) = (Vec::new(), Totals::default(), 0.0);
-        let (mut peak_bytes, mut scratch_bytes) = (0.0f64, 0.0f64);
-        let mut regrets = vec![0.0; cuts.len()];
-        let in_memory = targets.bytes_by_stage(Medium::Memory);
-        let in_scratch = targets.bytes_by_stage(Medium::Plain);
-        for index in 0..targets.roots.len() {
-            let Extracted { tree, origins, labels } = self.extract(&targets, index);
-            let resident = in_memory[index];
-            let model = &mut Model::new(&tree, machine, room - resident);
-            let whole =
-                model.estimate(&Tiling { tiles: tree.extents.clone(), writes_behind: false });
-            if whole.memory.peak > model.budget && model.budget < machine.min_tile_bytes as f64 {
-                return None;
-            }
-            let tiling = tiling::optimise(model, effort)?;
-            let estimate = model.estimate(&tiling);
-            let fits_whole = whole.memory.peak <= model.budget;
-            ideal_seconds +=
-                if fits_whole { estimate.totals.seconds } else { model.ideal_seconds() };
-            for at in 0..tree.terms.len() - 1 {
-                regrets[origins[at]] += model.regret(at);
-            }
-            let stage = self.stage(model, &tiling, estimate, targets.roots[index].0, &labels);
-            chunk_temporary(&stage, model.stored[tree.terms.len() - 1], &mut targets.temporaries);
-            peak_bytes = peak_bytes.max(stage.tile_bytes as f64 + resident);
-            scratch_bytes = scratch_bytes.max(in_scratch[index]);
-            totals += stage.totals;
-            stages.push(stage);
-        }
+        let tiling = tiling::optimise(model, effort)?;
+        let estimate = model.estimate(&tiling);
+        // Where everything fits at once, what is repeated was chosen freely, and no cut can help.
+        let ideal_seconds =
+            if fits_whole { estimate.totals.seconds } else { model.ideal_seconds() };
 
-        let touches_files = |stage: &Stage| {
-            let last = stage.placements.len() - 1;
-            (0..=last).any(|at| {
-                stage.placements[at].buffers > 0
-                    && (at == last || stage.terms[at].as_load().is_some())
-            })
-        };
-        let threads = Threads {
-            io: if stages.iter().any(touches_files) { self.threads.io } else { 0 },
-            ..self.threads
-        };
-        let temporaries = targets.temporaries.into_iter().zip(targets.lives);
-        let plan = Plan {
-            stages,
-            temporaries: temporaries
-                .map(|(info, life)| Temporary { info, last_use: life.1 })
-                .collect(),
-            threads: threads.compute,
-            workspace_bytes: threads.workspace_bytes,
-            block_sizes: machine.block_sizes,
-            io_threads: threads.io,
-            io_workspace_bytes: threads.io_workspace_bytes,
-            outside_bytes: self.outside_bytes(),
-            peak_bytes: self.outside_bytes() + threads.bytes() + peak_bytes as usize,
-            scratch_bytes,
-            is_near_ideal: totals.seconds <= NEAR_IDEAL * ideal_seconds,
-            totals,
-        };
-        Some(Built { plan, cuts: cuts.to_vec(), regrets })
-    }
-
-    fn stage(
-        &self,
-        model: &Model<'_>,
-        tiling: &Tiling,
-        estimate: Estimate,
-        target: ArrayId,
-        labels: &[Label],
-    ) -> Stage {
-        let (tree, mut totals) = (model.tree, estimate.totals);
-        let in_use = estimate.memory.comfortable.min(model.budget);
-        // Memory that the tiles leave over holds some of those that would be read again.
-        let mut cache_bytes = 0.0;
-        for (term, placement) in tree.terms.iter().zip(&model.placements) {
-            if let Some(load) =
-                term.as_load().filter(|_| placement.buffers > 0 && placement.passes > 1.0)
-            {
-                let (bytes, tiles) =
-                    (placement.buffer_bytes as f64, placement.turns / placement.passes);
-                let held = tiles.min(((model.budget - in_use - cache_bytes) / bytes).floor());
-                cache_bytes += held * bytes;
-                totals.bytes_read -= held / tiles
-                    * (placement.passes - 1.0)
-                    * load.info.bytes().min(tiles * bytes)
-                    * load.info.stored_ratio();
-            }
-        }
-        Stage {
+        let mut stage = Stage {
             terms: tree.terms.clone(),
-            placements: model.placements.clone(),
+            placements: model.placements().to_vec(),
             extents: tree.extents.clone(),
-            tiles: tiling.tiles.clone(),
-            letters: print::letters(self.forest, labels),
+            tiles: tiling.tiles,
+            letters: print::letters(self.forest, &extracted.forest_labels),
             target,
             target_axes: tree.target_axes.clone(),
-            cache_bytes: cache_bytes as usize,
-            tile_bytes: (in_use + cache_bytes) as usize,
-            totals,
+            cache_bytes: 0,
+            tile_bytes: 0,
+            totals: estimate.totals,
+        };
+        let in_use_bytes = estimate.memory.comfortable.min(model.budget_bytes());
+        let cache_bytes = plan_cache(&mut stage, model.budget_bytes() - in_use_bytes);
+        stage.cache_bytes = cache_bytes as usize;
+        stage.tile_bytes = (in_use_bytes + cache_bytes) as usize;
+        Some(TiledStage { stage, ideal_seconds, stored_share: model.result_stored_share() })
+    }
+
+    fn assemble(&self, tally: Tally, outline: Outline) -> Plan {
+        let mut threads = self.threads;
+        if !tally.stages.iter().any(touches_files) {
+            threads.io = 0;
+        }
+        let outside_bytes = self.request.outside_bytes();
+        let scratch_bytes = outline.bytes_by_stage(Medium::Plain).into_iter().fold(0.0, f64::max);
+        Plan {
+            stages: tally.stages,
+            temporaries: outline.into_temporaries(),
+            threads: threads.compute,
+            workspace_bytes: threads.workspace_bytes,
+            block_sizes: self.request.machine.block_sizes,
+            io_threads: threads.io,
+            io_workspace_bytes: threads.io_workspace_bytes,
+            outside_bytes,
+            peak_bytes: outside_bytes + threads.bytes() + tally.peak_bytes as usize,
+            scratch_bytes,
+            totals: tally.totals,
+            is_near_ideal: tally.totals.seconds <= NEAR_IDEAL * tally.ideal_seconds,
         }
     }
 }
 
-/// Chunks a temporary like the tiles of the stage that writes it: in scratch each is then one run,
-/// and those that are zero are known. `stored` is the share of the others.
-fn chunk_temporary(stage: &Stage, stored: f64, temporaries: &mut [ArrayInfo]) {
-    let ArrayId::Temporary(number) = stage.target else { return };
-    let info = &mut temporaries[number];
-    info.set_stored_share(stored, &[0]);
-    if info.medium != Medium::Memory || info.is_sparse() {
-        let tile = stage.target_axes.iter().map(|axis| axis.map_or(1, |label| stage.tiles[label]));
-        info.chunks = Some(tile.collect());
+impl Tally {
+    /// Adds a stage, during which the temporaries in memory take `resident_bytes`.
+    fn add(&mut self, tiled: TiledStage, resident_bytes: f64) {
+        self.totals += tiled.stage.totals;
+        self.ideal_seconds += tiled.ideal_seconds;
+        self.peak_bytes = self.peak_bytes.max(tiled.stage.tile_bytes as f64 + resident_bytes);
+        self.stages.push(tiled.stage);
     }
+}
+
+/// Gives up to `spare_bytes` to tiles that would otherwise be read again, and takes the reads that
+/// this saves off the stage's totals. Returns the bytes that it gave.
+fn plan_cache(stage: &mut Stage, spare_bytes: f64) -> f64 {
+    let mut cache_bytes = 0.0;
+    for (term, placement) in stage.terms.iter().zip(&stage.placements) {
+        let Some(load) = term.as_load() else { continue };
+        if placement.buffers == 0 || placement.passes <= 1.0 {
+            continue;
+        }
+        let tile_bytes = placement.buffer_bytes as f64;
+        let tiles = placement.turns / placement.passes;
+        let cached_tiles = tiles.min(((spare_bytes - cache_bytes) / tile_bytes).floor());
+        cache_bytes += cached_tiles * tile_bytes;
+        // Every pass but the first finds the cached tiles in memory.
+        let pass_bytes = load.info.bytes().min(tiles * tile_bytes);
+        stage.totals.bytes_read -=
+            cached_tiles / tiles * (placement.passes - 1.0) * pass_bytes * load.info.stored_ratio();
+    }
+    cache_bytes
+}
+
+/// Whether a stage reads or writes a file. Only then does a load, or its result, have buffers.
+fn touches_files(stage: &Stage) -> bool {
+    let has_array = |at: usize| at == stage.result() || stage.terms[at].as_load().is_some();
+    (0..stage.terms.len()).any(|at| has_array(at) && stage.placements[at].buffers > 0)
 }

@@ -2,71 +2,114 @@
 
 use einstream_tensor::{ArrayInfo, Medium, SIEVE_BYTES};
 
-use crate::Request;
-use crate::term::Forest;
+use crate::forest::Forest;
+use crate::request::Request;
 
-/// Arrays smaller than this together are read and written by the computing thread.
+/// Every I/O thread gets this much beyond what the job's arrays ask for. Scratch files are read
+/// through a sieve too, and a view of one adds its own needs to that.
+const SCRATCH_SIEVE_BYTES: usize = SIEVE_BYTES / 16;
+
+/// Files that are smaller than this together get one I/O thread: more would cost more to start than
+/// they save.
 const MIN_THREADED_IO_BYTES: f64 = 65536.0;
 
+/// Larger files get at least this many, so that a read and a write can overlap.
+const MIN_IO_THREADS: usize = 2;
+
+/// Plain files get at most this many. Their threads only wait for the disk.
+const MAX_PLAIN_IO_THREADS: usize = 8;
+
+/// The I/O threads' workspaces take at most the budget divided by this.
+const IO_BUDGET_DIVISOR: usize = 3;
+
+/// The kernels have no use for more workspace than this for each element of the largest term.
+const USEFUL_BYTES_PER_ELEMENT: f64 = 64.0;
+
+/// Small terms may still take much arithmetic, and workspace limits the threads. So each thread may
+/// have up to this many times its least workspace, at a byte for each point of the largest step.
+const USEFUL_WORKSPACES_PER_THREAD: usize = 4;
+
+/// The threads of a run, with their working memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Threads {
+    /// Threads that compute.
     pub compute: usize,
+    /// Bytes for the kernels' packed blocks, for all compute threads together.
     pub workspace_bytes: usize,
+    /// Threads that read and write.
     pub io: usize,
+    /// Bytes of working memory for each I/O thread.
     pub io_workspace_bytes: usize,
 }
 
 impl Threads {
     /// One thread of each kind, with the least that they work in.
     pub fn least(forest: &Forest, request: &Request) -> Self {
-        let io_workspace_bytes =
-            arrays(forest, request).map(|info| info.workspace_bytes).max().unwrap_or(0);
+        let most_wanted = arrays(forest, request).map(|info| info.workspace_bytes).max();
         Self {
             compute: 1,
             workspace_bytes: request.machine.min_workspace_bytes,
             io: 1,
-            // Scratch files are sieved too, and a view of one adds its own needs to that.
-            io_workspace_bytes: io_workspace_bytes + SIEVE_BYTES / 16,
+            io_workspace_bytes: most_wanted.unwrap_or(0) + SCRATCH_SIEVE_BYTES,
         }
     }
 
     /// As many threads and as much workspace as help, within a modest share of the budget.
-    pub fn share(forest: &Forest, request: &Request) -> Self {
-        let (machine, least) = (&request.machine, Self::least(forest, request));
-        let budget = request.budget_bytes.saturating_sub(request.reserved_bytes);
-        let steps = forest.terms.iter().filter(|term| term.as_step().is_some());
-        let points = steps
-            .map(|term| forest.len_of(term.labels.iter().chain(term.reduced())))
-            .fold(0.0, f64::max);
-        let largest =
-            forest.terms.iter().map(|term| forest.len_of(&term.labels)).fold(0.0, f64::max);
-        let useful =
-            (64.0 * largest).max(points.min((4 * machine.threads * least.workspace_bytes) as f64));
-        let workspace_bytes = (machine
-            .ideal_workspace_bytes
-            .min((budget as f64 * machine.workspace_percent as f64 / 100.0) as usize)
-            .min(useful as usize))
-        .max(least.workspace_bytes);
-
-        let files = || arrays(forest, request).filter(|info| info.medium != Medium::Memory);
-        let wanted = match files().any(|info| info.medium == Medium::Coded) {
-            _ if files().map(ArrayInfo::bytes).sum::<f64>() < MIN_THREADED_IO_BYTES => 1,
-            true => machine.threads.max(2),
-            false => (machine.threads / 2).clamp(2, 8),
-        };
+    pub fn ample(forest: &Forest, request: &Request) -> Self {
+        let machine = &request.machine;
+        let least = Self::least(forest, request);
+        let budget_bytes = request.budget_bytes.saturating_sub(request.reserved_bytes);
+        let affordable_bytes = budget_bytes as f64 * machine.workspace_percent as f64 / 100.0;
+        let workspace_bytes = (machine.ideal_workspace_bytes)
+            .min(affordable_bytes as usize)
+            .min(useful_workspace_bytes(forest, request))
+            .max(least.workspace_bytes);
+        let affordable_io_threads = budget_bytes / IO_BUDGET_DIVISOR / least.io_workspace_bytes;
         Self {
             compute: machine.threads.min(workspace_bytes / least.workspace_bytes),
             workspace_bytes,
-            io: wanted.min(budget / 3 / least.io_workspace_bytes).max(1),
-            ..least
+            io: useful_io_threads(forest, request).min(affordable_io_threads).max(1),
+            io_workspace_bytes: least.io_workspace_bytes,
         }
     }
 
+    /// All their working memory.
     pub fn bytes(&self) -> usize {
         self.workspace_bytes.saturating_add(self.io.saturating_mul(self.io_workspace_bytes))
     }
 }
 
+/// The workspace beyond which this job, if it is small, gets no faster.
+fn useful_workspace_bytes(forest: &Forest, request: &Request) -> usize {
+    let mut largest_term: f64 = 0.0;
+    let mut largest_nest: f64 = 0.0;
+    for term in &forest.terms {
+        largest_term = largest_term.max(forest.len_of(&term.labels));
+        if term.as_step().is_some() {
+            largest_nest = largest_nest.max(forest.len_of(term.nest_labels()));
+        }
+    }
+    let machine = &request.machine;
+    let for_packing = USEFUL_BYTES_PER_ELEMENT * largest_term;
+    let for_threads = USEFUL_WORKSPACES_PER_THREAD * machine.threads * machine.min_workspace_bytes;
+    for_packing.max(largest_nest.min(for_threads as f64)) as usize
+}
+
+fn useful_io_threads(forest: &Forest, request: &Request) -> usize {
+    let files = || arrays(forest, request).filter(|info| info.medium != Medium::Memory);
+    let cores = request.machine.threads;
+    if files().map(ArrayInfo::bytes).sum::<f64>() < MIN_THREADED_IO_BYTES {
+        1
+    } else if files().any(|info| info.medium == Medium::Coded) {
+        // I/O threads also decompress, which can keep every core busy.
+        cores.max(MIN_IO_THREADS)
+    } else {
+        (cores / 2).clamp(MIN_IO_THREADS, MAX_PLAIN_IO_THREADS)
+    }
+}
+
+/// The arrays as the loads see them, through their views, and then the output.
 fn arrays<'a>(forest: &'a Forest, request: &'a Request) -> impl Iterator<Item = &'a ArrayInfo> {
-    forest.terms.iter().filter_map(|term| Some(&term.as_load()?.info)).chain([&request.output])
+    let loads = forest.terms.iter().filter_map(|term| term.as_load());
+    loads.map(|load| &load.info).chain([&request.output])
 }

@@ -1,293 +1,331 @@
 //! A stage's tasks, drawn one at a time: a stage may have millions.
+//!
+//! [`Tasks`] gives what this program would do, leaving out work on zeros and work that an earlier run
+//! has done:
+//!
+//! ```text
+//! for each turn of the outer loops:              (a unit)
+//!     compute(result)
+//!     Write
+//!
+//! compute(step):
+//!     for each turn of the step's own loops:     (one turn, if no label that it reduces is tiled)
+//!         for each input, unless it is kept and its tile is still the same:
+//!             Read, if it is a load; else compute(input)
+//!         Run
+//! ```
+//!
+//! An iterator cannot stop in the middle of a recursion, so the calls of `compute` are kept as a stack
+//! of frames, and the loops' counters in a `Cursor`. The memory model counts on exactly this order.
+//!
+//! # A worked example
+//!
+//! Take `C = einsum("ik,jk->ij", A, B)` with all extents 1000, and tiles of 500 along `i` and 250 along
+//! `j`, as in the docs of `tiling`. There are 2 × 4 units and 26 tasks. The first two units are:
+//!
+//! ```text
+//! Read  A   0..500,   0..1000
+//! Read  B   0..250,   0..1000            needed again half way through, for the next tile of i
+//! Run       0..500,   0..250,   0..1000
+//! Write     0..500,   0..250
+//! Read  B   250..500, 0..1000            A is kept, so it is not read
+//! Run       0..500,   250..500, 0..1000
+//! Write     0..500,   250..500
+//! ```
+//!
+//! If only `k` is tiled instead, by 500, there is one unit, in which the product loops:
+//!
+//! ```text
+//! Read  A   0..1000, 0..500
+//! Read  B   0..1000, 0..500
+//! Run       0..1000, 0..1000, 0..500     begins the sum
+//! Read  A   0..1000, 500..1000
+//! Read  B   0..1000, 500..1000
+//! Run       0..1000, 0..1000, 500..1000  adds to it, and is the last
+//! Write     0..1000, 0..1000
+//! ```
 
+mod cursor;
+mod task;
 mod zeros;
 
 use einstream_tensor::{Dims, Reduction, Region};
 
+pub use task::{Known, Task, UNIT_IS_WRITTEN};
+
 use crate::plan::Stage;
 use crate::term::Label;
+use cursor::Cursor;
 
-/// One thing to do. A task needs the latest tiles of its term's inputs, which earlier tasks made.
-#[derive(Clone, Debug)]
-pub enum Task {
-    /// Get a box of a load's array.
-    Read {
-        /// The load.
-        term: usize,
-        /// The box.
-        region: Region,
-        /// When this box is needed again, as a share of the stage; `None` for never.
-        next_use: Option<f64>,
-    },
-    /// Run a step on its inputs' tiles.
-    Run {
-        /// The step.
-        term: usize,
-        /// The part of its loop nest: its labels, then the reduced ones.
-        region: Region,
-        /// Whether an earlier task began this tile.
-        accumulate: bool,
-        /// Whether this task completes it.
-        last: bool,
-        /// The turns of the tile's sum that are done after it.
-        turns: usize,
-    },
-    /// In place of a product with a factor that is zero, or a sum or copy of zeros.
-    Skip {
-        /// The step.
-        term: usize,
-        /// The part of its loop nest that is skipped.
-        region: Region,
-        /// Whether this completes a tile to which nothing was added, which must be cleared.
-        clear: bool,
-        /// The turns that it stands for.
-        count: u64,
-    },
-    /// Take up the partial sum that an earlier run saved of the result's tile.
-    Restore {
-        /// The box of the result, along its labels.
-        region: Region,
-    },
-    /// Write the result's tile, which ends a unit.
-    Write {
-        /// The box of the target.
-        region: Region,
-    },
-}
-
-/// A step that is under way.
+/// A step that is under way: one call of `compute` in the module's docs.
 #[derive(Clone, Copy)]
 struct Frame {
+    /// The step's position in the stage.
     term: usize,
-    next_input: usize,
+    /// How many of its inputs have been asked for in the present turn.
+    inputs_asked: usize,
+    /// Whether an earlier turn has put something in its tile.
     accumulate: bool,
-    /// Whether zeros are left out: always in a sum, and in a minimum or a maximum once it has met one.
+    /// Whether turns of zeros are left out. In a sum they always are. A minimum or a maximum must run
+    /// the first such turn, since a zero may be its answer.
     skips_zeros: bool,
 }
 
-/// What only the runtime knows. By default, nothing.
-pub trait Known {
-    /// Whether a box of the load at `term` is zero.
-    fn is_zero(&self, _term: usize, _region: &Region) -> bool {
-        false
-    }
-
-    /// How many turns of the unit `region` an earlier run has done; `usize::MAX` if it is written.
-    fn turns_done(&self, _region: &Region) -> usize {
-        0
-    }
-
-    /// Whether a unit that is zero needs no task at all.
-    fn leaves_out_zeros(&self) -> bool {
-        false
-    }
+/// Where the walk is among the units.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// The cursor is at a unit that is not begun.
+    BeforeUnit,
+    /// A unit is begun, and not yet written.
+    InUnit,
+    Finished,
 }
-
-impl Known for () {}
 
 /// The tasks of a stage, in an order in which its memory model holds.
 pub struct Tasks<'a> {
     stage: &'a Stage,
     known: &'a dyn Known,
     /// By term: whether some of its tiles may be known to be zero.
-    is_sparse: Vec<bool>,
-    /// By label: the number of its present tile.
-    position: Vec<usize>,
-    /// By label: how many tiles from there count as one. It is 1 except while zeros are looked for.
-    spans: Vec<usize>,
-    /// By term: where its tile begins, if it is kept.
-    kept: Vec<Option<Dims<usize>>>,
+    may_be_zero: Vec<bool>,
+    cursor: Cursor<'a>,
+    /// By term: if it is kept, the cursor's position along its labels when it was last asked for.
+    kept_tiles: Vec<Option<Dims<usize>>>,
+    /// The steps that are under way: the result first, and each waiting for the next.
     stack: Vec<Frame>,
-    /// Whether a unit is begun and not yet written.
-    is_in_unit: bool,
-    is_finished: bool,
-}
-
-impl<'a> Tasks<'a> {
-    /// The tasks of all of `stage`.
-    pub fn new(stage: &'a Stage, known: &'a dyn Known) -> Self {
-        let (position, kept) = (vec![0; stage.extents.len()], vec![None; stage.terms.len()]);
-        Self {
-            stage,
-            known,
-            is_sparse: zeros::sparse_terms(&stage.terms),
-            spans: vec![1; stage.extents.len()],
-            position,
-            kept,
-            stack: Vec::new(),
-            is_in_unit: false,
-            is_finished: false,
-        }
-    }
-
-    fn turns(&self, label: Label) -> usize {
-        self.stage.extents[label].div_ceil(self.stage.tiles[label])
-    }
-
-    fn region(&self, axes: impl Iterator<Item = Option<Label>>) -> Region {
-        let range = |label: Label| {
-            let start = self.position[label] * self.stage.tiles[label];
-            (
-                start,
-                (self.spans[label] * self.stage.tiles[label])
-                    .min(self.stage.extents[label] - start),
-            )
-        };
-        let (start, shape) = axes.map(|axis| axis.map_or((0, 1), range)).unzip();
-        Region { start, shape }
-    }
-
-    /// Steps `loops` to their next turn. Returns false, with all at their start, after the last.
-    fn advance(&mut self, loops: &[Label]) -> bool {
-        loops.iter().rev().any(|&label| {
-            self.position[label] = (self.position[label] + 1) % self.turns(label);
-            self.position[label] > 0
-        })
-    }
-
-    /// The present part of a step's loop nest.
-    fn nest_region(&self, at: usize) -> Region {
-        let term = &self.stage.terms[at];
-        self.region(term.labels.iter().chain(term.reduced()).copied().map(Some))
-    }
-
-    /// Puts a step on the stack, at the first turn that is left.
-    fn begin_step(&mut self, term: usize, accumulate: bool) {
-        let is_sum =
-            self.stage.terms[term].as_step().is_some_and(|step| step.reduction() == Reduction::Sum);
-        self.stack.push(Frame { term, next_input: 0, accumulate, skips_zeros: is_sum });
-    }
-
-    /// Passes over the turns of a step, from the present one, that take only zeros.
-    fn skip_turns(&mut self, frame: Frame) -> Task {
-        let Frame { term, accumulate, .. } = frame;
-        let loops = &self.stage.placements[term].loops;
-        let stretch = self.longest_stretch(loops, |tasks| tasks.takes_zero(term));
-        let (region, count) = self.measure(term, loops, stretch);
-        self.pass(loops, stretch);
-        let is_last = !self.advance(loops);
-        if !is_last {
-            self.stack.push(frame);
-        }
-        Task::Skip { term, region, clear: is_last && !accumulate, count }
-    }
-
-    /// Passes over the units, from the present one, that are zero.
-    fn skip_units(&mut self) -> Task {
-        let root = self.stage.terms.len() - 1;
-        let placement = &self.stage.placements[root];
-        let stretch = self.longest_stretch(&placement.outer_loops, |tasks| tasks.is_zero(root));
-        let loops: Dims<Label> =
-            placement.outer_loops.iter().chain(&placement.loops).copied().collect();
-        let (region, count) = self.measure(root, &loops, stretch);
-        self.pass(&loops, stretch);
-        self.is_finished = !self.advance(&loops);
-        Task::Skip { term: root, region, clear: false, count }
-    }
-
-    /// Begins the next unit that is not written yet. Returns its first task, if that is to restore it,
-    /// or the task that passes over units of zeros.
-    fn begin_unit(&mut self) -> Option<Task> {
-        let (stage, root) = (self.stage, self.stage.terms.len() - 1);
-        while !self.is_finished {
-            let done = self.known.turns_done(&self.region(stage.target_axes.iter().copied()));
-            if done == usize::MAX {
-                self.is_finished = !self.advance(&stage.placements[root].outer_loops);
-                continue;
-            }
-            // A stage of one unit has no stretch of them.
-            let has_units = !stage.placements[root].outer_loops.is_empty();
-            if done == 0 && has_units && self.known.leaves_out_zeros() && self.is_zero(root) {
-                return Some(self.skip_units());
-            }
-            (0..done).for_each(|_| _ = self.advance(&stage.placements[root].loops));
-            self.begin_step(root, done > 0);
-            self.is_in_unit = true;
-            let labels = stage.terms[root].labels.iter().copied().map(Some);
-            return (done > 0).then(|| Task::Restore { region: self.region(labels) });
-        }
-        None
-    }
-
-    /// When the present tile of a load is next read: at the next turn of the innermost loop that
-    /// it lacks. Loops inside all that it has do not count, since it is kept through them.
-    fn next_use(&self, term: usize) -> Option<f64> {
-        let Stage { terms, placements, .. } = self.stage;
-        if placements[term].passes <= 1.0 {
-            return None;
-        }
-        let inner = self.stack.iter().flat_map(|frame| &placements[frame.term].loops);
-        let mut loops: Dims<Label> =
-            placements[terms.len() - 1].outer_loops.iter().chain(inner).copied().collect();
-        let has = |label: &Label| terms[term].labels.contains(label);
-        loops.truncate(loops.iter().rposition(has)? + 1);
-        let turning = loops
-            .iter()
-            .rposition(|label| !has(label) && self.position[*label] + 1 < self.turns(*label))?;
-        let (mut time, mut unit) = (0.0, 1.0);
-        for (depth, label) in loops.iter().enumerate() {
-            unit /= self.turns(*label) as f64;
-            if depth <= turning || has(label) {
-                time += unit * (self.position[*label] + usize::from(depth == turning)) as f64;
-            }
-        }
-        Some(time)
-    }
+    phase: Phase,
 }
 
 impl Iterator for Tasks<'_> {
     type Item = Task;
 
     fn next(&mut self) -> Option<Task> {
-        let Stage { terms, placements, target_axes, .. } = self.stage;
-        if !self.is_in_unit
-            && let Some(task) = self.begin_unit()
-        {
-            return Some(task);
-        }
-        while let Some(mut frame) = self.stack.pop() {
-            let Frame { term: at, next_input, accumulate, skips_zeros } = frame;
-            if next_input == 0 && self.takes_zero(at) {
-                if skips_zeros && self.is_needless(at, accumulate) {
-                    return Some(self.skip_turns(frame));
-                }
-                frame.skips_zeros = true;
-            }
-            let Some(&input) = terms[at].inputs().get(next_input) else {
-                let region = self.nest_region(at);
-                let turn = |turn, &label: &Label| turn * self.turns(label) + self.position[label];
-                let turns = placements[at].loops.iter().fold(0, turn) + 1;
-                let last = !self.advance(&placements[at].loops);
-                if !last {
-                    self.stack.push(Frame { next_input: 0, accumulate: true, ..frame });
-                }
-                return Some(Task::Run { term: at, region, accumulate, last, turns });
+        // Some moves give no task, such as beginning a step, or passing over a unit that is written.
+        loop {
+            let task = match self.phase {
+                Phase::Finished => return None,
+                Phase::BeforeUnit => self.begin_unit(),
+                Phase::InUnit => match self.stack.pop() {
+                    Some(frame) => self.resume_step(frame),
+                    None => Some(self.end_unit()),
+                },
             };
-            self.stack.push(Frame { next_input: next_input + 1, ..frame });
-            if placements[input].is_kept {
-                let place: Dims<usize> =
-                    terms[input].labels.iter().map(|&label| self.position[label]).collect();
-                if self.kept[input].replace(place.clone()) == Some(place) {
-                    continue;
-                }
-            }
-            match terms[input].as_load() {
-                Some(load) => {
-                    let region = self.region(load.axes.iter().copied());
-                    return Some(Task::Read {
-                        term: input,
-                        region,
-                        next_use: self.next_use(input),
-                    });
-                }
-                None => self.begin_step(input, false),
+            if task.is_some() {
+                return task;
             }
         }
-        if !std::mem::take(&mut self.is_in_unit) {
+    }
+}
+
+impl<'a> Tasks<'a> {
+    /// The tasks of all of `stage`.
+    pub fn new(stage: &'a Stage, known: &'a dyn Known) -> Self {
+        Self {
+            stage,
+            known,
+            may_be_zero: zeros::may_be_zero(&stage.terms),
+            cursor: Cursor::new(stage),
+            kept_tiles: vec![None; stage.terms.len()],
+            stack: Vec::new(),
+            phase: Phase::BeforeUnit,
+        }
+    }
+
+    /// The loops over units.
+    fn outer_loops(&self) -> &'a [Label] {
+        &self.stage.placements[self.stage.result()].outer_loops
+    }
+
+    /// The loops of the step at `at`, over the labels that it reduces.
+    fn loops_of(&self, at: usize) -> &'a [Label] {
+        &self.stage.placements[at].loops
+    }
+
+    /// The box of the target that the present unit writes.
+    fn unit_region(&self) -> Region {
+        self.cursor.array_region(&self.stage.target_axes)
+    }
+
+    /// Begins the present unit, or passes over it if it is written or zero.
+    fn begin_unit(&mut self) -> Option<Task> {
+        let result = self.stage.result();
+        let turns_done = self.known.turns_done(&self.unit_region());
+        if turns_done == UNIT_IS_WRITTEN {
+            self.go_to_next_unit();
             return None;
         }
-        let region = self.region(target_axes.iter().copied());
-        self.is_finished = !self.advance(&placements[terms.len() - 1].outer_loops);
-        Some(Task::Write { region })
+        // A stage's only unit is written even if it is zero.
+        let may_skip = turns_done == 0 && !self.outer_loops().is_empty();
+        if may_skip && self.known.leaves_out_zeros() && self.is_zero(result) {
+            return Some(self.skip_units());
+        }
+
+        self.phase = Phase::InUnit;
+        self.begin_step(result, turns_done > 0);
+        if turns_done == 0 {
+            return None;
+        }
+        for _ in 0..turns_done {
+            self.cursor.advance(self.loops_of(result));
+        }
+        Some(Task::Restore { region: self.cursor.label_region(&self.stage.terms[result].labels) })
+    }
+
+    fn end_unit(&mut self) -> Task {
+        let region = self.unit_region();
+        self.go_to_next_unit();
+        Task::Write { region }
+    }
+
+    fn go_to_next_unit(&mut self) {
+        let has_more = self.cursor.advance(self.outer_loops());
+        self.phase = if has_more { Phase::BeforeUnit } else { Phase::Finished };
+    }
+
+    fn begin_step(&mut self, term: usize, accumulate: bool) {
+        let step = self.stage.terms[term].as_step();
+        let is_sum = step.is_some_and(|step| step.reduction() == Reduction::Sum);
+        self.stack.push(Frame { term, inputs_asked: 0, accumulate, skips_zeros: is_sum });
+    }
+
+    /// Takes a step one move further. Its frame goes back on the stack unless its tile is complete.
+    fn resume_step(&mut self, mut frame: Frame) -> Option<Task> {
+        let begins_turn = frame.inputs_asked == 0;
+        if begins_turn && self.takes_zero(frame.term) {
+            if frame.skips_zeros && self.can_skip_turn(frame) {
+                return Some(self.skip_turns(frame));
+            }
+            frame.skips_zeros = true;
+        }
+        match self.stage.terms[frame.term].inputs().get(frame.inputs_asked) {
+            Some(&input) => {
+                frame.inputs_asked += 1;
+                self.stack.push(frame);
+                self.ask_for(input)
+            }
+            None => Some(self.run_turn(frame)),
+        }
+    }
+
+    /// Sees to it that the present tile of the term at `at` gets into memory.
+    fn ask_for(&mut self, at: usize) -> Option<Task> {
+        let term = &self.stage.terms[at];
+        if self.stage.placements[at].is_kept {
+            let tile = Some(term.labels.iter().map(|&label| self.cursor.position(label)).collect());
+            if self.kept_tiles[at] == tile {
+                return None;
+            }
+            self.kept_tiles[at] = tile;
+        }
+        let Some(load) = term.as_load() else {
+            self.begin_step(at, false);
+            return None;
+        };
+        let region = self.cursor.array_region(&load.axes);
+        Some(Task::Read { term: at, region, next_use: self.next_use(at) })
+    }
+
+    /// Runs the present turn of a step whose inputs are ready, and goes to its next.
+    fn run_turn(&mut self, frame: Frame) -> Task {
+        let Frame { term, accumulate, .. } = frame;
+        let loops = self.loops_of(term);
+        let region = self.cursor.label_region(self.stage.terms[term].nest_labels());
+        let turns = self.cursor.turns_before(loops) + 1;
+        let has_more = self.cursor.advance(loops);
+        if has_more {
+            self.stack.push(Frame { inputs_asked: 0, accumulate: true, ..frame });
+        }
+        Task::Run { term, region, accumulate, last: !has_more, turns }
+    }
+
+    /// When the present tile of the load at `at` is next read, as a share of the stage.
+    ///
+    /// That is at the next turn of the innermost loop that it does not depend on and that has turns
+    /// left. Inside that loop, those that it depends on are then where they are now, and the others
+    /// are at their start.
+    fn next_use(&self, at: usize) -> Option<f64> {
+        if self.stage.placements[at].passes <= 1.0 {
+            return None;
+        }
+        let depends_on = |label: &Label| self.stage.terms[at].labels.contains(label);
+        let inner_loops = self.stack.iter().flat_map(|frame| self.loops_of(frame.term));
+        let mut loops: Dims<Label> =
+            self.outer_loops().iter().chain(inner_loops).copied().collect();
+        // The tile is kept through the innermost loops that it does not depend on, and not read again.
+        loops.truncate(loops.iter().rposition(depends_on)? + 1);
+        let repeats = |label: &Label| !depends_on(label) && self.cursor.turns_left(*label) > 1;
+        let repeating_depth = loops.iter().rposition(repeats)?;
+
+        let mut time = 0.0;
+        // The share of the stage that one turn of the loop at `depth` takes.
+        let mut turn_share = 1.0;
+        for (depth, &label) in loops.iter().enumerate() {
+            turn_share /= self.stage.tile_count(label) as f64;
+            let position = if depth == repeating_depth {
+                self.cursor.position(label) + 1
+            } else if depth < repeating_depth || depends_on(&label) {
+                self.cursor.position(label)
+            } else {
+                0
+            };
+            time += turn_share * position as f64;
+        }
+        Some(time)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::example;
+
+    /// The example's tasks under these tiles, a line each.
+    fn tasks_of(tiles: [usize; 3]) -> Vec<String> {
+        let ranges = |region: &Region| {
+            let range = |axis: usize| format!("{}..{}", region.start[axis], region.end(axis));
+            (0..region.shape.len()).map(range).collect::<Vec<_>>().join(", ")
+        };
+        let describe = |task: Task| match &task {
+            Task::Read { term, region, next_use } => {
+                let again = next_use.map(|time| format!(" again at {time}")).unwrap_or_default();
+                format!("Read {} {}{again}", ["A", "B"][*term], ranges(region))
+            }
+            Task::Run { region, accumulate, last, .. } => {
+                let verb = if *accumulate { "adds" } else { "begins" };
+                format!("Run {} {verb}{}", ranges(region), if *last { ", last" } else { "" })
+            }
+            Task::Write { region } => format!("Write {}", ranges(region)),
+            Task::Skip { .. } | Task::Restore { .. } => format!("{task:?}"),
+        };
+        Tasks::new(&example::product(tiles).stage, &()).map(describe).collect()
+    }
+
+    #[test]
+    fn a_kept_tile_is_read_once_for_several_units() {
+        let tasks = tasks_of(example::TILES);
+        assert_eq!(tasks.len(), 26);
+        let expected = [
+            "Read A 0..500, 0..1000",
+            "Read B 0..250, 0..1000 again at 0.5",
+            "Run 0..500, 0..250, 0..1000 begins, last",
+            "Write 0..500, 0..250",
+            "Read B 250..500, 0..1000 again at 0.625",
+            "Run 0..500, 250..500, 0..1000 begins, last",
+            "Write 0..500, 250..500",
+        ];
+        assert_eq!(tasks[..expected.len()], expected);
+    }
+
+    #[test]
+    fn a_tiled_sum_accumulates_within_one_unit() {
+        let expected = [
+            "Read A 0..1000, 0..500",
+            "Read B 0..1000, 0..500",
+            "Run 0..1000, 0..1000, 0..500 begins",
+            "Read A 0..1000, 500..1000",
+            "Read B 0..1000, 500..1000",
+            "Run 0..1000, 0..1000, 500..1000 adds, last",
+            "Write 0..1000, 0..1000",
+        ];
+        assert_eq!(tasks_of([1000, 1000, 500]), expected);
     }
 }

@@ -1,138 +1,147 @@
-//! Passing over tiles that are known to be zero. A sparse array may have billions, so they are not
-//! tried one by one: a run of them is tried as one box, whose size is doubled for as long as it is zero.
+//! Passing over tiles that are known to be zero.
+//!
+//! A sparse array may have billions, so they are not tried one by one. A [`Stretch`] of turns is tried
+//! as one box, whose length is doubled for as long as it is zero, and then found by bisection. To
+//! pass 100 tiles of zeros, it tries 2, 4, … 128, and then 96, 112, 104, 100, 102 and 101.
 
-use einstream_tensor::Region;
+use einstream_tensor::Dims;
 
-use super::Tasks;
+use super::cursor::Stretch;
+use super::{Frame, Phase, Task, Tasks};
 use crate::term::{Label, Term};
 
 /// Zeros are followed through this many steps, which bounds the recursion.
 const MAX_SPARSE_DEPTH: usize = 32;
 
-/// Turns of a nest of loops that follow each other and form a box: `count` turns of the loop at
-/// `depth`, each with all the turns of the loops inside it.
-#[derive(Clone, Copy)]
-pub struct Stretch {
-    depth: usize,
-    count: usize,
-}
-
 /// By term: whether some of its tiles may be known to be zero.
-pub fn sparse_terms(terms: &[Term]) -> Vec<bool> {
+pub fn may_be_zero(terms: &[Term]) -> Vec<bool> {
+    const NO_SPARSE_LOAD: usize = usize::MAX;
     // By term: the steps down to the nearest sparse load.
     let mut depths: Vec<usize> = Vec::with_capacity(terms.len());
     for term in terms {
-        let below = term.inputs().iter().map(|&input| depths[input].saturating_add(1)).min();
-        let is_sparse = term.as_load().is_some_and(|load| load.info.is_sparse());
-        depths.push(if is_sparse { 0 } else { below.unwrap_or(usize::MAX) });
+        let through_inputs = term.inputs().iter().map(|&input| depths[input].saturating_add(1));
+        let depth = through_inputs.min().unwrap_or(NO_SPARSE_LOAD);
+        depths.push(if term.is_sparse_load() { 0 } else { depth });
     }
     depths.into_iter().map(|depth| depth <= MAX_SPARSE_DEPTH).collect()
 }
 
 impl Tasks<'_> {
-    /// Whether the present tile of a term is known to be zero. Its own loops must be at their start.
+    /// Whether the present tile of the term at `at` is known to be zero. Its own loops must be at
+    /// their start, and are left there.
     pub(super) fn is_zero(&mut self, at: usize) -> bool {
-        let term = &self.stage.terms[at];
-        let loops = &self.stage.placements[at].loops;
-        if !self.is_sparse[at] {
+        if !self.may_be_zero[at] {
             return false;
         }
+        let term = &self.stage.terms[at];
         if let Some(load) = term.as_load() {
-            return self.known.is_zero(at, &self.region(load.axes.iter().copied()));
+            return self.known.is_zero(at, &self.cursor.array_region(&load.axes));
         }
+        // A step's tile is zero if every turn of its sum adds zero, and its `finish` keeps that.
+        let loops = self.loops_of(at);
         let adds_zero = |tasks: &mut Self| term.adds_zero(|input| tasks.is_zero(input));
         while adds_zero(self) {
             let stretch = self.longest_stretch(loops, adds_zero);
-            self.pass(loops, stretch);
-            if !self.advance(loops) {
+            if !self.cursor.advance_past(loops, stretch) {
                 return term.keeps_zero(|input| self.is_zero(input));
             }
         }
-        loops.iter().for_each(|&label| self.position[label] = 0);
+        self.cursor.rewind(loops);
         false
     }
 
-    /// Whether all that a step takes in at its present turn is zero.
+    /// Whether all that the step at `at` takes in at its present turn is zero.
     pub(super) fn takes_zero(&mut self, at: usize) -> bool {
-        self.is_sparse[at] && self.stage.terms[at].takes_zero(|input| self.is_zero(input))
+        self.may_be_zero[at] && self.stage.terms[at].takes_zero(|input| self.is_zero(input))
     }
 
-    /// Whether a turn that adds only zeros can be left out. The last one also runs `finish`.
-    pub(super) fn is_needless(&mut self, at: usize, accumulate: bool) -> bool {
-        let term = &self.stage.terms[at];
-        !(term.finishes() && self.is_last_turn(&self.stage.placements[at].loops))
-            || (!accumulate && term.keeps_zero(|input| self.is_zero(input)))
-    }
-
-    fn is_last_turn(&self, loops: &[Label]) -> bool {
-        loops.iter().all(|&label| self.position[label] + 1 == self.turns(label))
-    }
-
-    /// Runs `body` with `stretch` of `loops` as the present tile.
-    fn over<T>(
-        &mut self,
-        loops: &[Label],
-        stretch: Stretch,
-        body: impl FnOnce(&mut Self) -> T,
-    ) -> T {
-        for (depth, &label) in loops.iter().enumerate().skip(stretch.depth) {
-            self.spans[label] =
-                if depth == stretch.depth { stretch.count } else { self.turns(label) };
+    /// Whether the present turn of a step, which takes in only zeros, can be left out.
+    pub(super) fn can_skip_turn(&mut self, frame: Frame) -> bool {
+        let term = &self.stage.terms[frame.term];
+        let runs_finish = term.finishes() && self.cursor.is_at_last_turn(self.loops_of(frame.term));
+        if !runs_finish {
+            return true;
         }
-        let outcome = body(self);
-        loops.iter().for_each(|&label| self.spans[label] = 1);
-        outcome
+        // The last turn also runs `finish`, which is needless only if it turns a zero into a zero.
+        !frame.accumulate && term.keeps_zero(|input| self.is_zero(input))
     }
 
-    /// The longest stretch from the present turn of which `holds`, as it must of that turn. It stops
-    /// short of the last turn of all, unless it is that turn alone.
-    pub(super) fn longest_stretch(
-        &mut self,
-        loops: &[Label],
-        holds: impl Fn(&mut Self) -> bool,
-    ) -> Stretch {
+    /// Passes over turns of a step that take in only zeros, from the present one, which does.
+    pub(super) fn skip_turns(&mut self, frame: Frame) -> Task {
+        let loops = self.loops_of(frame.term);
+        let stretch = self.longest_stretch(loops, |tasks| tasks.takes_zero(frame.term));
+        let is_untouched_at_end = self.cursor.is_at_last_turn(loops) && !frame.accumulate;
+        let task = self.skip_task(frame.term, loops, stretch, is_untouched_at_end);
+        if self.cursor.advance_past(loops, stretch) {
+            self.stack.push(frame);
+        }
+        task
+    }
+
+    /// Passes over units that are zero, from the present one, which is.
+    pub(super) fn skip_units(&mut self) -> Task {
+        let result = self.stage.result();
+        let stretch = self.longest_stretch(self.outer_loops(), |tasks| tasks.is_zero(result));
+        // With the result's own loops inside it, the stretch covers all the turns of those units.
+        let loops: Dims<Label> =
+            self.outer_loops().iter().chain(self.loops_of(result)).copied().collect();
+        let task = self.skip_task(result, &loops, stretch, false);
+        if !self.cursor.advance_past(&loops, stretch) {
+            self.phase = Phase::Finished;
+        }
+        task
+    }
+
+    /// The task that stands for a stretch of the turns of the step at `at`.
+    fn skip_task(&mut self, at: usize, loops: &[Label], stretch: Stretch, clear: bool) -> Task {
+        self.cursor.widen(loops, stretch);
+        let region = self.cursor.label_region(self.stage.terms[at].nest_labels());
+        let count = self.cursor.covered_turns(loops);
+        self.cursor.narrow(loops);
+        Task::Skip { term: at, region, clear, count }
+    }
+
+    /// The longest stretch of `loops` from the present turn of which `holds` is true, as it must be of
+    /// that turn. The last turn of all may have more to do, so it is only ever a stretch by itself.
+    fn longest_stretch(&mut self, loops: &[Label], holds: impl Fn(&mut Self) -> bool) -> Stretch {
         let mut longest = Stretch { depth: loops.len(), count: 1 };
         for (depth, &label) in loops.iter().enumerate().rev() {
-            let spared = usize::from(self.is_last_turn(&loops[..depth]));
-            let most = self.turns(label) - self.position[label] - spared;
-            // One turn of this loop is the stretch so far. It is doubled, and then the gap is halved.
-            let mut good = 1;
-            let mut bad = most + 1;
-            while good + 1 < bad {
-                let count = if bad > most { most.min(2 * good) } else { good.midpoint(bad) };
-                if self.over(loops, Stretch { depth, count }, &holds) {
-                    good = count;
-                } else {
-                    bad = count;
-                }
-            }
-            longest = Stretch { depth, count: good };
-            if good < self.turns(label) {
+            // One turn of this loop is the stretch so far.
+            longest = Stretch { depth, count: self.longest_count(loops, depth, &holds) };
+            // Only if it covers all of this loop can it grow along the next one out and stay a box.
+            if longest.count < self.stage.tile_count(label) {
                 break;
             }
         }
         longest
     }
 
-    /// Moves `loops` to the last turn of `stretch`.
-    pub(super) fn pass(&mut self, loops: &[Label], stretch: Stretch) {
-        for (depth, &label) in loops.iter().enumerate().skip(stretch.depth) {
-            self.position[label] +=
-                if depth == stretch.depth { stretch.count } else { self.turns(label) } - 1;
-        }
-    }
-
-    /// The part of the nest of the step `at` that `stretch` of `loops` covers, and its number of turns.
-    pub(super) fn measure(
+    /// The most turns of the loop at `depth` of which `holds` is true, as it is of the first.
+    fn longest_count(
         &mut self,
-        at: usize,
         loops: &[Label],
-        stretch: Stretch,
-    ) -> (Region, u64) {
-        self.over(loops, stretch, |tasks| {
-            let turns =
-                loops.iter().map(|&label| tasks.spans[label] as u64).fold(1, u64::saturating_mul);
-            (tasks.nest_region(at), turns)
-        })
+        depth: usize,
+        holds: &impl Fn(&mut Self) -> bool,
+    ) -> usize {
+        let mut most = self.cursor.turns_left(loops[depth]);
+        if self.cursor.is_at_last_turn(&loops[..depth]) {
+            // This loop ends with the last turn of all.
+            most -= 1;
+        }
+        // `holds` is true of `good` turns. It is false of `bad` turns, or there are not that many.
+        let mut good = 1;
+        let mut bad = most + 1;
+        while good + 1 < bad {
+            let has_failed = bad <= most;
+            let count = if has_failed { good.midpoint(bad) } else { most.min(2 * good) };
+            self.cursor.widen(loops, Stretch { depth, count });
+            if holds(self) {
+                good = count;
+            } else {
+                bad = count;
+            }
+            self.cursor.narrow(loops);
+        }
+        good
     }
 }

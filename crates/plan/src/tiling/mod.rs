@@ -1,52 +1,128 @@
 //! Tiles for one stage: a model of memory and time, and a search over it.
+//!
+//! The only free choices are the extent of a tile along each label, and whether the result is
+//! written behind. Everything else follows from those:
+//!
+//! | File | Works out |
+//! |---|---|
+//! | `placement` | the loops, and each term's buffers and repeats |
+//! | `memory` | the most bytes that those buffers hold at one time |
+//! | `sparsity` | how much work is left out for tiles of zeros |
+//! | `transfer` | the cost of one pass over an array |
+//! | `step_cost` | the cost of a step's arithmetic and memory traffic |
+//! | `model` | the sum of all that |
+//!
+//! `search` looks for the fastest tiling that fits, among the extents that `choices` offers.
+//!
+//! # The example
+//!
+//! The docs of these files follow one job: `C = einsum("ik,jk->ij", A, B)`, where each is a
+//! row-major file of 1000 × 1000 `f64`, or 8 MB. The tiles are 500 along `i`, 250 along `j`, and
+//! all 1000 along `k`. That gives these loops:
+//!
+//! ```text
+//! for each of 2 tiles of i:
+//!     read A[i, :]                4 MB, kept through the loop over j
+//!     for each of 4 tiles of j:
+//!         read B[j, :]            2 MB, while the next is read ahead
+//!         C[i, j] = A · Bᵀ        1 MB
+//!         write C[i, j]
+//! ```
 
+mod choices;
 mod memory;
 mod model;
+mod placement;
 mod search;
+mod sparsity;
+mod step_cost;
 mod transfer;
 
 use einstream_tensor::{ArrayInfo, Dims};
 
-pub use model::{Estimate, Model};
-pub use search::{Effort, least_bytes, optimise};
+#[cfg(test)]
+pub use model::Estimate;
+pub use model::Model;
+pub use search::{least_bytes, optimise};
 
-use crate::term::{Label, Term};
+use crate::term::{Label, Load, Term};
 
-/// A stage before it has tiles. Its labels are numbered from zero.
+/// A stage before it has tiles.
 #[derive(Clone, Debug)]
 pub struct Tree {
+    /// The terms, each after its inputs and read by one other. The last is the result, and is a step.
     pub terms: Vec<Term>,
+    /// By label: its extent. Labels are numbered from zero.
     pub extents: Vec<usize>,
+    /// The array that is written.
     pub target: ArrayInfo,
+    /// The label on each of the target's axes.
     pub target_axes: Dims<Option<Label>>,
+}
+
+impl Tree {
+    /// The position of the term that is written to the target.
+    pub fn result(&self) -> usize {
+        self.terms.len() - 1
+    }
+
+    fn loads(&self) -> impl Iterator<Item = &Load> {
+        self.terms.iter().filter_map(Term::as_load)
+    }
 }
 
 /// The choices that the search makes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tiling {
-    /// By label.
+    /// By label: the extent of a tile.
     pub tiles: Vec<usize>,
     /// Whether a unit is written while the next is computed, which takes a second buffer.
     pub writes_behind: bool,
 }
 
-/// How one term of a stage is held.
-#[derive(Clone, Debug, Default)]
-pub struct Placement {
-    /// The tiled labels that it reduces, outermost first.
-    pub loops: Dims<Label>,
-    /// For the last term, the tiled labels of the result, outermost first.
-    pub outer_loops: Dims<Label>,
-    /// Bytes in its buffer: none for an array that is used where it lies.
-    pub buffer_bytes: usize,
-    /// How many such buffers it has: two if one is read or written while the other is used.
-    pub buffers: usize,
-    /// Whether its tile outlives its consumer's turn, because the innermost loops leave it alone.
-    pub is_kept: bool,
-    /// An earlier load whose tile is always the same, and is shared.
-    pub twin: Option<usize>,
-    /// How often each of its tiles is computed or read.
-    pub passes: f64,
-    /// How often it is computed or read in all.
-    pub turns: f64,
+impl Tiling {
+    /// The tiling without loops: every term is one tile.
+    pub fn whole(tree: &Tree) -> Self {
+        Self { tiles: tree.extents.clone(), writes_behind: false }
+    }
+}
+
+/// A tree's labels, cut into tiles.
+#[derive(Clone, Copy)]
+struct Grid<'a> {
+    /// By label.
+    extents: &'a [usize],
+    /// By label: the extent of every tile but the last, which may be shorter.
+    tiles: &'a [usize],
+}
+
+impl Grid<'_> {
+    /// Whether a label has several tiles, and so a loop.
+    fn is_tiled(&self, label: Label) -> bool {
+        self.tiles[label] < self.extents[label]
+    }
+
+    fn tile_count(&self, label: Label) -> f64 {
+        self.extents[label].div_ceil(self.tiles[label]) as f64
+    }
+
+    /// The turns of a nest of loops over `labels`.
+    fn turns<'a>(&self, labels: impl IntoIterator<Item = &'a Label>) -> f64 {
+        labels.into_iter().map(|&label| self.tile_count(label)).product()
+    }
+
+    /// A label's extent in the average tile.
+    fn mean_extent(&self, label: Label) -> f64 {
+        self.extents[label] as f64 / self.tile_count(label)
+    }
+
+    /// The points in the average tile over `labels`.
+    fn mean_points(&self, labels: &[Label]) -> f64 {
+        labels.iter().map(|&label| self.mean_extent(label)).product()
+    }
+
+    /// The extent of a tile along an array's axis, which may have no label.
+    fn tile_along(&self, axis: Option<Label>) -> usize {
+        axis.map_or(1, |label| self.tiles[label])
+    }
 }

@@ -1,21 +1,24 @@
-//! The search for tiles: halve until the stage fits, then trade one label's tile for another's.
+//! The search for tiles.
+//!
+//! It has two moves. *Fitting* halves tiles until the stage fits the budget. *Improving* then changes
+//! one label's tile at a time, and shrinks another's to make room if it must. That finds a local
+//! optimum, so both are run from several starts: the untiled stage, each label pinned whole or thin,
+//! the chunks of sparse inputs, and the best so far with its result written behind.
 
 use einstream_tensor::Medium;
 
-use super::{Estimate, Model, Tiling, Tree};
-use crate::Interrupt;
+use super::choices::{least_tile, tile_choices};
+use super::model::{Estimate, Model};
+use super::{Tiling, Tree};
+use crate::effort::Effort;
 use crate::machine::Machine;
-use crate::term::Label;
+use crate::term::{Label, points};
 
-/// About what judging one term of one tiling costs.
-const SECONDS_PER_TERM: f64 = 2.5e-7;
+/// A stage that fits whole is left whole, unless it is worth judging at least this many tilings.
+const MIN_TILINGS: f64 = 20.0;
 
-/// The share of a stage's time that may go into improving its tiles, and the limit in seconds.
-const STAGE_SHARE: (f64, f64) = (0.004, 0.05);
-
-/// The same for trying other cuts and orders of a whole job, which may always take `MIN_SECONDS`.
-const JOB_SHARE: (f64, f64) = (0.01, 0.4);
-const MIN_SECONDS: f64 = 0.004;
+/// Judging a term counts as one estimate of effort, and one more for this many of its labels.
+const LABELS_PER_ESTIMATE: usize = 4;
 
 /// With more labels than this, only those of the largest tiles are tried.
 const MAX_LABELS: usize = 24;
@@ -23,232 +26,252 @@ const MAX_LABELS: usize = 24;
 /// The thinnest panel that the kernels still run well on.
 const THIN_TILE: usize = 128;
 
-/// How much searching has been done, in terms judged. It is counted, not timed, so that plans repeat.
-pub struct Effort {
-    spent: f64,
-    interrupt: Interrupt,
-}
+/// A tiling beats another only if it saves this share of the time, so that the search comes to an end.
+const MIN_GAIN: f64 = 1e-4;
 
-impl Effort {
-    pub fn new(interrupt: Interrupt) -> Self {
-        Self { spent: 0.0, interrupt }
-    }
+/// A late start gets this share of the stage's allowance, on top of what was spent before.
+const RESTART_SHARE: f64 = 0.5;
 
-    /// Whether a job whose best plan takes `seconds` is worth more search.
-    pub fn allows_more(&self, seconds: f64) -> bool {
-        self.spent * SECONDS_PER_TERM < (seconds * JOB_SHARE.0).clamp(MIN_SECONDS, JOB_SHARE.1)
-    }
-}
+/// A tile counts as half of another even if it is larger than that by the other over this. Choices are
+/// rounded up, and the next smaller one may be far below a half.
+const HALF_SLACK_DIVISOR: usize = 16;
 
-#[derive(Clone)]
-struct State {
-    tiling: Tiling,
-    estimate: Estimate,
-}
+/// In fitting, a halving counts as freeing at least this, and as losing this much more than it does.
+/// Both are logarithms of ratios. Of halvings that lose nothing, the one that frees most then wins.
+const MIN_LOG_CHANGE: f64 = 1e-3;
 
-impl State {
-    fn beats(&self, other: &Self) -> bool {
-        self.estimate.totals.seconds < other.estimate.totals.seconds * (1.0 - 1e-4)
-    }
-}
-
-struct Search<'a, 'b> {
-    model: &'b mut Model<'a>,
-    /// By label: the tiles to choose from, largest first.
-    choices: Vec<Vec<usize>>,
-    spent: f64,
-    interrupt: Interrupt,
-}
+/// How far improving jumps in a label's list of choices, which has the largest tile first. The long
+/// jumps get past tiles that are worse than both their neighbours, and the first always reaches the whole
+/// extent, which needs no loop.
+const JUMPS: [isize; 11] = [isize::MIN, -11, -5, -2, -1, 1, 2, 5, 11, 23, 47];
 
 /// The best tiling found that fits the model's budget. What the search cost is added to `effort`.
 pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
-    if effort.interrupt.is_raised() {
+    if effort.is_interrupted() {
         return None;
     }
-    let tree = model.tree;
-    let tiling = Tiling { tiles: tree.extents.clone(), writes_behind: false };
-    let whole = State { estimate: model.estimate(&tiling), tiling };
-    let limit = if effort.allows_more(f64::INFINITY) { STAGE_SHARE.1 } else { MIN_SECONDS / 4.0 };
-    let worth = |state: &State| {
-        (state.estimate.totals.seconds * STAGE_SHARE.0).min(limit) / SECONDS_PER_TERM
-    };
-    if whole.estimate.memory.peak <= model.budget && worth(&whole) < 20.0 * tree.terms.len() as f64
-    {
+    let tree = model.tree();
+    let tiling = Tiling::whole(tree);
+    let whole = Judged { estimate: model.estimate(&tiling), tiling };
+    let is_worth_search =
+        effort.stage_allowance(whole.seconds()) >= MIN_TILINGS * tree.terms.len() as f64;
+    if model.fits(&whole.estimate) && !is_worth_search {
         return Some(whole.tiling);
     }
-    let choices = (0..tree.extents.len()).map(|label| choices(tree, label)).collect();
-    let mut search = Search { model, choices, spent: 0.0, interrupt: effort.interrupt.clone() };
-    let first = search.fit(whole.clone(), None)?;
-    let allowance = search.spent + worth(&first);
-    let mut best = search.improve(first, allowance);
-    // A label that stays whole, or starts thin, leads to another resident block, which trading
-    // seldom reaches.
-    if whole.estimate.memory.peak > search.model.budget {
-        for label in search.labels(&whole) {
-            let thin = search.choices[label].iter().copied().find(|&tile| tile <= THIN_TILE);
-            for tile in [tree.extents[label]]
-                .into_iter()
-                .chain(thin.filter(|&tile| tile < tree.extents[label]))
-            {
-                let start = search.with(&whole, label, tile);
-                if search.spent < allowance
-                    && let Some(start) = search.fit(start, Some(label))
-                {
-                    let other = search.improve(start, allowance);
-                    best = if other.beats(&best) { other } else { best };
-                }
-            }
-        }
-    }
-    // Tiles like the chunks of a sparse input skip the most, but no path of small changes leads there.
-    let mut like_chunks = whole.tiling.clone();
-    for load in
-        tree.terms.iter().filter_map(|term| term.as_load()).filter(|load| load.info.is_sparse())
-    {
-        for (label, &chunk) in load
-            .axes
-            .iter()
-            .zip(load.info.chunks.iter().flatten())
-            .filter_map(|(axis, chunk)| Some(((*axis)?, chunk)))
-        {
-            like_chunks.tiles[label] =
-                chunk.next_multiple_of(quantum(tree, label)).min(tree.extents[label]);
-        }
-    }
-    if like_chunks != whole.tiling {
-        best = search.restart(like_chunks, worth(&best) / 2.0, best);
-    }
-    // Last, because tiles that were chosen around a second buffer do not grow back into its room.
-    if search.model.tree.target.medium != Medium::Memory {
-        let behind = Tiling { writes_behind: true, ..best.tiling.clone() };
-        best = search.restart(behind, worth(&best) / 2.0, best);
-    }
-    effort.spent += search.spent;
+    let mut search = Search::new(model, effort);
+    let best = search.try_all_starts(&whole)?;
+    let spent = search.spent;
+    effort.spend(spent);
     Some(best.tiling)
 }
 
 /// The least memory in which a tree's tiles fit.
 pub fn least_bytes(tree: &Tree, machine: &Machine) -> f64 {
     let mut model = Model::new(tree, machine, 0.0);
-    let mut peak = |tiles| model.estimate(&Tiling { tiles, writes_behind: false }).memory.peak;
-    let smallest = peak((0..tree.extents.len()).map(|label| quantum(tree, label)).collect());
-    peak(tree.extents.clone()).min(smallest.max(machine.min_tile_bytes as f64))
+    let tiles = (0..tree.extents.len()).map(|label| least_tile(tree, label)).collect();
+    let smallest_bytes = model.estimate(&Tiling { tiles, writes_behind: false }).memory.peak;
+    let whole_bytes = model.estimate(&Tiling::whole(tree)).memory.peak;
+    whole_bytes.min(smallest_bytes.max(machine.min_tile_bytes as f64))
 }
 
-/// A label's tiles are multiples of this: an encoded chunk of the target is written whole.
-fn quantum(tree: &Tree, label: Label) -> usize {
-    let chunks = tree.target.chunks.as_ref().filter(|_| tree.target.medium == Medium::Coded);
-    let axis = tree.target_axes.iter().position(|&axis| axis == Some(label));
-    chunks.zip(axis).map_or(1, |(chunks, axis)| chunks[axis].min(tree.extents[label]))
+/// A tiling, and what the model says of it.
+#[derive(Clone)]
+struct Judged {
+    tiling: Tiling,
+    estimate: Estimate,
 }
 
-/// Tiles that cut a label evenly, or at the edges of stored chunks, or into powers of two.
-fn choices(tree: &Tree, label: Label) -> Vec<usize> {
-    let (extent, quantum) = (tree.extents[label], quantum(tree, label));
-    let loads =
-        tree.terms.iter().filter_map(|term| term.as_load()).map(|load| (&load.info, &load.axes));
-    let chunks: Vec<usize> = (loads.chain([(&tree.target, &tree.target_axes)]))
-        .filter_map(|(info, axes)| {
-            Some(info.chunks.as_ref()?[axes.iter().position(|&a| a == Some(label))?])
-        })
-        .collect();
-    let mut tiles = vec![extent, 1];
-    let mut count = 2;
-    while count < extent {
-        let even = extent.div_ceil(count);
-        tiles.push(if even >= 64 { even.next_multiple_of(8) } else { even });
-        tiles.extend(chunks.iter().map(|&chunk| even.next_multiple_of(chunk.max(1))));
-        tiles.push(1 << even.ilog2());
-        count += count.div_ceil(6);
-    }
-    tiles.iter_mut().for_each(|tile| *tile = tile.next_multiple_of(quantum).min(extent));
-    tiles.sort_unstable_by(|a, b| b.cmp(a));
-    tiles.dedup();
-    tiles
-}
-
-impl Search<'_, '_> {
-    fn judge(&mut self, tiling: Tiling) -> State {
-        // A term of many labels counts as several.
-        self.spent +=
-            self.model.tree.terms.iter().map(|term| 1 + term.labels.len() / 4).sum::<usize>()
-                as f64;
-        State { estimate: self.model.estimate(&tiling), tiling }
+impl Judged {
+    fn seconds(&self) -> f64 {
+        self.estimate.totals.seconds
     }
 
-    fn with(&mut self, state: &State, label: Label, tile: usize) -> State {
-        let mut tiling = state.tiling.clone();
-        tiling.tiles[label] = tile;
-        self.judge(tiling)
+    fn beats(&self, other: &Self) -> bool {
+        self.seconds() < other.seconds() * (1.0 - MIN_GAIN)
     }
 
-    fn fits(&self, state: &State) -> bool {
-        state.estimate.memory.peak <= self.model.budget
-    }
-
-    /// The labels worth changing: all of a small tree, else those that span the most memory.
-    fn labels(&self, state: &State) -> Vec<Label> {
-        let (tree, tiles) = (self.model.tree, &state.tiling.tiles);
-        let mut spans = vec![0.0f64; tiles.len()];
-        for term in &tree.terms {
-            let len: f64 = term.labels.iter().map(|&label| tiles[label] as f64).product();
-            let can_shrink = |label: &&Label| self.choices[**label].last() != Some(&tiles[**label]);
-            term.labels.iter().filter(can_shrink).for_each(|&label| spans[label] += len);
+    /// Becomes `other`, if that is better.
+    fn keep_better(&mut self, other: Self) {
+        if other.beats(self) {
+            *self = other;
         }
-        let mut labels: Vec<Label> = (0..tiles.len()).collect();
-        labels.sort_by(|&a, &b| spans[b].total_cmp(&spans[a]));
-        labels.truncate(MAX_LABELS);
-        labels
     }
 
-    /// The largest tile of at most half the present one, or else the smallest; `None` if it is that.
-    fn half(&self, state: &State, label: Label) -> Option<usize> {
-        let (tile, choices) = (state.tiling.tiles[label], &self.choices[label]);
-        let half = choices.iter().find(|&&choice| choice <= tile.div_ceil(2) + tile / 16);
-        half.or(choices.last()).copied().filter(|&half| half < tile)
+    /// What going from this tiling to `smaller` loses in time, for what it frees in memory.
+    fn price_of(&self, smaller: &Self) -> f64 {
+        let footprint = |judged: &Self| judged.estimate.buffer_bytes + judged.estimate.memory.peak;
+        // A label's first halving frees nothing where a second buffer appears, but the next will.
+        let freed = (footprint(self) / footprint(smaller)).ln().max(MIN_LOG_CHANGE);
+        let lost = (smaller.seconds() / self.seconds()).ln().max(0.0) + MIN_LOG_CHANGE;
+        lost / freed
+    }
+}
+
+/// The search for one stage. Its effort is counted in estimates, as in [`Effort`].
+struct Search<'a, 'b> {
+    tree: &'a Tree,
+    model: &'b mut Model<'a>,
+    /// The job's effort before this stage.
+    effort: &'b Effort,
+    /// By label: the tiles to choose from, largest first.
+    choices: Vec<Vec<usize>>,
+    /// The effort of judging one tiling.
+    tiling_effort: f64,
+    spent: f64,
+}
+
+impl<'a, 'b> Search<'a, 'b> {
+    fn new(model: &'b mut Model<'a>, effort: &'b Effort) -> Self {
+        let tree = model.tree();
+        let choices = (0..tree.extents.len()).map(|label| tile_choices(tree, label)).collect();
+        let term_efforts =
+            tree.terms.iter().map(|term| 1 + term.labels.len() / LABELS_PER_ESTIMATE);
+        let tiling_effort = term_efforts.sum::<usize>() as f64;
+        Self { tree, model, effort, choices, tiling_effort, spent: 0.0 }
     }
 
-    /// Halves, again and again, the label that frees memory most cheaply.
-    fn fit(&mut self, mut state: State, frozen: Option<Label>) -> Option<State> {
-        while !self.fits(&state) {
-            if self.interrupt.is_raised() {
-                return None;
-            }
-            let mut best: Option<(f64, State)> = None;
-            for label in self.labels(&state).into_iter().filter(|&label| Some(label) != frozen) {
-                let Some(half) = self.half(&state, label) else { continue };
-                let next = self.with(&state, label, half);
-                let load = |state: &State| state.estimate.buffer_bytes + state.estimate.memory.peak;
-                // The first cut frees nothing where a second buffer appears, but the next will.
-                let freed = (load(&state) / load(&next)).ln().max(1e-3);
-                let slowdown = (next.estimate.totals.seconds / state.estimate.totals.seconds).ln();
-                let price = (slowdown.max(0.0) + 1e-3) / freed;
-                if best.as_ref().is_none_or(|best| price < best.0) {
-                    best = Some((price, next));
+    /// The best tiling from all starts, or `None` if not even the smallest tiles fit.
+    fn try_all_starts(&mut self, whole: &Judged) -> Option<Judged> {
+        let first = self.fit(whole.clone(), None)?;
+        let limit = self.spent + self.effort.stage_allowance(first.seconds());
+        let mut best = self.improve(first, limit);
+        if !self.fits(whole) {
+            self.try_pinned_labels(whole, limit, &mut best);
+        }
+        // Tiles like the chunks of a sparse input skip the most, but no path of small changes leads there.
+        let like_chunks = like_sparse_chunks(self.tree);
+        if like_chunks != whole.tiling {
+            self.restart(like_chunks, &mut best);
+        }
+        // Last, because tiles that were chosen around a second buffer do not grow back into its room.
+        if self.tree.target.medium != Medium::Memory {
+            self.restart(Tiling { writes_behind: true, ..best.tiling.clone() }, &mut best);
+        }
+        Some(best)
+    }
+
+    /// Starts with each label in turn kept whole, and kept thin, while the others are fitted. That
+    /// changes which term is resident, which improving alone seldom does.
+    fn try_pinned_labels(&mut self, whole: &Judged, limit: f64, best: &mut Judged) {
+        for label in self.largest_labels(whole) {
+            let extent = self.tree.extents[label];
+            let thin = self.choices[label].iter().copied().find(|&tile| tile <= THIN_TILE);
+            for tile in [Some(extent), thin.filter(|&tile| tile < extent)].into_iter().flatten() {
+                let start = self.with_tile(whole, label, tile);
+                if self.spent < limit
+                    && let Some(fitted) = self.fit(start, Some(label))
+                {
+                    best.keep_better(self.improve(fitted, limit));
                 }
             }
-            state = best?.1;
         }
-        Some(state)
     }
 
-    /// The better of `best` and what `effort` more makes of `start`.
-    fn restart(&mut self, start: Tiling, effort: f64, best: State) -> State {
+    /// Fits and improves `start`, with an allowance of its own.
+    fn restart(&mut self, start: Tiling, best: &mut Judged) {
         let start = self.judge(start);
-        let other = self.fit(start, None).map(|start| self.improve(start, self.spent + effort));
-        other.filter(|other| other.beats(&best)).unwrap_or(best)
+        if let Some(fitted) = self.fit(start, None) {
+            let limit = self.spent + self.effort.stage_allowance(best.seconds()) * RESTART_SHARE;
+            best.keep_better(self.improve(fitted, limit));
+        }
     }
 
-    /// `state` with the largest tile for `label` that makes it fit.
-    fn repair(&mut self, state: &State, label: Label) -> Option<State> {
-        let mut low =
-            self.choices[label].partition_point(|&tile| tile >= state.tiling.tiles[label]);
-        let (mut high, mut found) = (self.choices[label].len(), None);
+    /// Halves, again and again, the tile that frees memory most cheaply, but never that of `pinned`.
+    /// It takes whatever effort it needs.
+    fn fit(&mut self, mut present: Judged, pinned: Option<Label>) -> Option<Judged> {
+        while !self.fits(&present) {
+            if self.effort.is_interrupted() {
+                return None;
+            }
+            present = self.cheapest_halving(&present, pinned)?;
+        }
+        Some(present)
+    }
+
+    fn cheapest_halving(&mut self, present: &Judged, pinned: Option<Label>) -> Option<Judged> {
+        let mut cheapest = None;
+        let mut least_price = f64::INFINITY;
+        for label in self.largest_labels(present) {
+            if Some(label) == pinned {
+                continue;
+            }
+            let Some(half) = self.half_tile(present, label) else { continue };
+            let halved = self.with_tile(present, label, half);
+            let price = present.price_of(&halved);
+            if cheapest.is_none() || price < least_price {
+                cheapest = Some(halved);
+                least_price = price;
+            }
+        }
+        cheapest
+    }
+
+    /// The largest choice of at most about half the present tile, or else the smallest choice.
+    /// `None` if the present tile is the smallest.
+    fn half_tile(&self, present: &Judged, label: Label) -> Option<usize> {
+        let tile = present.tiling.tiles[label];
+        let choices = &self.choices[label];
+        let about_half = tile.div_ceil(2) + tile / HALF_SLACK_DIVISOR;
+        let half = *choices.iter().find(|&&choice| choice <= about_half).or(choices.last())?;
+        if half < tile { Some(half) } else { None }
+    }
+
+    /// Goes to the best neighbour along each label in turn, until a round over the labels gains
+    /// nothing or the effort spent reaches `limit`. `best` must fit.
+    fn improve(&mut self, mut best: Judged, limit: f64) -> Judged {
+        loop {
+            let labels = self.labels_to_improve(&best);
+            let before_round = best.clone();
+            for &label in &labels {
+                let origin = best.clone();
+                for tile in self.neighbouring_tiles(&origin, label).into_iter().flatten() {
+                    if self.spent >= limit {
+                        return best;
+                    }
+                    let neighbour = self.with_tile(&origin, label, tile);
+                    if self.fits(&neighbour) {
+                        best.keep_better(neighbour);
+                        continue;
+                    }
+                    for &other in labels.iter().filter(|&&other| other != label) {
+                        if let Some(shrunk) = self.shrink_to_fit(&neighbour, other) {
+                            best.keep_better(shrunk);
+                        }
+                    }
+                }
+            }
+            if !best.beats(&before_round) {
+                return best;
+            }
+        }
+    }
+
+    /// By jump: the tile that it leads to from the present one of `label`. Jumps stop at the ends of
+    /// the list, and one that leads nowhere new gives `None`.
+    fn neighbouring_tiles(&self, present: &Judged, label: Label) -> [Option<usize>; JUMPS.len()] {
+        let choices = &self.choices[label];
+        let from = choices.partition_point(|&tile| tile > present.tiling.tiles[label]);
+        let mut previous = None;
+        JUMPS.map(|jump| {
+            let to = from.saturating_add_signed(jump).min(choices.len() - 1);
+            let is_new = to != from && previous != Some(to);
+            previous = Some(to);
+            is_new.then_some(choices[to])
+        })
+    }
+
+    /// `too_large` with the largest smaller tile for `label` that makes it fit, by bisection.
+    fn shrink_to_fit(&mut self, too_large: &Judged, label: Label) -> Option<Judged> {
+        let tile = too_large.tiling.tiles[label];
+        let mut low = self.choices[label].partition_point(|&choice| choice >= tile);
+        let mut high = self.choices[label].len();
+        let mut found = None;
         while low < high {
-            let middle = (low + high) / 2;
-            let next = self.with(state, label, self.choices[label][middle]);
-            if self.fits(&next) {
-                (high, found) = (middle, Some(next));
+            let middle = low.midpoint(high);
+            let shrunk = self.with_tile(too_large, label, self.choices[label][middle]);
+            if self.fits(&shrunk) {
+                high = middle;
+                found = Some(shrunk);
             } else {
                 low = middle + 1;
             }
@@ -256,51 +279,63 @@ impl Search<'_, '_> {
         found
     }
 
-    /// Takes the best of the neighbouring tilings until none is better.
-    fn improve(&mut self, mut state: State, allowance: f64) -> State {
-        loop {
-            let mut labels = self.labels(&state);
-            let tiled =
-                (0..self.choices.len()).filter(|&l| state.tiling.tiles[l] < self.choices[l][0]);
-            labels.extend(tiled.filter(|label| !labels.contains(label)).collect::<Vec<_>>());
-            let before = state.clone();
-            for &label in &labels {
-                let origin = state.clone();
-                let at = self.choices[label]
-                    .partition_point(|&tile| tile > origin.tiling.tiles[label])
-                    as isize;
-                let steps = [1, -1, 2, -2, 5, -5, 11, -11, 23, 47].map(|step| at + step);
-                let last = self.choices[label].len() as isize - 1;
-                let mut moves: Vec<isize> =
-                    steps.iter().chain(&[0]).map(|to| *to.clamp(&0, &last)).collect();
-                moves.sort_unstable();
-                moves.dedup();
-                for to in moves.into_iter().filter(|&to| to != at) {
-                    if self.spent >= allowance {
-                        return state;
-                    }
-                    let next = self.with(&origin, label, self.choices[label][to as usize]);
-                    state = self.best_of(state, next, &labels, label);
+    /// Up to [`MAX_LABELS`] labels, by how much memory shrinking each could free, the most first.
+    fn largest_labels(&self, present: &Judged) -> Vec<Label> {
+        let tiles = &present.tiling.tiles;
+        // By label: the elements of the tiles that have it, or none if it cannot shrink.
+        let mut elements = vec![0.0f64; tiles.len()];
+        for term in &self.tree.terms {
+            let tile_len = points(&term.labels, tiles);
+            for &label in &term.labels {
+                if self.choices[label].last() != Some(&tiles[label]) {
+                    elements[label] += tile_len;
                 }
             }
-            if !state.beats(&before) {
-                return state;
-            }
         }
+        let mut labels: Vec<Label> = (0..tiles.len()).collect();
+        labels.sort_by(|&a, &b| elements[b].total_cmp(&elements[a]));
+        labels.truncate(MAX_LABELS);
+        labels
     }
 
-    /// The better of `best` and `next`, where `next` may shrink one label but `changed` to fit.
-    fn best_of(&mut self, mut best: State, next: State, labels: &[Label], changed: Label) -> State {
-        if self.fits(&next) {
-            return if next.beats(&best) { next } else { best };
-        }
-        for &label in labels.iter().filter(|&&label| label != changed) {
-            if let Some(repaired) =
-                self.repair(&next, label).filter(|repaired| repaired.beats(&best))
-            {
-                best = repaired;
+    /// The largest labels, and any other that is tiled and so might grow back.
+    fn labels_to_improve(&self, present: &Judged) -> Vec<Label> {
+        let mut labels = self.largest_labels(present);
+        for (label, &extent) in self.tree.extents.iter().enumerate() {
+            if present.tiling.tiles[label] < extent && !labels.contains(&label) {
+                labels.push(label);
             }
         }
-        best
+        labels
     }
+
+    /// `present` with another tile for `label`.
+    fn with_tile(&mut self, present: &Judged, label: Label, tile: usize) -> Judged {
+        let mut tiling = present.tiling.clone();
+        tiling.tiles[label] = tile;
+        self.judge(tiling)
+    }
+
+    fn judge(&mut self, tiling: Tiling) -> Judged {
+        self.spent += self.tiling_effort;
+        Judged { estimate: self.model.estimate(&tiling), tiling }
+    }
+
+    fn fits(&self, judged: &Judged) -> bool {
+        self.model.fits(&judged.estimate)
+    }
+}
+
+/// The tiling whose tiles are the chunks of the sparse loads, and are whole along other labels.
+fn like_sparse_chunks(tree: &Tree) -> Tiling {
+    let mut tiling = Tiling::whole(tree);
+    for load in tree.loads().filter(|load| load.info.is_sparse()) {
+        for (&axis, &chunk) in load.axes.iter().zip(load.info.chunks.iter().flatten()) {
+            if let Some(label) = axis {
+                let tile = chunk.next_multiple_of(least_tile(tree, label));
+                tiling.tiles[label] = tile.min(tree.extents[label]);
+            }
+        }
+    }
+    tiling
 }

@@ -1,91 +1,200 @@
 //! What it costs to move all of an array once, a tile at a time.
+//!
+//! Bytes cost bandwidth, and each *access*, which is one system call, has a fixed cost. So the shape
+//! of a tile matters. In a row-major file of 1000 × 1000 `f64`, a tile of whole rows is one access,
+//! while a tile of 500 × 250 is 500 accesses of 2,000 bytes each.
+//!
+//! A *piece* is a part of the array that lies within one tile and within one chunk.
 
 use einstream_tensor::{ArrayInfo, Dims, Layout, Medium};
 
 use crate::machine::Machine;
 
-/// A request to the disk costs as much as this many writes to the page cache.
-const REQUEST_ACCESSES: f64 = 10.0;
+/// A write costs as much as this many reads of [`Machine::access_nanoseconds`].
+const READS_PER_WRITE: f64 = 10.0;
 
-/// One pass over an array.
+/// A request to the disk costs as much as this many writes to the page cache.
+const WRITES_PER_REQUEST: f64 = 10.0;
+
+/// The fixed cost of finding a compressed chunk and starting its codec, in accesses.
+const ACCESSES_PER_CODED_CHUNK: f64 = 4.0;
+
+/// Each run of quantized codes takes this many more accesses, since its scales are read apart.
+const ACCESSES_FOR_SCALES: f64 = 3.0;
+
+/// Each run in memory costs as much as this many more bytes. A short one wastes the rest of its
+/// cache lines, and the prefetcher's start.
+const RUN_OVERHEAD_BYTES: f64 = 256.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+/// The cost of one pass over an array.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Transfer {
-    /// Bytes that move, with those that come along unwanted.
+    /// Bytes that move to or from a file, with those that come along unwanted.
     pub bytes: f64,
     pub seconds: f64,
 }
 
-/// The pass over `info` in boxes of `tile`. Reads skip small gaps by reading them; writes cannot.
-pub fn transfer(info: &ArrayInfo, tile: &[usize], is_write: bool, machine: &Machine) -> Transfer {
-    let size = info.dtype.size();
-    let chunks = info.chunks.as_ref().unwrap_or(&info.shape);
-    // Each axis is cut wherever a tile or a chunk ends.
-    let cuts = |axis: usize| {
-        let (extent, tile, chunk) = (info.shape[axis], tile[axis], chunks[axis].max(1));
-        if chunk >= extent {
-            return extent.div_ceil(tile);
-        }
-        extent.div_ceil(tile) + extent.div_ceil(chunk) - extent.div_ceil(lcm(tile, chunk))
-    };
-    let cuts: Dims<usize> = (0..tile.len()).map(cuts).collect();
-    let pieces: f64 = cuts.iter().map(|&count| count as f64).product();
-    let access = machine.access_nanoseconds as f64 * 1e-9 * if is_write { 10.0 } else { 1.0 };
-    let disk = if is_write { machine.write_bytes_per_second } else { machine.disk_bytes_per_second }
-        as f64;
-    if info.medium == Medium::Coded {
-        let bytes = match &info.chunks {
-            Some(chunks) => {
-                pieces * chunks.iter().map(|&c| c as f64).product::<f64>() * size as f64
-            }
-            None => info.bytes(),
-        };
-        let decode = (machine.decode_bytes_per_second * machine.threads as u64) as f64;
-        return Transfer { bytes, seconds: bytes / disk + bytes / decode + 4.0 * pieces * access };
+/// The cost of a pass over the array `info` in boxes of the shape `tile`.
+pub fn transfer(
+    info: &ArrayInfo,
+    tile: &[usize],
+    direction: Direction,
+    machine: &Machine,
+) -> Transfer {
+    let chunk = info.chunks.as_ref().unwrap_or(&info.shape);
+    let pieces_by_axis =
+        (0..tile.len()).map(|axis| count_pieces(info.shape[axis], tile[axis], chunk[axis]));
+    let pass = Pass { info, tile, direction, machine, pieces_by_axis: pieces_by_axis.collect() };
+    match info.medium {
+        Medium::Memory => pass.in_memory(),
+        Medium::Plain => pass.in_plain_file(),
+        Medium::Coded => pass.in_coded_file(),
     }
-
-    // A scratch file has no layout yet: it will be chunked like the tiles that are written.
-    let chunks =
-        if is_write && info.layout.is_none() && info.chunks.is_none() { tile } else { chunks };
-    let mut piece =
-        info.layout.clone().unwrap_or_else(|| Layout::dense(info.dtype, chunks, &info.order));
-    for axis in 0..tile.len() {
-        piece.shape[axis] = info.shape[axis].div_ceil(cuts[axis]);
-    }
-    let len: f64 = piece.shape.iter().map(|&extent| extent as f64).product();
-    let (slower, span) = piece.spans();
-    let spans: f64 = slower.iter().map(|&axis| piece.shape[axis] as f64).product();
-    let run = piece.run_bytes() as f64;
-    if info.medium == Medium::Memory {
-        // A short run wastes the rest of its cache lines, and the prefetcher's start.
-        let bandwidth = machine.memory_bytes_per_second as f64 * machine.threads as f64;
-        return Transfer { bytes: 0.0, seconds: info.bytes() * (1.0 + 256.0 / run) / bandwidth };
-    }
-    let (bytes, accesses) = match is_write {
-        true => (info.bytes(), info.bytes() / run),
-        false => (
-            info.bytes() * spans * span as f64 / (len * size as f64),
-            info.bytes() / size as f64 / len * spans,
-        ),
-    };
-    // Codes and their scales are read apart, and decoded.
-    let (stored, decoded) =
-        (bytes * info.stored_ratio(), f64::from(info.encoded_millibytes.is_some()));
-    let decoding =
-        decoded * (bytes / machine.memory_bytes_per_second as f64 + 3.0 * accesses * access);
-    // Parts of a chunk reach the disk at different times, each as a request of its own.
-    let whole = |axis: usize| info.shape[axis].div_ceil(chunks[axis].max(1)) as f64;
-    let requests = match is_write && info.chunks.is_some() {
-        true => pieces - (0..tile.len()).map(whole).product::<f64>(),
-        false => 0.0,
-    };
-    let seconds = stored / disk + (accesses + REQUEST_ACCESSES * requests) * access + decoding;
-    Transfer { bytes: stored, seconds }
 }
 
-fn lcm(a: usize, b: usize) -> usize {
-    let (mut x, mut y) = (a, b);
-    while y != 0 {
-        (x, y) = (y, x % y);
+struct Pass<'a> {
+    info: &'a ArrayInfo,
+    tile: &'a [usize],
+    direction: Direction,
+    machine: &'a Machine,
+    pieces_by_axis: Dims<usize>,
+}
+
+/// What a pass asks of a plain file.
+struct FileTraffic {
+    /// Bytes of elements, with the gaps that are read along.
+    bytes: f64,
+    accesses: f64,
+}
+
+impl Pass<'_> {
+    fn in_memory(&self) -> Transfer {
+        let run_bytes = self.piece_layout().run_bytes() as f64;
+        let bandwidth = self.machine.memory_bytes_per_second as f64 * self.machine.threads as f64;
+        let seconds = self.info.bytes() * (1.0 + RUN_OVERHEAD_BYTES / run_bytes) / bandwidth;
+        Transfer { bytes: 0.0, seconds }
     }
-    (a / x).saturating_mul(b)
+
+    /// A whole chunk is moved and decoded for each piece.
+    fn in_coded_file(&self) -> Transfer {
+        let pieces = product(&self.pieces_by_axis);
+        let bytes = match &self.info.chunks {
+            Some(chunk) => pieces * product(chunk) * self.info.dtype.size() as f64,
+            None => self.info.bytes(),
+        };
+        let decoding_rate = self.machine.decode_bytes_per_second * self.machine.threads as u64;
+        let seconds = bytes / self.disk_rate()
+            + bytes / decoding_rate as f64
+            + ACCESSES_PER_CODED_CHUNK * pieces * self.access_seconds();
+        Transfer { bytes, seconds }
+    }
+
+    fn in_plain_file(&self) -> Transfer {
+        let traffic = self.file_traffic();
+        let stored_bytes = traffic.bytes * self.info.stored_ratio();
+        let accesses = traffic.accesses + WRITES_PER_REQUEST * self.extra_requests();
+        let mut seconds = stored_bytes / self.disk_rate() + accesses * self.access_seconds();
+        let is_quantized = self.info.encoded_millibytes.is_some();
+        if is_quantized {
+            let decoding = traffic.bytes / self.machine.memory_bytes_per_second as f64;
+            seconds += decoding + ACCESSES_FOR_SCALES * traffic.accesses * self.access_seconds();
+        }
+        Transfer { bytes: stored_bytes, seconds }
+    }
+
+    /// A write takes an access for each run of neighbouring elements. A read takes one for each
+    /// *span*, which is several runs with the small gaps between them.
+    fn file_traffic(&self) -> FileTraffic {
+        let piece = self.piece_layout();
+        let array_bytes = self.info.bytes();
+        if self.direction == Direction::Write {
+            let accesses = array_bytes / piece.run_bytes() as f64;
+            return FileTraffic { bytes: array_bytes, accesses };
+        }
+        let element_bytes = self.info.dtype.size() as f64;
+        let piece_len = product(&piece.shape);
+        let (slower_axes, span_bytes) = piece.spans();
+        let piece_spans: f64 = slower_axes.iter().map(|&axis| piece.shape[axis] as f64).product();
+        FileTraffic {
+            bytes: array_bytes * piece_spans * span_bytes as f64 / (piece_len * element_bytes),
+            accesses: array_bytes / element_bytes / piece_len * piece_spans,
+        }
+    }
+
+    /// The parts of a chunk that is written in parts reach the disk at different times, each as a
+    /// request of its own. This counts those beyond one for each chunk.
+    fn extra_requests(&self) -> f64 {
+        let (Direction::Write, Some(chunk)) = (self.direction, &self.info.chunks) else {
+            return 0.0;
+        };
+        let mut chunks = 1.0;
+        for (&extent, &chunk) in self.info.shape.iter().zip(chunk) {
+            chunks *= extent.div_ceil(chunk.max(1)) as f64;
+        }
+        product(&self.pieces_by_axis) - chunks
+    }
+
+    /// The average piece, with the strides of the array or the chunk that it lies in.
+    fn piece_layout(&self) -> Layout {
+        let info = self.info;
+        let dense = |shape: &[usize]| Layout::dense(info.dtype, shape, &info.order);
+        let mut piece = match (&info.layout, &info.chunks, self.direction) {
+            (Some(layout), _, _) => layout.clone(),
+            (None, Some(chunk), _) => dense(chunk),
+            // A scratch file has no layout yet: it will be chunked like the tiles that are written.
+            (None, None, Direction::Write) => dense(self.tile),
+            (None, None, Direction::Read) => dense(&info.shape),
+        };
+        for (axis, &pieces) in self.pieces_by_axis.iter().enumerate() {
+            piece.shape[axis] = info.shape[axis].div_ceil(pieces);
+        }
+        piece
+    }
+
+    fn access_seconds(&self) -> f64 {
+        let read_seconds = self.machine.access_nanoseconds as f64 * 1e-9;
+        match self.direction {
+            Direction::Read => read_seconds,
+            Direction::Write => read_seconds * READS_PER_WRITE,
+        }
+    }
+
+    /// Bytes per second.
+    fn disk_rate(&self) -> f64 {
+        match self.direction {
+            Direction::Read => self.machine.disk_bytes_per_second as f64,
+            Direction::Write => self.machine.write_bytes_per_second as f64,
+        }
+    }
+}
+
+/// The pieces along an axis, which is cut wherever a tile or a chunk ends. An extent of 12 with tiles
+/// of 6 and chunks of 4 has four: they end at 4, 6, 8 and 12.
+fn count_pieces(extent: usize, tile: usize, chunk: usize) -> usize {
+    let chunk = chunk.max(1);
+    if chunk >= extent {
+        return extent.div_ceil(tile);
+    }
+    let common_ends = extent.div_ceil(least_common_multiple(tile, chunk));
+    extent.div_ceil(tile) + extent.div_ceil(chunk) - common_ends
+}
+
+fn least_common_multiple(a: usize, b: usize) -> usize {
+    // Euclid's algorithm.
+    let mut divisor = a;
+    let mut remainder = b;
+    while remainder != 0 {
+        (divisor, remainder) = (remainder, divisor % remainder);
+    }
+    (a / divisor).saturating_mul(b)
+}
+
+fn product(counts: &[usize]) -> f64 {
+    counts.iter().map(|&count| count as f64).product()
 }

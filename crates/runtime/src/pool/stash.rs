@@ -6,32 +6,32 @@
 
 use std::sync::Mutex;
 
-use einstream_tensor::Block;
+use einstream_tensor::Allocation;
 
 use super::remove_sized;
 
 /// The least recently used first.
-static STASH: Mutex<Vec<Block>> = Mutex::new(Vec::new());
+static STASH: Mutex<Vec<Allocation>> = Mutex::new(Vec::new());
 
 /// The most that the process keeps between runs. It has room for the kernels' workspace on two
 /// threads, which is 16 MiB, and a few small tiles.
 const MAX_BYTES: usize = 17 << 20;
 
 /// Keeps the search for a size short.
-const MAX_BLOCKS: usize = 32;
+const MAX_ALLOCATIONS: usize = 32;
 
 /// Stashed memory of exactly `len` bytes, if there is any.
-pub fn take(len: usize) -> Option<Block> {
+pub fn take(len: usize) -> Option<Allocation> {
     let mut stash = STASH.try_lock().ok()?;
     remove_sized(&mut stash, len)
 }
 
-/// Stashes `blocks`, and frees the oldest memory that there is then no room for.
-pub fn keep(blocks: Vec<Block>) {
+/// Stashes `allocations`, and frees the oldest memory that there is then no room for.
+pub fn keep(allocations: Vec<Allocation>) {
     let Ok(mut stash) = STASH.try_lock() else { return };
-    stash.extend(blocks.into_iter().filter(|block| block.len() <= MAX_BYTES));
-    let mut bytes: usize = stash.iter().map(|block| block.len()).sum();
-    while stash.len() > MAX_BLOCKS || bytes > MAX_BYTES {
+    stash.extend(allocations.into_iter().filter(|allocation| allocation.len() <= MAX_BYTES));
+    let mut bytes: usize = stash.iter().map(|allocation| allocation.len()).sum();
+    while stash.len() > MAX_ALLOCATIONS || bytes > MAX_BYTES {
         bytes -= stash.remove(0).len();
     }
 }

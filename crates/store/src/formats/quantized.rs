@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use einstream_quant::{Descriptor, MAGIC, Parts, Quantized, Real, Sections, read_header};
-use einstream_tensor::{ArrayInfo, Block, DType, Error, Layout, Region, Result, ViewMut};
+use einstream_tensor::{Allocation, ArrayInfo, DType, Error, Layout, Region, Result, ViewMut};
 
 use crate::formats::Opened;
 use crate::formats::decoded::{self, RUN_LEN, read_runs};
@@ -83,8 +83,8 @@ fn read(source: &dyn Source, start: usize, into: &mut [u8], workspace: &mut [u8]
     source.read(&region, ViewMut { bytes: into, layout }, workspace)
 }
 
-fn read_block(source: &dyn Source, range: Range<usize>) -> Result<Block> {
-    let mut bytes = Block::new(range.len())?;
+fn read_bytes(source: &dyn Source, range: Range<usize>) -> Result<Allocation> {
+    let mut bytes = Allocation::new(range.len())?;
     read(source, range.start, &mut bytes, &mut vec![0; source.info().workspace_bytes])
         .map(|_| bytes)
 }
@@ -100,11 +100,11 @@ pub fn interpret(opened: Opened, location: &Location) -> Result<Opened> {
         return Ok(opened);
     }
     if source.is_slow_to_start()
-        || !read_block(source, 0..MAGIC.len()).is_ok_and(|start| *start == *MAGIC)
+        || !read_bytes(source, 0..MAGIC.len()).is_ok_and(|start| *start == *MAGIC)
     {
         return Ok(opened);
     }
-    let (descriptor, sections) = read_header(len, &|range| Ok(read_block(source, range)?.to_vec()))
+    let (descriptor, sections) = read_header(len, &|range| Ok(read_bytes(source, range)?.to_vec()))
         .map_err(|error| error.within(location))?;
     let mut values = descriptor.info();
     values.index_bytes += info.index_bytes;
@@ -180,7 +180,7 @@ impl Coded for Stored {
     fn load(&self) -> Result<Quantized> {
         let Sections { codes, scales, zero_points } = self.sections.clone();
         let [codes, scales, zero_points] =
-            [codes, scales, zero_points].map(|range| read_block(&*self.bytes, range));
+            [codes, scales, zero_points].map(|range| read_bytes(&*self.bytes, range));
         Quantized::new(self.descriptor.clone(), [codes?, scales?, zero_points?])
             .map_err(|error| Error::input(format!("{} is damaged: {error}", self.name)))
     }

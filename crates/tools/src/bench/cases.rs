@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use einstream_engine::{Contraction, Job, Options, PlannedJob, Session, Tensor};
-use einstream_tensor::{Block, DType, Layout, Result, Scalar, ViewMut};
+use einstream_tensor::{Allocation, DType, Layout, Result, Scalar, ViewMut};
 
 use crate::files::temporary_folder;
 
@@ -49,27 +49,29 @@ pub struct Prepared {
 }
 
 enum Output {
-    Memory(Block, Layout),
+    Memory(Allocation, Layout),
     File(PathBuf, usize),
 }
 
 /// A row-major array of numbers of both signs.
-pub fn filled(dtype: DType, shape: &[usize]) -> Result<(Block, Layout)> {
+pub fn filled(dtype: DType, shape: &[usize]) -> Result<(Allocation, Layout)> {
     const PERIOD: usize = 10_007;
-    let (rng, mut pattern) = (&mut fastrand::Rng::with_seed(1), vec![0; PERIOD * dtype.size()]);
+    let rng = &mut fastrand::Rng::with_seed(1);
+    let mut pattern = vec![0; PERIOD * dtype.size()];
     for element in pattern.chunks_mut(dtype.size()) {
         Scalar::Complex(rng.f64() - 0.5, rng.f64() - 0.5).write(dtype, element);
     }
-    let mut block = Block::new(shape.iter().product::<usize>() * dtype.size())?;
-    block.chunks_mut(pattern.len()).for_each(|run| run.copy_from_slice(&pattern[..run.len()]));
-    Ok((block, Layout::row_major(dtype, shape)))
+    let mut bytes = Allocation::new(shape.iter().product::<usize>() * dtype.size())?;
+    bytes.chunks_mut(pattern.len()).for_each(|run| run.copy_from_slice(&pattern[..run.len()]));
+    Ok((bytes, Layout::row_major(dtype, shape)))
 }
 
 impl Case {
     /// Makes the arrays, with the first index `shrink` times as short. Any files go below `parent`.
     pub fn prepare(&self, parent: &Path, shrink: usize) -> Result<Prepared> {
-        let own = temporary_folder(parent, "einstream-bench-")?;
-        let (folder, mut extents) = (own.path(), self.extents.to_vec());
+        let temporary = temporary_folder(parent, "einstream-bench-")?;
+        let folder = temporary.path();
+        let mut extents = self.extents.to_vec();
         extents[0] /= shrink;
         let mut letters: Vec<char> = Vec::new();
         let mut shapes: Vec<Vec<usize>> = Vec::new();
@@ -88,12 +90,12 @@ impl Case {
         let output = match (self.memory, shapes.pop().unwrap_or_default()) {
             (Some(memory), _) => Output::File(folder.join("result.h5"), memory),
             (None, shape) => {
-                filled(self.dtype, &shape).map(|(block, layout)| Output::Memory(block, layout))?
+                filled(self.dtype, &shape).map(|(bytes, layout)| Output::Memory(bytes, layout))?
             }
         };
         let operand = |(number, shape): (usize, &Vec<usize>)| {
-            let (block, layout) = filled(self.dtype, shape)?;
-            let tensor = Tensor::from_bytes(block, layout)?;
+            let (bytes, layout) = filled(self.dtype, shape)?;
+            let tensor = Tensor::from_bytes(bytes, layout)?;
             match self.memory {
                 Some(_) => {
                     let job = Job::new(Contraction::of(tensor), Session::new(Options::default())?);
@@ -107,7 +109,7 @@ impl Case {
             operands: shapes.iter().enumerate().map(operand).collect::<Result<_>>()?,
             output,
             bytes,
-            _folder: own,
+            _folder: temporary,
         })
     }
 }
@@ -118,8 +120,8 @@ impl Prepared {
         job.contraction.operands =
             self.operands.iter().map(|operand| operand.clone().into()).collect();
         match &mut self.output {
-            Output::Memory(block, layout) => {
-                job.plan_into(ViewMut { bytes: block, layout: layout.clone() })
+            Output::Memory(bytes, layout) => {
+                job.plan_into(ViewMut { bytes, layout: layout.clone() })
             }
             Output::File(path, memory) => {
                 let options = job.session.options().clone();

@@ -96,7 +96,8 @@ impl Bench<'_> {
                 names.join(", ")
             )));
         }
-        let (threads, backend) = (self.thread_count()?, self.backend_name()?);
+        let threads = self.thread_count()?;
+        let backend = self.backend_name()?;
         let mut results = Results {
             schema: SCHEMA,
             version: env!("CARGO_PKG_VERSION").into(),
@@ -147,8 +148,8 @@ impl Bench<'_> {
 
     fn measure(&self, case: &Case, results: &Results) -> Result<Measurement> {
         let mut prepared = case.prepare(self.folder, 1)?;
-        let (bytes, mut plan) =
-            (prepared.bytes, prepared.plan(self.job(case.expression, Options::default())?)?);
+        let bytes = prepared.bytes;
+        let mut plan = prepared.plan(self.job(case.expression, Options::default())?)?;
         let report = plan.execute()?;
         let processor = cpu_time::ProcessTime::now();
         let times = (0..self.runs).map(|_| Ok(plan.execute()?.seconds));

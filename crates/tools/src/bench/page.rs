@@ -11,11 +11,11 @@ pub fn page(runs: &[Results]) -> Page {
     let worst = last.cases.iter().min_by(|a, b| a.roofline_share.total_cmp(&b.roofline_share));
     let mut page = Page {
         title: format!("einstream {} on {}", last.version, last.cpu),
-        verdict: worst.map_or_else(String::new, |own| {
+        verdict: worst.map_or_else(String::new, |case| {
             format!(
                 "Furthest from the roofline is {}, at {:.0}% of it.",
-                own.name,
-                100.0 * own.roofline_share
+                case.name,
+                100.0 * case.roofline_share
             )
         }),
         facts: vec![("threads", last.threads.to_string()), ("back end", last.backend.clone())],
@@ -31,8 +31,8 @@ pub fn page(runs: &[Results]) -> Page {
     ];
     let mut history = Vec::new();
     for case in &last.cases {
-        let (rate, time) =
-            (case.flops / case.seconds / 1e9, |seconds: f64| format!("{:.1} ms", 1e3 * seconds));
+        let rate = case.flops / case.seconds / 1e9;
+        let time = |seconds: f64| format!("{:.1} ms", 1e3 * seconds);
         let predicted = case.predicted_seconds.map(time).unwrap_or_default();
         page.table.push(vec![
             case.name.clone(),
@@ -44,9 +44,9 @@ pub fn page(runs: &[Results]) -> Page {
         if let Some(bytes) = case.bytes.filter(|_| case.flops > 0.0) {
             points.push(json!({ "name": label(&case.name), "mode": "markers", "marker": { "size": 11 }, "x": [case.flops / bytes], "y": [rate] }));
         }
-        let times = runs
-            .iter()
-            .map(|run| Some(1e3 * run.cases.iter().find(|own| own.name == case.name)?.seconds));
+        let times = runs.iter().map(|run| {
+            Some(1e3 * run.cases.iter().find(|earlier| earlier.name == case.name)?.seconds)
+        });
         let names =
             runs.iter().enumerate().map(|(at, run)| label(&format!("{}: {}", at + 1, run.version)));
         history.push(json!({ "name": label(&case.name), "mode": "lines+markers", "x": names.collect::<Vec<_>>(), "y": times.collect::<Vec<_>>() }));

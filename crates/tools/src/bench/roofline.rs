@@ -25,7 +25,8 @@ pub struct Roofline {
 impl Roofline {
     pub(super) fn measure(bench: &Bench<'_>, backend: &str, threads: usize) -> Result<Self> {
         let (block, layout) = filled(DType::F64, &[8192, 8192])?;
-        let (bytes, array) = (block.len() as f64, Tensor::from_bytes(block, layout)?);
+        let bytes = block.len() as f64;
+        let array = Tensor::from_bytes(block, layout)?;
         let mut best = Self { flops_per_second: 0.0, bytes_per_second: 0.0 };
         for _ in 0..TRIES {
             let mut job = bench.job("ij->i", Options::default())?;

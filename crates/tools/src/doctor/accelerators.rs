@@ -19,10 +19,8 @@ pub fn find() -> (Vec<String>, Option<String>) {
     for (class, prefix, kind) in CLASSES {
         for entry in Path::new("/sys/class").join(class).read_dir().into_iter().flatten().flatten()
         {
-            let (name, driver) = (
-                entry.file_name(),
-                entry.path().join("device/driver").read_link().unwrap_or_default(),
-            );
+            let name = entry.file_name();
+            let driver = entry.path().join("device/driver").read_link().unwrap_or_default();
             let driver = driver.file_name().unwrap_or("no".as_ref()).display();
             found.extend(
                 name.to_string_lossy()

@@ -11,8 +11,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// What `program` prints, or else the last line of its complaint.
 pub fn output_of(program: &OsStr, arguments: &[&str]) -> Result<String, String> {
     let run = || -> std::io::Result<_> {
-        let (start, [output, errors]) =
-            (Instant::now(), [tempfile::tempfile()?, tempfile::tempfile()?]);
+        let start = Instant::now();
+        let [output, errors] = [tempfile::tempfile()?, tempfile::tempfile()?];
         let mut command = Command::new(program);
         command
             .args(arguments)
@@ -24,7 +24,8 @@ pub fn output_of(program: &OsStr, arguments: &[&str]) -> Result<String, String> 
             std::thread::sleep(Duration::from_millis(5));
         }
         _ = child.kill();
-        let (succeeded, mut text) = (child.wait()?.success(), String::new());
+        let succeeded = child.wait()?.success();
+        let mut text = String::new();
         let mut file = if succeeded { output } else { errors };
         file.rewind().and_then(|()| file.read_to_string(&mut text))?;
         Ok(if succeeded {

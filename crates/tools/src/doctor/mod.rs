@@ -107,7 +107,8 @@ fn backends(problems: &mut Vec<String>) -> Result<Vec<BackendState>> {
 /// A product from file to file, in a budget smaller than its operand. Says what went wrong.
 fn round_trip() -> std::result::Result<(), Box<dyn std::error::Error>> {
     const SIDE: usize = 400;
-    let (folder, entry) = (tempfile::tempdir()?, |at: usize| (at % 13) as f64 - 6.5);
+    let folder = tempfile::tempdir()?;
+    let entry = |at: usize| (at % 13) as f64 - 6.5;
     let matrix = Tensor::from_vec((0..SIDE * SIDE).map(entry).collect(), &[SIDE, SIDE])?;
     let stored = Einsum::from(matrix).memory(mib(4)).write_to(folder.path().join("a.h5"))?.tensor;
     let square = Einsum::from(stored.matmul(&stored)?)

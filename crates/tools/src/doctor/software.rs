@@ -21,7 +21,7 @@ import sys
 sys.path[:] = filter(None, sys.path)
 from importlib import metadata
 for name in sys.argv[1:]:
-    print(next((own.version for own in metadata.distributions(name=name)), ''))
+    print(next((found.version for found in metadata.distributions(name=name)), ''))
 ";
 
 /// One row of the compatibility table.

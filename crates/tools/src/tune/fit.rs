@@ -22,22 +22,24 @@ pub fn factors(runs: &[Observation]) -> ByResource {
         tolerance.powi(2) * misses.sum::<f64>()
             + PRIOR * factors.iter().map(|factor| factor.ln().powi(2)).sum::<f64>()
     };
-    let (mut best, mut rng) = (ByResource::default().map(|_| 1.0), fastrand::Rng::with_seed(1));
+    let mut best = ByResource::default().map(|_| 1.0);
+    let mut rng = fastrand::Rng::with_seed(1);
     // At first no run is taken for an outlier, or the fit would settle on those that are near already.
     for tolerance in [10.0, 3.0, 1.0].map(|times| times * TOLERANCE) {
         let mut least = loss(&best, tolerance);
         for _ in 0..3000 {
             let step = 2.0 * rng.f64().powi(3);
-            let other = best.map(|own| {
+            let other = best.map(|factor| {
                 if rng.u8(..3) == 0 {
-                    (own * (step * (rng.f64() - 0.5)).exp()).clamp(0.03, 30.0)
+                    (factor * (step * (rng.f64() - 0.5)).exp()).clamp(0.03, 30.0)
                 } else {
-                    own
+                    factor
                 }
             });
-            let own = loss(&other, tolerance);
-            if own < least {
-                (best, least) = (other, own);
+            let other_loss = loss(&other, tolerance);
+            if other_loss < least {
+                best = other;
+                least = other_loss;
             }
         }
     }
@@ -46,7 +48,8 @@ pub fn factors(runs: &[Observation]) -> ByResource {
 
 #[test]
 fn known_factors_are_found_despite_an_outlier() {
-    let (rng, truth) = (&mut fastrand::Rng::with_seed(1), [0.5, 1.0, 2.0, 3.0, 0.2, 1.5, 1.0]);
+    let rng = &mut fastrand::Rng::with_seed(1);
+    let truth = [0.5, 1.0, 2.0, 3.0, 0.2, 1.5, 1.0];
     let run = |at| {
         let nominal = [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 0.0].map(|used| used * rng.f64().powi(6));
         let run = Observation { backend: String::new(), nominal, seconds: 1.0 };
@@ -54,7 +57,7 @@ fn known_factors_are_found_despite_an_outlier() {
     };
     let found = factors(&(0..40).map(run).collect::<Vec<_>>());
     assert!(
-        found.iter().zip(truth).all(|(own, truth)| (own / truth - 1.0).abs() < 0.05),
+        found.iter().zip(truth).all(|(found, truth)| (found / truth - 1.0).abs() < 0.05),
         "{found:?}"
     );
 }

@@ -135,22 +135,20 @@ impl Tuner<'_> {
             let precision = Some(RUNGS[turn % RUNGS.len()]);
             let options = Options { precision, ..Options::default() };
             let job = self.bench.trial(product.expression, options, Tuning::default())?;
-            let (cost, own) = (
-                trials::measure(&mut self.trials.meter, &mut arrays, job)?,
-                &mut least[turn % RUNGS.len()],
-            );
-            *own = Cost {
-                seconds: own.seconds.min(cost.seconds),
-                joules: own.joules.min(cost.joules),
+            let cost = trials::measure(&mut self.trials.meter, &mut arrays, job)?;
+            let best = &mut least[turn % RUNGS.len()];
+            *best = Cost {
+                seconds: best.seconds.min(cost.seconds),
+                joules: best.joules.min(cost.joules),
             };
         }
-        let saving = |(rung, own): (Precision, Cost)| {
+        let saving = |(rung, cost): (Precision, Cost)| {
             tuning.rung_percents[rung as usize] =
-                Some((100.0 * least[0].seconds / own.seconds).max(1.0) as u16);
+                Some((100.0 * least[0].seconds / cost.seconds).max(1.0) as u16);
             Saving {
                 precision: rung.name(),
-                time: 1.0 - own.seconds / least[0].seconds,
-                energy: 1.0 - own.joules / least[0].joules,
+                time: 1.0 - cost.seconds / least[0].seconds,
+                energy: 1.0 - cost.joules / least[0].joules,
             }
         };
         Ok(RUNGS.into_iter().zip(least).skip(1).map(saving).collect())
@@ -159,7 +157,8 @@ impl Tuner<'_> {
     /// Searches from `base`. Returns the trials, and the best setting.
     fn search(&mut self, base: &Tuning, objective: Objective) -> Result<(Vec<Trial>, Knobs)> {
         let (all, places): (Vec<Knobs>, Vec<_>) = self.trials.grid.iter().cloned().unzip();
-        let (mut search, mut trials) = (Search::new(places), Vec::new());
+        let mut search = Search::new(places);
+        let mut trials = Vec::new();
         let mut next = all.iter().position(|&knobs| knobs == base.knobs);
         while let Some(point) =
             next.filter(|_| trials.is_empty() || (trials.len() < MAX_TRIALS && self.is_before(0.8)))
@@ -208,8 +207,8 @@ pub fn tune(bench: &Bench<'_>, seconds: f64, objective: Objective) -> Result<Fin
     cache::clear(Some("rates"))?;
     let backend = bench.backend_name()?;
     let mut tuner = Tuner { bench, trials: Trials::new(bench)?, start, seconds };
-    let (plain, runs) =
-        (Tuning::default(), [tuner.observe()?, Observation::recorded(&backend)].concat());
+    let plain = Tuning::default();
+    let runs = [tuner.observe()?, Observation::recorded(&backend)].concat();
     let mut fitted = Tuning { factors: fit::factors(&runs), ..plain.clone() };
     let savings = tuner.rungs(&mut fitted)?;
     let (trials, knobs) = tuner.search(&fitted, objective)?;
@@ -249,5 +248,5 @@ fn the_front_has_no_trial_that_another_beats() {
     let front = pareto_front(
         [(3.0, 4.0), (1.0, 9.0), (2.0, 10.0), (4.0, 5.0), (5.0, 1.0)].map(trial).into(),
     );
-    assert_eq!(front.iter().map(|own| own.cost.seconds).collect::<Vec<_>>(), [1.0, 3.0, 5.0]);
+    assert_eq!(front.iter().map(|trial| trial.cost.seconds).collect::<Vec<_>>(), [1.0, 3.0, 5.0]);
 }

@@ -50,7 +50,9 @@ impl Search {
     /// By point: the mean and the standard deviation of its cost, in those of the trials.
     fn posterior(&self) -> Vec<(f64, f64)> {
         let beside = |point: usize| {
-            self.trials.iter().map(move |own| covariance(&self.grid[own.0], &self.grid[point]))
+            self.trials
+                .iter()
+                .map(move |&(tried, _)| covariance(&self.grid[tried], &self.grid[point]))
         };
         // The Cholesky factor, a row at a time.
         let mut lower: Vec<Vec<f64>> = Vec::new();
@@ -60,14 +62,15 @@ impl Search {
             lower.push(row);
         }
         let count = self.trials.len() as f64;
-        let mean = self.trials.iter().map(|own| own.1).sum::<f64>() / count;
-        let spread = (self.trials.iter().map(|own| (own.1 - mean).powi(2)).sum::<f64>() / count)
+        let mean = self.trials.iter().map(|(_, cost)| cost).sum::<f64>() / count;
+        let spread = (self.trials.iter().map(|(_, cost)| (cost - mean).powi(2)).sum::<f64>()
+            / count)
             .sqrt()
             .max(1e-9);
-        let weights = solve(&lower, self.trials.iter().map(|own| (own.1 - mean) / spread));
+        let weights = solve(&lower, self.trials.iter().map(|(_, cost)| (cost - mean) / spread));
         let of_point = |point| {
-            let own = solve(&lower, beside(point));
-            (dot(&own, &weights), (1.0 - dot(&own, &own)).max(0.0).sqrt())
+            let solved = solve(&lower, beside(point));
+            (dot(&solved, &weights), (1.0 - dot(&solved, &solved)).max(0.0).sqrt())
         };
         (0..self.grid.len()).map(of_point).collect()
     }
@@ -76,7 +79,7 @@ impl Search {
         let bounds: Vec<f64> =
             self.posterior().into_iter().map(|(mean, spread)| mean - optimism * spread).collect();
         let points = (0..self.grid.len())
-            .filter(|&point| self.trials.iter().any(|own| own.0 == point) == is_tried);
+            .filter(|&point| self.trials.iter().any(|&(tried, _)| tried == point) == is_tried);
         points.min_by(|&a, &b| bounds[a].total_cmp(&bounds[b]))
     }
 
@@ -96,7 +99,8 @@ fn thirty_trials_find_a_valley_that_random_ones_miss() {
     let grid: Vec<Vec<f64>> = (0..1024)
         .map(|at| (0..5).map(|axis| f64::from(at >> (2 * axis) & 3) / 3.0).collect())
         .collect();
-    let (mut ours, mut random) = (0.0, 0.0);
+    let mut ours = 0.0;
+    let mut random = 0.0;
     for seed in 0..6 {
         let rng = &mut fastrand::Rng::with_seed(seed);
         let centre = &grid[rng.usize(..grid.len())];

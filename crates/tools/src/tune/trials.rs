@@ -41,10 +41,8 @@ fn grid(most_threads: usize) -> Vec<(Knobs, Vec<f64>)> {
     let point = |index: Dims<usize>| {
         let [depth_bytes, panel_percent, threads, prefetch_depth, workspace_percent] =
             std::array::from_fn(|axis| axes[axis][index[axis]]);
-        let (block_sizes, threads) = (
-            BlockSizes { depth_bytes, panel_percent },
-            Some(threads).filter(|&own| own < most_threads),
-        );
+        let block_sizes = BlockSizes { depth_bytes, panel_percent };
+        let threads = Some(threads).filter(|&threads| threads < most_threads);
         let place = index.iter().zip(shape).map(|(&at, len)| at as f64 / (len - 1).max(1) as f64);
         (Knobs { block_sizes, threads, prefetch_depth, workspace_percent }, place.collect())
     };

@@ -7,19 +7,18 @@ use einstream_tensor::format_size;
 const MAX_WAIT_SHARE: f64 = 0.35;
 
 pub fn bottleneck(plan: &PlannedJob<'_>, report: &Report) -> String {
-    let (forecast, waited) = (plan.forecast(), report.wait_seconds / report.seconds);
+    let forecast = plan.forecast();
+    let waited = report.wait_seconds / report.seconds;
     if waited > MAX_WAIT_SHARE {
-        let (budget, traffic) = (
-            forecast.memory as usize,
-            (forecast.bytes_read + forecast.bytes_written - forecast.bytes_copied) as f64,
-        );
+        let budget = forecast.memory as usize;
+        let traffic = (forecast.bytes_read + forecast.bytes_written - forecast.bytes_copied) as f64;
         let larger = (1..=12).filter_map(|doublings| budget.checked_mul(1 << doublings));
         let shares: Vec<(usize, f64)> = larger
             .filter_map(|bytes| Some((bytes, plan.traffic_under(bytes).ok()? / traffic)))
             .collect();
         // The least budget that halves the traffic, or else gets all there is to get.
-        let aim = shares.iter().map(|own| own.1 + 0.01).fold(1.0, f64::min).max(0.5);
-        let remedy = match shares.iter().find(|own| own.1 <= aim && own.1 < 0.85) {
+        let aim = shares.iter().map(|(_, share)| share + 0.01).fold(1.0, f64::min).max(0.5);
+        let remedy = match shares.iter().find(|&&(_, share)| share <= aim && share < 0.85) {
             Some(&(bytes, share)) => format!("a budget of {} would cut the traffic to {:.0}%", format_size(bytes as f64), 100.0 * share),
             None => "more memory would not help, but faster storage, a narrower type or chunks that are quicker to decode would".into(),
         };
@@ -39,8 +38,10 @@ pub fn bottleneck(plan: &PlannedJob<'_>, report: &Report) -> String {
     if busy < 0.3 * report.seconds {
         return "Bound by overhead: most of the time went into starting, checking or tiny tiles. A larger job or budget has less of that.".into();
     }
-    let (seconds, expr) = (longest.seconds.unwrap_or(busy), &longest.expr);
-    let (rate, share) = (longest.flops / seconds, 100.0 * seconds / report.seconds);
+    let seconds = longest.seconds.unwrap_or(busy);
+    let expr = &longest.expr;
+    let rate = longest.flops / seconds;
+    let share = 100.0 * seconds / report.seconds;
     let machine = plan.machine();
     if report.flops / plan.array_bytes()
         < machine.flops_per_second as f64 / machine.memory_bytes_per_second as f64

@@ -6,7 +6,7 @@ use std::time::Instant;
 use einstream_backend::exercise;
 use einstream_engine::{Forecast, PlannedJob, Report};
 use einstream_plan::Machine;
-use einstream_runtime::Timeline;
+use einstream_runtime::{MemorySample, Timeline};
 use einstream_tensor::{Precision, format_shape, format_size};
 use serde_json::{Value, json};
 
@@ -68,7 +68,9 @@ impl<'a> Run<'a> {
         for (track, spans) in &recording.spans {
             let (times, lanes) = lines.entry(track.activity).or_default();
             times.extend(
-                spans.iter().flat_map(|span| [Some(span[0] as f32), Some(span[1] as f32), None]),
+                spans
+                    .iter()
+                    .flat_map(|span| [Some(span.start as f32), Some(span.end as f32), None]),
             );
             lanes.resize(times.len(), lane(track));
         }
@@ -81,13 +83,11 @@ impl<'a> Run<'a> {
             lines.into_iter().map(line).collect(),
             [("seconds", "linear"), ("", "category")],
         );
-        let held = recording
-            .memory
-            .iter()
-            .copied()
-            .chain(recording.memory.last().map(|last| (now, last.1)));
+        // The last sample lasts until now.
+        let last = recording.memory.last().map(|&last| MemorySample { seconds: now, ..last });
+        let samples = recording.memory.iter().copied().chain(last);
         let (x, y): (Vec<f64>, Vec<f64>) =
-            held.map(|(time, bytes)| (time, bytes as f64 / MIB)).unzip();
+            samples.map(|sample| (sample.seconds, sample.bytes as f64 / MIB)).unzip();
         let budget = *memory as f64 / MIB;
         let memory = vec![
             json!({ "name": "held", "mode": "lines", "fill": "tozeroy", "line": { "shape": "hv" }, "x": x, "y": y }),
@@ -98,7 +98,8 @@ impl<'a> Run<'a> {
     }
 
     fn roofline(&self, report: &Report) -> Vec<Value> {
-        let (start, threads) = (Instant::now(), report.threads as f64);
+        let start = Instant::now();
+        let threads = report.threads as f64;
         let flops = exercise(&report.backend, 5_000_000);
         let rungs = report.steps.iter().filter_map(|step| step.precision.parse::<Precision>().ok());
         let rung = rungs
@@ -122,7 +123,8 @@ impl<'a> Run<'a> {
         } else {
             bytes = self.array_bytes;
         }
-        let (x, y) = (report.flops / bytes, report.flops / report.seconds / 1e9);
+        let x = report.flops / bytes;
+        let y = report.flops / report.seconds / 1e9;
         data.push(json!({ "name": "this run", "mode": "markers", "marker": { "size": 13 }, "x": [x], "y": [y] }));
         data
     }
@@ -133,8 +135,8 @@ impl<'a> Run<'a> {
         energy @ (joules, source): Energy,
         verdict: String,
     ) -> Page {
-        let (mut page, size) =
-            (self.unfinished(&verdict, false, energy), |bytes: u64| format_size(bytes as f64));
+        let mut page = self.unfinished(&verdict, false, energy);
+        let size = |bytes: u64| format_size(bytes as f64);
         page.facts.extend([
             ("read", size(report.bytes_read)),
             ("written", size(report.bytes_written)),
@@ -155,7 +157,7 @@ impl<'a> Run<'a> {
             .collect();
         steps.sort_by(|a, b| b.2.total_cmp(&a.2));
         steps.truncate(MAX_STEPS);
-        steps.sort_by_key(|own| own.0);
+        steps.sort_by_key(|&(number, ..)| number);
         let heading = [
             "step",
             "precision",
@@ -164,10 +166,11 @@ impl<'a> Run<'a> {
             &format!("energy, by share of time ({source})"),
         ];
         page.table.push(heading.map(String::from).into());
-        let (mut names, mut times) = (Vec::new(), Vec::new());
+        let mut names = Vec::new();
+        let mut times = Vec::new();
         for (number, step, seconds) in steps {
-            let (name, rate) =
-                (format!("{number}. {}", step.expr), step.flops / seconds.max(1e-9) / 1e9);
+            let name = format!("{number}. {}", step.expr);
+            let rate = step.flops / seconds.max(1e-9) / 1e9;
             names.push(label(&name.chars().take(32).collect::<String>()));
             times.push(seconds);
             let energy = format!("{:.2} J", joules * seconds / report.seconds);

@@ -69,8 +69,8 @@ impl Watch<'_> {
         run: impl FnOnce(&mut PlannedJob<'p>) -> std::result::Result<(T, Report), E>,
     ) -> std::result::Result<(T, Report), E> {
         self.check()?;
-        let (timeline, page) =
-            (Arc::new(Timeline::default()), self.report.filter(|path| has_extension(path, "html")));
+        let timeline = Arc::new(Timeline::default());
+        let page = self.report.filter(|path| has_extension(path, "html"));
         if page.or(self.trace).is_some() {
             plan.monitor.timeline = Some(Arc::clone(&timeline));
         }

@@ -64,7 +64,9 @@ x86_vector!(F64x4(__m256d): [f64; 4], _mm256_setzero_pd, _mm256_loadu_pd, _mm256
 /// Transposes eight vectors of eight 32-bit lanes: pairs, then quarters, then halves.
 #[inline(always)]
 pub unsafe fn transpose_8x8(rows: [__m256; 8]) -> [__m256; 8] {
-    let (mut pairs, mut quarters, mut columns) = (rows, rows, rows);
+    let mut pairs = rows;
+    let mut quarters = rows;
+    let mut columns = rows;
     // SAFETY: the caller vouches for AVX.
     unsafe {
         for i in [0, 2, 4, 6] {

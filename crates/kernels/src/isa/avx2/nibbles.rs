@@ -10,10 +10,12 @@ use crate::product::reduced::{self, BLOCK, Grids, RUN, Row};
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe fn dot(row: &Row<'_>, codes: &[u8], flip: u8, grids: Grids<'_>) -> f32 {
     let (runs, rest) = codes.as_chunks::<{ RUN / 2 }>();
-    let (done, bytes) = (runs.len() * RUN / BLOCK, &row.bytes[..runs.len() * RUN]);
+    let done = runs.len() * RUN / BLOCK;
+    let bytes = &row.bytes[..runs.len() * RUN];
     let by_block = [row.scales, row.sums].map(|numbers| &numbers[..done]);
-    let (low, ones, flips) =
-        (_mm256_set1_epi8(15), _mm256_set1_epi16(1), _mm256_set1_epi8(flip as i8));
+    let low = _mm256_set1_epi8(15);
+    let ones = _mm256_set1_epi16(1);
+    let flips = _mm256_set1_epi8(flip as i8);
     // Each sum of neighbours fits 16 bits until the last.
     let joined = |a, b| _mm256_madd_epi16(_mm256_packs_epi32(a, b), ones);
     let mut totals = _mm256_setzero_ps();

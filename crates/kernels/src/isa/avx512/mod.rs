@@ -56,7 +56,8 @@ impl Transpose for F32x8 {
 impl Transpose for F64x8 {
     #[inline(always)]
     unsafe fn transpose(square: &mut [Self; MAX_TRANSPOSE]) {
-        let (mut pairs, mut quarters) = (*square, *square);
+        let mut pairs = *square;
+        let mut quarters = *square;
         // SAFETY: passed on to the caller.
         unsafe {
             for i in [0, 2, 4, 6] {

@@ -29,8 +29,10 @@ pub fn kernel(words: WordFormat) -> Option<&'static MicroKernel> {
 #[inline]
 #[target_feature(enable = "neon")]
 fn add_int16_pairs(sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
-    let (a, b) = (vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b));
-    let (low, high) = (vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+    let a = vreinterpretq_s16_s32(a);
+    let b = vreinterpretq_s16_s32(b);
+    let low = vmull_s16(vget_low_s16(a), vget_low_s16(b));
+    let high = vmull_high_s16(a, b);
     vaddq_s32(sum, vpaddq_s32(low, high))
 }
 

@@ -28,13 +28,15 @@ fn add_int16_pair(sum: u32, a: u32, b: u32) -> u32 {
 }
 
 fn add_int8_quad(sum: u32, a: u32, b: u32) -> u32 {
-    let (a, b) = (a.to_ne_bytes(), b.to_ne_bytes());
+    let a = a.to_ne_bytes();
+    let b = b.to_ne_bytes();
     (0..4).fold(sum, |sum, i| sum.wrapping_add_signed(i32::from(a[i] as i8) * i32::from(b[i])))
 }
 
 /// As NEON's `sdot` does it, with 128 taken from each byte of B.
 fn add_signed_quad(sum: u32, a: u32, b: u32) -> u32 {
-    let (a, b) = (a.to_ne_bytes(), b.to_ne_bytes());
+    let a = a.to_ne_bytes();
+    let b = b.to_ne_bytes();
     let term = |i: usize| i32::from(a[i] as i8) * (i32::from(b[i]) - 128);
     (0..4).fold(sum, |sum, i| sum.wrapping_add_signed(term(i)))
 }

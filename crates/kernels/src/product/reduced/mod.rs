@@ -1,22 +1,29 @@
 //! Products in less than their result's precision. They run on the same driver as any other, with
 //! another way to pack and another to store.
+//!
+//! Packing scales each row of a block of A, and each column of a block of B, and rounds it into
+//! *words* ([`WordFormat`](crate::isa::WordFormat)). The store undoes the scales. In these files a
+//! *lane* is such a row or column.
+//!
+//! This file cuts a product down to single real batches. `balance` readies the summed index of one,
+//! `pack` packs a block, and `round` rounds a lane. `nibbles` is a kernel of its own, for a few rows
+//! times weights of 4 bits.
 
 mod balance;
 mod nibbles;
 mod pack;
 mod round;
 
-use einstream_tensor::{Binary, DType, Op, Precision, Program, Scalar};
+use einstream_tensor::{Arithmetic, Binary, DType, Op, Precision, Program, Scalar};
 
 pub use nibbles::{BLOCK, Grids, RUN, Row, dot};
-pub use pack::{Job, MAX_INTEGER_DEPTH, Packing};
+pub use pack::{ExactFactor, MAX_INTEGER_DEPTH, WordBlock, WordPacking};
 pub use round::{Lane, Round};
 
-use super::roles::Roles;
-use super::{Product, blocked, finish};
-use crate::crew::Crew;
+use super::form::MatrixForm;
+use super::{Product, blocked, finish, simplified};
+use crate::context::Context;
 use crate::nest::Nest;
-use pack::Exact;
 
 /// The workspace that a thread needs. With less, a product runs in its result's own precision.
 pub const MIN_REDUCED_BYTES: usize = 64 << 10;
@@ -24,77 +31,120 @@ pub const MIN_REDUCED_BYTES: usize = 64 << 10;
 /// A batch of fewer multiply-adds does not repay a look at its summed index.
 const MIN_BALANCED_POINTS: f64 = 4e6;
 
-/// The precision that a product is to run in, unless that is the result's own. Bytes are
-/// multiplied as such without being asked, because that is exact.
-pub fn precision(nest: &Nest, product: &Product<'_>) -> Option<Precision> {
-    let is_exact = |program| Exact::of(nest, program).is_some();
-    match (nest.output().dtype.real(), product.precision) {
-        (DType::I64, _) => {
-            (is_exact(product.left) && is_exact(product.right)).then_some(Precision::Int8)
+/// Runs a product on words of `precision`, as far as its shape and the workspace allow. Returns the
+/// arithmetic that ran.
+///
+/// # Safety
+/// The nest must be [valid](crate::nest#valid-nests).
+pub unsafe fn run(
+    nest: &Nest<'_>,
+    product: &Product<'_>,
+    precision: Precision,
+    mut context: Context<'_>,
+) -> Arithmetic {
+    let (nest, roles) = &simplified(nest, product.roles);
+    let product = &Product { roles, ..*product };
+    let dtype = nest.output().dtype;
+    // SAFETY: each call below is given the valid nest, or one box of it after another.
+    unsafe {
+        if precision == Precision::Int8 && nibbles::run(nest, product, context.reborrow()) {
+            finish(nest, product.finish, context);
+            return product.arithmetic;
         }
-        (_, Some(Precision::F64)) | (DType::F32, Some(Precision::F32)) => None,
-        (_, asked) => asked,
+        // Twice the least, because balancing takes some of it.
+        let threads_with_room = context.workspace_bytes() / (2 * MIN_REDUCED_BYTES);
+        let form = MatrixForm::new(nest, product, context.kernels.micro_kernel(DType::F32));
+        let Some(form) = form.filter(|_| threads_with_room > 0) else {
+            return blocked(nest, &Product { arithmetic: Arithmetic::Plain, ..*product }, context);
+        };
+        let mut context = context.with_at_most(threads_with_room);
+        let unfinished = Product { finish: None, ..*product };
+
+        if dtype.is_complex() {
+            let arithmetic = by_parts(nest, &unfinished, precision, context.reborrow());
+            finish(nest, product.finish, context);
+            return arithmetic;
+        }
+        let batches = form.batch.len();
+        let has_small_batches = batches > 1 && nest.points() < MIN_BALANCED_POINTS * batches as f64;
+        if dtype.is_exact() || has_small_batches {
+            return blocked(nest, product, context);
+        }
+        // Balancing takes one batch, with a depth that its lists have room for.
+        if batches > 1 {
+            let [first, second] = &nest.halves(&form.batch.axes);
+            let arithmetic = run(first, product, precision, context.reborrow());
+            return arithmetic.joined(run(second, product, precision, context));
+        }
+        if form.depth.len() * balance::BYTES_PER_INDEX > context.workspace_bytes() / 4 {
+            let [first, second] = &nest.halves(&form.depth.axes);
+            let adding = Product { accumulate: true, ..unfinished };
+            let first = run(first, &unfinished, precision, context.reborrow());
+            let second = run(second, &adding, precision, context.reborrow());
+            finish(nest, product.finish, context);
+            return first.joined(second);
+        }
+        balance::run(nest, product, &form, precision, context)
     }
 }
 
-/// Runs a product whose precision is set.
-pub fn run(nest: &Nest, product: &Product<'_>, precision: Precision, crew: Crew<'_>) {
-    let (nest, dtype) = (&nest.simplified(), nest.output().dtype);
-    if precision == Precision::Int8 && nibbles::run(nest, product, crew) {
-        return finish(nest, product, crew);
-    }
-    let threads = crew.threads.min(crew.workspace_bytes / (2 * MIN_REDUCED_BYTES));
-    let roles = Roles::assign(nest, product, crew.kernels.micro_kernel(DType::F32));
-    let Some(roles) = roles.filter(|_| threads > 0) else {
-        return blocked(nest, &Product { precision: None, ..*product }, crew);
-    };
-    let (crew, open) = (crew.limited(threads as f64, 1.0), Product { finish: None, ..*product });
-    let batches = roles.batch.len();
-    if dtype.is_complex() {
-        by_parts(nest, &open, precision, crew);
-    } else if dtype.is_exact()
-        || (batches > 1 && nest.points() < MIN_BALANCED_POINTS * batches as f64)
-    {
-        return blocked(nest, product, crew);
-    } else if batches > 1 {
-        return nest
-            .halves(&roles.batch.axes)
-            .iter()
-            .for_each(|half| run(half, product, precision, crew));
-    } else if roles.depth.len() * balance::BYTES_PER_INDEX > crew.workspace_bytes / 4 {
-        let [first, second] = &nest.halves(&roles.depth.axes);
-        run(first, &open, precision, crew);
-        run(second, &Product { accumulate: true, ..open }, precision, crew);
-    } else {
-        return balance::run(nest, product, &roles, precision, crew);
-    }
-    finish(nest, product, crew);
+/// A real number that is read from a complex factor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Part {
+    Real,
+    Imaginary,
+    NegatedImaginary,
 }
 
-/// A complex product as four real ones.
-fn by_parts(nest: &Nest, product: &Product<'_>, precision: Precision, crew: Crew<'_>) {
-    // The real parts of z times these are its imaginary part, and minus that.
-    let [imaginary, negated] = [-1.0, 1.0].map(|sign| Some(Scalar::Complex(0.0, sign)));
-    let terms = [(None, None), (negated, imaginary), (None, imaginary), (imaginary, None)];
-    for (index, (left, right)) in terms.into_iter().enumerate() {
-        let (mut part, dtype) = (nest.clone(), nest.output().dtype.real());
-        let output = part.output_mut();
-        (output.address, output.dtype) = (output.address.add(index / 2 * dtype.size()), dtype);
-        let (left, right) = (&real_part(product.left, left), &real_part(product.right, right));
-        let accumulate = product.accumulate || index % 2 == 1;
-        let crew = if index == 0 { crew } else { crew.uncounted() };
-        run(&part, &Product { left, right, accumulate, ..*product }, precision, crew);
+/// A complex product as four real ones. Returns the arithmetic that ran.
+///
+/// # Safety
+/// The nest must be valid.
+unsafe fn by_parts(
+    nest: &Nest<'_>,
+    product: &Product<'_>,
+    precision: Precision,
+    mut context: Context<'_>,
+) -> Arithmetic {
+    // The first two make the real part of the output, and the last two its imaginary part.
+    let terms = [
+        (Part::Real, Part::Real),
+        (Part::NegatedImaginary, Part::Imaginary),
+        (Part::Real, Part::Imaginary),
+        (Part::Imaginary, Part::Real),
+    ];
+    let real = nest.output().dtype.real();
+    let mut arithmetic = Arithmetic::Plain;
+    for (index, (left_part, right_part)) in terms.into_iter().enumerate() {
+        let mut real_nest = nest.clone();
+        let output = real_nest.output_mut();
+        output.address = output.address.add(index / 2 * real.size());
+        output.dtype = real;
+        let term = Product {
+            left: &part_of(product.left, left_part),
+            right: &part_of(product.right, right_part),
+            accumulate: product.accumulate || index % 2 == 1,
+            ..*product
+        };
+        // All four have the same points, which count once.
+        let context = if index == 0 { context.reborrow() } else { context.uncounted() };
+        // SAFETY: the nest's output is one half of each element of a valid nest's.
+        arithmetic = arithmetic.joined(unsafe { run(&real_nest, &term, precision, context) });
     }
+    arithmetic
 }
 
-/// `program` times the number `factor`, and the real part of that.
-fn real_part(program: &Program, factor: Option<Scalar>) -> Program {
-    let (mut part, dtype) = (program.clone(), program.dtype());
-    if let Some(factor) = factor {
-        let value = part.instructions.len() - 1;
-        part.append(|_| Op::Constant(factor), dtype);
-        part.append(|constant| Op::Binary(Binary::Multiply, value, constant), dtype);
+/// The program that gives one part of the complex result of `program`.
+fn part_of(program: &Program, part: Part) -> Program {
+    let dtype = program.dtype();
+    let mut program = program.clone();
+    // A cast keeps the real part, and that of `z × -i` is the imaginary part of `z`.
+    if part != Part::Real {
+        let sign = if part == Part::Imaginary { -1.0 } else { 1.0 };
+        let value = program.instructions.len() - 1;
+        program.append(|_| Op::Constant(Scalar::Complex(0.0, sign)), dtype);
+        program.append(|constant| Op::Binary(Binary::Multiply, value, constant), dtype);
     }
-    part.append(|last| Op::Cast(last, dtype.real()), dtype.real());
-    part
+    program.append(|last| Op::Cast(last, dtype.real()), dtype.real());
+    program
 }

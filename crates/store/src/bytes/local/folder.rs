@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use einstream_tensor::{Error, ErrorKind, Result, format_size};
+use einstream_tensor::{Error, ErrorKind, Message, Result, format_size, message};
 
 use super::file::LocalFile;
 use super::os;
@@ -109,21 +109,22 @@ pub fn followed(path: &Path) -> PathBuf {
 }
 
 /// An error if `folder` is missing or has less than `bytes` free. `purpose` says what they are for.
-pub fn check_space(folder: &Path, bytes: f64, purpose: &str) -> Result<()> {
-    let refuse = |why: String| Err(Error::new(ErrorKind::Output, why));
+pub fn check_space(folder: &Path, bytes: f64, purpose: impl Into<Message>) -> Result<()> {
+    let refuse = |why: Message| Err(Error::of_kind(ErrorKind::Output, why));
+    let place = folder.display();
+    let purpose = purpose.into();
     if !folder.is_dir() {
-        return refuse(format!(
-            "there is no folder {} for {purpose}; create it first",
-            folder.display()
-        ));
+        return refuse(message!("there is no folder {place} for ", purpose, "; create it first"));
     }
     match os::free_bytes(folder) {
-        Some(free) if free < bytes => refuse(format!(
-            "not enough disk space in {} for {purpose}: {} needed, {} free",
-            folder.display(),
-            format_size(bytes),
-            format_size(free)
-        )),
+        Some(free) if free < bytes => {
+            let [needed, free] = [bytes, free].map(format_size);
+            refuse(message!(
+                "not enough disk space in {place} for ",
+                purpose,
+                ": {needed} needed, {free} free"
+            ))
+        }
         _ => Ok(()),
     }
 }

@@ -1,0 +1,199 @@
+//! Products over any layouts, in every arithmetic.
+
+use einstream_kernels::{InstructionSet, MIN_REDUCED_WORKSPACE_BYTES, MIN_WORKSPACE_BYTES};
+use einstream_kernels::{Resources, Task, Team, run};
+use einstream_tensor::types::Complex64 as C;
+use einstream_tensor::{
+    Arithmetic, Binary, DType, Dims, Operation, Precision, Program, Region, Role, View,
+};
+use fastrand::Rng;
+
+use crate::array::{Array, kept_shape, random_shape, reduced_shape, stored_type};
+use crate::guarded::{Flush, Guarded};
+use crate::reference::{Case, combine};
+use crate::{ARITHMETIC, seeds, sets};
+
+const ROLES: [Role; 4] = [Role::Row, Role::Column, Role::Depth, Role::Batch];
+
+/// A row, a column and a depth, and then any roles.
+fn random_roles(rng: &mut Rng, rank: usize) -> Dims<Role> {
+    (0..rank).map(|axis| ROLES[if axis < 3 { axis } else { rng.usize(..4) }]).collect()
+}
+
+/// The axes of the matrix that lacks `role`.
+fn axes_without(roles: &[Role], role: Role) -> Vec<usize> {
+    (0..roles.len()).filter(|&axis| roles[axis] != role).collect()
+}
+
+/// Input 0 times input 1.
+pub fn plain_product(dtype: DType, roles: &[Role], arithmetic: Arithmetic) -> Operation {
+    let [left, right] = [0, 1].map(|input| Program::input(input, dtype));
+    Operation::Product { left, right, finish: None, roles: roles.into(), arithmetic }
+}
+
+#[test]
+fn products() {
+    for seed in seeds(400) {
+        let rng = &mut Rng::with_seed(seed);
+        let rank = rng.usize(3..7);
+        let shape = random_shape(rng, rank, if seed % 8 == 0 { 600_000 } else { 40_000 });
+        let roles = random_roles(rng, rank);
+        let dtype = ARITHMETIC[rng.usize(..5)];
+        let [a, b, extra, addend] =
+            [Role::Column, Role::Row, Role::Column, Role::Depth].map(|role| {
+                let stored = stored_type(rng, dtype);
+                Array::random(rng, stored, &shape, &axes_without(&roles, role))
+            });
+        let operation = &Operation::Product {
+            left: if rng.u8(..5) == 0 {
+                combine(Binary::Subtract, 0, 2, dtype)
+            } else {
+                Program::input(0, dtype)
+            },
+            right: Program::input(1, dtype),
+            finish: (rng.u8(..5) == 0).then(|| combine(Binary::Add, 3, 4, dtype)),
+            roles: roles.clone(),
+            arithmetic: Arithmetic::Plain,
+        };
+        let output = &Array::random(rng, dtype, &shape, &axes_without(&roles, Role::Depth));
+        let inputs = &[&a, &b, &extra, &addend];
+        Case { operation, inputs, output, accumulate: rng.bool() }.check(seed);
+    }
+}
+
+#[test]
+fn many_small_products() {
+    for seed in seeds(300) {
+        let rng = &mut Rng::with_seed(seed);
+        let shape = [rng.usize(2..10), rng.usize(2..10), rng.usize(2..10), rng.usize(2..40)];
+        let dtype = ARITHMETIC[rng.usize(..5)];
+        let [a, b, output] = &[[0, 2, 3], [1, 2, 3], [0, 1, 3]].map(|axes| {
+            // Mostly with the columns contiguous, as the narrow kernel needs.
+            let tries = (0..6).map(|_| Array::random(rng, dtype, &shape, &axes));
+            tries.min_by_key(|array| array.layout.strides[1].unsigned_abs()).unwrap()
+        });
+        let operation = &plain_product(dtype, &ROLES, Arithmetic::Plain);
+        Case { operation, inputs: &[a, b], output, accumulate: rng.bool() }.check(seed);
+    }
+}
+
+#[test]
+fn a_matrix_times_its_transpose() {
+    let sizes = [(17, 300), (70, 260), (9, 9000), (133, 256)];
+    for (seed, (side, depth)) in sizes.into_iter().enumerate() {
+        for dtype in [DType::F32, DType::F64, DType::C128] {
+            let rng = &mut Rng::with_seed(seed as u64);
+            let shape = [side, side, depth];
+            let a = Array::random(rng, dtype, &shape, &[0, 2]).guarded(Flush::End);
+            let transposed = View { bytes: &a.bytes, layout: a.layout.select(&[1, 0, 2]) };
+            let inputs = &[a.view(), transposed];
+            let operation = plain_product(dtype, &ROLES[..3], Arithmetic::Plain);
+            let before = Array::random(rng, dtype, &shape, &[0, 1]);
+            let result = Region::whole(&[side, side, 1]);
+            let element = |index: Dims<usize>| -> C {
+                (0..depth).map(|k| a.get(&[index[0], 0, k]) * a.get(&[index[1], 0, k])).sum()
+            };
+            let expected: Vec<C> = result.indices().map(element).collect();
+            for set in sets() {
+                let mut found = before.guarded(Flush::random(rng));
+                let output = found.view_mut();
+                let task = Task { inputs, encodings: &[], output, accumulate: false, last: true };
+                let workspace = &mut Guarded::filled(1 << 20, 0, Flush::End);
+                let team = &mut Team::default();
+                run(
+                    set,
+                    &operation,
+                    task,
+                    Resources { team, threads: 2, workspace, watch: &|_| true },
+                );
+                for (index, exact) in result.indices().zip(&expected) {
+                    let error = (found.get(&index) - exact).norm();
+                    assert!(error < 1e-6 * depth as f64, "{dtype} {index:?}");
+                }
+            }
+        }
+    }
+}
+
+/// The relative error of a product on `set`, with nothing else written.
+fn error_on(set: InstructionSet, case: &Case<'_>, rng: &mut Rng) -> f64 {
+    let (found, _) = case.run(set, MIN_REDUCED_WORKSPACE_BYTES << rng.usize(..5), rng);
+    let [a, b] = case.inputs else { panic!("a product has two inputs") };
+    let before = case.output;
+    let summed = reduced_shape(&before.layout);
+    let mut error = 0.0;
+    let mut size = 0.0;
+    for index in Region::whole(&kept_shape(&before.layout)).indices() {
+        let points = Region::new(&index, &summed);
+        let terms = points.indices().map(|point| a.get(&point) * b.get(&point));
+        let terms: Vec<C> = terms.chain(case.accumulate.then(|| before.get(&index))).collect();
+        let exact: C = terms.iter().sum();
+        error += (found.get(&index) - exact).norm_sqr();
+        size += exact.norm_sqr() + terms.iter().map(C::norm_sqr).sum::<f64>();
+    }
+    assert!(found.has_gaps_of(before), "a stray write on {}", set.name());
+    (error / size).sqrt()
+}
+
+#[test]
+fn products_on_every_rung() {
+    use Precision::*;
+    let limits = [
+        (F32, 2e-6),
+        (Int16, 1e-3),
+        (F16, 1e-3),
+        (BF16, 6e-3),
+        (Int8, 2e-2),
+        (Fp8, 1e-1),
+        (Int4, 3e-1),
+    ];
+    for seed in seeds(280) {
+        let rng = &mut Rng::with_seed(seed);
+        let rank = rng.usize(3..6);
+        let shape = random_shape(rng, rank, if seed % 8 == 0 { 500_000 } else { 30_000 });
+        let roles = random_roles(rng, rank);
+        let dtype = ARITHMETIC[rng.usize(..5)];
+        let (precision, limit) = limits[seed as usize % limits.len()];
+        let [a, b, output] = &[Role::Column, Role::Row, Role::Depth].map(|role| {
+            let bytes = [DType::I8, DType::U8][rng.usize(..2)];
+            let stored = if role == Role::Depth {
+                dtype
+            } else if dtype.is_exact() {
+                bytes
+            } else {
+                stored_type(rng, dtype)
+            };
+            let mut array = Array::random(rng, stored, &shape, &axes_without(&roles, role));
+            if stored.size() == 1 {
+                rng.fill(&mut array.bytes);
+            }
+            array
+        });
+        let arithmetic = Arithmetic::choose(dtype, Some(precision), dtype.is_exact());
+        let operation = &plain_product(dtype, &roles, arithmetic);
+        for set in sets() {
+            let case = Case { operation, inputs: &[a, b], output, accumulate: rng.bool() };
+            let error = error_on(set, &case, rng);
+            assert!(
+                error <= if dtype.is_exact() { 0.0 } else { limit },
+                "seed {seed}: {error} in {precision} on {}",
+                set.name()
+            );
+        }
+    }
+}
+
+#[test]
+fn a_product_says_which_arithmetic_ran() {
+    let rng = &mut Rng::with_seed(0);
+    let [a, b, output] =
+        &[[0, 2], [1, 2], [0, 1]].map(|axes| Array::random(rng, DType::F64, &[40; 3], &axes));
+    let planned = Arithmetic::Reduced(Precision::Int8);
+    let operation = &plain_product(DType::F64, &ROLES[..3], planned);
+    let case = Case { operation, inputs: &[a, b], output, accumulate: false };
+    for set in sets() {
+        assert_eq!(case.run(set, MIN_REDUCED_WORKSPACE_BYTES, rng).1, planned);
+        // There is no room for words.
+        assert_eq!(case.run(set, MIN_WORKSPACE_BYTES, rng).1, Arithmetic::Plain);
+    }
+}

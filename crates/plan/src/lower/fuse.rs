@@ -1,0 +1,168 @@
+//! Fusion: joining values, and giving them to steps.
+//!
+//! A value's program ends up in one of three places:
+//!
+//! - in a factor of a product, which runs it while packing: the `exp` of `exp(A)·B` (see `contract`);
+//! - in a product's `finish`, which runs it on each block of complete sums: the `exp` of `exp(A·B)`;
+//! - in a sweep, which runs it under its reduction if it has one: the `exp` of `sum(exp(A))`.
+
+use einstream_tensor::{
+    Binary, DType, Dims, Instruction, Op, Operation, Program, Reduction, Scalar, Unary,
+};
+
+use super::Lowering;
+use super::value::{MIN_FUSED_BLOCK, Value, position_or_push};
+use crate::term::{Label, Step, Term, TermKind};
+
+/// The most instructions in a fused program, which keeps its values in the smallest workspace.
+const MAX_INSTRUCTIONS: usize = 40;
+
+impl Lowering<'_> {
+    /// The value that only reads `term`.
+    pub(super) fn value_of(&self, term: usize) -> Value {
+        let Term { dtype, labels, .. } = &self.forest.terms[term];
+        Value {
+            program: Program::input(0, dtype.arithmetic()),
+            inputs: [term][..].into(),
+            labels: labels.clone(),
+        }
+    }
+
+    /// Adds a step whose result has `labels`, and returns its position. Every step is added here,
+    /// so that a product's roles always follow the order of its labels.
+    pub(super) fn add_step(&mut self, mut step: Step, labels: Dims<Label>, dtype: DType) -> usize {
+        self.assign_roles(&mut step, &labels);
+        self.forest.add_term(Term { kind: TermKind::Step(step), dtype, labels })
+    }
+
+    /// `function` of two values of one type.
+    pub(super) fn combine(&mut self, function: Binary, a: Value, b: Value) -> Value {
+        let dtype = a.program.dtype();
+        // As in numpy, these two powers are computed as a product and as a square root.
+        match (function, b.as_constant()) {
+            (Binary::Power, Some(Scalar::Int(2) | Scalar::Real(2.0))) => {
+                return a.then(|x| Op::Binary(Binary::Multiply, x, x), dtype);
+            }
+            (Binary::Power, Some(Scalar::Real(0.5))) => {
+                return a.then(|x| Op::Unary(Unary::Sqrt, x), dtype);
+            }
+            _ => {}
+        }
+        let labels = self.joint_labels(&a, &b);
+        let is_too_long = a.instruction_count() + b.instruction_count() >= MAX_INSTRUCTIONS;
+        let [a, b] = [a, b].map(|value| {
+            // Work on a broadcast operand would be done again for every copy.
+            let is_repeated = value.instruction_count() > 1 && value.labels.len() < labels.len();
+            let is_long = value.instruction_count() >= MAX_INSTRUCTIONS / 2;
+            if is_repeated || (is_too_long && is_long) { self.settled(value) } else { value }
+        });
+
+        let mut program = Program::default();
+        let mut inputs = Dims::new();
+        let a_result = a.splice_into(&mut program, &mut inputs);
+        let b_result = b.splice_into(&mut program, &mut inputs);
+        let op = Op::Binary(function, a_result, b_result);
+        program.instructions.push(Instruction { op, dtype });
+        Value { program, inputs, labels }
+    }
+
+    /// The labels of two values together. Those of the larger keep their order, and are the fastest.
+    fn joint_labels(&self, a: &Value, b: &Value) -> Dims<Label> {
+        let is_a_larger = self.forest.len_of(&a.labels) >= self.forest.len_of(&b.labels);
+        let (large, small) = if is_a_larger { (a, b) } else { (b, a) };
+        let only_in_small = small.labels.iter().filter(|label| !large.labels.contains(label));
+        only_in_small.chain(&large.labels).copied().collect()
+    }
+
+    /// `value` reduced along all its labels but `kept`, by a sweep.
+    pub(super) fn reduced(&mut self, value: Value, reduction: Reduction, kept: &[Label]) -> Value {
+        let (labels, reduced): (Dims<Label>, Dims<Label>) =
+            value.labels.iter().copied().partition(|label| kept.contains(label));
+        if reduced.is_empty() {
+            return value;
+        }
+        let dtype = value.program.dtype();
+        let operation = Operation::Sweep { program: value.program, reduction };
+        let term = self.add_step(Step { operation, inputs: value.inputs, reduced }, labels, dtype);
+        self.value_of(term)
+    }
+
+    /// `value` with its work given to a step, so that it only reads a term.
+    pub(super) fn settled(&mut self, value: Value) -> Value {
+        if self.as_term(&value).is_some() {
+            return value;
+        }
+        let dtype = value.program.dtype();
+        let labels = value.labels.clone();
+        let term = self.storing_step(value, labels, dtype);
+        self.value_of(term)
+    }
+
+    /// Adds a step that computes `value` with exactly these labels and this type, as a root needs.
+    pub(super) fn root_step(&mut self, value: Value, labels: Dims<Label>, dtype: DType) -> usize {
+        // A step can store its result in any order, so a transpose at the end needs no sweep.
+        if let Some(term) = self.as_term(&value)
+            && let Some(step) = term.as_step()
+            && term.dtype == dtype
+            && term.labels.len() == labels.len()
+        {
+            return self.add_step(step.clone(), labels, dtype);
+        }
+        self.storing_step(value, labels, dtype)
+    }
+
+    /// The term that `value` is, if it has no work to do, not even a conversion.
+    fn as_term(&self, value: &Value) -> Option<&Term> {
+        value.program.as_input()?;
+        let term = &self.forest.terms[value.inputs[0]];
+        if term.dtype == value.program.dtype() { Some(term) } else { None }
+    }
+
+    /// Adds a step that stores `value`: a product that it reads, finished by it, or else a sweep.
+    fn storing_step(&mut self, value: Value, labels: Dims<Label>, dtype: DType) -> usize {
+        let step = match self.as_finished_product(&value, &labels, dtype) {
+            Some(step) => step,
+            None => Step::element_wise(value.program, value.inputs),
+        };
+        self.add_step(step, labels, dtype)
+    }
+
+    /// A copy of a product that `value` reads, with the value's program as its `finish`.
+    fn as_finished_product(&self, value: &Value, labels: &[Label], dtype: DType) -> Option<Step> {
+        if value.program.dtype() != dtype {
+            return None;
+        }
+        let product = *value.inputs.iter().find(|&&term| self.can_finish(term, labels, dtype))?;
+        let mut step = self.forest.terms[product].as_step()?.clone();
+        for &term in value.inputs.iter().filter(|&&term| term != product) {
+            position_or_push(&mut step.inputs, term);
+        }
+        // `finish` reads the product's sum as the input after the step's last.
+        let sum_number = step.inputs.len();
+        let mut program = Program::default();
+        program.splice(&value.program, |program, input, dtype| {
+            let number = step.inputs.iter().position(|&term| term == value.inputs[input]);
+            program.push(Op::Input(number.unwrap_or(sum_number)), dtype)
+        });
+        if let Operation::Product { finish, .. } = &mut step.operation {
+            *finish = Some(program);
+        }
+        Some(step)
+    }
+
+    /// Whether the term at `at` is a product whose `finish` could give a result with these labels
+    /// and this type, and is worth using.
+    fn can_finish(&self, at: usize, labels: &[Label], dtype: DType) -> bool {
+        let terms = &self.forest.terms;
+        let term = &terms[at];
+        let is_unfinished =
+            matches!(term.operation(), Some(Operation::Product { finish: None, .. }));
+        if !is_unfinished || term.dtype != dtype || term.labels.len() != labels.len() {
+            return false;
+        }
+        let is_on_all_inputs =
+            |label: &&Label| term.inputs().iter().all(|&input| terms[input].labels.contains(label));
+        let batches = self.forest.len_of(term.labels.iter().filter(is_on_all_inputs));
+        self.forest.len_of(labels) / batches >= MIN_FUSED_BLOCK
+    }
+}

@@ -1,0 +1,104 @@
+//! Where the walk ends: at a source or a temporary, read through the views that stand on it.
+
+use einstream_tensor::{ArrayInfo, IndexMap, Medium, Stride};
+
+use super::value::Value;
+use super::{Axis, Lowered, Lowering, MustStore};
+use crate::graph::{NodeId, NodeKind};
+use crate::plan::ArrayId;
+use crate::term::{Load, Term};
+
+/// A view is read piecemeal, however slow that is, if less than this share of its array is wanted.
+/// Copying all of the array first would cost more.
+const MIN_SHARE_TO_COPY: f64 = 0.02;
+
+/// An array with views on it.
+struct ViewedArray {
+    array: ArrayId,
+    /// The array itself.
+    info: ArrayInfo,
+    /// The innermost first.
+    views: Vec<IndexMap>,
+    /// By view: the node that it is applied to.
+    bases: Vec<NodeId>,
+}
+
+impl Lowering<'_> {
+    /// The value of a node that is a source, a temporary, or a chain of views of one.
+    pub(super) fn load(&mut self, id: NodeId, axes: &[Axis]) -> Lowered<Value> {
+        let viewed = self.follow_views(id, axes)?;
+        let wanted_len = axes.iter().map(|axis| axis.indices.len as f64).product();
+        let load = Load {
+            array: viewed.array,
+            info: viewed.outermost_info(wanted_len)?,
+            views: viewed.views,
+            axes: axes.iter().map(|axis| axis.label).collect(),
+        };
+        let new_term = |load: &Load| self.forest.add_term(Term::load(load.clone()));
+        let term = *self.loads.entry(load).or_insert_with_key(new_term);
+        let value = self.value_of(term);
+        let dtype = self.rungs.arithmetic(value.program.dtype());
+        Ok(value.converted(dtype))
+    }
+
+    /// Goes down from the node `id` to an array. A computed node on the way must be stored.
+    fn follow_views(&self, mut id: NodeId, axes: &[Axis]) -> Lowered<ViewedArray> {
+        let mut views = Vec::new();
+        let mut bases = Vec::new();
+        let mut wanted = axes.iter().zip(&self.graph.node(id).shape);
+        if wanted.any(|(axis, &extent)| axis.indices != Stride::whole(extent)) {
+            views.push(IndexMap::Slice(axes.iter().map(|axis| axis.indices).collect()));
+            bases.push(id);
+        }
+        let (array, info) = loop {
+            if let Some(number) = self.temporaries[id] {
+                break (ArrayId::Temporary(number), self.temporary_info(id));
+            }
+            match &self.graph.node(id).kind {
+                NodeKind::Source(number) => {
+                    break (ArrayId::Source(*number), self.graph.sources()[*number].clone());
+                }
+                NodeKind::View(view) => {
+                    id = self.graph.arguments(id)[0];
+                    views.push(view.clone());
+                    bases.push(id);
+                }
+                _ => return Err(MustStore(id)),
+            }
+        };
+        views.reverse();
+        bases.reverse();
+        Ok(ViewedArray { array, info, views, bases })
+    }
+}
+
+impl ViewedArray {
+    /// What reading the outermost view is like, where `wanted_len` of its elements are wanted. If a
+    /// view would be ruinous to read, the node below it must be stored, as a plain row-major copy.
+    fn outermost_info(&self, wanted_len: f64) -> Lowered<ArrayInfo> {
+        let mut info = self.info.clone();
+        for (view, &base) in self.views.iter().zip(&self.bases) {
+            let viewed = view.describe(&info);
+            let is_strided = viewed.layout.is_some();
+            let is_much_wanted =
+                wanted_len * info.dtype.size() as f64 >= MIN_SHARE_TO_COPY * info.bytes();
+            if !is_strided && is_much_wanted && self.has_costly_pieces(view, &info) {
+                return Err(MustStore(base));
+            }
+            info = viewed;
+        }
+        Ok(info)
+    }
+
+    /// A reshape or an unpacked triangle that strides cannot describe is read in many small pieces.
+    /// This says whether each of those decodes a chunk, or runs against the order of `base`.
+    fn has_costly_pieces(&self, view: &IndexMap, base: &ArrayInfo) -> bool {
+        let is_coded = self.info.medium == Medium::Coded;
+        let is_row_major = base.order.iter().filter(|&&axis| base.shape[axis] > 1).is_sorted();
+        match view {
+            IndexMap::Reshape(_) => is_coded || !is_row_major,
+            IndexMap::UnpackTril(_) => is_coded,
+            IndexMap::Slice(_) | IndexMap::Axes(_) => false,
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Running a step: from its inputs' tiles to a task for the kernels.
+//!
+//! The kernels want all arrays of a task as views along one loop nest. For `ik,kj->ij` that nest is
+//! `i, j, k`. A's tile gets stride zero along `j`, B's along `i`, and the result's along `k`. No element
+//! is copied for this.
+
+use std::time::Instant;
+
+use einstream_backend::{self as backend, Resources};
+use einstream_plan::{ArrayId, Step, Term};
+use einstream_tensor::{
+    Arithmetic, Dims, Layout, Op, Operation, Program, Reduction, Region, Result, Scalar, View,
+    ViewMut,
+};
+use smallvec::SmallVec;
+
+use super::{Executor, Target, loops_of};
+use crate::event::{Event, work_per_point};
+use crate::tiles::{StepTile, Tiles};
+use crate::timeline::{Activity, Timeline, Track};
+
+/// One turn of a step's loops.
+#[derive(Clone, Copy)]
+pub struct Turn<'a> {
+    /// The step's position in the stage.
+    pub term: usize,
+    /// The part of its loop nest.
+    pub region: &'a Region,
+    /// Whether an earlier turn began the step's tile.
+    pub accumulate: bool,
+    /// Whether this turn completes it.
+    pub last: bool,
+}
+
+/// How a task went on the compute threads.
+struct Computed {
+    arithmetic: Arithmetic,
+    seconds: f64,
+}
+
+impl Executor<'_, '_, '_> {
+    /// Runs one turn of a step, and frees the tiles that it has used up.
+    pub(super) fn run_step(&mut self, turn: Turn<'_>) -> Result<()> {
+        let term = &self.stage.terms[turn.term];
+        let step = term.as_step().expect("only steps are run");
+        let event = if self.adds_nothing(term, step, turn.last) {
+            self.events.advance(points(turn.region) * work_per_point(term));
+            if !turn.accumulate {
+                self.clear(turn.term, turn.region)?;
+            }
+            Event::Skipped(1)
+        } else {
+            let Computed { arithmetic, seconds } =
+                self.compute(turn, step, work_per_point(term))?;
+            Event::Computed {
+                step: self.step_numbers[turn.term].expect("only steps are run"),
+                flops: points(turn.region) * term.flops_per_point(),
+                arithmetic,
+                seconds,
+            }
+        };
+        for &input in &step.inputs {
+            if !self.stage.placements[input].is_kept {
+                self.tiles.release(input)?;
+            }
+        }
+        self.events.emit(event)
+    }
+
+    /// Whether a turn of a product can be left out because a tile that was read turned out to be zero.
+    /// The file did not say so, or the planner's tasks would have skipped the turn already.
+    ///
+    /// The result must stay the same, and 0 × ∞ is NaN. So the other factor must be a tile as it is,
+    /// with no program that could overflow, and hold only finite numbers.
+    fn adds_nothing(&self, term: &Term, step: &Step, last: bool) -> bool {
+        let Operation::Product { left, right, .. } = &step.operation else { return false };
+        let has_plain_factors = left.as_input().is_some() && right.as_input().is_some();
+        let must_finish = last && term.finishes();
+        let is_zero_or_finite = |&input: &usize| {
+            self.tiles.is_zero(input)
+                || (self.tiles.encoding(input).is_none() && self.tiles.view(input).is_finite())
+        };
+        has_plain_factors
+            && !must_finish
+            && term.adds_zero(|input| self.tiles.is_zero(input))
+            && step.inputs.iter().all(is_zero_or_finite)
+    }
+
+    /// Accounts for `count` turns of the step `term` that are known to add nothing. With `clear`, they
+    /// are all the turns of their tile, which is therefore zero.
+    pub(super) fn skip(
+        &mut self,
+        term: usize,
+        region: &Region,
+        clear: bool,
+        count: u64,
+    ) -> Result<()> {
+        self.events.advance(points(region) * work_per_point(&self.stage.terms[term]));
+        if clear {
+            let is_result = term == self.stage.result();
+            if is_result && self.stage.target != ArrayId::Output {
+                self.zero_units.insert(self.unit_of(region));
+            }
+            // A unit that gets no tile is not written, which is right if the target is zero anyway.
+            if !(is_result && self.target.starts_as_zeros()) {
+                self.clear(term, region)?;
+            }
+        }
+        self.events.emit(Event::Skipped(count))
+    }
+
+    /// Gives the step `term` a tile of zeros, for the part `region` of its nest.
+    fn clear(&mut self, term: usize, region: &Region) -> Result<()> {
+        let Term { dtype, labels, .. } = &self.stage.terms[term];
+        let mut program = Program::default();
+        program.push(Op::Constant(Scalar::Int(0)), dtype.arithmetic());
+        let operation = Operation::Sweep { program, reduction: Reduction::Sum };
+        let fill = Step { operation, inputs: Dims::new(), reduced: Dims::new() };
+        let region = &Region::new(&region.start[..labels.len()], &region.shape[..labels.len()]);
+        self.compute(Turn { term, region, accumulate: false, last: true }, &fill, 0.0)?;
+        Ok(())
+    }
+
+    /// Runs `step` into the tile of the turn's term. Each point counts as `work_per_point` of progress.
+    fn compute(&mut self, turn: Turn<'_>, step: &Step, work_per_point: f64) -> Result<Computed> {
+        let Turn { region, accumulate, last, .. } = turn;
+        let terms = &self.stage.terms;
+        let term = &terms[turn.term];
+        let mut tile = self.tile_to_compute(turn)?;
+        let output = match (&mut tile, &mut self.target) {
+            (Some(StepTile { buffer, layout }), _) => {
+                let loops = (0..term.labels.len()).map(Some);
+                ViewMut { bytes: buffer, layout: layout.along(loops, &region.shape) }
+            }
+            (None, Target::Memory(array)) => {
+                let loops = loops_of(term, self.stage.target_axes.iter().copied());
+                let mut layout = array.layout.along(loops, &region.shape);
+                layout.offset = layout.position(&region.start);
+                ViewMut { bytes: array.bytes, layout }
+            }
+            (None, Target::Sink(_)) => unreachable!("a result that is written has a buffer"),
+        };
+        let input_view = |&input: &usize| view_along(&self.tiles, input, terms, term, region);
+        let inputs: SmallVec<[View<'_>; 2]> = step.inputs.iter().map(input_view).collect();
+        let encodings: Dims<_> =
+            step.inputs.iter().map(|&input| self.tiles.encoding(input)).collect();
+        let task =
+            backend::Task { inputs: &inputs, encodings: &encodings, output, accumulate, last };
+
+        let events = self.events;
+        if let Some(timeline) = events.timeline {
+            timeline.hold(self.pool.held_bytes() + self.outside_bytes);
+            self.compute.team.start_timing();
+        }
+        let resources = Resources {
+            team: self.compute.team,
+            threads: self.compute.threads,
+            workspace: self.compute.workspace,
+            watch: &|points| events.advance(points * work_per_point),
+        };
+        let start = Instant::now();
+        let arithmetic = self.compute.scheduler.run(&step.operation, task, resources);
+        let seconds = start.elapsed().as_secs_f64();
+        drop(inputs);
+
+        if let Some(timeline) = events.timeline {
+            self.note_compute_spans(timeline, turn.term, start, seconds);
+        }
+        if let Some(tile) = tile {
+            self.tiles.put(turn.term, tile);
+        }
+        // A task that was asked to stop has left its output undefined.
+        events.check()?;
+        Ok(Computed { arithmetic, seconds })
+    }
+
+    /// The tile that a turn adds to, or else a new one. There is none for a result that is computed
+    /// straight into a target in memory.
+    fn tile_to_compute(&mut self, turn: Turn<'_>) -> Result<Option<StepTile>> {
+        let term = &self.stage.terms[turn.term];
+        let placement = &self.stage.placements[turn.term];
+        // A tile that is not added to goes back to the pool here, before its successor is taken.
+        let begun = self.tiles.take(turn.term).filter(|_| turn.accumulate);
+        if begun.is_some() || placement.buffers == 0 {
+            return Ok(begun);
+        }
+        if turn.term == self.stage.result() {
+            // The result's other buffers may still be on their way to the file.
+            self.await_writes(placement.buffers - 1)?;
+        }
+        Ok(Some(StepTile {
+            buffer: self.pool.take(placement.buffer_bytes, "a step's tile")?,
+            layout: Layout::row_major(term.dtype, &turn.region.shape[..term.labels.len()]),
+        }))
+    }
+
+    /// Notes how long each compute thread worked on a task that took this one `seconds`.
+    fn note_compute_spans(
+        &mut self,
+        timeline: &Timeline,
+        term: usize,
+        start: Instant,
+        seconds: f64,
+    ) {
+        let step = self.stage.summary(term, 0).map(|step| step.expr).unwrap_or_default();
+        let others = self.compute.team.stop_timing().into_iter().map(|time| time.as_secs_f64());
+        for (thread, seconds) in [seconds].into_iter().chain(others).enumerate() {
+            let track = Track { activity: Activity::Compute, thread, step: step.clone() };
+            timeline.add(track, start, seconds);
+        }
+    }
+}
+
+/// The present tile of the term `input`, as a view along the part `region` of the nest of `step`.
+fn view_along<'t>(
+    tiles: &'t Tiles<'_, '_>,
+    input: usize,
+    terms: &[Term],
+    step: &Term,
+    region: &Region,
+) -> View<'t> {
+    let View { bytes, layout } = tiles.view(input);
+    let layout = match terms[input].as_load() {
+        // A load's tile has the axes of its array, and a step's has one for each of its labels.
+        Some(load) => layout.along(loops_of(step, load.axes.iter().copied()), &region.shape),
+        None => {
+            let axes = terms[input].labels.iter().copied().map(Some);
+            layout.along(loops_of(step, axes), &region.shape)
+        }
+    };
+    View { bytes, layout }
+}
+
+/// As a float, since the part of a nest that is skipped may have more points than a `usize` counts.
+fn points(region: &Region) -> f64 {
+    region.shape.iter().map(|&extent| extent as f64).product()
+}

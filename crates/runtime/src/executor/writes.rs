@@ -1,0 +1,118 @@
+//! What becomes of the result's tile: it is written behind, and noted in the journal.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
+
+use einstream_tensor::{Error, ErrorKind, Layout, Region, Result, View};
+
+use super::{Executor, History, Target};
+use crate::event::Event;
+use crate::io::Transfer;
+use crate::journal::{self, Journal};
+use crate::pool::Buffer;
+use crate::tiles::StepTile;
+use crate::timeline::Activity;
+
+/// A unit whose parts several I/O threads write. Its buffer is free when the last of them is done.
+struct UnitWrite<'a> {
+    buffer: Buffer,
+    number: usize,
+    journal: Option<&'a Journal<'a>>,
+    /// The sum of the checksums of the parts that are written.
+    checksum: AtomicU32,
+    parts_left: AtomicUsize,
+}
+
+impl UnitWrite<'_> {
+    /// Notes that the part `index`, which is `data`, is written. The last part records the unit.
+    fn part_is_written(&self, index: usize, data: &View<'_>) -> Result<()> {
+        let Some(journal) = self.journal else { return Ok(()) };
+        self.checksum.fetch_add(journal::part_checksum(index, data), SeqCst);
+        if self.parts_left.fetch_sub(1, SeqCst) == 1 {
+            journal.record_unit(self.number, self.checksum.load(SeqCst))?;
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Executor<'a, '_, '_> {
+    /// Hands the result's tile, which is `region` of the target, to the I/O threads.
+    pub(super) fn start_writing(&mut self, region: &Region) {
+        // A target in memory has the result already, and a unit of zeros may have no tile.
+        let Target::Sink(sink) = self.target else { return };
+        let Some(tile) = self.tiles.take(self.stage.result()) else { return };
+
+        // The tile has an axis for each label. The sink wants one for each of the target's axes.
+        let stride_along =
+            |position: Option<usize>| position.map_or(0, |at| tile.layout.strides[at]);
+        let strides = self.target_loops().into_iter().map(stride_along).collect();
+        let layout = Layout { shape: region.shape.clone(), strides, ..tile.layout };
+
+        let parts = self.io.parts(region, sink.info());
+        let unit = Arc::new(UnitWrite {
+            buffer: tile.buffer,
+            number: self.zero_units.number_of(region),
+            journal: self.history.journal,
+            checksum: AtomicU32::new(0),
+            parts_left: AtomicUsize::new(parts.len()),
+        });
+        let mut transfers: Vec<Transfer<'a>> = Vec::with_capacity(parts.len());
+        for (index, part) in parts.into_iter().enumerate() {
+            let unit = Arc::clone(&unit);
+            let layout = layout.slice(&part.relative_to(region));
+            transfers.push(Box::new(move |workspace| {
+                let data = View { bytes: &unit.buffer, layout };
+                let bytes_written = sink.write(&part, &data, workspace)?;
+                unit.part_is_written(index, &data)?;
+                Ok(bytes_written)
+            }));
+        }
+        drop(unit);
+        self.writes.push_back(self.io.submit(Activity::Write, transfers));
+    }
+
+    /// Waits until at most `allowed` units are still being written.
+    pub(super) fn await_writes(&mut self, allowed: usize) -> Result<()> {
+        while self.writes.len() > allowed
+            && let Some(ticket) = self.writes.pop_front()
+        {
+            let bytes_written = ticket.wait(self.events)?;
+            self.events.emit(Event::Wrote(bytes_written))?;
+        }
+        Ok(())
+    }
+
+    /// Saves the result's partial sum after `turns` of its loops, if much work would be lost without.
+    pub(super) fn save_sum_if_due(&self, region: &Region, turns: usize) {
+        let Some(journal) = self.history.journal else { return };
+        // The sum that an earlier run saved must stay until it is taken up.
+        if self.awaits_restoring {
+            return;
+        }
+        let bytes = self.tiles.view(self.stage.result()).bytes;
+        if journal.is_sum_due(bytes.len()) {
+            journal.save_sum(self.unit_of(region), turns, bytes);
+        }
+    }
+
+    /// Makes the partial sum that an earlier run saved the result's tile.
+    pub(super) fn restore_sum(&mut self, region: &Region) -> Result<()> {
+        self.await_writes(0)?;
+        self.awaits_restoring = false;
+        let result = self.stage.result();
+        let mut buffer =
+            self.pool.take(self.stage.placements[result].buffer_bytes, "a saved sum")?;
+        let History { recovered, journal } = self.history;
+        let is_intact = match (journal, recovered.partial) {
+            (Some(journal), Some(record)) => journal.load_sum(&record, &mut buffer),
+            _ => false,
+        };
+        if !is_intact {
+            let message = "a saved sum changed while the run was resuming";
+            return Err(Error::new(ErrorKind::Io, message));
+        }
+        let layout = Layout::row_major(self.stage.terms[result].dtype, &region.shape);
+        self.tiles.put(result, StepTile { buffer, layout });
+        Ok(())
+    }
+}
