@@ -103,3 +103,31 @@ def test_a_norm_neither_overflows_nor_vanishes(dtype, unit):
     found = es.open(np.array([3 * unit, 4 * unit], dtype)).norm().compute()
     assert found.dtype == np.empty(0, dtype).real.dtype
     assert float(found) == pytest.approx(5 * unit, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s: (-1 / s).exp(),
+        lambda s: (-1 / (s + 1e-30)).exp(),
+        lambda s: (-(s**-1.0)).exp(),
+        lambda s: (1e4 * (s - 1)).exp(),
+        lambda s: (s + 1e-30) ** -0.5,
+        lambda s: s.astype("complex128") ** 1.5,
+        lambda s: s.norm(),
+    ],
+)
+def test_a_function_of_a_sum_that_has_cancelled_is_not_taken_for_exact(function):
+    # The sum is 1, and comes out as 0.
+    terms = es.open(np.array([[2.0**70], [1], [-(2.0**70)]]))
+    total = abs(terms[0] + terms[1] + terms[2])
+    with pytest.warns(es.AccuracyWarning):
+        function(total).compute(rtol=1e-6)
+
+
+@pytest.mark.parametrize("masked", [-np.inf, -1e30, -1e9])
+def test_the_exponential_of_a_mask_is_an_exact_zero(rng, masked):
+    scores = rng.standard_normal((40, 40))
+    mask = np.triu(np.full((40, 40), masked), 1)
+    found = (2 * es.open(scores) + mask).exp().compute(rtol=1e-10)
+    assert error(found, np.exp(2 * scores + mask)) < 1e-10

@@ -70,7 +70,7 @@ fn warning(verdict: &Verdict, tolerance: Tolerance, is_wide: bool, dtype: DType)
     if !verdict.norm.is_finite() {
         return message!(
             "the result has a NaN or an infinity, so {asked} cannot hold; look for one in the \
-             operands, or for an overflow of {dtype}"
+             operands, for a division by zero, or for an overflow of {dtype}"
         );
     }
     if !verdict.estimate.is_finite() {

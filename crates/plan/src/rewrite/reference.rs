@@ -209,10 +209,6 @@ impl Calculator for NodeCalculator<'_> {
     fn is_constant(&self, a: NodeId) -> bool {
         self.0.borrow().node(a).is_constant()
     }
-
-    fn is_complex(&self, a: NodeId) -> bool {
-        self.0.borrow().node(a).dtype.is_complex()
-    }
 }
 
 #[cfg(test)]

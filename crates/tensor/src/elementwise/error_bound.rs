@@ -19,6 +19,11 @@ pub struct ErrorBound {
     ///
     /// For a smooth `f(x)` that is `|f'(x)| * x.magnitude + |result|`: the error that comes in, and
     /// the operation's own rounding. The second term may be left out if the first is never less.
+    ///
+    /// An argument may have cancelled, so that its error is far larger than itself. Take `f'` where it
+    /// is largest within that error: at [`Argument::nonzero_abs`] if `f` grows like a positive power,
+    /// and at the argument itself if `f` has a pole at zero, as `1 / x` and `log(x)` do. At a pole, add
+    /// [`Quantity::nan_if_infinite`].
     pub magnitude: for<'c> fn(result: Quantity<'c>, arguments: &[Argument<'c>]) -> Quantity<'c>,
     /// A bound on the Frobenius norm of that magnitude, from norms alone. Infinity is always safe:
     /// the magnitude is then computed, which costs a pass over the data.
@@ -49,11 +54,12 @@ pub enum Algebra {
     Nonlinear,
 }
 
-/// How the scale of a result follows from its arguments', for telling whether small factors may
-/// meet and vanish below the least `f64`.
+/// How the scale of a result follows from its arguments'. A *scale* is a rough norm. It tells whether
+/// small factors may meet and vanish below the least `f64`, as 1e-200 × 1e-200 does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Underflow {
-    /// It is that of the largest argument, and what any of them has lost is lost.
+    /// It is that of the largest argument, and what any of them has lost is lost. Choose this unless
+    /// the operation multiplies or divides. What it makes of one tiny argument belongs in the magnitude.
     LikeLargest,
     /// It is that of the first argument.
     LikeFirst,
@@ -107,8 +113,6 @@ pub trait Calculator {
     fn widened(&self, a: usize) -> usize;
     /// Whether a quantity is a constant of the expression.
     fn is_constant(&self, a: usize) -> bool;
-    /// Whether a quantity has a complex type.
-    fn is_complex(&self, a: usize) -> bool;
 }
 
 /// An argument of an operation, in the formula for a magnitude.
@@ -121,8 +125,8 @@ pub struct Argument<'c> {
 }
 
 impl<'c> Argument<'c> {
-    /// Its absolute value, or what rounding may make of that if it is tiny. It is never zero, so a
-    /// formula may divide by it.
+    /// The most that its absolute value may be, given one rounding. It is never zero. Do not divide by
+    /// it to bound an operation with a pole at zero: that would hide the pole.
     pub fn nonzero_abs(self) -> Quantity<'c> {
         self.value.widened().abs() + self.magnitude * UNIT_ROUNDOFF + f64::MIN_POSITIVE
     }
@@ -167,6 +171,12 @@ impl<'c> Quantity<'c> {
         self.unary(Unary::Abs)
     }
 
+    /// Zero, or NaN where this is infinite. A magnitude of NaN says that there is no bound. An infinite
+    /// one does not: it is also that of a stored infinity, of which `exp` makes an exact zero.
+    pub fn nan_if_infinite(self) -> Self {
+        self * 0.0
+    }
+
     /// The same in double precision.
     pub fn widened(self) -> Self {
         Self { id: self.calculator.widened(self.id), ..self }
@@ -175,11 +185,6 @@ impl<'c> Quantity<'c> {
     /// Whether it is a constant of the expression, which no rounding has touched.
     pub fn is_constant(self) -> bool {
         self.calculator.is_constant(self.id)
-    }
-
-    /// Whether it has a complex type.
-    pub fn is_complex(self) -> bool {
-        self.calculator.is_complex(self.id)
     }
 
     fn number(self, value: f64) -> Self {

@@ -9,9 +9,11 @@
 //!
 //! 1. Add a row to `table.rs`, at the end of its list. No column has a default, so the row does not
 //!    compile until it says what the operation makes of zeros and of rounding errors.
-//! 2. The crate `kernels` then fails to compile, at the place in its sweep that needs the loop.
+//! 2. The crate `kernels` then fails to compile until `sweep/functions.rs` has the loop.
 //!
-//! Planning, skipping absent chunks, tolerances and exports all read the row.
+//! Planning, skipping absent chunks, tolerances and exports all read the row, and the tests of this
+//! crate, `kernels` and `emit` cover it with no new code. `CONTRIBUTING.md` lists what is left to do
+//! before users can call it.
 
 mod error_bound;
 mod row;

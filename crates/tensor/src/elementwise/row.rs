@@ -61,6 +61,9 @@ impl Types {
 ///
 /// A sparse file leaves out its chunks of zeros. Where this column promises a zero, the runtime
 /// computes nothing, so a false promise gives a wrong result. [`AtZero::NotZero`] is always safe.
+///
+/// No row says that a result is infinite. So `x * (1 / x)` is zero in the tiles of `x` that are skipped,
+/// where numpy gives NaN; `docs/files.md` tells users so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AtZero {
     /// Where all its arguments are zero: `sqrt(0)` and `0 + 0`.

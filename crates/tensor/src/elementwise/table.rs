@@ -88,7 +88,7 @@ operations! {
             types: Types::AnyToReal,
             at_zero: AtZero::ZeroIfAllAre,
             error: ErrorBound {
-                magnitude: |_, x| x[0].magnitude * 2.0 * x[0].value.abs(),
+                magnitude: |_, x| x[0].magnitude * 2.0 * x[0].nonzero_abs(),
                 norm: |norms| {
                     let bound = norms.arguments[0].bound;
                     2.0 * Norms::product(bound, bound)
@@ -133,7 +133,7 @@ operations! {
             types: Types::FloatToSame,
             at_zero: AtZero::NotZero,
             error: ErrorBound {
-                magnitude: |result, x| result.abs() * (x[0].finite_magnitude() + 1.0),
+                magnitude: magnitude_of_exponential,
                 norm: |_| f64::INFINITY,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
@@ -337,6 +337,16 @@ fn comes_before(a: Complex64, b: Complex64) -> bool {
     (a.re, a.im) < (b.re, b.im)
 }
 
+/// The derivative is the result, but taken where rounding may have moved the argument to. A result
+/// that has underflowed to zero would else pass for exact, however wrong its argument is.
+fn magnitude_of_exponential<'c>(_: Quantity<'c>, arguments: &[Argument<'c>]) -> Quantity<'c> {
+    /// About the most roundings that one sum comes to.
+    const ROUNDINGS: f64 = 1024.0;
+    let magnitude = arguments[0].finite_magnitude();
+    let greatest = arguments[0].value.widened() + magnitude * (ROUNDINGS * UNIT_ROUNDOFF);
+    greatest.unary(Unary::Exp).abs() * (magnitude + 1.0)
+}
+
 fn magnitude_of_quotient<'c>(result: Quantity<'c>, arguments: &[Argument<'c>]) -> Quantity<'c> {
     let dividend = arguments[0];
     let divisor = arguments[1];
@@ -344,7 +354,9 @@ fn magnitude_of_quotient<'c>(result: Quantity<'c>, arguments: &[Argument<'c>]) -
         // This form is linear, so a probe can estimate it.
         return dividend.magnitude / divisor.magnitude;
     }
-    (dividend.magnitude + result.abs() * divisor.finite_magnitude()) / divisor.value.abs()
+    let size = divisor.value.widened().abs();
+    let pole = (f64::MIN_POSITIVE / size).nan_if_infinite();
+    (dividend.magnitude + result.abs() * divisor.finite_magnitude()) / size + pole
 }
 
 /// The derivative of `a^b` by `a` is `a^b * b / a`. That by `b` has no term of its own here, so an
@@ -353,12 +365,12 @@ fn magnitude_of_power<'c>(result: Quantity<'c>, arguments: &[Argument<'c>]) -> Q
     let base = arguments[0];
     let exponent = arguments[1];
     let nonzero_base = base.nonzero_abs();
-    let power = if result.is_complex() {
-        result
-    } else {
-        nonzero_base.binary(Binary::Power, exponent.value.widened())
-    };
-    power.abs() * (exponent.magnitude * (base.magnitude / nonzero_base) + 1.0)
+    // If the base has cancelled, the exact power is the larger for a positive exponent, and the
+    // computed one for a negative exponent.
+    let moved = nonzero_base.binary(Binary::Power, exponent.value.widened());
+    let power = moved.abs().binary(Binary::Max, result.abs());
+    let relative = exponent.magnitude * (base.magnitude / nonzero_base) + 1.0;
+    power * relative + power.nan_if_infinite()
 }
 
 /// The triangle inequality, on the arguments as they are broadcast.

@@ -75,10 +75,6 @@ impl Calculator for Numbers {
     fn is_constant(&self, a: usize) -> bool {
         self.constant == Some(a)
     }
-
-    fn is_complex(&self, a: usize) -> bool {
-        self.get(a).im != 0.0
-    }
 }
 
 /// One use of an operation.
@@ -191,6 +187,40 @@ fn the_magnitude_covers_an_error_in_any_argument() {
                 perturbed[at] += sign * ERROR * case.magnitudes[at];
                 let moved = (case.operation.row().definition)(&perturbed) - case.result();
                 assert!(moved.norm() <= allowed, "argument {at}: {case:?}");
+            }
+        }
+    }
+}
+
+/// An argument that should be 1 comes out as next to nothing, or one that should be -1 as hugely
+/// negative, since its magnitude is so large. The bound is only of first order, and is multiplied by a
+/// few roundings in use. But it must be of the size of the error, or else be no bound at all.
+#[test]
+fn the_magnitude_covers_an_argument_that_has_cancelled() {
+    const ROUNDINGS: f64 = 4.0;
+    for operation in Elementwise::all() {
+        // The row of a power says that it understates an error in the exponent.
+        let is_power = operation == Elementwise::Binary(Binary::Power);
+        for at in 0..if is_power { 1 } else { operation.arity() } {
+            for mut values in argument_lists(operation) {
+                for (exact, computed) in [(1.0, 0.0), (1.0, 1e-30), (-1.0, -1e4)] {
+                    values[at] = Complex64::from(exact);
+                    let expected = (operation.row().definition)(&values);
+                    values[at] = Complex64::from(computed);
+                    let mut magnitudes: Vec<f64> = values.iter().map(|x| x.norm()).collect();
+                    magnitudes[at] = f64::abs(exact - computed) / UNIT_ROUNDOFF;
+                    let case =
+                        Case { operation, values: values.clone(), magnitudes, constant: None };
+                    // No bound of first order sees a pole from afar. But it must see past an underflow.
+                    if computed < 0.0 && case.result() != Complex64::ZERO {
+                        continue;
+                    }
+                    // An exponent scales the bound, and a small one makes it smaller than the error.
+                    let scale = if is_power { values[1].norm().min(1.0) } else { 1.0 };
+                    let allowed = ROUNDINGS * UNIT_ROUNDOFF * case.magnitude() / scale;
+                    let error = (case.result() - expected).norm();
+                    assert!(allowed.is_nan() || error <= allowed, "{error} > {allowed}: {case:?}");
+                }
             }
         }
     }
