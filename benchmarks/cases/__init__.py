@@ -6,6 +6,7 @@ NAMES = (
     "gemm",
     "tccg",
     "shapes",
+    "awkward",
     "fused",
     "networks",
     "outofcore",

@@ -5,7 +5,9 @@
 
 use std::time::Instant;
 
-use einstream_kernels::{InstructionSet, Resources, Task, Team, ideal_workspace_bytes, run};
+use einstream_kernels::{
+    CacheSizes, InstructionSet, Resources, Task, Team, ideal_workspace_bytes, run,
+};
 use einstream_tensor::{
     Arithmetic, DType, Layout, Operation, Presence, Program, Reduction, Role, Scalar, View, ViewMut,
 };
@@ -44,7 +46,12 @@ fn product(dtype: DType, rank: usize, operands: &[&[usize]]) -> Operation {
 }
 
 /// The least of `rounds` times, in seconds.
-fn time((_, dtype, shape, operands): Case, set: InstructionSet, rounds: usize) -> f64 {
+fn time(
+    (_, dtype, shape, operands): Case,
+    set: InstructionSet,
+    caches: CacheSizes,
+    rounds: usize,
+) -> f64 {
     let array = |axes: &&[usize]| {
         let extents: Vec<usize> = axes.iter().map(|&axis| shape[axis]).collect();
         let mut bytes = vec![0; extents.iter().product::<usize>() * dtype.size()];
@@ -60,6 +67,7 @@ fn time((_, dtype, shape, operands): Case, set: InstructionSet, rounds: usize) -
         _ => product(dtype, shape.len(), operands),
     };
     let team = &mut Team::default();
+    team.caches = caches;
     let workspace = &mut vec![0; ideal_workspace_bytes(1)];
     let round = |_| {
         let output = ViewMut { bytes: &mut output.0, layout: output.1.clone() };
@@ -74,15 +82,21 @@ fn time((_, dtype, shape, operands): Case, set: InstructionSet, rounds: usize) -
 fn main() {
     let sets = InstructionSet::available();
     if let Some(name) = std::env::args().skip_while(|argument| argument != "--once").nth(1) {
-        time(*CASES.iter().find(|case| case.0 == name).expect("no such case"), sets[0], 1);
+        // The counts must not depend on the machine.
+        let caches = CacheSizes { l1_bytes: 32 << 10, l2_bytes: 256 << 10 };
+        time(*CASES.iter().find(|case| case.0 == name).expect("no such case"), sets[0], caches, 1);
         return println!("{}", sets[0].name());
     }
     println!("points of the loop nest per nanosecond (for a real product, GFLOP/s ÷ 2)");
     for case in CASES {
         let points = case.2.iter().product::<usize>() as f64;
-        let rates = sets
-            .iter()
-            .map(|&set| format!("{:>8} {:6.2}", set.name(), points / time(case, set, 200) / 1e9));
+        let rates = sets.iter().map(|&set| {
+            format!(
+                "{:>8} {:6.2}",
+                set.name(),
+                points / time(case, set, CacheSizes::detected(), 200) / 1e9
+            )
+        });
         println!("{:18}{}", case.0, rates.collect::<String>());
     }
 }

@@ -53,3 +53,23 @@ impl Address {
 pub fn odd_lines(bytes: usize) -> usize {
     bytes.next_multiple_of(CACHE_LINE) | CACHE_LINE
 }
+
+/// Reads `N` lanes from `lane` on.
+///
+/// # Safety
+/// They must be readable.
+#[inline(always)]
+pub unsafe fn read<T, const N: usize>(row: Address, lane: usize) -> [T; N] {
+    // SAFETY: passed on to the caller.
+    unsafe { row.add(lane * size_of::<T>()).0.cast::<[T; N]>().read_unaligned() }
+}
+
+/// Writes `N` lanes from `lane` on.
+///
+/// # Safety
+/// They must be writable by this thread alone.
+#[inline(always)]
+pub unsafe fn write<T, const N: usize>(row: Address, lane: usize, values: [T; N]) {
+    // SAFETY: passed on to the caller.
+    unsafe { row.add(lane * size_of::<T>()).0.cast::<[T; N]>().write_unaligned(values) }
+}

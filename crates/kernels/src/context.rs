@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use einstream_tensor::BlockSizes;
 
 use crate::address::{Address, CACHE_LINE};
+use crate::caches::CacheSizes;
 use crate::isa::{InstructionSet, Kernels};
 use crate::{Resources, Team, Watch};
 
@@ -23,6 +24,7 @@ pub const MIN_SHARE_BYTES: usize = MIN_WORKSPACE_BYTES / 2 - 2 * CACHE_LINE;
 pub struct Context<'a> {
     pub kernels: &'static Kernels,
     pub block_sizes: BlockSizes,
+    pub caches: CacheSizes,
     pub progress: Progress<'a>,
     threads: usize,
     /// `None` inside [`Self::share`], where a context has one thread.
@@ -57,6 +59,7 @@ impl<'a> Context<'a> {
         Self {
             kernels: set.kernels(),
             block_sizes: team.block_sizes,
+            caches: team.caches.for_blocks(),
             progress: Progress { watch, is_counted: true },
             threads,
             team: Some(team),
@@ -135,7 +138,7 @@ impl<'a> Context<'a> {
     ///
     /// A thread that turns up late may never run `work`, so `work` must drain the queue.
     pub fn share(&mut self, items: usize, work: impl Fn(Context<'_>, &Queue) + Sync) {
-        let Self { kernels, block_sizes, progress, threads, .. } = *self;
+        let Self { kernels, block_sizes, caches, progress, threads, .. } = *self;
         let queue = Queue { next: AtomicUsize::new(0), items, threads };
         let bytes = self.bytes_per_thread();
         let start = Address::of_mut(self.workspace);
@@ -144,8 +147,15 @@ impl<'a> Context<'a> {
             // borrowed mutably. Each member is run at most once, so the parts are disjoint.
             let workspace =
                 unsafe { std::slice::from_raw_parts_mut(start.add(member * bytes).0, bytes) };
-            let solo =
-                Context { kernels, block_sizes, progress, threads: 1, team: None, workspace };
+            let solo = Context {
+                kernels,
+                block_sizes,
+                caches,
+                progress,
+                threads: 1,
+                team: None,
+                workspace,
+            };
             work(solo, &queue);
         };
         match (threads.min(items), &mut self.team) {

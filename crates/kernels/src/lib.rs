@@ -8,7 +8,7 @@
 //! # Reading order
 //! 1. [`run`], below: the entry. `check` has what it verifies of a task's programs.
 //! 2. `nest`: loops over raw operands, and the one contract that all `unsafe` code refers to.
-//! 3. `context` and `team`: the workspace and the threads.
+//! 3. `context`, `team` and `caches`: the workspace, the threads and the processor's caches.
 //! 4. `group`, `offsets` and `pack`: how axes are cut into blocks, and how a block is copied.
 //! 5. `product` and `sweep`: the two operations. Each `mod.rs` has a reading order of its own.
 //!    `split` shares a long reduction among threads for both.
@@ -83,6 +83,7 @@
 )]
 
 mod address;
+mod caches;
 mod check;
 mod context;
 mod convolve;
@@ -99,6 +100,7 @@ mod team;
 
 use einstream_tensor::{Arithmetic, Encoded, Operation, Program, View, ViewMut};
 
+pub use caches::CacheSizes;
 pub use context::MIN_WORKSPACE_BYTES;
 pub use convolve::{Convolution, Filters, MAX_FILTER_LEN, convolution_bytes, convolve};
 pub use isa::{InstructionSet, NarrowSupport, keep_turns_apart};

@@ -20,7 +20,7 @@
 //! 3. During the call nothing else uses those output elements, and nothing writes the inputs.
 //!
 //! [`Nest::new`] checks the first two and borrows the views for the third. A box of a valid nest is
-//! valid, and so is [`Nest::simplified`]. Threads may run boxes at once if their outputs are disjoint.
+//! valid, and so is one that is simplified or turned forwards. Threads may run boxes at once if their outputs are disjoint.
 
 use einstream_tensor::{DType, Dims, Encoded, Layout, View, ViewMut};
 use smallvec::SmallVec;
@@ -245,6 +245,31 @@ impl<'a> Nest<'a> {
         halves[0].narrow(axis, 0, extent / 2);
         halves[1].narrow(axis, extent / 2, extent - extent / 2);
         halves
+    }
+
+    /// Reverses the loops that mostly run backwards through memory, since vectors are read forwards.
+    /// The output decides where it moves, and else the inputs with the most bytes do.
+    pub fn turn_forwards(&mut self) {
+        for axis in 0..self.rank() {
+            if self.operands.iter().all(|operand| operand.strides[axis] >= 0) {
+                continue;
+            }
+            let vote = |operand: &Operand| {
+                let bytes = self.len_of(operand) as f64 * operand.dtype.size() as f64;
+                bytes * operand.strides[axis].signum() as f64
+            };
+            let is_backwards = match self.output().strides[axis] {
+                0 => self.operands.iter().map(vote).sum::<f64>() < 0.0,
+                stride => stride < 0,
+            };
+            if is_backwards && self.extents[axis] > 1 {
+                let last = self.extents[axis] as isize - 1;
+                for operand in &mut self.operands {
+                    operand.address = operand.address.offset(last * operand.strides[axis]);
+                    operand.strides[axis] = -operand.strides[axis];
+                }
+            }
+        }
     }
 
     /// The same points in as few loops as possible: no loop of one index, and one loop for two that

@@ -59,6 +59,14 @@ impl Walk {
         }
     }
 
+    /// The length of the runs in which each element of `size` bytes lies just before the last.
+    pub fn reversed_run(&self, size: usize) -> usize {
+        match self.0.first() {
+            Some(first) if first.stride == -(size as isize) => first.extent,
+            _ => 1,
+        }
+    }
+
     /// The axis along which elements of `size` bytes are neighbours, wherever it stands.
     pub fn contiguous_axis(&self, size: usize) -> Option<ContiguousAxis> {
         let at = self.0.iter().position(|axis| axis.stride == size as isize)?;

@@ -22,14 +22,25 @@
 //! Whichever axis is contiguous in the source is read a vector at a time. If that is not the first
 //! axis of the lanes, squares of vectors are transposed in registers. [`Path`] lists the cases.
 
+use std::array::from_fn;
 use std::marker::PhantomData;
 
-use crate::address::Address;
-use crate::isa::{Kernels, MAX_TRANSPOSE, PREFETCH_BYTES, Routine, Transpose, prefetch};
+use bytemuck::Pod;
+
+use crate::address::{Address, CACHE_LINE, read, write};
+use crate::isa::{
+    Kernels, MAX_TRANSPOSE, PREFETCH_BYTES, Routine, Transpose, keep_turns_apart, prefetch,
+};
 use crate::offsets::{ContiguousAxis, OffsetTable, Walk};
 
 /// Below this many neighbours, vector moves gain nothing on single ones.
 const MIN_RUN: usize = 3;
+
+/// With more rows than this, transposing squares is as quick as dealing the rows out.
+const MAX_INTERLEAVED_ROWS: usize = 4;
+
+/// Lanes in one turn of the loops that leave their shuffles to the compiler.
+const TURN_LANES: usize = 8;
 
 /// Where a packed block's elements go: lanes are cut into panels, and each has all the rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,6 +70,11 @@ enum Path {
     AcrossRows(ContiguousAxis),
     /// Lanes some way apart are neighbours (`a d`, `b e`): squares of lanes by lanes are transposed.
     AcrossLanes(ContiguousAxis),
+    /// Lanes are neighbours in runs of this length, but backwards (`c b a`).
+    Reversed(usize),
+    /// The block is one piece of memory with only this many rows (`a g m b h n`), as the columns of
+    /// a tall, narrow matrix are. Squares would be mostly empty, so the rows are dealt out instead.
+    Interleaved(usize),
     /// Too few elements are neighbours: they are copied one by one.
     #[default]
     Gather,
@@ -100,10 +116,18 @@ impl Packer {
         }
         let long_axis =
             |walk: &Walk| walk.contiguous_axis(size).filter(|axis| axis.extent >= MIN_RUN);
+        let row_count = self.rows.offsets.len();
+        let is_interleaved = (2..=MAX_INTERLEAVED_ROWS).contains(&row_count)
+            && self.rows.walk.step() == Some(size as isize)
+            && self.lanes.walk.step() == Some((row_count * size) as isize)
+            && self.lanes.offsets.len() <= panels.width;
+        let reversed_run = self.lanes.walk.reversed_run(size);
         self.path = match (long_axis(&self.lanes.walk), long_axis(&self.rows.walk)) {
+            _ if is_interleaved => Path::Interleaved(row_count),
             (Some(ContiguousAxis { pitch: 1, extent }), _) => Path::Runs(extent),
             (_, Some(axis)) => Path::AcrossRows(axis),
             (Some(axis), _) if axis.pitch >= MIN_RUN => Path::AcrossLanes(axis),
+            _ if reversed_run >= TURN_LANES => Path::Reversed(reversed_run),
             _ => Path::Gather,
         };
     }
@@ -137,6 +161,13 @@ impl<V: Transpose> Routine for Pack<V> {
                 Path::AcrossRows(axis) => across_rows::<V>(packer, axis, from, to),
                 Path::AcrossLanes(axis) => across_lanes::<V>(packer, axis, from, to),
                 Path::Gather => gather::<V>(packer, from, to),
+                Path::Reversed(_) | Path::Interleaved(_) => match V::SIZE {
+                    1 => shuffle::<u8>(packer),
+                    2 => shuffle::<u16>(packer),
+                    4 => shuffle::<u32>(packer),
+                    8 => shuffle::<u64>(packer),
+                    _ => shuffle::<[u64; 2]>(packer),
+                },
             }
         }
     }
@@ -154,6 +185,98 @@ unsafe fn gather<V: Transpose>(packer: &Packer, from: Address, mut to: Address) 
             unsafe { to.add(place).0.copy_from_nonoverlapping(from.offset(row + lane).0, V::SIZE) }
         }
         to = to.offset(packer.panels.row_pitch);
+    }
+}
+
+/// The paths that move arrays of elements of type `T`, and leave the shuffles to the compiler.
+///
+/// # Safety
+/// As for [`Packer::pack`].
+#[inline(always)]
+unsafe fn shuffle<T: Pod>(packer: &Packer) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match packer.path {
+            Path::Reversed(run) => reversed::<T>(packer, run),
+            Path::Interleaved(2) => interleaved::<T, 2>(packer),
+            Path::Interleaved(3) => interleaved::<T, 3>(packer),
+            Path::Interleaved(4) => interleaved::<T, 4>(packer),
+            other => unreachable!("{other:?} has no such loop"),
+        }
+    }
+}
+
+/// The loops of [`Path::Reversed`].
+///
+/// # Safety
+/// As for [`Packer::pack`].
+#[inline(always)]
+unsafe fn reversed<T: Pod>(packer: &Packer, run: usize) {
+    let Packer { from, mut to, panels, .. } = *packer;
+    let size = size_of::<T>() as isize;
+    let lanes = &packer.lanes.offsets;
+    for &row in &packer.rows.offsets {
+        let mut first = 0;
+        while first < lanes.len() {
+            // The lanes from here to the end of their run, or of their panel.
+            let count = (run - first % run).min(panels.width - first % panels.width);
+            let source = from.offset(row + lanes[first]);
+            let target = to.add(packer.packed_offsets[first]);
+            let at = |lane: usize| source.offset(-(lane as isize) * size);
+            let mut lane = 0;
+            // SAFETY: lanes below `count` of this row, and their packed places.
+            unsafe {
+                while lane + TURN_LANES <= count {
+                    prefetch(at(lane).offset(-(PREFETCH_BYTES as isize) / 2));
+                    let backwards = read::<T, TURN_LANES>(at(lane + TURN_LANES - 1), 0);
+                    let forwards: [T; TURN_LANES] = from_fn(|i| backwards[TURN_LANES - 1 - i]);
+                    write(target, lane, forwards);
+                    lane += TURN_LANES;
+                    keep_turns_apart();
+                }
+                while lane < count {
+                    write(target, lane, read::<T, 1>(at(lane), 0));
+                    lane += 1;
+                    keep_turns_apart();
+                }
+            }
+            first += count;
+        }
+        to = to.offset(panels.row_pitch);
+    }
+}
+
+/// The loops of [`Path::Interleaved`].
+///
+/// # Safety
+/// As for [`Packer::pack`].
+#[inline(always)]
+unsafe fn interleaved<T: Pod, const ROWS: usize>(packer: &Packer) {
+    let Packer { from, to, panels, .. } = *packer;
+    let lanes = packer.lanes.offsets.len();
+    let packed_rows: [Address; ROWS] = from_fn(|row| to.offset(row as isize * panels.row_pitch));
+    let mut lane = 0;
+    // SAFETY: each lane is `ROWS` neighbours, and has a place in each packed row.
+    unsafe {
+        while lane + TURN_LANES <= lanes {
+            let ahead = from.add(lane * size_of::<[T; ROWS]>() + PREFETCH_BYTES);
+            for line in (0..size_of::<[[T; ROWS]; TURN_LANES]>()).step_by(CACHE_LINE) {
+                prefetch(ahead.add(line));
+            }
+            let mixed = read::<[T; ROWS], TURN_LANES>(from, lane);
+            for row in 0..ROWS {
+                write::<T, TURN_LANES>(packed_rows[row], lane, from_fn(|i| mixed[i][row]));
+            }
+            lane += TURN_LANES;
+            keep_turns_apart();
+        }
+        for lane in lane..lanes {
+            let [mixed] = read::<[T; ROWS], 1>(from, lane);
+            for row in 0..ROWS {
+                write(packed_rows[row], lane, [mixed[row]]);
+            }
+            keep_turns_apart();
+        }
     }
 }
 

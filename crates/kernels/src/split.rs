@@ -17,6 +17,15 @@ const ROWS: usize = 1024;
 /// With shorter rows than this, the run is reduced as it is.
 const MIN_ROW_LEN: usize = 4096;
 
+/// With more columns than this, a row of a matrix fills the vectors well enough as it is.
+const MAX_FEW_COLUMNS: usize = 7;
+
+/// So many rows of such a matrix are read as one.
+const FOLDED_ROWS: usize = 256;
+
+/// With fewer of those long rows than this, joining their totals would cost too large a share.
+const MIN_FOLDS: usize = 16;
+
 /// How partial results end up in the output.
 #[derive(Clone, Copy)]
 pub struct Joining {
@@ -63,6 +72,69 @@ pub unsafe fn in_rows(nest: &Nest<'_>, sweep: &Sweep<'_>, mut context: Context<'
         sweep::run_unsplit(&rows.simplified(), &fresh, context.reborrow());
         sweep::run_unsplit(&rest.simplified(), &fresh, context.reborrow());
         join(&Nest::of(&[ROWS + 1], [totals, output.clone()]), joining, context);
+    }
+    true
+}
+
+/// Reduces a tall matrix of a few columns down its rows, by reading many rows as one. Returns false,
+/// having done nothing, for any other nest.
+///
+/// With two columns, `a b a b a b ...` is a row whose lanes are summed apart, each into a total of its
+/// own. The totals are then a small matrix with the same two columns.
+///
+/// # Safety
+/// The nest must be [valid](crate::nest#valid-nests).
+pub unsafe fn in_folds(nest: &Nest<'_>, sweep: &Sweep<'_>, mut context: Context<'_>) -> bool {
+    let output = nest.output();
+    let (down, across) = match output.strides[..] {
+        [0, stride] if stride != 0 => (0, 1),
+        [stride, 0] if stride != 0 => (1, 0),
+        _ => return false,
+    };
+    let rows = nest.extents[down];
+    let columns = nest.extents[across];
+    let folds = rows / FOLDED_ROWS;
+    let has_no_gaps = |input: usize| {
+        let strides = &nest.operands[input].strides;
+        strides[down] == strides[across].wrapping_mul(columns as isize)
+    };
+    let applies = (1..=MAX_FEW_COLUMNS).contains(&columns)
+        && folds >= MIN_FOLDS
+        && sweep.program.inputs().all(has_no_gaps)
+        && output.dtype == sweep.program.dtype()
+        && context.workspace_bytes() >= 4 * MIN_SHARE_BYTES * context.threads();
+    if !applies {
+        return false;
+    }
+    // A row of totals for each row of a fold, and one for the rows that are left over.
+    let row_bytes = columns * output.dtype.size();
+    let address = context.take((FOLDED_ROWS + 1) * row_bytes);
+    let totals_along =
+        |extents: &[usize], axes: &[usize]| Operand::dense(address, output.dtype, extents, axes);
+
+    let mut folded = nest.clone();
+    folded.extents[down] = folds;
+    folded.extents[across] = FOLDED_ROWS * columns;
+    for operand in &mut folded.operands {
+        operand.strides[down] = operand.strides[down].wrapping_mul(FOLDED_ROWS as isize);
+    }
+    *folded.output_mut() = totals_along(&folded.extents, &[across]);
+    let mut rest = nest.clone();
+    rest.narrow(down, folds * FOLDED_ROWS, rows % FOLDED_ROWS);
+    *rest.output_mut() =
+        totals_along(&rest.extents, &[across]).at(address.add(FOLDED_ROWS * row_bytes));
+    let mut extents = nest.extents.clone();
+    extents[down] = FOLDED_ROWS + 1;
+    let totals = totals_along(&extents, &[across, down]);
+
+    let fresh = Sweep { accumulate: false, ..*sweep };
+    let joining = Joining { reduction: sweep.reduction, accumulate: sweep.accumulate };
+    // SAFETY: in the inputs that the program reads, the folds and the rest are the points of the valid
+    // nest, since those inputs have no gaps. Their totals were set aside.
+    unsafe {
+        sweep::run(&folded, &fresh, context.reborrow());
+        sweep::run_unsplit(&rest.simplified(), &fresh, context.reborrow());
+        join(&Nest::of(&extents, [totals, output.clone()]), joining, context);
     }
     true
 }

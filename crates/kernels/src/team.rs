@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 
 use einstream_tensor::BlockSizes;
 
+use crate::caches::CacheSizes;
+
 /// How long an idle thread polls before it sleeps: a few times the cost of waking it.
 const SPIN: Duration = Duration::from_micros(200);
 
@@ -137,6 +139,8 @@ pub struct Team {
     helpers: usize,
     /// The blocks that it packs products in.
     pub block_sizes: BlockSizes,
+    /// The caches that those blocks are to fit: by default this machine's.
+    pub caches: CacheSizes,
 }
 
 impl Team {

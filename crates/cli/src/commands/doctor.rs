@@ -25,7 +25,7 @@ pub fn run(arguments: &Arguments, python: &OsStr) -> Result<()> {
         latest.inspect_err(|error| diagnosis.problems.push(error.to_string())).ok().flatten();
     if arguments.json {
         let mut document = serde_json::to_value(&diagnosis).map_err(Error::caused_by)?;
-        document["latest_version"] = serde_json::json!(latest.map(|own| own.0));
+        document["latest_version"] = serde_json::json!(latest.map(|(version, _)| version));
         output::print(output::json(&document)?)?;
     } else {
         lines(&diagnosis).iter().map(|line| output::plain(line)).try_for_each(output::print)?;
@@ -68,9 +68,12 @@ fn lines(found: &Diagnosis) -> Vec<String> {
         .memory_limits
         .iter()
         .map(|(name, &bytes)| format!("{} ({name})", format_size(bytes as f64)));
+    let [l1_cache, l2_cache] =
+        [found.l1_cache, found.l2_cache].map(|bytes| format_size(bytes as f64));
     let mut lines = vec![
         format!("einstream     {}", found.version),
         format!("processor     {} × {}: {}", found.processors, found.cpu, found.features.join(" ")),
+        format!("caches        {l1_cache} and {l2_cache} for each core"),
         format!("memory        {}", or_none(limits.collect())),
         format!("accelerators  {}", or_none(found.accelerators.clone())),
         String::new(),

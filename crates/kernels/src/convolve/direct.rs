@@ -6,8 +6,9 @@ use einstream_tensor::DType;
 use super::{Convolution, Method, Pass};
 use crate::InstructionSet;
 use crate::address::{Address, CACHE_LINE, odd_lines};
+use crate::caches::CacheSizes;
 use crate::context::Context;
-use crate::isa::{WORD_BYTES, WordFormat, l2_bytes};
+use crate::isa::{WORD_BYTES, WordFormat};
 use crate::offsets::Walk;
 use crate::product::{BlockProduct, ImageLines, RowScale, Scales};
 
@@ -21,7 +22,7 @@ fn panel_len(depth: usize, width: usize) -> usize {
 
 /// The most panels in a block: as many as fill half of the second-level cache.
 fn max_panels(panel_len: usize) -> usize {
-    (l2_bytes() / 2 / WORD_BYTES / panel_len).max(1)
+    (CacheSizes::detected().for_blocks().l2_bytes / 2 / WORD_BYTES / panel_len).max(1)
 }
 
 /// The most that [`run`] allocates, the packed filters included.

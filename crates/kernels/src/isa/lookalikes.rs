@@ -56,6 +56,7 @@ static AVX_WORDS: WordTable = WordTable {
 };
 
 const AVX2: Kernels = Kernels {
+    whole: Some(MicroKernel::whole::<Portable, Array<f64, 4>, 6, 3, 2>()),
     winograd: Some(Portable::enter::<Points<Array<Int16Pair, 8>>>),
     ..Kernels::new::<Portable, Array<u32, 8>, Array<u64, 4>>(
         "",
@@ -72,12 +73,15 @@ static AVX2_WORDS: WordTable = WordTable {
     bf16_pairs: None,
 };
 
-const AVX512: Kernels = Kernels::new::<Portable, Array<u32, 8>, Array<u64, 8>>(
-    "",
-    MicroKernel::new::<Portable, Array<f32, 16>, 8, 4, 3>(),
-    MicroKernel::new::<Portable, Array<f64, 8>, 8, 4, 3>(),
-    |words| with_all(&AVX512_WORDS, words),
-);
+const AVX512: Kernels = Kernels {
+    whole: Some(MicroKernel::whole::<Portable, Array<f64, 8>, 8, 4, 3>()),
+    ..Kernels::new::<Portable, Array<u32, 8>, Array<u64, 8>>(
+        "",
+        MicroKernel::new::<Portable, Array<f32, 16>, 8, 4, 3>(),
+        MicroKernel::new::<Portable, Array<f64, 8>, 8, 4, 3>(),
+        |words| with_all(&AVX512_WORDS, words),
+    )
+};
 
 static AVX512_WORDS: WordTable = WordTable {
     floats: MicroKernel::scaled::<Portable, Array<f32, 16>, false, 8, 4, 3>(),
@@ -86,12 +90,15 @@ static AVX512_WORDS: WordTable = WordTable {
     bf16_pairs: Some(MicroKernel::scaled::<Portable, Array<Bf16Pair, 16>, false, 8, 4, 3>()),
 };
 
-const NEON: Kernels = Kernels::new::<Portable, Array<u32, 4>, Array<u64, 2>>(
-    "",
-    MicroKernel::new::<Portable, Array<f32, 4>, 8, 4, 3>(),
-    MicroKernel::new::<Portable, Array<f64, 2>, 8, 4, 3>(),
-    |words| with_all(&NEON_WORDS, words),
-);
+const NEON: Kernels = Kernels {
+    whole: Some(MicroKernel::whole::<Portable, Array<f64, 2>, 8, 4, 3>()),
+    ..Kernels::new::<Portable, Array<u32, 4>, Array<u64, 2>>(
+        "",
+        MicroKernel::new::<Portable, Array<f32, 4>, 8, 4, 3>(),
+        MicroKernel::new::<Portable, Array<f64, 2>, 8, 4, 3>(),
+        |words| with_all(&NEON_WORDS, words),
+    )
+};
 
 static NEON_WORDS: WordTable = WordTable {
     floats: MicroKernel::scaled::<Portable, Array<f32, 4>, false, 8, 4, 3>(),
@@ -111,6 +118,7 @@ fn every_set_of_this_processor_has_a_lookalike() {
         };
         shape(&set.f32) == shape(&lookalike.f32)
             && shape(&set.f64) == shape(&lookalike.f64)
+            && set.whole.as_ref().map(shape) == lookalike.whole.as_ref().map(shape)
             && set.winograd.is_some() == lookalike.winograd.is_some()
             && [
                 WordFormat::F32,

@@ -21,7 +21,7 @@ use einstream_tensor::DType;
 use crate::pack::{Pack, Packer};
 use crate::product::MicroKernel;
 use crate::product::reduced::{self, Grids, Lane, Round, Row};
-use crate::sweep::{RowFunction, RowOp, real_row_function};
+use crate::sweep::{RowFunction, RowOp, real_row_function, vectorised_cast_function};
 use portable::Array;
 pub use portable::Portable;
 pub use vector::{
@@ -105,6 +105,8 @@ pub struct Kernels {
     f32: MicroKernel,
     f64: MicroKernel,
     i64: MicroKernel,
+    /// Multiplies doubles that are whole numbers into `i64`, where that is quicker than `i64` itself.
+    pub whole: Option<MicroKernel>,
     pub words: WordKernels,
     /// Whether those on integers are vectorised. The portable ones are there to be right, not fast.
     has_fast_words: bool,
@@ -112,8 +114,10 @@ pub struct Kernels {
     pub winograd: Option<unsafe fn(&crate::convolve::Strip)>,
     pub round: unsafe fn(&Lane),
     pub nibbles: NibbleKernel,
-    /// The element-wise loops for `f32` and `f64`.
+    /// The element-wise loops for real numbers.
     pub row_function: fn(RowOp, DType) -> Option<RowFunction>,
+    /// The loops that convert from the first type to the second, for the usual pairs.
+    pub cast_function: fn(DType, DType) -> Option<RowFunction>,
 }
 
 impl Kernels {
@@ -143,12 +147,14 @@ impl Kernels {
             f32,
             f64,
             i64,
+            whole: None,
             words,
             has_fast_words: false,
             winograd: None,
             round: T::enter::<Round>,
             nibbles: reduced::dot,
             row_function: real_row_function::<T>,
+            cast_function: vectorised_cast_function::<T>,
         }
     }
 
@@ -248,16 +254,4 @@ impl InstructionSet {
     pub(crate) fn kernels(self) -> &'static Kernels {
         self.0
     }
-}
-
-/// Bytes of second-level cache per core.
-pub fn l2_bytes() -> usize {
-    static BYTES: OnceLock<usize> = OnceLock::new();
-    *BYTES.get_or_init(|| {
-        #[cfg(target_arch = "x86_64")]
-        let reported = (std::arch::x86_64::__cpuid(0x8000_0006).ecx as usize >> 16) << 10;
-        #[cfg(not(target_arch = "x86_64"))]
-        let reported = 1 << 20;
-        usize::clamp(reported, 256 << 10, 2 << 20)
-    })
 }

@@ -7,6 +7,9 @@
 //! | NC | `columns.block_len()` | A block of B, KC × NC, stays in the second-level cache |
 //! | MC | `rows.block_len()` | A block of A, MC × KC, takes at most a quarter of that cache |
 //!
+//! The sizes of the caches are the [system's](CacheSizes). KC shrinks with a first level of under
+//! 32 KiB. It does not grow with a larger one, unless `einstream tune` finds that this pays.
+//!
 //! BLIS keeps B in the first level and A in the second. Here it is the other way round: each strip of
 //! A meets all the panels of a block of B in turn.
 //!
@@ -32,6 +35,7 @@ use super::form::{MatrixForm, Side, reals_per_element};
 use super::reduced::{MAX_INTEGER_DEPTH, WordPacking};
 use super::{Product, symmetric};
 use crate::address::{CACHE_LINE, odd_lines};
+use crate::caches::CacheSizes;
 use crate::context::MIN_SHARE_BYTES;
 use crate::group::{BlockGoal, Traffic};
 use crate::isa::{WORD_BYTES, WordFormat};
@@ -66,8 +70,9 @@ const DEPTH_MULTIPLE: usize = 8;
 const ROW_BLOCKS_PER_THREAD: usize = 4;
 const COLUMN_BLOCKS_PER_THREAD: usize = 2;
 
-/// The first-level cache that every processor is taken to have.
-const L1_BYTES: usize = 32 << 10;
+/// The first-level cache that [`BlockSizes::depth_bytes`] is meant for. A strip of 8 rows of the default
+/// size fills three quarters of it.
+const USUAL_L1_BYTES: usize = 32 << 10;
 
 /// With more rows than this, a block of B is read often enough to repay packing it.
 const MAX_ROWS_FOR_UNPACKED_B: usize = 64;
@@ -78,8 +83,7 @@ pub struct Room {
     pub threads: usize,
     /// For all the threads together.
     pub workspace_bytes: usize,
-    /// The second-level cache of one core.
-    pub l2_bytes: usize,
+    pub caches: CacheSizes,
     pub sizes: BlockSizes,
 }
 
@@ -92,7 +96,9 @@ impl Room {
     /// The workspace that each thread keeps for itself. Together they take at most half, and none
     /// gains from much more than its cache.
     fn thread_bytes(self) -> usize {
-        (self.workspace_bytes / 2 / self.threads).min(3 * self.l2_bytes / 2).max(MIN_SHARE_BYTES)
+        (self.workspace_bytes / 2 / self.threads)
+            .min(3 * self.caches.l2_bytes / 2)
+            .max(MIN_SHARE_BYTES)
     }
 }
 
@@ -113,10 +119,11 @@ impl ByteLimits {
         let block_bytes = room.thread_bytes() * sixteenths / 16;
         // Words are scaled block by block, so their depth must not depend on tuning.
         let depth_sizes = if form.words.is_some() { BlockSizes::default() } else { room.sizes };
+        let l1_bytes = room.caches.l1_bytes.min(USUAL_L1_BYTES);
         Self {
-            a_row: depth_sizes.depth_bytes,
-            a_block: block_bytes.min(room.l2_bytes / 4),
-            b_block: block_bytes.min(room.l2_bytes * room.sizes.panel_percent / 100),
+            a_row: depth_sizes.depth_bytes * l1_bytes / USUAL_L1_BYTES,
+            a_block: block_bytes.min(room.caches.l2_bytes / 4),
+            b_block: block_bytes.min(room.caches.l2_bytes * room.sizes.panel_percent / 100),
         }
     }
 }
@@ -154,7 +161,7 @@ impl<'a> Blocking<'a> {
 
         let dtype = nest.output().dtype;
         let is_symmetric = symmetric::applies(nest, product, &form);
-        let packs_b = !reads_b_in_place(&form, dtype);
+        let packs_b = !reads_b_in_place(&form, dtype, room.caches);
         let a_is_packed_b =
             is_symmetric && packs_b && !dtype.is_complex() && form.columns.blocks() == 1;
         if a_is_packed_b {
@@ -227,7 +234,7 @@ impl<'a> Blocking<'a> {
 
 /// Cuts the depth (KC), then the columns (NC), then the rows (MC).
 fn cut(nest: &Nest<'_>, form: &mut MatrixForm<'_>, limits: &ByteLimits, threads: usize) {
-    let MatrixForm { kernel, a, b, batch, rows, columns, depth, words } = form;
+    let MatrixForm { kernel, a, b, batch, rows, columns, depth, words, max_depth } = form;
     let output = nest.output();
     let reals = reals_per_element(output);
     // Packed bytes for one summed index of a row of A, and of a column of B.
@@ -247,6 +254,7 @@ fn cut(nest: &Nest<'_>, form: &mut MatrixForm<'_>, limits: &ByteLimits, threads:
     let panel_overhead = PADDING_BYTES + spare * width;
     let row_overhead = PADDING_BYTES + spare;
     let mut max_depth = (limits.a_row / a_size)
+        .min(*max_depth)
         .min((limits.b_block - panel_overhead * panels) / (panels * width * b_size))
         .min((limits.a_block / kernel.rows - row_overhead) / a_size);
     if let Some(words) = words {
@@ -300,10 +308,11 @@ fn reads_a_in_place(form: &MatrixForm<'_>, dtype: DType) -> bool {
 }
 
 /// Packing B does not pay if its rows are whole vectors that fit the first-level cache together.
-fn reads_b_in_place(form: &MatrixForm<'_>, dtype: DType) -> bool {
+fn reads_b_in_place(form: &MatrixForm<'_>, dtype: DType, caches: CacheSizes) -> bool {
     let MatrixForm { kernel, b, rows, columns, depth, words, .. } = form;
     let step = depth.walk(&depth.block_extents, b.lead).step();
-    let fits_cache = step.is_some_and(|step| step.unsigned_abs() * depth.block_len() <= L1_BYTES);
+    let fits_cache =
+        step.is_some_and(|step| step.unsigned_abs() * depth.block_len() <= caches.l1_bytes);
     // The micro-kernel reads whole vectors, so anything else would read past the operand's end.
     let is_whole_vectors = columns.axes.len() == 1
         && b.lead.is_contiguous(columns.axes[0])
@@ -343,7 +352,8 @@ mod tests {
         let kernel = set.kernels().micro_kernel(DType::F64);
         assert_eq!((kernel.rows, kernel.width()), (6, 8));
         let sizes = BlockSizes::default();
-        let room = Room { threads: 1, workspace_bytes: 16 << 20, l2_bytes: 1 << 20, sizes };
+        let caches = CacheSizes { l1_bytes: 32 << 10, l2_bytes: 1 << 20 };
+        let room = Room { threads: 1, workspace_bytes: 16 << 20, caches, sizes };
         assert_eq!(room.thread_bytes(), 3 << 19);
 
         let form = MatrixForm::new(&nest, &product, kernel).unwrap();

@@ -77,6 +77,8 @@ pub struct MatrixForm<'a> {
     pub depth: Group,
     /// How the factors become words, in reduced precision.
     pub words: Option<WordPacking>,
+    /// The longest sum that the kernel can hold exactly, and so the most that KC may be.
+    pub max_depth: usize,
 }
 
 impl<'a> MatrixForm<'a> {
@@ -119,6 +121,7 @@ impl<'a> MatrixForm<'a> {
             columns: Group::new(nest, columns),
             depth: Group::default(),
             words: None,
+            max_depth: usize::MAX,
         };
         if form.is_faster_transposed(nest, &depth) {
             std::mem::swap(&mut form.a, &mut form.b);

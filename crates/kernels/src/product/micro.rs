@@ -21,7 +21,7 @@
 use std::marker::PhantomData;
 
 use super::narrow::{Batches, Narrow};
-use super::store::{Columns, Place, Plain, Scaled, Scales, Store};
+use super::store::{Columns, Place, Plain, Scaled, Scales, Store, Whole};
 use crate::address::Address;
 use crate::isa::{MultiplyAdd, Routine, TargetFeatures, prefetch_far};
 use crate::offsets::OffsetTable;
@@ -79,6 +79,15 @@ impl MicroKernel {
         V: MultiplyAdd,
     {
         Self::with_store::<T, V, Scaled<IS_INTEGER>, MR, HALF, NV>()
+    }
+
+    /// The same for doubles that are whole numbers, whose sums go to a C of `i64`.
+    pub const fn whole<T, V, const MR: usize, const HALF: usize, const NV: usize>() -> Self
+    where
+        T: TargetFeatures,
+        V: MultiplyAdd,
+    {
+        Self::with_store::<T, V, Whole, MR, HALF, NV>()
     }
 
     /// The same with any way to store, and no kernel for narrow products.

@@ -12,8 +12,8 @@
 //! | `worker` | Packs and multiplies single blocks, on one thread |
 //! | `micro`, `store` | The micro-kernel: sums in registers, and their way into C |
 //!
-//! `narrow` (many tiny products), `symmetric` (a matrix times its transpose) and `reduced` (less than
-//! the result's precision) are special cases, and can be read last.
+//! `narrow` (many tiny products), `symmetric` (a matrix times its transpose), `whole` (narrow integers)
+//! and `reduced` (less than the result's precision) are special cases, and can be read last.
 
 mod blocking;
 mod driver;
@@ -23,6 +23,7 @@ mod narrow;
 pub mod reduced;
 mod store;
 mod symmetric;
+mod whole;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -33,7 +34,6 @@ pub use micro::{BlockProduct, MicroKernel, add_products};
 pub use store::{ImageLines, RowScale, Scales};
 
 use crate::context::Context;
-use crate::isa::l2_bytes;
 use crate::nest::Nest;
 use crate::split::{self, Joining};
 use crate::sweep::{self, Sweep};
@@ -142,7 +142,16 @@ unsafe fn blocked(nest: &Nest<'_>, product: &Product<'_>, context: Context<'_>) 
     // Words have the micro-tile of `f32`.
     let packed_dtype = if word_precision.is_some() { DType::F32 } else { nest.output().dtype };
     let kernels = context.kernels;
-    let Some(mut form) = MatrixForm::new(nest, product, kernels.micro_kernel(packed_dtype)) else {
+    let whole_kernel = kernels.whole.as_ref().filter(|_| word_precision.is_none());
+    let whole_factors = whole_kernel.and_then(|_| whole::factors(nest, product));
+    let form = match whole_kernel.zip(whole_factors.as_ref()) {
+        Some((kernel, [left, right])) => {
+            let form = MatrixForm::new(nest, &Product { left, right, ..*product }, kernel);
+            form.map(|form| MatrixForm { max_depth: whole::MAX_DEPTH, ..form })
+        }
+        None => MatrixForm::new(nest, product, kernels.micro_kernel(packed_dtype)),
+    };
+    let Some(mut form) = form else {
         // SAFETY: passed on to the caller.
         unsafe { as_sweep(nest, product, context) };
         return Arithmetic::Plain;
@@ -168,7 +177,7 @@ unsafe fn blocked(nest: &Nest<'_>, product: &Product<'_>, context: Context<'_>) 
     let room = Room {
         threads,
         workspace_bytes: context.workspace_bytes(),
-        l2_bytes: l2_bytes(),
+        caches: context.caches,
         sizes: context.block_sizes,
     };
     // SAFETY: the nest is valid, and the form and the blocking are made from it.

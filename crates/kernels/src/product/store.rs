@@ -263,29 +263,56 @@ pub struct Scaled<const IS_INTEGER: bool>;
 
 impl<const IS_INTEGER: bool> Store for Scaled<IS_INTEGER> {
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
     unsafe fn store<T: TargetFeatures, V: MultiplyAdd, const MR: usize, const NV: usize>(
         block: &BlockProduct,
         sums: [[V; NV]; MR],
         place: Place,
     ) {
-        // SAFETY: passed on to the caller; the copy has `MR` vectors for each of `NV`.
-        unsafe {
-            let mut copy = [[V::zero(); MR]; NV];
-            for i in 0..MR {
-                for v in 0..NV {
-                    copy[v][i] = sums[i][v];
-                }
+        // SAFETY: passed on to the caller.
+        unsafe { store_from_memory::<T, Rescale<V, IS_INTEGER>, V, MR, NV>(block, sums, place) }
+    }
+}
+
+/// The sums are doubles that are whole numbers under 2⁵¹, and C is of `i64`.
+pub struct Whole;
+
+impl Store for Whole {
+    #[inline(always)]
+    unsafe fn store<T: TargetFeatures, V: MultiplyAdd, const MR: usize, const NV: usize>(
+        block: &BlockProduct,
+        sums: [[V; NV]; MR],
+        place: Place,
+    ) {
+        // SAFETY: passed on to the caller.
+        unsafe { store_from_memory::<T, AddAsIntegers<V>, V, MR, NV>(block, sums, place) }
+    }
+}
+
+/// Copies `sums` out of the registers, and has `R` store them.
+///
+/// # Safety
+/// As for [`Store::store`].
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
+unsafe fn store_from_memory<T, R, V, const MR: usize, const NV: usize>(
+    block: &BlockProduct,
+    sums: [[V; NV]; MR],
+    place: Place,
+) where
+    T: TargetFeatures,
+    R: Routine<Arguments = Sums>,
+    V: MultiplyAdd,
+{
+    // SAFETY: passed on to the caller; the copy has `MR` vectors for each of `NV`.
+    unsafe {
+        let mut copy = [[V::zero(); MR]; NV];
+        for i in 0..MR {
+            for v in 0..NV {
+                copy[v][i] = sums[i][v];
             }
-            let sums = Address(copy.as_mut_ptr().cast());
-            T::enter::<Rescale<V, IS_INTEGER>>(&Sums {
-                block,
-                sums,
-                height: MR,
-                vectors: NV,
-                place,
-            });
         }
+        let sums = Address(copy.as_mut_ptr().cast());
+        T::enter::<R>(&Sums { block, sums, height: MR, vectors: NV, place });
     }
 }
 
@@ -303,6 +330,40 @@ struct Sums {
 fn to_integer(value: f64) -> i64 {
     const SHIFT: f64 = (3u64 << 51) as f64;
     (value + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits()) as i64
+}
+
+/// Converts some [`Sums`] of doubles to integers, and stores them.
+struct AddAsIntegers<V>(PhantomData<V>);
+
+impl<V: MultiplyAdd> Routine for AddAsIntegers<V> {
+    type Arguments = Sums;
+
+    #[inline(always)]
+    unsafe fn run(tile: &Sums) {
+        // SAFETY: C is touched only at the micro-tile's rows and the lanes that the pieces select.
+        unsafe {
+            let block = &*tile.block;
+            let place = tile.place;
+            let BlockProduct { accumulate, c, .. } = *block;
+            for v in 0..tile.vectors {
+                for piece in block.c_columns.pieces(place.vector + v, 1) {
+                    let mask = V::mask(piece.start as usize, piece.end as usize);
+                    for (i, &c_row) in place.c_rows(block).iter().enumerate() {
+                        let to = c.offset(c_row + piece.offset);
+                        let sums = tile.sums.0.cast::<f64>().add((v * tile.height + i) * V::LANES);
+                        // The vectors only carry the integers' bits, under the mask.
+                        let old = if accumulate { V::load_masked(to, mask) } else { V::zero() };
+                        let mut totals = [0i64; MAX_LANES];
+                        old.store(Address::of_mut(&mut totals));
+                        for (lane, total) in totals[..V::LANES].iter_mut().enumerate() {
+                            *total = total.wrapping_add(to_integer(sums.add(lane).read()));
+                        }
+                        V::load(Address::of(&totals)).store_masked(to, mask);
+                    }
+                }
+            }
+        }
+    }
 }
 
 /// Undoes the scales of some [`Sums`] and stores them. It is a function of its own, so that there is

@@ -69,15 +69,18 @@ impl Access {
         Some(Rows { address, pitch, is_splat, ahead })
     }
 
+    /// Whether the patch has several rows that are all the same, and is no splat.
+    pub fn repeats_one_row(&self) -> bool {
+        self.rows.len() > 1 && self.rows.step() == Some(0) && self.lanes.step() != Some(0)
+    }
+
     /// Sets the packer's tables, which are made only if a patch is copied.
     fn prepare(&mut self, pitch: isize) {
         if self.packed_pitch.replace(pitch) != Some(pitch) {
-            self.packer.prepare(
-                self.size,
-                self.lanes.clone(),
-                self.rows.clone(),
-                Panels::matrix(pitch),
-            );
+            // Rows that are the same, and are copied to the same place, are copied once.
+            let is_one_row = pitch == 0 && self.repeats_one_row();
+            let rows = if is_one_row { Walk::default() } else { self.rows.clone() };
+            self.packer.prepare(self.size, self.lanes.clone(), rows, Panels::matrix(pitch));
         }
     }
 

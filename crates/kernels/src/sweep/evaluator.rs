@@ -10,8 +10,9 @@ use smallvec::SmallVec;
 
 use super::Sweep;
 use super::access::Access;
+use super::casts::cast_function;
 use super::patch::{Patch, Patches};
-use super::rows::{Direction, RowArguments, RowFunction, RowOp, Rows, cast_function, row_function};
+use super::rows::{Direction, RowArguments, RowFunction, RowOp, Rows, row_function};
 use super::slots::{Slots, Treatment};
 use crate::address::Address;
 use crate::context::{Context, Progress};
@@ -196,6 +197,9 @@ impl<'a> Evaluator<'a> {
             match op {
                 Op::Input(input) => {
                     let stored = self.nest.operands[input].dtype;
+                    if self.accesses[input].repeats_one_row() && destination.is_none() {
+                        return self.load_one_row(at, input, patch);
+                    }
                     if stored == dtype {
                         return self.load(input, patch, self.place(at, false, destination));
                     }
@@ -236,6 +240,28 @@ impl<'a> Evaluator<'a> {
                 }
             }
         }
+    }
+
+    /// The value of the instruction `at`, which reads an input whose rows are all the same, such as the
+    /// vector in a matrix-vector product. Only one row is copied and converted.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    unsafe fn load_one_row(&mut self, at: usize, input: usize, patch: Patch<'_>) -> Rows {
+        let stored = self.nest.operands[input].dtype;
+        let dtype = self.sweep.program.instructions[at].dtype;
+        let value = Rows::new(self.slot(self.slots.of[at]), 0);
+        let copy = if stored == dtype { value } else { Rows::new(self.slot(Slots::SPARE), 0) };
+        // SAFETY: passed on to the caller. A row is no longer than a slot.
+        unsafe {
+            let row = self.load(input, patch, copy);
+            if stored == dtype {
+                return row;
+            }
+            let cast = cast_function(self.kernels, stored, dtype);
+            cast(&RowArguments { out: value, a: row, b: row, rows: 1, lanes: self.lanes });
+        }
+        value
     }
 
     /// An input's part of `patch`: where it lies if it is laid out as rows, and else copied to `copy`.
@@ -348,7 +374,7 @@ impl<'a> Evaluator<'a> {
     /// See the top of the file. `value` may be a splat only if `out` is.
     unsafe fn cast(&self, value: Rows, from: DType, to: DType, out: Rows) -> Rows {
         // SAFETY: passed on to the caller.
-        unsafe { self.call(cast_function(from, to), out, value, value) }
+        unsafe { self.call(cast_function(self.kernels, from, to), out, value, value) }
     }
 
     /// [`Self::call`] for the loop of `op` on arguments of `dtype`.

@@ -7,7 +7,8 @@
 use std::marker::PhantomData;
 
 use super::functions::{Function, Number};
-use super::rows::{RowArguments, lanewise, read, read_or_splat, write};
+use super::rows::{RowArguments, lanewise, read_or_splat};
+use crate::address::{read, write};
 use crate::isa::{Routine, keep_turns_apart};
 
 // The values of the parameter `B`, which says how `b` lies. A const parameter cannot be an enum.

@@ -13,10 +13,11 @@
 //! | `slots` | Gives each value of the program a slot |
 //! | `evaluator` | Runs the program on one patch |
 //! | `access`, `decode` | Read and write an operand's part of a patch |
-//! | `rows`, `fold` | The compiled loops: element-wise, and reducing |
+//! | `rows`, `fold`, `casts` | The compiled loops: element-wise, reducing and converting |
 //! | `functions`, `exp` | What each element-wise operation computes. New ones are added here |
 
 mod access;
+mod casts;
 mod decode;
 mod evaluator;
 mod exp;
@@ -28,6 +29,7 @@ mod slots;
 
 use einstream_tensor::{Op, Program, Reduction, Scalar};
 
+pub use casts::vectorised_cast_function;
 pub use functions::Number;
 pub use rows::{RowFunction, RowOp, real_row_function};
 
@@ -82,7 +84,9 @@ impl<'a> Sweep<'a> {
 /// The nest must be [valid](crate::nest#valid-nests), and the program pass [`Program::check`] for
 /// its inputs.
 pub unsafe fn run(nest: &Nest<'_>, sweep: &Sweep<'_>, context: Context<'_>) {
-    let nest = &nest.simplified();
+    let mut nest = nest.simplified();
+    nest.turn_forwards();
+    let nest = &nest;
     let mut context = context.limited(nest.points(), THREAD_GRAIN as f64);
     let partial = Sweep { accumulate: false, ..*sweep };
     let run_part = |part: &Nest<'_>, solo: Context<'_>| {
@@ -92,7 +96,9 @@ pub unsafe fn run(nest: &Nest<'_>, sweep: &Sweep<'_>, context: Context<'_>) {
     let joining = Joining { reduction: sweep.reduction, accumulate: sweep.accumulate };
     // SAFETY: passed on to the caller.
     unsafe {
-        if split::in_rows(nest, sweep, context.reborrow()) {
+        if split::in_rows(nest, sweep, context.reborrow())
+            || split::in_folds(nest, sweep, context.reborrow())
+        {
             return;
         }
         if should_split(nest, sweep, context.threads())

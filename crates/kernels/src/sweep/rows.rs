@@ -6,11 +6,11 @@
 use std::marker::PhantomData;
 
 use einstream_tensor::types::{Complex32, Complex64};
-use einstream_tensor::{Binary, DType, Element, Reduction, Unary, with_element};
+use einstream_tensor::{Binary, DType, Reduction, Unary};
 
 use super::fold::{Across, Down};
 use super::functions::{Add, First, Function, Max, Min, Multiply, Number, binary_loop, unary_loop};
-use crate::address::Address;
+use crate::address::{Address, read, write};
 use crate::isa::{Kernels, Portable, Routine, TargetFeatures, keep_turns_apart, prefetch};
 
 /// A value on a patch: rows whose lanes are neighbours in memory.
@@ -91,7 +91,6 @@ pub fn row_function(kernels: &Kernels, op: RowOp, dtype: DType) -> RowFunction {
     (kernels.row_function)(op, dtype).unwrap_or_else(|| match dtype {
         DType::C64 => select::<Portable, Complex32, 4>(op),
         DType::C128 => select::<Portable, Complex64, 2>(op),
-        DType::I64 => select::<Portable, i64, 4>(op),
         other => unreachable!("no arithmetic is done in {other}"),
     })
 }
@@ -101,55 +100,9 @@ pub fn real_row_function<T: TargetFeatures>(op: RowOp, dtype: DType) -> Option<R
     match dtype {
         DType::F32 => Some(select::<T, f32, 16>(op)),
         DType::F64 => Some(select::<T, f64, 8>(op)),
+        DType::I64 => Some(select::<T, i64, 8>(op)),
         _ => None,
     }
-}
-
-/// The loop that converts `a`, which is no splat, between two types.
-pub fn cast_function(from: DType, to: DType) -> RowFunction {
-    unsafe fn cast<A: Element, B: Element>(arguments: &RowArguments) {
-        // Copies, which the compiler knows that no store changes.
-        let RowArguments { a, out, rows, lanes, .. } = *arguments;
-        for row in 0..rows {
-            let from = a.row(row);
-            let to = out.row(row);
-            for lane in 0..lanes {
-                // SAFETY: the caller vouches for the rows.
-                unsafe {
-                    write(to, lane, [B::from_scalar(read::<A, 1>(from, lane)[0].to_scalar())])
-                }
-            }
-        }
-    }
-    /// The loop from `T` to `other` if `is_from`, and else the one from `other` to `T`.
-    fn between<T: Element>(other: DType, is_from: bool) -> RowFunction {
-        with_element!(other, U => if is_from { cast::<T, U> } else { cast::<U, T> })
-    }
-    // One of the two is a type that arithmetic is done in, which spares most pairs a loop.
-    let is_from = to != to.arithmetic();
-    let (arithmetic, other) = if is_from { (from, to) } else { (to, from) };
-    with_element!(@ arithmetic, T, between::<T>(other, is_from),
-        I64: i64, F32: f32, F64: f64, C64: Complex32, C128: Complex64)
-}
-
-/// Reads `N` lanes from `lane` on.
-///
-/// # Safety
-/// They must be readable.
-#[inline(always)]
-pub unsafe fn read<T, const N: usize>(row: Address, lane: usize) -> [T; N] {
-    // SAFETY: passed on to the caller.
-    unsafe { row.add(lane * size_of::<T>()).0.cast::<[T; N]>().read_unaligned() }
-}
-
-/// Writes `N` lanes from `lane` on.
-///
-/// # Safety
-/// They must be writable by this thread alone.
-#[inline(always)]
-pub unsafe fn write<T, const N: usize>(row: Address, lane: usize, values: [T; N]) {
-    // SAFETY: passed on to the caller.
-    unsafe { row.add(lane * size_of::<T>()).0.cast::<[T; N]>().write_unaligned(values) }
 }
 
 /// Reads `N` lanes, or repeats the first if `SPLAT`.

@@ -4,6 +4,7 @@
 //! kernel that reads or writes past its memory stops the tests.
 
 mod array;
+mod casts;
 mod convolutions;
 mod guarded;
 mod many_threads;

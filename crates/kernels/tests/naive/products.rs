@@ -4,7 +4,8 @@ use einstream_kernels::{InstructionSet, MIN_REDUCED_WORKSPACE_BYTES, MIN_WORKSPA
 use einstream_kernels::{Resources, Task, Team, run};
 use einstream_tensor::types::Complex64 as C;
 use einstream_tensor::{
-    Arithmetic, Binary, DType, Dims, Operation, Precision, Program, Region, Role, View,
+    Arithmetic, Binary, DType, Dims, Element, Layout, Operation, Precision, Program, Region, Role,
+    Scalar, View,
 };
 use fastrand::Rng;
 
@@ -195,5 +196,46 @@ fn a_product_says_which_arithmetic_ran() {
         assert_eq!(case.run(set, MIN_REDUCED_WORKSPACE_BYTES, rng).1, planned);
         // There is no room for words.
         assert_eq!(case.run(set, MIN_WORKSPACE_BYTES, rng).1, Arithmetic::Plain);
+    }
+}
+
+/// Sums of the largest integers, which would lose bits if they were left in doubles for too long.
+#[test]
+fn narrow_integers_are_exact() {
+    use DType::{Bool, I8, I16, I32, I64, U8, U16, U32};
+    let pairs = [(I16, I16), (U16, U16), (I16, Bool), (U32, U8), (I8, I32), (I32, I16), (I64, I8)];
+    for seed in seeds(70) {
+        let rng = &mut Rng::with_seed(seed);
+        let (left, right) = pairs[seed as usize % pairs.len()];
+        let shape = if seed < 14 { vec![3, 9, 20_000] } else { random_shape(rng, 3, 40_000) };
+        let [a, b, output] =
+            &[(left, [0, 2]), (right, [1, 2]), (I64, [0, 1])].map(|(dtype, axes)| {
+                let mut array = Array::random(rng, dtype, &shape, &axes);
+                array.bytes.fill_with(|| if seed < 7 { rng.u8(0xf0..) } else { rng.u8(..) });
+                array
+            });
+        let integer = |bytes: &[u8], layout: &Layout, index: &[usize]| {
+            i64::from_scalar(Scalar::read(layout.dtype, &bytes[layout.position(index)..]))
+        };
+        let accumulate = rng.bool();
+        let element = |index: Dims<usize>| {
+            let mut sum =
+                if accumulate { integer(&output.bytes, &output.layout, &index) } else { 0 };
+            for k in 0..shape[2] {
+                let [a, b] = [a, b].map(|x| integer(&x.bytes, &x.layout, &[index[0], index[1], k]));
+                sum = sum.wrapping_add(a.wrapping_mul(b));
+            }
+            sum
+        };
+        let result = Region::whole(&[shape[0], shape[1], 1]);
+        let expected: Vec<i64> = result.indices().map(element).collect();
+        let operation = &plain_product(I64, &ROLES[..3], Arithmetic::Plain);
+        let case = Case { operation, inputs: &[a, b], output, accumulate };
+        for set in sets() {
+            let (found, _) = case.run(set, MIN_WORKSPACE_BYTES << rng.usize(..8), rng);
+            let values = result.indices().map(|index| integer(&found.bytes, &found.layout, &index));
+            assert!(values.eq(expected.iter().copied()), "seed {seed} on {}", set.name());
+            assert!(found.has_gaps_of(output), "seed {seed} on {}: a stray write", set.name());
+        }
     }
 }

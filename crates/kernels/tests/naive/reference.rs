@@ -1,6 +1,8 @@
 //! The naive loop, and running a task beside it.
 
-use einstream_kernels::{InstructionSet, MIN_WORKSPACE_BYTES, Resources, Task, Team, run};
+use einstream_kernels::{
+    CacheSizes, InstructionSet, MIN_WORKSPACE_BYTES, Resources, Task, Team, run,
+};
 use einstream_tensor::types::Complex64 as C;
 use einstream_tensor::{
     Arithmetic, Binary, DType, Dims, Element, Op, Operation, Program, Reduction, Region, Scalar,
@@ -51,8 +53,10 @@ impl Case<'_> {
         let mut found = self.output.guarded(Flush::random(rng));
         let workspace = &mut Guarded::filled(workspace_bytes, 0xff, Flush::random(rng));
         let threads = if rng.u8(..4) == 0 { 64 } else { rng.usize(1..5) };
-        let resources =
-            Resources { team: &mut Team::default(), threads, workspace, watch: &|_| true };
+        let team = &mut Team::default();
+        team.caches =
+            CacheSizes { l1_bytes: rng.usize(8..160) << 10, l2_bytes: rng.usize(128..4096) << 10 };
+        let resources = Resources { team, threads, workspace, watch: &|_| true };
         let output = found.view_mut();
         let accumulate = self.accumulate;
         let task = Task { inputs: &views, encodings: &[], output, accumulate, last: true };

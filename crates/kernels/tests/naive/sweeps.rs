@@ -1,6 +1,6 @@
 //! Programs and reductions over any layouts.
 
-use einstream_tensor::{Binary, DType, Op, Operation, Program, Reduction};
+use einstream_tensor::{Binary, DType, Layout, Op, Operation, Program, Reduction, Scalar};
 use fastrand::Rng;
 
 use crate::array::{Array, random_shape, stored_type};
@@ -44,5 +44,66 @@ fn sweeps() {
         };
         let operation = &Operation::Sweep { program, reduction };
         Case { operation, inputs: &[a, b], output, accumulate: rng.bool() }.check(seed);
+    }
+}
+
+/// A tall matrix of a few columns, times a vector along either axis, with any axes reversed.
+#[test]
+fn few_columns_and_reversed_axes() {
+    for seed in seeds(240) {
+        let rng = &mut Rng::with_seed(seed);
+        let rows = if seed % 3 == 0 { rng.usize(4000..4700) } else { rng.usize(1..700) };
+        let shape = [rows, [2, 3, 4, 5, 9, 37][rng.usize(..6)]];
+        let dtype = ARITHMETIC[rng.usize(..5)];
+        let mut dense = |stored: bool, axes: &[usize]| {
+            let stored = if stored { stored_type(rng, dtype) } else { dtype };
+            let extents: Vec<usize> = axes.iter().map(|&axis| shape[axis]).collect();
+            let mut layout =
+                Layout::row_major(stored, &extents).along(axes.iter().copied().map(Some), &shape);
+            let mut bytes = vec![0; extents.iter().product::<usize>() * stored.size()];
+            for element in bytes.chunks_mut(stored.size()) {
+                Scalar::Complex(6.0 * rng.f64() - 2.0, rng.f64()).write(stored, element);
+            }
+            for &axis in axes {
+                if rng.u8(..3) == 0 {
+                    layout.offset += (shape[axis] - 1) * layout.strides[axis] as usize;
+                    layout.strides[axis] *= -1;
+                }
+            }
+            Array { bytes, layout }
+        };
+        let matrix = &dense(true, &[0, 1]);
+        let vector = &dense(true, &[seed as usize % 2]);
+        let output = &dense(false, [&[0][..], &[1], &[0, 1], &[1, 0]][seed as usize / 2 % 4]);
+        let program = match rng.u8(..3) {
+            0 => Program::input(rng.usize(..2), dtype),
+            _ => Program::input(0, dtype).times(&Program::input(1, dtype)),
+        };
+        let is_max = !dtype.is_complex() && rng.u8(..4) == 0;
+        let reduction = if is_max { Reduction::Max } else { Reduction::Sum };
+        let operation = &Operation::Sweep { program, reduction };
+        Case { operation, inputs: &[matrix, vector], output, accumulate: rng.bool() }.check(seed);
+    }
+}
+
+/// Rows without gaps, which are read many at a time. The last fold is whole, or leaves one row or many.
+#[test]
+fn reductions_down_a_few_columns() {
+    for seed in seeds(60) {
+        let rng = &mut Rng::with_seed(seed);
+        let shape = [[4096, 4097, 20_000][seed as usize % 3], rng.usize(2..9)];
+        let dtype = ARITHMETIC[rng.usize(..5)];
+        let mut matrix = Array::random(rng, dtype, &[shape[0] * shape[1]], &[0]);
+        let step = matrix.layout.strides[0];
+        matrix.layout.shape = shape[..].into();
+        matrix.layout.strides = [step * shape[1] as isize, step][..].into();
+        let output = &Array::random(rng, dtype, &shape, &[1]);
+        let values = Program::input(0, dtype);
+        let operation = &if dtype.is_complex() || rng.bool() {
+            Operation::Sweep { program: values.times(&values), reduction: Reduction::Sum }
+        } else {
+            Operation::Sweep { program: values, reduction: Reduction::Min }
+        };
+        Case { operation, inputs: &[&matrix], output, accumulate: rng.bool() }.check(seed);
     }
 }

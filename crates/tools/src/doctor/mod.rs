@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use einstream::{Capabilities, Einsum, Result, Tensor, mib};
-use einstream_backend::{Unavailable, self_test};
+use einstream_backend::{CacheSizes, Unavailable, self_test};
 use einstream_engine::{backends, config, limits};
 use serde::Serialize;
 
@@ -31,6 +31,8 @@ pub struct Diagnosis {
     pub cpu: String,
     pub processors: usize,
     pub features: Vec<&'static str>,
+    pub l1_cache: usize,
+    pub l2_cache: usize,
     pub memory_limits: BTreeMap<&'static str, usize>,
     pub accelerators: Vec<String>,
     pub backends: Vec<BackendState>,
@@ -143,6 +145,8 @@ pub fn diagnose(python: &std::ffi::OsStr) -> Diagnosis {
         cpu: limits::processor_name(),
         processors: limits::processors(),
         features: limits::features(),
+        l1_cache: CacheSizes::detected().l1_bytes,
+        l2_cache: CacheSizes::detected().l2_bytes,
         memory_limits: limits::memory_limits().into_iter().collect(),
         accelerators,
         backends,

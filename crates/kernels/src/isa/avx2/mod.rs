@@ -13,6 +13,7 @@ use crate::product::MicroKernel;
 
 const PLAIN: Kernels = Kernels {
     has_fast_words: true,
+    whole: Some(MicroKernel::whole::<Avx2, F64x4, 6, 3, 2>()),
     nibbles: nibbles::dot,
     winograd: Some(words::WINOGRAD),
     ..Kernels::new::<Avx2, F32x8, F64x4>(

@@ -48,6 +48,19 @@ fn add_int16_pairs(a: __m256i, b: __m256i, mut sum: __m256i) -> __m256i {
     sum
 }
 
+/// The compiler would split the intrinsic for this into the two instructions above. Without `{vex}`, the
+/// assembler would encode it for AVX-512.
+#[inline]
+#[target_feature(enable = "avx2,avxvnni")]
+fn add_vnni_pairs(a: __m256i, b: __m256i, mut sum: __m256i) -> __m256i {
+    // SAFETY: one instruction of AVX-VNNI on registers.
+    unsafe {
+        asm!("{{vex}} vpdpwssd {sum}, {a}, {b}", a = in(ymm_reg) a, b = in(ymm_reg) b,
+            sum = inout(ymm_reg) sum, options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
 macro_rules! words {
     ($($name:ident: $add_product:expr;)*) => {$(
         x86_vector!($name(__m256i): [i32; 8], _mm256_setzero_si256, _mm256_loadu_si256,
@@ -58,6 +71,6 @@ macro_rules! words {
 
 words! {
     Int16Pairs: add_int16_pairs;
-    VnniPairs: |a, b, sum| _mm256_dpwssd_avx_epi32(sum, a, b);
+    VnniPairs: add_vnni_pairs;
     VnniQuads: |a, b, sum| _mm256_dpbusd_avx_epi32(sum, b, a);
 }

@@ -12,6 +12,7 @@ use crate::product::MicroKernel;
 
 static KERNELS: Kernels = Kernels {
     has_fast_words: true,
+    whole: Some(MicroKernel::whole::<Avx512, F64x8, 8, 4, 3>()),
     nibbles: super::avx2::nibbles::dot,
     ..Kernels::new::<Avx512, F32x8, F64x8>(
         "avx512",

@@ -43,6 +43,18 @@ fn add_int16_pairs(a: __m512i, b: __m512i, mut sum: __m512i) -> __m512i {
     sum
 }
 
+/// The compiler would split the intrinsic for this into the two instructions above.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn add_vnni_pairs(a: __m512i, b: __m512i, mut sum: __m512i) -> __m512i {
+    // SAFETY: one instruction of AVX-512 VNNI on registers.
+    unsafe {
+        asm!("vpdpwssd {sum}, {a}, {b}", a = in(zmm_reg) a, b = in(zmm_reg) b, sum = inout(zmm_reg) sum,
+            options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
 #[inline]
 #[target_feature(enable = "avx512f,avx512bf16")]
 fn add_bf16_pairs(a: __m512i, b: __m512i, sum: __m512i) -> __m512i {
@@ -61,7 +73,7 @@ macro_rules! words {
 
 words! {
     Int16Pairs: add_int16_pairs;
-    VnniPairs: |a, b, sum| _mm512_dpwssd_epi32(sum, a, b);
+    VnniPairs: add_vnni_pairs;
     Int8Quads: |a, b, sum| _mm512_dpbusd_epi32(sum, b, a);
     Bf16Pairs: add_bf16_pairs;
 }

@@ -12,6 +12,7 @@ use crate::product::MicroKernel;
 
 pub static KERNELS: Kernels = Kernels {
     has_fast_words: true,
+    whole: Some(MicroKernel::whole::<Portable, F64x2, 8, 4, 3>()),
     ..Kernels::new::<Portable, F32x4, F64x2>(
         "neon",
         MicroKernel::new::<Portable, F32x4, 8, 4, 3>(),
