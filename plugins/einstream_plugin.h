@@ -38,6 +38,9 @@ typedef struct es_product {
     size_t batch, rows, columns, depth;
     const void *a, *b;
     void *c;
+    /* A factor that has the stamp which it had in the call before has the same bytes too, so a copy
+     * on the device may be used again. No stamp is 0. Older hosts have no stamps: see `size`. */
+    size_t a_stamp, b_stamp;
 } es_product;
 
 /* Exact sums of products of bytes. The images are padded already; the filters are not flipped.

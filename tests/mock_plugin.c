@@ -1,7 +1,10 @@
 /* A device for tests, which does everything in plain loops. Macros make it misbehave:
- * FAILS_AFTER and WRONG_AFTER count flops of products, and RATE is the most flops in a second. */
+ * FAILS_AFTER and WRONG_AFTER count flops of products, and RATE is the most flops in a second.
+ * With KEEPS it multiplies its own copies of f64 factors, and says when it has kept one. */
 #include <complex.h>
 #include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
@@ -58,7 +61,25 @@ static float from_bf16(uint16_t half) {
                 ((sum_type *)job->c)[row * n + column] = sum;                              \
             }
 
+#ifdef KEEPS
+static const void *uploaded(int side, size_t stamp, const void *factor, size_t bytes) {
+    static void *copies[2];
+    static size_t stamps[2];
+    if (stamp == stamps[side]) fprintf(stderr, "kept %c\n", "ab"[side]);
+    else copies[side] = memcpy(realloc(copies[side], bytes), factor, bytes);
+    stamps[side] = stamp;
+    return copies[side];
+}
+#endif
+
 static const char *multiply(const es_product *job) {
+#ifdef KEEPS
+    es_product on_device = *job;
+    size_t row_bytes = job->batch * job->depth * sizeof(double);
+    on_device.a = uploaded(0, job->a_stamp, job->a, job->rows * row_bytes);
+    on_device.b = uploaded(1, job->b_stamp, job->b, job->columns * row_bytes);
+    job = &on_device;
+#endif
     static double total;
     size_t n = job->columns, k = job->depth;
     double start = now(), flops = 2.0 * job->batch * job->rows * n * k;

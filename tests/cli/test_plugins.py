@@ -57,6 +57,20 @@ def test_a_faulty_plugin_gives_way(product, home, macros, why, names):
     assert report["fallbacks"] == [line.removeprefix("warning: ")]
 
 
+@pytest.mark.parametrize("max_elements", [30_000, 200_000])
+def test_a_device_may_keep_a_factor_whose_stamp_repeats(cli, rng, max_elements):
+    plugins.build("folder", "keeper", KEEPS=1, DTYPES="ES_F64", MAX_ELEMENTS=max_elements)
+    a, b = sample(rng, (700, 90)), sample(rng, (90, 500))
+    np.save("a.npy", a)
+    np.save("b.npy", b)
+    line = ["ik,kj->ij", "a.npy", "b.npy", "-o", "c.npy", "--plugins", "folder"]
+    done = cli.attempt("einsum", *line, "--backend", "keeper", "--threads", 2)
+    assert done.returncode == 0, done.stderr
+    assert_close(np.load("c.npy"), a @ b)
+    # No warning that its sums were wrong, and at least one factor that was not sent.
+    assert {said[:5] for said in done.stderr.splitlines()} == {"kept "}
+
+
 def test_a_wrong_version_and_a_broken_library_are_skipped(cli, product):
     plugins.build("folder", "future", VERSION=99)
     Path(f"folder/einstream_torn.{plugins.SUFFIX}").write_text("no library")

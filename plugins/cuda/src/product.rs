@@ -9,10 +9,13 @@ use crate::memory::{Rows, copy_rows};
 /// Some of cuBLASLt's kernels give each matrix a layer of their grid, which has under 2¹⁶.
 const MAX_BATCH: usize = 1 << 15;
 
+/// A factor that is held is in its buffer since the last call. It has the same size, so reserving room for
+/// it again moves nothing.
 pub fn multiply(
     gpu: &mut Gpu,
     job: &abi::Product,
     (a, b, c): (&[u8], &[u8], &mut [u8]),
+    [a_is_held, b_is_held]: [bool; 2],
 ) -> Result<()> {
     let (factor_size, sum_size) = sizes(job.dtype);
     let padded = |extent| if job.dtype == abi::I8 { byte_extent(extent) } else { extent };
@@ -28,8 +31,12 @@ pub fn multiply(
     let c_address = gpu.c.reserve(job.batch * job.rows * columns * sum_size)?;
     // SAFETY: each buffer was reserved for the rows that are written to it and read from it.
     unsafe {
-        gpu.upload_rows(a, row_bytes, Rows { address: a_address, pitch }, job.threads)?;
-        gpu.upload_rows(b, row_bytes, Rows { address: b_address, pitch }, job.threads)?;
+        if !a_is_held {
+            gpu.upload_rows(a, row_bytes, Rows { address: a_address, pitch }, job.threads)?;
+        }
+        if !b_is_held {
+            gpu.upload_rows(b, row_bytes, Rows { address: b_address, pitch }, job.threads)?;
+        }
         for first in (0..job.batch).step_by(MAX_BATCH) {
             let from_first = |address: usize, stride: usize, size: usize| Matrices {
                 address: address + first * stride * size,

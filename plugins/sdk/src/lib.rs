@@ -80,3 +80,13 @@ pub fn copy_rows(from: &[u8], from_pitch: usize, to: &mut [u8], to_pitch: usize)
         to[len..].fill(0);
     }
 }
+
+/// The stamps of A and B, unless the host is too old to give them.
+///
+/// # Safety
+/// `job` must be the host's.
+pub unsafe fn stamps(job: *const abi::Product) -> Option<[usize; 2]> {
+    let end = std::mem::offset_of!(abi::Product, stamps) + size_of::<[usize; 2]>();
+    // SAFETY: the host's struct has as many bytes as it says.
+    unsafe { ((*job).size >= end).then(|| (*job).stamps) }
+}

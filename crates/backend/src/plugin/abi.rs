@@ -26,6 +26,7 @@ pub struct Product {
     pub a: *const c_void,
     pub b: *const c_void,
     pub c: *mut c_void,
+    pub stamps: [usize; 2],
 }
 
 #[repr(C)]

@@ -169,6 +169,7 @@ impl Device {
         dtype: DType,
         extents: Extents,
         [a, b]: [&[u8]; 2],
+        stamps: [usize; 2],
         c: &mut [u8],
         threads: usize,
     ) -> Result<(), String> {
@@ -186,6 +187,7 @@ impl Device {
             a: a.as_ptr().cast(),
             b: b.as_ptr().cast(),
             c: c.as_mut_ptr().cast(),
+            stamps,
         };
         // SAFETY: the lengths were checked.
         unsafe { self.call(self.multiply, &job) }

@@ -7,6 +7,7 @@
 
 mod pack;
 mod spot_check;
+mod stamps;
 
 use einstream_tensor::{
     Arithmetic, Binary, DType, Dims, Layout, Op, Operation, Program, Reduction, Region, Role,
@@ -18,6 +19,7 @@ use super::library::sum_type;
 use crate::shape::{Extents, Matrices, points, sliced};
 use crate::{Backend, MIN_WORKSPACE_BYTES, Outcome, Resources, Task, cpu};
 use pack::{Packed, Side};
+use stamps::Stamps;
 
 const CACHE_LINE_BYTES: usize = 64;
 
@@ -67,6 +69,7 @@ impl DeviceProduct<'_> {
             .clamp(MIN_WORKSPACE_BYTES, MAX_KERNEL_WORKSPACE_BYTES);
         let staging_bytes = resources.workspace.len() - kernel_bytes - CACHE_LINE_BYTES;
         let mut outcome = Outcome { arithmetic: Arithmetic::Plain, fallback: None };
+        let mut stamps = Stamps::default();
         // The boxes that are still to do, the next one last.
         let mut boxes = vec![Region::whole(&task.output.layout.shape)];
         while let Some(region) = boxes.pop()
@@ -93,7 +96,9 @@ impl DeviceProduct<'_> {
                 workspace,
                 watch: &|_| watch(0.0),
             };
-            let arithmetic = match self.offload(&mut piece, Staging(staging), packing) {
+            let factor_boxes = [Role::Column, Role::Row].map(|role| self.factor_box(role, &region));
+            let stamps = stamps.of(factor_boxes);
+            let arithmetic = match self.offload(&mut piece, stamps, Staging(staging), packing) {
                 Ok(()) => {
                     watch(points(&region.shape));
                     self.matrices.arithmetic
@@ -111,6 +116,16 @@ impl DeviceProduct<'_> {
             einstream_kernels::finish(cpu::best().instruction_set, finish, task, resources);
         }
         outcome
+    }
+
+    /// The box that the piece `region` has of the factor which lacks the axes of `absent`.
+    fn factor_box(&self, absent: Role, region: &Region) -> Region {
+        let mut factor = region.clone();
+        for &axis in self.matrices.axes(absent) {
+            factor.start[axis] = 0;
+            factor.shape[axis] = 1;
+        }
+        factor
     }
 
     /// Whether rows are divided by their largest value, to keep them within a narrower type's range.
@@ -169,6 +184,7 @@ impl DeviceProduct<'_> {
     fn offload(
         &self,
         piece: &mut Task<'_>,
+        stamps: [usize; 2],
         mut staging: Staging<'_>,
         mut resources: Resources<'_>,
     ) -> Result<(), String> {
@@ -180,7 +196,7 @@ impl DeviceProduct<'_> {
         let sums = staging.take(extents.sums_len() * sum_type(self.factor_type).size());
         self.plugin.attempt(|device| {
             let factors = [left.matrix, right.matrix];
-            device.multiply(self.factor_type, extents, factors, sums, resources.threads)?;
+            device.multiply(self.factor_type, extents, factors, stamps, sums, resources.threads)?;
             spot_check::check(self.factor_type, extents, factors, sums)
         })?;
         self.add_to_output(piece, sums, [left, right], resources);
