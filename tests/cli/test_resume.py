@@ -2,6 +2,7 @@
 
 import os
 import re
+import struct
 import signal
 import subprocess
 import time
@@ -128,7 +129,9 @@ def test_a_damaged_tile_is_computed_again(cli, rng, kind):
         [path] = scene.hidden("part").glob("**/c/0/0")
         start = path.stat().st_size // 2
     elif kind == "hdf5-gzip":
-        path, start = scene.hidden("spool"), 10_000
+        # The spool begins with the place and the length of the first chunk.
+        offset, length = struct.unpack_from("=QI", scene.hidden("spool").read_bytes())
+        path, start = scene.hidden("part"), offset + length // 2
     else:
         path = scene.hidden("part")
         start = path.read_bytes().index(scene.after[scene.key][2][:64])

@@ -7,6 +7,7 @@ use einstream_tensor::{
 use rust_hdf5::format::messages::filter::FILTER_LZ4;
 use rust_hdf5::{FillValue, H5Dataset, H5File};
 
+use super::dataset::Dataset;
 use super::edit::Editor;
 use super::filters::Filters;
 use super::index::write::Chunks;
@@ -44,7 +45,7 @@ pub fn chunked_info(
         .map(|(extent, &chunk)| extent.div_ceil(chunk) as f64)
         .product();
     // Only a whole chunk's norm tells whether to drop it.
-    let takes_parts = !is_spooled && output.options.drop_below.is_none();
+    let takes_parts = !is_spooled && !is_filtered && output.options.drop_below.is_none();
     let medium = if takes_parts { Medium::Plain } else { Medium::Coded };
     // A whole chunk is held once by us, and once by the library after each filter.
     let workspace_bytes = if takes_parts {
@@ -118,10 +119,16 @@ impl ChunkedSink {
     ) -> Result<Box<dyn Sink>> {
         let output = output.clone();
         let place = format!("cannot write {}", output.location);
-        let (mut filters, fill) = guarded(ErrorKind::Output, &place, || match &library {
-            Some(InLibrary { dataset, .. }) => Ok((dataset.filters()?, fill_element(dataset)?)),
-            None => Ok((Vec::new(), vec![0; info.dtype.size()])),
-        })?;
+        let (mut filters, fill) = match &library {
+            Some(InLibrary { dataset, .. }) => guarded(ErrorKind::Output, &place, || {
+                Ok((dataset.filters()?, fill_element(dataset)?))
+            })?,
+            None => {
+                let dataset = Editor::open(&staged)?
+                    .read(|objects| Dataset::read(objects, &objects.header_named(&survey.name)?))?;
+                (dataset.filters, vec![0; info.dtype.size()])
+            }
+        };
         let has_stand_in =
             !output.options.updates && filters.last().is_some_and(|filter| filter.id == FILTER_LZ4);
         if has_stand_in {

@@ -86,11 +86,12 @@ impl Spool {
         self.table.write_at((number * size_of::<Slot>()) as u64, bytemuck::bytes_of(&slot))
     }
 
-    /// Stores a chunk, where this run put it before if it has kept its length.
+    /// Stores a chunk, where this run put it before if it still fits there. Otherwise that place is left
+    /// as a gap.
     pub fn put(&self, number: usize, stored: &[u8], filter_mask: u32) -> Result<()> {
         let len = stored.len() as u32;
         let offset = match self.slot(number)? {
-            Some(old) if old.len == len && old.offset >= self.start => old.offset,
+            Some(old) if old.len >= len && old.offset >= self.start => old.offset,
             _ => self.end.fetch_add(len.into(), Relaxed),
         };
         self.data.write_at(offset, stored)?;

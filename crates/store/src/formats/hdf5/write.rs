@@ -59,7 +59,7 @@ pub fn prepare(output: &OutputArray) -> Result<Prepared> {
     }
     Ok(Prepared {
         location,
-        is_spooled: info.chunks.is_some() && spools(output, &survey),
+        is_spooled: info.chunks.is_some() && spools(&survey),
         info,
         copied_bytes: survey.kept_bytes,
         begin,
@@ -67,10 +67,10 @@ pub fn prepare(output: &OutputArray) -> Result<Prepared> {
     })
 }
 
-/// Whether chunks wait in a spool, rather than go straight into the file. Compressed ones would leave
-/// gaps when they are written again, and another program's file may want another kind of index.
-fn spools(output: &OutputArray, survey: &Survey) -> bool {
-    survey.kept_bytes > 0 || output.options.compression.is_some() || survey.attachment.is_some()
+/// Whether chunks wait in a spool, rather than go straight into the file. Another program's file may
+/// want another kind of index than the one that einstream writes, and so may an axis that can grow.
+fn spools(survey: &Survey) -> bool {
+    survey.kept_bytes > 0 || survey.attachment.is_some()
 }
 
 fn describe(output: &OutputArray, survey: &Survey) -> Result<ArrayInfo> {
@@ -88,7 +88,7 @@ fn describe(output: &OutputArray, survey: &Survey) -> Result<ArrayInfo> {
         }
     };
     let info = match chunks {
-        Some(chunks) => chunked_info(output, chunks, is_filtered, spools(output, survey))?,
+        Some(chunks) => chunked_info(output, chunks, is_filtered, spools(survey))?,
         None => file_info(Layout::row_major(output.dtype, &output.shape)),
     };
     Ok(ArrayInfo { index_bytes: info.index_bytes.saturating_add(survey.catalogue_bytes), ..info })
@@ -112,7 +112,7 @@ fn begin_in(
     resumes: bool,
 ) -> Result<Box<dyn Sink>> {
     let info = describe(output, &survey)?;
-    if info.chunks.is_some() && spools(output, &survey) {
+    if info.chunks.is_some() && spools(&survey) {
         // What an earlier run wrote is in the spool, so the file is always begun anew.
         start_file(&staged, &survey)?;
         let library = create(&staged, output, &survey, info.chunks.as_deref())?;
@@ -162,6 +162,9 @@ fn make_room(
     drop(dataset);
     let place = format_args!("cannot write {}", output.location);
     guarded(ErrorKind::Output, place, || file.close_no_sync())?;
+    if chunks.is_some() && output.options.compression == Some(Compression::Zstd) {
+        super::zstd::replace_stand_in(staged, &survey.name)?;
+    }
     if let Some(attachment) = &survey.attachment {
         attachment.apply(&mut Editor::open(staged)?)?;
     }
