@@ -70,10 +70,13 @@ fn lines(found: &Diagnosis) -> Vec<String> {
         .map(|(name, &bytes)| format!("{} ({name})", format_size(bytes as f64)));
     let [l1_cache, l2_cache] =
         [found.l1_cache, found.l2_cache].map(|bytes| format_size(bytes as f64));
+    let speeds: Vec<String> =
+        found.rung_speeds.iter().map(|(rung, speed)| format!("{rung} {speed:.1}")).collect();
     let mut lines = vec![
         format!("einstream     {}", found.version),
         format!("processor     {} × {}: {}", found.processors, found.cpu, found.features.join(" ")),
         format!("caches        {l1_cache} and {l2_cache} for each core"),
+        format!("rungs         {} times as fast as f64", speeds.join(", ")),
         format!("memory        {}", or_none(limits.collect())),
         format!("accelerators  {}", or_none(found.accelerators.clone())),
         String::new(),

@@ -7,9 +7,9 @@ mod software;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use einstream::{Capabilities, Einsum, Result, Tensor, mib};
+use einstream::{Capabilities, DType, Einsum, Precision, Result, Tensor, mib};
 use einstream_backend::{CacheSizes, Unavailable, self_test};
-use einstream_engine::{backends, config, limits};
+use einstream_engine::{Options, Session, backends, config, limits};
 use serde::Serialize;
 
 pub use software::{Package, latest_release};
@@ -33,6 +33,8 @@ pub struct Diagnosis {
     pub features: Vec<&'static str>,
     pub l1_cache: usize,
     pub l2_cache: usize,
+    /// Each rung that a tolerance may choose, with its speed over that of `f64`.
+    pub rung_speeds: BTreeMap<&'static str, f64>,
     pub memory_limits: BTreeMap<&'static str, usize>,
     pub accelerators: Vec<String>,
     pub backends: Vec<BackendState>,
@@ -106,6 +108,16 @@ fn backends(problems: &mut Vec<String>) -> Result<Vec<BackendState>> {
     Ok(states)
 }
 
+/// The speeds that plans are made with: nominal ones for this kind of processor, or those that `tune` has
+/// measured.
+fn rung_speeds() -> Result<BTreeMap<&'static str, f64>> {
+    let session = Session::new(Options::default())?;
+    let machine = session.platform(DType::F64, session.budget_bytes())?.basis.machine;
+    let speed =
+        |rung: Precision| (rung.name(), f64::from(machine.rung_percents[rung as usize]) / 100.0);
+    Ok([Precision::F32, Precision::Int16, Precision::BF16, Precision::Int8].map(speed).into())
+}
+
 /// A product from file to file, in a budget smaller than its operand. Says what went wrong.
 fn round_trip() -> std::result::Result<(), Box<dyn std::error::Error>> {
     const SIDE: usize = 400;
@@ -147,6 +159,7 @@ pub fn diagnose(python: &std::ffi::OsStr) -> Diagnosis {
         features: limits::features(),
         l1_cache: CacheSizes::detected().l1_bytes,
         l2_cache: CacheSizes::detected().l2_bytes,
+        rung_speeds: rung_speeds().unwrap_or_default(),
         memory_limits: limits::memory_limits().into_iter().collect(),
         accelerators,
         backends,
