@@ -133,7 +133,7 @@ fn suits_devices(arithmetic: Arithmetic, factors: [&Program; 2], task: &Task<'_>
         Arithmetic::ExactBytes => factors.into_iter().all(is_signed_bytes),
         // A device cannot take codes as they are, and they would lose by being rounded again.
         Arithmetic::Reduced(Precision::Int8) => task.encodings.iter().all(Option::is_none),
-        Arithmetic::Reduced(_) | Arithmetic::Plain => true,
+        Arithmetic::Reduced(_) | Arithmetic::Plain | Arithmetic::Fast { .. } => true,
     }
 }
 

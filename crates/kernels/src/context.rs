@@ -8,6 +8,7 @@ use einstream_tensor::BlockSizes;
 use crate::address::{Address, CACHE_LINE};
 use crate::caches::CacheSizes;
 use crate::isa::{InstructionSet, Kernels};
+use crate::work_log::{self, Mark};
 use crate::{Resources, Team, Watch};
 
 /// The least workspace in which any task runs, on one thread.
@@ -139,7 +140,7 @@ impl<'a> Context<'a> {
     /// A thread that turns up late may never run `work`, so `work` must drain the queue.
     pub fn share(&mut self, items: usize, work: impl Fn(Context<'_>, &Queue) + Sync) {
         let Self { kernels, block_sizes, caches, progress, threads, .. } = *self;
-        let queue = Queue { next: AtomicUsize::new(0), items, threads };
+        let queue = Queue { next: AtomicUsize::new(0), items, threads: threads.min(items) };
         let bytes = self.bytes_per_thread();
         let start = Address::of_mut(self.workspace);
         let run_member = |member: usize| {
@@ -189,6 +190,9 @@ impl Queue {
         };
         let step = |start| (start < self.items).then(|| end(start));
         let start = self.next.fetch_update(Relaxed, Relaxed, step).ok()?;
+        if self.threads > 1 {
+            work_log::mark(Mark::Item);
+        }
         Some(start..end(start))
     }
 }

@@ -9,6 +9,7 @@
 //! 1. [`run`], below: the entry. `check` has what it verifies of a task's programs.
 //! 2. `nest`: loops over raw operands, and the one contract that all `unsafe` code refers to.
 //! 3. `context`, `team` and `caches`: the workspace, the threads and the processor's caches.
+//!    `work_log` records what the threads do, for a benchmark.
 //! 4. `group`, `offsets` and `pack`: how axes are cut into blocks, and how a block is copied.
 //! 5. `product` and `sweep`: the two operations. Each `mod.rs` has a reading order of its own.
 //!    `split` shares a long reduction among threads for both.
@@ -97,6 +98,7 @@ mod product;
 mod split;
 mod sweep;
 mod team;
+pub mod work_log;
 
 use einstream_tensor::{Arithmetic, Encoded, Operation, Program, View, ViewMut};
 

@@ -52,7 +52,7 @@ pub fn product(tiles: [usize; 3]) -> Example {
         target_axes: planned.target_axes.clone(),
     };
     let mut model = Model::new(&tree, &request.machine, request.budget_bytes as f64);
-    let estimate = model.estimate(&Tiling { tiles: tiles.into(), writes_behind: false });
+    let estimate = model.estimate(&Tiling::plain(tiles.into(), request.machine.threads));
     let stage = Stage { tiles: tiles.into(), placements: model.placements().into(), ..planned };
     Example { stage, estimate }
 }

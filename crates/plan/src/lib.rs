@@ -20,6 +20,7 @@
 //! | pass | Reading or computing each of a term's tiles once | |
 //! | unit | One tile of a stage's result, and all the work for it | |
 //! | task | One read, one step on its inputs' tiles, or one write | |
+//! | lane | One of several executors that share a stage, each with its own threads and tiles | |
 //! | chunk | A file's unit of storage | |
 //! | shard | A part of a job that one process runs | |
 //!
@@ -31,7 +32,7 @@
 //! 1. `lower` turns the graph into terms, and fuses element-wise work into steps. It asks `order`
 //!    in which order to contract each einsum's operands.
 //! 2. `stages` chooses the cuts, and shares the budget among threads, temporaries and tiles.
-//! 3. `tiling` chooses each stage's tiles, by a model of memory and a model of time.
+//! 3. `tiling` chooses each stage's tiles and its `lanes`, by a model of memory and a model of time.
 //! 4. `tasks` walks a finished stage's loops.
 //!
 //! The first three are nested searches: each order is tried with several sets of cuts, and each of
@@ -48,6 +49,7 @@ mod example;
 mod forest;
 mod graph;
 mod interrupt;
+mod lanes;
 mod lower;
 mod machine;
 mod order;
@@ -67,6 +69,7 @@ mod tiling;
 
 pub use graph::{Function, Graph, Node, NodeId, NodeKind};
 pub use interrupt::Interrupt;
+pub use lanes::{Lanes, Sharing};
 pub use machine::rates::{ArithmeticRates, Bf16Kernel, IntegerKernels};
 pub use machine::{ByResource, Machine, Resource};
 pub use order::{OrderCache, Path, path_from_positions};

@@ -78,9 +78,23 @@ pub struct Machine {
     pub prefetch_depth: usize,
     /// The kernels' blocks.
     pub block_sizes: BlockSizes,
+    /// Whether the built-in kernels do all the work. A plugin takes one task at a time, and so allows no
+    /// lanes, and it does every multiplication of a product.
+    #[serde(default)]
+    pub is_built_in: bool,
+    /// The NUMA nodes that the threads are spread over, beyond the first.
+    #[serde(default)]
+    pub remote_nodes: usize,
 }
 
 impl Machine {
+    /// How many threads' bandwidth main memory has. It grows more slowly than the cores: 24 GB/s are
+    /// typical of 2, and 136 GB/s of 64.
+    pub(crate) fn memory_streams(&self) -> f64 {
+        let threads = self.threads as f64;
+        threads.min((2.0 * threads).sqrt())
+    }
+
     /// One thread's rate on large products in `precision`.
     pub fn rate(&self, precision: Precision) -> f64 {
         self.flops_per_second as f64 * f64::from(self.rung_percents[precision as usize]) / 100.0
@@ -143,7 +157,7 @@ impl Machine {
             memory_bytes_per_second: 12_000_000_000,
             cache_bytes_per_second: 40_000_000_000,
             // A mebibyte of second-level cache for each thread.
-            cache_bytes: (1 << 20) * threads.clamp(2, 16),
+            cache_bytes: (1 << 20) * threads.max(2),
             fresh_bytes_per_second: 3_000_000_000,
             disk_bytes_per_second: 1_000_000_000,
             write_bytes_per_second: 1_000_000_000,
@@ -156,6 +170,8 @@ impl Machine {
             workspace_percent: 10,
             prefetch_depth: 1,
             block_sizes: BlockSizes::default(),
+            is_built_in: true,
+            remote_nodes: 0,
         }
     }
 }

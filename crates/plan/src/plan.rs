@@ -13,6 +13,7 @@
 
 use einstream_tensor::{ArrayInfo, BlockSizes, Dims};
 
+use crate::lanes::Lanes;
 use crate::machine::{ByResource, Resource};
 use crate::term::{Label, Term};
 
@@ -103,7 +104,8 @@ pub struct Placement {
     pub twin: Option<usize>,
     /// How often each of its tiles is computed or read. Anything over 1 is repeated work.
     pub passes: f64,
-    /// How many tiles of it are computed or read in all, repeats included.
+    /// How many tiles of it are computed or read in all, repeats included. Where each of several lanes
+    /// needs the same kept tile, this and `passes` are upper bounds.
     pub turns: f64,
 }
 
@@ -135,9 +137,13 @@ pub struct Stage {
     pub target: ArrayId,
     /// The label on each of the target's axes; none on an axis of extent 1.
     pub target_axes: Dims<Option<Label>>,
+    /// The executors that share it. The placements' buffers are those of one of them.
+    pub lanes: Lanes,
+    /// Bytes of one lane's tiles, the cached ones included.
+    pub lane_bytes: usize,
     /// Bytes of tiles that may stay in memory for a later use, beyond those in use.
     pub cache_bytes: usize,
-    /// Bytes of all tiles together, the cached ones included.
+    /// Bytes of all lanes together: their tiles, and any I/O workspaces beyond the plan's.
     pub tile_bytes: usize,
     /// Predicted costs.
     pub totals: Totals,
@@ -152,6 +158,20 @@ impl Stage {
     /// The number of tiles that `label` is cut into, which is the number of turns of its loop.
     pub fn tile_count(&self, label: Label) -> usize {
         self.extents[label].div_ceil(self.tiles[label])
+    }
+
+    /// The number of its units.
+    pub fn unit_count(&self) -> usize {
+        self.turns_of(&self.placements[self.result()].outer_loops)
+    }
+
+    /// The turns of the result's own loops, in each unit.
+    pub fn sum_turns(&self) -> usize {
+        self.turns_of(&self.placements[self.result()].loops)
+    }
+
+    fn turns_of(&self, loops: &[Label]) -> usize {
+        loops.iter().map(|&label| self.tile_count(label)).fold(1, usize::saturating_mul)
     }
 }
 

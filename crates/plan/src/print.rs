@@ -15,6 +15,7 @@ use std::collections::BTreeSet;
 use einstream_tensor::{Arithmetic, DType, Medium, Operation, format_size};
 
 use crate::forest::Forest;
+use crate::lanes::{Lanes, Sharing};
 use crate::plan::{ArrayId, Plan, Stage};
 use crate::term::{Label, points};
 
@@ -103,6 +104,12 @@ impl Stage {
         if !outer_loops.is_empty() {
             lines.push(format!("  for each {}", self.describe_loops(outer_loops)));
         }
+        if !self.lanes.is_single() {
+            let Lanes { count, threads, sharing } = self.lanes;
+            let shared = if sharing == Sharing::Units { "the tiles" } else { "the sum" };
+            let plural = if threads == 1 { "" } else { "s" };
+            lines.push(format!("  {count} lanes of {threads} thread{plural} share {shared}"));
+        }
         for at in 0..self.terms.len() {
             if let Some(work) = self.describe_work(at, number, name) {
                 lines.push(format!("  {work}{}", self.describe_placement(at)));
@@ -131,7 +138,9 @@ impl Stage {
         };
         let StepSummary { expr, dtype, arithmetic, flops, .. } = self.summary(at, number)?;
         let precision = arithmetic.name(dtype);
-        Some(format!("{verb:8} {expr} in {precision}, {flops:.3e} flops"))
+        let is_fast = matches!(arithmetic, Arithmetic::Fast { .. });
+        let method = if is_fast { " with fewer multiplications" } else { "" };
+        Some(format!("{verb:8} {expr} in {precision}{method}, {flops:.3e} flops"))
     }
 
     /// The end of a term's line: its buffers, its loops and its repeats.
@@ -146,7 +155,7 @@ impl Stage {
             text += &format!(", over {}", self.describe_loops(&placement.loops));
         }
         if placement.passes > 1.0 {
-            text += &format!(", {} times", placement.passes);
+            text += &format!(", {} times", (placement.passes * 10.0).ceil() / 10.0);
         }
         text
     }

@@ -5,8 +5,14 @@
 
 use einstream_tensor::{Arithmetic, DType, Precision};
 
+use crate::machine::Machine;
+
 /// A product whose shortest side is under this is bound by memory, and gains nothing from a rung.
 const MIN_SIDE: f64 = 96.0;
+
+/// Summing the parts of a product is bound by memory. Strassen's method pays only for parts whose side is
+/// this many times the flops that the machine does while memory moves a byte: 2048 on two cores with AVX2.
+const FAST_SIDE_PER_BALANCE: f64 = 750.0;
 
 /// The rungs of a job's steps. By default each computes in its result's type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -19,6 +25,9 @@ pub struct Rungs {
     pub has_tolerance: bool,
     /// The rung of products.
     pub products: Option<Precision>,
+    /// Whether products in double precision may use fewer multiplications, and the least side that
+    /// Strassen's method then leaves.
+    fast_min_side: Option<u16>,
     /// The multiply-adds that a product needs to use that rung. With `None` every product uses it,
     /// even one that gains nothing.
     min_points: Option<u64>,
@@ -45,8 +54,40 @@ impl ProductSize {
 
 impl Rungs {
     /// Everything in double precision.
-    pub const WIDE: Self =
-        Self { is_wide: true, has_tolerance: false, products: None, min_points: None };
+    pub const WIDE: Self = Self {
+        is_wide: true,
+        has_tolerance: false,
+        products: None,
+        fast_min_side: None,
+        min_points: None,
+    };
+
+    /// Double precision, with fewer multiplications in the products that are large enough on `machine`.
+    pub fn fast(machine: &Machine) -> Self {
+        let flops_per_second = machine.flops_per_second as f64 * machine.threads as f64;
+        let bytes_per_second = machine.memory_bytes_per_second as f64 * machine.memory_streams();
+        let min_side = FAST_SIDE_PER_BALANCE * flops_per_second / bytes_per_second;
+        Self { fast_min_side: Some(min_side as u16), ..Self::WIDE }
+    }
+
+    /// Whether products may use fewer multiplications.
+    pub fn is_fast(self) -> bool {
+        self.fast_min_side.is_some()
+    }
+
+    /// The workspace that helps beyond a plain product's: room for the result of one of Strassen's terms.
+    pub fn extra_workspace_bytes(self) -> usize {
+        let side = usize::from(self.fast_min_side.unwrap_or(0));
+        // The side of a part is up to twice the least, but a larger result is done in boxes at little cost.
+        (side * side).saturating_mul(3 * size_of::<f64>() / 2)
+    }
+
+    /// The same arithmetic in every product, even one that gains nothing from it. That is how a small
+    /// box of a result shows the error of the whole.
+    pub fn on_every_product(self) -> Self {
+        let fast_min_side = self.fast_min_side.map(|_| 2);
+        Self { min_points: None, fast_min_side, ..self }
+    }
 
     /// Every product in `precision`.
     pub fn forced(precision: Precision) -> Self {
@@ -69,6 +110,14 @@ impl Rungs {
         } else {
             dtype.arithmetic()
         }
+    }
+
+    /// The arithmetic with fewer multiplications, if a product that is summed in `dtype` is to use it.
+    pub(crate) fn fast_arithmetic(self, dtype: DType, size: ProductSize) -> Option<Arithmetic> {
+        let min_side = self.fast_min_side.filter(|_| dtype.real() == DType::F64)?;
+        // A complex product gains from 3M at half the least side, and a real one needs a halving.
+        let needed = f64::from(min_side) * if dtype.is_complex() { 0.5 } else { 2.0 };
+        (size.shortest_side() >= needed).then_some(Arithmetic::Fast { min_side })
     }
 
     /// The rung of a product that is summed in `dtype`, or `None` if it is not to round its factors.

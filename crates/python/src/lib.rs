@@ -6,7 +6,7 @@
 //! numpy's conventions live in the Python sources, and the work in the engine. Between them, `node` is
 //! a lazy tensor, and `job` runs one with the GIL released; start there. `array`, `function` and `h5py`
 //! turn Python's objects into operands. `error`, `logging` and `progress` carry news back. `config` and
-//! `quantize` wrap the engine's modules of those names.
+//! `quantize` wrap the engine's modules of those names, and `work_log` serves a benchmark.
 
 mod array;
 mod config;
@@ -18,6 +18,7 @@ mod logging;
 mod node;
 mod progress;
 mod quantize;
+mod work_log;
 
 use pyo3::prelude::*;
 
@@ -35,6 +36,8 @@ mod _native {
     use crate::node::{Node, ufuncs};
     #[pymodule_export]
     use crate::quantize::{Codes, Recipe, Statistics, conv2d};
+    #[pymodule_export]
+    use crate::work_log::{start_work_log, stop_work_log};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,11 +1,11 @@
 //! One stream of what happened. Progress bars and reports are made from it.
 
 use std::ops::ControlFlow;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
+use einstream_backend::work_log::thread_number;
 use einstream_plan::{Plan, Stage, Term};
 use einstream_tensor::{Arithmetic, Error, Result};
 
@@ -23,7 +23,7 @@ pub enum Event {
     Read(u64),
     /// This many bytes were written to files.
     Wrote(u64),
-    /// A task was run.
+    /// A task was run, or several of one step.
     Computed {
         /// Its place among the plan's steps.
         step: usize,
@@ -31,7 +31,7 @@ pub enum Event {
         flops: f64,
         /// The arithmetic that really ran, which is not always the planned one.
         arithmetic: Arithmetic,
-        /// Its time.
+        /// Its time, divided by the lanes that work side by side.
         seconds: f64,
     },
     /// The compute threads waited this many seconds for a read or a write.
@@ -42,6 +42,28 @@ pub enum Event {
     Reused(u64),
     /// The run is over, and held at most this many bytes.
     PeakMemory(usize),
+}
+
+impl Event {
+    /// Adds `other` to this event, if they count the same thing. Returns whether they do.
+    fn absorb(&mut self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Read(count), Self::Read(more))
+            | (Self::Wrote(count), Self::Wrote(more))
+            | (Self::Skipped(count), Self::Skipped(more)) => *count = count.saturating_add(more),
+            (Self::Waited(seconds), Self::Waited(more)) => *seconds += more,
+            (
+                Self::Computed { step, flops, arithmetic, seconds },
+                Self::Computed { step: other_step, flops: more, arithmetic: also, seconds: longer },
+            ) if *step == other_step => {
+                *flops += more;
+                *arithmetic = arithmetic.joined(also);
+                *seconds += longer;
+            }
+            _ => return false,
+        }
+        true
+    }
 }
 
 /// Hears events, and can stop the run.
@@ -66,15 +88,18 @@ pub fn work_of(stage: &Stage) -> f64 {
     work
 }
 
-/// A run's link to its observer. Any thread may count work, but only the calling thread tells the
+/// A run's link to its observer. Any thread may report to it, but only the calling thread tells the
 /// observer, which may be a Python function that must see signals.
 pub struct Events<'a> {
     /// Only the calling thread takes this lock. It is there so that all threads can share `Events`.
     listener: Mutex<Listener<'a>>,
-    caller: ThreadId,
+    /// The number of the calling thread.
+    caller: usize,
     total_work: f64,
-    /// The bits of an `f64`.
-    work_done: AtomicU64,
+    /// About one for each compute thread, so that threads seldom write to the same cache line.
+    tallies: Vec<Tally>,
+    /// How many lanes the present stage has.
+    lanes: AtomicUsize,
     is_stopped: AtomicBool,
     pub timeline: Option<&'a Timeline>,
 }
@@ -84,13 +109,30 @@ struct Listener<'a> {
     last_progress: Instant,
 }
 
+/// What some threads have reported. Processors fetch cache lines in pairs, hence the alignment.
+#[derive(Default)]
+#[repr(align(128))]
+struct Tally {
+    /// The bits of an `f64`.
+    work_done: AtomicU64,
+    /// Events that the observer has not heard yet, with those of one kind added up.
+    untold: Mutex<Vec<Event>>,
+}
+
+impl Tally {
+    fn untold(&self) -> MutexGuard<'_, Vec<Event>> {
+        self.untold.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 impl<'a> Events<'a> {
     pub fn new(plan: &Plan, observer: Observer<'a>, timeline: Option<&'a Timeline>) -> Self {
         Self {
             listener: Mutex::new(Listener { observer, last_progress: Instant::now() }),
-            caller: thread::current().id(),
+            caller: thread_number(),
             total_work: plan.stages.iter().map(work_of).sum(),
-            work_done: AtomicU64::new(0),
+            tallies: (0..plan.threads.max(1)).map(|_| Tally::default()).collect(),
+            lanes: AtomicUsize::new(1),
             is_stopped: AtomicBool::new(false),
             timeline,
         }
@@ -100,15 +142,57 @@ impl<'a> Events<'a> {
         self.listener.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Tells the observer, and fails if it has asked to stop. Only the calling thread may.
-    pub fn emit(&self, event: Event) -> Result<()> {
-        if (self.listener().observer)(event).is_break() {
-            self.is_stopped.store(true, Relaxed);
+    fn tally(&self) -> &Tally {
+        &self.tallies[thread_number() % self.tallies.len()]
+    }
+
+    pub fn is_on_calling_thread(&self) -> bool {
+        thread_number() == self.caller
+    }
+
+    /// From now on, so many lanes report side by side.
+    pub fn set_lanes(&self, lanes: usize) {
+        self.lanes.store(lanes, Relaxed);
+    }
+
+    /// Reports `event`, and fails if the run is to stop. From any thread but the calling one, the
+    /// observer hears of it at the next [`Self::flush`].
+    pub fn emit(&self, mut event: Event) -> Result<()> {
+        if let Event::Computed { seconds, .. } | Event::Waited(seconds) = &mut event {
+            *seconds /= self.lanes.load(Relaxed) as f64;
+        }
+        if self.is_on_calling_thread() {
+            self.tell(event);
+        } else {
+            let mut untold = self.tally().untold();
+            if !untold.iter_mut().any(|earlier| earlier.absorb(event)) {
+                untold.push(event);
+            }
         }
         self.check()
     }
 
-    /// An error if the observer has asked to stop.
+    /// Tells the observer what other threads have reported. Only the calling thread may.
+    pub fn flush(&self) -> Result<()> {
+        for tally in &self.tallies {
+            let events = std::mem::take(&mut *tally.untold());
+            events.into_iter().for_each(|event| self.tell(event));
+        }
+        self.check()
+    }
+
+    fn tell(&self, event: Event) {
+        if (self.listener().observer)(event).is_break() {
+            self.stop();
+        }
+    }
+
+    /// Has all threads give up their work.
+    pub fn stop(&self) {
+        self.is_stopped.store(true, Relaxed);
+    }
+
+    /// An error if the run is to stop.
     pub fn check(&self) -> Result<()> {
         if self.is_stopped.load(Relaxed) { Err(Error::stopped()) } else { Ok(()) }
     }
@@ -117,11 +201,13 @@ impl<'a> Events<'a> {
     /// whether to go on.
     pub fn advance(&self, work: f64) -> bool {
         let add = |bits| Some((f64::from_bits(bits) + work).to_bits());
-        let before = self.work_done.fetch_update(Relaxed, Relaxed, add).map_or(0.0, f64::from_bits);
-        if thread::current().id() == self.caller && self.claim_pulse() {
-            let share = ((before + work) / self.total_work).min(1.0);
+        _ = self.tally().work_done.fetch_update(Relaxed, Relaxed, add);
+        if self.is_on_calling_thread() && self.claim_pulse() {
+            let work_done = |tally: &Tally| f64::from_bits(tally.work_done.load(Relaxed));
+            let share = self.tallies.iter().map(work_done).sum::<f64>() / self.total_work;
+            self.tell(Event::Progress(share.min(1.0)));
             // A request to stop is in `is_stopped` afterwards.
-            _ = self.emit(Event::Progress(share));
+            _ = self.flush();
         }
         !self.is_stopped.load(Relaxed)
     }

@@ -3,19 +3,22 @@
 use std::path::Path;
 
 use einstream_backend::{Scheduler, Team};
-use einstream_plan::{ArrayId, Plan, Stage};
+use einstream_plan::{ArrayId, Plan, Stage, Term};
 use einstream_store::{Sink, Source};
 use einstream_tensor::{Result, ViewMut};
 
 use crate::event::{Event, Events, Observer};
 use crate::executor::{self, Compute, History, StageRun, Target};
-use crate::io;
+use crate::gauge::{Gauge, Norms};
+use crate::io::IoSetup;
 use crate::journal::Journal;
+use crate::lanes;
 use crate::pool::{Buffer, Pool};
 use crate::recovery::{Recovered, Recovery};
-use crate::teams::with_team;
+use crate::teams::{cores, with_team};
 use crate::temporary::Temporary;
 use crate::timeline::Timeline;
+use crate::unit_set::UnitSet;
 
 /// Where the result goes.
 pub enum Output<'a> {
@@ -41,11 +44,14 @@ pub struct Execution<'a> {
     pub observer: Observer<'a>,
     /// Where to note what each thread does.
     pub timeline: Option<&'a Timeline>,
+    /// Where to note the norms of the files that are read and written, if they are wanted.
+    pub norms: Option<&'a mut Norms>,
 }
 
 /// Runs a plan to its end, or to its first error.
 pub fn run(execution: Execution<'_>) -> Result<()> {
-    let Execution { plan, sources, output, scheduler, scratch, observer, timeline } = execution;
+    let Execution { plan, sources, output, scheduler, scratch, observer, timeline, norms } =
+        execution;
     let events = Events::new(plan, observer, timeline);
     let pool = Pool::for_plan(plan.peak_bytes - plan.outside_bytes);
     let workspace = pool.take(plan.workspace_bytes, "packing")?;
@@ -65,9 +71,11 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
         io_workspaces,
         temporaries: plan.temporaries.iter().map(|_| None).collect(),
         steps_done: 0,
+        norms,
     };
     with_team(|team| {
         team.block_sizes = plan.block_sizes;
+        team.is_crowded = plan.threads > cores();
         run.all_stages(team)
     })?;
     run.events.emit(Event::PeakMemory(run.pool.peak_bytes() + plan.outside_bytes))
@@ -90,6 +98,7 @@ struct PlanRun<'a> {
     temporaries: Vec<Option<Temporary>>,
     /// How many of the plan's steps belong to the stages that are done.
     steps_done: usize,
+    norms: Option<&'a mut Norms>,
 }
 
 impl<'a> PlanRun<'a> {
@@ -162,30 +171,52 @@ impl<'a> PlanRun<'a> {
             loads.push(load.map(|load| einstream_store::view(array(load.array), &load.views)));
         }
 
-        let compute = Compute {
-            scheduler: self.scheduler,
-            team,
-            threads: self.plan.threads,
-            workspace: &mut self.workspace,
-        };
+        let mut gauges = Vec::new();
+        if self.norms.is_some() {
+            let writes_file = stage.target == ArrayId::Output && matches!(target, Target::Sink(_));
+            for (at, term) in stage.terms.iter().enumerate() {
+                let is_gauged = source_of(term).is_some() || (at == stage.result() && writes_file);
+                gauges.push(is_gauged.then(|| Gauge::new(self.scheduler)));
+            }
+        }
         let stage_run = StageRun {
             stage,
+            gauges: &gauges,
             loads: &loads,
-            target,
             history,
-            compute,
-            pool: &self.pool,
+            scheduler: self.scheduler,
             events: &self.events,
             first_step: self.steps_done,
+            io_threads: self.plan.io_threads,
+        };
+        for _ in 0..stage.lanes.extra_workspaces(self.plan.io_threads) {
+            self.io_workspaces
+                .push(self.pool.take(self.plan.io_workspace_bytes, "a lane's reads")?);
+        }
+        let io = IoSetup {
+            workspaces: &mut self.io_workspaces,
+            has_threads: !self.sources.iter().any(|source| source.needs_calling_thread()),
+            timeline: self.events.timeline,
+            first_track: 0,
+        };
+        let compute = Compute {
+            team,
+            workspace: &mut self.workspace,
+            pool: &self.pool,
+            lane: 0,
             outside_bytes: self.plan.outside_bytes,
         };
-        let run_on = |io: &_| executor::run(stage_run, io);
-        let zero_units = if self.sources.iter().any(|source| source.needs_calling_thread()) {
-            io::without_threads(&mut self.io_workspaces, run_on)?
+        let zero_units = if stage.lanes.is_single() {
+            io.run(|io| executor::run(stage_run, target, compute, io))?
         } else {
-            io::with_threads(&mut self.io_workspaces, self.events.timeline, run_on)?
+            lanes::run(stage_run, target, compute, io)?;
+            UnitSet::new(stage)
         };
+        self.io_workspaces.truncate(self.plan.io_threads);
         drop(loads);
+        if let Some(norms) = &mut self.norms {
+            note_norms(stage, gauges, norms);
+        }
 
         self.steps_done += stage.terms.iter().filter(|term| term.as_step().is_some()).count();
         if let (ArrayId::Temporary(number), Some(mut temporary)) = (stage.target, temporary) {
@@ -206,6 +237,28 @@ impl<'a> PlanRun<'a> {
             {
                 self.temporaries[temporary] = None;
             }
+        }
+    }
+}
+
+/// The number of the source that `term` reads, if it reads one.
+fn source_of(term: &Term) -> Option<usize> {
+    match term.as_load()?.array {
+        ArrayId::Source(number) => Some(number),
+        ArrayId::Temporary(_) | ArrayId::Output => None,
+    }
+}
+
+/// Enters in `norms` what the `gauges` of a stage's terms have measured.
+fn note_norms(stage: &Stage, gauges: Vec<Option<Gauge<'_>>>, norms: &mut Norms) {
+    for (term, gauge) in stage.terms.iter().zip(gauges) {
+        let Some(norm) = gauge.and_then(Gauge::norm) else { continue };
+        match source_of(term) {
+            Some(number) => {
+                let largest = norms.sources.entry(number).or_insert(norm);
+                *largest = largest.max(norm);
+            }
+            None => norms.output = Some(norm),
         }
     }
 }

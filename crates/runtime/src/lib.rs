@@ -17,10 +17,12 @@
 //! |---|---|
 //! | `execution` | [`run`]: sets up the pool, and goes through the stages |
 //! | `executor` | One stage: draws its tasks, and does each. Start here to see how a stage runs |
-//! | `tiles` | The present tile of each term, and the reads of the next ones |
+//! | `lanes` | Several executors on one stage |
+//! | `tiles`, `reading` | The present tile of each term, and the reads of the next ones |
 //! | `tile_cache` | Tiles that stay in memory because they will be read again |
 //! | `io` | The I/O threads, and how a box is cut into parts for them |
 //! | `pool` | All large memory, and its limit |
+//! | `gauge` | The norms of files, measured on the way for the check of a tolerance |
 //! | `temporary` | An array between two stages |
 //! | `journal`, `recovery`, `unit_set` | Which units are written, so that a run can resume |
 //! | `event`, `timeline` | Telling the caller what happens, and hearing a request to stop |
@@ -29,18 +31,21 @@
 //!
 //! # Threads
 //!
-//! The calling thread runs the executor, and is also the first compute thread. Only it touches the
-//! tiles, the cache and the observer. An I/O thread gets a closure that owns a part of one buffer, and
+//! An executor's thread is also the first of its compute threads, and alone touches its tiles. With one
+//! lane, that is the calling thread. Only that one tells the observer. An I/O thread gets a closure that owns a part of one buffer, and
 //! answers through a channel. The pool, the journal and the timeline each have a lock, and no code
 //! holds two of them.
 
 mod event;
 mod execution;
 mod executor;
+mod gauge;
 mod io;
 mod journal;
+mod lanes;
 mod pass;
 mod pool;
+mod reading;
 mod recovery;
 mod teams;
 mod temporary;
@@ -51,7 +56,9 @@ mod unit_set;
 
 pub use event::{Event, Observer};
 pub use execution::{Execution, Output, run};
+pub use gauge::Norms;
 pub use journal::Journal;
+pub use lanes::memory_nodes;
 pub use pass::{ComputeBox, Elements, Pass, Slab};
 pub use pool::{Buffer, Pool, Reservation};
 pub use timeline::{Activity, MemorySample, Recording, Span, Timeline, Track};

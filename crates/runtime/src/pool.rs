@@ -45,6 +45,8 @@ struct Ledger {
     peak_bytes: usize,
     /// Memory that waits to be used again, the least recently used first.
     idle: Vec<Allocation>,
+    /// If this pool is a part of another: its room there. It is given back after `idle` is freed.
+    room: Option<Reservation>,
 }
 
 impl Ledger {
@@ -56,7 +58,10 @@ impl Ledger {
 
 impl Drop for Ledger {
     fn drop(&mut self) {
-        stash::keep(std::mem::take(&mut self.idle));
+        // What a part stashed would be outside the budget while the run goes on.
+        if self.room.is_none() {
+            stash::keep(std::mem::take(&mut self.idle));
+        }
     }
 }
 
@@ -85,6 +90,14 @@ impl Pool {
     /// A pool for a run whose plan says that it holds at most `peak_bytes`.
     pub(crate) fn for_plan(peak_bytes: usize) -> Self {
         Self { limit_bytes: peak_bytes, limit_kind: LimitKind::PlannedPeak, ledger: Arc::default() }
+    }
+
+    /// A pool for one lane, which takes `bytes` of this one for as long as it or its buffers live. Lanes
+    /// then share no lock, and each touches its memory first, which puts that on its NUMA node.
+    pub(crate) fn part(&self, bytes: usize) -> Result<Self> {
+        let part = Self::for_plan(bytes);
+        part.ledger().room = Some(self.reserve(bytes, "a lane's tiles")?);
+        Ok(part)
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
@@ -125,6 +138,10 @@ impl Pool {
             }
             let oldest = ledger.idle.remove(0);
             ledger.held_bytes -= oldest.len();
+        }
+        // Work under a budget is many runs, and what the earlier ones have stashed counts too.
+        if matches!(self.limit_kind, LimitKind::Budget { .. }) {
+            stash::shrink_to(self.limit_bytes - ledger.held_bytes - bytes);
         }
         Ok(())
     }

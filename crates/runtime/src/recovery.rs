@@ -8,7 +8,7 @@ use einstream_store::Sink;
 use einstream_tensor::{Layout, Region, Result, View, ViewMut};
 
 use crate::event::{Event, Events, work_of};
-use crate::io::parts;
+use crate::io::{Cuts, parts};
 use crate::journal::{Journal, Record, part_checksum};
 use crate::pool::Pool;
 use crate::unit_set::UnitSet;
@@ -72,7 +72,8 @@ impl Recovery<'_, '_> {
     fn checksum_of(&mut self, region: &Region, buffer: &mut [u8]) -> Result<Option<u32>> {
         let info = self.sink.info();
         let mut sum = 0u32;
-        for (index, part) in parts(region, info, self.io_threads).iter().enumerate() {
+        for (index, part) in parts(region, info, self.io_threads, Cuts::AnyAxis).iter().enumerate()
+        {
             let layout = Layout::dense(info.dtype, &part.shape, &info.order);
             let into = ViewMut { bytes: buffer, layout: layout.clone() };
             let Ok(bytes_read) = self.sink.read_back(part, into, self.io_workspace) else {

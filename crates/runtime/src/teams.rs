@@ -3,6 +3,7 @@
 //! Each calling thread keeps its own idle teams, so callers on different threads share nothing.
 
 use std::cell::Cell;
+use std::sync::OnceLock;
 
 use einstream_backend::Team;
 
@@ -19,6 +20,12 @@ impl IdleTeams {
 
 thread_local! {
     static IDLE: Cell<IdleTeams> = const { Cell::new(IdleTeams::NONE) };
+}
+
+/// How many threads of this process can run at once.
+pub fn cores() -> usize {
+    static CORES: OnceLock<usize> = OnceLock::new();
+    *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
 }
 
 /// Lends `body` this thread's team. Calls may nest, as when an operand is a function that runs a job

@@ -14,11 +14,13 @@ use std::collections::VecDeque;
 
 use einstream_plan::Stage;
 use einstream_store::{Backing, Source};
-use einstream_tensor::{Dims, Encoded, Layout, Region, Result, View, ViewMut, is_all_zero};
+use einstream_tensor::{Dims, Encoded, Layout, Region, Result, View, is_all_zero};
 
 use crate::event::{Event, Events};
-use crate::io::{Io, Ticket, Transfer};
+use crate::gauge::Gauge;
+use crate::io::{Io, Ticket};
 use crate::pool::{Buffer, Filling, Pool};
+use crate::reading::Reader;
 use crate::tile_cache::{Lookup, NextUse, TileCache};
 use crate::timeline::Activity;
 
@@ -65,6 +67,8 @@ struct Read {
     region: Region,
     /// `None` if the box is not read again.
     next_use: Option<NextUse>,
+    /// Whether the box is sure to have been read before.
+    is_repeat: bool,
 }
 
 /// A read that has its buffer.
@@ -100,8 +104,9 @@ impl Slot<'_> {
 pub struct Tiles<'a, 'io> {
     stage: &'a Stage,
     loads: &'a Loads<'a>,
-    io: &'io Io<'a>,
-    pool: &'a Pool,
+    gauges: &'a [Option<Gauge<'a>>],
+    io: &'io Io<'a, 'io>,
+    pool: &'io Pool,
     cache: TileCache,
     /// Whether tasks may be skipped, so that the order of reads is not known.
     is_sparse: bool,
@@ -110,10 +115,17 @@ pub struct Tiles<'a, 'io> {
 }
 
 impl<'a, 'io> Tiles<'a, 'io> {
-    pub fn new(stage: &'a Stage, loads: &'a Loads<'a>, io: &'io Io<'a>, pool: &'a Pool) -> Self {
+    pub fn new(
+        stage: &'a Stage,
+        loads: &'a Loads<'a>,
+        gauges: &'a [Option<Gauge<'a>>],
+        io: &'io Io<'a, 'io>,
+        pool: &'io Pool,
+    ) -> Self {
         Self {
             stage,
             loads,
+            gauges,
             io,
             pool,
             cache: TileCache::new(stage.cache_bytes),
@@ -132,13 +144,21 @@ impl<'a, 'io> Tiles<'a, 'io> {
     }
 
     /// Notes a read that is coming, and starts it if its term has a buffer free.
-    pub fn announce(&mut self, term: usize, region: &Region, next_use: Option<f64>) -> Result<()> {
+    pub fn announce(
+        &mut self,
+        term: usize,
+        region: &Region,
+        next_use: Option<f64>,
+        is_repeat: bool,
+    ) -> Result<()> {
         if self.stage.placements[term].buffers == 0 {
             return Ok(());
         }
         let next_use =
             next_use.map(|time| if self.is_sparse { NextUse::Unknown } else { NextUse::At(time) });
-        self.slots[term].waiting.push_back(Read { region: region.clone(), next_use });
+        // The first pass over a sparse stage may have skipped the box.
+        let is_repeat = is_repeat && !self.is_sparse;
+        self.slots[term].waiting.push_back(Read { region: region.clone(), next_use, is_repeat });
         self.fetch_ahead(term)
     }
 
@@ -155,25 +175,20 @@ impl<'a, 'io> Tiles<'a, 'io> {
                     Fetch::Ready(Tile { elements: Elements::Pinned(buffer), layout })
                 }
                 Lookup::Zero => Fetch::Ready(Tile::zero(layout)),
-                Lookup::Stored => self.start_reading(term, &read.region, layout)?,
+                Lookup::Stored => self.start_reading(term, &read, layout)?,
             };
             self.slots[term].fetching.push_back((read, fetch));
         }
         Ok(())
     }
 
-    fn start_reading(&self, term: usize, region: &Region, layout: Layout) -> Result<Fetch<'a>> {
+    fn start_reading(&self, term: usize, read: &Read, layout: Layout) -> Result<Fetch<'a>> {
         let source = self.source(term);
         let buffer = self.pool.take(self.stage.placements[term].buffer_bytes, "an input's tile")?;
         let mut filling = Filling::new(buffer);
-        let mut transfers: Vec<Transfer<'a>> = Vec::new();
-        for part_region in self.io.parts(region, source.info()) {
-            let layout = Layout { shape: part_region.shape.clone(), ..layout.clone() };
-            let mut part = filling.next_part(part_region.len() * layout.dtype.size());
-            transfers.push(Box::new(move |workspace| {
-                source.read(&part_region, ViewMut { bytes: part.bytes(), layout }, workspace)
-            }));
-        }
+        let gauge = self.gauges.get(term).and_then(Option::as_ref).filter(|_| !read.is_repeat);
+        let transfers =
+            Reader { source, gauge }.transfers(&read.region, &layout, &mut filling, self.io);
         let ticket = self.io.submit(Activity::Read, transfers);
         Ok(Fetch::Reading { filling, layout, ticket })
     }
@@ -229,8 +244,10 @@ impl<'a, 'io> Tiles<'a, 'io> {
         let tile = slot.present.take();
         let read = slot.present_read.take();
         // In any other case the tile is dropped here, before the next read needs its memory.
-        if let (Some(Elements::Pinned(buffer)), Some(Read { region, next_use: Some(next_use) })) =
-            (tile.map(|tile| tile.elements), read)
+        if let (
+            Some(Elements::Pinned(buffer)),
+            Some(Read { region, next_use: Some(next_use), .. }),
+        ) = (tile.map(|tile| tile.elements), read)
         {
             self.cache.offer(term, &region, buffer, next_use);
         }

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use einstream_backend::{Choice, Registry};
-use einstream_plan::{Expression, Graph, Machine, Node, Plan, Request};
+use einstream_plan::{Expression, Graph, Machine, Node, Plan, Request, Sharing};
 use einstream_runtime::{Event, Execution, Output};
 use einstream_store::{Claim, Compression, Destination, Location, Memory, Source, WriteOptions};
 use einstream_tensor::types::Complex64 as C;
@@ -98,10 +98,25 @@ fn tight_plan(mut request: Request, slack: usize) -> (Plan, usize) {
 fn any_budget_gives_the_right_answer() {
     let mut spilled = 0;
     let mut tiled = 0;
-    for seed in 0..250 {
+    // The stages whose lanes share units, and those whose lanes share a sum.
+    let mut laned = [0; 2];
+    for seed in 0..320 {
         let rng = &mut Rng::with_seed(seed);
         let folder = tempfile::tempdir().unwrap();
-        let (inputs, output, extents) = random_einsum(rng);
+        // Only a job with a large operand gets many threads.
+        let many_threads = [64, 4, 7].get(seed as usize % 8).copied();
+        let least_len = if many_threads.is_some() { 4000 } else { 0 };
+        let (inputs, output, extents) = loop {
+            let (inputs, mut output, extents) = random_einsum(rng);
+            let len = |labels: &Vec<usize>| labels.iter().map(|&at| extents[at]).product::<usize>();
+            if inputs.iter().any(|labels| len(labels) >= least_len) {
+                // With a small result, lanes can share only the sum.
+                if many_threads.is_some() && rng.bool() {
+                    output.truncate(rng.usize(..2));
+                }
+                break (inputs, output, extents);
+            }
+        };
         let shape_of =
             |labels: &[usize]| labels.iter().map(|&label| extents[label]).collect::<Vec<_>>();
         let spell = |labels: &Vec<usize>| {
@@ -164,10 +179,19 @@ fn any_budget_gives_the_right_answer() {
             };
             let destination = destination(rng, &folder.path().join("result"), dtype, &shape);
             // A fast disk and slow arithmetic make spilling attractive at these small sizes.
-            let threads = [rng.usize(1..4), 64][usize::from(seed % 5 == 0)];
+            let threads = many_threads.unwrap_or(rng.usize(1..4));
             let mut machine = Machine { min_tile_bytes: 1024, ..Machine::typical(threads) };
             if rng.bool() {
                 (machine.flops_per_second, machine.task_nanoseconds) = (1_000_000, 100);
+            }
+            // Dear tasks, and room for many threads, make lanes attractive.
+            let mut slack = (1 << rng.usize(..20)) - 1;
+            if threads > 3 {
+                machine.task_nanoseconds = 1_000_000;
+                machine.flops_per_second = 10_000;
+                machine.decode_bytes_per_second = 10_000;
+                machine.remote_nodes = rng.usize(..2);
+                slack += rng.usize(..threads << 20);
             }
             let request = Request {
                 rungs: einstream_plan::Rungs::default(),
@@ -177,7 +201,12 @@ fn any_budget_gives_the_right_answer() {
                 reserved_bytes: 0,
                 machine,
             };
-            let (plan, budget) = tight_plan(request, (1 << rng.usize(..20)) - 1);
+            let (plan, budget) = tight_plan(request, slack);
+            let lanes =
+                || plan.stages.iter().map(|stage| stage.lanes).filter(|lanes| !lanes.is_single());
+            for lanes in lanes() {
+                laned[usize::from(lanes.sharing == Sharing::Sum)] += 1;
+            }
             spilled += usize::from(plan.scratch_bytes > 0.0);
             tiled += usize::from(
                 plan.stages
@@ -208,12 +237,14 @@ fn any_budget_gives_the_right_answer() {
                 scratch: folder.path(),
                 observer,
                 timeline: None,
+                norms: None,
             })
             .expect(&context);
             sink.commit(&|_| Ok(())).unwrap();
             assert!(0 < peak && peak <= plan.peak_bytes && plan.peak_bytes <= budget, "{context}");
-            // Small integers can make a chunk of zeros, and what is skipped is only estimated.
-            if sources.iter().any(|source| source.info().is_sparse()) {
+            // Small integers can make a chunk of zeros, and what is skipped is only estimated. What lanes
+            // repeat is bounded.
+            if sources.iter().any(|source| source.info().is_sparse()) || lanes().count() > 0 {
                 let dense: f64 = plan.steps().iter().map(|step| step.flops).sum();
                 assert!(flops <= dense && plan.totals.flops <= dense, "{context}");
             } else {
@@ -240,4 +271,5 @@ fn any_budget_gives_the_right_answer() {
         spilled >= 5 * backends && tiled >= 40 * backends,
         "only {spilled} spilled and {tiled} had many tiles"
     );
+    assert!(laned.iter().all(|&count| count >= backends), "only {laned:?} had lanes");
 }

@@ -95,6 +95,7 @@ fn run(
         scratch: folder,
         observer,
         timeline: None,
+        norms: None,
     })?;
     sink.commit(&|_| Ok(()))?;
     Ok(plan)

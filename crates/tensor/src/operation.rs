@@ -144,9 +144,23 @@ pub enum Arithmetic {
     /// On the instructions for 8-bit integers, because both factors are stored as bytes. The result
     /// is that of [`Self::Plain`], so nobody has to ask for this.
     ExactBytes,
+    /// In `f64` with fewer multiplications: seven for eight by Strassen's method, and three for four
+    /// on complex numbers. The error is small in the norm, but not element by element.
+    Fast {
+        /// Strassen's method halves the sides only while they stay at least this long.
+        min_side: u16,
+    },
 }
 
 impl Arithmetic {
+    /// How often Strassen's method halves a product whose shortest side is `side`. A third time would
+    /// add each partial product to up to eight places, and gain nothing.
+    pub fn halvings(self, side: usize) -> u32 {
+        const MAX_HALVINGS: u32 = 2;
+        let Self::Fast { min_side } = self else { return 0 };
+        (side / usize::from(min_side).max(2)).checked_ilog2().unwrap_or(0).min(MAX_HALVINGS)
+    }
+
     /// The arithmetic of a product that is summed in `dtype`, if the rung `wanted` is asked for.
     /// `has_byte_factors` says whether each factor is an input as it is, of a type that
     /// [`Self::is_byte`] accepts.
@@ -170,7 +184,7 @@ impl Arithmetic {
     pub fn rung(self) -> Option<Precision> {
         match self {
             Self::Reduced(rung) => Some(rung),
-            Self::Plain | Self::ExactBytes => None,
+            Self::Plain | Self::ExactBytes | Self::Fast { .. } => None,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use einstream_plan::Machine;
 
-use crate::Scheduler;
+use crate::{Scheduler, cpu};
 
 impl Scheduler {
     /// The nominal machine that these back ends make with `threads` compute threads.
@@ -18,7 +18,9 @@ impl Scheduler {
             min_workspace_bytes = needs.least_bytes.max(min_workspace_bytes);
             ideal_workspace_bytes += needs.ideal_bytes;
         }
-        Machine { min_workspace_bytes, ideal_workspace_bytes, ..Machine::typical(threads) }
+        let is_built_in = matches!(self.members(), &[member] if cpu::is_built_in(member));
+        let typical = Machine::typical(threads);
+        Machine { min_workspace_bytes, ideal_workspace_bytes, is_built_in, ..typical }
             .with_arithmetic(&rates)
     }
 }

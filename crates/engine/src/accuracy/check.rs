@@ -10,7 +10,7 @@ use einstream_tensor::{ErrorKind, Result};
 
 use super::derived;
 use super::ladder::Ladder;
-use super::probe::{MARGIN, Probe};
+use super::probe::{Glance, MARGIN, Probe};
 use super::rounding::storage_error;
 use super::runs::Runs;
 use super::verdict::Verdict;
@@ -19,6 +19,9 @@ use crate::options::Tolerance;
 
 /// The seed of the probe that measures the magnitude. Those of the checks follow it.
 const MAGNITUDE_SEED: u32 = 0;
+
+/// The seed of a glance, which no check reaches.
+const GLANCE_SEED: u32 = 100;
 
 /// Checks one job's results, and remembers what it has learnt of the operands.
 pub struct Checker<'a> {
@@ -34,7 +37,7 @@ pub struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    /// Measures the operands. Call it before the job runs, which with `overwrites_operand` loses one.
+    /// Measures the operands. With `overwrites_operand`, call it before the job runs and loses one.
     pub fn new(
         runs: &mut Runs<'_, '_>,
         ladder: &'a Ladder<'a>,
@@ -57,24 +60,62 @@ impl<'a> Checker<'a> {
         self.magnitude.is_nan()
     }
 
-    /// Checks `stored`, after so many `retries`. If it `is_wide`, all of it was computed in `f64`, and
-    /// measuring would show nothing.
+    /// Checks `stored`, whose least accurate part is of `level`, after so many `retries`. If it
+    /// `is_wide`, all of it was computed in `f64`, and measuring would show nothing.
     pub fn check(
         &mut self,
         runs: &mut Runs<'_, '_>,
         stored: &Computation<'_>,
+        level: usize,
         is_wide: bool,
         retries: u32,
     ) -> Result<Verdict> {
-        let norm = runs.norm(stored)?;
-        let mut verdict = if is_wide || !norm.is_finite() {
+        let norm = match runs.norms.output {
+            Some(norm) => norm,
+            None => runs.norm(stored)?,
+        };
+        if retries == 0
+            && !is_wide
+            && let Some(verdict) = self.glance(runs, stored, level, norm)?
+        {
+            return Ok(verdict);
+        }
+        let verdict = if is_wide || !norm.is_finite() {
             let len = stored.shape().iter().product::<usize>() as f64;
             let error = storage_error(stored.dtype(), norm, len);
             Verdict::of(norm, error, error)
         } else {
             self.measure(runs, stored, norm, retries)?
         };
+        self.with_rounding(runs, verdict)
+    }
 
+    /// The verdict of a probe with few vectors, if `level` should be far within the tolerance, and is.
+    fn glance(
+        &mut self,
+        runs: &mut Runs<'_, '_>,
+        stored: &Computation<'_>,
+        level: usize,
+        norm: f64,
+    ) -> Result<Option<Verdict>> {
+        let headroom = self.tolerance.allowed(norm) / norm / self.ladder.nominal_error(level);
+        let (Some(axes), Some(glance)) = (&self.ladder.probed_axes, Glance::for_headroom(headroom))
+        else {
+            return Ok(None);
+        };
+        let probe = Probe::of_vectors(glance.vectors, stored.shape(), axes, GLANCE_SEED)?;
+        let error = probe.residual(runs, &self.ladder.expected.exact, stored, norm, None)?.error;
+        let verdict = Verdict::of(norm, error, glance.margin * error);
+        if !verdict.meets(self.tolerance) {
+            return Ok(None);
+        }
+        let verdict = self.with_rounding(runs, verdict)?;
+        Ok(verdict.meets(self.tolerance).then_some(verdict))
+    }
+
+    /// `verdict` with the rounding in `f64` allowed for.
+    fn with_rounding(&mut self, runs: &mut Runs<'_, '_>, mut verdict: Verdict) -> Result<Verdict> {
+        let norm = verdict.norm;
         let allowed = self.tolerance.allowed(norm);
         // If the measured part fails alone, what matters is whether a better result would have room.
         let room = if verdict.bound <= allowed { allowed - verdict.bound } else { allowed / 2.0 };

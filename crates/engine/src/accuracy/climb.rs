@@ -2,7 +2,7 @@
 
 use einstream_plan::Rungs;
 use einstream_runtime::Output;
-use einstream_tensor::Result;
+use einstream_tensor::{Medium, Result};
 
 use super::check::Checker;
 use super::ladder::Ladder;
@@ -16,7 +16,7 @@ use crate::report::{ErrorFigures, Report};
 use crate::session::BoundPlan;
 
 /// After this many probes have failed, all goes to the top rung. Each may pass a bad result with a
-/// chance of 9e-11, so together they stay under 1e-9.
+/// chance of 9e-11, and so may a glance before them. Together they stay under 1e-9.
 const MAX_CHECKS: u32 = 6;
 
 /// Computes the result of `job` into `output`, until that meets the tolerance or cannot.
@@ -33,8 +33,16 @@ pub fn climb(
         return Ok(Report { error_estimate: Some(0.0), steps, ..runs.report });
     }
 
-    let mut checker = Checker::new(&mut runs, ladder, tolerance, job.output.is_also_read)?;
-    let first_level = if checker.has_non_finite_operand() {
+    // The run itself measures the files that it reads, so their norms are best left until after it.
+    let is_also_read = job.output.is_also_read;
+    let reads_files =
+        job.computation.arrays.iter().any(|array| array.info().medium != Medium::Memory);
+    let early_checker = if is_also_read || !reads_files {
+        Some(Checker::new(&mut runs, ladder, tolerance, is_also_read)?)
+    } else {
+        None
+    };
+    let first_level = if early_checker.as_ref().is_some_and(Checker::has_non_finite_operand) {
         ladder.top_level()
     } else {
         predict::first_level(&mut runs, ladder, tolerance)?
@@ -42,11 +50,21 @@ pub fn climb(
     let nominal_errors = (0..ladder.rungs.len()).map(|level| ladder.nominal_error(level)).collect();
     let mut strips = Strips::new(&job.output.info, ladder.strip_axis, first_level, nominal_errors);
     let mut steps = runs.compute_result(job, ladder.rungs[first_level], &mut output)?;
+    let mut checker = match early_checker {
+        Some(checker) => checker,
+        None => Checker::new(&mut runs, ladder, tolerance, false)?,
+    };
     loop {
         let retries = runs.report.retries;
         let is_at_top = strips.lowest_level() == ladder.top_level();
         let is_wide = is_at_top && ladder.rungs[ladder.top_level()] == Rungs::WIDE;
-        let verdict = checker.check(&mut runs, &contents(&output)?, is_wide, retries)?;
+        let verdict = checker.check(
+            &mut runs,
+            &contents(&output)?,
+            strips.lowest_level(),
+            is_wide,
+            retries,
+        )?;
         if verdict.meets(tolerance) || is_at_top {
             let (error_estimate, warning) =
                 judge(&verdict, tolerance, is_wide, job.computation.dtype());

@@ -28,9 +28,9 @@ impl<'a> Expected<'a> {
         Computation::rewritten(self.reference.magnitude(), &self.result.arrays)
     }
 
-    /// Measures the operands' norms, which takes one pass over each.
+    /// Measures the operands' norms, which takes one pass over each that no run has measured.
     pub fn norm_bounds(&self, runs: &mut Runs<'_, '_>) -> Result<NormBounds<'_>> {
-        self.reference.norm_bounds(&mut |operand| {
+        self.reference.norm_bounds(&runs.norms.sources.clone(), &mut |operand| {
             runs.norm(&Computation::rewritten(operand, &self.result.arrays))
         })
     }

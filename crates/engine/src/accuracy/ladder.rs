@@ -2,7 +2,7 @@
 //! from plans, and reads no data.
 
 use einstream_plan::{Rungs, Totals};
-use einstream_tensor::{ArrayInfo, Error, OptionName, Precision, Result, message};
+use einstream_tensor::{ArrayInfo, DType, Error, OptionName, Precision, Result, message};
 
 use super::derived;
 use super::expected::Expected;
@@ -31,12 +31,19 @@ const CANDIDATES: [Candidate; 4] = [
 /// The same error for `f64`.
 const F64_ERROR: f64 = 1e-15;
 
+/// The same for `f64` with fewer multiplications. Its own is near 3e-15, but a check of so large a
+/// product allows for much more rounding than that, and a failed one would cost a second run.
+const FAST_ERROR: f64 = 2.5e-13;
+
 /// A check reports [`MARGIN`] times the error that its probe shows. A rung is expected to pass if it
 /// would with a tenth to spare, since a probe scatters.
 pub const MARGIN_TO_PASS: f64 = 1.1 * MARGIN;
 
 /// A job that is quicker than this in `f64` runs in `f64`: choosing would take longer than it saves.
 const MIN_SECONDS: f64 = 3e-3;
+
+/// A job of fewer flops has no product that is large enough to gain from fewer multiplications.
+const MIN_FAST_FLOPS: f64 = 1e9;
 
 /// A step with less than this share of the arithmetic stays in the result's precision.
 const MIN_STEP_SHARE: f64 = 0.03;
@@ -140,8 +147,14 @@ impl<'a> Ladder<'a> {
     ) {
         let min_multiply_adds = MIN_STEP_SHARE * in_f64.flops / 2.0;
         let mut seconds_to_beat = in_f64.seconds - check_seconds;
-        for candidate in &CANDIDATES {
-            let rungs = Rungs::where_it_pays(candidate.precision, min_multiply_adds);
+        let machine = &planner.platform.basis.machine;
+        let may_be_fast = machine.is_built_in
+            && self.expected.result.dtype().real() == DType::F64
+            && in_f64.flops >= MIN_FAST_FLOPS;
+        let rounding = CANDIDATES
+            .iter()
+            .map(|candidate| Rungs::where_it_pays(candidate.precision, min_multiply_adds));
+        for rungs in may_be_fast.then(|| Rungs::fast(machine)).into_iter().chain(rounding) {
             let seconds = planner.seconds(&self.expected.result, output, rungs);
             if seconds < RUNG_MUST_BEAT * seconds_to_beat {
                 self.rungs.insert(0, rungs);
@@ -158,6 +171,9 @@ impl<'a> Ladder<'a> {
 
     /// The relative error of a level, on normally distributed data.
     pub fn nominal_error(&self, level: usize) -> f64 {
+        if self.rungs[level].is_fast() {
+            return FAST_ERROR;
+        }
         let precision = self.rungs[level].products;
         let candidate = CANDIDATES.iter().find(|candidate| Some(candidate.precision) == precision);
         candidate.map_or(F64_ERROR, |candidate| candidate.error)

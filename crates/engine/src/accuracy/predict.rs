@@ -35,11 +35,13 @@ pub fn first_level(
     tolerance: Tolerance,
 ) -> Result<usize> {
     let top = ladder.top_level();
-    let is_hopeless =
-        tolerance.atol == 0.0 && ladder.nominal_level(MAX_LUCK * tolerance.rtol) == top;
-    if top == 0 || is_hopeless {
-        return Ok(top);
-    }
+    let first_hope = (0..top).find(|&level| {
+        // Most of the fast level's error is what the check allows for rounding, which no data reduces.
+        let luck = if ladder.rungs[level].is_fast() { 1.0 } else { MAX_LUCK };
+        tolerance.atol > 0.0
+            || MARGIN_TO_PASS * ladder.nominal_error(level) <= luck * tolerance.rtol
+    });
+    let Some(first_hope) = first_hope else { return Ok(top) };
     let nominal = ladder.nominal_level(tolerance.rtol);
     let region = middle_of(ladder.expected.result.shape());
     let exact = derived::slice(&ladder.expected.exact, &region)?;
@@ -52,8 +54,9 @@ pub fn first_level(
     }
     // The exact sample and one on a rung are held at a time.
     let held_bytes = 2 * region.len() * wide_memory(&exact).dtype.size();
-    let found =
-        runs.holding(held_bytes, |runs| first_to_pass(runs, ladder, &region, &exact, tolerance));
+    let found = runs.holding(held_bytes, |runs| {
+        first_to_pass(runs, ladder, first_hope, &region, &exact, tolerance)
+    });
     match found {
         Err(error) if error.kind() == ErrorKind::Memory => Ok(nominal),
         found => found,
@@ -68,11 +71,12 @@ fn middle_of(shape: &[usize]) -> Region {
     }
 }
 
-/// The first level on which the box `region` of the result is near enough to `exact`, the same box of
+/// The first level from `first_hope` on, on which the box `region` of the result is near enough to `exact`, the same box of
 /// the exact result.
 fn first_to_pass(
     runs: &mut Runs<'_, '_>,
     ladder: &Ladder<'_>,
+    first_hope: usize,
     region: &Region,
     exact: &Computation<'_>,
     tolerance: Tolerance,
@@ -85,9 +89,9 @@ fn first_to_pass(
         region.shape.iter().zip(result.shape()).map(|(&part, &all)| part as f64 / all as f64);
     let share = shares.product::<f64>().sqrt();
     let allowed = share * tolerance.allowed(runs.norm(&exact)? / share);
-    for level in 0..ladder.top_level() {
+    for level in first_hope..ladder.top_level() {
         // The sample's products are too small for a rung to pay, so it is forced on them.
-        let rungs = ladder.rungs[level].products.map_or(Rungs::WIDE, Rungs::forced);
+        let rungs = ladder.rungs[level].on_every_product();
         let error = derived::difference(&runs.computed(&sample, rungs)?, &exact)?;
         if MARGIN_TO_PASS * runs.norm(&error)? <= allowed {
             return Ok(level);

@@ -17,6 +17,26 @@ pub const VECTORS: usize = 32;
 /// With that many, the error is over this many times what they show with a chance of at most 9e-11.
 pub const MARGIN: f64 = 3.0;
 
+/// A probe with fewer vectors, which shows less for less work.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Glance {
+    pub vectors: usize,
+    /// What [`MARGIN`] is to a whole probe. It has no larger a chance of being passed.
+    pub margin: f64,
+}
+
+impl Glance {
+    /// The quickest first.
+    const ALL: [Self; 2] = [Self { vectors: 8, margin: 25.0 }, Self { vectors: 16, margin: 6.3 }];
+
+    /// The quickest that would pass a result whose error is `headroom` times under what is allowed.
+    pub fn for_headroom(headroom: f64) -> Option<Self> {
+        /// So few vectors may well show this many times the real error.
+        const SCATTER: f64 = 1.5;
+        Self::ALL.into_iter().find(|glance| SCATTER * glance.margin <= headroom)
+    }
+}
+
 /// What the vectors take for each point of the axes that they go on.
 pub const BYTES_PER_POINT: usize = VECTORS * size_of::<f64>();
 
@@ -42,9 +62,9 @@ pub struct Residual {
     pub squares: Vec<f64>,
 }
 
-/// The shape of the vectors for `axes` of a result of `shape`.
-fn vectors_shape(shape: &[usize], axes: &[usize]) -> Dims<usize> {
-    axes.iter().map(|&axis| shape[axis]).chain([VECTORS]).collect()
+/// The shape of `count` vectors for `axes` of a result of `shape`.
+fn vectors_shape(shape: &[usize], axes: &[usize], count: usize) -> Dims<usize> {
+    axes.iter().map(|&axis| shape[axis]).chain([count]).collect()
 }
 
 /// Two independent draws from the standard normal distribution, by Marsaglia's polar method.
@@ -63,7 +83,12 @@ fn gaussian_pair(rng: &mut fastrand::Rng) -> [f64; 2] {
 impl<'a> Probe<'a> {
     /// The vectors that `seed` gives, for `axes` of a result of `shape`.
     pub fn new(shape: &[usize], axes: &'a [usize], seed: u32) -> Result<Self> {
-        let shape = vectors_shape(shape, axes);
+        Self::of_vectors(VECTORS, shape, axes, seed)
+    }
+
+    /// The same with `count` vectors, which must be even.
+    pub fn of_vectors(count: usize, shape: &[usize], axes: &'a [usize], seed: u32) -> Result<Self> {
+        let shape = vectors_shape(shape, axes, count);
         let mut bytes = Allocation::new(checked_bytes(DType::F64, &shape)?)?;
         let mut rng = fastrand::Rng::with_seed(SEED_OFFSET + u64::from(seed));
         for pair in bytes.chunks_exact_mut(size_of::<[f64; 2]>()) {
@@ -74,7 +99,7 @@ impl<'a> Probe<'a> {
 
     /// A probe of the same shape that has no values, for planning.
     pub fn stand_in(shape: &[usize], axes: &'a [usize]) -> Self {
-        let shape = vectors_shape(shape, axes);
+        let shape = vectors_shape(shape, axes, VECTORS);
         let strides = Dims::from_elem(0, shape.len());
         let layout = Layout { dtype: DType::F64, shape, strides, offset: 0 };
         Self { axes, vectors: Array::stand_in(&ArrayInfo::strided(layout, Medium::Memory)) }
@@ -94,7 +119,7 @@ impl<'a> Probe<'a> {
         unit: f64,
         kept: Option<usize>,
     ) -> Result<Computation<'c>> {
-        let gain = 1.0 / unit / (VECTORS as f64).sqrt();
+        let gain = 1.0 / unit / self.count().sqrt();
         let rewritten = self.rewrite().errors(&exact.graph, &stored.graph, gain, kept)?;
         let mut offered = [&exact.arrays[..], &stored.arrays].concat();
         offered.push(self.vectors.clone());
@@ -127,10 +152,28 @@ impl<'a> Probe<'a> {
         offered.push(self.vectors.clone());
         let product = Computation::rewritten(self.rewrite().product(&x.graph)?, &offered);
         let norm = runs.holding(self.bytes(), |runs| runs.norm(&product))?;
-        Ok(norm / (VECTORS as f64).sqrt())
+        Ok(norm / self.count().sqrt())
+    }
+
+    /// The number of vectors.
+    fn count(&self) -> f64 {
+        self.vectors.info().shape[self.axes.len()] as f64
     }
 
     fn rewrite(&self) -> rewrite::Probe<'_> {
         rewrite::Probe { axes: self.axes, vectors: self.vectors.info() }
+    }
+}
+
+#[test]
+fn each_margin_is_passed_with_a_chance_under_1e_10() {
+    let whole = Glance { vectors: VECTORS, margin: MARGIN };
+    for Glance { vectors, margin } in Glance::ALL.into_iter().chain([whole]) {
+        // The chance that χ² of 2k degrees is under 2x is that of k or more events of a Poisson process.
+        let x = vectors as f64 / margin.powi(2) / 2.0;
+        let poisson =
+            |events: usize| (1..=events).fold((-x).exp(), |chance, n| chance * x / n as f64);
+        let chance: f64 = (vectors / 2..100).map(poisson).sum();
+        assert!((5e-11..1e-10).contains(&chance), "{chance} with {vectors} vectors");
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use einstream_plan::Rungs;
-use einstream_runtime::Output;
+use einstream_runtime::{Norms, Output};
 use einstream_store::Sink;
 use einstream_tensor::{
     Allocation, ArrayInfo, Binary, DType, Layout, Medium, Region, Result, ViewMut, checked_bytes,
@@ -76,6 +76,9 @@ pub struct Runs<'a, 'm> {
     monitor: &'a mut Monitor<'m>,
     /// What the runs have cost so far.
     pub report: Report,
+    /// The norms of files that the run of the result measured on its way. Those that may be wrong are
+    /// left out, and so is the output's once that is written again.
+    pub norms: Norms,
 }
 
 impl<'a, 'm> Runs<'a, 'm> {
@@ -90,7 +93,7 @@ impl<'a, 'm> Runs<'a, 'm> {
         let planner = Planner { session, platform: &bound.platform, reserved_bytes };
         // Progress stands still until the result itself is computed.
         monitor.held_share = Some(0.0);
-        Self { planner, output_folder, monitor, report: Report::new() }
+        Self { planner, output_folder, monitor, report: Report::new(), norms: Norms::default() }
     }
 
     /// Runs `body` with `bytes` less of the budget.
@@ -131,7 +134,16 @@ impl Runs<'_, '_> {
     ) -> Result<Vec<Step>> {
         let bound = self.planner.plan(&job.computation, &job.output.info, rungs)?;
         self.monitor.held_share = None;
-        let run = self.run(&bound, lend(output))?;
+        self.monitor.norms = Some(Norms::default());
+        let run = self.run(&bound, lend(output));
+        let mut norms = self.monitor.norms.take().unwrap_or_default();
+        let run = run?;
+        // A run that resumes has not seen everything.
+        if run.tiles_reused == 0 {
+            let is_in_range = |norm: &f64| (LEAST_PLAIN_NORM..f64::INFINITY).contains(norm);
+            norms.sources.retain(|_, norm| is_in_range(norm));
+            self.norms = Norms { output: norms.output.filter(is_in_range), ..norms };
+        }
         self.monitor.held_share = Some(1.0);
         Ok(report::measured_steps(&bound.plan, &run))
     }
@@ -144,6 +156,7 @@ impl Runs<'_, '_> {
         rungs: Rungs,
         output: &mut Output<'_>,
     ) -> Result<Vec<Step>> {
+        self.norms.output = None;
         let window;
         let (info, output) = match output {
             Output::Memory(view) => {

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use einstream_runtime::Timeline;
+use einstream_runtime::{Norms, Timeline};
 
 /// Hears the share of the work that is done, many times a second. It stops the run by breaking.
 pub type Progress<'a> = Box<dyn FnMut(f64) -> ControlFlow<()> + Send + 'a>;
@@ -18,6 +18,8 @@ pub struct Monitor<'a> {
     /// The share that the callback hears, during a run that only serves another. A check before the
     /// main run holds it at 0, and a merge after it at 1. The callback can still stop such a run.
     pub(crate) held_share: Option<f64>,
+    /// Where a run notes the norms of its files, while those are wanted.
+    pub(crate) norms: Option<Norms>,
 }
 
 impl<'a> Monitor<'a> {

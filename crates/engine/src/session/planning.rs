@@ -73,6 +73,7 @@ impl Session {
         if rungs.products.is_some() {
             machine.min_workspace_bytes = einstream_backend::MIN_REDUCED_WORKSPACE_BYTES;
         }
+        machine.ideal_workspace_bytes += rungs.extra_workspace_bytes();
         rungs.has_tolerance = self.options.tolerance().is_some();
         // Headers are read one after the other, so only the largest counts.
         let files = computation.arrays.iter().filter_map(|array| array.file());

@@ -73,7 +73,9 @@ impl Session {
         if let Some(best) = tuning.knobs.threads.filter(|_| !is_given) {
             threads = threads.min(best);
         }
-        Ok(Basis { budget_bytes, machine: tuning.applied_to(scheduler.machine(threads)), backend })
+        let remote_nodes = einstream_runtime::memory_nodes(threads) - 1;
+        let machine = tuning.applied_to(Machine { remote_nodes, ..scheduler.machine(threads) });
+        Ok(Basis { budget_bytes, machine, backend })
     }
 
     pub(super) fn tuning_of(&self, backend: &str) -> Tuning {

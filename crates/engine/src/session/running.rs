@@ -33,6 +33,7 @@ impl Session {
         let sources: Dims<&dyn Source> = computation.arrays.iter().map(Array::source).collect();
         let timeline = monitor.timeline.clone();
         let mut report = Report::new();
+        let mut norms = monitor.norms.take();
 
         computation.check_unchanged(false)?;
         let outcome = einstream_runtime::run(Execution {
@@ -43,7 +44,9 @@ impl Session {
             scratch: &scratch,
             observer: &mut |event| hear(event, &mut report, monitor),
             timeline: timeline.as_deref(),
+            norms: norms.as_mut(),
         });
+        monitor.norms = norms;
         for source in &sources {
             source.rest();
         }

@@ -33,10 +33,11 @@ use einstream_tensor::{BlockSizes, DType};
 
 use super::form::{MatrixForm, Side, reals_per_element};
 use super::reduced::{MAX_INTEGER_DEPTH, WordPacking};
+use super::sharing::{Grid, Size};
 use super::{Product, symmetric};
 use crate::address::{CACHE_LINE, odd_lines};
 use crate::caches::CacheSizes;
-use crate::context::MIN_SHARE_BYTES;
+use crate::context::{Context, MIN_SHARE_BYTES};
 use crate::group::{BlockGoal, Traffic};
 use crate::isa::{WORD_BYTES, WordFormat};
 use crate::nest::Nest;
@@ -65,11 +66,6 @@ const MIN_PANELS: usize = 4;
 /// KC is a multiple of this, which suits both the transposing packs and every word.
 const DEPTH_MULTIPLE: usize = 8;
 
-/// Small products are cut into this many blocks of rows for each thread, or else of columns. More
-/// would balance the threads better, and pack and multiply less efficiently.
-const ROW_BLOCKS_PER_THREAD: usize = 4;
-const COLUMN_BLOCKS_PER_THREAD: usize = 2;
-
 /// The first-level cache that [`BlockSizes::depth_bytes`] is meant for. A strip of 8 rows of the default
 /// size fills three quarters of it.
 const USUAL_L1_BYTES: usize = 32 << 10;
@@ -81,6 +77,8 @@ const MAX_ROWS_FOR_UNPACKED_B: usize = 64;
 #[derive(Clone, Copy)]
 pub struct Room {
     pub threads: usize,
+    /// The blocks that the threads need, to keep busy.
+    pub grid: Grid,
     /// For all the threads together.
     pub workspace_bytes: usize,
     pub caches: CacheSizes,
@@ -88,9 +86,21 @@ pub struct Room {
 }
 
 impl Room {
-    /// The share of a thread that works on a product of its own.
-    pub fn of_one_thread(self) -> Self {
-        Self { threads: 1, workspace_bytes: self.workspace_bytes / self.threads, ..self }
+    /// What `context` has for a product of `size`.
+    pub fn of(context: &Context<'_>, size: Size) -> Self {
+        Self {
+            threads: context.threads(),
+            grid: size.grid(context.threads()),
+            workspace_bytes: context.workspace_bytes(),
+            caches: context.caches,
+            sizes: context.block_sizes,
+        }
+    }
+
+    /// The share of a thread that works alone, on one of `parts` parts of a batch.
+    pub fn of_one_thread(self, parts: usize) -> Self {
+        let grid = Grid { private: parts, shared: 1 };
+        Self { threads: 1, grid, workspace_bytes: self.workspace_bytes / self.threads, ..self }
     }
 
     /// The workspace that each thread keeps for itself. Together they take at most half, and none
@@ -157,7 +167,7 @@ impl<'a> Blocking<'a> {
         room: Room,
     ) -> Self {
         let limits = ByteLimits::new(&form, room);
-        cut(nest, &mut form, &limits, room.threads);
+        cut(nest, &mut form, &limits, room.grid);
 
         let dtype = nest.output().dtype;
         let is_symmetric = symmetric::applies(nest, product, &form);
@@ -233,7 +243,7 @@ impl<'a> Blocking<'a> {
 }
 
 /// Cuts the depth (KC), then the columns (NC), then the rows (MC).
-fn cut(nest: &Nest<'_>, form: &mut MatrixForm<'_>, limits: &ByteLimits, threads: usize) {
+fn cut(nest: &Nest<'_>, form: &mut MatrixForm<'_>, limits: &ByteLimits, grid: Grid) {
     let MatrixForm { kernel, a, b, batch, rows, columns, depth, words, max_depth } = form;
     let output = nest.output();
     let reals = reals_per_element(output);
@@ -269,16 +279,18 @@ fn cut(nest: &Nest<'_>, form: &mut MatrixForm<'_>, limits: &ByteLimits, threads:
         &BlockGoal { max_len: max_depth, multiple: DEPTH_MULTIPLE, traffic, settled: &[batch] },
     );
 
-    // NC and MC: as much as their blocks hold at that depth, but a few blocks for each thread.
+    // NC and MC: as much as their blocks hold at that depth, but no fewer blocks than the grid has.
     let panel_bytes = depth.block_len() * b_size * width + panel_overhead;
     let mut max_columns = (limits.b_block / panel_bytes).max(1) * width;
     let mut max_rows = limits.a_block / (depth.block_len() * a_size + row_overhead);
-    if threads > 1 && m > n {
-        let share = rows.len().div_ceil(ROW_BLOCKS_PER_THREAD * threads);
-        max_rows = max_rows.min(share.next_multiple_of(kernel.rows));
-    } else if threads > 1 {
-        let share = columns.len().div_ceil(COLUMN_BLOCKS_PER_THREAD * threads);
-        max_columns = max_columns.min(share.next_multiple_of(width));
+    let (row_blocks, column_blocks) =
+        if m > n { (grid.private, grid.shared) } else { (grid.shared, grid.private) };
+    if row_blocks > 1 {
+        max_rows = max_rows.min(rows.len().div_ceil(row_blocks).next_multiple_of(kernel.rows));
+    }
+    if column_blocks > 1 {
+        max_columns =
+            max_columns.min(columns.len().div_ceil(column_blocks).next_multiple_of(width));
     }
     // If packing transposes among the columns, single vectors leave more room for the other axis.
     let is_transposed = columns.axes[1..].iter().any(|&axis| b.lead.is_contiguous(axis));
@@ -353,7 +365,8 @@ mod tests {
         assert_eq!((kernel.rows, kernel.width()), (6, 8));
         let sizes = BlockSizes::default();
         let caches = CacheSizes { l1_bytes: 32 << 10, l2_bytes: 1 << 20 };
-        let room = Room { threads: 1, workspace_bytes: 16 << 20, caches, sizes };
+        let grid = Grid { private: 1, shared: 1 };
+        let room = Room { threads: 1, grid, workspace_bytes: 16 << 20, caches, sizes };
         assert_eq!(room.thread_bytes(), 3 << 19);
 
         let form = MatrixForm::new(&nest, &product, kernel).unwrap();

@@ -6,7 +6,7 @@
 //! for each batch
 //!     for as many blocks of A as the shared slots hold
 //!         in parallel: pack those blocks                      (then all threads wait)
-//!         in parallel, for each block of columns:
+//!         in parallel, for each block of columns, or part of one:
 //!             for each block of the depth, in order
 //!                 pack that block of B into the thread's own slot
 //!                 for each packed block of A: multiply, and add to C
@@ -31,29 +31,44 @@ use crate::nest::Nest;
 /// Multiply-adds between two looks at the queue and the watch, for small batches.
 const BATCH_GRAIN: usize = 1 << 20;
 
+/// One of some equal parts of a batch, which is cut along the factor that is not shared.
+#[derive(Clone, Copy)]
+struct BatchPart {
+    batch: usize,
+    part: usize,
+    parts: usize,
+}
+
 /// All threads work on each batch.
 ///
 /// # Safety
 /// See the top of the file.
 pub unsafe fn batches_in_turn(nest: &Nest<'_>, blocking: &Blocking<'_>, mut context: Context<'_>) {
     for batch in 0..blocking.form.batch.len() {
+        let part = BatchPart { batch, part: 0, parts: 1 };
         // SAFETY: passed on to the caller.
-        if !unsafe { one_batch(nest, blocking, batch, context.reborrow()) } {
+        if !unsafe { one_batch(nest, blocking, part, context.reborrow()) } {
             return;
         }
     }
 }
 
-/// Each thread works on batches of its own. The blocking must be that of one thread.
+/// Each thread works alone on batches, each of which is cut into at most `parts`. The blocking must be
+/// that of one thread.
 ///
 /// # Safety
 /// See the top of the file.
 pub unsafe fn batches_in_parallel(
     nest: &Nest<'_>,
     blocking: &Blocking<'_>,
+    parts: usize,
     mut context: Context<'_>,
 ) {
     let form = &blocking.form;
+    // A symmetric batch is mirrored by the thread that has computed it.
+    let most_parts =
+        if blocking.is_symmetric { 1 } else { form.outer(blocking.shared.other()).blocks() };
+    let parts = parts.min(most_parts);
     let is_one_block =
         [&form.rows, &form.columns, &form.depth].iter().all(|group| group.blocks() == 1);
     let is_simple = is_one_block
@@ -62,11 +77,12 @@ pub unsafe fn batches_in_parallel(
         && blocking.product.finish.is_none()
         && !blocking.is_symmetric;
     let batch_points = form.rows.len() * form.columns.len() * form.depth.len();
-    context.share(form.batch.len(), |mut solo, queue| {
+    context.share(form.batch.len() * parts, |mut solo, queue| {
         if !is_simple {
-            while let Some(batch) = queue.take_one() {
-                // SAFETY: the queue gives each batch, and so its part of C, to one thread.
-                if !unsafe { one_batch(nest, blocking, batch, solo.reborrow()) } {
+            while let Some(item) = queue.take_one() {
+                let part = BatchPart { batch: item / parts, part: item % parts, parts };
+                // SAFETY: the queue gives each part, and so its box of C, to one thread.
+                if !unsafe { one_batch(nest, blocking, part, solo.reborrow()) } {
                     return;
                 }
             }
@@ -137,17 +153,19 @@ unsafe fn small_batches(
     }
 }
 
-/// Computes one batch on all the threads of `context`. Returns whether to go on.
+/// Computes one batch, or a part of it, on all the threads of `context`. Returns whether to go on.
 ///
 /// # Safety
-/// See the top of the file. Other threads may be working on other batches.
+/// See the top of the file. Other threads may be working on other parts.
 unsafe fn one_batch(
     nest: &Nest<'_>,
     blocking: &Blocking<'_>,
-    batch: usize,
+    BatchPart { batch, part, parts }: BatchPart,
     mut context: Context<'_>,
 ) -> bool {
     let form = &blocking.form;
+    let private_blocks = form.outer(blocking.shared.other()).blocks();
+    let private = private_blocks * part / parts..private_blocks * (part + 1) / parts;
     let nest = &mut nest.clone();
     nest.narrow_to(&form.batch, &form.batch.block(batch));
     let slots = context.take(blocking.shared_slots * blocking.slot_bytes(blocking.shared));
@@ -157,7 +175,7 @@ unsafe fn one_batch(
             // SAFETY: the nest is one batch of a valid one, and the ranges were cut to fit the slots.
             unsafe {
                 shared.pack(context.reborrow());
-                shared.multiply(context.reborrow());
+                shared.multiply(&private, context.reborrow());
             }
             if !context.progress.advance(0) {
                 return false;
@@ -226,23 +244,24 @@ impl SharedBlocks<'_> {
         });
     }
 
-    /// Multiplies the packed blocks with all of the other factor. An item of the queue is one block
-    /// of C, through all of `self.depths`.
+    /// Multiplies the packed blocks with the other factor's `private_blocks`. An item of the queue is
+    /// one block of C, through all of `self.depths`.
     ///
     /// # Safety
     /// See the top of the file. [`Self::pack`] must have filled the slots.
-    unsafe fn multiply(&self, mut context: Context<'_>) {
+    unsafe fn multiply(&self, private_blocks: &Range<usize>, mut context: Context<'_>) {
         let Self { nest, blocking, .. } = *self;
         let form = &blocking.form;
         let private_side = blocking.shared.other();
         let shared_count = self.outer.len();
-        context.share(form.outer(private_side).blocks() * shared_count, |mut solo, queue| {
+        context.share(private_blocks.len() * shared_count, |mut solo, queue| {
             let private_slot = solo.take(blocking.slot_bytes(private_side));
             let progress = solo.progress;
             let mut worker = Worker::new(blocking, solo);
             // Items that are taken together have the same block of the private factor.
             while let Some(items) = queue.take(shared_count) {
-                let private = &form.outer(private_side).block(items.start / shared_count);
+                let number = private_blocks.start + items.start / shared_count;
+                let private = &form.outer(private_side).block(number);
                 for depth_index in self.depths.clone() {
                     let depth = &form.depth.block(depth_index);
                     let accumulate = blocking.product.accumulate || depth_index > 0;

@@ -7,20 +7,24 @@
 //! |---|---|
 //! | this one | Picks the loops that suit the product's shape |
 //! | `form` | Groups the axes by their roles, and picks which factor is A |
+//! | `sharing` | Decides what each thread takes: batches, cells of a grid, or parts of the sum |
 //! | `blocking` | Sizes the blocks (BLIS's MC, KC and NC), with a worked example |
-//! | `driver` | Loops over the blocks, and shares them among threads |
+//! | `driver` | Loops over the blocks, and hands them to the threads |
 //! | `worker` | Packs and multiplies single blocks, on one thread |
 //! | `micro`, `store` | The micro-kernel: sums in registers, and their way into C |
 //!
-//! `narrow` (many tiny products), `symmetric` (a matrix times its transpose), `whole` (narrow integers)
-//! and `reduced` (less than the result's precision) are special cases, and can be read last.
+//! `narrow` (many tiny products), `symmetric` (a matrix times its transpose), `whole` (narrow integers),
+//! `reduced` (less than the result's precision), and `fast` (fewer multiplications) are
+//! special cases, and can be read last.
 
 mod blocking;
 mod driver;
+mod fast;
 mod form;
 mod micro;
 mod narrow;
 pub mod reduced;
+mod sharing;
 mod store;
 mod symmetric;
 mod whole;
@@ -40,23 +44,11 @@ use crate::sweep::{self, Sweep};
 use blocking::{Blocking, Room};
 use form::MatrixForm;
 use reduced::{ExactFactor, MIN_REDUCED_BYTES, WordPacking};
-
-/// Multiply-adds that repay handing work to another thread.
-const THREAD_GRAIN: f64 = 200_000.0;
+use sharing::{Sharing, Size, THREAD_GRAIN};
 
 /// Narrow products are bound by memory, so their work is counted as if each side were this much
 /// longer.
 const SIDE_OVERHEAD: usize = 8;
-
-/// Threads cut the sum, not the result, if each then has a depth of this many times the result's
-/// longer side. Below that, joining their copies of the result would cost too large a share.
-const MIN_DEPTH_PER_SIDE: usize = 16;
-
-/// With this many batches for each thread, whole batches share out evenly enough.
-const MIN_BATCHES_PER_THREAD: usize = 8;
-
-/// A batch of at most this much work is too small for all threads to work on together.
-const MAX_SMALL_BATCH_WORK: f64 = 16.0 * THREAD_GRAIN;
 
 /// What to compute over a nest. The fields are those of the operation and its task.
 #[derive(Clone, Copy)]
@@ -75,7 +67,7 @@ impl Product<'_> {
     /// The precision of the words that the factors are packed into, unless they are packed as they are.
     fn word_precision(&self) -> Option<Precision> {
         match self.arithmetic {
-            Arithmetic::Plain => None,
+            Arithmetic::Plain | Arithmetic::Fast { .. } => None,
             Arithmetic::Reduced(rung) => Some(rung),
             Arithmetic::ExactBytes => Some(Precision::Int8),
         }
@@ -109,6 +101,8 @@ pub unsafe fn run(nest: &Nest<'_>, product: &Product<'_>, context: Context<'_>) 
     // The plan's arithmetic stands, unless these operands would make it wrong.
     let is_possible = match product.arithmetic {
         Arithmetic::Plain => true,
+        // SAFETY: passed on to the caller.
+        Arithmetic::Fast { .. } => return unsafe { fast::run(nest, product, context) },
         Arithmetic::Reduced(_) => !dtype.is_exact(),
         Arithmetic::ExactBytes => {
             let is_bytes = |factor| ExactFactor::of(nest, factor).is_some();
@@ -164,33 +158,26 @@ unsafe fn blocked(nest: &Nest<'_>, product: &Product<'_>, context: Context<'_>) 
         arithmetic = product.arithmetic;
     }
 
-    let batches = form.batch.len();
-    let [rows, columns, depth] = [&form.rows, &form.columns, &form.depth].map(|group| group.len());
+    let size = Size::of(&form);
+    let Size { batches, rows, columns, depth } = size;
     let padded = |side: usize| (side + SIDE_OVERHEAD) as f64;
     let work = batches as f64 * padded(rows) * padded(columns) * padded(depth);
     let mut context = context.limited(work, THREAD_GRAIN);
     let threads = context.threads();
-    let is_deep = batches < threads && depth >= MIN_DEPTH_PER_SIDE * threads * rows.max(columns);
-    let has_many_batches = batches >= MIN_BATCHES_PER_THREAD * threads;
-    let has_small_batches = batches > 1 && work / batches as f64 <= MAX_SMALL_BATCH_WORK;
-
-    let room = Room {
-        threads,
-        workspace_bytes: context.workspace_bytes(),
-        caches: context.caches,
-        sizes: context.block_sizes,
-    };
+    let room = Room::of(&context, size);
     // SAFETY: the nest is valid, and the form and the blocking are made from it.
     unsafe {
         if narrow::run(nest, product, &form, context.reborrow()) {
             return arithmetic;
         }
-        if is_deep && let Some(arithmetic) = split_depth(nest, product, context.reborrow()) {
+        if size.is_deep(threads)
+            && let Some(arithmetic) = split_depth(nest, product, context.reborrow())
+        {
             return arithmetic;
         }
-        if has_many_batches || has_small_batches {
-            let blocking = Blocking::new(nest, product, form, room.of_one_thread());
-            driver::batches_in_parallel(nest, &blocking, context);
+        if let Sharing::BatchParts(parts) = size.sharing(threads, work) {
+            let blocking = Blocking::new(nest, product, form, room.of_one_thread(parts));
+            driver::batches_in_parallel(nest, &blocking, parts, context);
         } else {
             let blocking = Blocking::new(nest, product, form, room);
             driver::batches_in_turn(nest, &blocking, context);

@@ -115,6 +115,7 @@ fn blocks_of_one_product() {
     let plain = &product(Arithmetic::Plain);
     check(plain, Size { batches: 1, rows: 1031, columns: 97, depth: 401 }, 0.0);
     check(plain, Size { batches: 1, rows: 67, columns: 2053, depth: 131 }, 0.0);
+    check(plain, Size { batches: 1, rows: 401, columns: 403, depth: 131 }, 0.0);
 }
 
 #[test]
@@ -129,6 +130,15 @@ fn whole_batches() {
     let plain = &product(Arithmetic::Plain);
     check(plain, Size { batches: 601, rows: 33, columns: 31, depth: 35 }, 0.0);
     check(plain, Size { batches: 20_001, rows: 3, columns: 4, depth: 5 }, 0.0);
+}
+
+#[test]
+fn parts_of_batches() {
+    check(
+        &product(Arithmetic::Plain),
+        Size { batches: 13, rows: 131, columns: 257, depth: 67 },
+        0.0,
+    );
 }
 
 #[test]

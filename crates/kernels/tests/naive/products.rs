@@ -239,3 +239,53 @@ fn narrow_integers_are_exact() {
         }
     }
 }
+
+#[test]
+fn fewer_multiplications_give_the_same_sums() {
+    for seed in seeds(120) {
+        let rng = &mut Rng::with_seed(seed);
+        let rank = rng.usize(3..6);
+        let mut shape = random_shape(rng, rank, 100);
+        for extent in &mut shape[..3] {
+            *extent = rng.usize(2..if rank == 3 { 60 } else { 14 });
+        }
+        if seed % 10 == 0 {
+            shape[2] = 300;
+        }
+        let roles = random_roles(rng, rank);
+        let dtype = [DType::F64, DType::C128][rng.usize(..2)];
+        let [a, b, addend] = [Role::Column, Role::Row, Role::Depth].map(|role| {
+            let stored = stored_type(rng, dtype);
+            Array::random(rng, stored, &shape, &axes_without(&roles, role))
+        });
+        let operation = &Operation::Product {
+            left: Program::input(0, dtype),
+            right: Program::input(1, dtype),
+            finish: (rng.u8(..5) == 0).then(|| combine(Binary::Add, 2, 3, dtype)),
+            roles: roles.clone(),
+            arithmetic: Arithmetic::Fast { min_side: rng.u16(2..12) },
+        };
+        let output = &Array::random(rng, dtype, &shape, &axes_without(&roles, Role::Depth));
+        Case { operation, inputs: &[&a, &b, &addend], output, accumulate: rng.bool() }.check(seed);
+    }
+}
+
+#[test]
+fn fewer_multiplications_are_used_only_where_they_can_gain() {
+    let rng = &mut Rng::with_seed(0);
+    let fast = Arithmetic::Fast { min_side: 16 };
+    for (dtype, side, expected) in [
+        (DType::F64, 32, fast),
+        (DType::F64, 31, Arithmetic::Plain),
+        (DType::C128, 31, fast),
+        (DType::F32, 32, Arithmetic::Plain),
+    ] {
+        let [a, b, output] =
+            &[[0, 2], [1, 2], [0, 1]].map(|axes| Array::random(rng, dtype, &[side; 3], &axes));
+        let operation = &plain_product(dtype, &ROLES[..3], fast);
+        let case = Case { operation, inputs: &[a, b], output, accumulate: false };
+        for set in sets() {
+            assert_eq!(case.run(set, 1 << 20, rng).1, expected, "{dtype} on {}", set.name());
+        }
+    }
+}

@@ -194,7 +194,8 @@ impl Lowering<'_> {
             finish: None,
             // They follow the order of the labels, so `add_step` fills them in.
             roles: Dims::new(),
-            arithmetic: Arithmetic::choose(dtype, rung, has_byte_factors),
+            arithmetic: (self.rungs.fast_arithmetic(dtype, size))
+                .unwrap_or_else(|| Arithmetic::choose(dtype, rung, has_byte_factors)),
         };
         let term = self.add_step(Step { operation, inputs, reduced: depth }, labels.into(), dtype);
         self.value_of(term)

@@ -4,6 +4,7 @@
 //! and bound it: for `a @ b`, the norm of `|a| @ |b|` is at most that of `a` times that of `b`. All
 //! norms here are Frobenius norms.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::f64::consts::SQRT_2;
 
 use einstream_tensor::elementwise::{ArgumentNorm, Norms, Underflow};
@@ -34,23 +35,56 @@ pub struct NormBounds<'a> {
 }
 
 impl Reference {
-    /// Has `norm_of` measure each operand: each stored array, or view of one, that the job computes with.
+    /// The job with the norm of each operand: each stored array, or view of one, that it computes with.
+    /// `norms_read` has, by source, the norm of what a run of the job read of it. `norm_of` measures the
+    /// operands for which that does not do.
     pub fn norm_bounds(
         &self,
+        norms_read: &BTreeMap<usize, f64>,
         norm_of: &mut dyn FnMut(Rewritten) -> Result<f64>,
     ) -> Result<NormBounds<'_>> {
         let count = self.is_stored.len();
         let computed = (0..count).filter(|&id| !self.is_stored[id]);
         let arguments = computed.flat_map(|id| self.builder.arguments(id).iter().copied());
-        let mut norms = vec![None; count];
         // A job that only copies has its result for its operand.
-        for id in arguments.chain([count - 1]) {
-            if self.is_stored[id] && norms[id].is_none() {
-                let norm = norm_of(self.exact_value_of(id))?;
-                norms[id] = Some(if norm.is_finite() { norm } else { f64::NAN });
+        let operands: BTreeSet<NodeId> =
+            arguments.chain([count - 1]).filter(|&id| self.is_stored[id]).collect();
+        // By source: the nodes of its operands.
+        let mut sharers: BTreeMap<usize, Vec<NodeId>> = BTreeMap::new();
+        for &id in &operands {
+            if let Some((source, _)) = self.source_of(id) {
+                sharers.entry(source).or_default().push(id);
             }
         }
+        // Two slices of a source may differ widely in size, and of a single number its value is needed.
+        let norm_read = |id: NodeId| {
+            let (source, is_sliced) = self.source_of(id)?;
+            let is_number = self.builder.node(id).shape.iter().all(|&extent| extent == 1);
+            let is_telling = !is_number && (!is_sliced || sharers[&source].len() == 1);
+            norms_read.get(&source).copied().filter(|_| is_telling)
+        };
+        let mut norms = vec![None; count];
+        for &id in &operands {
+            let norm = match norm_read(id) {
+                Some(norm) => norm,
+                None => norm_of(self.exact_value_of(id))?,
+            };
+            norms[id] = Some(if norm.is_finite() { norm } else { f64::NAN });
+        }
         Ok(NormBounds { reference: self, norms })
+    }
+
+    /// The source that the stored node `id` is a view of, and whether a slice is among those views.
+    fn source_of(&self, mut id: NodeId) -> Option<(usize, bool)> {
+        let mut is_sliced = false;
+        loop {
+            match &self.builder.node(id).kind {
+                NodeKind::Source(number) => return Some((*number, is_sliced)),
+                NodeKind::View(view) => is_sliced |= matches!(view, IndexMap::Slice(_)),
+                _ => return None,
+            }
+            id = self.builder.arguments(id)[0];
+        }
     }
 }
 
@@ -244,7 +278,9 @@ mod tests {
     use super::*;
 
     fn measured<'a>(reference: &'a Reference, sources: &[Array]) -> NormBounds<'a> {
-        reference.norm_bounds(&mut |operand| Ok(evaluate(&operand, sources).norm())).unwrap()
+        reference
+            .norm_bounds(&BTreeMap::new(), &mut |operand| Ok(evaluate(&operand, sources).norm()))
+            .unwrap()
     }
 
     #[test]

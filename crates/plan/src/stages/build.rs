@@ -11,7 +11,7 @@ use crate::machine::Machine;
 use crate::plan::{ArrayId, Plan, Stage, Totals};
 use crate::print;
 use crate::request::Request;
-use crate::tiling::{self, Model, Tiling};
+use crate::tiling::{self, IoThreads, Model, Tiling};
 
 /// A plan whose time is within this factor of doing everything once is not worth another search.
 const NEAR_IDEAL: f64 = 1.1;
@@ -92,6 +92,8 @@ impl<'a> Builder<'a> {
         }
 
         let machine = Machine { threads: self.threads.compute, ..self.request.machine.clone() };
+        let io =
+            IoThreads { count: self.threads.io, workspace_bytes: self.threads.io_workspace_bytes };
         let mut tally = Tally::default();
         let mut regrets = vec![0.0; cuts.len()];
         // Stages are tiled in order, because the tiles of one become the chunks that later ones read.
@@ -99,7 +101,8 @@ impl<'a> Builder<'a> {
             outline.bytes_by_stage(Medium::Memory).into_iter().enumerate()
         {
             let extracted = extract(self.forest, &outline, number, &self.request.output);
-            let mut model = Model::new(&extracted.tree, &machine, room_bytes - resident_bytes);
+            let mut model =
+                Model::new(&extracted.tree, &machine, room_bytes - resident_bytes).with_io(io);
             let target = outline.goals[number].target;
             let tiled = self.tile_stage(&extracted, target, &mut model, effort)?;
             for at in 0..extracted.tree.result() {
@@ -136,7 +139,7 @@ impl<'a> Builder<'a> {
         effort: &mut Effort,
     ) -> Option<TiledStage> {
         let tree = &extracted.tree;
-        let whole = model.estimate(&Tiling::whole(tree));
+        let whole = model.estimate(&Tiling::whole(tree, self.threads.compute));
         let fits_whole = model.fits(&whole);
         if !fits_whole && model.budget_bytes() < self.request.machine.min_tile_bytes as f64 {
             return None;
@@ -155,14 +158,21 @@ impl<'a> Builder<'a> {
             letters: print::letters(self.forest, &extracted.forest_labels),
             target,
             target_axes: tree.target_axes.clone(),
+            lanes: tiling.lanes,
+            lane_bytes: 0,
             cache_bytes: 0,
             tile_bytes: 0,
             totals: estimate.totals,
         };
         let in_use_bytes = estimate.memory.comfortable.min(model.budget_bytes());
-        let cache_bytes = plan_cache(&mut stage, model.budget_bytes() - in_use_bytes);
+        // A lane does not know which tiles it will need again.
+        let spare_bytes =
+            if stage.lanes.is_single() { model.budget_bytes() - in_use_bytes } else { 0.0 };
+        let cache_bytes = plan_cache(&mut stage, spare_bytes);
         stage.cache_bytes = cache_bytes as usize;
         stage.tile_bytes = (in_use_bytes + cache_bytes) as usize;
+        stage.lane_bytes =
+            (stage.tile_bytes - model.workspace_bytes() as usize) / stage.lanes.count;
         Some(TiledStage { stage, ideal_seconds, stored_share: model.result_stored_share() })
     }
 
@@ -221,7 +231,8 @@ fn plan_cache(stage: &mut Stage, spare_bytes: f64) -> f64 {
     cache_bytes
 }
 
-/// Whether a stage reads or writes a file. Only then does a load, or its result, have buffers.
+/// Whether a stage reads or writes a file. Only then does a load have buffers, or the result of a
+/// single lane. Several lanes write their results to memory as they would to a file.
 fn touches_files(stage: &Stage) -> bool {
     let has_array = |at: usize| at == stage.result() || stage.terms[at].as_load().is_some();
     (0..stage.terms.len()).any(|at| has_array(at) && stage.placements[at].buffers > 0)

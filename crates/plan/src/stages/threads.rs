@@ -1,9 +1,10 @@
 //! The threads, and the part of the budget that they need before any tile.
 
-use einstream_tensor::{ArrayInfo, Medium, SIEVE_BYTES};
+use einstream_tensor::{ArrayInfo, Medium, Operation, SIEVE_BYTES};
 
 use crate::forest::Forest;
 use crate::request::Request;
+use crate::term::Term;
 
 /// Every I/O thread gets this much beyond what the job's arrays ask for. Scratch files are read
 /// through a sieve too, and a view of one adds its own needs to that.
@@ -16,8 +17,15 @@ const MIN_THREADED_IO_BYTES: f64 = 65536.0;
 /// Larger files get at least this many, so that a read and a write can overlap.
 const MIN_IO_THREADS: usize = 2;
 
-/// Plain files get at most this many. Their threads only wait for the disk.
-const MAX_PLAIN_IO_THREADS: usize = 8;
+/// Each compute thread beyond two may have this much workspace on top of the machine's share of the
+/// budget. With less, its blocks are far smaller than its cache.
+const WORKSPACE_BYTES_PER_THREAD: f64 = (512 << 10) as f64;
+
+/// That stops at this share of the budget.
+const MAX_WORKSPACE_SHARE: f64 = 0.25;
+
+/// With fewer threads than this, reading ahead keeps them all decoding.
+const MIN_THREADS_TO_STAGE: usize = 4;
 
 /// The I/O threads' workspaces take at most the budget divided by this.
 const IO_BUDGET_DIVISOR: usize = 3;
@@ -59,17 +67,23 @@ impl Threads {
         let machine = &request.machine;
         let least = Self::least(forest, request);
         let budget_bytes = request.budget_bytes.saturating_sub(request.reserved_bytes);
-        let affordable_bytes = budget_bytes as f64 * machine.workspace_percent as f64 / 100.0;
+        let usual_bytes = budget_bytes as f64 * machine.workspace_percent as f64 / 100.0;
+        let is_product = |term: &Term| matches!(term.operation(), Some(Operation::Product { .. }));
+        let packing_threads = if forest.terms.iter().any(is_product) { machine.threads } else { 0 };
+        let extra_bytes = packing_threads.saturating_sub(2) as f64 * WORKSPACE_BYTES_PER_THREAD;
+        let most_bytes = usual_bytes.max(budget_bytes as f64 * MAX_WORKSPACE_SHARE);
+        let affordable_bytes = most_bytes.min(usual_bytes + extra_bytes);
         let workspace_bytes = (machine.ideal_workspace_bytes)
             .min(affordable_bytes as usize)
             .min(useful_workspace_bytes(forest, request))
             .max(least.workspace_bytes);
-        let affordable_io_threads = budget_bytes / IO_BUDGET_DIVISOR / least.io_workspace_bytes;
+        let io_workspace_bytes = least.io_workspace_bytes + staging_bytes(forest, request);
+        let affordable_io_threads = budget_bytes / IO_BUDGET_DIVISOR / io_workspace_bytes;
         Self {
             compute: machine.threads.min(workspace_bytes / least.workspace_bytes),
             workspace_bytes,
             io: useful_io_threads(forest, request).min(affordable_io_threads).max(1),
-            io_workspace_bytes: least.io_workspace_bytes,
+            io_workspace_bytes,
         }
     }
 
@@ -97,15 +111,32 @@ fn useful_workspace_bytes(forest: &Forest, request: &Request) -> usize {
 
 fn useful_io_threads(forest: &Forest, request: &Request) -> usize {
     let files = || arrays(forest, request).filter(|info| info.medium != Medium::Memory);
-    let cores = request.machine.threads;
     if files().map(ArrayInfo::bytes).sum::<f64>() < MIN_THREADED_IO_BYTES {
-        1
-    } else if files().any(|info| info.medium == Medium::Coded) {
-        // I/O threads also decompress, which can keep every core busy.
-        cores.max(MIN_IO_THREADS)
-    } else {
-        (cores / 2).clamp(MIN_IO_THREADS, MAX_PLAIN_IO_THREADS)
+        return 1;
     }
+    // They decompress, or copy from the page cache, and either can keep every core busy.
+    request.machine.threads.max(MIN_IO_THREADS)
+}
+
+/// Room for each I/O thread to decode a chunk aside. Many threads need that to share a tile which is
+/// only a few chunks high, since their parts of its buffer then interleave.
+fn staging_bytes(forest: &Forest, request: &Request) -> usize {
+    let budget_bytes = request.budget_bytes.saturating_sub(request.reserved_bytes);
+    let mut most = 0;
+    for load in forest.terms.iter().filter_map(|term| term.as_load()) {
+        let info = &load.info;
+        let (Medium::Coded, Some(chunk)) = (info.medium, &info.chunks) else { continue };
+        let has_chunks_across =
+            info.order.iter().skip(1).any(|&axis| chunk[axis] < info.shape[axis]);
+        let chunk_bytes = chunk.iter().fold(info.dtype.size(), |bytes, &n| bytes.saturating_mul(n));
+        // It must not cost so much that fewer threads are left than would be without it.
+        let is_affordable = chunk_bytes.saturating_add(info.workspace_bytes)
+            <= budget_bytes / IO_BUDGET_DIVISOR / MIN_THREADS_TO_STAGE;
+        if request.machine.threads >= MIN_THREADS_TO_STAGE && is_affordable && has_chunks_across {
+            most = most.max(chunk_bytes);
+        }
+    }
+    most
 }
 
 /// The arrays as the loads see them, through their views, and then the output.

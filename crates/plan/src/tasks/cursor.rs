@@ -49,6 +49,15 @@ impl<'a> Cursor<'a> {
         turns
     }
 
+    /// Goes to the turn of a nest that has `turn` others before it.
+    pub fn seek(&mut self, loops: &[Label], mut turn: usize) {
+        for &label in loops.iter().rev() {
+            let count = self.stage.tile_count(label);
+            self.positions[label] = turn % count;
+            turn /= count;
+        }
+    }
+
     pub fn is_at_last_turn(&self, loops: &[Label]) -> bool {
         loops.iter().all(|&label| self.turns_left(label) == 1)
     }

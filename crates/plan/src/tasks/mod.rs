@@ -49,6 +49,8 @@ mod cursor;
 mod task;
 mod zeros;
 
+use std::ops::Range;
+
 use einstream_tensor::{Dims, Reduction, Region};
 
 pub use task::{Known, Task, UNIT_IS_WRITTEN};
@@ -81,6 +83,17 @@ enum Phase {
     Finished,
 }
 
+/// How far the walk goes. Only a stage without sparse loads has lanes, so no skip passes a limit.
+#[derive(Clone, Copy)]
+enum Limit {
+    /// To the end of the stage.
+    None,
+    /// Up to the unit of this number.
+    Unit(usize),
+    /// Up to this turn of the result's sum, in one unit, which is not written.
+    Turn(usize),
+}
+
 /// The tasks of a stage, in an order in which its memory model holds.
 pub struct Tasks<'a> {
     stage: &'a Stage,
@@ -93,6 +106,7 @@ pub struct Tasks<'a> {
     /// The steps that are under way: the result first, and each waiting for the next.
     stack: Vec<Frame>,
     phase: Phase,
+    limit: Limit,
 }
 
 impl Iterator for Tasks<'_> {
@@ -106,6 +120,7 @@ impl Iterator for Tasks<'_> {
                 Phase::BeforeUnit => self.begin_unit(),
                 Phase::InUnit => match self.stack.pop() {
                     Some(frame) => self.resume_step(frame),
+                    None if matches!(self.limit, Limit::Turn(_)) => return None,
                     None => Some(self.end_unit()),
                 },
             };
@@ -127,7 +142,26 @@ impl<'a> Tasks<'a> {
             kept_tiles: vec![None; stage.terms.len()],
             stack: Vec::new(),
             phase: Phase::BeforeUnit,
+            limit: Limit::None,
         }
+    }
+
+    /// The tasks of a lane's portion: some `units`, which are numbered in the order that they run.
+    pub fn of_units(stage: &'a Stage, known: &'a dyn Known, units: Range<usize>) -> Self {
+        let mut tasks = Self { limit: Limit::Unit(units.end), ..Self::new(stage, known) };
+        tasks.cursor.seek(tasks.outer_loops(), units.start);
+        tasks
+    }
+
+    /// The tasks of a lane's slice: some `turns` of the sum of one `unit`. With `accumulate`, the first
+    /// adds to a tile that the lane has already.
+    pub fn of_turns(stage: &'a Stage, unit: usize, turns: Range<usize>, accumulate: bool) -> Self {
+        let limit = Limit::Turn(turns.end);
+        let mut tasks = Self { limit, phase: Phase::InUnit, ..Self::new(stage, &()) };
+        tasks.cursor.seek(tasks.outer_loops(), unit);
+        tasks.cursor.seek(tasks.loops_of(stage.result()), turns.start);
+        tasks.begin_step(stage.result(), accumulate);
+        tasks
     }
 
     /// The loops over units.
@@ -141,7 +175,7 @@ impl<'a> Tasks<'a> {
     }
 
     /// The box of the target that the present unit writes.
-    fn unit_region(&self) -> Region {
+    pub fn unit_region(&self) -> Region {
         self.cursor.array_region(&self.stage.target_axes)
     }
 
@@ -164,9 +198,7 @@ impl<'a> Tasks<'a> {
         if turns_done == 0 {
             return None;
         }
-        for _ in 0..turns_done {
-            self.cursor.advance(self.loops_of(result));
-        }
+        self.cursor.seek(self.loops_of(result), turns_done);
         Some(Task::Restore { region: self.cursor.label_region(&self.stage.terms[result].labels) })
     }
 
@@ -177,7 +209,10 @@ impl<'a> Tasks<'a> {
     }
 
     fn go_to_next_unit(&mut self) {
-        let has_more = self.cursor.advance(self.outer_loops());
+        let mut has_more = self.cursor.advance(self.outer_loops());
+        if let Limit::Unit(end) = self.limit {
+            has_more &= self.cursor.turns_before(self.outer_loops()) < end;
+        }
         self.phase = if has_more { Phase::BeforeUnit } else { Phase::Finished };
     }
 
@@ -221,7 +256,10 @@ impl<'a> Tasks<'a> {
             return None;
         };
         let region = self.cursor.array_region(&load.axes);
-        Some(Task::Read { term: at, region, next_use: self.next_use(at) })
+        let has_moved_on = |label| self.cursor.position(label) > 0 && !term.labels.contains(&label);
+        let is_repeat = self.stage.placements[at].passes > 1.0
+            && (0..self.stage.extents.len()).any(has_moved_on);
+        Some(Task::Read { term: at, region, next_use: self.next_use(at), is_repeat })
     }
 
     /// Runs the present turn of a step whose inputs are ready, and goes to its next.
@@ -231,7 +269,9 @@ impl<'a> Tasks<'a> {
         let region = self.cursor.label_region(self.stage.terms[term].nest_labels());
         let turns = self.cursor.turns_before(loops) + 1;
         let has_more = self.cursor.advance(loops);
-        if has_more {
+        let ends_slice =
+            term == self.stage.result() && matches!(self.limit, Limit::Turn(end) if turns == end);
+        if has_more && !ends_slice {
             self.stack.push(Frame { inputs_asked: 0, accumulate: true, ..frame });
         }
         Task::Run { term, region, accumulate, last: !has_more, turns }
@@ -285,7 +325,7 @@ mod tests {
             (0..region.shape.len()).map(range).collect::<Vec<_>>().join(", ")
         };
         let describe = |task: Task| match &task {
-            Task::Read { term, region, next_use } => {
+            Task::Read { term, region, next_use, .. } => {
                 let again = next_use.map(|time| format!(" again at {time}")).unwrap_or_default();
                 format!("Read {} {}{again}", ["A", "B"][*term], ranges(region))
             }

@@ -1,13 +1,14 @@
 //! Tiles for one stage: a model of memory and time, and a search over it.
 //!
-//! The only free choices are the extent of a tile along each label, and whether the result is
-//! written behind. Everything else follows from those:
+//! The only free choices are the extent of a tile along each label, whether the result is written
+//! behind, and the lanes. Everything else follows from those:
 //!
 //! | File | Works out |
 //! |---|---|
 //! | `placement` | the loops, and each term's buffers and repeats |
 //! | `memory` | the most bytes that those buffers hold at one time |
 //! | `sparsity` | how much work is left out for tiles of zeros |
+//! | `parallel` | how many threads each kind of work keeps busy, and which lanes are worth trying |
 //! | `transfer` | the cost of one pass over an array |
 //! | `step_cost` | the cost of a step's arithmetic and memory traffic |
 //! | `model` | the sum of all that |
@@ -32,6 +33,7 @@
 mod choices;
 mod memory;
 mod model;
+mod parallel;
 mod placement;
 mod search;
 mod sparsity;
@@ -43,8 +45,10 @@ use einstream_tensor::{ArrayInfo, Dims};
 #[cfg(test)]
 pub use model::Estimate;
 pub use model::Model;
+pub use parallel::IoThreads;
 pub use search::{least_bytes, optimise};
 
+use crate::lanes::Lanes;
 use crate::term::{Label, Load, Term};
 
 /// A stage before it has tiles.
@@ -78,12 +82,19 @@ pub struct Tiling {
     pub tiles: Vec<usize>,
     /// Whether a unit is written while the next is computed, which takes a second buffer.
     pub writes_behind: bool,
+    /// The executors, each of which has tiles of its own.
+    pub lanes: Lanes,
 }
 
 impl Tiling {
+    /// These tiles, on one lane with all `threads`.
+    pub fn plain(tiles: Vec<usize>, threads: usize) -> Self {
+        Self { tiles, writes_behind: false, lanes: Lanes::single(threads) }
+    }
+
     /// The tiling without loops: every term is one tile.
-    pub fn whole(tree: &Tree) -> Self {
-        Self { tiles: tree.extents.clone(), writes_behind: false }
+    pub fn whole(tree: &Tree, threads: usize) -> Self {
+        Self::plain(tree.extents.clone(), threads)
     }
 }
 

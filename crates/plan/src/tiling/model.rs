@@ -28,11 +28,13 @@
 use einstream_tensor::{ArrayInfo, Dims, Medium};
 
 use super::memory::{self, Memory};
+use super::parallel::{IoThreads, Parallelism};
 use super::placement::Placer;
 use super::sparsity::Sparsity;
 use super::step_cost::TiledStep;
 use super::transfer::{Direction, Transfer, transfer};
 use super::{Grid, Tiling, Tree};
+use crate::lanes::{Lanes, Sharing};
 use crate::machine::{Machine, Resource};
 use crate::plan::{Placement, Totals};
 use crate::term::{Label, Load, TermKind};
@@ -42,6 +44,9 @@ const WAIT_WEIGHT: f64 = 0.5;
 
 /// A read or a write costs this many tasks, since it goes to an I/O thread and comes back.
 const TASKS_PER_TRANSFER: f64 = 2.0;
+
+/// Starting the lanes on a stage, or on a round of a sum, costs this many tasks.
+const TASKS_PER_START: f64 = 25.0;
 
 /// Where memory is too tight for every step to keep its buffer, a step is taken to map a fresh one
 /// once in this many turns.
@@ -55,7 +60,10 @@ const MAX_DECODED_BYTES: f64 = (4 << 20) as f64;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Estimate {
     pub totals: Totals,
+    /// Of all lanes together.
     pub memory: Memory,
+    /// What the lanes divide among them: units, or the turns of a unit's sum.
+    pub lane_items: f64,
     /// All buffers together. Unlike the peak, it falls whenever any tile shrinks, which guides the search.
     pub buffer_bytes: f64,
 }
@@ -65,6 +73,8 @@ pub struct Model<'a> {
     tree: &'a Tree,
     machine: &'a Machine,
     budget_bytes: f64,
+    io: IoThreads,
+    parallelism: Parallelism<'a>,
     placer: Placer<'a>,
     /// By term.
     placements: Vec<Placement>,
@@ -93,6 +103,8 @@ impl<'a> Model<'a> {
             tree,
             machine,
             budget_bytes,
+            io: IoThreads { count: machine.threads, workspace_bytes: 0 },
+            parallelism: Parallelism::new(machine, Lanes::single(machine.threads), 1.0),
             placer: Placer::new(tree, machine),
             placements: vec![Placement::default(); count],
             sparsity: Sparsity::dense(count),
@@ -100,6 +112,15 @@ impl<'a> Model<'a> {
             last_passes: vec![None; count],
             peaks: Vec::new(),
         }
+    }
+
+    /// The same model, for a plan with these I/O threads.
+    pub fn with_io(self, io: IoThreads) -> Self {
+        Self { io, ..self }
+    }
+
+    pub fn machine(&self) -> &'a Machine {
+        self.machine
     }
 
     pub fn tree(&self) -> &'a Tree {
@@ -122,12 +143,19 @@ impl<'a> Model<'a> {
         let grid = Grid { extents: &tree.extents, tiles: &tiling.tiles };
         self.placer.place_all(tiling, &mut self.placements);
         self.sparsity.update(&tree.terms, &self.placements, grid);
-        let mut estimate = Estimate { memory: self.memory(), ..Estimate::default() };
+        let result = &self.placements[tree.result()];
+        let lane_items = match tiling.lanes.sharing {
+            Sharing::Units => result.turns,
+            Sharing::Sum => grid.turns(&result.loops),
+        };
+        self.parallelism = Parallelism::new(self.machine, tiling.lanes, lane_items);
+        let mut estimate = Estimate { memory: self.memory(), lane_items, ..Estimate::default() };
         let is_cramped = estimate.memory.comfortable > self.budget_bytes;
         for at in 0..tree.terms.len() {
             let mut totals = self.work_cost(at, grid).scaled(self.sparsity.run_shares[at]);
             if at == tree.result() {
                 totals += self.write_cost(grid).scaled(self.result_stored_share());
+                totals += self.lanes_cost(lane_items);
             }
             totals.spend(Resource::FreshMemory, self.mapping_seconds(at, is_cramped));
             self.seconds[at] = totals.seconds;
@@ -140,7 +168,9 @@ impl<'a> Model<'a> {
     /// The memory model's figures, with the peak pushed past the budget for each decoded tile that
     /// is too large. It is pushed in proportion, so that the search sees which way to go.
     fn memory(&mut self) -> Memory {
-        let mut memory = memory::measure(&self.tree.terms, &self.placements, &mut self.peaks);
+        let lane = memory::measure(&self.tree.terms, &self.placements, &mut self.peaks);
+        let of_all = |bytes| self.parallelism.lanes.count as f64 * bytes + self.workspace_bytes();
+        let mut memory = Memory { peak: of_all(lane.peak), comfortable: of_all(lane.comfortable) };
         for (term, placement) in self.tree.terms.iter().zip(&self.placements) {
             let is_decoded =
                 term.as_load().is_some_and(|load| load.info.encoded_millibytes.is_some());
@@ -160,7 +190,8 @@ impl<'a> Model<'a> {
             TermKind::Load(load) => self.load_cost(at, load, grid),
             TermKind::Step(step) => {
                 let placement = &self.placements[at];
-                TiledStep { terms, term, step, placement, grid, machine: self.machine }.cost()
+                let Self { machine, parallelism, .. } = *self;
+                TiledStep { terms, term, step, placement, grid, machine, parallelism }.cost()
             }
         }
     }
@@ -174,7 +205,7 @@ impl<'a> Model<'a> {
         // This is the placement's passes, but for a diagonal, which needs only the tiles that it crosses.
         let passes = placement.turns / grid.turns(load.axes.iter().flatten());
         debug_assert!(passes <= placement.passes * 1.001);
-        let totals = self.moving_cost(placement, Resource::Reading, passes * pass.seconds);
+        let totals = self.moving_cost(placement, &load.info, Resource::Reading, pass, passes);
         Totals { bytes_read: passes * pass.bytes, ..totals }
     }
 
@@ -182,7 +213,7 @@ impl<'a> Model<'a> {
         let tree = self.tree;
         let pass = self.pass_cost(tree.result(), &tree.target, &tree.target_axes, grid);
         let placement = &self.placements[tree.result()];
-        let totals = self.moving_cost(placement, Resource::Writing, pass.seconds);
+        let totals = self.moving_cost(placement, &tree.target, Resource::Writing, pass, 1.0);
         Totals { bytes_written: pass.bytes, ..totals }
     }
 
@@ -206,19 +237,57 @@ impl<'a> Model<'a> {
         cost
     }
 
-    /// The cost of transfers that take `seconds`, with their tasks and the waiting for them. They
-    /// use `file_resource`, unless the term has no buffers and so lies in memory.
-    fn moving_cost(&self, placement: &Placement, file_resource: Resource, seconds: f64) -> Totals {
+    /// The cost of `passes` over the array `info`, with their tasks and the waiting for them. They use
+    /// `file_resource`, unless the array lies in memory.
+    fn moving_cost(
+        &self,
+        placement: &Placement,
+        info: &ArrayInfo,
+        file_resource: Resource,
+        pass: Transfer,
+        passes: f64,
+    ) -> Totals {
         let mut totals = Totals::default();
-        if placement.buffers == 0 {
-            totals.spend(Resource::Memory, seconds);
+        if info.medium == Medium::Memory {
+            // A result that lanes compute into buffers is copied from there.
+            totals.spend(Resource::Memory, passes * pass.seconds * (1 + placement.buffers) as f64);
             return totals;
         }
+        let Parallelism { lanes, busy_lanes, .. } = self.parallelism;
         let tasks = placement.turns * TASKS_PER_TRANSFER;
-        totals.spend(Resource::Tasks, tasks * 1e-9 * self.machine.task_nanoseconds as f64);
-        // With a second buffer, only the first read or the last write is waited for.
+        totals.spend(Resource::Tasks, self.parallelism.task_seconds(tasks));
+
+        let parts_in_flight = pass.parts * placement.buffers as f64;
+        let movers = busy_lanes * parts_in_flight.min(lanes.transfers_each(self.io.count) as f64);
+        let idle_share = (1.0 / movers - 1.0 / self.machine.threads as f64).max(0.0);
+        // With a second buffer, only the first read or the last write is waited for. And while one lane
+        // waits, the others go on.
         let waited_share = if placement.buffers == 1 { 1.0 } else { 1.0 / placement.turns };
-        totals.spend(file_resource, seconds * (1.0 + WAIT_WEIGHT * waited_share));
+        let waited_share = waited_share / (lanes.count * lanes.count) as f64;
+        let seconds =
+            pass.seconds * (1.0 + WAIT_WEIGHT * waited_share) + idle_share * pass.thread_seconds;
+        totals.spend(file_resource, passes * seconds);
+        totals
+    }
+
+    /// The cost of starting the lanes, and of adding up their sums after each round of `lane_items`.
+    fn lanes_cost(&self, lane_items: f64) -> Totals {
+        let mut totals = Totals::default();
+        let lanes = self.parallelism.lanes;
+        if lanes.is_single() {
+            return totals;
+        }
+        let result = &self.placements[self.tree.result()];
+        let mut starts = 1.0;
+        if lanes.sharing == Sharing::Sum {
+            starts = result.turns * lanes.round_count(lane_items as usize) as f64;
+            let bandwidth =
+                self.machine.memory_bytes_per_second as f64 * self.machine.memory_streams();
+            let bytes = starts * lanes.count as f64 * result.buffer_bytes as f64;
+            totals.spend(Resource::Memory, bytes / bandwidth);
+        }
+        let task_seconds = self.machine.task_nanoseconds as f64 * 1e-9;
+        totals.spend(Resource::Tasks, starts * TASKS_PER_START * task_seconds);
         totals
     }
 
@@ -227,7 +296,10 @@ impl<'a> Model<'a> {
         let placement = &self.placements[at];
         let is_remapped = is_cramped && self.tree.terms[at].as_step().is_some();
         let mappings = if is_remapped { 1.0 + placement.turns / TURNS_PER_MAPPING } else { 1.0 };
-        mappings * placement.held_bytes() / self.machine.fresh_bytes_per_second as f64
+        let bytes = placement.held_bytes() * self.parallelism.lanes.count as f64;
+        // The machine's rate is that of two threads.
+        let speedup = (self.machine.memory_streams() / 2.0).max(1.0);
+        mappings * bytes / speedup / self.machine.fresh_bytes_per_second as f64
     }
 }
 
@@ -236,6 +308,11 @@ impl Model<'_> {
     /// By term.
     pub fn placements(&self) -> &[Placement] {
         &self.placements
+    }
+
+    /// The I/O workspaces that its lanes need beyond the plan's.
+    pub fn workspace_bytes(&self) -> f64 {
+        (self.parallelism.lanes.extra_workspaces(self.io.count) * self.io.workspace_bytes) as f64
     }
 
     /// The share of the result's tiles that are not known to be zero.

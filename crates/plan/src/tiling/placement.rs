@@ -16,6 +16,7 @@
 use einstream_tensor::{Dims, Medium};
 
 use super::{Grid, Tiling, Tree};
+use crate::lanes::{Lanes, Sharing};
 use crate::machine::Machine;
 use crate::plan::Placement;
 use crate::term::{Label, Term, points};
@@ -33,6 +34,10 @@ pub struct Placer<'a> {
     /// By term: the loops that its inputs are computed in, outermost first. These are only kept
     /// between tilings to save allocating them.
     nests: Vec<Vec<Label>>,
+    /// Those of the tiling that is being placed.
+    lanes: Lanes,
+    /// By term: how many of the loops around it are among those that the lanes divide.
+    divided_depths: Vec<usize>,
 }
 
 impl<'a> Placer<'a> {
@@ -42,6 +47,8 @@ impl<'a> Placer<'a> {
             prefetch_depth: machine.prefetch_depth,
             weights: loop_weights(tree, machine),
             nests: vec![Vec::new(); tree.terms.len()],
+            lanes: Lanes::single(machine.threads),
+            divided_depths: vec![0; tree.terms.len()],
         }
     }
 
@@ -49,6 +56,7 @@ impl<'a> Placer<'a> {
     pub fn place_all(&mut self, tiling: &Tiling, placements: &mut [Placement]) {
         let tree = self.tree;
         let grid = Grid { extents: &tree.extents, tiles: &tiling.tiles };
+        self.lanes = tiling.lanes;
         placements[tree.result()] = self.place_result(grid, tiling.writes_behind);
         for (reader, term) in tree.terms.iter().enumerate().rev() {
             for (number, &input) in term.inputs().iter().enumerate() {
@@ -62,6 +70,32 @@ impl<'a> Placer<'a> {
                 placements[input] = placement;
             }
         }
+        if !self.lanes.is_single() {
+            self.add_repeats_of_lanes(grid, placements);
+        }
+    }
+
+    /// A tile that is kept through a loop which the lanes divide is made anew in each portion or slice.
+    fn add_repeats_of_lanes(&self, grid: Grid<'_>, placements: &mut [Placement]) {
+        let result = self.tree.result();
+        let units = placements[result].turns;
+        let starts = match self.lanes.sharing {
+            Sharing::Units => self.lanes.portion_count(units as usize) as f64,
+            Sharing::Sum => {
+                let rounds = self.lanes.round_count(grid.turns(&placements[result].loops) as usize);
+                units * rounds as f64 * self.lanes.count as f64
+            }
+        };
+        let divided = &self.nests[result][..self.divided_depths[result]];
+        let divided_turns = grid.turns(divided);
+        for (placement, &depth) in placements[..result].iter_mut().zip(&self.divided_depths) {
+            if depth < divided.len() {
+                let needed = grid.turns(&divided[..depth]);
+                let made = (needed + starts - 1.0).min(divided_turns);
+                placement.turns = (placement.turns * made / needed).round();
+                placement.passes *= made / needed;
+            }
+        }
     }
 
     fn place_result(&mut self, grid: Grid<'_>, writes_behind: bool) -> Placement {
@@ -69,7 +103,7 @@ impl<'a> Placer<'a> {
         let term = &self.tree.terms[result];
         let outer_loops = self.loops_over(&term.labels, grid);
         let mut placement = self.place(grid, term, &outer_loops, false);
-        if self.tree.target.medium == Medium::Memory {
+        if self.tree.target.medium == Medium::Memory && self.lanes.is_single() {
             // The step writes straight into the target.
             placement.buffer_bytes = 0;
             placement.buffers = 0;
@@ -78,6 +112,10 @@ impl<'a> Placer<'a> {
         }
         self.nests[result].clear();
         self.nests[result].extend(outer_loops.iter().chain(&placement.loops));
+        self.divided_depths[result] = match self.lanes.sharing {
+            Sharing::Units => outer_loops.len(),
+            Sharing::Sum => self.nests[result].len(),
+        };
         Placement { outer_loops, ..placement }
     }
 
@@ -89,6 +127,7 @@ impl<'a> Placer<'a> {
         let innermost_needed = around.iter().rposition(|label| term.labels.contains(label));
         let depth = innermost_needed.map_or(0, |depth| depth + 1);
         let placement = self.place(grid, term, &around[..depth], depth < around.len());
+        self.divided_depths[input] = self.divided_depths[reader].min(depth);
 
         let (before_reader, from_reader) = self.nests.split_at_mut(reader);
         let nest = &mut before_reader[input];
@@ -103,7 +142,7 @@ impl<'a> Placer<'a> {
             Some(load) if load.info.medium == Medium::Memory => (0.0, 0),
             Some(load) => {
                 // A kept tile is seldom read, so its room is better spent on making it large.
-                let is_read_ahead = !is_kept && !around.is_empty();
+                let is_read_ahead = !is_kept && !around.is_empty() && self.lanes.reads_ahead();
                 let buffers = if is_read_ahead { 1 + self.prefetch_depth } else { 1 };
                 // Axes and not labels, since a diagonal is read as the square around it.
                 (points(load.axes.iter().flatten(), grid.tiles), buffers)

@@ -3,14 +3,16 @@
 //! It has two moves. *Fitting* halves tiles until the stage fits the budget. *Improving* then changes
 //! one label's tile at a time, and shrinks another's to make room if it must. That finds a local
 //! optimum, so both are run from several starts: the untiled stage, each label pinned whole or thin,
-//! the chunks of sparse inputs, and the best so far with its result written behind.
+//! the chunks of sparse inputs, and the best so far with its result written behind, or on lanes.
 
-use einstream_tensor::Medium;
+use einstream_tensor::{ArrayInfo, Medium};
 
 use super::choices::{least_tile, tile_choices};
 use super::model::{Estimate, Model};
+use super::parallel::lanes_to_try;
 use super::{Tiling, Tree};
 use crate::effort::Effort;
+use crate::lanes::{Lanes, Sharing};
 use crate::machine::Machine;
 use crate::term::{Label, points};
 
@@ -32,6 +34,15 @@ const MIN_GAIN: f64 = 1e-4;
 /// A late start gets this share of the stage's allowance, on top of what was spent before.
 const RESTART_SHARE: f64 = 0.5;
 
+/// Lanes that share units save no partial sums, so none of their units may take longer than this.
+const MAX_LANE_UNIT_SECONDS: f64 = 60.0;
+
+/// Lanes count their items, which a float does exactly up to here.
+const MAX_LANE_ITEMS: f64 = (1u64 << 53) as f64;
+
+/// Of the lanes that fit, this many of the most promising are improved.
+const LANES_TO_IMPROVE: usize = 3;
+
 /// A tile counts as half of another even if it is larger than that by the other over this. Choices are
 /// rounded up, and the next smaller one may be far below a half.
 const HALF_SLACK_DIVISOR: usize = 16;
@@ -51,7 +62,7 @@ pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
         return None;
     }
     let tree = model.tree();
-    let tiling = Tiling::whole(tree);
+    let tiling = Tiling::whole(tree, model.machine().threads);
     let whole = Judged { estimate: model.estimate(&tiling), tiling };
     let is_worth_search =
         effort.stage_allowance(whole.seconds()) >= MIN_TILINGS * tree.terms.len() as f64;
@@ -69,8 +80,8 @@ pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
 pub fn least_bytes(tree: &Tree, machine: &Machine) -> f64 {
     let mut model = Model::new(tree, machine, 0.0);
     let tiles = (0..tree.extents.len()).map(|label| least_tile(tree, label)).collect();
-    let smallest_bytes = model.estimate(&Tiling { tiles, writes_behind: false }).memory.peak;
-    let whole_bytes = model.estimate(&Tiling::whole(tree)).memory.peak;
+    let smallest_bytes = model.estimate(&Tiling::plain(tiles, machine.threads)).memory.peak;
+    let whole_bytes = model.estimate(&Tiling::whole(tree, machine.threads)).memory.peak;
     whole_bytes.min(smallest_bytes.max(machine.min_tile_bytes as f64))
 }
 
@@ -88,6 +99,15 @@ impl Judged {
 
     fn beats(&self, other: &Self) -> bool {
         self.seconds() < other.seconds() * (1.0 - MIN_GAIN)
+    }
+
+    /// Whether each of several lanes has work, and little of it would be lost in a crash.
+    fn suits_its_lanes(&self) -> bool {
+        let Lanes { count, sharing, .. } = self.tiling.lanes;
+        let items = self.estimate.lane_items;
+        let item_seconds = self.seconds() * count as f64 / items;
+        (count as f64..MAX_LANE_ITEMS).contains(&items)
+            && (sharing == Sharing::Sum || item_seconds <= MAX_LANE_UNIT_SECONDS)
     }
 
     /// Becomes `other`, if that is better.
@@ -139,7 +159,7 @@ impl<'a, 'b> Search<'a, 'b> {
             self.try_pinned_labels(whole, limit, &mut best);
         }
         // Tiles like the chunks of a sparse input skip the most, but no path of small changes leads there.
-        let like_chunks = like_sparse_chunks(self.tree);
+        let like_chunks = like_chunks_of(self.tree, &whole.tiling, ArrayInfo::is_sparse);
         if like_chunks != whole.tiling {
             self.restart(like_chunks, &mut best);
         }
@@ -147,7 +167,57 @@ impl<'a, 'b> Search<'a, 'b> {
         if self.tree.target.medium != Medium::Memory {
             self.restart(Tiling { writes_behind: true, ..best.tiling.clone() }, &mut best);
         }
+        self.try_lanes(&mut best);
         Some(best)
+    }
+
+    /// Fits the best tiling on one lane to each way of running several, and improves the best few.
+    fn try_lanes(&mut self, best: &mut Judged) {
+        let allowance = self.effort.stage_allowance(best.seconds() * self.threads_factor());
+        if allowance < MIN_TILINGS * self.tiling_effort {
+            return;
+        }
+        // Halving seldom ends at the edges of compressed chunks, and a lane has room for few of them.
+        let like_chunks =
+            like_chunks_of(self.tree, &best.tiling, |info| info.medium == Medium::Coded);
+        let mut starts = Vec::new();
+        for lanes in lanes_to_try(self.tree, self.model.machine()) {
+            starts.extend(self.start_on(lanes, &like_chunks));
+        }
+        starts.sort_by(|a, b| a.seconds().total_cmp(&b.seconds()));
+        for start in starts.into_iter().take(LANES_TO_IMPROVE) {
+            let improved = self.improve(start, self.spent + allowance * RESTART_SHARE);
+            if improved.suits_its_lanes() {
+                best.keep_better(improved);
+            }
+        }
+    }
+
+    /// A stage on many threads ends sooner, but a wrong choice wastes more of them. So it deserves the
+    /// search of one that takes this many times as long.
+    fn threads_factor(&self) -> f64 {
+        (self.model.machine().threads as f64 / 2.0).sqrt()
+    }
+
+    /// `present` on `lanes`, with tiles so small that each lane has work, and that all fit.
+    fn start_on(&mut self, lanes: Lanes, present: &Tiling) -> Option<Judged> {
+        let writes_behind = lanes.reads_ahead() && lanes.sharing == Sharing::Units;
+        let tiles = present.tiles.clone();
+        let mut start = self.judge(Tiling { tiles, writes_behind, lanes });
+        let result = &self.tree.terms[self.tree.result()];
+        let divided = match lanes.sharing {
+            Sharing::Units => &result.labels[..],
+            Sharing::Sum => result.reduced(),
+        };
+        while start.estimate.lane_items < lanes.count as f64 {
+            let mut halvings = Vec::new();
+            for &label in divided.iter().take(MAX_LABELS) {
+                let Some(half) = self.half_tile(&start, label) else { continue };
+                halvings.push(self.with_tile(&start, label, half));
+            }
+            start = halvings.into_iter().min_by(|a, b| a.seconds().total_cmp(&b.seconds()))?;
+        }
+        self.fit(start, None)
     }
 
     /// Starts with each label in turn kept whole, and kept thin, while the others are fitted. That
@@ -326,10 +396,10 @@ impl<'a, 'b> Search<'a, 'b> {
     }
 }
 
-/// The tiling whose tiles are the chunks of the sparse loads, and are whole along other labels.
-fn like_sparse_chunks(tree: &Tree) -> Tiling {
-    let mut tiling = Tiling::whole(tree);
-    for load in tree.loads().filter(|load| load.info.is_sparse()) {
+/// `present` with the tiles that are the chunks of the loads that `count`, along their labels.
+fn like_chunks_of(tree: &Tree, present: &Tiling, count: fn(&ArrayInfo) -> bool) -> Tiling {
+    let mut tiling = present.clone();
+    for load in tree.loads().filter(|load| count(&load.info)) {
         for (&axis, &chunk) in load.axes.iter().zip(load.info.chunks.iter().flatten()) {
             if let Some(label) = axis {
                 let tile = chunk.next_multiple_of(least_tile(tree, label));

@@ -1,11 +1,12 @@
 //! The cost of a step: its arithmetic, and its traffic to the caches and to main memory.
 //!
 //! The kernel is *called* once for each turn of the step's own loops, for each tile of its result. All
-//! calls are taken to be of the average size, and to share perfectly among the threads.
+//! calls are taken to be of the average size. `parallel` says how they share among the threads.
 
 use einstream_tensor::{Arithmetic, Medium, Operation, Role};
 
 use super::Grid;
+use super::parallel::Parallelism;
 use crate::machine::{Machine, Resource};
 use crate::plan::{Placement, Totals};
 use crate::term::{Step, Term};
@@ -22,9 +23,25 @@ const SIDE_OVERHEAD: f64 = 3.0;
 /// sets up and stores its sums once for every n multiply-adds.
 const DEPTH_OVERHEAD: f64 = 12.0;
 
+/// Many threads that share one product each pack some of it again. With t of them on an n × n result,
+/// that makes it slower by this over n, for each step that √(t/2) is above one.
+const REPACKING_OVERHEAD: f64 = 16.0;
+
 /// Matrices of a batch with up to this many multiply-adds each are read where they lie, and so are
 /// spared that square.
 const MAX_SMALL_MATRIX_POINTS: f64 = 1024.0;
+
+/// What each of Strassen's halvings leaves of the time: 7/8 of the multiplications, and the sums of parts.
+const HALVING_SHARE: f64 = 0.91;
+
+/// What 3M leaves of the time of a complex product: 3/4, and again the sums.
+const THREE_M_SHARE: f64 = 0.82;
+
+/// What is left of a matrix times its own transpose: one triangle, and copying it.
+const SYMMETRIC_SHARE: f64 = 0.55;
+
+/// The kernels use that symmetry only in sums of at least this depth.
+const MIN_SYMMETRIC_DEPTH: f64 = 256.0;
 
 /// The bytes of a tile from a file count as this much traffic: they are copied into a buffer and
 /// read from there, and both miss the cache if the tile is large.
@@ -45,6 +62,7 @@ pub struct TiledStep<'a> {
     pub placement: &'a Placement,
     pub grid: Grid<'a>,
     pub machine: &'a Machine,
+    pub parallelism: Parallelism<'a>,
 }
 
 /// The time that one thread takes to move some bytes, and the level that they move through.
@@ -61,8 +79,9 @@ impl TiledStep<'_> {
             self.grid.mean_points(&self.term.labels) * self.grid.mean_points(&self.step.reduced);
         let call_flops = call_points * self.term.flops_per_point();
 
-        let mut totals = self.call_cost(call_flops).scaled(calls / self.machine.threads as f64);
-        totals.spend(Resource::Tasks, calls * self.machine.task_nanoseconds as f64 * 1e-9);
+        let alone = self.call_cost(call_flops);
+        let threads = self.parallelism.threads_for(alone.seconds);
+        let mut totals = self.parallelism.cost_of_calls(&alone, calls, threads);
         totals.flops = (calls * call_flops).round();
         totals
     }
@@ -83,7 +102,9 @@ impl TiledStep<'_> {
                 totals.spend(storing.resource, storing.seconds);
             }
             Operation::Product { roles, arithmetic, .. } => {
-                let computing = flops / self.product_rate(*arithmetic) * self.slowdown(roles);
+                let computing = flops / self.product_rate(*arithmetic)
+                    * self.slowdown(roles)
+                    * self.share_of_multiplications();
                 // A product's stores hide behind its sums. Their hypotenuse is a smooth maximum of
                 // the two, which is shared out between their resources.
                 let both = computing.hypot(storing.seconds);
@@ -112,11 +133,15 @@ impl TiledStep<'_> {
         let mut rows = 1.0;
         let mut columns = 1.0;
         let mut depth = 1.0;
+        let mut batches = 1.0;
         // The multiply-adds for one matrix of the batch, had it no tiles.
         let mut matrix_points = 1.0;
         for (&label, role) in self.term.nest_labels().zip(roles) {
             let side = match role {
-                Role::Batch => continue,
+                Role::Batch => {
+                    batches *= self.grid.mean_extent(label);
+                    continue;
+                }
                 Role::Row => &mut rows,
                 Role::Column => &mut columns,
                 Role::Depth => &mut depth,
@@ -128,7 +153,48 @@ impl TiledStep<'_> {
         if matrix_points > MAX_SMALL_MATRIX_POINTS {
             depth_overhead *= 1.0 + depth_overhead;
         }
-        1.0 + (SIDE_OVERHEAD / columns + SIDE_OVERHEAD / rows + depth_overhead)
+        let threads_per_matrix = self.parallelism.lanes.threads as f64 / batches;
+        let repacks = ((threads_per_matrix / 2.0).sqrt() - 1.0).max(0.0);
+        let repacking = REPACKING_OVERHEAD * repacks / f64::sqrt(rows * columns);
+        1.0 + (SIDE_OVERHEAD / columns + SIDE_OVERHEAD / rows + depth_overhead) + repacking
+    }
+
+    /// The share of a product's time that is left where the kernels need not do all its multiplications.
+    fn share_of_multiplications(&self) -> f64 {
+        let Operation::Product { left, right, finish, roles, arithmetic } = &self.step.operation
+        else {
+            return 1.0;
+        };
+        let (Some(left), Some(right)) = (left.as_input(), right.as_input()) else { return 1.0 };
+        let side = |wanted: Role| -> f64 {
+            let labels = self.term.nest_labels().zip(roles).filter(|&(_, &role)| role == wanted);
+            labels.map(|(&label, _)| self.grid.mean_extent(label)).product()
+        };
+        if arithmetic.rung().is_none()
+            && finish.is_none()
+            && self.is_own_transpose([left, right], roles)
+            && side(Role::Depth) >= MIN_SYMMETRIC_DEPTH
+        {
+            return SYMMETRIC_SHARE;
+        }
+        if !matches!(arithmetic, Arithmetic::Fast { .. }) {
+            return 1.0;
+        }
+        let shortest = side(Role::Row).min(side(Role::Column)).min(side(Role::Depth));
+        let three_m = if self.term.dtype.is_complex() { THREE_M_SHARE } else { 1.0 };
+        three_m * HALVING_SHARE.powi(arithmetic.halvings(shortest as usize) as i32)
+    }
+
+    /// Whether the two `factors`, which are inputs, are one matrix and its transpose, whole in each call.
+    fn is_own_transpose(&self, factors: [usize; 2], roles: &[Role]) -> bool {
+        let loads = factors.map(|input| self.terms[self.step.inputs[input]].as_load());
+        let [Some(a), Some(b)] = loads else { return false };
+        let mut labels = self.term.nest_labels().zip(roles);
+        a.array == b.array
+            && a.views == b.views
+            && a.info.dtype == self.term.dtype
+            && a.axes.iter().zip(&b.axes).filter(|(x, y)| x != y).count() == 1
+            && labels.all(|(&label, &role)| role == Role::Batch || !self.grid.is_tiled(label))
     }
 
     /// The traffic for one tile of an input.
@@ -144,7 +210,7 @@ impl TiledStep<'_> {
     /// The traffic for moving a tile of `term` so many times: in the cache, if it fits there.
     fn tile_traffic(&self, term: &Term, times: f64) -> Traffic {
         let tile_bytes = self.tile_bytes(term);
-        if tile_bytes <= self.machine.cache_bytes as f64 {
+        if tile_bytes <= self.parallelism.cache_bytes() {
             return self.cache_traffic(times * tile_bytes);
         }
         let seconds = times * tile_bytes / self.machine.memory_bytes_per_second as f64;

@@ -22,6 +22,9 @@ const ACCESSES_PER_CODED_CHUNK: f64 = 4.0;
 /// Each run of quantized codes takes this many more accesses, since its scales are read apart.
 const ACCESSES_FOR_SCALES: f64 = 3.0;
 
+/// The runtime gives no thread less than this of a plain tile to move.
+const MIN_PART_BYTES: f64 = (256 << 10) as f64;
+
 /// Each run in memory costs as much as this many more bytes. A short one wastes the rest of its
 /// cache lines, and the prefetcher's start.
 const RUN_OVERHEAD_BYTES: f64 = 256.0;
@@ -37,7 +40,12 @@ pub enum Direction {
 pub struct Transfer {
     /// Bytes that move to or from a file, with those that come along unwanted.
     pub bytes: f64,
+    /// The time, if all threads share `thread_seconds`.
     pub seconds: f64,
+    /// The time that one thread takes to decode or copy it all.
+    pub thread_seconds: f64,
+    /// How many threads can work on one tile.
+    pub parts: f64,
 }
 
 /// The cost of a pass over the array `info` in boxes of the shape `tile`.
@@ -76,9 +84,9 @@ struct FileTraffic {
 impl Pass<'_> {
     fn in_memory(&self) -> Transfer {
         let run_bytes = self.piece_layout().run_bytes() as f64;
-        let bandwidth = self.machine.memory_bytes_per_second as f64 * self.machine.threads as f64;
+        let bandwidth = self.machine.memory_bytes_per_second as f64 * self.machine.memory_streams();
         let seconds = self.info.bytes() * (1.0 + RUN_OVERHEAD_BYTES / run_bytes) / bandwidth;
-        Transfer { bytes: 0.0, seconds }
+        Transfer { seconds, ..Transfer::default() }
     }
 
     /// A whole chunk is moved and decoded for each piece.
@@ -88,11 +96,14 @@ impl Pass<'_> {
             Some(chunk) => pieces * product(chunk) * self.info.dtype.size() as f64,
             None => self.info.bytes(),
         };
-        let decoding_rate = self.machine.decode_bytes_per_second * self.machine.threads as u64;
+        let thread_seconds = bytes / self.machine.decode_bytes_per_second as f64;
         let seconds = bytes / self.disk_rate()
-            + bytes / decoding_rate as f64
+            + thread_seconds / self.machine.threads as f64
             + ACCESSES_PER_CODED_CHUNK * pieces * self.access_seconds();
-        Transfer { bytes, seconds }
+        let tiles_by_axis = self.info.shape.iter().zip(self.tile);
+        let tiles: f64 =
+            tiles_by_axis.map(|(extent, &tile)| extent.div_ceil(tile) as f64).product();
+        Transfer { bytes, seconds, thread_seconds, parts: pieces / tiles }
     }
 
     fn in_plain_file(&self) -> Transfer {
@@ -105,7 +116,9 @@ impl Pass<'_> {
             let decoding = traffic.bytes / self.machine.memory_bytes_per_second as f64;
             seconds += decoding + ACCESSES_FOR_SCALES * traffic.accesses * self.access_seconds();
         }
-        Transfer { bytes: stored_bytes, seconds }
+        let thread_seconds = traffic.bytes / self.machine.memory_bytes_per_second as f64;
+        let parts = (product(self.tile) * self.info.dtype.size() as f64 / MIN_PART_BYTES).max(1.0);
+        Transfer { bytes: stored_bytes, seconds, thread_seconds, parts }
     }
 
     /// A write takes an access for each run of neighbouring elements. A read takes one for each

@@ -15,13 +15,13 @@ pub struct KnownNow<'a> {
 }
 
 impl<'a> KnownNow<'a> {
-    pub fn of(stage_run: &StageRun<'a, '_>) -> Self {
+    pub fn of(stage_run: &StageRun<'a, '_>, target_starts_as_zeros: bool) -> Self {
         // A temporary's units of zeros must still come by as tasks, so that it learns of them.
         let is_output = stage_run.stage.target == ArrayId::Output;
         Self {
             loads: stage_run.loads,
             recovered: stage_run.history.recovered,
-            leaves_out_zeros: is_output && stage_run.target.starts_as_zeros(),
+            leaves_out_zeros: is_output && target_starts_as_zeros,
         }
     }
 }

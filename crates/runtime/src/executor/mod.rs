@@ -1,4 +1,4 @@
-//! Runs one stage.
+//! Runs one stage, or one [lane](crate::lanes) of it.
 //!
 //! The planner's [`Tasks`] yields the stage's tasks in order, lazily. The executor keeps a *window* of
 //! the next few, and repeats two things until none is left:
@@ -18,11 +18,13 @@
 //! Tasks are done strictly in order, so the executor needs no graph of dependencies. It waits for a
 //! read that has not arrived, for a write whose buffer it needs again, and at the end for all writes.
 //! It never waits for memory, since the plan has counted every buffer. Now and then it stops to save
-//! the partial sum of a long unit. And if a source must be read on the calling thread, as some of
-//! Python's must, there are no I/O threads: the executor then does each transfer as it starts it.
+//! the partial sum of a long unit. A small lane has no I/O threads, and nor has a run whose source must
+//! be read on the calling thread, as some of Python's must. The executor then does each transfer as it
+//! starts it.
 
 mod known;
 mod steps;
+mod traffic;
 mod writes;
 
 use std::collections::VecDeque;
@@ -33,13 +35,14 @@ use einstream_store::Sink;
 use einstream_tensor::{Dims, Region, Result, ViewMut};
 
 use crate::event::Events;
+use crate::gauge::Gauge;
 use crate::io::{Io, Ticket};
 use crate::journal::Journal;
 use crate::pool::Pool;
 use crate::recovery::Recovered;
-use crate::tiles::{Loads, Tiles};
+use crate::tiles::{Loads, StepTile, Tiles};
 use crate::unit_set::UnitSet;
-use known::KnownNow;
+pub use known::KnownNow;
 use steps::Turn;
 
 /// How many tasks are drawn ahead, for each term: enough to reach every term's next read.
@@ -60,14 +63,6 @@ impl Target<'_> {
     }
 }
 
-/// What steps run on.
-pub struct Compute<'a> {
-    pub scheduler: &'a Scheduler,
-    pub team: &'a mut Team,
-    pub threads: usize,
-    pub workspace: &'a mut [u8],
-}
-
 /// What earlier runs did of a stage, and where this one notes its own work.
 #[derive(Clone, Copy)]
 pub struct History<'a> {
@@ -75,30 +70,41 @@ pub struct History<'a> {
     pub journal: Option<&'a Journal<'a>>,
 }
 
-/// A stage, and the things that it is run on.
+/// A stage, and what all its lanes share.
+#[derive(Clone, Copy)]
 pub struct StageRun<'a, 'observer> {
     pub stage: &'a Stage,
     pub loads: &'a Loads<'a>,
-    pub target: Target<'a>,
+    /// By term, if norms are wanted: what measures a load's reads, or the result's writes.
+    pub gauges: &'a [Option<Gauge<'a>>],
     pub history: History<'a>,
-    pub compute: Compute<'a>,
-    pub pool: &'a Pool,
+    pub scheduler: &'a Scheduler,
     pub events: &'a Events<'observer>,
     /// The number, among the plan's steps, of this stage's first.
     pub first_step: usize,
-    /// Memory that counts against the budget but is outside the pool, for the timeline.
+    /// The plan's I/O threads. They decide the parts that a unit is written in, and so its checksum.
+    pub io_threads: usize,
+}
+
+/// What one executor has to itself.
+pub struct Compute<'a> {
+    pub team: &'a mut Team,
+    pub workspace: &'a mut [u8],
+    pub pool: &'a Pool,
+    /// The number of its lane.
+    pub lane: usize,
+    /// Memory that counts against the budget but is outside that pool, for the timeline.
     pub outside_bytes: usize,
 }
 
-/// A stage in progress. What the I/O threads borrow lives for `'a`, and their queue for `'io`.
-struct Executor<'a, 'io, 'observer> {
+/// A stage in progress on one lane. What the I/O threads borrow lives for `'a`, and their queue for `'io`.
+pub struct Executor<'a, 'io, 'observer> {
+    run: StageRun<'a, 'observer>,
     stage: &'a Stage,
-    target: Target<'a>,
-    history: History<'a>,
-    compute: Compute<'a>,
-    pool: &'a Pool,
     events: &'a Events<'observer>,
-    io: &'io Io<'a>,
+    target: Target<'a>,
+    compute: Compute<'io>,
+    io: &'io Io<'a, 'io>,
     tiles: Tiles<'a, 'io>,
     /// The units that are being written, oldest first.
     writes: VecDeque<Ticket>,
@@ -108,52 +114,73 @@ struct Executor<'a, 'io, 'observer> {
     zero_units: UnitSet,
     /// By term: its number among the plan's steps, if it is a step.
     step_numbers: Vec<Option<usize>>,
-    outside_bytes: usize,
 }
 
-/// Runs a stage. Returns the units that are known to be zero, which later stages can skip.
-pub fn run<'a>(stage_run: StageRun<'a, '_>, io: &Io<'a>) -> Result<UnitSet> {
-    let stage = stage_run.stage;
-    let known = KnownNow::of(&stage_run);
-    let mut executor = Executor::new(stage_run, io);
-    let mut tasks = Tasks::new(stage, &known);
-    let mut window = VecDeque::new();
-    let window_len = WINDOW_PER_TERM * stage.terms.len();
-    loop {
-        for task in tasks.by_ref().take(window_len - window.len()) {
-            if let Task::Read { term, region, next_use } = &task {
-                executor.tiles.announce(*term, region, *next_use)?;
-            }
-            window.push_back(task);
-        }
-        let Some(task) = window.pop_front() else { break };
-        executor.perform(task)?;
-    }
+/// Runs a whole stage on one lane. Returns the units that are known to be zero, which later stages can
+/// skip.
+pub fn run<'a, 'io>(
+    stage_run: StageRun<'a, '_>,
+    target: Target<'a>,
+    compute: Compute<'io>,
+    io: &'io Io<'a, 'io>,
+) -> Result<UnitSet> {
+    let known = KnownNow::of(&stage_run, target.starts_as_zeros());
+    let mut executor = Executor::new(stage_run, target, compute, io);
+    executor.perform_all(Tasks::new(stage_run.stage, &known))?;
     executor.await_writes(0)?;
     Ok(executor.zero_units)
 }
 
 impl<'a, 'io, 'observer> Executor<'a, 'io, 'observer> {
-    fn new(stage_run: StageRun<'a, 'observer>, io: &'io Io<'a>) -> Self {
-        let StageRun { stage, loads, history, pool, .. } = stage_run;
-        let mut numbers = stage_run.first_step..;
+    pub fn new(
+        run: StageRun<'a, 'observer>,
+        target: Target<'a>,
+        compute: Compute<'io>,
+        io: &'io Io<'a, 'io>,
+    ) -> Self {
+        let StageRun { stage, loads, history, events, .. } = run;
+        let mut numbers = run.first_step..;
         let step_numbers =
             stage.terms.iter().map(|term| term.as_step().and_then(|_| numbers.next())).collect();
         Self {
+            run,
             stage,
-            target: stage_run.target,
-            history,
-            compute: stage_run.compute,
-            pool,
-            events: stage_run.events,
+            events,
+            target,
+            tiles: Tiles::new(stage, loads, run.gauges, io, compute.pool),
+            compute,
             io,
-            tiles: Tiles::new(stage, loads, io, pool),
             writes: VecDeque::new(),
             awaits_restoring: history.recovered.partial.is_some(),
             zero_units: UnitSet::new(stage),
             step_numbers,
-            outside_bytes: stage_run.outside_bytes,
         }
+    }
+
+    /// Does `tasks` in order. The last writes may still be under way afterwards.
+    pub fn perform_all(&mut self, mut tasks: Tasks<'_>) -> Result<()> {
+        let mut window = VecDeque::new();
+        let window_len = WINDOW_PER_TERM * self.stage.terms.len();
+        loop {
+            for task in tasks.by_ref().take(window_len - window.len()) {
+                if let Task::Read { term, region, next_use, is_repeat } = &task {
+                    self.tiles.announce(*term, region, *next_use, *is_repeat)?;
+                }
+                window.push_back(task);
+            }
+            let Some(task) = window.pop_front() else { return Ok(()) };
+            self.perform(task)?;
+        }
+    }
+
+    /// Does the tasks of a slice, which add to `sum` if there is one. Returns the sum.
+    pub fn sum_slice(mut self, tasks: Tasks<'_>, sum: Option<StepTile>) -> Result<StepTile> {
+        let result = self.stage.result();
+        if let Some(sum) = sum {
+            self.tiles.put(result, sum);
+        }
+        self.perform_all(tasks)?;
+        Ok(self.tiles.take(result).expect("a slice has a turn"))
     }
 
     fn perform(&mut self, task: Task) -> Result<()> {
@@ -161,7 +188,8 @@ impl<'a, 'io, 'observer> Executor<'a, 'io, 'observer> {
             Task::Read { term, region, .. } => self.tiles.arrive(term, &region, self.events),
             Task::Run { term, region, accumulate, last, turns } => {
                 self.run_step(Turn { term, region: &region, accumulate, last })?;
-                if !last && term == self.stage.result() {
+                // Lanes that share a sum save it between rounds, and those that share units save none.
+                if !last && term == self.stage.result() && self.stage.lanes.is_single() {
                     self.save_sum_if_due(&region, turns);
                 }
                 Ok(())
@@ -175,21 +203,20 @@ impl<'a, 'io, 'observer> Executor<'a, 'io, 'observer> {
         }
     }
 
-    /// By axis of the target: the loop of the result's nest that it follows.
-    fn target_loops(&self) -> Dims<Option<usize>> {
-        let result = &self.stage.terms[self.stage.result()];
-        loops_of(result, self.stage.target_axes.iter().copied()).collect()
-    }
-
     /// The number of the unit that `region`, a part of the result's nest, belongs to.
     fn unit_of(&self, region: &Region) -> usize {
         let mut corner = Region::default();
-        for position in self.target_loops() {
+        for position in target_loops(self.stage) {
             corner.start.push(position.map_or(0, |position| region.start[position]));
             corner.shape.push(1);
         }
         self.zero_units.number_of(&corner)
     }
+}
+
+/// By axis of a stage's target: the loop of the result's nest that it follows.
+fn target_loops(stage: &Stage) -> Dims<Option<usize>> {
+    loops_of(&stage.terms[stage.result()], stage.target_axes.iter().copied()).collect()
 }
 
 /// For each of `axes`, given by its label: the position of that label's loop in the nest of `step`.

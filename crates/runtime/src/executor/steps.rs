@@ -6,6 +6,7 @@
 
 use std::time::Instant;
 
+use einstream_backend::work_log::{self, Mark};
 use einstream_backend::{self as backend, Resources};
 use einstream_plan::{ArrayId, Step, Term};
 use einstream_tensor::{
@@ -14,7 +15,7 @@ use einstream_tensor::{
 };
 use smallvec::SmallVec;
 
-use super::{Executor, Target, loops_of};
+use super::{Executor, Target, loops_of, traffic};
 use crate::event::{Event, work_per_point};
 use crate::tiles::{StepTile, Tiles};
 use crate::timeline::{Activity, Timeline, Track};
@@ -147,19 +148,23 @@ impl Executor<'_, '_, '_> {
         let task =
             backend::Task { inputs: &inputs, encodings: &encodings, output, accumulate, last };
 
+        if work_log::is_on() {
+            work_log::mark(Mark::Traffic(traffic::bytes(self.stage, turn.term, step, &task)));
+        }
         let events = self.events;
         if let Some(timeline) = events.timeline {
-            timeline.hold(self.pool.held_bytes() + self.outside_bytes);
+            timeline.hold(self.compute.pool.held_bytes() + self.compute.outside_bytes);
             self.compute.team.start_timing();
         }
         let resources = Resources {
             team: self.compute.team,
-            threads: self.compute.threads,
+            threads: self.stage.lanes.threads,
             workspace: self.compute.workspace,
             watch: &|points| events.advance(points * work_per_point),
         };
         let start = Instant::now();
-        let arithmetic = self.compute.scheduler.run(&step.operation, task, resources);
+        let arithmetic = self.run.scheduler.run(&step.operation, task, resources);
+        work_log::mark(Mark::TrafficEnd);
         let seconds = start.elapsed().as_secs_f64();
         drop(inputs);
 
@@ -189,7 +194,7 @@ impl Executor<'_, '_, '_> {
             self.await_writes(placement.buffers - 1)?;
         }
         Ok(Some(StepTile {
-            buffer: self.pool.take(placement.buffer_bytes, "a step's tile")?,
+            buffer: self.compute.pool.take(placement.buffer_bytes, "a step's tile")?,
             layout: Layout::row_major(term.dtype, &turn.region.shape[..term.labels.len()]),
         }))
     }
@@ -204,7 +209,8 @@ impl Executor<'_, '_, '_> {
     ) {
         let step = self.stage.summary(term, 0).map(|step| step.expr).unwrap_or_default();
         let others = self.compute.team.stop_timing().into_iter().map(|time| time.as_secs_f64());
-        for (thread, seconds) in [seconds].into_iter().chain(others).enumerate() {
+        let first_thread = self.compute.lane * self.stage.lanes.threads;
+        for (thread, seconds) in (first_thread..).zip([seconds].into_iter().chain(others)) {
             let track = Track { activity: Activity::Compute, thread, step: step.clone() };
             timeline.add(track, start, seconds);
         }

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 
+use einstream_store::Sink;
 use einstream_tensor::{Error, ErrorKind, Layout, Region, Result, View};
 
-use super::{Executor, History, Target};
+use super::{Executor, History, StageRun, Target, target_loops};
 use crate::event::Event;
-use crate::io::Transfer;
+use crate::io::{Cuts, Transfer, logged, parts};
 use crate::journal::{self, Journal};
-use crate::pool::Buffer;
+use crate::pool::{Buffer, Pool};
 use crate::tiles::StepTile;
 use crate::timeline::Activity;
 
@@ -35,44 +36,77 @@ impl UnitWrite<'_> {
     }
 }
 
-impl<'a> Executor<'a, '_, '_> {
+impl<'a> StageRun<'a, '_> {
+    /// The transfers that write the result's `tile` to `region` of `sink`, as the unit `number`.
+    pub fn unit_transfers(
+        &self,
+        sink: &'a dyn Sink,
+        region: &Region,
+        number: usize,
+        tile: StepTile,
+    ) -> Vec<Transfer<'a>> {
+        // The tile has an axis for each label. The sink wants one for each of the target's axes.
+        let stride_along =
+            |position: Option<usize>| position.map_or(0, |at| tile.layout.strides[at]);
+        let strides = target_loops(self.stage).into_iter().map(stride_along).collect();
+        let layout = Layout { shape: region.shape.clone(), strides, ..tile.layout };
+
+        let parts = parts(region, sink.info(), self.io_threads, Cuts::AnyAxis);
+        let unit = Arc::new(UnitWrite {
+            buffer: tile.buffer,
+            number,
+            journal: self.history.journal,
+            checksum: AtomicU32::new(0),
+            parts_left: AtomicUsize::new(parts.len()),
+        });
+        let gauge = self.gauges.last().and_then(Option::as_ref);
+        let mut transfers = Vec::with_capacity(parts.len());
+        for (index, part) in parts.into_iter().enumerate() {
+            let unit = Arc::clone(&unit);
+            let layout = layout.slice(&part.relative_to(region));
+            transfers.push(logged(part.len() * layout.dtype.size(), move |workspace| {
+                let data = View { bytes: &unit.buffer, layout };
+                let bytes_written = sink.write(&part, &data, workspace)?;
+                if let Some(gauge) = gauge {
+                    gauge.add(&data);
+                }
+                unit.part_is_written(index, &data)?;
+                Ok(bytes_written)
+            }));
+        }
+        transfers
+    }
+
+    /// The partial sum that an earlier run saved, as a tile of `shape` from `pool`.
+    pub fn saved_sum(&self, pool: &Pool, shape: &[usize]) -> Result<StepTile> {
+        let result = self.stage.result();
+        let mut buffer = pool.take(self.stage.placements[result].buffer_bytes, "a saved sum")?;
+        let History { recovered, journal } = self.history;
+        let is_intact = match (journal, recovered.partial) {
+            (Some(journal), Some(record)) => journal.load_sum(&record, &mut buffer),
+            _ => false,
+        };
+        if !is_intact {
+            let message = "a saved sum changed while the run was resuming";
+            return Err(Error::new(ErrorKind::Io, message));
+        }
+        Ok(StepTile { buffer, layout: Layout::row_major(self.stage.terms[result].dtype, shape) })
+    }
+}
+
+impl Executor<'_, '_, '_> {
     /// Hands the result's tile, which is `region` of the target, to the I/O threads.
     pub(super) fn start_writing(&mut self, region: &Region) {
         // A target in memory has the result already, and a unit of zeros may have no tile.
         let Target::Sink(sink) = self.target else { return };
         let Some(tile) = self.tiles.take(self.stage.result()) else { return };
-
-        // The tile has an axis for each label. The sink wants one for each of the target's axes.
-        let stride_along =
-            |position: Option<usize>| position.map_or(0, |at| tile.layout.strides[at]);
-        let strides = self.target_loops().into_iter().map(stride_along).collect();
-        let layout = Layout { shape: region.shape.clone(), strides, ..tile.layout };
-
-        let parts = self.io.parts(region, sink.info());
-        let unit = Arc::new(UnitWrite {
-            buffer: tile.buffer,
-            number: self.zero_units.number_of(region),
-            journal: self.history.journal,
-            checksum: AtomicU32::new(0),
-            parts_left: AtomicUsize::new(parts.len()),
-        });
-        let mut transfers: Vec<Transfer<'a>> = Vec::with_capacity(parts.len());
-        for (index, part) in parts.into_iter().enumerate() {
-            let unit = Arc::clone(&unit);
-            let layout = layout.slice(&part.relative_to(region));
-            transfers.push(Box::new(move |workspace| {
-                let data = View { bytes: &unit.buffer, layout };
-                let bytes_written = sink.write(&part, &data, workspace)?;
-                unit.part_is_written(index, &data)?;
-                Ok(bytes_written)
-            }));
-        }
-        drop(unit);
+        let transfers =
+            self.run.unit_transfers(sink, region, self.zero_units.number_of(region), tile);
         self.writes.push_back(self.io.submit(Activity::Write, transfers));
     }
 
     /// Waits until at most `allowed` units are still being written.
-    pub(super) fn await_writes(&mut self, allowed: usize) -> Result<()> {
+    pub fn await_writes(&mut self, allowed: usize) -> Result<()> {
         while self.writes.len() > allowed
             && let Some(ticket) = self.writes.pop_front()
         {
@@ -84,7 +118,7 @@ impl<'a> Executor<'a, '_, '_> {
 
     /// Saves the result's partial sum after `turns` of its loops, if much work would be lost without.
     pub(super) fn save_sum_if_due(&self, region: &Region, turns: usize) {
-        let Some(journal) = self.history.journal else { return };
+        let Some(journal) = self.run.history.journal else { return };
         // The sum that an earlier run saved must stay until it is taken up.
         if self.awaits_restoring {
             return;
@@ -99,20 +133,8 @@ impl<'a> Executor<'a, '_, '_> {
     pub(super) fn restore_sum(&mut self, region: &Region) -> Result<()> {
         self.await_writes(0)?;
         self.awaits_restoring = false;
-        let result = self.stage.result();
-        let mut buffer =
-            self.pool.take(self.stage.placements[result].buffer_bytes, "a saved sum")?;
-        let History { recovered, journal } = self.history;
-        let is_intact = match (journal, recovered.partial) {
-            (Some(journal), Some(record)) => journal.load_sum(&record, &mut buffer),
-            _ => false,
-        };
-        if !is_intact {
-            let message = "a saved sum changed while the run was resuming";
-            return Err(Error::new(ErrorKind::Io, message));
-        }
-        let layout = Layout::row_major(self.stage.terms[result].dtype, &region.shape);
-        self.tiles.put(result, StepTile { buffer, layout });
+        let sum = self.run.saved_sum(self.compute.pool, &region.shape)?;
+        self.tiles.put(self.stage.result(), sum);
         Ok(())
     }
 }

@@ -6,6 +6,8 @@
 
 use std::sync::Arc;
 
+use einstream_tensor::{Layout, Region, View};
+
 use super::Buffer;
 
 /// A buffer that is being filled in parts, and cannot be read until they are all dropped.
@@ -21,6 +23,14 @@ pub struct Part {
     _owner: Arc<Buffer>,
     start: *mut u8,
     len: usize,
+}
+
+/// A box of a buffer that one thread has to itself. Its bytes lie between those of other boxes, so it is
+/// only ever written run by run.
+pub struct BoxPart {
+    /// All of the buffer, which is never made a slice.
+    whole: Part,
+    layout: Layout,
 }
 
 // SAFETY: a part is the only way to its bytes, as a `&mut [u8]` is, and its owner keeps them alive on
@@ -45,6 +55,23 @@ impl Filling {
         Part { _owner: Arc::clone(&self.buffer), start, len }
     }
 
+    /// All the bytes that are left, as the `boxes` of the array that `layout` describes in them.
+    ///
+    /// # Panics
+    /// If two boxes overlap, or one leaves the array.
+    pub fn boxes(&mut self, layout: &Layout, boxes: &[Region]) -> Vec<BoxPart> {
+        let rest = self.next_part(self.rest.len);
+        assert!(layout.fits(rest.len) && layout.is_disjoint() && !layout.strides.contains(&0));
+        let mut parts = Vec::with_capacity(boxes.len());
+        for (number, region) in boxes.iter().enumerate() {
+            assert!(region.intersect(&Region::whole(&layout.shape)) == *region);
+            assert!(boxes[..number].iter().all(|earlier| earlier.intersect(region).is_empty()));
+            let whole = Part { _owner: Arc::clone(&self.buffer), start: rest.start, len: rest.len };
+            parts.push(BoxPart { whole, layout: layout.slice(region) });
+        }
+        parts
+    }
+
     /// The buffer, unless a part is still alive.
     pub fn finish(self) -> Option<Buffer> {
         drop(self.rest);
@@ -57,6 +84,20 @@ impl Part {
         // SAFETY: parts never overlap, the owner keeps the bytes alive and in place, and nothing
         // reads the buffer until `Filling::finish` has seen that no part is left.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+    }
+}
+
+impl BoxPart {
+    /// Copies `values` into `region`, which is counted from the corner of this box.
+    pub fn write(&mut self, region: &Region, values: &View<'_>) {
+        assert!(region.intersect(&Region::whole(&self.layout.shape)) == *region);
+        assert!(values.layout.shape == region.shape && values.layout.dtype == self.layout.dtype);
+        self.layout.slice(region).for_each_run(&values.layout, |to, from, len| {
+            let run = &values.bytes[from..from + len];
+            // SAFETY: the run is within this box, which `Filling::boxes` has checked to lie in the buffer
+            // and to share no byte with another.
+            unsafe { self.whole.start.add(to).copy_from_nonoverlapping(run.as_ptr(), len) };
+        });
     }
 }
 

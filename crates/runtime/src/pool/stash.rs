@@ -30,8 +30,19 @@ pub fn take(len: usize) -> Option<Allocation> {
 pub fn keep(allocations: Vec<Allocation>) {
     let Ok(mut stash) = STASH.try_lock() else { return };
     stash.extend(allocations.into_iter().filter(|allocation| allocation.len() <= MAX_BYTES));
+    free_oldest(&mut stash, MAX_BYTES);
+}
+
+/// Frees stashed memory beyond `max_bytes`.
+pub fn shrink_to(max_bytes: usize) {
+    if let Ok(mut stash) = STASH.try_lock() {
+        free_oldest(&mut stash, max_bytes);
+    }
+}
+
+fn free_oldest(stash: &mut Vec<Allocation>, max_bytes: usize) {
     let mut bytes: usize = stash.iter().map(|allocation| allocation.len()).sum();
-    while stash.len() > MAX_ALLOCATIONS || bytes > MAX_BYTES {
+    while stash.len() > MAX_ALLOCATIONS || bytes > max_bytes {
         bytes -= stash.remove(0).len();
     }
 }

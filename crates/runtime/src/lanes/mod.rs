@@ -1,0 +1,155 @@
+//! Runs a stage on several lanes: executors side by side, each with threads, a pool and workspaces of
+//! its own. The planner's [`Lanes`](einstream_plan::Lanes) says how they share the stage.
+//!
+//! | File | Its job |
+//! |---|---|
+//! | this one | Sets the lanes up, and has them draw portions of the units |
+//! | `sum` | Has them share the sum of each unit |
+//! | `striped` | Lets them write to one array in memory |
+//! | `numa` | Keeps each on one NUMA node |
+//!
+//! The members of the run's own team lead the lanes. Which thread leads which lane makes no difference
+//! to the result, so one thread can also run them all in turn.
+
+mod numa;
+mod striped;
+mod sum;
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use einstream_backend::Team;
+use einstream_backend::work_log::{self, Mark};
+use einstream_plan::{Sharing, Tasks};
+use einstream_store::Sink;
+use einstream_tensor::{Error, Result};
+
+use crate::executor::{Compute, Executor, KnownNow, StageRun, Target};
+use crate::io::IoSetup;
+use crate::pool::{Buffer, Pool};
+use crate::tiles::StepTile;
+pub use numa::memory_nodes;
+use striped::StripedMemory;
+
+/// The lanes of a stage, and what they share.
+struct LanesRun<'a, 'observer> {
+    run: StageRun<'a, 'observer>,
+    sink: &'a dyn Sink,
+    /// Its members lead the lanes.
+    leaders: &'a mut Team,
+    lanes: Vec<Lane<'a>>,
+    /// An equal number for each lane, and perhaps a few over.
+    io_workspaces: &'a mut [Buffer],
+    /// Whether a source must be read on the calling thread, which then does everything.
+    needs_calling_thread: bool,
+    /// Memory that counts against the budget but is outside a lane's pool, for the timeline.
+    outside_bytes: usize,
+}
+
+/// What one lane keeps for the whole stage.
+struct Lane<'a> {
+    number: usize,
+    team: Team,
+    pool: Pool,
+    workspace: &'a mut [u8],
+    /// Its partial sum, if the lanes share a sum.
+    sum: Option<StepTile>,
+}
+
+/// Runs a stage that has several lanes. They divide up what `compute` and `io` have.
+pub fn run(
+    run: StageRun<'_, '_>,
+    target: Target<'_>,
+    compute: Compute<'_>,
+    io: IoSetup<'_>,
+) -> Result<()> {
+    let striped;
+    let sink = match target {
+        Target::Sink(sink) => sink,
+        Target::Memory(array) => {
+            striped = StripedMemory::new(array);
+            &striped
+        }
+    };
+    let Compute { team, workspace, pool, outside_bytes, .. } = compute;
+    let count = run.stage.lanes.count;
+    let mut lanes = Vec::with_capacity(count);
+    for (number, workspace) in (0..count).zip(workspace.chunks_exact_mut(workspace.len() / count)) {
+        let pool = pool.part(run.stage.lane_bytes)?;
+        lanes.push(Lane { number, team: team.sibling(), pool, workspace, sum: None });
+    }
+    let mut lanes_run = LanesRun {
+        run,
+        sink,
+        leaders: team,
+        lanes,
+        io_workspaces: io.workspaces,
+        needs_calling_thread: !io.has_threads,
+        outside_bytes: outside_bytes + pool.held_bytes() - run.stage.lane_bytes,
+    };
+    match run.stage.lanes.sharing {
+        Sharing::Units => lanes_run.share_units(),
+        Sharing::Sum => lanes_run.share_sums(),
+    }
+}
+
+impl LanesRun<'_, '_> {
+    fn share_units(&mut self) -> Result<()> {
+        let stage = self.run.stage;
+        let run = self.run;
+        let units = stage.unit_count();
+        let portions = stage.lanes.portion_count(units);
+        let next_portion = AtomicUsize::new(0);
+        self.on_each_lane(|mut executor, _, _| {
+            let known = KnownNow::of(&run, false);
+            loop {
+                let portion = next_portion.fetch_add(1, Relaxed);
+                if portion >= portions {
+                    return executor.await_writes(0);
+                }
+                work_log::mark(Mark::Item);
+                let units = stage.lanes.portion(units, portion);
+                executor.perform_all(Tasks::of_units(stage, &known, units))?;
+            }
+        })
+    }
+
+    /// Calls `work` for all lanes at once, with a new executor, the lane's number and its partial sum.
+    /// The first error stops the others.
+    fn on_each_lane(
+        &mut self,
+        work: impl Fn(Executor<'_, '_, '_>, usize, &mut Option<StepTile>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let Self { run, sink, needs_calling_thread, outside_bytes, .. } = *self;
+        let StageRun { stage, events, .. } = run;
+        let transfers_each = stage.lanes.transfers_each(run.io_threads);
+        let first_error: OnceLock<Error> = OnceLock::new();
+        let run_lane = |(lane, workspaces): (&mut Lane<'_>, &mut [Buffer])| {
+            let Lane { number, team, pool, workspace, sum } = lane;
+            let _binding = numa::bind(*number, stage.lanes);
+            let io = IoSetup {
+                workspaces,
+                has_threads: stage.lanes.reads_ahead() && !needs_calling_thread,
+                timeline: events.timeline,
+                first_track: *number * transfers_each,
+            };
+            let outcome = io.run(|io| {
+                let compute = Compute { team, workspace, pool, lane: *number, outside_bytes };
+                work(Executor::new(run, Target::Sink(sink), compute, io), *number, sum)
+            });
+            if let Err(error) = outcome {
+                _ = first_error.set(error);
+                events.stop();
+            }
+        };
+        let leaders = if needs_calling_thread { 1 } else { stage.lanes.count };
+        let lanes = self.lanes.iter_mut().zip(self.io_workspaces.chunks_mut(transfers_each));
+        events.set_lanes(leaders);
+        self.leaders.par_for_each_watched(leaders, lanes, run_lane, &|| _ = events.advance(0.0));
+        events.set_lanes(1);
+        match first_error.into_inner() {
+            Some(error) => Err(error),
+            None => events.flush(),
+        }
+    }
+}

@@ -1,0 +1,72 @@
+"""What a tolerance saves: passes over files, and multiplications."""
+
+import numpy as np
+import pytest
+
+import einstream as es
+from references import sample
+
+
+def relative_error(found, exact):
+    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+@pytest.mark.parametrize("out", [None, "c.npy"])
+def test_a_check_in_f64_reads_no_file_again(rng, dtype, out):
+    a, b = sample(rng, (700, 300), dtype), sample(rng, (300,), dtype)
+    np.save("a.npy", a)
+    np.save("b.npy", b)
+    options = {"out": out, "memory": "16MiB", "overwrite": True}
+    reports = []
+    for operands, rtol in [(("a.npy", "b.npy"), None), (("a.npy", "b.npy"), 1e-5), ((a, b), 1e-5)]:
+        plan = es.plan("ij,j->ij", *operands, rtol=rtol, **options)
+        assert relative_error(np.asarray(plan.run()), a * b) < 1e-5
+        reports.append(plan.report)
+    unchecked, checked, in_memory = reports
+    assert checked["bytes_read"] == unchecked["bytes_read"]
+    assert checked["error_estimate"] == pytest.approx(in_memory["error_estimate"], rel=1e-9, abs=0)
+
+
+def test_a_file_that_is_read_many_times_counts_once_in_the_bound(rng):
+    a, b = sample(rng, (600, 500)), sample(rng, (500, 700))
+    np.save("a.npy", a)
+    np.save("b.npy", b)
+    estimates = []
+    for operands in [("a.npy", "b.npy"), (a, b)]:
+        plan = es.plan(
+            "ik,kj->ij", *operands, out="c.npy", overwrite=True, rtol=1e-10, memory="1MiB"
+        )
+        plan.run()
+        estimates.append(plan.report["error_estimate"])
+        if operands[0] is not a:
+            assert plan.report["bytes_read"] > 1.5 * (a.nbytes + b.nbytes)
+    assert estimates[0] == pytest.approx(estimates[1], rel=1e-9, abs=0)
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1.0, 1e170])
+def test_cancellation_in_a_file_is_still_found(scale):
+    np.save("a.npy", scale * np.tile([2.0**70, 1.0, -(2.0**70)], (50, 1)))
+    with pytest.warns(es.AccuracyWarning):
+        es.einsum("ij->i", "a.npy", rtol=1e-3)
+
+
+def fast_side():
+    """The least side, in steps of 256, at which a complex product gets fewer multiplications."""
+    for side in range(512, 8192, 256):
+        square = np.broadcast_to(np.complex128(1), (side, side))
+        plan = es.plan("ik,kj->ij", square, square, rtol=1e-12, threads=2)
+        if "fewer multiplications" in str(plan):
+            return side
+    raise AssertionError("no product gets fewer multiplications")
+
+
+def test_fewer_multiplications_come_only_with_a_tolerance_and_meet_it(rng):
+    side = fast_side()
+    a, b = (sample(rng, (side, side), "complex128") for _ in range(2))
+    assert "fewer" not in str(es.plan("ik,kj->ij", a, b, threads=2))
+    plan = es.plan("ik,kj->ij", a, b, rtol=1e-12, threads=2)
+    fast = plan.run()
+    assert plan.report["retries"] == 0
+    assert [step["precision"] for step in plan.report["steps"]] == ["f64"]
+    assert 0 < relative_error(fast[::17], a[::17] @ b) < 1e-14
