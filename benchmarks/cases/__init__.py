@@ -19,7 +19,10 @@ NAMES = (
     "devices",
     "gpu",
     "scaling",
+    "manycore",
     "growth",
     "gpt2",
     "accuracy",
+    "tolerance",
+    "strassen",
 )

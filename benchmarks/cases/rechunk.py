@@ -43,6 +43,9 @@ def run(settings: Settings) -> Iterator[Row]:
     yield race(settings, ours, synced, fresh_bytes).row(f"{name}, both synced", 2.0)
     disk = {"writing and syncing as many bytes": lambda: _write(settings.data, ours.result_bytes)}
     yield race(settings, ours, disk, fresh_bytes).row(f"{name}, the disk alone", None)
+    source = row_chunks(settings, n, width)
+    copy = {"copying and syncing the file": lambda: _copy(source, settings.data)}
+    yield race(settings, ours, copy, fresh_bytes).row(f"{name}, a plain copy", 0.9)
     yield ours.rss_row("peak RSS")
 
 
@@ -55,4 +58,19 @@ def _write(folder: Path, size_bytes: int) -> float:
             # Starts the disk on this piece.
             os.posix_fadvise(file.fileno(), offset, len(piece), os.POSIX_FADV_DONTNEED)
         os.fsync(file.fileno())
+        return time.perf_counter() - start
+
+
+def _copy(source: Path, folder: Path) -> float:
+    """Copies through a buffer, as a file system that shares blocks between files would not."""
+    piece = bytearray(8 * MIB)
+    with (
+        source.open("rb", buffering=0) as old,
+        tempfile.TemporaryFile(dir=folder, buffering=0) as new,
+    ):
+        start = time.perf_counter()
+        while length := old.readinto(piece):
+            new.write(memoryview(piece)[:length])
+            os.posix_fadvise(new.fileno(), new.tell() - length, length, os.POSIX_FADV_DONTNEED)
+        os.fsync(new.fileno())
         return time.perf_counter() - start

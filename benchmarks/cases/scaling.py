@@ -55,12 +55,13 @@ def _network(settings: Settings) -> Job:
     return lambda threads: es.einsum(*network, memory="256MiB", threads=threads)
 
 
+PRODUCT, BATCH, NETWORK = "8192³ f64 product", "500 products of 256³", "sliced 4×4 lattice"
 JOBS = {
-    "8192³ f64 product": _product,
-    "500 products of 256³": _batch,
+    PRODUCT: _product,
+    BATCH: _batch,
     "four-index transform in 128 MiB": _transform,
     "sum over a zstd Zarr array": _compressed_sum,
-    "sliced 4×4 lattice": _network,
+    NETWORK: _network,
 }
 
 

@@ -26,7 +26,7 @@ def run(settings: Settings) -> Iterator[Row]:
             sizes = {label: settings.size(n, 3 + n % 5) for label, n in case["sizes"].items()}
             rows.append(_measure(settings, case["name"], case["expr"], sizes))
             yield rows[-1]
-    yield from summary(rows, "the better of numpy and TBLIS", 1.3)
+    yield from summary(rows, "the better of numpy and TBLIS", 1.5)
 
 
 def _measure(settings: Settings, name: str, expr: str, sizes: dict[str, int]) -> Row:
@@ -49,4 +49,4 @@ def _measure(settings: Settings, name: str, expr: str, sizes: dict[str, int]) ->
     race = race_calls(settings, with_einstream, peers, footprint_bytes(expr, sizes))
     rate = 2 * math.prod(sizes.values()) / statistics.median(race.ours) / 1e9
     view = quantity(statistics.median(view_seconds[1:]), "seconds")  # The first was the warm-up.
-    return race.row(name, 0.85, note=f"numpy's view {view}; ours {rate:.0f} GFLOP/s")
+    return race.row(name, 0.9, note=f"numpy's view {view}; ours {rate:.0f} GFLOP/s")

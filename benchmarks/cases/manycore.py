@@ -1,0 +1,71 @@
+"""The jobs of `scaling` on far more threads than this machine has cores.
+
+The rows marked as predicted come from `benchmarks/replay.py`. The others are measured: with too
+many threads, a job shows what its finer division costs.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from benchmarks import machine, replay
+from benchmarks.cases import scaling
+from benchmarks.harness import Settings, check_equal, race, sample, timed
+from benchmarks.rows import Row
+
+# By cores: the bandwidth of such a server's memory, in bytes a second. These are three quarters of
+# the peaks of 8 channels of DDR4-3200, and of 12 and 24 channels of DDR5-4800.
+BANDWIDTHS = {16: 150e9, 64: 345e9, 128: 690e9}
+TARGET_CORES = 64
+EFFICIENCY_TARGETS = {scaling.PRODUCT: 0.8, scaling.BATCH: 0.8, scaling.NETWORK: 0.6}
+# The other jobs are to run at this share of what the cores and the bandwidth allow.
+LIMIT_TARGET = 0.8
+
+CROWD, CROWD_TARGET = 32, 0.85
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    for name, prepare in scaling.JOBS.items():
+        crowded_name = f"{name}, {CROWD} threads"
+        predicted = {cores: f"{name}, {cores} cores, predicted" for cores in BANDWIDTHS}
+        if not any(map(settings.wants, [crowded_name, *predicted.values()])):
+            continue
+        job = prepare(settings)
+        expected = sample(job(machine.threads()))
+        if settings.wants(crowded_name):
+            check_equal(sample(job(CROWD)), expected, "fewer threads")
+            yield _crowded(settings, crowded_name, job)
+        if wanted := {cores: row for cores, row in predicted.items() if settings.wants(row)}:
+            alone = min(timed(settings, functools.partial(job, 1))() for _ in range(2))
+            for cores, row_name in wanted.items():
+                check_equal(sample(job(cores)), expected, "fewer threads")
+                yield _predicted(row_name, name, job, cores, alone)
+
+
+def _crowded(settings: Settings, name: str, job: scaling.Job) -> Row:
+    threads = machine.threads()
+    peers = {f"{threads} threads": timed(settings, lambda: job(threads))}
+    return race(settings, timed(settings, lambda: job(CROWD)), peers, 0).row(name, CROWD_TARGET)
+
+
+def _predicted(name: str, job_name: str, job: scaling.Job, cores: int, alone: float) -> Row:
+    log = replay.record(lambda: job(cores))
+    prediction = replay.replay(log, cores, BANDWIDTHS[cores])
+    span = replay.replay(log, 2**30, math.inf).seconds
+    memory_seconds = prediction.bytes / BANDWIDTHS[cores]
+    is_efficiency = job_name in EFFICIENCY_TARGETS
+    bound = alone / cores if is_efficiency else max(alone / cores, memory_seconds)
+    target = EFFICIENCY_TARGETS.get(job_name, LIMIT_TARGET)
+    return Row(
+        name,
+        "one thread's time over the cores" if bound == alone / cores else "the memory's bandwidth",
+        ours=prediction.seconds,
+        peer=bound,
+        ratio=bound / prediction.seconds,
+        target=target if cores == TARGET_CORES else None,
+        note=(
+            f"{alone / prediction.seconds:.1f} times one thread; work "
+            f"{prediction.work_seconds / alone:.2f} times its, span {span * 1e3:.1f} ms, "
+            f"{prediction.bytes / 1e9:.1f} GB at {BANDWIDTHS[cores] / 1e9:.0f} GB/s"
+        ),
+    )

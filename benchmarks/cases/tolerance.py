@@ -1,0 +1,82 @@
+"""What a tolerance costs on jobs where it cannot gain much: the time with it over that without."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import einstream as es
+import numpy as np
+
+from benchmarks.harness import Race, Settings, check_equal, race, sample, timed
+from benchmarks.inputs import cached, random_array
+from benchmarks.rows import Row
+
+TARGET = 1.15
+
+# Makes the lazy tensor to compute.
+Job = Callable[[Settings], Any]
+
+
+def _factors(settings: Settings, n: int, dtype: str = "float64") -> list[Any]:
+    side = settings.size(n, 128)
+    return [es.open(random_array((side, side), seed, dtype)) for seed in range(2)]
+
+
+def _product(n: int, dtype: str = "float64") -> Job:
+    return lambda settings: np.matmul(*_factors(settings, n, dtype))
+
+
+def _heavy_tails(settings: Settings) -> Any:
+    side = settings.size(2048, 128)
+    a, b = np.random.default_rng(0).standard_cauchy((2, side, side))
+    return es.open(a) @ es.open(b)
+
+
+def _gram(settings: Settings) -> Any:
+    x = es.open(random_array(settings.size((8192, 1024), (512, 64)), 0))
+    return x.T @ x
+
+
+def _file(settings: Settings, dtype: str) -> Any:
+    shape = settings.size((8192, 8192), (256, 256))
+
+    def make(path: Path) -> None:
+        with path.open("wb") as file:
+            np.save(file, random_array(shape, 0, dtype))
+
+    return es.open(cached(settings.data / f"noise-{shape[0]}-{dtype}.npy", make))
+
+
+JOBS: dict[str, tuple[Job, float]] = {
+    "1024³ f32": (_product(1024, "float32"), 1e-5),
+    "2048³ f32": (_product(2048, "float32"), 1e-5),
+    "768³ f64": (_product(768), 1e-12),
+    "2048³ f64": (_product(2048), 1e-12),
+    "2048³ f64, heavy tails": (_heavy_tails, 2e-3),
+    "Gram matrix": (_gram, 1e-5),
+    "abs of an f64 product": (lambda settings: abs(_product(2048)(settings)), 1e-5),
+    "norm of an f64 product": (lambda settings: _product(2048)(settings).norm(), 1e-5),
+    "abs of an f32 product": (lambda settings: abs(_product(2048, "float32")(settings)), 1e-3),
+    "sum over an f64 file": (lambda settings: _file(settings, "float64").sum(axis=0), 1e-5),
+    "sum over an f32 file": (lambda settings: _file(settings, "float32").sum(axis=0), 1e-5),
+    "sum in memory": (lambda settings: _factors(settings, 8192)[0].sum(axis=0), 1e-5),
+}
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    for label, (job, rtol) in JOBS.items():
+        if settings.wants(name := f"{label}, rtol={rtol:g}"):
+            yield _measure(settings, name, job(settings), rtol)
+
+
+def _measure(settings: Settings, name: str, tensor: Any, rtol: float) -> Row:
+    checked = functools.partial(tensor.compute, rtol=rtol)
+    result, expected = (sample(np.atleast_1d(call())) for call in (checked, tensor.compute))
+    check_equal(result, expected, "no tolerance", max(3 * rtol, 1e-10))
+    peers = {"no rtol": timed(settings, tensor.compute)}
+    times = race(settings, timed(settings, checked), peers, 2 * result.nbytes)
+    # With the sides swapped, the ratios are costs.
+    row = Race(times.peer, times.ours, times.peer_name).row(name, TARGET)
+    return replace(row, ours=row.peer, peer=row.ours, is_cost=True)
