@@ -70,3 +70,23 @@ def test_fewer_multiplications_come_only_with_a_tolerance_and_meet_it(rng):
     assert plan.report["retries"] == 0
     assert [step["precision"] for step in plan.report["steps"]] == ["f64"]
     assert 0 < relative_error(fast[::17], a[::17] @ b) < 1e-14
+
+
+def test_a_corner_that_is_read_does_not_stand_for_an_array_in_memory():
+    values = np.ones((4, 4))
+    values[3] = [2.0**70, 1, 1, -(2.0**70)]
+    np.save("v.npy", np.ones(4))
+    x = es.open(values)
+    with pytest.warns(es.AccuracyWarning):
+        (x @ es.open("v.npy") + x[:2, :2].reshape(4)).compute(rtol=1e-10)
+
+
+def test_a_packed_triangle_counts_as_the_matrix_that_it_stands_for(rng):
+    packed = sample(rng, (5, 40 * 41 // 2))
+    es.einsum("ij->ij", packed, out="p.zarr", chunks=(5, 100))
+    estimates = []
+    for operand in ["p.zarr", packed]:
+        plan = es.open(operand).unpack_tril(1).sum(axis=2).plan(rtol=1e-10)
+        plan.run()
+        estimates.append(plan.report["error_estimate"])
+    assert estimates[0] == pytest.approx(estimates[1], rel=1e-9, abs=0)

@@ -97,6 +97,7 @@ def test_an_error_on_one_lane_ends_the_run_which_then_resumes(rng, axis, shared)
     expected, _ = run(whole.tensor.sum(axis=axis), shared, **options | {"out": "whole.npy"})
     assert_close(expected, values.sum(axis=axis))
     assert len(whole.threads) > 1
+    assert threading.get_ident() not in whole.threads
 
     # The pause makes the work so far worth saving.
     with pytest.raises(UnavailableError):

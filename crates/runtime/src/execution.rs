@@ -5,7 +5,7 @@ use std::path::Path;
 use einstream_backend::{Scheduler, Team};
 use einstream_plan::{ArrayId, Plan, Stage, Term};
 use einstream_store::{Sink, Source};
-use einstream_tensor::{Result, ViewMut};
+use einstream_tensor::{Medium, Result, ViewMut};
 
 use crate::event::{Event, Events, Observer};
 use crate::executor::{self, Compute, History, StageRun, Target};
@@ -175,7 +175,10 @@ impl<'a> PlanRun<'a> {
         if self.norms.is_some() {
             let writes_file = stage.target == ArrayId::Output && matches!(target, Target::Sink(_));
             for (at, term) in stage.terms.iter().enumerate() {
-                let is_gauged = source_of(term).is_some() || (at == stage.result() && writes_file);
+                // Of an array in memory, only the views without strides are read.
+                let is_file = |number: usize| self.sources[number].info().medium != Medium::Memory;
+                let is_gauged =
+                    source_of(term).is_some_and(is_file) || (at == stage.result() && writes_file);
                 gauges.push(is_gauged.then(|| Gauge::new(self.scheduler)));
             }
         }
@@ -198,6 +201,7 @@ impl<'a> PlanRun<'a> {
             has_threads: !self.sources.iter().any(|source| source.needs_calling_thread()),
             timeline: self.events.timeline,
             first_track: 0,
+            goes_on: &|| self.events.advance(0.0),
         };
         let compute = Compute {
             team,

@@ -12,8 +12,8 @@ use einstream_tensor::{
     Binary, DType, Dims, Layout, Op, Operation, Program, Reduction, View, ViewMut,
 };
 
-/// The norms that a run has measured. One is infinite if its squares overflow, and may be too small if
-/// they vanish.
+/// The norms that a run has measured. One is infinite if its squares overflow. It may be too small if
+/// they vanish, or if the run has skipped or reused tiles.
 #[derive(Clone, Debug, Default)]
 pub struct Norms {
     /// By source, if it is a file: the norm of what was read of it. If several loads read it, that is the

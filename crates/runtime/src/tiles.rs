@@ -67,7 +67,7 @@ struct Read {
     region: Region,
     /// `None` if the box is not read again.
     next_use: Option<NextUse>,
-    /// Whether the box is sure to have been read before.
+    /// Whether an earlier turn needed the box too.
     is_repeat: bool,
 }
 
@@ -156,8 +156,6 @@ impl<'a, 'io> Tiles<'a, 'io> {
         }
         let next_use =
             next_use.map(|time| if self.is_sparse { NextUse::Unknown } else { NextUse::At(time) });
-        // The first pass over a sparse stage may have skipped the box.
-        let is_repeat = is_repeat && !self.is_sparse;
         self.slots[term].waiting.push_back(Read { region: region.clone(), next_use, is_repeat });
         self.fetch_ahead(term)
     }

@@ -17,7 +17,7 @@ use std::sync::{Mutex, PoisonError};
 use cudarc::cublaslt;
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::{result as driver, sys};
-use einstream_sdk::{Export, Result, abi, arrays, stamps, status, text};
+use einstream_sdk::{Export, Result, abi, arrays, status, text};
 
 use cublas::Cublas;
 use kernels::Kernels;
@@ -35,8 +35,8 @@ struct Gpu {
     a: Buffer,
     b: Buffer,
     c: Buffer,
-    /// The stamps of the factors in `a` and `b`, if the last call was a product that gave some.
-    stamps: Option<[usize; 2]>,
+    /// The stamps of the factors in `a` and `b`, or zeros.
+    stamps: [usize; 2],
     /// A convolution's input.
     images: Buffer,
     /// An array as the host lays it out, where that differs from what cuBLASLt needs.
@@ -81,13 +81,13 @@ static GPU: Mutex<Option<Gpu>> = Mutex::new(None);
 
 /// Calls `work` with the GPU, and with the stamps of the factors that it holds. Any call may overwrite
 /// those, so they are forgotten unless `work` notes them again.
-fn with_gpu(work: impl FnOnce(&mut Gpu, Option<[usize; 2]>) -> Result<()>) -> abi::Status {
+fn with_gpu(work: impl FnOnce(&mut Gpu, [usize; 2]) -> Result<()>) -> abi::Status {
     status(|| {
         let mut gpu = GPU.lock().unwrap_or_else(PoisonError::into_inner);
         let gpu = gpu.as_mut().ok_or("the device is not open")?;
         // SAFETY: the context is never released.
         unsafe { driver::ctx::set_current(gpu.context)? };
-        let held = gpu.stamps.take();
+        let held = std::mem::take(&mut gpu.stamps);
         work(gpu, held)
     })
 }
@@ -95,11 +95,10 @@ fn with_gpu(work: impl FnOnce(&mut Gpu, Option<[usize; 2]>) -> Result<()>) -> ab
 unsafe extern "C" fn multiply(job: *const abi::Product) -> abi::Status {
     // SAFETY: the host passes a job that is valid during the call.
     with_gpu(|gpu, held| unsafe {
-        let stamps = stamps(job);
-        let is_held =
-            |side: usize| held.zip(stamps).is_some_and(|(held, new)| held[side] == new[side]);
-        product::multiply(gpu, &*job, arrays(&*job), [is_held(0), is_held(1)])?;
-        gpu.stamps = stamps;
+        let job = &einstream_sdk::product(job);
+        let is_held = |side: usize| held[side] != 0 && held[side] == job.stamps[side];
+        product::multiply(gpu, job, arrays(job), [is_held(0), is_held(1)])?;
+        gpu.stamps = job.stamps;
         Ok(())
     })
 }
@@ -196,7 +195,7 @@ fn start(host: &mut abi::Device) -> Result<()> {
         a: Buffer::default(),
         b: Buffer::default(),
         c: Buffer::default(),
-        stamps: None,
+        stamps: [0; 2],
         images: Buffer::default(),
         spare: Buffer::default(),
     });

@@ -81,12 +81,16 @@ pub fn copy_rows(from: &[u8], from_pitch: usize, to: &mut [u8], to_pitch: usize)
     }
 }
 
-/// The stamps of A and B, unless the host is too old to give them.
+/// A copy of the host's product. What an older host lacks is zero, which for a stamp means none.
 ///
 /// # Safety
 /// `job` must be the host's.
-pub unsafe fn stamps(job: *const abi::Product) -> Option<[usize; 2]> {
-    let end = std::mem::offset_of!(abi::Product, stamps) + size_of::<[usize; 2]>();
-    // SAFETY: the host's struct has as many bytes as it says.
-    unsafe { ((*job).size >= end).then(|| (*job).stamps) }
+pub unsafe fn product(job: *const abi::Product) -> abi::Product {
+    // SAFETY: zeros are valid in every field, and the host's struct has as many bytes as it says first.
+    unsafe {
+        let mut copy: abi::Product = std::mem::zeroed();
+        let len = job.cast::<usize>().read().min(size_of::<abi::Product>());
+        (&raw mut copy).cast::<u8>().copy_from_nonoverlapping(job.cast(), len);
+        copy
+    }
 }

@@ -117,7 +117,9 @@ fn watched<T>(device: &wgpu::Device, work: impl FnOnce() -> Result<T>) -> Result
 
 unsafe extern "C" fn multiply(job: *const abi::Product) -> abi::Status {
     // SAFETY: the host passes a job that is valid during the call.
-    let (job, arrays) = unsafe { (&*job, arrays(&*job)) };
+    let job = &unsafe { einstream_sdk::product(job) };
+    // SAFETY: likewise.
+    let arrays = unsafe { arrays(job) };
     status(|| {
         let gpu = GPU.get().ok_or("the device is not open")?;
         watched(&gpu.device, || gpu.multiply(job, arrays))

@@ -138,8 +138,8 @@ impl Runs<'_, '_> {
         let run = self.run(&bound, lend(output));
         let mut norms = self.monitor.norms.take().unwrap_or_default();
         let run = run?;
-        // A run that resumes has not seen everything.
-        if run.tiles_reused == 0 {
+        // A run that resumes has not seen everything, and one that skips may have missed a NaN.
+        if run.tiles_reused + run.tiles_skipped == 0 {
             let is_in_range = |norm: &f64| (LEAST_PLAIN_NORM..f64::INFINITY).contains(norm);
             norms.sources.retain(|_, norm| is_in_range(norm));
             self.norms = Norms { output: norms.output.filter(is_in_range), ..norms };

@@ -88,10 +88,12 @@ impl<T> Mailbox<T> {
             if offer == Self::DISMISSED {
                 return None;
             }
+            // A later offer may lie at the same address, so it is the exchange that says which it is.
             if offer != Self::IDLE
-                && self.state.compare_exchange(offer, Self::BUSY, Acquire, Relaxed).is_ok()
+                && let Ok(accepted) =
+                    self.state.compare_exchange(offer, Self::BUSY, Acquire, Relaxed)
             {
-                return Some(offer);
+                return Some(accepted);
             }
         }
     }

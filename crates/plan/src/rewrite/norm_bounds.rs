@@ -80,6 +80,8 @@ impl Reference {
         loop {
             match &self.builder.node(id).kind {
                 NodeKind::Source(number) => return Some((*number, is_sliced)),
+                // A run may read the triangle as it is packed, whose norm is smaller.
+                NodeKind::View(IndexMap::UnpackTril(_)) => return None,
                 NodeKind::View(view) => is_sliced |= matches!(view, IndexMap::Slice(_)),
                 _ => return None,
             }

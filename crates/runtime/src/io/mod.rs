@@ -39,6 +39,8 @@ pub struct IoSetup<'s> {
     pub timeline: Option<&'s Timeline>,
     /// The number, on the timeline, of the first thread.
     pub first_track: usize,
+    /// Asked before each transfer that the executor does itself.
+    pub goes_on: &'s dyn Fn() -> bool,
 }
 
 /// Where transfers are handed in.
@@ -80,12 +82,18 @@ impl<T> Drop for Closer<'_, T> {
 impl IoSetup<'_> {
     /// Runs `body` with the I/O threads. Transfers still queued at its end are dropped.
     pub fn run<'a, T>(self, body: impl FnOnce(&Io<'a, '_>) -> Result<T>) -> Result<T> {
-        let Self { workspaces, has_threads, timeline, first_track } = self;
+        let Self { workspaces, has_threads, timeline, first_track, goes_on } = self;
         let workspace_bytes = workspaces.first().map_or(0, |workspace| workspace.len());
         if !has_threads || workspaces.is_empty() {
             let workspace = workspaces.first_mut().map(|buffer| &mut **buffer).unwrap_or_default();
             let workspace = RefCell::new(workspace);
-            let worker = Worker::Caller(&|transfer| transfer(&mut workspace.borrow_mut()));
+            let worker = Worker::Caller(&|transfer| {
+                if goes_on() {
+                    perform(transfer, &mut workspace.borrow_mut())
+                } else {
+                    Err(Error::stopped())
+                }
+            });
             return body(&Io { worker, timeline, first_track, threads: 1, workspace_bytes });
         }
         let threads = workspaces.len();
@@ -124,14 +132,18 @@ fn serve(
         let start = Instant::now();
         work_log::mark(Mark::Enter(group));
         work_log::mark(Mark::Item);
-        let result = catch_unwind(AssertUnwindSafe(|| transfer(workspace)));
+        let result = perform(transfer, workspace);
         work_log::mark(Mark::Leave);
         if let Some(timeline) = timeline {
             timeline.add(Track::new(activity, track), start, start.elapsed().as_secs_f64());
         }
         // Nobody waits for the outcome if the run has failed meanwhile.
-        _ = outcome.send(result.unwrap_or_else(|_| Err(lost_transfer())));
+        _ = outcome.send(result);
     }
+}
+
+fn perform(transfer: Transfer<'_>, workspace: &mut [u8]) -> Result<u64> {
+    catch_unwind(AssertUnwindSafe(|| transfer(workspace))).unwrap_or_else(|_| Err(lost_transfer()))
 }
 
 fn lost_transfer() -> Error {
@@ -167,7 +179,12 @@ impl<'a> Io<'a, '_> {
             Worker::Caller(perform) => {
                 let start = Instant::now();
                 for transfer in transfers {
-                    _ = outcome.send(perform(transfer));
+                    let result = perform(transfer);
+                    let has_failed = result.is_err();
+                    _ = outcome.send(result);
+                    if has_failed {
+                        break;
+                    }
                 }
                 ticket.own_seconds = start.elapsed().as_secs_f64();
                 if let Some(timeline) = self.timeline {

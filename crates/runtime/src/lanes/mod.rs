@@ -24,6 +24,7 @@ use einstream_plan::{Sharing, Tasks};
 use einstream_store::Sink;
 use einstream_tensor::{Error, Result};
 
+use crate::event::Events;
 use crate::executor::{Compute, Executor, KnownNow, StageRun, Target};
 use crate::io::IoSetup;
 use crate::pool::{Buffer, Pool};
@@ -54,6 +55,17 @@ struct Lane<'a> {
     workspace: &'a mut [u8],
     /// Its partial sum, if the lanes share a sum.
     sum: Option<StepTile>,
+}
+
+/// Stops the other lanes if its own panics.
+struct StopOnPanic<'a, 'observer>(&'a Events<'observer>);
+
+impl Drop for StopOnPanic<'_, '_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.stop();
+        }
+    }
 }
 
 /// Runs a stage that has several lanes. They divide up what `compute` and `io` have.
@@ -127,11 +139,15 @@ impl LanesRun<'_, '_> {
         let run_lane = |(lane, workspaces): (&mut Lane<'_>, &mut [Buffer])| {
             let Lane { number, team, pool, workspace, sum } = lane;
             let _binding = numa::bind(*number, stage.lanes);
+            let _on_panic = StopOnPanic(events);
+            // The calling thread stays free to hear the observer, and runs no function of the user's.
+            let wants_threads = stage.lanes.reads_ahead() || events.is_on_calling_thread();
             let io = IoSetup {
                 workspaces,
-                has_threads: stage.lanes.reads_ahead() && !needs_calling_thread,
+                has_threads: wants_threads && !needs_calling_thread,
                 timeline: events.timeline,
                 first_track: *number * transfers_each,
+                goes_on: &|| events.advance(0.0),
             };
             let outcome = io.run(|io| {
                 let compute = Compute { team, workspace, pool, lane: *number, outside_bytes };

@@ -130,6 +130,7 @@ impl LanesRun<'_, '_> {
             has_threads: threads > 1 && !self.needs_calling_thread,
             timeline: events.timeline,
             first_track: 0,
+            goes_on: &|| events.advance(0.0),
         };
         let bytes_written = io.run(|io| io.submit(Activity::Write, transfers).wait(events))?;
         events.emit(Event::Wrote(bytes_written))
