@@ -115,8 +115,9 @@ impl Rungs {
     /// The arithmetic with fewer multiplications, if a product that is summed in `dtype` is to use it.
     pub(crate) fn fast_arithmetic(self, dtype: DType, size: ProductSize) -> Option<Arithmetic> {
         let min_side = self.fast_min_side.filter(|_| dtype.real() == DType::F64)?;
-        // A complex product gains from 3M at half the least side, and a real one needs a halving.
-        let needed = f64::from(min_side) * if dtype.is_complex() { 0.5 } else { 2.0 };
+        // A complex product gains from 3M at half the least side. A real one needs two halvings: one alone
+        // gained under 8%.
+        let needed = f64::from(min_side) * if dtype.is_complex() { 0.5 } else { 4.0 };
         (size.shortest_side() >= needed).then_some(Arithmetic::Fast { min_side })
     }
 

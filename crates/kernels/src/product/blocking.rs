@@ -13,8 +13,8 @@
 //! BLIS keeps B in the first level and A in the second. Here it is the other way round: each strip of
 //! A meets all the panels of a block of B in turn.
 //!
-//! The smaller factor is packed once, into *slots* of the workspace that all threads share. Each
-//! thread packs blocks of the larger factor into one slot of its own.
+//! One factor, usually the smaller, is packed once, into *slots* of the workspace that all threads share. Each
+//! thread packs blocks of the other into one slot of its own.
 //!
 //! # An example
 //! Take a product of two 1000 × 1000 matrices of `f64` on one thread, with AVX2 (MR = 6, NR = 8), a
@@ -167,7 +167,8 @@ impl<'a> Blocking<'a> {
         room: Room,
     ) -> Self {
         let limits = ByteLimits::new(&form, room);
-        cut(nest, &mut form, &limits, room.grid);
+        let shared = Size::of(&form).shared();
+        cut(nest, &mut form, &limits, room.grid, shared);
 
         let dtype = nest.output().dtype;
         let is_symmetric = symmetric::applies(nest, product, &form);
@@ -195,7 +196,6 @@ impl<'a> Blocking<'a> {
             row_pitch: b_row_bytes as isize,
             panel_pitch: odd_lines(packed_depth * b_row_bytes),
         };
-        let shared = if form.rows.len() <= form.columns.len() { Side::A } else { Side::B };
         let shared_blocks = form.outer(shared).blocks() * form.depth.blocks();
         let mut blocking = Self {
             product: *product,
@@ -243,7 +243,7 @@ impl<'a> Blocking<'a> {
 }
 
 /// Cuts the depth (KC), then the columns (NC), then the rows (MC).
-fn cut(nest: &Nest<'_>, form: &mut MatrixForm<'_>, limits: &ByteLimits, grid: Grid) {
+fn cut(nest: &Nest<'_>, form: &mut MatrixForm<'_>, limits: &ByteLimits, grid: Grid, shared: Side) {
     let MatrixForm { kernel, a, b, batch, rows, columns, depth, words, max_depth } = form;
     let output = nest.output();
     let reals = reals_per_element(output);
@@ -284,7 +284,7 @@ fn cut(nest: &Nest<'_>, form: &mut MatrixForm<'_>, limits: &ByteLimits, grid: Gr
     let mut max_columns = (limits.b_block / panel_bytes).max(1) * width;
     let mut max_rows = limits.a_block / (depth.block_len() * a_size + row_overhead);
     let (row_blocks, column_blocks) =
-        if m > n { (grid.private, grid.shared) } else { (grid.shared, grid.private) };
+        if shared == Side::B { (grid.private, grid.shared) } else { (grid.shared, grid.private) };
     if row_blocks > 1 {
         max_rows = max_rows.min(rows.len().div_ceil(row_blocks).next_multiple_of(kernel.rows));
     }

@@ -9,7 +9,7 @@
 //!
 //! Costs are counted in multiply-adds of one thread.
 
-use super::form::MatrixForm;
+use super::form::{MatrixForm, Side};
 
 /// Multiply-adds that repay handing work to another thread.
 pub const THREAD_GRAIN: f64 = 200_000.0;
@@ -38,7 +38,7 @@ const MAX_SMALL_BATCH_WORK: f64 = 16.0 * THREAD_GRAIN;
 /// Threads differ in speed, so the last ends this share of an item later than even shares would.
 const STRAGGLING: f64 = 0.25;
 
-/// A grid has this many cells for each thread, if the rows are the longer side, or else the columns.
+/// A grid has this many cells for each thread, if it packs rows for itself, or else columns.
 /// More would balance the threads better, and pack and multiply less efficiently.
 const ROW_CELLS_PER_THREAD: usize = 4;
 const COLUMN_CELLS_PER_THREAD: usize = 2;
@@ -47,8 +47,12 @@ const COLUMN_CELLS_PER_THREAD: usize = 2;
 /// the other factor anew, which costs that much more than reading what is packed.
 const CELL_ASPECT: f64 = 4.0;
 
-/// Up to this many cells, the longer side alone is cut.
+/// Up to this many cells, the private factor alone is cut.
 const MAX_CELLS_IN_LINE: usize = 8;
+
+/// With this many columns, B's packed blocks come from far away each time, while a thread's own stay in
+/// its cache. So A is then shared even if it has up to twice as many rows, which was 12% faster at 3000².
+const MIN_COLUMNS_TO_PREFER_A: usize = 1500;
 
 /// The lengths of a product's four groups of axes.
 #[derive(Clone, Copy)]
@@ -71,7 +75,7 @@ pub enum Sharing {
 /// The least numbers of blocks that the result of one batch is cut into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {
-    /// Along its longer side, which is that of the factor that each thread packs for itself.
+    /// Along the factor that each thread packs for itself.
     pub private: usize,
     /// Along the other side.
     pub shared: usize,
@@ -83,17 +87,24 @@ impl Size {
         Self { batches: batch.len(), rows: rows.len(), columns: columns.len(), depth: depth.len() }
     }
 
-    fn longer_side(self) -> usize {
-        self.rows.max(self.columns)
+    /// The factor that is packed once for all threads: usually the smaller. Each thread packs blocks of
+    /// the other, *private* one for itself.
+    pub fn shared(self) -> Side {
+        let leeway = if self.columns >= MIN_COLUMNS_TO_PREFER_A { 2 } else { 1 };
+        if self.rows <= leeway * self.columns { Side::A } else { Side::B }
     }
 
-    fn shorter_side(self) -> usize {
-        self.rows.min(self.columns)
+    fn private_len(self) -> usize {
+        if self.shared() == Side::A { self.columns } else { self.rows }
+    }
+
+    fn shared_len(self) -> usize {
+        if self.shared() == Side::A { self.rows } else { self.columns }
     }
 
     /// Whether the threads should cut the sum.
     pub fn is_deep(self, threads: usize) -> bool {
-        let has_long_sum = self.depth >= MIN_DEPTH_PER_SIDE * threads * self.longer_side();
+        let has_long_sum = self.depth >= MIN_DEPTH_PER_SIDE * threads * self.rows.max(self.columns);
         let has_tiny_cells = threads >= MANY_THREADS
             && self.batches * self.rows * self.columns < MIN_CELL_LEN * threads
             && self.depth >= MIN_THREAD_DEPTH * threads;
@@ -106,9 +117,9 @@ impl Size {
             return Grid { private: 1, shared: 1 };
         }
         let per_thread =
-            if self.rows > self.columns { ROW_CELLS_PER_THREAD } else { COLUMN_CELLS_PER_THREAD };
+            if self.shared() == Side::B { ROW_CELLS_PER_THREAD } else { COLUMN_CELLS_PER_THREAD };
         let cells = per_thread * threads;
-        let elongation = self.longer_side() as f64 / self.shorter_side() as f64;
+        let elongation = self.private_len() as f64 / self.shared_len() as f64;
         let ideal = (CELL_ASPECT * cells as f64 * elongation).sqrt().ceil() as usize;
         let private = ideal.max(MAX_CELLS_IN_LINE).min(cells);
         Grid { private, shared: cells.div_ceil(private) }
@@ -137,21 +148,21 @@ impl Size {
     }
 
     /// The cost of a box of one batch with these sides, to a thread that packs both factors.
-    fn cost_alone(self, longer: f64, shorter: f64) -> f64 {
-        self.depth as f64 * (longer * shorter + PACKING_COST * (longer + shorter))
+    fn cost_alone(self, private: f64, shared: f64) -> f64 {
+        self.depth as f64 * (private * shared + PACKING_COST * (private + shared))
     }
 
     fn cost_in_parts(self, threads: usize, parts: usize) -> f64 {
-        let longer = self.longer_side() as f64 / parts as f64;
+        let private = self.private_len() as f64 / parts as f64;
         let waves = (self.batches * parts).div_ceil(threads) as f64 + STRAGGLING;
-        waves * self.cost_alone(longer, self.shorter_side() as f64)
+        waves * self.cost_alone(private, self.shared_len() as f64)
     }
 
     fn cost_in_cells(self, threads: usize) -> f64 {
-        let longer = self.longer_side() as f64;
+        let private = self.private_len() as f64;
         let repacks = (self.grid(threads).shared - 1) as f64;
-        let work = self.cost_alone(longer, self.shorter_side() as f64)
-            + repacks * PACKING_COST * longer * self.depth as f64;
+        let work = self.cost_alone(private, self.shared_len() as f64)
+            + repacks * PACKING_COST * private * self.depth as f64;
         // A barrier after packing, and one after multiplying.
         let barriers = 2.0 * THREAD_GRAIN * (threads as f64).log2();
         self.batches as f64 * (work / threads as f64 + barriers)

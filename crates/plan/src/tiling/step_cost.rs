@@ -31,8 +31,8 @@ const REPACKING_OVERHEAD: f64 = 16.0;
 /// spared that square.
 const MAX_SMALL_MATRIX_POINTS: f64 = 1024.0;
 
-/// What each of Strassen's halvings leaves of the time: 7/8 of the multiplications, and the sums of parts.
-const HALVING_SHARE: f64 = 0.91;
+/// By the number of Strassen's halvings: what they leave of the time, with the sums of parts, as measured.
+const STRASSEN_SHARES: [f64; 3] = [1.0, 0.97, 0.84];
 
 /// What 3M leaves of the time of a complex product: 3/4, and again the sums.
 const THREE_M_SHARE: f64 = 0.82;
@@ -182,7 +182,7 @@ impl TiledStep<'_> {
         }
         let shortest = side(Role::Row).min(side(Role::Column)).min(side(Role::Depth));
         let three_m = if self.term.dtype.is_complex() { THREE_M_SHARE } else { 1.0 };
-        three_m * HALVING_SHARE.powi(arithmetic.halvings(shortest as usize) as i32)
+        three_m * STRASSEN_SHARES[arithmetic.halvings(shortest as usize) as usize]
     }
 
     /// Whether the two `factors`, which are inputs, are one matrix and its transpose, whole in each call.
