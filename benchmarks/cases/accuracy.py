@@ -14,7 +14,7 @@ from benchmarks.inputs import matrices
 from benchmarks.rows import Row
 
 EXPR = "ik,kj->ij"
-TARGETS = {1e-5: 1.6, 2e-3: 2.5, 5e-2: 4.0}
+TARGETS = {1e-5: 1.7, 2e-3: 2.5, 5e-2: 4.0}
 TIGHT_RTOL, TIGHT_COST = 1e-12, 1.15
 DISK_RTOL, DISK_TARGET = 2e-3, 3.0
 

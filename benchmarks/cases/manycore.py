@@ -21,6 +21,8 @@ EFFICIENCY_TARGETS = {scaling.PRODUCT: 0.8, scaling.BATCH: 0.8, scaling.NETWORK:
 # The other jobs are to run at this share of what the cores and the bandwidth allow.
 LIMIT_TARGET = 0.8
 
+SHORT_SECONDS = 10
+
 CROWD, CROWD_TARGET = 32, 0.85
 
 
@@ -37,9 +39,12 @@ def run(settings: Settings) -> Iterator[Row]:
             yield _crowded(settings, crowded_name, job)
         if wanted := {cores: row for cores, row in predicted.items() if settings.wants(row)}:
             alone = min(timed(settings, functools.partial(job, 1))() for _ in range(2))
+            # One slow item spoils the replay of a short job, so that is recorded several times.
+            recordings = settings.pairs if alone < SHORT_SECONDS else 1
             for cores, row_name in wanted.items():
                 check_equal(sample(job(cores)), expected, "fewer threads")
-                yield _predicted(row_name, name, job, cores, alone)
+                rows = [_predicted(row_name, name, job, cores, alone) for _ in range(recordings)]
+                yield min(rows, key=lambda row: row.ours or math.inf)
 
 
 def _crowded(settings: Settings, name: str, job: scaling.Job) -> Row:

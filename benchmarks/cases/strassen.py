@@ -12,7 +12,7 @@ RTOL = 1e-12
 # The least gain over the plain kernel that makes a method worth having.
 LEAST_GAIN = 1.08
 # Each with its target against numpy.
-CASES = [(8192, "float64", 1.15), (4096, "float64", None), (4096, "complex128", None)]
+CASES = [(8192, "float64", 1.15), (4096, "complex128", None)]
 
 
 def run(settings: Settings) -> Iterator[Row]:

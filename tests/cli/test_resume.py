@@ -2,8 +2,8 @@
 
 import os
 import re
-import struct
 import signal
+import struct
 import subprocess
 import time
 from pathlib import Path
