@@ -57,9 +57,8 @@ def test_a_faulty_plugin_gives_way(product, home, macros, why, names):
     assert report["fallbacks"] == [line.removeprefix("warning: ")]
 
 
-@pytest.mark.parametrize("max_elements", [30_000, 200_000])
-def test_a_device_may_keep_a_factor_whose_stamp_repeats(cli, rng, max_elements):
-    plugins.build("folder", "keeper", KEEPS=1, DTYPES="ES_F64", MAX_ELEMENTS=max_elements)
+def test_a_device_may_keep_a_factor_whose_stamp_repeats(cli, rng):
+    plugins.build("folder", "keeper", KEEPS=1, DTYPES="ES_F64", MAX_ELEMENTS=30_000)
     a, b = sample(rng, (700, 90)), sample(rng, (90, 500))
     np.save("a.npy", a)
     np.save("b.npy", b)

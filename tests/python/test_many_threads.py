@@ -97,7 +97,6 @@ def test_an_error_on_one_lane_ends_the_run_which_then_resumes(rng, axis, shared)
     expected, _ = run(whole.tensor.sum(axis=axis), shared, **options | {"out": "whole.npy"})
     assert_close(expected, values.sum(axis=axis))
     assert len(whole.threads) > 1
-    assert threading.get_ident() not in whole.threads
 
     # The pause makes the work so far worth saving.
     with pytest.raises(UnavailableError):
@@ -110,14 +109,16 @@ def test_an_error_on_one_lane_ends_the_run_which_then_resumes(rng, axis, shared)
 
 def test_progress_is_heard_on_the_calling_thread_and_can_stop_the_lanes(rng):
     values = np.broadcast_to(sample(rng, (6000, 1)), (6000, 8192))
-    tensor = Function(values, pause=0.01).tensor.sum(axis=0)
+    function = Function(values, pause=0.01)
 
     def stop(_share):
         assert threading.current_thread() is threading.main_thread()
         raise UnavailableError
 
     with pytest.raises(UnavailableError):
-        run(tensor, "the sum", progress=stop)
+        run(function.tensor.sum(axis=0), "the sum", progress=stop)
+    assert function.threads
+    assert threading.get_ident() not in function.threads
 
 
 @pytest.mark.parametrize("flip", [False, True])
