@@ -14,7 +14,8 @@ from references import assert_close, sample
 
 # The budget has no room for tiles of many chunks, so only lanes can keep the threads decoding.
 SHAPE, CHUNKS = (403, 96, 130), (2, 96, 130)
-OPTIONS = {"memory": "24MiB", "threads": 16}
+# With the scalar back end, every processor gets the same plans.
+OPTIONS = {"memory": "24MiB", "threads": 16, "backend": "scalar"}
 
 
 class UnavailableError(Exception):
