@@ -489,8 +489,13 @@ LINEAR = {
     "weighted": lambda times, a, b: times(a, b) * a,
     "nearly equal products": lambda times, a, b: times(a + 1e-5 * b, b) - times(a, b),
 }
-NOT_LINEAR = {
+# These are checked by way of their products.
+SIZES = {
     "abs": lambda times, a, b: abs(times(a, b)),
+    "abs of a difference": lambda times, a, b: abs(times(a + 1e-5 * b, b) - times(a, b)),
+}
+NOT_LINEAR = {
+    "abs, less a number": lambda times, a, b: abs(times(a, b)) - 1,
     "exp": lambda times, a, b: np.exp(times(a, b) / 8),
     "sqrt": lambda times, a, b: np.sqrt(abs(times(a, b)) + 1),
     "quotient": lambda times, a, b: a / (times(a, b) ** 2 + 1),
@@ -498,13 +503,13 @@ NOT_LINEAR = {
 }
 
 
-@pytest.mark.parametrize("name", [*LINEAR, *NOT_LINEAR])
+@pytest.mark.parametrize("name", [*LINEAR, *SIZES, *NOT_LINEAR])
 def test_lazy_graphs(rng, side, name):
-    graph, (a, b) = {**LINEAR, **NOT_LINEAR}[name], normal(rng, side)
+    graph, (a, b) = {**LINEAR, **SIZES, **NOT_LINEAR}[name], normal(rng, side)
     lazy = graph(functools.partial(es.einsum, PRODUCT, lazy=True), es.open(a), es.open(b))
     exact = graph(np.matmul, a, b)
     for rtol in (1e-2, 1e-6):
-        assert not met(exact, lazy, rtol=rtol).is_low or name in LINEAR
+        assert not met(exact, lazy, rtol=rtol).is_low or name not in NOT_LINEAR
 
 
 def test_element_wise_work_on_f32_is_not_rounded_on_the_way(rng):

@@ -90,3 +90,94 @@ def test_a_packed_triangle_counts_as_the_matrix_that_it_stands_for(rng):
         plan.run()
         estimates.append(plan.report["error_estimate"])
     assert estimates[0] == pytest.approx(estimates[1], rel=1e-9, abs=0)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 16])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize("expr", ["ij->j", "ij->", "ij->ji", "ij,j->i", "ij,ij->i", "ij,j->ij"])
+def test_an_array_in_memory_is_measured_in_the_pass_that_uses_it(rng, expr, dtype, threads):
+    shapes = {"ij": (600, 700), "j": (700,)}
+    operands = [sample(rng, shapes[axes], dtype) for axes in expr.split("->")[0].split(",")]
+    names = [f"{at}.npy" for at in range(len(operands))]
+    for name, operand in zip(names, operands, strict=True):
+        np.save(name, operand)
+    exact = np.einsum(expr, *(operand.astype("complex128") for operand in operands))
+    reports = []
+    for given in (operands, names):
+        plan = es.plan(expr, *given, rtol=1e-5, threads=threads)
+        assert relative_error(plan.run(), exact) < 1e-5
+        reports.append(plan.report)
+    in_memory, in_files = reports
+    assert in_memory["error_estimate"] == pytest.approx(in_files["error_estimate"], rel=1e-6, abs=0)
+    # A pass for a norm takes two flops or more for each element. Only the small arrays get one.
+    unchecked = es.plan(expr, *operands, threads=threads)
+    unchecked.run()
+    assert in_memory["flops"] < unchecked.report["flops"] + operands[0].size
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1.0, 1e170])
+@pytest.mark.parametrize("order", "CF")
+def test_cancellation_in_memory_is_still_found(scale, order):
+    rows = np.array(scale * np.tile([2.0**70, 1.0, -(2.0**70)], (5000, 1)), order=order)
+    with pytest.warns(es.AccuracyWarning):
+        es.einsum("ij->i", rows, rtol=1e-3)
+
+
+def test_a_diagonal_that_is_measured_does_not_stand_for_its_array():
+    values = np.ones((4, 4))
+    values[3] = [2.0**70, 1, -(2.0**70), 1]
+    x = es.open(values)
+    with pytest.warns(es.AccuracyWarning):
+        (es.einsum("ii->i", x, lazy=True) + (x @ es.open(np.ones((4, 2)))).sum(axis=1)).compute(
+            rtol=1e-10
+        )
+
+
+SIZES = {
+    "abs": (abs, np.abs),
+    "norm": (lambda x: x.norm(), np.linalg.norm),
+    "norms": (lambda x: x.norm(axis=1), lambda x: np.linalg.norm(x, axis=1)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize("size", SIZES)
+def test_the_size_of_a_product_is_checked_by_way_of_the_product(rng, size, dtype):
+    ours, by_numpy = SIZES[size]
+    a, b = (sample(rng, (1200, 1200), dtype) for _ in range(2))
+    exact = by_numpy(a.astype(np.result_type(a, "f8")) @ b)
+    plan = ours(es.open(a) @ es.open(b)).plan(rtol=1e-5, threads=2)
+    found = plan.run()
+    assert found.dtype == a.real.dtype
+    assert plan.report["steps"][0]["precision"] == "f32"
+    assert relative_error(found, exact) < 3 * plan.report["error_estimate"] < 1e-5
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_the_size_of_a_product_that_cancels_climbs_or_warns(rng, size):
+    ours, by_numpy = SIZES[size]
+    half, b = sample(rng, (1200, 600)), sample(rng, (600, 1200))
+    for remainder, warns in [(1e-5, False), (1e-14, True)]:
+        a = np.hstack([half, -(1 + remainder) * half])
+        job = ours(es.open(a) @ es.open(np.vstack([b, b])))
+        if warns:
+            with pytest.warns(es.AccuracyWarning):
+                job.compute(rtol=1e-5, threads=2)
+        else:
+            exact = by_numpy((a[:, :600] + a[:, 600:]) @ b)
+            assert relative_error(job.compute(rtol=1e-5, threads=2), exact) < 1e-5
+
+
+def test_a_norm_that_overflows_its_type_warns_though_its_product_does_not(rng):
+    a = 1e17 * sample(rng, (1200, 1200), "float32")
+    b = 1e18 * sample(rng, (1200, 1200), "float32")
+    with pytest.warns(es.AccuracyWarning, match="infinity"):
+        (es.open(a) @ es.open(b)).norm().compute(rtol=1e-5, threads=2)
+
+
+def test_a_product_that_the_budget_cannot_hold_is_not_stored(rng):
+    a, b = (sample(rng, (1200, 1200), "float32") for _ in range(2))
+    plan = (es.open(a) @ es.open(b)).norm().plan(rtol=1e-5, threads=2, memory="8MiB")
+    assert relative_error(plan.run(), np.linalg.norm(a.astype("f8") @ b)) < 1e-5
+    assert plan.report["steps"][0]["precision"] == "f64"
+    assert plan.report["peak_memory"] <= 8 << 20

@@ -47,9 +47,14 @@ pub fn scalar() -> &'static Cpu {
     &all()[all().len() - 1]
 }
 
-/// Whether `backend` is one of these. No plugin may have their names.
+/// `backend` as one of these, if it is one. No plugin may have their names.
+pub fn as_built_in(backend: &dyn Backend) -> Option<&'static Cpu> {
+    all().iter().find(|cpu| cpu.name() == backend.name())
+}
+
+/// Whether `backend` is one of these.
 pub fn is_built_in(backend: &dyn Backend) -> bool {
-    all().iter().any(|cpu| cpu.name() == backend.name())
+    as_built_in(backend).is_some()
 }
 
 /// The length of a row, and at least 1.
@@ -75,7 +80,7 @@ impl Backend for Cpu {
         let integers = if support.int8_quads {
             IntegerKernels::Int8Quads
         } else if support.int16_pairs {
-            IntegerKernels::Int16Pairs
+            IntegerKernels::Int16Pairs { gain: self.instruction_set.gain_of_int16_pairs() }
         } else {
             IntegerKernels::Scalar
         };

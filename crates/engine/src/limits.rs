@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+pub use einstream_runtime::processors;
 use sysinfo::{MemoryRefreshKind, System};
 
 /// The limits on this process's memory, each with what sets it.
@@ -25,11 +26,6 @@ pub fn memory_limits() -> Vec<(&'static str, usize)> {
 /// Half of the least of them.
 pub fn default_memory() -> usize {
     memory_limits().into_iter().map(|limit| limit.1).min().unwrap_or(2 << 30) / 2
-}
-
-/// The processors that this process may use.
-pub fn processors() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// The processor's name.

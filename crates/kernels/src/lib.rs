@@ -106,6 +106,7 @@ pub use caches::CacheSizes;
 pub use context::MIN_WORKSPACE_BYTES;
 pub use convolve::{Convolution, Filters, MAX_FILTER_LEN, convolution_bytes, convolve};
 pub use isa::{InstructionSet, NarrowSupport, keep_turns_apart};
+pub use sweep::Gauge;
 pub use team::Team;
 
 use address::{Address, CACHE_LINE};
@@ -166,9 +167,27 @@ pub fn run(
     task: Task<'_>,
     resources: Resources<'_>,
 ) -> Arithmetic {
+    run_gauged(set, operation, task, &[], resources)
+}
+
+/// [`run`], which adds to `gauges` the squares of its operands: the inputs, and then the output.
+///
+/// An element counts once for each point at which a sweep reads it, or writes it without reducing. So a
+/// gauge gives a norm only for an operand that moves along every axis, in a sweep or in a product of plain
+/// arithmetic that lacks rows or columns.
+///
+/// # Panics
+/// As [`run`] does, or if a gauge does not [suit](Gauge::suits) its operand.
+pub fn run_gauged(
+    set: InstructionSet,
+    operation: &Operation,
+    task: Task<'_>,
+    gauges: &[Option<&Gauge>],
+    resources: Resources<'_>,
+) -> Arithmetic {
     check::operation(operation, &task);
     let Task { inputs, encodings, mut output, accumulate, last } = task;
-    let nest = Nest::new(inputs, encodings, &mut output);
+    let nest = Nest::new(inputs, encodings, &mut output).with_gauges(gauges);
     let context = Context::new(set, resources);
     match operation {
         Operation::Sweep { program, reduction } => {

@@ -20,13 +20,15 @@
 //! 3. During the call nothing else uses those output elements, and nothing writes the inputs.
 //!
 //! [`Nest::new`] checks the first two and borrows the views for the third. A box of a valid nest is
-//! valid, and so is one that is simplified or turned forwards. Threads may run boxes at once if their outputs are disjoint.
+//! valid, and so is one that is simplified or turned forwards. Threads may run boxes at once if
+//! their outputs are disjoint.
 
 use einstream_tensor::{DType, Dims, Encoded, Layout, View, ViewMut};
 use smallvec::SmallVec;
 
 use crate::address::Address;
 use crate::group::{Block, Group};
+use crate::sweep::Gauge;
 
 /// An array seen from a nest: where its first element is, and its step along each loop.
 #[derive(Clone, Debug)]
@@ -38,12 +40,14 @@ pub struct Operand {
     /// For a quantized input, the number of its decoder in the nest. Then `address` is no real
     /// address: it counts from zero, and only tells an element's number.
     pub decoder: Option<usize>,
+    /// If its norm is measured, the number of its gauge in the nest.
+    pub gauge: Option<usize>,
 }
 
 impl Operand {
     /// An array in plain memory.
     pub fn new(address: Address, dtype: DType, strides: &[isize]) -> Self {
-        Self { address, dtype, strides: strides.into(), decoder: None }
+        Self { address, dtype, strides: strides.into(), decoder: None, gauge: None }
     }
 
     /// An array without gaps over `axes` of a nest with these `extents`, the fastest axis first.
@@ -54,7 +58,7 @@ impl Operand {
             strides[axis] = stride as isize;
             stride *= extents[axis];
         }
-        Self { address, dtype, strides, decoder: None }
+        Self { address, dtype, strides, decoder: None, gauge: None }
     }
 
     /// `layout` in the `len` bytes at `base`, which it must not leave.
@@ -62,7 +66,7 @@ impl Operand {
         assert!(layout.shape == *extents && layout.strides.len() == extents.len());
         assert!(layout.fits(len), "a view leaves its memory");
         let address = base.add(layout.offset);
-        Self { address, dtype: layout.dtype, strides: layout.strides.clone(), decoder: None }
+        Self::new(address, layout.dtype, &layout.strides)
     }
 
     /// The same layout at another address.
@@ -106,6 +110,8 @@ pub struct Nest<'a> {
     pub operands: SmallVec<[Operand; 4]>,
     /// By input of the task.
     decoders: &'a [Option<&'a dyn Encoded>],
+    /// By operand of the task, as far as it goes.
+    gauges: &'a [Option<&'a Gauge>],
 }
 
 impl<'a> Nest<'a> {
@@ -147,17 +153,39 @@ impl<'a> Nest<'a> {
             &output.layout,
             &extents,
         ));
-        Self { extents, operands, decoders }
+        Self { extents, operands, decoders, gauges: &[] }
+    }
+
+    /// The same nest, whose sweeps measure each operand that has one of `gauges`.
+    ///
+    /// # Panics
+    /// If a gauge does not [suit](Gauge::suits) its operand.
+    pub fn with_gauges(mut self, gauges: &'a [Option<&'a Gauge>]) -> Self {
+        for (number, (operand, gauge)) in self.operands.iter_mut().zip(gauges).enumerate() {
+            assert!(gauge.is_none() || Gauge::suits(operand.dtype));
+            operand.gauge = gauge.map(|_| number);
+        }
+        Self { gauges, ..self }
     }
 
     /// A nest over arrays in plain memory: the inputs, then the output. Nothing is checked.
     pub fn of(extents: &[usize], operands: impl IntoIterator<Item = Operand>) -> Self {
-        Self { extents: extents.into(), operands: operands.into_iter().collect(), decoders: &[] }
+        Self {
+            extents: extents.into(),
+            operands: operands.into_iter().collect(),
+            decoders: &[],
+            gauges: &[],
+        }
     }
 
     /// The decoder of one of the operands, if it is quantized.
     pub fn decoder(&self, operand: &Operand) -> Option<&'a dyn Encoded> {
         self.decoders[operand.decoder?]
+    }
+
+    /// The gauge of one of the operands, if it has one.
+    pub fn gauge(&self, operand: &Operand) -> Option<&'a Gauge> {
+        self.gauges[operand.gauge?]
     }
 
     /// The number of loops.
@@ -310,6 +338,7 @@ impl<'a> Nest<'a> {
             extents: axes.iter().map(|&axis| extents[axis]).collect(),
             operands: self.operands.iter().map(select).collect(),
             decoders: self.decoders,
+            gauges: self.gauges,
         };
         (simplified, axes)
     }

@@ -82,3 +82,4 @@ pub use rungs::Rungs;
 pub use shards::{IndexSpace, Sharding};
 pub use tasks::{Known, Task, Tasks, UNIT_IS_WRITTEN};
 pub use term::{Label, Load, Step, Term, TermKind};
+pub use tiling::MIN_PART_BYTES;

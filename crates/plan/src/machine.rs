@@ -95,6 +95,11 @@ impl Machine {
         threads.min((2.0 * threads).sqrt())
     }
 
+    /// The bytes a second that all threads together get from main memory.
+    pub(crate) fn memory_bandwidth(&self) -> f64 {
+        self.memory_bytes_per_second as f64 * self.memory_streams()
+    }
+
     /// One thread's rate on large products in `precision`.
     pub fn rate(&self, precision: Precision) -> f64 {
         self.flops_per_second as f64 * f64::from(self.rung_percents[precision as usize]) / 100.0
@@ -186,6 +191,14 @@ mod tests {
         let machine = Machine::typical(4);
         assert_eq!(machine.flops_per_second, 50_000_000_000);
         assert_eq!(machine.rung_percents, [100, 190, 300, 190, 190, 300, 190, 300]);
+    }
+
+    #[test]
+    fn int16_is_slower_than_f32_on_a_core_that_gains_nothing_from_pairs() {
+        let integers = IntegerKernels::Int16Pairs { gain: 1.0 };
+        let processor = ArithmeticRates::of_processor(2, 64, integers, Bf16Kernel::None);
+        let machine = Machine::typical(2).with_arithmetic(&[processor]);
+        assert!(machine.rate(Precision::Int16) < machine.rate(Precision::F32));
     }
 
     #[test]

@@ -208,7 +208,6 @@ pub struct Plan {
 impl Plan {
     /// The number of the result's tiles.
     pub fn units(&self) -> u64 {
-        let Some(stage) = self.stages.last() else { return 0 };
-        stage.placements[stage.result()].turns as u64
+        self.stages.last().map_or(0, |stage| stage.unit_count() as u64)
     }
 }

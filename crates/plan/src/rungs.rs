@@ -65,8 +65,7 @@ impl Rungs {
     /// Double precision, with fewer multiplications in the products that are large enough on `machine`.
     pub fn fast(machine: &Machine) -> Self {
         let flops_per_second = machine.flops_per_second as f64 * machine.threads as f64;
-        let bytes_per_second = machine.memory_bytes_per_second as f64 * machine.memory_streams();
-        let min_side = FAST_SIDE_PER_BALANCE * flops_per_second / bytes_per_second;
+        let min_side = FAST_SIDE_PER_BALANCE * flops_per_second / machine.memory_bandwidth();
         Self { fast_min_side: Some(min_side as u16), ..Self::WIDE }
     }
 

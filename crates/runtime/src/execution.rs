@@ -3,19 +3,19 @@
 use std::path::Path;
 
 use einstream_backend::{Scheduler, Team};
-use einstream_plan::{ArrayId, Plan, Stage, Term};
+use einstream_plan::{ArrayId, Plan, Stage};
 use einstream_store::{Sink, Source};
-use einstream_tensor::{Medium, Result, ViewMut};
+use einstream_tensor::{Result, ViewMut};
 
 use crate::event::{Event, Events, Observer};
 use crate::executor::{self, Compute, History, StageRun, Target};
-use crate::gauge::{Gauge, Norms};
+use crate::gauge::{Gauges, Norms};
 use crate::io::IoSetup;
 use crate::journal::Journal;
 use crate::lanes;
 use crate::pool::{Buffer, Pool};
 use crate::recovery::{Recovered, Recovery};
-use crate::teams::{cores, with_team};
+use crate::teams::{is_crowd, with_team};
 use crate::temporary::Temporary;
 use crate::timeline::Timeline;
 use crate::unit_set::UnitSet;
@@ -44,7 +44,7 @@ pub struct Execution<'a> {
     pub observer: Observer<'a>,
     /// Where to note what each thread does.
     pub timeline: Option<&'a Timeline>,
-    /// Where to note the norms of the files that are read and written, if they are wanted.
+    /// Where to note the norms of the sources and the output, if they are wanted.
     pub norms: Option<&'a mut Norms>,
 }
 
@@ -54,7 +54,7 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
         execution;
     let events = Events::new(plan, observer, timeline);
     let pool = Pool::for_plan(plan.peak_bytes - plan.outside_bytes);
-    let workspace = pool.take(plan.workspace_bytes, "packing")?;
+    let workspace = pool.take_workspace(plan.workspace_bytes, plan.threads)?;
     let mut io_workspaces = Vec::with_capacity(plan.io_threads);
     for _ in 0..plan.io_threads {
         io_workspaces.push(pool.take(plan.io_workspace_bytes, "reading and writing")?);
@@ -75,7 +75,7 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
     };
     with_team(|team| {
         team.block_sizes = plan.block_sizes;
-        team.is_crowded = plan.threads > cores();
+        team.is_crowded = is_crowd(plan.threads);
         run.all_stages(team)
     })?;
     run.events.emit(Event::PeakMemory(run.pool.peak_bytes() + plan.outside_bytes))
@@ -90,8 +90,6 @@ struct PlanRun<'a> {
     scratch: &'a Path,
     events: Events<'a>,
     pool: Pool,
-    /// For the kernels' packed blocks.
-    workspace: Buffer,
     /// One for each I/O thread, to decode and encode chunks in.
     io_workspaces: Vec<Buffer>,
     /// By number: those that are written, and that a stage will still read.
@@ -99,6 +97,8 @@ struct PlanRun<'a> {
     /// How many of the plan's steps belong to the stages that are done.
     steps_done: usize,
     norms: Option<&'a mut Norms>,
+    /// For the kernels' packed blocks. It is the last field, and so the last buffer to be dropped.
+    workspace: Buffer,
 }
 
 impl<'a> PlanRun<'a> {
@@ -171,17 +171,10 @@ impl<'a> PlanRun<'a> {
             loads.push(load.map(|load| einstream_store::view(array(load.array), &load.views)));
         }
 
-        let mut gauges = Vec::new();
-        if self.norms.is_some() {
-            let writes_file = stage.target == ArrayId::Output && matches!(target, Target::Sink(_));
-            for (at, term) in stage.terms.iter().enumerate() {
-                // Of an array in memory, only the views without strides are read.
-                let is_file = |number: usize| self.sources[number].info().medium != Medium::Memory;
-                let is_gauged =
-                    source_of(term).is_some_and(is_file) || (at == stage.result() && writes_file);
-                gauges.push(is_gauged.then(|| Gauge::new(self.scheduler)));
-            }
-        }
+        let gauges = match self.norms {
+            Some(_) => Gauges::new(stage, self.sources, self.scheduler),
+            None => Gauges::default(),
+        };
         let stage_run = StageRun {
             stage,
             gauges: &gauges,
@@ -219,7 +212,7 @@ impl<'a> PlanRun<'a> {
         self.io_workspaces.truncate(self.plan.io_threads);
         drop(loads);
         if let Some(norms) = &mut self.norms {
-            note_norms(stage, gauges, norms);
+            gauges.note(stage, norms);
         }
 
         self.steps_done += stage.terms.iter().filter(|term| term.as_step().is_some()).count();
@@ -241,28 +234,6 @@ impl<'a> PlanRun<'a> {
             {
                 self.temporaries[temporary] = None;
             }
-        }
-    }
-}
-
-/// The number of the source that `term` reads, if it reads one.
-fn source_of(term: &Term) -> Option<usize> {
-    match term.as_load()?.array {
-        ArrayId::Source(number) => Some(number),
-        ArrayId::Temporary(_) | ArrayId::Output => None,
-    }
-}
-
-/// Enters in `norms` what the `gauges` of a stage's terms have measured.
-fn note_norms(stage: &Stage, gauges: Vec<Option<Gauge<'_>>>, norms: &mut Norms) {
-    for (term, gauge) in stage.terms.iter().zip(gauges) {
-        let Some(norm) = gauge.and_then(Gauge::norm) else { continue };
-        match source_of(term) {
-            Some(number) => {
-                let largest = norms.sources.entry(number).or_insert(norm);
-                *largest = largest.max(norm);
-            }
-            None => norms.output = Some(norm),
         }
     }
 }

@@ -1,61 +1,148 @@
-//! The norms of files, measured as a run reads and writes them.
+//! The norms of a job's operands and result, measured as a run reads and writes them.
 //!
-//! The check of a tolerance needs the norm of each operand and of the result. A pass for each would
-//! double the time of a job that is bound by its files. So the thread that moves a part of a tile also
-//! sums its squares, while the part is in its cache.
+//! The check of a tolerance needs those norms, and a pass for each would double the time of a job that is
+//! bound by its files or by memory. So whoever moves some elements also sums their squares, while they are
+//! in its cache. That is the kernel, if it sweeps over them once, and else for a file an I/O thread.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
 
-use einstream_backend::{MIN_WORKSPACE_BYTES, Resources, Scheduler, Task, Team};
+use einstream_backend::{Gauge, MIN_WORKSPACE_BYTES, Resources, Scheduler, Task, Team};
+use einstream_plan::{ArrayId, Stage, Term};
+use einstream_store::Source;
 use einstream_tensor::{
-    Binary, DType, Dims, Layout, Op, Operation, Program, Reduction, View, ViewMut,
+    Arithmetic, DType, Dims, Layout, Medium, Op, Operation, Program, Reduction, Unary, View,
+    ViewMut,
 };
 
-/// The norms that a run has measured. One is infinite if its squares overflow. It may be too small if
-/// they vanish, or if the run has skipped or reused tiles.
+/// The norms that a run has measured. One is infinite if its squares overflow, or if it could not be
+/// measured. It may be too small if they vanish, or if the run has skipped or reused tiles.
 #[derive(Clone, Debug, Default)]
 pub struct Norms {
-    /// By source, if it is a file: the norm of what was read of it. If several loads read it, that is the
-    /// largest of theirs.
+    /// By source: the norm of what was read of it. If several loads read it, that is the largest of theirs.
     pub sources: BTreeMap<usize, f64>,
-    /// That of what was written to the output, unless that is memory.
+    /// That of what was written to the output.
     pub output: Option<f64>,
 }
 
-/// A sum of squares that several threads add to. It is exact, so their order makes no difference.
-pub struct Gauge<'a> {
-    scheduler: &'a Scheduler,
-    /// By the bits of an exponent: the sum of the significands that have it.
-    significands: Mutex<BTreeMap<u64, u128>>,
+/// Who measures a term.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Measurer {
+    /// The transfers that read or write it.
+    Transfers,
+    /// The kernel that sweeps over it.
+    Kernel,
 }
 
-const FRACTION_BITS: u32 = f64::MANTISSA_DIGITS - 1;
+/// The gauges of one stage. By default it has none.
+#[derive(Default)]
+pub struct Gauges<'a> {
+    scheduler: Option<&'a Scheduler>,
+    /// By term.
+    gauges: Vec<Option<(Measurer, Gauge)>>,
+}
 
-impl<'a> Gauge<'a> {
-    pub fn new(scheduler: &'a Scheduler) -> Self {
-        Self { scheduler, significands: Mutex::default() }
+/// Measures the parts of tiles that transfers move.
+#[derive(Clone, Copy)]
+pub struct TransferGauge<'a> {
+    scheduler: &'a Scheduler,
+    gauge: &'a Gauge,
+}
+
+impl<'a> Gauges<'a> {
+    /// Gauges for all that can be measured of the `sources` that `stage` reads, and of the output.
+    pub fn new(stage: &Stage, sources: &[&dyn Source], scheduler: &'a Scheduler) -> Self {
+        let mut measurers = vec![None; stage.terms.len()];
+        for step in &stage.terms {
+            for &input in step.inputs() {
+                let Some(number) = source_of(&stage.terms[input]) else { continue };
+                // An array in memory has no transfers, but for its views without strides.
+                if is_swept_once(stage, step, input) {
+                    measurers[input] = Some(Measurer::Kernel);
+                } else if sources[number].info().medium != Medium::Memory {
+                    measurers[input] = Some(Measurer::Transfers);
+                }
+            }
+        }
+        if stage.target == ArrayId::Output {
+            measurers[stage.result()] = measurer_of_result(stage);
+        }
+        let gauges = measurers.into_iter().map(|who| Some((who?, Gauge::default()))).collect();
+        Self { scheduler: Some(scheduler), gauges }
     }
 
+    fn of(&self, term: usize, wanted: Measurer) -> Option<&Gauge> {
+        let (measurer, gauge) = self.gauges.get(term)?.as_ref()?;
+        (*measurer == wanted).then_some(gauge)
+    }
+
+    /// The gauge that the transfers of a term add to.
+    pub fn for_transfers(&self, term: usize) -> Option<TransferGauge<'_>> {
+        Some(TransferGauge {
+            scheduler: self.scheduler?,
+            gauge: self.of(term, Measurer::Transfers)?,
+        })
+    }
+
+    /// The gauge that the kernel which reads or writes a term adds to.
+    pub fn for_kernel(&self, term: usize) -> Option<&Gauge> {
+        self.of(term, Measurer::Kernel)
+    }
+
+    /// Enters what they have measured in `norms`.
+    pub fn note(self, stage: &Stage, norms: &mut Norms) {
+        for (at, (term, gauge)) in stage.terms.iter().zip(self.gauges).enumerate() {
+            let norm = gauge.and_then(|(_, gauge)| gauge.norm());
+            if at == stage.result() {
+                norms.output = norm;
+            } else if let Some(number) = source_of(term)
+                && stage.placements[at].twin.is_none()
+            {
+                // What other loads have read of the source says nothing of this one's part.
+                let norm = norm.unwrap_or(f64::INFINITY);
+                let largest = norms.sources.entry(number).or_insert(norm);
+                *largest = largest.max(norm);
+            }
+        }
+    }
+}
+
+/// The number of the source that `term` reads, if it reads one.
+fn source_of(term: &Term) -> Option<usize> {
+    match term.as_load()?.array {
+        ArrayId::Source(number) => Some(number),
+        ArrayId::Temporary(_) | ArrayId::Output => None,
+    }
+}
+
+/// Whether the kernels, in all turns of `step`, sweep over each element of the load at `input` once.
+fn is_swept_once(stage: &Stage, step: &Term, input: usize) -> bool {
+    let load = &stage.terms[input];
+    let placement = &stage.placements[input];
+    let is_plain = step.as_step().is_some_and(|step| match step.operation {
+        Operation::Sweep { .. } => true,
+        Operation::Product { arithmetic, .. } => arithmetic == Arithmetic::Plain,
+    });
+    is_plain
+        && Gauge::suits(load.dtype)
+        && placement.passes == 1.0
+        && step.nest_labels().all(|label| load.labels.contains(label))
+}
+
+fn measurer_of_result(stage: &Stage) -> Option<Measurer> {
+    let result = &stage.terms[stage.result()];
+    let step = result.as_step()?;
+    let is_element_wise =
+        step.reduced.is_empty() && matches!(step.operation, Operation::Sweep { .. });
+    if stage.placements[stage.result()].buffers > 0 {
+        Some(Measurer::Transfers)
+    } else {
+        (is_element_wise && Gauge::suits(result.dtype)).then_some(Measurer::Kernel)
+    }
+}
+
+impl TransferGauge<'_> {
     /// Adds the squares of `values`.
-    pub fn add(&self, values: &View<'_>) {
-        let bits = self.sum_of_squares(values).abs().to_bits();
-        let exponent = bits >> FRACTION_BITS;
-        let significand = bits & ((1 << FRACTION_BITS) - 1) | 1 << FRACTION_BITS;
-        let mut significands = self.significands.lock().unwrap_or_else(PoisonError::into_inner);
-        *significands.entry(exponent).or_default() += u128::from(significand);
-    }
-
-    /// The norm of all that was added, if anything was. It is infinite if that has a NaN.
-    pub fn norm(self) -> Option<f64> {
-        let significands = self.significands.into_inner().unwrap_or_else(PoisonError::into_inner);
-        let value = |(exponent, significand): (u64, u128)| {
-            f64::from_bits(exponent << FRACTION_BITS) * (significand as f64 * f64::EPSILON)
-        };
-        significands.into_iter().map(value).reduce(|sum, more| sum + more).map(f64::sqrt)
-    }
-
-    fn sum_of_squares(&self, values: &View<'_>) -> f64 {
+    pub fn add(self, values: &View<'_>) {
         // A complex number is two real ones.
         let mut layout = values.layout.clone();
         let real = layout.dtype.real();
@@ -64,7 +151,7 @@ impl<'a> Gauge<'a> {
         layout.dtype = real;
 
         let mut program = Program::input(0, DType::F64);
-        program.append(|value| Op::Binary(Binary::Multiply, value, value), DType::F64);
+        program.append(|value| Op::Unary(Unary::AbsSquared, value), DType::F64);
         let mut sum = [0; size_of::<f64>()];
         let strides = Dims::from_elem(0, layout.shape.len());
         let sum_layout =
@@ -84,7 +171,7 @@ impl<'a> Gauge<'a> {
             task,
             resources,
         );
-        f64::from_ne_bytes(sum)
+        self.gauge.add(f64::from_ne_bytes(sum));
     }
 }
 
@@ -97,10 +184,10 @@ mod tests {
     fn norm_of(dtype: DType, parts: &[&[f64]]) -> Option<f64> {
         let choice = Choice { names: None, dtype, threads: 1, spare_bytes: 0, rebalance: false };
         let scheduler = Registry { folders: &[] }.select(&choice).unwrap();
-        let gauge = Gauge::new(&scheduler);
+        let gauge = Gauge::default();
         for part in parts {
             let bytes: &[u8] = bytemuck::cast_slice(part);
-            gauge.add(&View {
+            TransferGauge { scheduler: &scheduler, gauge: &gauge }.add(&View {
                 bytes,
                 layout: Layout::row_major(dtype, &[bytes.len() / dtype.size()]),
             });

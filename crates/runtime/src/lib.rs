@@ -22,7 +22,7 @@
 //! | `tile_cache` | Tiles that stay in memory because they will be read again |
 //! | `io` | The I/O threads, and how a box is cut into parts for them |
 //! | `pool` | All large memory, and its limit |
-//! | `gauge` | The norms of files, measured on the way for the check of a tolerance |
+//! | `gauge` | The norms of the operands and the result, measured on the way for the check of a tolerance |
 //! | `temporary` | An array between two stages |
 //! | `journal`, `recovery`, `unit_set` | Which units are written, so that a run can resume |
 //! | `event`, `timeline` | Telling the caller what happens, and hearing a request to stop |
@@ -61,4 +61,5 @@ pub use journal::Journal;
 pub use lanes::memory_nodes;
 pub use pass::{ComputeBox, Elements, Pass, Slab};
 pub use pool::{Buffer, Pool, Reservation};
+pub use teams::processors;
 pub use timeline::{Activity, MemorySample, Recording, Span, Timeline, Track};

@@ -47,6 +47,8 @@ struct Ledger {
     idle: Vec<Allocation>,
     /// If this pool is a part of another: its room there. It is given back after `idle` is freed.
     room: Option<Reservation>,
+    /// So much is stashed when it ends, if that is more than usual.
+    kept_bytes: usize,
 }
 
 impl Ledger {
@@ -60,7 +62,7 @@ impl Drop for Ledger {
     fn drop(&mut self) {
         // What a part stashed would be outside the budget while the run goes on.
         if self.room.is_none() {
-            stash::keep(std::mem::take(&mut self.idle));
+            stash::keep(std::mem::take(&mut self.idle), self.kept_bytes.max(stash::USUAL_BYTES));
         }
     }
 }
@@ -119,6 +121,18 @@ impl Pool {
                 allocation
             }
         };
+        Ok(Buffer { allocation: Some(allocation), pool: self.clone() })
+    }
+
+    /// `len` bytes for the kernels of a plan with `threads` threads to pack blocks in. If the buffer is the
+    /// last to be dropped, the next run gets it again. On 64 cores, freeing it would take a sixth of a
+    /// 10 ms job.
+    pub(crate) fn take_workspace(&self, len: usize, threads: usize) -> Result<Buffer> {
+        let mut ledger = self.ledger();
+        self.make_room(&mut ledger, len, "packing")?;
+        let allocation = stash::take_workspace(len).map_or_else(|| Allocation::new(len), Ok)?;
+        ledger.add(len);
+        ledger.kept_bytes = len.min(einstream_backend::ideal_workspace_bytes(threads));
         Ok(Buffer { allocation: Some(allocation), pool: self.clone() })
     }
 

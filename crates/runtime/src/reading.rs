@@ -7,7 +7,7 @@
 use einstream_store::Source;
 use einstream_tensor::{Layout, Region, Result, View, ViewMut};
 
-use crate::gauge::Gauge;
+use crate::gauge::TransferGauge;
 use crate::io::{Cuts, Io, Transfer, logged, parts};
 use crate::pool::Filling;
 
@@ -18,7 +18,7 @@ const MIN_GAIN: usize = 2;
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {
     pub source: &'a dyn Source,
-    pub gauge: Option<&'a Gauge<'a>>,
+    pub gauge: Option<TransferGauge<'a>>,
 }
 
 impl<'a> Reader<'a> {
@@ -32,12 +32,11 @@ impl<'a> Reader<'a> {
     ) -> Vec<Transfer<'a>> {
         let info = self.source.info();
         let contiguous = parts(region, info, io.threads, Cuts::Contiguous);
-        if let Some(chunk) = info.chunks.as_ref().filter(|_| contiguous.len() < io.threads) {
-            let chunk_bytes =
-                chunk.iter().fold(info.dtype.size(), |bytes, &n| bytes.saturating_mul(n));
+        let has_room =
+            info.staged_workspace_bytes().is_some_and(|bytes| bytes <= io.workspace_bytes);
+        if has_room && contiguous.len() < io.threads {
             let across = parts(region, info, io.threads, Cuts::AnyAxis);
-            let has_room = chunk_bytes.saturating_add(info.workspace_bytes) <= io.workspace_bytes;
-            if has_room && across.len() >= MIN_GAIN * contiguous.len() {
+            if across.len() >= MIN_GAIN * contiguous.len() {
                 return self.staged(region, across, layout, filling);
             }
         }

@@ -23,9 +23,15 @@ thread_local! {
 }
 
 /// How many threads of this process can run at once.
-pub fn cores() -> usize {
-    static CORES: OnceLock<usize> = OnceLock::new();
-    *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
+pub fn processors() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Whether `threads` are more than can run at once. Asking the system takes longer than a small job, so
+/// that is done once.
+pub fn is_crowd(threads: usize) -> bool {
+    static PROCESSORS: OnceLock<usize> = OnceLock::new();
+    threads > *PROCESSORS.get_or_init(processors)
 }
 
 /// Lends `body` this thread's team. Calls may nest, as when an operand is a function that runs a job

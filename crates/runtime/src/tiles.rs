@@ -17,7 +17,7 @@ use einstream_store::{Backing, Source};
 use einstream_tensor::{Dims, Encoded, Layout, Region, Result, View, is_all_zero};
 
 use crate::event::{Event, Events};
-use crate::gauge::Gauge;
+use crate::gauge::Gauges;
 use crate::io::{Io, Ticket};
 use crate::pool::{Buffer, Filling, Pool};
 use crate::reading::Reader;
@@ -104,7 +104,7 @@ impl Slot<'_> {
 pub struct Tiles<'a, 'io> {
     stage: &'a Stage,
     loads: &'a Loads<'a>,
-    gauges: &'a [Option<Gauge<'a>>],
+    gauges: &'a Gauges<'a>,
     io: &'io Io<'a, 'io>,
     pool: &'io Pool,
     cache: TileCache,
@@ -118,7 +118,7 @@ impl<'a, 'io> Tiles<'a, 'io> {
     pub fn new(
         stage: &'a Stage,
         loads: &'a Loads<'a>,
-        gauges: &'a [Option<Gauge<'a>>],
+        gauges: &'a Gauges<'a>,
         io: &'io Io<'a, 'io>,
         pool: &'io Pool,
     ) -> Self {
@@ -184,7 +184,7 @@ impl<'a, 'io> Tiles<'a, 'io> {
         let source = self.source(term);
         let buffer = self.pool.take(self.stage.placements[term].buffer_bytes, "an input's tile")?;
         let mut filling = Filling::new(buffer);
-        let gauge = self.gauges.get(term).and_then(Option::as_ref).filter(|_| !read.is_repeat);
+        let gauge = self.gauges.for_transfers(term).filter(|_| !read.is_repeat);
         let transfers =
             Reader { source, gauge }.transfers(&read.region, &layout, &mut filling, self.io);
         let ticket = self.io.submit(Activity::Read, transfers);

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use einstream_backend::{Choice, Registry};
-use einstream_plan::{Expression, Graph, Machine, Node, Plan, Request, Sharing};
+use einstream_plan::{Expression, Graph, Machine, Node, Plan, Request, Sharing, Stage};
 use einstream_runtime::{Event, Execution, Output};
 use einstream_store::{Claim, Compression, Destination, Location, Memory, Source, WriteOptions};
 use einstream_tensor::types::Complex64 as C;
@@ -242,9 +242,17 @@ fn any_budget_gives_the_right_answer() {
             .expect(&context);
             sink.commit(&|_| Ok(())).unwrap();
             assert!(0 < peak && peak <= plan.peak_bytes && plan.peak_bytes <= budget, "{context}");
-            // Small integers can make a chunk of zeros, and what is skipped is only estimated. What lanes
-            // repeat is bounded.
-            if sources.iter().any(|source| source.info().is_sparse()) || lanes().count() > 0 {
+            // Small integers can make a chunk of zeros, and what is skipped is only estimated. How often
+            // lanes make a kept tile anew depends on which of them draws what, and is only bounded.
+            let may_repeat = |stage: &Stage| {
+                let mut terms = stage.terms.iter().zip(&stage.placements);
+                !stage.lanes.is_single()
+                    && terms
+                        .any(|(term, placement)| term.as_step().is_some() && placement.passes > 1.0)
+            };
+            if sources.iter().any(|source| source.info().is_sparse())
+                || plan.stages.iter().any(may_repeat)
+            {
                 let dense: f64 = plan.steps().iter().map(|step| step.flops).sum();
                 assert!(flops <= dense && plan.totals.flops <= dense, "{context}");
             } else {

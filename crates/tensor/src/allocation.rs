@@ -1,6 +1,6 @@
 //! Large pieces of memory.
 
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Deref, DerefMut};
 
 use memmap2::MmapMut;
 
@@ -20,7 +20,10 @@ enum Storage {
 /// Bytes that start on a cache line, and are zero when new.
 pub struct Allocation {
     storage: Storage,
-    range: Range<usize>,
+    /// Where its bytes begin in the storage.
+    start: usize,
+    len: usize,
+    capacity: usize,
 }
 
 impl Allocation {
@@ -29,7 +32,7 @@ impl Allocation {
         if len < MIN_MAPPED_BYTES {
             let bytes = vec![0; len + LINE_BYTES];
             let start = bytes.as_ptr().align_offset(LINE_BYTES);
-            return Ok(Self { storage: Storage::Heap(bytes), range: start..start + len });
+            return Ok(Self { storage: Storage::Heap(bytes), start, len, capacity: len });
         }
         let slack = if len >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 0 };
         let map = MmapMut::map_anon(len.saturating_add(slack)).map_err(|cause| {
@@ -47,7 +50,21 @@ impl Allocation {
                 len / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES,
             );
         }
-        Ok(Self { storage: Storage::Mapped(map), range: start..start + len })
+        Ok(Self { storage: Storage::Mapped(map), start, len, capacity: len })
+    }
+
+    /// The length that it was made with.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Makes it stand for its first `len` bytes, and keeps the rest.
+    ///
+    /// # Panics
+    /// If that is over its capacity.
+    pub fn set_len(&mut self, len: usize) {
+        assert!(len <= self.capacity);
+        self.len = len;
     }
 }
 
@@ -56,8 +73,8 @@ impl Deref for Allocation {
 
     fn deref(&self) -> &[u8] {
         match &self.storage {
-            Storage::Heap(bytes) => &bytes[self.range.clone()],
-            Storage::Mapped(map) => &map[self.range.clone()],
+            Storage::Heap(bytes) => &bytes[self.start..][..self.len],
+            Storage::Mapped(map) => &map[self.start..][..self.len],
         }
     }
 }
@@ -65,8 +82,8 @@ impl Deref for Allocation {
 impl DerefMut for Allocation {
     fn deref_mut(&mut self) -> &mut [u8] {
         match &mut self.storage {
-            Storage::Heap(bytes) => &mut bytes[self.range.clone()],
-            Storage::Mapped(map) => &mut map[self.range.clone()],
+            Storage::Heap(bytes) => &mut bytes[self.start..][..self.len],
+            Storage::Mapped(map) => &mut map[self.start..][..self.len],
         }
     }
 }

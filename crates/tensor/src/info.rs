@@ -84,6 +84,17 @@ impl ArrayInfo {
             .map_or(1.0, |stored| f64::from(stored) / 1e3 / self.dtype.size() as f64)
     }
 
+    /// The size of one chunk, if it has chunks.
+    pub fn chunk_bytes(&self) -> Option<usize> {
+        let chunk = self.chunks.as_ref()?;
+        Some(chunk.iter().copied().fold(self.dtype.size(), usize::saturating_mul))
+    }
+
+    /// The working memory that a read needs if it also holds a decoded chunk aside.
+    pub fn staged_workspace_bytes(&self) -> Option<usize> {
+        Some(self.chunk_bytes()?.saturating_add(self.workspace_bytes))
+    }
+
     /// The size of all the elements together.
     pub fn bytes(&self) -> f64 {
         self.shape.iter().map(|&extent| extent as f64).product::<f64>() * self.dtype.size() as f64

@@ -19,7 +19,7 @@ use std::time::Instant;
 use einstream_tensor::{Arithmetic, Layout, Operation};
 
 use crate::shape::{Matrices, points};
-use crate::{Backend, Convolution, Fallback, Resources, Task, cpu, fell_back};
+use crate::{Backend, Convolution, Fallback, Gauge, Resources, Task, cpu, fell_back};
 use account::Account;
 pub use account::DeviceUse;
 use share::{CostsByMember, SharedProduct};
@@ -114,6 +114,20 @@ impl Scheduler {
         };
         self.state().account.add_product(points, start.elapsed().as_secs_f64());
         arithmetic
+    }
+
+    /// Runs a task that is bound by memory on the built-in kernels, and has `gauges` measure its operands.
+    /// See [`einstream_kernels::run_gauged`].
+    pub fn run_gauged(
+        &self,
+        operation: &Operation,
+        task: Task<'_>,
+        gauges: &[Option<&Gauge>],
+        resources: Resources<'_>,
+    ) -> Arithmetic {
+        let member = self.members.iter().find_map(|&member| cpu::as_built_in(member));
+        let set = member.unwrap_or(cpu::best()).instruction_set;
+        einstream_kernels::run_gauged(set, operation, task, gauges, resources)
     }
 
     /// The axis along which to cut a product into `output`, if it is to be shared. That is the output's

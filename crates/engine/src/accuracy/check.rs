@@ -60,16 +60,16 @@ impl<'a> Checker<'a> {
         self.magnitude.is_nan()
     }
 
-    /// Checks `stored`, whose least accurate part is of `level`, after so many `retries`. If it
-    /// `is_wide`, all of it was computed in `f64`, and measuring would show nothing.
+    /// Checks `stored`, whose least accurate part is of `level`, after so many `retries`.
     pub fn check(
         &mut self,
         runs: &mut Runs<'_, '_>,
         stored: &Computation<'_>,
         level: usize,
-        is_wide: bool,
         retries: u32,
     ) -> Result<Verdict> {
+        // If all of it was computed in `f64`, measuring would show nothing.
+        let is_wide = self.ladder.is_wide(level);
         let norm = match runs.norms.output {
             Some(norm) => norm,
             None => runs.norm(stored)?,

@@ -50,7 +50,7 @@ const MIN_STEP_SHARE: f64 = 0.03;
 
 /// A rung must take less than this share of the time of the more accurate choice. The times are
 /// predicted, and a tie is not worth the risk of a retry.
-const RUNG_MUST_BEAT: f64 = 0.95;
+pub const RUNG_MUST_BEAT: f64 = 0.95;
 
 /// A probe must take less than this share of the time of the best check so far.
 const PROBE_MUST_BEAT: f64 = 0.9;
@@ -167,6 +167,11 @@ impl<'a> Ladder<'a> {
     /// The level of the last resort.
     pub fn top_level(&self) -> usize {
         self.rungs.len() - 1
+    }
+
+    /// Whether a level is plain `f64`.
+    pub fn is_wide(&self, level: usize) -> bool {
+        self.rungs[level] == Rungs::WIDE
     }
 
     /// The relative error of a level, on normally distributed data.

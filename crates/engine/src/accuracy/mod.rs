@@ -17,6 +17,7 @@
 //! | `check.rs`, `probe.rs`, `rounding.rs` | How far off a result is |
 //! | `verdict.rs` | Whether that is good enough, and the warning if not |
 //! | `strips.rs` | Which parts to compute again, and on which rung |
+//! | `sized.rs` | The absolute values or the norms of a product, checked by way of the product |
 //! | `verify/` | The same check for a result that anyone computed, and where that is wrong |
 //! | `expected.rs`, `derived.rs` | The computations that checks are made of, from [`einstream_plan::rewrite`] |
 //! | `runs.rs`, `output.rs` | Running those under the job's budget |
@@ -31,6 +32,7 @@ mod predict;
 mod probe;
 mod rounding;
 mod runs;
+mod sized;
 mod strips;
 mod verdict;
 mod verify;
@@ -46,6 +48,7 @@ use crate::report::Report;
 use crate::session::{BoundPlan, Monitor, OutputSpec, Session};
 use ladder::Ladder;
 use runs::{Planner, Runs};
+use sized::SizedProduct;
 pub use verdict::{Verdict, judge};
 pub use verify::{Verification, verify};
 
@@ -55,6 +58,8 @@ pub struct CheckedPlan<'a> {
     pub bound: BoundPlan<'a>,
     /// What else may be run than that plan, and how the result is checked.
     ladder: Option<Box<Ladder<'a>>>,
+    /// A quicker way, which is tried first.
+    sized: Option<Box<SizedProduct<'a>>>,
 }
 
 impl<'a> CheckedPlan<'a> {
@@ -79,15 +84,20 @@ impl<'a> CheckedPlan<'a> {
         let Some(tolerance) = session.options().tolerance() else {
             let bound =
                 session.plan(&platform, computation, output.clone(), session.plain_rungs())?;
-            return Ok(Self { bound, ladder: None });
+            return Ok(Self { bound, ladder: None, sized: None });
         };
         let tolerance = tolerance.check()?;
         let planner =
             Planner { session, platform: &platform, reserved_bytes: output.reserved_bytes };
         let ladder = Ladder::new(planner, computation, output)?;
-        let likely_rungs = ladder.rungs[ladder.nominal_level(tolerance.rtol)];
+        let sized =
+            SizedProduct::new(planner, computation, output, tolerance, ladder.fastest_seconds);
+        let likely_rungs = match &sized {
+            Some(sized) => sized.likely_rungs,
+            None => ladder.rungs[ladder.nominal_level(tolerance.rtol)],
+        };
         let bound = session.plan(&platform, computation, output.clone(), likely_rungs)?;
-        Ok(Self { bound, ladder: Some(Box::new(ladder)) })
+        Ok(Self { bound, ladder: Some(Box::new(ladder)), sized: sized.map(Box::new) })
     }
 
     /// Whether the result is checked against a tolerance.
@@ -100,7 +110,7 @@ impl<'a> CheckedPlan<'a> {
     pub fn run(
         &self,
         session: &Session,
-        output: Output<'_>,
+        mut output: Output<'_>,
         output_folder: Option<&Path>,
         monitor: &mut Monitor<'_>,
     ) -> Result<Report> {
@@ -110,8 +120,16 @@ impl<'a> CheckedPlan<'a> {
             return Ok(report);
         };
         let start = Instant::now();
-        let runs = Runs::new(session, &self.bound, output_folder, monitor);
-        let mut report = climb::climb(runs, &self.bound, ladder, tolerance, output)?;
+        let mut runs = Runs::new(session, &self.bound, output_folder, monitor);
+        let quickly = match &self.sized {
+            Some(sized) => sized.run(&mut runs, &self.bound, tolerance, &mut output)?,
+            None => None,
+        };
+        let climbed = match quickly {
+            Some(climbed) => climbed,
+            None => climb::climb(&mut runs, &self.bound, ladder, tolerance, &mut output)?,
+        };
+        let mut report = climbed.report(runs.report, tolerance, self.bound.computation.dtype());
         self.bound.describe_platform(&mut report);
         report.seconds = start.elapsed().as_secs_f64();
         Ok(report)

@@ -71,8 +71,8 @@ fn middle_of(shape: &[usize]) -> Region {
     }
 }
 
-/// The first level from `first_hope` on, on which the box `region` of the result is near enough to `exact`, the same box of
-/// the exact result.
+/// The first level from `first_hope` on, on which the box `region` of the result is near enough to
+/// `exact`, the same box of the exact result.
 fn first_to_pass(
     runs: &mut Runs<'_, '_>,
     ladder: &Ladder<'_>,

@@ -27,7 +27,11 @@ pub struct Glance {
 
 impl Glance {
     /// The quickest first.
-    const ALL: [Self; 2] = [Self { vectors: 8, margin: 25.0 }, Self { vectors: 16, margin: 6.3 }];
+    const ALL: [Self; 3] = [
+        Self { vectors: 8, margin: 25.0 },
+        Self { vectors: 12, margin: 9.7 },
+        Self { vectors: 16, margin: 6.3 },
+    ];
 
     /// The quickest that would pass a result whose error is `headroom` times under what is allowed.
     pub fn for_headroom(headroom: f64) -> Option<Self> {

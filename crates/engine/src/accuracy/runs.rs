@@ -76,7 +76,7 @@ pub struct Runs<'a, 'm> {
     monitor: &'a mut Monitor<'m>,
     /// What the runs have cost so far.
     pub report: Report,
-    /// The norms of files that the run of the result measured on its way. Those that may be wrong are
+    /// The norms that the run of the result measured on its way. Those that may be wrong are
     /// left out, and so is the output's once that is written again.
     pub norms: Norms,
 }
@@ -94,6 +94,12 @@ impl<'a, 'm> Runs<'a, 'm> {
         // Progress stands still until the result itself is computed.
         monitor.held_share = Some(0.0);
         Self { planner, output_folder, monitor, report: Report::new(), norms: Norms::default() }
+    }
+
+    /// Forgets what was measured, for a retry by another way.
+    pub fn start_over(&mut self) {
+        self.norms = Norms::default();
+        self.report.retries += 1;
     }
 
     /// Runs `body` with `bytes` less of the budget.
@@ -133,7 +139,10 @@ impl Runs<'_, '_> {
         output: &mut Output<'_>,
     ) -> Result<Vec<Step>> {
         let bound = self.planner.plan(&job.computation, &job.output.info, rungs)?;
-        self.monitor.held_share = None;
+        // It does not go back for a second way to the result.
+        if self.report.retries == 0 {
+            self.monitor.held_share = None;
+        }
         self.monitor.norms = Some(Norms::default());
         let run = self.run(&bound, lend(output));
         let mut norms = self.monitor.norms.take().unwrap_or_default();

@@ -7,6 +7,7 @@ mod avx;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod cores;
 #[cfg(feature = "lookalikes")]
 mod lookalikes;
 #[cfg(target_arch = "aarch64")]
@@ -242,6 +243,14 @@ impl InstructionSet {
             bf16_pairs: is_vectorised(WordFormat::Bf16Pairs),
             has_bf16_kernel: has_kernel(WordFormat::Bf16Pairs),
         }
+    }
+
+    /// The peak rate of its products of 16-bit integers on this processor, over that of `f32`, if it has
+    /// no VNNI.
+    pub fn gain_of_int16_pairs(self) -> f64 {
+        // A hypervisor takes long to answer CPUID.
+        static CORE: OnceLock<cores::Core> = OnceLock::new();
+        CORE.get_or_init(cores::Core::detect).gain_of_pairs(self.vector_bytes())
     }
 
     /// Does `rounds` of `f64` arithmetic at the processor's peak rate. Returns the flops.

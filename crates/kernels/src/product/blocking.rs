@@ -13,8 +13,8 @@
 //! BLIS keeps B in the first level and A in the second. Here it is the other way round: each strip of
 //! A meets all the panels of a block of B in turn.
 //!
-//! One factor, usually the smaller, is packed once, into *slots* of the workspace that all threads share. Each
-//! thread packs blocks of the other into one slot of its own.
+//! One factor, usually the smaller, is packed once, into *slots* of the workspace that all threads
+//! share. Each thread packs blocks of the other into one slot of its own.
 //!
 //! # An example
 //! Take a product of two 1000 × 1000 matrices of `f64` on one thread, with AVX2 (MR = 6, NR = 8), a

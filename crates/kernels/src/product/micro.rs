@@ -263,7 +263,7 @@ unsafe fn micro_tile<
 ) {
     // SAFETY: A and B are read for `depth` steps, and the micro-tile is in the block.
     unsafe {
-        place.prefetch::<NV>(block);
+        place.prefetch::<V, MR, NV>(block);
         let mut sums = [[V::zero(); NV]; MR];
         let mut along = 0;
         let mut left = block.depth;
@@ -317,7 +317,7 @@ impl<T: TargetFeatures, V: MultiplyAdd, S: Store, const MR: usize, const NV: usi
             let end = (block.depth * V::SIZE) as isize;
             // B pushes C out of the first-level cache, so it is asked for again near the end.
             for remainder in [LATE_PREFETCH_DEPTH, 0] {
-                place.prefetch::<NV>(block);
+                place.prefetch::<V, MR, NV>(block);
                 while along + ((remainder + UNROLL) * V::SIZE) as isize <= end {
                     prefetch_far(ahead.offset(along));
                     for turn in 0..UNROLL {

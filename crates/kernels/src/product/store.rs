@@ -139,21 +139,29 @@ impl Place {
         unsafe { block.c_rows.offsets.get_unchecked(self.row..self.row + self.rows) }
     }
 
-    /// Asks for the cache lines of the micro-tile in C, which has `NV` vectors.
+    /// Asks for the cache lines of the micro-tile in C, which has up to `MR` rows of `NV` vectors: one
+    /// for where a row begins, and one for where each line's worth of it ends.
     ///
     /// # Safety
     /// The micro-tile must be in the block.
     #[inline(always)]
-    pub unsafe fn prefetch<const NV: usize>(self, block: &BlockProduct) {
+    pub unsafe fn prefetch<V: MultiplyAdd, const MR: usize, const NV: usize>(
+        self,
+        block: &BlockProduct,
+    ) {
         // SAFETY: passed on to the caller.
         let rows = unsafe { self.c_rows(block) };
         // SAFETY: likewise.
         let pieces = unsafe { block.c_columns.pieces(self.vector, NV) };
         let pieces = &pieces[..NV];
-        for &row in rows {
+        let vector_bytes = V::LANES * V::SIZE;
+        // With a constant bound, the compiler unrolls this.
+        for &row in rows.iter().take(MR) {
             prefetch(block.c.offset(row + pieces[0].offset));
-            for piece in pieces {
-                prefetch(block.c.offset(row + piece.offset).add(CACHE_LINE - 1));
+            for (at, piece) in pieces.iter().enumerate() {
+                if at + 1 == NV || ((at + 1) * vector_bytes).is_multiple_of(CACHE_LINE) {
+                    prefetch(block.c.offset(row + piece.offset).add(vector_bytes - 1));
+                }
             }
         }
     }

@@ -4,7 +4,7 @@ use einstream_tensor::{DType, Dims, Program};
 
 use super::PerMatrix;
 use super::blocking::Blocking;
-use super::form::{Side, reals_per_element};
+use super::form::{MatrixForm, Side, reals_per_element};
 use super::micro::BlockProduct;
 use super::reduced::WordBlock;
 use crate::address::Address;
@@ -67,10 +67,7 @@ impl FactorBlock<'_> {
     pub unsafe fn evaluated(&self, program: &Program, mut context: Context<'_>) -> Operand {
         let form = &self.blocking.form;
         let outer = form.outer(self.side);
-        let mut nest = self.nest.clone();
-        nest.pin(&form.outer(self.side.other()).axes);
-        nest.narrow_to(outer, self.outer);
-        nest.narrow_to(&form.depth, self.depth);
+        let mut nest = self.narrowed();
         let mut axes: Dims<usize> = outer.axes.iter().chain(&form.depth.axes).copied().collect();
         let lead = form.factor(self.side).lead;
         axes.sort_by_key(|&axis| lead.slowness(axis));
@@ -81,6 +78,34 @@ impl FactorBlock<'_> {
         // SAFETY: a box of the nest's inputs, into memory that was just set aside for it.
         unsafe { sweep::run(&nest, &Sweep::map(program), context.uncounted()) };
         values
+    }
+
+    /// Computes a block of A straight into `slot`, in rows that are `pitch` bytes apart.
+    ///
+    /// # Safety
+    /// As for [`Worker::pack`].
+    unsafe fn evaluate_rows(&self, slot: Address, pitch: usize, mut context: Context<'_>) {
+        let MatrixForm { a, rows, depth, .. } = &self.blocking.form;
+        let mut nest = self.narrowed();
+        let mut packed = Operand::dense(slot, a.program.dtype(), &nest.extents, &depth.axes);
+        let mut stride = pitch;
+        for &axis in &rows.axes {
+            packed.strides[axis] = stride as isize;
+            stride *= nest.extents[axis];
+        }
+        *nest.output_mut() = packed;
+        // SAFETY: a box of the nest's inputs, into the rows of a slot that has room for the block.
+        unsafe { sweep::run(&nest, &Sweep::map(a.program), context.uncounted()) };
+    }
+
+    /// The nest, cut to this block.
+    fn narrowed(&self) -> Nest<'_> {
+        let form = &self.blocking.form;
+        let mut nest = self.nest.clone();
+        nest.pin(&form.outer(self.side.other()).axes);
+        nest.narrow_to(form.outer(self.side), self.outer);
+        nest.narrow_to(&form.depth, self.depth);
+        nest
     }
 }
 
@@ -129,6 +154,11 @@ impl<'a> Worker<'a> {
                 let (source, corner) = block.source();
                 self.prepare_packer(side, source, outer, depth);
                 self.pack_prepared(side, corner, slot);
+            } else if let (Side::A, Some(pitch)) = (side, blocking.a_pitch)
+                && factor.lead.is_contiguous(blocking.form.depth.axes[0])
+            {
+                // Packing would only copy its rows.
+                block.evaluate_rows(slot, pitch, self.context.reborrow());
             } else {
                 let values = block.evaluated(factor.program, self.context.reborrow());
                 self.prepare_packer(side, &values, outer, depth);

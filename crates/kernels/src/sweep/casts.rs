@@ -53,8 +53,15 @@ pub fn vectorised_cast_function<X: TargetFeatures>(from: DType, to: DType) -> Op
 }
 
 /// A conversion to `B` that has no branches.
-trait Convert<B>: Copy {
+pub trait Convert<B>: Copy {
     fn convert(self) -> B;
+}
+
+impl<T: Copy> Convert<T> for T {
+    #[inline(always)]
+    fn convert(self) -> T {
+        self
+    }
 }
 
 /// Conversions that the language has.

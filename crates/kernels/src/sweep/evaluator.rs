@@ -5,15 +5,17 @@
 //! thread alone may use their part of the output. Each [`Rows`] must be an operand's part of the
 //! present patch or one of the evaluator's slots, and hold elements of the type that it is used as.
 
-use einstream_tensor::{DType, Dims, Instruction, Op};
+use einstream_tensor::{DType, Dims, Instruction, Op, Reduction};
 use smallvec::SmallVec;
 
 use super::Sweep;
 use super::access::Access;
 use super::casts::cast_function;
+use super::few::FEW_LANES;
 use super::patch::{Patch, Patches};
-use super::rows::{Direction, RowArguments, RowFunction, RowOp, Rows, row_function};
+use super::rows::{Direction, RowArguments, RowFunction, RowOp, Rows, Summand, row_function};
 use super::slots::{Slots, Treatment};
+use super::squares::Tallies;
 use crate::address::Address;
 use crate::context::{Context, Progress};
 use crate::group::Block;
@@ -51,6 +53,7 @@ pub struct Evaluator<'a> {
     rows: usize,
     /// By instruction: where its value on the present patch is.
     values: SmallVec<[Rows; 8]>,
+    tallies: Tallies<'a>,
 }
 
 impl<'a> Evaluator<'a> {
@@ -77,6 +80,7 @@ impl<'a> Evaluator<'a> {
             lanes: 0,
             rows: 0,
             values: SmallVec::new(),
+            tallies: Tallies::new(nest, context.kernels),
         }
     }
 
@@ -100,10 +104,12 @@ impl<'a> Evaluator<'a> {
                 let value = self.evaluate(at, patch, destination.filter(|_| at == last));
                 self.values.push(value);
             }
-            let result = self.values[last];
+            let mut result = self.values[last];
             if destination.is_none_or(|destination| destination.address != result.address) {
-                self.store(result, to);
+                result = self.store(result, to);
             }
+            self.tallies.add(output, result, self.rows, self.lanes);
+            self.tallies.add_deferred(self.rows, self.lanes);
         }
     }
 
@@ -152,8 +158,6 @@ impl<'a> Evaluator<'a> {
     /// See the top of the file.
     unsafe fn reduce_patch(&mut self, patch: Patch<'_>, direction: Direction, totals: Rows) {
         self.set_shape(patch);
-        let program = self.sweep.program;
-        let dtype = program.dtype();
         self.values.clear();
         for (at, &treatment) in self.slots.treatments.iter().enumerate() {
             // An instruction that is not evaluated has no readers, and `totals` only holds its place.
@@ -164,9 +168,16 @@ impl<'a> Evaluator<'a> {
                     Treatment::Value => value = self.evaluate(at, patch, None),
                     Treatment::Term => {
                         value = self.evaluate(at, patch, None);
-                        let terms = self.spread(value, dtype);
-                        let op = RowOp::Reduce(self.sweep.reduction, direction);
-                        self.apply(op, dtype, totals, terms, terms);
+                        self.join_terms(Summand::Value, direction, totals, value, None);
+                    }
+                    Treatment::SquareTerm { argument } => {
+                        self.join_terms(
+                            Summand::Square,
+                            direction,
+                            totals,
+                            self.values[argument],
+                            None,
+                        );
                     }
                     Treatment::ProductTerm { left, right } => {
                         let mut a = self.values[left];
@@ -175,13 +186,56 @@ impl<'a> Evaluator<'a> {
                         if a.is_splat || (a.pitch == 0 && !b.is_splat) {
                             std::mem::swap(&mut a, &mut b);
                         }
-                        let a = self.spread(a, dtype);
-                        self.apply(RowOp::SumProducts(direction), dtype, totals, a, b);
+                        self.join_terms(Summand::Product, direction, totals, a, Some(b));
                     }
                     Treatment::Addition => {}
                 }
             }
             self.values.push(value);
+        }
+        // SAFETY: what was deferred is of this patch.
+        unsafe { self.tallies.add_deferred(self.rows, self.lanes) };
+    }
+
+    /// Joins into `totals` the terms that `summand` makes of `a` and `b`.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    unsafe fn join_terms(
+        &mut self,
+        summand: Summand,
+        direction: Direction,
+        totals: Rows,
+        a: Rows,
+        b: Option<Rows>,
+    ) {
+        let dtype = if self.slots.widens_in_sum { DType::F32 } else { self.sweep.program.dtype() };
+        let op = match self.sweep.reduction {
+            Reduction::Sum if self.slots.widens_in_sum => RowOp::WideningSum(summand, direction),
+            Reduction::Sum if FEW_LANES.contains(&self.lanes) => {
+                RowOp::SumOfFew(summand, direction)
+            }
+            Reduction::Sum => RowOp::Sum(summand, direction),
+            reduction => RowOp::Reduce(reduction, direction),
+        };
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let a = self.spread(a, dtype);
+            let b = b.unwrap_or(a);
+            let can_gauge = matches!(op, RowOp::Sum(..) | RowOp::WideningSum(..))
+                && !matches!(summand, Summand::Square)
+                && self.sweep.program.dtype() == DType::F64;
+            if can_gauge && let Some(operand) = self.tallies.take_deferred(a, dtype) {
+                let is_product = matches!(summand, Summand::Product);
+                let function =
+                    row_function(self.kernels, RowOp::GaugedSum { is_product, direction }, dtype);
+                let mut squares = [0f64];
+                let plain = RowArguments::new(totals, a, b, self.rows, self.lanes);
+                function(&RowArguments { squares: Address::of_mut(&mut squares), ..plain });
+                self.tallies.add_squares(operand, squares[0]);
+            } else {
+                self.apply(op, dtype, totals, a, b);
+            }
         }
     }
 
@@ -197,8 +251,9 @@ impl<'a> Evaluator<'a> {
             match op {
                 Op::Input(input) => {
                     let stored = self.nest.operands[input].dtype;
+                    let dtype = if self.slots.widens_in_sum { stored } else { dtype };
                     if self.accesses[input].repeats_one_row() && destination.is_none() {
-                        return self.load_one_row(at, input, patch);
+                        return self.load_one_row(at, dtype, input, patch);
                     }
                     if stored == dtype {
                         return self.load(input, patch, self.place(at, false, destination));
@@ -242,14 +297,19 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// The value of the instruction `at`, which reads an input whose rows are all the same, such as the
+    /// The value, as `dtype`, of the instruction `at`, which reads an input whose rows are all the same, such as the
     /// vector in a matrix-vector product. Only one row is copied and converted.
     ///
     /// # Safety
     /// See the top of the file.
-    unsafe fn load_one_row(&mut self, at: usize, input: usize, patch: Patch<'_>) -> Rows {
+    unsafe fn load_one_row(
+        &mut self,
+        at: usize,
+        dtype: DType,
+        input: usize,
+        patch: Patch<'_>,
+    ) -> Rows {
         let stored = self.nest.operands[input].dtype;
-        let dtype = self.sweep.program.instructions[at].dtype;
         let value = Rows::new(self.slot(self.slots.of[at]), 0);
         let copy = if stored == dtype { value } else { Rows::new(self.slot(Slots::SPARE), 0) };
         // SAFETY: passed on to the caller. A row is no longer than a slot.
@@ -259,7 +319,7 @@ impl<'a> Evaluator<'a> {
                 return row;
             }
             let cast = cast_function(self.kernels, stored, dtype);
-            cast(&RowArguments { out: value, a: row, b: row, rows: 1, lanes: self.lanes });
+            cast(&RowArguments::new(value, row, row, 1, self.lanes));
         }
         value
     }
@@ -270,26 +330,33 @@ impl<'a> Evaluator<'a> {
     /// See the top of the file.
     unsafe fn load(&mut self, input: usize, patch: Patch<'_>, copy: Rows) -> Rows {
         let from = self.address(input, patch);
-        if let Some(rows) = self.accesses[input].in_place(from) {
-            return rows;
-        }
+        let in_place = self.accesses[input].in_place(from);
+        let rows = in_place.unwrap_or(copy);
         let operand = &self.nest.operands[input];
         let access = &mut self.accesses[input];
         // SAFETY: passed on to the caller.
         unsafe {
             match self.nest.decoder(operand) {
                 Some(decoder) => access.decode(operand, decoder, from, copy),
-                None => access.gather(self.kernels, from, copy),
+                None if in_place.is_none() => access.gather(self.kernels, from, copy),
+                None => {}
+            }
+            // A copy will not last, but a sum may yet measure what lies in place as it goes.
+            if in_place.is_some() {
+                self.tallies.defer(input, rows);
+            } else {
+                self.tallies.add(input, rows, self.rows, self.lanes);
             }
         }
-        copy
+        rows
     }
 
     /// Writes `value` to the output's part of the patch, at `to`, or joins it with what is there.
+    /// Returns rows that hold what the output now does.
     ///
     /// # Safety
     /// See the top of the file.
-    unsafe fn store(&mut self, mut value: Rows, to: Address) {
+    unsafe fn store(&mut self, mut value: Rows, to: Address) -> Rows {
         let dtype = self.sweep.program.dtype();
         let stored = self.nest.output().dtype;
         let output = self.nest.output_position();
@@ -312,6 +379,7 @@ impl<'a> Evaluator<'a> {
                 self.accesses[output].scatter(value, to);
             }
         }
+        value
     }
 
     /// Writes the complete results in `totals` to `block` of the output.
@@ -352,7 +420,7 @@ impl<'a> Evaluator<'a> {
     unsafe fn update_totals(&self, op: RowOp, totals: Rows, a: Rows, len: usize) {
         let function = row_function(self.kernels, op, self.sweep.program.dtype());
         // SAFETY: passed on to the caller.
-        unsafe { function(&RowArguments { out: totals, a, b: totals, rows: 1, lanes: len }) }
+        unsafe { function(&RowArguments::new(totals, a, totals, 1, len)) }
     }
 
     /// `value` with every lane present: as it is, or spread out in the spare slot.
@@ -398,7 +466,7 @@ impl<'a> Evaluator<'a> {
         a.is_splat &= lanes > 1;
         b.is_splat &= lanes > 1;
         // SAFETY: passed on to the caller.
-        unsafe { function(&RowArguments { out, a, b, rows: self.rows, lanes }) };
+        unsafe { function(&RowArguments::new(out, a, b, self.rows, lanes)) };
         out
     }
 

@@ -6,40 +6,130 @@
 
 use std::marker::PhantomData;
 
-use super::functions::{Function, Number};
+use super::casts::Convert;
+use super::functions::{Add, Function, Multiply, Number};
 use super::rows::{RowArguments, lanewise, read_or_splat};
 use crate::address::{read, write};
 use crate::isa::{Routine, keep_turns_apart};
 
 // The values of the parameter `B`, which says how `b` lies. A const parameter cannot be an enum.
 /// Like `a`.
-const ROWS: u8 = 0;
+pub const ROWS: u8 = 0;
 /// As one element for each row.
-const SPLAT: u8 = 1;
+pub const SPLAT: u8 = 1;
 /// As one row for all, like the vector in a matrix-vector product.
-const ONE_ROW: u8 = 2;
+pub const ONE_ROW: u8 = 2;
 
-/// The terms of `N` lanes of one row.
+/// What a loop reduces.
+pub trait Terms {
+    /// The type of the terms, and of their totals.
+    type Value: Number;
+    const READS_B: bool;
+    /// Whether the loop also adds the squares of `a` to [`RowArguments::squares`].
+    const IS_GAUGED: bool;
+
+    /// The terms of `N` lanes of one row.
+    unsafe fn read<const N: usize, const B: u8>(
+        arguments: &RowArguments,
+        row: usize,
+        lane: usize,
+    ) -> [Self::Value; N];
+
+    /// The same lanes of `a` alone.
+    unsafe fn read_a<const N: usize>(
+        arguments: &RowArguments,
+        row: usize,
+        lane: usize,
+    ) -> [Self::Value; N];
+
+    /// Asks for what is read soon after that lane of that row.
+    fn prefetch<const B: u8>(arguments: &RowArguments, row: usize, lane: usize);
+}
+
+/// The terms `F(a, b)`, for arguments that are stored as `A` and computed with as `T`.
+pub struct TermsOf<A, T, F, const IS_GAUGED: bool = false>(PhantomData<(A, T, F)>);
+
+impl<A: Convert<T>, T: Number, F: Function<T, Output = T>, const IS_GAUGED: bool> Terms
+    for TermsOf<A, T, F, IS_GAUGED>
+{
+    type Value = T;
+    const READS_B: bool = F::READS_BOTH;
+    const IS_GAUGED: bool = IS_GAUGED;
+
+    #[inline(always)]
+    unsafe fn read<const N: usize, const B: u8>(
+        arguments: &RowArguments,
+        row: usize,
+        lane: usize,
+    ) -> [T; N] {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let b: [A; N] = match B {
+                SPLAT => read_or_splat::<A, N, true>(arguments.b.row(row), lane),
+                ONE_ROW => read(arguments.b.address, lane),
+                _ => read(arguments.b.row(row), lane),
+            };
+            lanewise::<T, F, N>(Self::read_a(arguments, row, lane), converted(b))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_a<const N: usize>(arguments: &RowArguments, row: usize, lane: usize) -> [T; N] {
+        // SAFETY: passed on to the caller.
+        converted(unsafe { read::<A, N>(arguments.a.row(row), lane) })
+    }
+
+    #[inline(always)]
+    fn prefetch<const B: u8>(arguments: &RowArguments, row: usize, lane: usize) {
+        arguments.a.prefetch::<A>(arguments.a.row(row), lane);
+        if F::READS_BOTH && B == ROWS {
+            arguments.b.prefetch::<A>(arguments.b.row(row), lane);
+        }
+    }
+}
+
 #[inline(always)]
-unsafe fn terms<T: Number, F: Function<T, Output = T>, const N: usize, const B: u8>(
+fn converted<A: Convert<T>, T: Number, const N: usize>(stored: [A; N]) -> [T; N] {
+    let mut values = [T::zeroed(); N];
+    for i in 0..N {
+        values[i] = stored[i].convert();
+    }
+    values
+}
+
+/// Adds `squares` to the loop's sum of them, if it keeps one.
+#[inline(always)]
+unsafe fn note_squares<S: Terms, const N: usize>(arguments: &RowArguments, squares: [S::Value; N]) {
+    if S::IS_GAUGED {
+        // Hidden from the optimiser, which would otherwise take the vector apart inside the loop.
+        let squares = std::hint::black_box(squares);
+        // SAFETY: a gauged loop is given a number to add to.
+        unsafe {
+            let [sum] = read::<S::Value, 1>(arguments.squares, 0);
+            write(arguments.squares, 0, [squares.into_iter().fold(sum, Number::add)]);
+        }
+    }
+}
+
+/// The terms of `N` lanes of one row, with the next ones asked for if that is a whole turn. A gauged loop
+/// adds the squares of `a` to `squares`.
+#[inline(always)]
+unsafe fn terms<S: Terms, const N: usize, const B: u8>(
     arguments: &RowArguments,
     row: usize,
     lane: usize,
-) -> [T; N] {
+    squares: &mut [S::Value; N],
+) -> [S::Value; N] {
     if N > 1 {
-        arguments.a.prefetch::<T>(arguments.a.row(row), lane);
-        if F::READS_BOTH && B == ROWS {
-            arguments.b.prefetch::<T>(arguments.b.row(row), lane);
-        }
+        S::prefetch::<B>(arguments, row, lane);
     }
     // SAFETY: passed on to the caller.
     unsafe {
-        let b = match B {
-            SPLAT => read_or_splat::<T, N, true>(arguments.b.row(row), lane),
-            ONE_ROW => read(arguments.b.address, lane),
-            _ => read(arguments.b.row(row), lane),
-        };
-        lanewise::<T, F, N>(read(arguments.a.row(row), lane), b)
+        if S::IS_GAUGED {
+            let a = S::read_a(arguments, row, lane);
+            *squares = lanewise::<_, Add, N>(*squares, lanewise::<_, Multiply, N>(a, a));
+        }
+        S::read::<N, B>(arguments, row, lane)
     }
 }
 
@@ -47,13 +137,12 @@ unsafe fn terms<T: Number, F: Function<T, Output = T>, const N: usize, const B: 
 macro_rules! fold {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        pub struct $name<T, J, F, const N: usize>(PhantomData<(T, J, F)>);
+        pub struct $name<S, J, const N: usize>(PhantomData<(S, J)>);
 
-        impl<T, J, F, const N: usize> Routine for $name<T, J, F, N>
+        impl<S, J, const N: usize> Routine for $name<S, J, N>
         where
-            T: Number,
-            J: Function<T, Output = T>,
-            F: Function<T, Output = T>,
+            S: Terms,
+            J: Function<S::Value, Output = S::Value>,
         {
             type Arguments = RowArguments;
 
@@ -66,9 +155,9 @@ macro_rules! fold {
                     let has_four = row + 4 <= arguments.rows;
                     // SAFETY: the rows exist, and the caller vouches for them.
                     unsafe {
-                        match (has_four, F::READS_BOTH && arguments.b.is_splat) {
+                        match (has_four, S::READS_B && arguments.b.is_splat) {
                             (true, true) => Self::rows::<4, SPLAT>(arguments, row),
-                            (true, false) if F::READS_BOTH && arguments.b.pitch == 0 => {
+                            (true, false) if S::READS_B && arguments.b.pitch == 0 => {
                                 Self::rows::<4, ONE_ROW>(arguments, row)
                             }
                             (true, false) => Self::rows::<4, ROWS>(arguments, row),
@@ -93,26 +182,26 @@ fold! {
     Down
 }
 
-impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N: usize>
-    Across<T, J, F, N>
-{
+impl<T: Number, S: Terms<Value = T>, J: Function<T, Output = T>, const N: usize> Across<S, J, N> {
     #[inline(always)]
     unsafe fn rows<const R: usize, const B: u8>(arguments: &RowArguments, row: usize) {
         let vectorised_lanes = arguments.lanes / N * N;
+        let mut squares = [T::zeroed(); N];
+        let mut last_squares = [T::zeroed()];
         // SAFETY: `R` rows from `row` exist, and every lane is below `lanes`.
         unsafe {
             let mut totals: [T; R] = read(arguments.out.address, row);
             if vectorised_lanes > 0 {
                 let mut partial = [[T::zeroed(); N]; R];
                 for (i, partial) in partial.iter_mut().enumerate() {
-                    *partial = terms::<T, F, N, B>(arguments, row + i, 0);
+                    *partial = terms::<S, N, B>(arguments, row + i, 0, &mut squares);
                 }
                 let mut lane = N;
                 while lane < vectorised_lanes {
                     for (i, partial) in partial.iter_mut().enumerate() {
                         *partial = lanewise::<T, J, N>(
                             *partial,
-                            terms::<T, F, N, B>(arguments, row + i, lane),
+                            terms::<S, N, B>(arguments, row + i, lane, &mut squares),
                         );
                     }
                     lane += N;
@@ -134,31 +223,38 @@ impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N:
             }
             for lane in vectorised_lanes..arguments.lanes {
                 for (i, total) in totals.iter_mut().enumerate() {
-                    *total = J::apply(*total, terms::<T, F, 1, B>(arguments, row + i, lane)[0]);
+                    *total = J::apply(
+                        *total,
+                        terms::<S, 1, B>(arguments, row + i, lane, &mut last_squares)[0],
+                    );
                 }
             }
             write(arguments.out.address, row, totals);
+            note_squares::<S, N>(arguments, squares);
+            note_squares::<S, 1>(arguments, last_squares);
         }
     }
 }
 
-impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N: usize>
-    Down<T, J, F, N>
-{
+impl<T: Number, S: Terms<Value = T>, J: Function<T, Output = T>, const N: usize> Down<S, J, N> {
     #[inline(always)]
     unsafe fn rows<const R: usize, const B: u8>(arguments: &RowArguments, row: usize) {
         let mut lane = 0;
+        let mut squares = [T::zeroed(); N];
+        let mut last_squares = [T::zeroed()];
         // SAFETY: `R` rows from `row` exist, and every lane is below `lanes`.
         unsafe {
             while lane + N <= arguments.lanes {
-                Self::lanes::<N, R, B>(arguments, row, lane);
+                Self::lanes::<N, R, B>(arguments, row, lane, &mut squares);
                 lane += N;
                 keep_turns_apart();
             }
             while lane < arguments.lanes {
-                Self::lanes::<1, R, B>(arguments, row, lane);
+                Self::lanes::<1, R, B>(arguments, row, lane, &mut last_squares);
                 lane += 1;
             }
+            note_squares::<S, N>(arguments, squares);
+            note_squares::<S, 1>(arguments, last_squares);
         }
     }
 
@@ -167,13 +263,16 @@ impl<T: Number, J: Function<T, Output = T>, F: Function<T, Output = T>, const N:
         arguments: &RowArguments,
         row: usize,
         lane: usize,
+        squares: &mut [T; L],
     ) {
         // SAFETY: passed on to the caller.
         unsafe {
-            let mut partial = terms::<T, F, L, B>(arguments, row, lane);
+            let mut partial = terms::<S, L, B>(arguments, row, lane, squares);
             for i in 1..R {
-                partial =
-                    lanewise::<T, J, L>(partial, terms::<T, F, L, B>(arguments, row + i, lane));
+                partial = lanewise::<T, J, L>(
+                    partial,
+                    terms::<S, L, B>(arguments, row + i, lane, squares),
+                );
             }
             let out = arguments.out.address;
             write(out, lane, lanewise::<T, J, L>(read(out, lane), partial));

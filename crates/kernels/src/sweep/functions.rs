@@ -123,6 +123,20 @@ impl<T: Number> Function<T> for First {
     }
 }
 
+/// The first argument times itself, for the terms of a norm.
+pub struct Square;
+
+impl<T: Number> Function<T> for Square {
+    type Output = T;
+    const READS_BOTH: bool = false;
+    const TAKES_SPLATS: bool = false;
+
+    #[inline(always)]
+    fn apply(a: T, _: T) -> T {
+        a.multiply(a)
+    }
+}
+
 /// A type that arithmetic is done in: `f32`, `f64`, their complex forms, and `i64`, which wraps.
 pub trait Number: Element {
     type Real: Element;

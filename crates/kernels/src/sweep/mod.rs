@@ -13,7 +13,8 @@
 //! | `slots` | Gives each value of the program a slot |
 //! | `evaluator` | Runs the program on one patch |
 //! | `access`, `decode` | Read and write an operand's part of a patch |
-//! | `rows`, `fold`, `casts` | The compiled loops: element-wise, reducing and converting |
+//! | `rows`, `fold`, `few`, `casts` | The compiled loops: element-wise, reducing and converting |
+//! | `squares` | Measures the norms of operands on the way |
 //! | `functions`, `exp` | What each element-wise operation computes. New ones are added here |
 
 mod access;
@@ -21,17 +22,20 @@ mod casts;
 mod decode;
 mod evaluator;
 mod exp;
+mod few;
 mod fold;
 mod functions;
 mod patch;
 mod rows;
 mod slots;
+mod squares;
 
 use einstream_tensor::{Op, Program, Reduction, Scalar};
 
 pub use casts::vectorised_cast_function;
 pub use functions::Number;
 pub use rows::{RowFunction, RowOp, real_row_function};
+pub use squares::Gauge;
 
 use crate::context::Context;
 use crate::nest::Nest;
@@ -143,7 +147,7 @@ pub unsafe fn run_unsplit(nest: &Nest<'_>, sweep: &Sweep<'_>, context: Context<'
     let slots = &Slots::assign(nest, sweep);
     let capacity = slots.capacity(context.bytes_per_thread());
     assert!(capacity > 0, "the program has too many values for the workspace");
-    let patches = &Patches::new(nest, sweep, slots.element_bytes, capacity);
+    let patches = &Patches::new(nest, sweep, slots, capacity);
 
     let Some(direction) = patches.direction else {
         let lane_blocks = patches.lanes.blocks();

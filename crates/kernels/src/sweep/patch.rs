@@ -3,11 +3,13 @@
 //! In a reduction one of the two is kept and the other reduced. For a row-major matrix the lanes are
 //! `j` either way: `ij->i` reduces *across* the lanes of each row, and `ij->j` *down* the rows.
 
-use einstream_tensor::{Binary, Dims, Op, Reduction};
+use einstream_tensor::{Binary, DType, Dims, Op, Reduction, Unary};
 use smallvec::SmallVec;
 
 use super::Sweep;
+use super::few::FEW_LANES;
 use super::rows::Direction;
+use super::slots::{Slots, Treatment};
 use crate::group::{Block, BlockGoal, Group, Traffic};
 use crate::nest::{Nest, Operand};
 
@@ -30,6 +32,10 @@ const SINGLE_LOOP_ROW_BYTES: usize = 2 * VALUE_BYTES;
 /// Such a patch is as large as this many of its longest rows. More would spread the fixed cost of a
 /// patch further, and share out less evenly.
 const SINGLE_LOOP_ROWS: usize = 8;
+
+/// A patch whose norm is measured is read twice, and so must stay in the second-level cache. It is as
+/// large as this many intermediate values.
+const GAUGED_PATCH_VALUES: usize = 4;
 
 /// A patch of fewer points does not repay its fixed cost.
 const MIN_PATCH_LEN: usize = 1024;
@@ -61,8 +67,9 @@ pub struct Patches {
 }
 
 impl Patches {
-    /// Cuts `nest` so that an intermediate value has at most `capacity` elements of `size` bytes.
-    pub fn new(nest: &Nest<'_>, sweep: &Sweep<'_>, size: usize, capacity: usize) -> Self {
+    /// Cuts `nest` so that an intermediate value has at most `capacity` elements.
+    pub fn new(nest: &Nest<'_>, sweep: &Sweep<'_>, slots: &Slots, capacity: usize) -> Self {
+        let size = slots.element_bytes;
         let traffic_of = |operand| Traffic {
             operand,
             weight: nest.len_of(operand) as f64 * operand.dtype.size() as f64,
@@ -76,7 +83,7 @@ impl Patches {
             traffic.push(traffic_of(nest.output()));
             Self::for_map(nest, lead)
         } else {
-            Self::for_reduction(nest, lead)
+            Self::for_reduction(nest, lead, has_loops_for_few(nest, sweep))
         };
 
         let first_lane_axis = patches.lanes.axes.first().copied();
@@ -89,10 +96,18 @@ impl Patches {
         } else if !patches.has_long_first_axes(nest) {
             patches.cut_into_boxes(nest, &traffic, capacity.min(VALUE_BYTES / size));
         } else if first_lane_axis.is_some_and(|axis| lead.moves(axis))
-            && is_single_loop(nest, sweep, patches.direction)
+            && is_single_loop(nest, sweep, slots, patches.direction)
         {
-            let value_len = capacity.min(SINGLE_LOOP_ROW_BYTES / size);
-            patches.cut_first_axes(value_len, SINGLE_LOOP_ROWS * value_len);
+            // A sum measures one operand in its own loop.
+            let gauged = nest.operands.iter().filter(|operand| operand.gauge.is_some()).count();
+            let is_read_twice = gauged > usize::from(patches.direction.is_some());
+            let (row_bytes, rows) = if is_read_twice {
+                (VALUE_BYTES, GAUGED_PATCH_VALUES)
+            } else {
+                (SINGLE_LOOP_ROW_BYTES, SINGLE_LOOP_ROWS)
+            };
+            let value_len = capacity.min(row_bytes / size);
+            patches.cut_first_axes(value_len, rows * value_len);
         } else {
             let value_len = capacity.min(VALUE_BYTES / size);
             patches.cut_first_axes(value_len, value_len);
@@ -146,7 +161,7 @@ impl Patches {
 
     /// Uncut patches for a reduction. The lanes have the fastest axis of `lead`, unless that makes
     /// them too few.
-    fn for_reduction(nest: &Nest<'_>, lead: &Operand) -> Self {
+    fn for_reduction(nest: &Nest<'_>, lead: &Operand, has_loops_for_few: bool) -> Self {
         let mut kept = nest.output().axes();
         let mut reduced: Dims<usize> = nest.reduced_axes().collect();
         kept.sort_by_key(|&axis| lead.slowness(axis));
@@ -155,8 +170,14 @@ impl Patches {
             kept.first().is_none_or(|&axis| lead.slowness(reduced[0]) < lead.slowness(axis));
         let kept = Group::new(nest, kept);
         let reduced = Group::new(nest, reduced);
-        let is_too_short =
-            |lanes: &Group, rows: &Group| lanes.len() < MIN_LANES && rows.len() > lanes.len();
+        let suits_few = |lanes: &Group| {
+            has_loops_for_few
+                && FEW_LANES.contains(&lanes.len())
+                && lead.is_contiguous(lanes.axes[0])
+        };
+        let is_too_short = |lanes: &Group, rows: &Group| {
+            lanes.len() < MIN_LANES && rows.len() > lanes.len() && !suits_few(lanes)
+        };
         let runs_across = if is_reduced_fastest {
             !is_too_short(&reduced, &kept)
         } else {
@@ -200,9 +221,30 @@ impl Patches {
     }
 }
 
+/// Whether the sweep is a sum of real inputs as they are stored, or of their products.
+fn has_loops_for_few(nest: &Nest<'_>, sweep: &Sweep<'_>) -> bool {
+    let dtype = sweep.program.dtype();
+    let is_plain = |op: Op| match op {
+        Op::Input(input) => nest.operands[input].dtype == dtype,
+        Op::Binary(Binary::Multiply, ..) | Op::Unary(Unary::AbsSquared, _) => true,
+        Op::Binary(..) | Op::Unary(..) | Op::Constant(_) | Op::Cast(..) => false,
+    };
+    let instructions = &sweep.program.instructions;
+    sweep.reduction == Reduction::Sum
+        && matches!(dtype, DType::F32 | DType::F64)
+        && instructions.iter().filter(|instruction| !matches!(instruction.op, Op::Input(_))).count()
+            <= 1
+        && instructions.iter().all(|instruction| is_plain(instruction.op))
+}
+
 /// Whether one loop does the whole sweep. Operands that are read where they lie then leave no
 /// intermediate value, and a patch may be larger than a slot.
-fn is_single_loop(nest: &Nest<'_>, sweep: &Sweep<'_>, direction: Option<Direction>) -> bool {
+fn is_single_loop(
+    nest: &Nest<'_>,
+    sweep: &Sweep<'_>,
+    slots: &Slots,
+    direction: Option<Direction>,
+) -> bool {
     let instructions = &sweep.program.instructions;
     let is_map = direction.is_none();
     let overwrites = !sweep.accumulate && nest.output().dtype == sweep.program.dtype();
@@ -214,11 +256,15 @@ fn is_single_loop(nest: &Nest<'_>, sweep: &Sweep<'_>, direction: Option<Directio
         match instruction.op {
             Op::Input(input) => {
                 let operand = &nest.operands[input];
-                operand.dtype == instruction.dtype && operand.decoder.is_none()
+                (operand.dtype == instruction.dtype || slots.widens_in_sum)
+                    && operand.decoder.is_none()
             }
             Op::Constant(_) => true,
-            // A sum of products has a loop of its own.
+            // A sum of products has a loop of its own, and so has one of squares.
             Op::Binary(Binary::Multiply, ..) if sweep.reduction == Reduction::Sum => is_last,
+            Op::Unary(..) if matches!(slots.treatments[at], Treatment::SquareTerm { .. }) => {
+                is_last
+            }
             Op::Binary(..) | Op::Unary(..) => is_last && is_map,
             Op::Cast(..) => false,
         }

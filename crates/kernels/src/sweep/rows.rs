@@ -8,13 +8,17 @@ use std::marker::PhantomData;
 use einstream_tensor::types::{Complex32, Complex64};
 use einstream_tensor::{Binary, DType, Reduction, Unary};
 
-use super::fold::{Across, Down};
-use super::functions::{Add, First, Function, Max, Min, Multiply, Number, binary_loop, unary_loop};
+use super::casts::Convert;
+use super::few::Few;
+use super::fold::{Across, Down, Terms, TermsOf};
+use super::functions::{
+    Add, First, Function, Max, Min, Multiply, Number, Square, binary_loop, unary_loop,
+};
 use crate::address::{Address, read, write};
 use crate::isa::{Kernels, Portable, Routine, TargetFeatures, keep_turns_apart, prefetch};
 
 /// A value on a patch: rows whose lanes are neighbours in memory.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rows {
     pub address: Address,
     /// Bytes from one row to the next.
@@ -55,6 +59,15 @@ pub struct RowArguments {
     pub b: Rows,
     pub rows: usize,
     pub lanes: usize,
+    /// For [`RowOp::GaugedSum`]: the `f64` that the squares of `a` are added to.
+    pub squares: Address,
+}
+
+impl RowArguments {
+    /// Those of any loop but a gauged one.
+    pub fn new(out: Rows, a: Rows, b: Rows, rows: usize, lanes: usize) -> Self {
+        Self { out, a, b, rows, lanes, squares: Address::NULL }
+    }
 }
 
 /// A compiled loop.
@@ -82,8 +95,28 @@ pub enum RowOp {
     Binary(Binary),
     /// Joins `a` into `out`.
     Reduce(Reduction, Direction),
-    /// Adds `a` times `b`, which may be a splat, into `out`.
-    SumProducts(Direction),
+    /// Adds terms into `out`.
+    Sum(Summand, Direction),
+    /// The same where the arguments are `f32`, and the terms and `out` are `f64`.
+    WideningSum(Summand, Direction),
+    /// Adds `a`, or `a` times `b`, into an `out` of `f64`, and also sums the squares of `a`.
+    GaugedSum {
+        is_product: bool,
+        direction: Direction,
+    },
+    /// The same as `Sum`, for real numbers in rows of [`FEW_LANES`](super::few::FEW_LANES).
+    SumOfFew(Summand, Direction),
+}
+
+/// The terms of a sum.
+#[derive(Clone, Copy, Debug)]
+pub enum Summand {
+    /// `a` itself.
+    Value,
+    /// `a` times `b`, which may be a splat.
+    Product,
+    /// `a` times `a`.
+    Square,
 }
 
 /// The loop for `op` on arguments of the arithmetic type `dtype`.
@@ -97,10 +130,25 @@ pub fn row_function(kernels: &Kernels, op: RowOp, dtype: DType) -> RowFunction {
 
 /// The loops that gain from wide vectors, compiled with the features `T`. Each turn takes 64 bytes.
 pub fn real_row_function<T: TargetFeatures>(op: RowOp, dtype: DType) -> Option<RowFunction> {
-    match dtype {
-        DType::F32 => Some(select::<T, f32, 16>(op)),
-        DType::F64 => Some(select::<T, f64, 8>(op)),
-        DType::I64 => Some(select::<T, i64, 8>(op)),
+    match (op, dtype) {
+        (RowOp::WideningSum(summand, direction), _) => {
+            Some(sum_loop::<T, f32, f64, 8>(summand, direction))
+        }
+        (RowOp::GaugedSum { is_product, direction }, DType::F32) => {
+            Some(gauged_loop::<T, f32>(is_product, direction))
+        }
+        (RowOp::GaugedSum { is_product, direction }, DType::F64) => {
+            Some(gauged_loop::<T, f64>(is_product, direction))
+        }
+        (RowOp::SumOfFew(summand, direction), DType::F32) => {
+            Some(few_loop::<f32>(summand, direction))
+        }
+        (RowOp::SumOfFew(summand, direction), DType::F64) => {
+            Some(few_loop::<f64>(summand, direction))
+        }
+        (_, DType::F32) => Some(select::<T, f32, 16>(op)),
+        (_, DType::F64) => Some(select::<T, f64, 8>(op)),
+        (_, DType::I64) => Some(select::<T, i64, 8>(op)),
         _ => None,
     }
 }
@@ -124,24 +172,73 @@ fn select<X: TargetFeatures, T: Number, const N: usize>(op: RowOp) -> RowFunctio
         RowOp::Copy => X::enter::<Map<T, First, N>>,
         RowOp::Unary(function) => unary_loop::<X, T, N>(function),
         RowOp::Binary(function) => binary_loop::<X, T, N>(function),
-        RowOp::Reduce(Reduction::Sum, direction) => fold_loop::<X, T, Add, First, N>(direction),
-        RowOp::Reduce(Reduction::Min, direction) => fold_loop::<X, T, Min, First, N>(direction),
-        RowOp::Reduce(Reduction::Max, direction) => fold_loop::<X, T, Max, First, N>(direction),
-        RowOp::SumProducts(direction) => fold_loop::<X, T, Add, Multiply, N>(direction),
+        RowOp::Reduce(Reduction::Sum, direction) => {
+            sum_loop::<X, T, T, N>(Summand::Value, direction)
+        }
+        RowOp::Reduce(Reduction::Min, direction) => {
+            fold_loop::<X, TermsOf<T, T, First>, Min, N>(direction)
+        }
+        RowOp::Reduce(Reduction::Max, direction) => {
+            fold_loop::<X, TermsOf<T, T, First>, Max, N>(direction)
+        }
+        RowOp::Sum(summand, direction) | RowOp::SumOfFew(summand, direction) => {
+            sum_loop::<X, T, T, N>(summand, direction)
+        }
+        RowOp::WideningSum(..) | RowOp::GaugedSum { .. } => {
+            unreachable!("these are only for real floats")
+        }
     }
 }
 
-/// The loop that joins the terms `F(a, b)` by `J`.
-fn fold_loop<X, T, J, F, const N: usize>(direction: Direction) -> RowFunction
+/// The loop that sums as `T` what is stored as `A`.
+fn sum_loop<X: TargetFeatures, A: Convert<T>, T: Number, const N: usize>(
+    summand: Summand,
+    direction: Direction,
+) -> RowFunction {
+    match summand {
+        Summand::Value => fold_loop::<X, TermsOf<A, T, First>, Add, N>(direction),
+        Summand::Product => fold_loop::<X, TermsOf<A, T, Multiply>, Add, N>(direction),
+        Summand::Square => fold_loop::<X, TermsOf<A, T, Square>, Add, N>(direction),
+    }
+}
+
+/// The loop of [`RowOp::GaugedSum`] for arguments that are stored as `A`.
+fn gauged_loop<X: TargetFeatures, A: Convert<f64>>(
+    is_product: bool,
+    direction: Direction,
+) -> RowFunction {
+    if is_product {
+        fold_loop::<X, TermsOf<A, f64, Multiply, true>, Add, 8>(direction)
+    } else {
+        fold_loop::<X, TermsOf<A, f64, First, true>, Add, 8>(direction)
+    }
+}
+
+/// The loop that joins the terms `S` by `J`.
+fn fold_loop<X, S, J, const N: usize>(direction: Direction) -> RowFunction
 where
     X: TargetFeatures,
-    T: Number,
-    J: Function<T, Output = T>,
-    F: Function<T, Output = T>,
+    S: Terms,
+    J: Function<S::Value, Output = S::Value>,
 {
     match direction {
-        Direction::Across => X::enter::<Across<T, J, F, N>>,
-        Direction::Down => X::enter::<Down<T, J, F, N>>,
+        Direction::Across => X::enter::<Across<S, J, N>>,
+        Direction::Down => X::enter::<Down<S, J, N>>,
+    }
+}
+
+/// The loop for rows of few lanes. It gains nothing from wide vectors, so one serves every instruction set.
+fn few_loop<T: Number>(summand: Summand, direction: Direction) -> RowFunction {
+    fn of<S: Terms>(direction: Direction) -> RowFunction {
+        match direction {
+            Direction::Across => Portable::enter::<Few<S, false>>,
+            Direction::Down => Portable::enter::<Few<S, true>>,
+        }
+    }
+    match summand {
+        Summand::Value => of::<TermsOf<T, T, First>>(direction),
+        Summand::Product => of::<TermsOf<T, T, Multiply>>(direction),
+        Summand::Square => of::<TermsOf<T, T, Square>>(direction),
     }
 }
 
@@ -179,7 +276,7 @@ impl<T: Number, F: Function<T>, const N: usize> Map<T, F, N> {
     /// As for a [`RowFunction`].
     #[inline(always)]
     unsafe fn map<const A_IS_SPLAT: bool, const B_IS_SPLAT: bool>(arguments: &RowArguments) {
-        let RowArguments { out, a, b, rows, lanes } = *arguments;
+        let RowArguments { out, a, b, rows, lanes, .. } = *arguments;
         for row in 0..rows {
             let out_row = out.row(row);
             let a_row = a.row(row);

@@ -1,6 +1,6 @@
 //! Where a sweep keeps its program's values, and which of them it need not keep at all.
 
-use einstream_tensor::{Binary, Instruction, Op, Reduction};
+use einstream_tensor::{Binary, DType, Instruction, Op, Reduction, Unary};
 use smallvec::SmallVec;
 
 use super::Sweep;
@@ -17,6 +17,8 @@ pub enum Treatment {
     Term,
     /// It is the product of the instructions `left` and `right`, and is summed without being stored.
     ProductTerm { left: usize, right: usize },
+    /// It is the square of the real instruction `argument`, and is summed without being stored.
+    SquareTerm { argument: usize },
     /// It adds two terms, which are summed apart instead.
     Addition,
 }
@@ -42,6 +44,10 @@ fn treatments(sweep: &Sweep<'_>) -> SmallVec<[Treatment; 8]> {
         }
         if let Op::Binary(Binary::Multiply, left, right) = instruction.op {
             treatments[at] = Treatment::ProductTerm { left, right };
+        } else if let Op::Unary(Unary::AbsSquared, argument) = instruction.op
+            && matches!(instructions[argument].dtype, DType::F32 | DType::F64)
+        {
+            treatments[at] = Treatment::SquareTerm { argument };
         } else if let Op::Binary(Binary::Add, left, right) = instruction.op
             && can_be_summed_apart(left)
             && can_be_summed_apart(right)
@@ -54,12 +60,27 @@ fn treatments(sweep: &Sweep<'_>) -> SmallVec<[Treatment; 8]> {
     treatments
 }
 
+/// Whether the sweep sums in `f64` nothing but inputs of `f32`, or their products. Its loops then convert
+/// in registers.
+fn widens_in_sum(nest: &Nest<'_>, sweep: &Sweep<'_>, treatments: &[Treatment]) -> bool {
+    let mut instructions = sweep.program.instructions.iter().zip(treatments);
+    sweep.reduction == Reduction::Sum
+        && nest.reduced_axes().next().is_some()
+        && instructions.all(|(instruction, treatment)| match instruction.op {
+            _ if instruction.dtype != DType::F64 => false,
+            Op::Input(input) => nest.operands[input].dtype == DType::F32,
+            _ => !matches!(treatment, Treatment::Value | Treatment::Term),
+        })
+}
+
 /// Which *slot*, one of the equal pieces of a thread's workspace, holds each instruction's value.
 pub struct Slots {
     /// By instruction: its slot.
     pub of: SmallVec<[usize; 8]>,
     /// By instruction.
     pub treatments: SmallVec<[Treatment; 8]>,
+    /// Whether the inputs stay `f32` until they are summed in `f64`.
+    pub widens_in_sum: bool,
     pub count: usize,
     /// Bytes in the widest element that a slot may hold.
     pub element_bytes: usize,
@@ -101,7 +122,9 @@ impl Slots {
             element_bytes = element_bytes.max(on_the_way.size()).max(instruction.dtype.size());
         }
         let count = Self::RESERVED + needed_until.len();
-        Self { of, treatments: treatments(sweep), count, element_bytes }
+        let treatments = treatments(sweep);
+        let widens_in_sum = widens_in_sum(nest, sweep, &treatments);
+        Self { of, treatments, widens_in_sum, count, element_bytes }
     }
 
     /// The most elements that a slot can have in `bytes` of workspace.

@@ -1,7 +1,7 @@
 //! The naive loop, and running a task beside it.
 
 use einstream_kernels::{
-    CacheSizes, InstructionSet, MIN_WORKSPACE_BYTES, Resources, Task, Team, run,
+    CacheSizes, Gauge, InstructionSet, MIN_WORKSPACE_BYTES, Resources, Task, Team, run_gauged,
 };
 use einstream_tensor::types::Complex64 as C;
 use einstream_tensor::{
@@ -21,6 +21,7 @@ fn evaluate(program: &Program, inputs: &[C]) -> C {
             Op::Input(i) => inputs[i],
             Op::Constant(value) => C::from_scalar(value),
             Op::Unary(Unary::Conj, a) => values[a].conj(),
+            Op::Unary(Unary::AbsSquared, a) => values[a].norm_sqr().into(),
             Op::Binary(Binary::Add, a, b) => values[a] + values[b],
             Op::Binary(Binary::Subtract, a, b) => values[a] - values[b],
             Op::Binary(Binary::Multiply, a, b) => values[a] * values[b],
@@ -47,6 +48,17 @@ impl Case<'_> {
         workspace_bytes: usize,
         rng: &mut Rng,
     ) -> (GuardedArray, Arithmetic) {
+        self.run_gauged(set, workspace_bytes, &[], rng)
+    }
+
+    /// The same with `gauges` for the inputs, and then the output.
+    pub fn run_gauged(
+        &self,
+        set: InstructionSet,
+        workspace_bytes: usize,
+        gauges: &[Option<&Gauge>],
+        rng: &mut Rng,
+    ) -> (GuardedArray, Arithmetic) {
         let inputs: Vec<_> =
             self.inputs.iter().map(|input| input.guarded(Flush::random(rng))).collect();
         let views: Vec<_> = inputs.iter().map(GuardedArray::view).collect();
@@ -60,7 +72,7 @@ impl Case<'_> {
         let output = found.view_mut();
         let accumulate = self.accumulate;
         let task = Task { inputs: &views, encodings: &[], output, accumulate, last: true };
-        let arithmetic = run(set, self.operation, task, resources);
+        let arithmetic = run_gauged(set, self.operation, task, gauges, resources);
         (found, arithmetic)
     }
 

@@ -1,11 +1,14 @@
 //! Programs and reductions over any layouts.
 
-use einstream_tensor::{Binary, DType, Layout, Op, Operation, Program, Reduction, Scalar};
+use einstream_kernels::{Gauge, MIN_WORKSPACE_BYTES};
+use einstream_tensor::{
+    Binary, DType, Layout, Op, Operation, Program, Reduction, Region, Scalar, Unary,
+};
 use fastrand::Rng;
 
 use crate::array::{Array, random_shape, stored_type};
 use crate::reference::{Case, combine};
-use crate::{ARITHMETIC, seeds};
+use crate::{ARITHMETIC, seeds, sets};
 
 /// `a*b + a*a`.
 fn sum_of_products(dtype: DType) -> Program {
@@ -105,5 +108,80 @@ fn reductions_down_a_few_columns() {
             Operation::Sweep { program: values, reduction: Reduction::Min }
         };
         Case { operation, inputs: &[&matrix], output, accumulate: rng.bool() }.check(seed);
+    }
+}
+
+/// The axes below `rank`, each with a chance of `tenths` in ten.
+fn some_axes(rng: &mut Rng, rank: usize, tenths: u8) -> Vec<usize> {
+    (0..rank).filter(|_| rng.u8(..10) < tenths).collect()
+}
+
+/// These have loops of their own, as have sums in `f64` of `f32`, and rows of two or three lanes.
+#[test]
+fn sums_of_values_squares_and_products() {
+    for seed in seeds(400) {
+        let rng = &mut Rng::with_seed(seed);
+        let rank = rng.usize(1..4);
+        let mut shape = random_shape(rng, rank, 30_000);
+        if rng.bool() {
+            shape[rng.usize(..rank)] = rng.usize(2..4);
+        }
+        let dtype = [DType::F32, DType::F64][rng.usize(..2)];
+        let stored = if rng.bool() { DType::F32 } else { dtype };
+        let axes = [9, 6, 5].map(|tenths| some_axes(rng, rank, tenths));
+        let a = &Array::random(rng, stored, &shape, &axes[0]);
+        let b = &Array::random(rng, stored, &shape, &axes[1]);
+        let output = &Array::random(rng, dtype, &shape, &axes[2]);
+        let mut program = Program::input(0, dtype);
+        match seed % 4 {
+            0 => {}
+            1 => program.append(|value| Op::Unary(Unary::AbsSquared, value), dtype),
+            2 => program = program.times(&Program::input(1, dtype)),
+            _ => program = sum_of_products(dtype),
+        }
+        let operation = &Operation::Sweep { program, reduction: Reduction::Sum };
+        Case { operation, inputs: &[a, b], output, accumulate: rng.bool() }.check(seed);
+    }
+}
+
+#[test]
+fn gauges_count_each_point_once() {
+    for seed in seeds(200) {
+        let rng = &mut Rng::with_seed(seed);
+        let rank = rng.usize(1..4);
+        let shape = random_shape(rng, rank, if seed % 8 == 0 { 300_000 } else { 10_000 });
+        let stored = [DType::F32, DType::F64, DType::C64, DType::C128][rng.usize(..4)];
+        let dtype = if rng.bool() { stored } else { DType::promote([stored, DType::F64]) };
+        let is_map = rng.bool();
+        let axes = [9, 6, if is_map { 10 } else { 4 }].map(|tenths| some_axes(rng, rank, tenths));
+        let a = &Array::random(rng, stored, &shape, &axes[0]);
+        let b = &Array::random(rng, stored, &shape, &axes[1]);
+        let output = &Array::random(rng, if is_map { stored } else { dtype }, &shape, &axes[2]);
+        let program = match rng.u8(..3) {
+            0 => Program::input(0, dtype),
+            1 => Program::input(0, dtype).times(&Program::input(1, dtype)),
+            _ => combine(Binary::Subtract, 0, 1, dtype),
+        };
+        let operation = &Operation::Sweep { program, reduction: Reduction::Sum };
+        let case = Case { operation, inputs: &[a, b], output, accumulate: false };
+        let points = Region::whole(&shape);
+        for set in sets() {
+            let [of_input, of_output] = <[Gauge; 2]>::default();
+            let gauges = [Some(&of_input), None, Some(&of_output).filter(|_| is_map)];
+            let (found, _) =
+                case.run_gauged(set, MIN_WORKSPACE_BYTES << rng.usize(..8), &gauges, rng);
+            let assert_reads = |gauge: Gauge, squares: f64| {
+                let norm = gauge.norm().unwrap();
+                assert!(
+                    (norm - squares.sqrt()).abs() <= 1e-11 * norm,
+                    "seed {seed} on {}",
+                    set.name()
+                );
+            };
+            assert_reads(of_input, points.indices().map(|at| a.get(&at).norm_sqr()).sum());
+            if is_map {
+                assert_reads(of_output, points.indices().map(|at| found.get(&at).norm_sqr()).sum());
+            }
+        }
     }
 }

@@ -8,20 +8,22 @@
 //! | `f64` | 1 | f64 | f64 |
 //! | `f32` | 1.9 | f32, f16, fp8; bf16 without a kernel of its own | f32 |
 //! | pairs of bfloat16s | 3 | bf16 | bf16 |
-//! | pairs of 16-bit integers | 3 | int16, int8, int4 without quads | |
+//! | pairs of 16-bit integers | 1.5, 2.25 or 3, by the kind of core | int16, int8, int4 without quads | |
 //! | the same, where the processor has quads too | 3.7 | int16 | |
 //! | quads of 8-bit integers | 7 | int8, int4 | int8 |
 //! | a scalar kernel, or a fall-back | 0.5 | | all that it lacks |
 //!
-//! The figures are nominal: they rank the rungs and weigh arithmetic against I/O. A change to one
-//! changes plans, and with them the rounding of results.
+//! The figures follow from the kind of processor, and are never timed here. They rank the rungs and weigh
+//! arithmetic against I/O. A change to one changes plans, and with them the rounding of results.
 
 use einstream_tensor::{DType, Precision};
 
 const F64: f64 = 1.0;
 const F32: f64 = 1.9;
 const BF16_PAIRS: f64 = 3.0;
-const INT16_PAIRS: f64 = 3.0;
+/// For each time that the core's peak on pairs is that on `f32`. Scaling and rounding the factors take the
+/// rest: Zen 3, whose peak is twice, runs at 3.
+const INT16_PAIRS_PER_GAIN: f64 = 1.5;
 /// A processor with quads also multiplies and adds pairs in one instruction.
 const FUSED_INT16_PAIRS: f64 = 3.7;
 const INT8_QUADS: f64 = 7.0;
@@ -35,12 +37,15 @@ const FLOPS_PER_SECOND_PER_VECTOR_BYTE: f64 = 1e9;
 const TYPICAL_FLOPS_PER_SECOND: f64 = 50e9;
 
 /// The best kernels on narrow integers that an instruction set has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum IntegerKernels {
     /// None that is vectorised.
     Scalar,
     /// Sums of two products of 16-bit integers, as in AVX2.
-    Int16Pairs,
+    Int16Pairs {
+        /// Their peak rate on this kind of core, over that of `f32`.
+        gain: f64,
+    },
     /// Those, and sums of four products of bytes, as in VNNI.
     Int8Quads,
 }
@@ -95,7 +100,9 @@ impl ArithmeticRates {
     }
 
     pub(super) fn of_typical_thread() -> Self {
-        let speedup = |rung| processor_speedup(rung, IntegerKernels::Int16Pairs, Bf16Kernel::None);
+        let speedup = |rung| {
+            processor_speedup(rung, IntegerKernels::Int16Pairs { gain: 2.0 }, Bf16Kernel::None)
+        };
         Self {
             f64_flops_per_second: TYPICAL_FLOPS_PER_SECOND,
             speedups: Precision::ALL.map(speedup),
@@ -118,12 +125,12 @@ fn processor_speedup(rung: Precision, integers: IntegerKernels, bf16: Bf16Kernel
         Precision::F64 => F64,
         Precision::Int16 => match integers {
             IntegerKernels::Scalar => EMULATED,
-            IntegerKernels::Int16Pairs => INT16_PAIRS,
+            IntegerKernels::Int16Pairs { gain } => gain * INT16_PAIRS_PER_GAIN,
             IntegerKernels::Int8Quads => FUSED_INT16_PAIRS,
         },
         Precision::Int8 | Precision::Int4 => match integers {
             IntegerKernels::Scalar => EMULATED,
-            IntegerKernels::Int16Pairs => INT16_PAIRS,
+            IntegerKernels::Int16Pairs { gain } => gain * INT16_PAIRS_PER_GAIN,
             IntegerKernels::Int8Quads => INT8_QUADS,
         },
         Precision::BF16 => match bf16 {

@@ -6,6 +6,7 @@
 //! | `reference.rs` | The exact result, and the magnitude that its rounding errors are proportional to |
 //! | `norm_bounds.rs` | No graph, but a cheap bound on that magnitude |
 //! | `terms.rs`, `probe.rs` | Its product with random vectors, which checks a result cheaply |
+//! | `size.rs` | The array whose absolute values or norms it takes |
 //! | `gradient.rs` | The gradients of an einsum |
 //! | `shards.rs` | The part of it that each process computes |
 //!
@@ -27,6 +28,7 @@ mod norm_bounds;
 mod probe;
 mod reference;
 mod shards;
+mod size;
 mod terms;
 
 pub use derived::{astype, difference, norm, slice, widened, with_number};
@@ -35,6 +37,7 @@ pub use norm_bounds::NormBounds;
 pub use probe::Probe;
 pub use reference::Reference;
 pub use shards::Shards;
+pub use size::Size;
 
 use crate::Graph;
 

@@ -49,18 +49,18 @@ impl Reference {
         // A job that only copies has its result for its operand.
         let operands: BTreeSet<NodeId> =
             arguments.chain([count - 1]).filter(|&id| self.is_stored[id]).collect();
-        // By source: the nodes of its operands.
-        let mut sharers: BTreeMap<usize, Vec<NodeId>> = BTreeMap::new();
+        // By source: how many operands are views of it.
+        let mut sharers: BTreeMap<usize, usize> = BTreeMap::new();
         for &id in &operands {
             if let Some((source, _)) = self.source_of(id) {
-                sharers.entry(source).or_default().push(id);
+                *sharers.entry(source).or_default() += 1;
             }
         }
         // Two slices of a source may differ widely in size, and of a single number its value is needed.
         let norm_read = |id: NodeId| {
             let (source, is_sliced) = self.source_of(id)?;
             let is_number = self.builder.node(id).shape.iter().all(|&extent| extent == 1);
-            let is_telling = !is_number && (!is_sliced || sharers[&source].len() == 1);
+            let is_telling = !is_number && (!is_sliced || sharers[&source] == 1);
             norms_read.get(&source).copied().filter(|_| is_telling)
         };
         let mut norms = vec![None; count];

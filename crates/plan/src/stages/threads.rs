@@ -128,12 +128,11 @@ fn staging_bytes(forest: &Forest, request: &Request) -> usize {
         let (Medium::Coded, Some(chunk)) = (info.medium, &info.chunks) else { continue };
         let has_chunks_across =
             info.order.iter().skip(1).any(|&axis| chunk[axis] < info.shape[axis]);
-        let chunk_bytes = chunk.iter().fold(info.dtype.size(), |bytes, &n| bytes.saturating_mul(n));
-        // It must not cost so much that fewer threads are left than would be without it.
-        let is_affordable = chunk_bytes.saturating_add(info.workspace_bytes)
-            <= budget_bytes / IO_BUDGET_DIVISOR / MIN_THREADS_TO_STAGE;
+        // The I/O threads' share of the budget must still have room for enough of them.
+        let is_affordable = info.staged_workspace_bytes()
+            <= Some(budget_bytes / IO_BUDGET_DIVISOR / MIN_THREADS_TO_STAGE);
         if request.machine.threads >= MIN_THREADS_TO_STAGE && is_affordable && has_chunks_across {
-            most = most.max(chunk_bytes);
+            most = most.max(info.chunk_bytes().unwrap_or(0));
         }
     }
     most

@@ -47,6 +47,7 @@ pub use model::Estimate;
 pub use model::Model;
 pub use parallel::IoThreads;
 pub use search::{least_bytes, optimise};
+pub use transfer::MIN_PART_BYTES;
 
 use crate::lanes::Lanes;
 use crate::term::{Label, Load, Term};

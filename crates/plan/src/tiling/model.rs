@@ -257,7 +257,10 @@ impl<'a> Model<'a> {
         let tasks = placement.turns * TASKS_PER_TRANSFER;
         totals.spend(Resource::Tasks, self.parallelism.task_seconds(tasks));
 
-        let parts_in_flight = pass.parts * placement.buffers as f64;
+        // Lanes run short slices, at whose ends a second buffer is idle.
+        let buffers = placement.buffers as f64;
+        let buffers = if lanes.is_single() { buffers } else { buffers.midpoint(1.0) };
+        let parts_in_flight = pass.parts * buffers;
         let movers = busy_lanes * parts_in_flight.min(lanes.transfers_each(self.io.count) as f64);
         let idle_share = (1.0 / movers - 1.0 / self.machine.threads as f64).max(0.0);
         // With a second buffer, only the first read or the last write is waited for. And while one lane
@@ -281,10 +284,8 @@ impl<'a> Model<'a> {
         let mut starts = 1.0;
         if lanes.sharing == Sharing::Sum {
             starts = result.turns * lanes.round_count(lane_items as usize) as f64;
-            let bandwidth =
-                self.machine.memory_bytes_per_second as f64 * self.machine.memory_streams();
             let bytes = starts * lanes.count as f64 * result.buffer_bytes as f64;
-            totals.spend(Resource::Memory, bytes / bandwidth);
+            totals.spend(Resource::Memory, bytes / self.machine.memory_bandwidth());
         }
         let task_seconds = self.machine.task_nanoseconds as f64 * 1e-9;
         totals.spend(Resource::Tasks, starts * TASKS_PER_START * task_seconds);

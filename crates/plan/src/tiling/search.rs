@@ -3,7 +3,8 @@
 //! It has two moves. *Fitting* halves tiles until the stage fits the budget. *Improving* then changes
 //! one label's tile at a time, and shrinks another's to make room if it must. That finds a local
 //! optimum, so both are run from several starts: the untiled stage, each label pinned whole or thin,
-//! the chunks of sparse inputs, and the best so far with its result written behind, or on lanes.
+//! the chunks of sparse inputs, the rows of the largest file, and the best so far with its result written
+//! behind, or on lanes.
 
 use einstream_tensor::{ArrayInfo, Medium};
 
@@ -14,7 +15,7 @@ use super::{Tiling, Tree};
 use crate::effort::Effort;
 use crate::lanes::{Lanes, Sharing};
 use crate::machine::Machine;
-use crate::term::{Label, points};
+use crate::term::{Label, Load, points};
 
 /// A stage that fits whole is left whole, unless it is worth judging at least this many tilings.
 const MIN_TILINGS: f64 = 20.0;
@@ -163,12 +164,34 @@ impl<'a, 'b> Search<'a, 'b> {
         if like_chunks != whole.tiling {
             self.restart(like_chunks, &mut best);
         }
+        if let Some(like_rows) = self.like_rows_of_file(&best.tiling) {
+            self.restart(like_rows, &mut best);
+        }
         // Last, because tiles that were chosen around a second buffer do not grow back into its room.
         if self.tree.target.medium != Medium::Memory {
             self.restart(Tiling { writes_behind: true, ..best.tiling.clone() }, &mut best);
         }
         self.try_lanes(&mut best);
         Some(best)
+    }
+
+    /// `present` with tiles that are one run of the largest plain file, and no larger than before; `None` if
+    /// they are that already. To get there one tile must grow as another shrinks, and either alone is worse.
+    fn like_rows_of_file(&self, present: &Tiling) -> Option<Tiling> {
+        let is_contiguous =
+            |load: &&Load| load.info.medium == Medium::Plain && load.info.chunks.is_none();
+        let files = self.tree.loads().filter(is_contiguous);
+        let file = files.max_by(|a, b| a.info.bytes().total_cmp(&b.info.bytes()))?;
+        let labels = file.info.order.iter().rev().filter_map(|&axis| file.axes[axis]);
+        let mut room: f64 = labels.clone().map(|label| present.tiles[label] as f64).product();
+        let mut tiling = present.clone();
+        for label in labels {
+            let choices = &self.choices[label];
+            let tile = *choices.iter().find(|&&tile| tile as f64 <= room).or(choices.last())?;
+            tiling.tiles[label] = tile;
+            room /= tile as f64;
+        }
+        (tiling != *present).then_some(tiling)
     }
 
     /// Fits the best tiling on one lane to each way of running several, and improves the best few.

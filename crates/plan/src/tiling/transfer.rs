@@ -22,8 +22,8 @@ const ACCESSES_PER_CODED_CHUNK: f64 = 4.0;
 /// Each run of quantized codes takes this many more accesses, since its scales are read apart.
 const ACCESSES_FOR_SCALES: f64 = 3.0;
 
-/// The runtime gives no thread less than this of a plain tile to move.
-const MIN_PART_BYTES: f64 = (256 << 10) as f64;
+/// No I/O thread is given less than this of a tile: it would take longer to wake than to move it.
+pub const MIN_PART_BYTES: usize = 256 << 10;
 
 /// Each run in memory costs as much as this many more bytes. A short one wastes the rest of its
 /// cache lines, and the prefetcher's start.
@@ -84,7 +84,7 @@ struct FileTraffic {
 impl Pass<'_> {
     fn in_memory(&self) -> Transfer {
         let run_bytes = self.piece_layout().run_bytes() as f64;
-        let bandwidth = self.machine.memory_bytes_per_second as f64 * self.machine.memory_streams();
+        let bandwidth = self.machine.memory_bandwidth();
         let seconds = self.info.bytes() * (1.0 + RUN_OVERHEAD_BYTES / run_bytes) / bandwidth;
         Transfer { seconds, ..Transfer::default() }
     }
@@ -117,7 +117,8 @@ impl Pass<'_> {
             seconds += decoding + ACCESSES_FOR_SCALES * traffic.accesses * self.access_seconds();
         }
         let thread_seconds = traffic.bytes / self.machine.memory_bytes_per_second as f64;
-        let parts = (product(self.tile) * self.info.dtype.size() as f64 / MIN_PART_BYTES).max(1.0);
+        let parts =
+            (product(self.tile) * self.info.dtype.size() as f64 / MIN_PART_BYTES as f64).max(1.0);
         Transfer { bytes: stored_bytes, seconds, thread_seconds, parts }
     }
 

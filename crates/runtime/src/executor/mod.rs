@@ -35,7 +35,7 @@ use einstream_store::Sink;
 use einstream_tensor::{Dims, Region, Result, ViewMut};
 
 use crate::event::Events;
-use crate::gauge::Gauge;
+use crate::gauge::Gauges;
 use crate::io::{Io, Ticket};
 use crate::journal::Journal;
 use crate::pool::Pool;
@@ -75,8 +75,7 @@ pub struct History<'a> {
 pub struct StageRun<'a, 'observer> {
     pub stage: &'a Stage,
     pub loads: &'a Loads<'a>,
-    /// By term, if norms are wanted: what measures a load's reads, or the result's writes.
-    pub gauges: &'a [Option<Gauge<'a>>],
+    pub gauges: &'a Gauges<'a>,
     pub history: History<'a>,
     pub scheduler: &'a Scheduler,
     pub events: &'a Events<'observer>,

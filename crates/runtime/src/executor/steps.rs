@@ -4,19 +4,21 @@
 //! `i, j, k`. A's tile gets stride zero along `j`, B's along `i`, and the result's along `k`. No element
 //! is copied for this.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use einstream_backend::work_log::{self, Mark};
 use einstream_backend::{self as backend, Resources};
 use einstream_plan::{ArrayId, Step, Term};
 use einstream_tensor::{
-    Arithmetic, Dims, Layout, Op, Operation, Program, Reduction, Region, Result, Scalar, View,
-    ViewMut,
+    Arithmetic, ArrayInfo, Dims, Layout, Medium, Op, Operation, Program, Reduction, Region, Result,
+    Scalar, View, ViewMut,
 };
 use smallvec::SmallVec;
 
 use super::{Executor, Target, loops_of, traffic};
 use crate::event::{Event, work_per_point};
+use crate::io::{Cuts, parts};
 use crate::tiles::{StepTile, Tiles};
 use crate::timeline::{Activity, Timeline, Track};
 
@@ -73,18 +75,30 @@ impl Executor<'_, '_, '_> {
     ///
     /// The result must stay the same, and 0 × ∞ is NaN. So the other factor must be a tile as it is,
     /// with no program that could overflow, and hold only finite numbers.
-    fn adds_nothing(&self, term: &Term, step: &Step, last: bool) -> bool {
+    fn adds_nothing(&mut self, term: &Term, step: &Step, last: bool) -> bool {
         let Operation::Product { left, right, .. } = &step.operation else { return false };
         let has_plain_factors = left.as_input().is_some() && right.as_input().is_some();
         let must_finish = last && term.finishes();
-        let is_zero_or_finite = |&input: &usize| {
-            self.tiles.is_zero(input)
-                || (self.tiles.encoding(input).is_none() && self.tiles.view(input).is_finite())
-        };
         has_plain_factors
             && !must_finish
             && term.adds_zero(|input| self.tiles.is_zero(input))
-            && step.inputs.iter().all(is_zero_or_finite)
+            && step.inputs.iter().all(|&input| self.tiles.is_zero(input) || self.is_finite(input))
+    }
+
+    /// Whether the present tile of `term` is known to hold only finite numbers. All threads look.
+    fn is_finite(&mut self, term: usize) -> bool {
+        if self.tiles.encoding(term).is_some() {
+            return false;
+        }
+        let tile = self.tiles.view(term);
+        let threads = self.stage.lanes.threads;
+        let info = ArrayInfo::strided(tile.layout.clone(), Medium::Memory);
+        let parts = parts(&Region::whole(&info.shape), &info, threads, Cuts::Contiguous);
+        let is_finite = AtomicBool::new(true);
+        self.compute.team.par_for_each(threads, parts.iter(), |part| {
+            is_finite.fetch_and(tile.slice(part).is_finite(), Relaxed);
+        });
+        is_finite.into_inner()
     }
 
     /// Accounts for `count` turns of the step `term` that are known to add nothing. With `clear`, they
@@ -163,7 +177,13 @@ impl Executor<'_, '_, '_> {
             watch: &|points| events.advance(points * work_per_point),
         };
         let start = Instant::now();
-        let arithmetic = self.run.scheduler.run(&step.operation, task, resources);
+        let operands = step.inputs.iter().chain([&turn.term]);
+        let gauges: Dims<_> = operands.map(|&term| self.run.gauges.for_kernel(term)).collect();
+        let arithmetic = if gauges.iter().any(Option::is_some) {
+            self.run.scheduler.run_gauged(&step.operation, task, &gauges, resources)
+        } else {
+            self.run.scheduler.run(&step.operation, task, resources)
+        };
         work_log::mark(Mark::TrafficEnd);
         let seconds = start.elapsed().as_secs_f64();
         drop(inputs);

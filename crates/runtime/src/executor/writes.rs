@@ -59,7 +59,7 @@ impl<'a> StageRun<'a, '_> {
             checksum: AtomicU32::new(0),
             parts_left: AtomicUsize::new(parts.len()),
         });
-        let gauge = self.gauges.last().and_then(Option::as_ref);
+        let gauge = self.gauges.for_transfers(self.stage.result());
         let mut transfers = Vec::with_capacity(parts.len());
         for (index, part) in parts.into_iter().enumerate() {
             let unit = Arc::clone(&unit);

@@ -1,13 +1,11 @@
 //! How a box is cut into parts, so that several I/O threads can move it together.
 
+use einstream_plan::MIN_PART_BYTES;
 use einstream_tensor::{ArrayInfo, Medium, Region};
 
 /// A tile is moved in parts of at most about this size. A run can stop only between parts, and a disk
 /// moves this much in some tens of milliseconds.
 const PART_BYTES: usize = 8 << 20;
-
-/// A smaller part takes less time to move than another thread takes to wake.
-const MIN_PART_BYTES: usize = 256 << 10;
 
 /// Which cuts are allowed. None goes through a chunk, so that none is decoded twice.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -13,9 +13,9 @@ use super::remove_sized;
 /// The least recently used first.
 static STASH: Mutex<Vec<Allocation>> = Mutex::new(Vec::new());
 
-/// The most that the process keeps between runs. It has room for the kernels' workspace on two
-/// threads, which is 16 MiB, and a few small tiles.
-const MAX_BYTES: usize = 17 << 20;
+/// What the process keeps between runs. It has room for the kernels' workspace on two threads, which is
+/// 16 MiB, and a few small tiles.
+pub const USUAL_BYTES: usize = 17 << 20;
 
 /// Keeps the search for a size short.
 const MAX_ALLOCATIONS: usize = 32;
@@ -26,11 +26,32 @@ pub fn take(len: usize) -> Option<Allocation> {
     remove_sized(&mut stash, len)
 }
 
-/// Stashes `allocations`, and frees the oldest memory that there is then no room for.
-pub fn keep(allocations: Vec<Allocation>) {
+/// Stashed memory for a workspace of `len` bytes. It may be the start of a larger one: the runs of one job
+/// differ in their workspaces, and would otherwise push each other's out. Whatever is then left or unused
+/// is outside the run's budget, so no more than [`USUAL_BYTES`] is.
+pub fn take_workspace(len: usize) -> Option<Allocation> {
+    let mut stash = STASH.try_lock().ok()?;
+    let suits = |&at: &usize| (len..=len.max(USUAL_BYTES)).contains(&stash[at].len());
+    let best = (0..stash.len()).filter(suits).min_by_key(|&at| stash[at].len());
+    let mut workspace = best.map(|at| stash.remove(at));
+    let surplus = workspace.as_ref().map_or(0, |workspace| workspace.len() - len);
+    free_oldest(&mut stash, USUAL_BYTES - surplus);
+    if let Some(workspace) = &mut workspace {
+        workspace.set_len(len);
+    }
+    workspace
+}
+
+/// Stashes `allocations`, and frees the oldest memory beyond `max_bytes`.
+pub fn keep(allocations: Vec<Allocation>, max_bytes: usize) {
     let Ok(mut stash) = STASH.try_lock() else { return };
-    stash.extend(allocations.into_iter().filter(|allocation| allocation.len() <= MAX_BYTES));
-    free_oldest(&mut stash, MAX_BYTES);
+    for mut allocation in allocations {
+        allocation.set_len(allocation.capacity());
+        if allocation.len() <= max_bytes {
+            stash.push(allocation);
+        }
+    }
+    free_oldest(&mut stash, max_bytes);
 }
 
 /// Frees stashed memory beyond `max_bytes`.

@@ -16,6 +16,7 @@ mod object;
 mod origin;
 mod stream;
 mod trail;
+mod walkers;
 
 pub use folder::{Folder, Kind, SharedFolder, folder_of};
 pub use local::local_folder;
@@ -26,3 +27,4 @@ pub(crate) use origin::open_for_writing_error;
 pub use origin::{Origin, Version, Witness, changed_error, fingerprint};
 pub(crate) use stream::Stream;
 pub(crate) use trail::Trail;
+pub(crate) use walkers::{ENTRIES_PER_BATCH, Walkers};

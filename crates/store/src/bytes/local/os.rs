@@ -210,6 +210,13 @@ mod hints {
         advise(file, bytes, Advice::DontNeed);
     }
 
+    /// Whether the file system locks a whole file for each write, as ext4, XFS and tmpfs do. Those of
+    /// clusters take writes side by side.
+    pub fn writes_in_turn(file: &File) -> bool {
+        const MAGIC_NUMBERS: [i128; 3] = [0xef53, 0x5846_5342, 0x0102_1994];
+        rustix::fs::fstatfs(file).is_ok_and(|found| MAGIC_NUMBERS.contains(&found.f_type.into()))
+    }
+
     fn advise(file: &File, bytes: Range<usize>, advice: Advice) {
         if let Some(len) = std::num::NonZero::new(bytes.len() as u64) {
             _ = fadvise(file, bytes.start as u64, Some(len), advice);
@@ -236,9 +243,13 @@ mod hints {
 
     pub fn write_back(_: &File, _: Range<usize>) {}
 
+    pub fn writes_in_turn(_: &File) -> bool {
+        false
+    }
+
     pub fn allocate(_: &File, _: u64, _: u64) -> io::Result<()> {
         Ok(())
     }
 }
 
-pub use hints::{allocate, read_if_cached, will_need, write_back};
+pub use hints::{allocate, read_if_cached, will_need, write_back, writes_in_turn};

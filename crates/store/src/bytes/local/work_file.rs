@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use einstream_tensor::{Error, ErrorKind, Result};
 
@@ -20,11 +20,15 @@ pub struct WorkFile {
     file: Arc<File>,
     /// What messages call it: the path that the user knows, rather than its own.
     path: PathBuf,
+    /// Where the system lets one thread write at a time, the others sleep here. In the system they would
+    /// spin, and keep a core from reading or computing.
+    turn_to_write: Option<Arc<Mutex<()>>>,
 }
 
 impl WorkFile {
     pub fn new(file: File, path: &Path) -> Self {
-        Self { file: Arc::new(file), path: path.into() }
+        let turn_to_write = os::writes_in_turn(&file).then(Arc::default);
+        Self { file: Arc::new(file), path: path.into(), turn_to_write }
     }
 
     /// The open file, for `bytes` and `commit`.
@@ -38,6 +42,7 @@ impl WorkFile {
     }
 
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let _turn = self.turn_to_write.as_ref().map(|turn| turn.lock());
         os::write_all_at(&self.file, bytes, offset)
             .map_err(|cause| Error::io(ErrorKind::Io, "write", &self.path, &cause))
     }

@@ -145,6 +145,11 @@ impl Pipeline {
         self.undone().next().is_none()
     }
 
+    /// Whether [`decode`](Self::decode) writes its second buffer once, and leaves the chunk there.
+    pub fn decodes_in_one_step(&self) -> bool {
+        self.undone().count() == 1
+    }
+
     pub fn has_delta(&self) -> bool {
         self.stages.iter().any(|stage| matches!(stage, Stage::Delta { .. }))
     }

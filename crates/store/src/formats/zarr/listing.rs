@@ -8,7 +8,7 @@ use einstream_tensor::{Dims, Error, Layout, Result};
 
 use super::metadata::Metadata;
 use super::store::{Store, child_key};
-use crate::bytes::{Folder, Kind};
+use crate::bytes::{ENTRIES_PER_BATCH, Folder, Kind, Walkers};
 
 /// The files of an array.
 #[derive(Default)]
@@ -54,17 +54,48 @@ impl Walk<'_> {
     }
 
     /// Notes the files at `path`, whose keys start with `prefix`.
-    fn add_folder(&mut self, folder: &dyn Folder, path: &Path, prefix: &str) -> Result<()> {
+    fn add_folder(
+        &mut self,
+        folder: &dyn Folder,
+        path: &Path,
+        prefix: &str,
+        walkers: &mut Walkers,
+    ) -> Result<()> {
+        let mut inner_names = Vec::new();
         folder.list(path, &mut |name, kind| {
             let key = format!("{prefix}{name}");
             let Some(position) = position_in(&key) else { return Ok(()) };
             // No key is deeper than this, which also stops links that run in a circle.
-            if kind == Kind::Folder && position.len() <= self.grid.shape.len() {
-                self.add_folder(folder, &path.join(name), &format!("{key}/"))
-            } else {
-                self.add(&key)
+            if kind != Kind::Folder || position.len() > self.grid.shape.len() {
+                return self.add(&key);
             }
-        })
+            inner_names.push(name.to_owned());
+            if inner_names.len() < ENTRIES_PER_BATCH {
+                return Ok(());
+            }
+            self.add_folders(folder, path, prefix, &std::mem::take(&mut inner_names), walkers)
+        })?;
+        self.add_folders(folder, path, prefix, &inner_names, walkers)
+    }
+
+    /// The same for the folders at `path` that have these `names`.
+    fn add_folders(
+        &mut self,
+        folder: &dyn Folder,
+        path: &Path,
+        prefix: &str,
+        names: &[String],
+        walkers: &mut Walkers,
+    ) -> Result<()> {
+        let found = walkers.visit_all(names, |name, walkers| -> Result<Listing> {
+            let mut inner = Walk { listing: Listing::default(), ..*self };
+            inner.add_folder(folder, &path.join(name), &format!("{prefix}{name}/"), walkers)?;
+            Ok(inner.listing)
+        });
+        for listing in found {
+            self.listing.runs.append(&mut listing?.runs);
+        }
+        Ok(())
     }
 }
 
@@ -73,7 +104,9 @@ impl Listing {
     pub fn read(store: &Store, key: &str, metadata: &Metadata, grid: &Layout) -> Result<Self> {
         let mut walk = Walk { metadata, grid, listing: Self::default() };
         match store {
-            Store::Folder { folder, root } => walk.add_folder(&**folder, &root.join(key), "")?,
+            Store::Folder { folder, root } => {
+                walk.add_folder(&**folder, &root.join(key), "", &mut Walkers::new())?;
+            }
             Store::Zip { archive, root } => {
                 for (rest, member) in archive.under(&format!("{root}{}", child_key(key, ""))) {
                     if member.plain_start().is_none() && position_in(rest).is_some() {

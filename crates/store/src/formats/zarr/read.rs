@@ -334,8 +334,7 @@ impl Array {
         };
         let mut bytes_read = stored.end - stored.start;
         if !self.metadata.codecs.is_plain() {
-            let bytes = self.decode(file, fetch, stored, workspace)?;
-            into.copy_from(&View { bytes, layout: part.layout_in(&self.metadata.chunk) });
+            self.decode_part(file, fetch, stored, part, into, workspace)?;
         } else if let Contents::Inflated(bytes) = file.contents {
             into.copy_from(&View { bytes, layout: self.plain_layout(part, &stored) });
         } else {
@@ -348,22 +347,46 @@ impl Array {
         Ok(bytes_read)
     }
 
-    /// Fetches the chunk that is `stored` there, and decodes it in the workspace.
-    fn decode<'a>(
+    /// Fetches the chunk that is `stored` there, decodes it, and copies `part` of it.
+    fn decode_part(
         &self,
         file: &ChunkFile<'_>,
         fetch: Fetch<'_>,
         stored: Range<u64>,
-        workspace: &'a mut [u8],
-    ) -> Result<&'a [u8]> {
-        let codecs = &self.metadata.codecs;
+        part: &ChunkPart,
+        into: &mut ViewMut<'_>,
+        workspace: &mut [u8],
+    ) -> Result<()> {
+        let Metadata { chunk, codecs, .. } = &self.metadata;
         let chunk_bytes = self.metadata.chunk_bytes();
         let len = (stored.end - stored.start) as usize;
         let [first_len, second_len] = codecs.buffer_lens(chunk_bytes);
         let (first, second) = workspace[..first_len + second_len].split_at_mut(first_len);
         fetch(stored.start, &mut first[..len])?;
-        let chunk =
-            codecs.decode(first, len, second).map_err(|why| self.damaged_chunk(file, &why))?;
+        // A whole chunk that lies in the tile as it is stored needs no copy.
+        let mut steps = into.layout.strides.iter().zip(&chunk.strides).zip(&chunk.shape);
+        let lies_alike = into.layout.shape == chunk.shape
+            && steps.all(|((ours, stored), &extent)| extent == 1 || ours == stored);
+        if lies_alike && codecs.decodes_in_one_step() {
+            self.decode(file, first, len, &mut into.bytes[into.layout.offset..][..chunk_bytes])?;
+        } else {
+            let bytes = self.decode(file, first, len, second)?;
+            into.copy_from(&View { bytes, layout: part.layout_in(chunk) });
+        }
+        Ok(())
+    }
+
+    /// Decodes the chunk in the first `len` bytes of `from`, by way of that and `to`.
+    fn decode<'a>(
+        &self,
+        file: &ChunkFile<'_>,
+        from: &'a mut [u8],
+        len: usize,
+        to: &'a mut [u8],
+    ) -> Result<&'a [u8]> {
+        let chunk_bytes = self.metadata.chunk_bytes();
+        let decoded = self.metadata.codecs.decode(from, len, to);
+        let chunk = decoded.map_err(|why| self.damaged_chunk(file, &why))?;
         if chunk.len() != chunk_bytes {
             let why = format!("it does not decode to {chunk_bytes} bytes");
             return Err(self.damaged_chunk(file, &why));

@@ -1,0 +1,197 @@
+//! Gauges: the norms of a sweep's operands, measured as it goes.
+//!
+//! The check of a tolerance needs the norm of each operand. A pass for that would double the time of a
+//! job that is bound by memory. So a thread sums the squares of each patch while that is in its cache, and
+//! a sum does it for its first argument in the same loop.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use einstream_tensor::DType;
+use smallvec::SmallVec;
+
+use super::rows::{Direction, RowArguments, RowOp, Rows, Summand, row_function};
+use crate::address::Address;
+use crate::isa::Kernels;
+use crate::nest::Nest;
+
+const FRACTION_BITS: u32 = f64::MANTISSA_DIGITS - 1;
+
+/// The rows that one call of the loop sums.
+const ROWS_PER_CALL: usize = 64;
+
+/// The loop is fastest on this many rows at a time.
+const ROWS_PER_TURN: usize = 4;
+
+/// A sum of sizes. It is exact, so their order makes no difference.
+#[derive(Default)]
+struct ExactSum {
+    /// By the bits of an exponent: the sum of the significands that have it.
+    significands: BTreeMap<u64, u128>,
+}
+
+impl ExactSum {
+    /// Adds the absolute value of `term`. A NaN counts as infinite.
+    fn add(&mut self, term: f64) {
+        let bits = term.abs().to_bits();
+        let significand = bits & ((1 << FRACTION_BITS) - 1) | 1 << FRACTION_BITS;
+        *self.significands.entry(bits >> FRACTION_BITS).or_default() += u128::from(significand);
+    }
+
+    /// The sum, if it has any terms. Subnormal ones count as zero.
+    fn rounded(&self) -> Option<f64> {
+        let value = |(&exponent, &significand): (&u64, &u128)| {
+            f64::from_bits(exponent << FRACTION_BITS) * (significand as f64 * f64::EPSILON)
+        };
+        self.significands.iter().map(value).reduce(|sum, more| sum + more)
+    }
+}
+
+/// A sum of squares that several threads add to. Their order makes no difference to its bits.
+#[derive(Default)]
+pub struct Gauge(Mutex<ExactSum>);
+
+impl Gauge {
+    /// Whether a sweep can measure an operand of this type.
+    pub fn suits(dtype: DType) -> bool {
+        matches!(dtype.real(), DType::F32 | DType::F64)
+    }
+
+    /// Adds a sum of squares.
+    pub fn add(&self, squares: f64) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).add(squares);
+    }
+
+    /// The norm of all that was added, if anything was. It is infinite if that has a NaN.
+    pub fn norm(self) -> Option<f64> {
+        self.0.into_inner().unwrap_or_else(PoisonError::into_inner).rounded().map(f64::sqrt)
+    }
+}
+
+/// An operand's part of a patch.
+struct Part {
+    operand: usize,
+    values: Rows,
+}
+
+/// What one thread has measured of a nest's operands. It goes to their gauges when this is dropped.
+pub struct Tallies<'a> {
+    nest: &'a Nest<'a>,
+    kernels: &'a Kernels,
+    /// By operand. It is empty until one is measured.
+    sums: Vec<ExactSum>,
+    /// The parts of the present patch that are still to be measured.
+    deferred: SmallVec<[Part; 4]>,
+}
+
+impl<'a> Tallies<'a> {
+    pub fn new(nest: &'a Nest<'a>, kernels: &'a Kernels) -> Self {
+        Self { nest, kernels, sums: Vec::new(), deferred: SmallVec::new() }
+    }
+
+    /// Notes that `values`, the present patch of the operand of this number, are to be measured if it
+    /// has a gauge.
+    #[inline]
+    pub fn defer(&mut self, operand: usize, values: Rows) {
+        if self.nest.operands[operand].gauge.is_some() {
+            self.deferred.push(Part { operand, values });
+        }
+    }
+
+    /// The operand whose deferred part is `values`, of `dtype`, if there is one. The caller must then
+    /// measure that.
+    #[inline]
+    pub fn take_deferred(&mut self, values: Rows, dtype: DType) -> Option<usize> {
+        let at = self.deferred.iter().position(|part| {
+            part.values == values && self.nest.operands[part.operand].dtype == dtype
+        })?;
+        Some(self.deferred.swap_remove(at).operand)
+    }
+
+    /// Measures all that is still deferred, of a patch of `rows` by `lanes`.
+    ///
+    /// # Safety
+    /// As for [`Self::add`].
+    #[inline]
+    pub unsafe fn add_deferred(&mut self, rows: usize, lanes: usize) {
+        while let Some(Part { operand, values }) = self.deferred.pop() {
+            // SAFETY: passed on to the caller.
+            unsafe { self.measure(operand, values, rows, lanes) };
+        }
+    }
+
+    /// Adds a sum of the `squares` of the operand of this number.
+    pub fn add_squares(&mut self, operand: usize, squares: f64) {
+        self.sums.resize_with(self.nest.operands.len(), ExactSum::default);
+        self.sums[operand].add(squares);
+    }
+
+    /// Adds the squares of `rows` by `lanes` of `values`, if the operand of this number has a gauge.
+    ///
+    /// # Safety
+    /// They must be readable, as the operand's type.
+    #[inline]
+    pub unsafe fn add(&mut self, operand: usize, values: Rows, rows: usize, lanes: usize) {
+        if self.nest.operands[operand].gauge.is_some() {
+            // SAFETY: passed on to the caller.
+            unsafe { self.measure(operand, values, rows, lanes) };
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::add`].
+    unsafe fn measure(&mut self, operand: usize, values: Rows, rows: usize, lanes: usize) {
+        let dtype = self.nest.operands[operand].dtype;
+        let (lanes, repeats) = if values.is_splat { (1, lanes) } else { (lanes, 1) };
+        // A complex number is two real ones.
+        let real = dtype.real();
+        let lanes = lanes * dtype.size() / real.size();
+        let values = Rows { is_splat: false, ..values };
+        // SAFETY: passed on to the caller. The quarters of a row and its rest lie within it.
+        let squares = unsafe {
+            if rows == 1 {
+                let quarter = lanes / ROWS_PER_TURN;
+                let quarters = Rows { pitch: (quarter * real.size()) as isize, ..values };
+                let rest = Rows { address: quarters.row(ROWS_PER_TURN), ..values };
+                self.squares(real, quarters, ROWS_PER_TURN, quarter)
+                    + self.squares(real, rest, 1, lanes % ROWS_PER_TURN)
+            } else {
+                self.squares(real, values, rows, lanes)
+            }
+        };
+        self.add_squares(operand, squares * repeats as f64);
+    }
+
+    /// The sum of the squares of `rows` by `lanes` of `values`.
+    ///
+    /// # Safety
+    /// They must be readable as `real`, which is `f32` or `f64`.
+    unsafe fn squares(&self, real: DType, values: Rows, rows: usize, lanes: usize) -> f64 {
+        let op = match real {
+            DType::F32 => RowOp::WideningSum(Summand::Square, Direction::Across),
+            _ => RowOp::Sum(Summand::Square, Direction::Across),
+        };
+        let function = row_function(self.kernels, op, real);
+        let mut totals = [0f64; ROWS_PER_CALL];
+        for first in (0..rows).step_by(ROWS_PER_CALL) {
+            let a = Rows { address: values.row(first), ..values };
+            let out = Rows::new(Address::of_mut(&mut totals), 0);
+            let rows = ROWS_PER_CALL.min(rows - first);
+            // SAFETY: passed on to the caller, and `totals` has an element for each of these rows.
+            unsafe { function(&RowArguments::new(out, a, a, rows, lanes)) };
+        }
+        totals[..ROWS_PER_CALL.min(rows)].iter().sum()
+    }
+}
+
+impl Drop for Tallies<'_> {
+    fn drop(&mut self) {
+        for (operand, sum) in self.nest.operands.iter().zip(&self.sums) {
+            let Some(gauge) = self.nest.gauge(operand) else { continue };
+            let mut total = gauge.0.lock().unwrap_or_else(PoisonError::into_inner);
+            for (&exponent, &significand) in &sum.significands {
+                *total.significands.entry(exponent).or_default() += significand;
+            }
+        }
+    }
+}
