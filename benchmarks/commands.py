@@ -147,6 +147,23 @@ class DaskRechunk(Command):
         return float(printed)
 
 
+class TensorstoreRechunk(Command):
+    """tensorstore with no memory limit. It cannot read HDF5, so its source is the job's in Zarr."""
+
+    suffix = ".zarr"
+
+    def __init__(self, job: Job, source: Path, block: int) -> None:
+        super().__init__(job)
+        self.source, self.block = source, block
+
+    def _run(self, output: Path) -> float:
+        assert self.job.result_chunks
+        options = (str(self.job.result_chunks[1]), str(self.block))
+        peer = _HERE / "tensorstore_peer.py"
+        _, printed = self._launch(sys.executable, peer, self.source, output, *options)
+        return float(printed)
+
+
 def race_commands(settings: Settings, ours: Command, peer: Command, peer_name: str) -> Race:
     ours()
     peer()

@@ -5,7 +5,7 @@ import mmap
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,6 +67,11 @@ class Race:
             charted=charted,
             note=note,
         )
+
+    def cost_row(self, name: str, target: float, *, note: str = "") -> Row:
+        """A row whose ratios are our time over the peer's."""
+        row = Race(self.peer, self.ours, self.peer_name).row(name, target, note=note)
+        return replace(row, ours=row.peer, peer=row.ours, is_cost=True)
 
 
 def race(settings: Settings, ours: Side, peers: Mapping[str, Side], fresh_bytes: int) -> Race:

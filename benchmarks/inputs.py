@@ -61,8 +61,7 @@ def cached(path: Path, make: Callable[[Path], object]) -> Path:
     if not path.exists():
         partial = path.with_suffix(".partial")
         make(partial)
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())  # Or its write-back would slow the first timed runs.
+        os.sync()  # Or its write-back would slow the first timed runs.
         partial.rename(path)
     return path
 

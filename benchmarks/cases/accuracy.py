@@ -14,7 +14,9 @@ from benchmarks.inputs import matrices
 from benchmarks.rows import Row
 
 EXPR = "ik,kj->ij"
-TARGETS = {1e-5: 1.7, 2e-3: 2.5, 5e-2: 4.0}
+TARGETS = {1e-5: 1.7, 2e-3: None, 5e-2: 4.0}
+# At this tolerance the peer is the fastest of these rungs that meets it, with no check.
+CHECK_RTOL, CHECK_TARGET, RUNGS = 2e-3, 0.85, ("f32", "int16")
 TIGHT_RTOL, TIGHT_COST = 1e-12, 1.15
 DISK_RTOL, DISK_TARGET = 2e-3, 3.0
 
@@ -55,7 +57,7 @@ class Product:
 
     def row(self, name: str, call: Call, error: float, note: str, target: float | None) -> Row:
         times = self.race(call, self.numpy, NUMPY_F64)
-        row = times.row(name, target, charted=target is not None, note=note)
+        row = times.row(name, target, charted="rtol=" in name, note=note)
         return replace(row, error=error, peer_error=self.error(self.by_numpy))
 
 
@@ -73,6 +75,13 @@ def _in_memory(settings: Settings) -> Iterator[Row]:
         if settings.wants(name := f"{n}³ f64, rtol={_short(rtol)}"):
             yield product().row(name, *product().einstream(rtol=rtol), target)
 
+    if settings.wants(name := f"{n}³ f64, rtol={_short(CHECK_RTOL)}, over its rung unchecked"):
+        checked, _, note = product().einstream(rtol=CHECK_RTOL)
+        forced = functools.partial(es.einsum, EXPR, product().a, product().b)
+        rungs = {rung: timed(settings, functools.partial(forced, precision=rung)) for rung in RUNGS}
+        times = race(settings, timed(settings, checked), rungs, 2 * product().a.nbytes)
+        yield times.row(name, CHECK_TARGET, note=note)
+
     if settings.wants(name := f"{n}³, {NUMPY_F32}"):
         a, b = product().a.astype(np.float32), product().b.astype(np.float32)
         error = product().error(a @ b)
@@ -83,9 +92,7 @@ def _in_memory(settings: Settings) -> Iterator[Row]:
         checked, _, note = product().einstream(rtol=TIGHT_RTOL)
         unchecked, _, _ = product().einstream()
         times = product().race(checked, unchecked, "einstream with no rtol")
-        # With the sides swapped, the ratios are costs.
-        row = Race(times.peer, times.ours, times.peer_name).row(name, TIGHT_COST, note=note)
-        yield replace(row, ours=row.peer, peer=row.ours, is_cost=True)
+        yield times.cost_row(name, TIGHT_COST, note=note)
 
 
 def _from_disk(settings: Settings) -> Iterator[Row]:

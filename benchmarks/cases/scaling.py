@@ -1,5 +1,6 @@
 """How well five kinds of job use all cores: the time on one thread over that on all, per thread."""
 
+import functools
 import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -42,12 +43,12 @@ def _transform(settings: Settings) -> Job:
     )
 
 
-def _compressed_sum(settings: Settings) -> Job:
+def _compressed_sum(memory: str, settings: Settings) -> Job:
     shape = settings.size((2190, 180, 360), (40, 18, 36))
     path = settings.data / f"temperatures-{shape[0]}.zarr"
     values = random_array(shape, 0, "float32").round(2)
     zarr.create_array(path, data=values, chunks=(10, *shape[1:]), overwrite=True)
-    return lambda threads: es.einsum("tij->ij", path, memory="256MiB", threads=threads)
+    return lambda threads: es.einsum("tij->ij", path, memory=memory, threads=threads)
 
 
 def _network(settings: Settings) -> Job:
@@ -56,11 +57,13 @@ def _network(settings: Settings) -> Job:
 
 
 PRODUCT, BATCH, NETWORK = "8192³ f64 product", "500 products of 256³", "sliced 4×4 lattice"
-JOBS = {
+JOBS: dict[str, Callable[[Settings], Job]] = {
     PRODUCT: _product,
     BATCH: _batch,
     "four-index transform in 128 MiB": _transform,
-    "sum over a zstd Zarr array": _compressed_sum,
+    "sum over a zstd Zarr array in 256 MiB": functools.partial(_compressed_sum, "256MiB"),
+    # This has room for each of 128 threads to decode a chunk.
+    "sum over a zstd Zarr array in 2 GiB": functools.partial(_compressed_sum, "2GiB"),
     NETWORK: _network,
 }
 

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import einstream as es
 import numpy as np
 
-from benchmarks.harness import Race, Settings, check_equal, race, sample, timed
+from benchmarks.harness import Settings, check_equal, race, sample, timed
 from benchmarks.inputs import cached, random_array
 from benchmarks.rows import Row
 
@@ -39,6 +38,16 @@ def _gram(settings: Settings) -> Any:
     return x.T @ x
 
 
+def _matrix_vector(settings: Settings) -> Any:
+    matrix = _factors(settings, 8192)[0]
+    return matrix @ es.open(random_array(matrix.shape[1:], 2))
+
+
+def _element_wise(settings: Settings) -> Any:
+    a, b = _factors(settings, 4096)
+    return a * b + a
+
+
 def _file(settings: Settings, dtype: str) -> Any:
     shape = settings.size((8192, 8192), (256, 256))
 
@@ -59,9 +68,16 @@ JOBS: dict[str, tuple[Job, float]] = {
     "abs of an f64 product": (lambda settings: abs(_product(2048)(settings)), 1e-5),
     "norm of an f64 product": (lambda settings: _product(2048)(settings).norm(), 1e-5),
     "abs of an f32 product": (lambda settings: abs(_product(2048, "float32")(settings)), 1e-3),
+    "norm of an f32 product": (lambda settings: _product(2048, "float32")(settings).norm(), 1e-3),
     "sum over an f64 file": (lambda settings: _file(settings, "float64").sum(axis=0), 1e-5),
     "sum over an f32 file": (lambda settings: _file(settings, "float32").sum(axis=0), 1e-5),
     "sum in memory": (lambda settings: _factors(settings, 8192)[0].sum(axis=0), 1e-5),
+    "f32 sum in memory": (
+        lambda settings: _factors(settings, 8192, "float32")[0].sum(axis=0),
+        1e-5,
+    ),
+    "matrix × vector": (_matrix_vector, 1e-5),
+    "a * b + a": (_element_wise, 1e-5),
 }
 
 
@@ -76,7 +92,4 @@ def _measure(settings: Settings, name: str, tensor: Any, rtol: float) -> Row:
     result, expected = (sample(np.atleast_1d(call())) for call in (checked, tensor.compute))
     check_equal(result, expected, "no tolerance", max(3 * rtol, 1e-10))
     peers = {"no rtol": timed(settings, tensor.compute)}
-    times = race(settings, timed(settings, checked), peers, 2 * result.nbytes)
-    # With the sides swapped, the ratios are costs.
-    row = Race(times.peer, times.ours, times.peer_name).row(name, TARGET)
-    return replace(row, ours=row.peer, peer=row.ours, is_cost=True)
+    return race(settings, timed(settings, checked), peers, 2 * result.nbytes).cost_row(name, TARGET)
