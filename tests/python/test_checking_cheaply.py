@@ -147,6 +147,7 @@ def test_the_size_of_a_product_is_checked_by_way_of_the_product(rng, size, dtype
     a, b = (sample(rng, (1200, 1200), dtype) for _ in range(2))
     exact = by_numpy(a.astype(np.result_type(a, "f8")) @ b)
     plan = ours(es.open(a) @ es.open(b)).plan(rtol=1e-5, threads=2)
+    assert "held whole" in str(plan)
     found = plan.run()
     assert found.dtype == a.real.dtype
     assert plan.report["steps"][0]["precision"] == "f32"
@@ -181,3 +182,27 @@ def test_a_product_that_the_budget_cannot_hold_is_not_stored(rng):
     assert relative_error(plan.run(), np.linalg.norm(a.astype("f8") @ b)) < 1e-5
     assert plan.report["steps"][0]["precision"] == "f64"
     assert plan.report["peak_memory"] <= 8 << 20
+
+
+@pytest.mark.parametrize("expr", ["iij,ijj->i", "ijj,iij->i"])
+def test_two_diagonals_of_one_tile_are_both_measured(expr):
+    x = np.ones((4, 4, 4))
+    x[0, 1, 1], x[0, 3, 3] = 2.0**70, -(2.0**70)
+    np.save("x.npy", x)
+    t = es.open("x.npy")
+    with pytest.warns(es.AccuracyWarning):
+        es.einsum(expr, t, t, rtol=1e-10)
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3, 5, 8, 16, 40])
+@pytest.mark.parametrize("source", ["memory", "thin tiles"])
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_a_long_sum_of_equal_terms_is_within_its_bound(columns, source, is_weighted):
+    """All its roundings go one way, so its error shows how long its chains of additions are."""
+    rows = 2**18
+    matrix = np.full((rows, columns), 0.1)
+    np.save("a.npy", matrix)
+    operand, options = (matrix, {}) if source == "memory" else ("a.npy", {"memory": "1MiB"})
+    operands = ("ij,i->j", operand, np.ones(rows)) if is_weighted else ("ij->j", operand)
+    plan = es.plan(*operands, rtol=1e-10, threads=1, **options)
+    assert relative_error(plan.run(), np.full(columns, 0.1 * rows)) <= plan.report["error_estimate"]

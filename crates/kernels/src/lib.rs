@@ -173,8 +173,7 @@ pub fn run(
 /// [`run`], which adds to `gauges` the squares of its operands: the inputs, and then the output.
 ///
 /// An element counts once for each point at which a sweep reads it, or writes it without reducing. So a
-/// gauge gives a norm only for an operand that moves along every axis, in a sweep or in a product of plain
-/// arithmetic that lacks rows or columns.
+/// gauge gives a norm only for an operand that moves along every axis of a sweep. Products measure nothing.
 ///
 /// # Panics
 /// As [`run`] does, or if a gauge does not [suit](Gauge::suits) its operand.
@@ -187,13 +186,13 @@ pub fn run_gauged(
 ) -> Arithmetic {
     check::operation(operation, &task);
     let Task { inputs, encodings, mut output, accumulate, last } = task;
-    let nest = Nest::new(inputs, encodings, &mut output).with_gauges(gauges);
+    let nest = Nest::new(inputs, encodings, &mut output);
     let context = Context::new(set, resources);
     match operation {
         Operation::Sweep { program, reduction } => {
             let sweep = Sweep { program, reduction: *reduction, accumulate };
             // SAFETY: the programs are checked, and so are the views, which the nest keeps borrowed.
-            unsafe { sweep::run(&nest, &sweep, context) };
+            unsafe { sweep::run(&nest.with_gauges(gauges), &sweep, context) };
             Arithmetic::Plain
         }
         Operation::Product { left, right, finish, roles, arithmetic } => {

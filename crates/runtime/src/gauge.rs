@@ -10,8 +10,7 @@ use einstream_backend::{Gauge, MIN_WORKSPACE_BYTES, Resources, Scheduler, Task, 
 use einstream_plan::{ArrayId, Stage, Term};
 use einstream_store::Source;
 use einstream_tensor::{
-    Arithmetic, DType, Dims, Layout, Medium, Op, Operation, Program, Reduction, Unary, View,
-    ViewMut,
+    DType, Dims, Layout, Medium, Op, Operation, Program, Reduction, Unary, View, ViewMut,
 };
 
 /// The norms that a run has measured. One is infinite if its squares overflow, or if it could not be
@@ -55,10 +54,10 @@ impl<'a> Gauges<'a> {
         for step in &stage.terms {
             for &input in step.inputs() {
                 let Some(number) = source_of(&stage.terms[input]) else { continue };
-                // An array in memory has no transfers, but for its views without strides.
                 if is_swept_once(stage, step, input) {
                     measurers[input] = Some(Measurer::Kernel);
                 } else if sources[number].info().medium != Medium::Memory {
+                    // The transfers of an array in memory would see only its views without strides.
                     measurers[input] = Some(Measurer::Transfers);
                 }
             }
@@ -118,11 +117,11 @@ fn source_of(term: &Term) -> Option<usize> {
 fn is_swept_once(stage: &Stage, step: &Term, input: usize) -> bool {
     let load = &stage.terms[input];
     let placement = &stage.placements[input];
-    let is_plain = step.as_step().is_some_and(|step| match step.operation {
-        Operation::Sweep { .. } => true,
-        Operation::Product { arithmetic, .. } => arithmetic == Arithmetic::Plain,
-    });
-    is_plain
+    // A twin shares the load's tiles, and may read another diagonal of them.
+    let has_twin = step.inputs().iter().any(|&other| stage.placements[other].twin == Some(input));
+    step.as_step().is_some_and(|step| matches!(step.operation, Operation::Sweep { .. }))
+        && !has_twin
+        && placement.twin.is_none()
         && Gauge::suits(load.dtype)
         && placement.passes == 1.0
         && step.nest_labels().all(|label| load.labels.contains(label))

@@ -116,7 +116,7 @@ impl Scheduler {
         arithmetic
     }
 
-    /// Runs a task that is bound by memory on the built-in kernels, and has `gauges` measure its operands.
+    /// Runs a sweep on the built-in kernels, and has `gauges` measure its operands.
     /// See [`einstream_kernels::run_gauged`].
     pub fn run_gauged(
         &self,

@@ -105,6 +105,11 @@ impl<'a> CheckedPlan<'a> {
         self.ladder.is_some()
     }
 
+    /// The size of a product that is stored whole to be checked, before the plan's last operation.
+    pub fn checked_product_bytes(&self) -> Option<usize> {
+        self.sized.as_deref().map(SizedProduct::bytes)
+    }
+
     /// Runs the plan into `output`, which is in `output_folder` if it is a file. With a tolerance, it
     /// climbs until the output meets that or cannot.
     pub fn run(

@@ -37,7 +37,10 @@ fn count(plan: &Plan, of_additions: fn(f64) -> f64) -> f64 {
         for term in stage.terms.iter().filter(|term| term.as_step().is_some()) {
             let summed: f64 =
                 term.reduced().iter().map(|&label| stage.extents[label] as f64).product();
-            let additions = summed.min(ADDITIONS_IN_BLOCK + summed / TERMS_PER_BLOCK);
+            // A tile that is thinner than a block is added on its own all the same.
+            let tiles: f64 =
+                term.reduced().iter().map(|&label| stage.tile_count(label) as f64).product();
+            let additions = summed.min(ADDITIONS_IN_BLOCK + tiles.max(summed / TERMS_PER_BLOCK));
             // The one more is the multiplication's. A part of a complex product sums twice the terms.
             let parts = if term.dtype.is_complex() { 2.0 } else { 1.0 };
             in_stage += (of_additions(additions) + 1.0) * parts;

@@ -139,7 +139,7 @@ impl Runs<'_, '_> {
         output: &mut Output<'_>,
     ) -> Result<Vec<Step>> {
         let bound = self.planner.plan(&job.computation, &job.output.info, rungs)?;
-        // It does not go back for a second way to the result.
+        // Progress does not begin again if another way to the result has failed.
         if self.report.retries == 0 {
             self.monitor.held_share = None;
         }

@@ -75,6 +75,11 @@ impl<'a> SizedProduct<'a> {
         pays.then_some(Self { product, likely_rungs, layout, ladder, size, roundings })
     }
 
+    /// The memory that the product takes.
+    pub fn bytes(&self) -> usize {
+        self.layout.shape.iter().product::<usize>() * self.layout.dtype.size()
+    }
+
     /// Computes the job into `output`. Returns `None`, with that untouched, if the tolerance is then not
     /// shown to be met.
     pub fn run(
@@ -84,7 +89,7 @@ impl<'a> SizedProduct<'a> {
         tolerance: Tolerance,
         output: &mut Output<'_>,
     ) -> Result<Option<Climbed>> {
-        let bytes = checked_bytes(self.layout.dtype, &self.layout.shape)?;
+        let bytes = self.bytes();
         let climbed = runs.holding(bytes, |runs| {
             self.run_through(&mut Allocation::new(bytes)?, runs, job, tolerance, output)
         })?;

@@ -280,6 +280,13 @@ impl fmt::Display for PlannedJob<'_> {
         writeln!(f, "\nscratch  {}", size(forecast.scratch_bytes))?;
         let peak = size(forecast.peak_memory);
         writeln!(f, "memory   {peak} at most, of {}", size(forecast.memory))?;
+        if let Some(bytes) = self.checked.checked_product_bytes() {
+            let held = size(bytes as u64);
+            writeln!(
+                f,
+                "check    of the product, which is held whole ({held}) before its size is taken"
+            )?;
+        }
         let stages = self.bound().plan.describe(&|array| self.name_of(array));
         write!(f, "\n{}", printable(stages))
     }

@@ -18,7 +18,7 @@ pub struct Monitor<'a> {
     /// The share that the callback hears, during a run that only serves another. A check before the
     /// main run holds it at 0, and a merge after it at 1. The callback can still stop such a run.
     pub(crate) held_share: Option<f64>,
-    /// Where a run notes the norms of its files, while those are wanted.
+    /// Where a run notes the norms of its operands and its result, while those are wanted.
     pub(crate) norms: Option<Norms>,
 }
 

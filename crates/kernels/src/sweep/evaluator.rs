@@ -12,7 +12,7 @@ use super::Sweep;
 use super::access::Access;
 use super::casts::cast_function;
 use super::few::FEW_LANES;
-use super::patch::{Patch, Patches};
+use super::patch::{MAX_ROWS_IN_SUBTOTAL, Patch, Patches};
 use super::rows::{Direction, RowArguments, RowFunction, RowOp, Rows, Summand, row_function};
 use super::slots::{Slots, Treatment};
 use super::squares::Tallies;
@@ -23,7 +23,7 @@ use crate::isa::Kernels;
 use crate::nest::Nest;
 use crate::offsets::Walk;
 
-/// The fewest patches that are summed into one subtotal. Fewer would spend more time on joining.
+/// The fewest patches that are summed into one subtotal, unless they have very many rows. Fewer would spend more time on joining.
 const MIN_PATCHES_PER_SUBTOTAL: usize = 32;
 
 /// The extents of a patch.
@@ -124,7 +124,11 @@ impl<'a> Evaluator<'a> {
         let subtotals = Rows::new(self.slot(Slots::SUBTOTALS), 0);
         let join = RowOp::Binary(self.sweep.reduction.binary());
         // Summing in two levels keeps the rounding of long sums near that of short ones.
-        let patches_per_subtotal = patch_count.isqrt().max(MIN_PATCHES_PER_SUBTOTAL);
+        let mut patches_per_subtotal = patch_count.isqrt().max(MIN_PATCHES_PER_SUBTOTAL);
+        if direction == Direction::Down {
+            let most = (MAX_ROWS_IN_SUBTOTAL / reduced.block_len()).max(1);
+            patches_per_subtotal = patches_per_subtotal.min(most);
+        }
         // SAFETY: passed on to the caller. A block of the output is no longer than a slot.
         unsafe {
             for first in (0..patch_count).step_by(patches_per_subtotal) {

@@ -37,6 +37,10 @@ const SINGLE_LOOP_ROWS: usize = 8;
 /// large as this many intermediate values.
 const GAUGED_PATCH_VALUES: usize = 4;
 
+/// A sum down the rows adds to each total once for every four of them. The check of a tolerance counts on
+/// chains of at most 1024 additions, so a fresh subtotal begins after this many rows.
+pub const MAX_ROWS_IN_SUBTOTAL: usize = 2048;
+
 /// A patch of fewer points does not repay its fixed cost.
 const MIN_PATCH_LEN: usize = 1024;
 
@@ -98,9 +102,12 @@ impl Patches {
         } else if first_lane_axis.is_some_and(|axis| lead.moves(axis))
             && is_single_loop(nest, sweep, slots, patches.direction)
         {
-            // A sum measures one operand in its own loop.
+            // A sum of values or products measures one operand in its own loop.
+            let has_gauged_loop = patches.direction.is_some()
+                && sweep.reduction == Reduction::Sum
+                && !matches!(slots.treatments.last(), Some(Treatment::SquareTerm { .. }));
             let gauged = nest.operands.iter().filter(|operand| operand.gauge.is_some()).count();
-            let is_read_twice = gauged > usize::from(patches.direction.is_some());
+            let is_read_twice = gauged > usize::from(has_gauged_loop);
             let (row_bytes, rows) = if is_read_twice {
                 (VALUE_BYTES, GAUGED_PATCH_VALUES)
             } else {
@@ -202,7 +209,12 @@ impl Patches {
     fn cut_first_axes(&mut self, value_len: usize, patch_len: usize) {
         self.value_len = value_len;
         self.lanes.cut_first(value_len, LANE_MULTIPLE);
-        self.rows.cut_first((patch_len / self.lanes.block_len()).min(value_len), ROW_MULTIPLE);
+        let max_rows = (patch_len / self.lanes.block_len()).min(value_len).min(self.max_rows());
+        self.rows.cut_first(max_rows, ROW_MULTIPLE);
+    }
+
+    fn max_rows(&self) -> usize {
+        if self.direction == Some(Direction::Down) { MAX_ROWS_IN_SUBTOTAL } else { usize::MAX }
     }
 
     /// Cuts into patches that span several axes, so that every operand is gathered in long runs.
@@ -216,7 +228,7 @@ impl Patches {
         let multiple = SQUARE_MULTIPLE;
         let max_len = value_len / least_rows.min(self.rows.len());
         self.lanes.cut(nest, &BlockGoal { max_len, multiple, traffic, settled: &[] });
-        let max_len = value_len / self.lanes.block_len();
+        let max_len = (value_len / self.lanes.block_len()).min(self.max_rows());
         self.rows.cut(nest, &BlockGoal { max_len, multiple, traffic, settled: &[&self.lanes] });
     }
 }

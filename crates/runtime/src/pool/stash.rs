@@ -1,5 +1,5 @@
-//! A little memory that outlives its pool, so that a small job that is repeated does not fault the
-//! same pages in each time.
+//! Memory that outlives its pool, so that a small job that is repeated does not fault the same pages in
+//! each time. That is [`USUAL_BYTES`], or after a run on many threads their workspace: 109 MiB for 64.
 //!
 //! The stash's lock is only ever tried, never waited for: a fork may have copied it while another
 //! thread held it. Whoever misses the lock does without the stash.
@@ -13,7 +13,7 @@ use super::remove_sized;
 /// The least recently used first.
 static STASH: Mutex<Vec<Allocation>> = Mutex::new(Vec::new());
 
-/// What the process keeps between runs. It has room for the kernels' workspace on two threads, which is
+/// What is kept while a run lasts, and usually between runs. It has room for the kernels' workspace on two threads, which is
 /// 16 MiB, and a few small tiles.
 pub const USUAL_BYTES: usize = 17 << 20;
 

@@ -108,7 +108,7 @@ fn backends(problems: &mut Vec<String>) -> Result<Vec<BackendState>> {
     Ok(states)
 }
 
-/// The speeds that plans are made with: nominal ones for this kind of processor, or those that `tune` has
+/// The speeds that plans are made with: those of this kind of core, or those that `tune` has
 /// measured.
 fn rung_speeds() -> Result<BTreeMap<&'static str, f64>> {
     let session = Session::new(Options::default())?;
