@@ -52,6 +52,9 @@ impl<T: Number, S: Terms<Value = T>, const IS_DOWN: bool> Few<S, IS_DOWN> {
             for first in (0..whole_rows).step_by(TURN_ROWS) {
                 S::prefetch::<B>(arguments, first, 0);
                 S::prefetch::<B>(arguments, first + TURN_ROWS / 2, 0);
+                if B == SPLAT {
+                    arguments.b.prefetch::<T>(arguments.b.row(first), 0);
+                }
                 for (i, chain) in chains.iter_mut().enumerate() {
                     Self::add_row::<C, B>(arguments, first + i, chain);
                 }
