@@ -3,7 +3,7 @@
 import numpy as np
 
 import einstream as es
-from references import sample
+from references import sample, unpacked
 
 
 def _einsum(expr, *shapes, dtype="f8", **options):
@@ -29,6 +29,11 @@ def _twice(rng):
     return es.plan("ij,jk->ik", a, a), [a, a], a @ a
 
 
+def _triangles(a, b):
+    square = unpacked(unpacked(a, 1, -1), 0, 1)
+    return square[1:, :, ::-1, 2].transpose(1, 0, 2) * unpacked(unpacked(b, 0, 1), 1, 1)[1, 0, 2]
+
+
 def _shared(a, b):
     t = a @ b
     return (t * (2 * t - t.T)).sum(axis=0) + t.max(axis=1) - t.min()
@@ -48,6 +53,7 @@ REAL = {
     "fused": _lazy(lambda a, b, c: np.sqrt(abs(np.exp(a) @ b)) / c - c**3, (6, 5), (5, 4), (4,)),
     "views": _lazy(lambda a, b: a[::-2, 1].T @ b.reshape(3, 4)[:, 1:], (6, 2, 5), (12,)),
     "shared": _lazy(_shared, (6, 5), (5, 6)),
+    "triangles": _lazy(_triangles, (10, 6), (21,)),
     "casts": _lazy(lambda a: (9 * a).astype("i4") * a.astype("f4") ** 2, (7,)),
 }
 COMPLEX = {

@@ -93,3 +93,23 @@ def folder_contents(folder):
         for path in Path(folder).rglob("*")
         if not path.name.endswith(".einstream-lease")
     }
+
+
+def unpacked(x, axis, sign=1):
+    """`Tensor.unpack_tril`, of a numpy array too."""
+    if not isinstance(x, np.ndarray):
+        return x.unpack_tril(axis, sign)
+    side = int(np.sqrt(2 * x.shape[axis])) + (sign < 0)
+    rows, columns = np.tril_indices(side, -(sign < 0))
+    x = np.moveaxis(x.astype("i8") if sign < 0 and x.dtype.kind in "biu" else x, axis, 0)
+    square = np.zeros((side, side, *x.shape[1:]), x.dtype)
+    square[columns, rows] = -x if sign < 0 else x
+    square[rows, columns] = x
+    return np.moveaxis(square, (0, 1), (axis, axis + 1))
+
+
+def packed(x, axis, sign=1):
+    """`Tensor.pack_tril`, of a numpy array too."""
+    if not isinstance(x, np.ndarray):
+        return x.pack_tril(axis, sign)
+    return x[(slice(None),) * axis + np.tril_indices(x.shape[axis], -(sign < 0))]

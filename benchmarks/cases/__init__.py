@@ -3,6 +3,7 @@
 NAMES = (
     "disk",
     "benzene",
+    "chemistry",
     "gemm",
     "tccg",
     "shapes",

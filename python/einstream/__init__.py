@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from einstream._quantized import QuantizedTensor
     from einstream._sources import from_function, open
     from einstream._tensor import Tensor
+    from einstream._together import compute
     from einstream._verify import assert_matches, verify
 
 __version__: str = VERSION
@@ -38,6 +39,7 @@ __all__ = [
     "Tensor",
     "assert_matches",
     "backends",
+    "compute",
     "config",
     "conv2d",
     "einsum",
@@ -62,6 +64,7 @@ _PARTS = (
     "_convolution",
     "_gradient",
     "_verify",
+    "_together",
 )
 
 if not TYPE_CHECKING:

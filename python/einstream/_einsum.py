@@ -59,9 +59,11 @@ def einsum(
         atol: An absolute error to accept besides.
         precision: Forces the arithmetic of products: `"f64"`, `"f32"`, `"int16"`, `"f16"`,
             `"bf16"`, `"int8"`, `"fp8"` or `"int4"`.
-        scratch: The folder for tensors that are spilled.
+        scratch: The folder for tensors that are spilled; or `False`, to compute again what does not
+            fit, and to refuse the job if that cannot be done.
         chunks: The shape of the chunks in which a file's array is stored.
         compress: `True`, `"gzip"` or `"zstd"`, to compress them.
+        drop_below: Chunks whose Frobenius norm is under this are left out, and read as zeros.
         overwrite: Whether an array in a file may be replaced.
         resume: Whether to take up an unfinished run of the same job on `out`.
         alpha: A factor for the result.

@@ -43,55 +43,62 @@ def scaled(node: _native.Node, alpha: complex) -> _native.Node:
     return node if alpha == 1 else node.binary("multiply", node.number(alpha))
 
 
+def request_for(order: str, keywords: Keywords, *, writes_files: bool) -> Request:
+    """The request that `keywords` make, but for `alpha`."""
+    check_keywords(keywords)
+    if order not in ("C", "F"):
+        raise RequestError(f"order must be 'C' or 'F', not {order!r}")
+    given: dict[str, Any] = dict(keywords)
+    given.pop("alpha", None)
+    if given.get("memory") is not None:
+        given["memory"] = _native.budget(str(given["memory"]))
+    if isinstance(given.get("backend"), (list, tuple)):
+        given["backend"] = ",".join(given["backend"])
+    if isinstance(given.get("compress"), bool):
+        given["compress"] = "default" if given["compress"] else None
+    if given.get("scratch") is False:
+        given.update(scratch=None, forbids_scratch=True)
+    for key in ("scratch", "report", "trace"):
+        if given.get(key) is not None:
+            given[key] = os.path.expanduser(given[key])
+    counts = [
+        given.get("threads") or 0,
+        *(given.get("chunks") or ()),
+        *(given.get("shard") or ()),
+    ]
+    if any(count < 0 for count in counts):
+        raise RequestError("threads, chunks and shards cannot be negative")
+    if given.get("shard") is not None and (len(given["shard"]) != 2 or not writes_files):
+        raise RequestError("shard must be (index, count), and needs a file as out=")
+    return Request(
+        scratch=given.pop("scratch", None),
+        beta=given.pop("beta", 0),
+        progress=given.pop("progress", None),
+        report=given.pop("report", None),
+        trace=given.pop("trace", None),
+        shard=given.pop("shard", None),
+        options={**given, "order": order},
+    )
+
+
 class Job:
     """A result to compute, where it goes, and how."""
 
     def __init__(self, node: _native.Node, out: Out, order: str, keywords: Keywords) -> None:
-        check_keywords(keywords)
-        if order not in ("C", "F"):
-            raise RequestError(f"order must be 'C' or 'F', not {order!r}")
-        given: dict[str, Any] = dict(keywords)
-        self._node = scaled(node, given.pop("alpha", 1))
-        if given.get("memory") is not None:
-            given["memory"] = _native.budget(str(given["memory"]))
-        if isinstance(given.get("backend"), (list, tuple)):
-            given["backend"] = ",".join(given["backend"])
-        if isinstance(given.get("compress"), bool):
-            given["compress"] = "default" if given["compress"] else None
-        for key in ("scratch", "report", "trace"):
-            if given.get(key) is not None:
-                given[key] = os.path.expanduser(given[key])
-        counts = [
-            given.get("threads") or 0,
-            *(given.get("chunks") or ()),
-            *(given.get("shard") or ()),
-        ]
-        if any(count < 0 for count in counts):
-            raise RequestError("threads, chunks and shards cannot be negative")
-        if given.get("shard") is not None and (
-            len(given["shard"]) != 2 or not _sources.as_location(out)
-        ):
-            raise RequestError("shard must be (index, count), and needs a file as out=")
-        self._request = Request(
-            scratch=given.pop("scratch", None),
-            beta=given.pop("beta", 0),
-            progress=given.pop("progress", None),
-            report=given.pop("report", None),
-            trace=given.pop("trace", None),
-            shard=given.pop("shard", None),
-            options={**given, "order": order},
-        )
+        writes_file = not isinstance(out, np.ndarray) and _sources.as_location(out) is not None
+        self._request = request_for(order, keywords, writes_files=writes_file)
+        self._node = scaled(node, keywords.get("alpha", 1))
         self._out = out
         if isinstance(out, np.ndarray):
             self._check_array(out)
-        elif out is not None and _sources.as_location(out) is None:
+        elif out is not None and not writes_file:
             raise KindError(f"out must be a numpy array or a location, not {type(out).__name__}")
 
     def _check_array(self, out: NDArray[Any]) -> None:
         if not out.flags.writeable:
             raise RequestError("the out array is read-only")
         options = self._request.options
-        if options.get("chunks") is not None or options.get("compress") is not None:
+        if any(options.get(key) is not None for key in ("chunks", "compress", "drop_below")):
             raise RequestError("chunks and compression need an output file")
         # An array that the engine cannot write in place gets the result by way of a copy.
         self._is_indirect = not out.dtype.isnative or self._node.reads(out, name_of(out.dtype))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -22,9 +22,10 @@ class Keywords(TypedDict, total=False):
     precision: str | None
     rtol: float | None
     atol: float | None
-    scratch: str | os.PathLike[str] | None
+    scratch: str | os.PathLike[str] | Literal[False] | None
     chunks: Sequence[int] | None
     compress: str | bool | None
+    drop_below: float | None
     overwrite: bool
     resume: bool
     alpha: complex
@@ -61,10 +62,13 @@ _PATH: _Kind = ("a path", lambda own: isinstance(own, (str, os.PathLike)))
 _KINDS: dict[str, _Kind] = {
     **dict.fromkeys(["threads", "shards", "groups"], _INTEGER),
     **dict.fromkeys(["chunks", "shard", "shape"], _INTEGERS),
-    **dict.fromkeys(["rtol", "atol", "bits"], _REAL),
+    **dict.fromkeys(["rtol", "atol", "bits", "drop_below"], _REAL),
     **dict.fromkeys(["alpha", "beta"], _NUMBER),
     **dict.fromkeys(["rebalance", "overwrite", "resume"], _TRUTH),
-    **dict.fromkeys(["scratch", "report", "trace"], _PATH),
+    **dict.fromkeys(["report", "trace"], _PATH),
+    "scratch": ("a path or False", lambda own: own is False or _PATH[1](own)),
+    "sign": ("1 or -1", lambda own: _is_integer(own) and abs(own) < 2**63),
+    "symmetry": ('"s4" or "s8"', lambda own: isinstance(own, str)),
     "memory": ('bytes, or text such as "1GiB"', lambda own: isinstance(own, str) or _is_real(own)),
     "backend": (
         "a name, or a list of names",
@@ -75,7 +79,7 @@ _KINDS: dict[str, _Kind] = {
     "progress": ("True, False or a function", lambda own: isinstance(own, bool) or callable(own)),
     "client": ("a dask.distributed.Client", lambda own: hasattr(own, "nthreads")),
 }
-_NEVER_NONE = ("alpha", "beta", "overwrite", "resume", "shape", "groups")
+_NEVER_NONE = ("alpha", "beta", "overwrite", "resume", "shape", "groups", "sign")
 
 # What `einsum` takes besides, for the advice on a misspelt keyword.
 _OTHERS = ("out", "dtype", "order", "casting", "optimize", "lazy", "client", "shards")

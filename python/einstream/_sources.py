@@ -26,7 +26,9 @@ _SPARSE_KINDS = [
 ]
 
 
-def open(source: Any, name: str | None = None, *, raw: bool = False) -> _tensor.Tensor:
+def open(
+    source: Any, name: str | None = None, *, raw: bool = False, symmetry: str | None = None
+) -> _tensor.Tensor:
     """An array in a file or in memory, as a lazy `Tensor`. No data is read or copied.
 
     `source` is a location such as `"a.h5:/group/name"`, or any array that numpy, DLPack or h5py
@@ -34,11 +36,17 @@ def open(source: Any, name: str | None = None, *, raw: bool = False) -> _tensor.
     Zarr variable's `scale_factor`, `add_offset` and `_FillValue` are left unapplied, and a
     quantized tensor is its stored bytes; without, it is a `QuantizedTensor`.
 
+    With `symmetry`, the array is packed and the tensor has four axes. `"s4"` is short for
+    `.unpack_tril(1).unpack_tril(0)`, and `"s8"` for `.unpack_tril(0)` and then those two.
+
     >>> es.open(np.eye(3)).shape
     (3, 3)
     """
     location = as_location(source) if name is None else (os.path.expanduser(source), name)
     node = to_node(source) if location is None else Node.open(location, raw)
+    check_types(symmetry=symmetry)
+    if symmetry is not None:
+        return _tensor.Tensor(node.unpacked(symmetry))
     if node.quantization() is None:
         return _tensor.Tensor(node)
     # Not at the top: that module's class derives from one whose module needs this one.

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from einstream import _indexing, _job, _sources
 from einstream._arrays import as_dtype, dtype_named, name_of
 from einstream._errors import KindError, RequestError
-from einstream._keywords import Keywords
+from einstream._keywords import Keywords, check_types
 from einstream._native import Node, ufuncs
 
 if TYPE_CHECKING:
@@ -141,10 +141,13 @@ class Tensor:
 
     def _job(self, out: _job.Out, order: str, keywords: Keywords) -> _job.Job:
         if isinstance(out, np.ndarray):
-            kind = _kind_of(Node.from_array(np.empty(0, out.dtype), name_of(out.dtype)))
-            if not np.can_cast(_kind_of(self._node), kind, "same_kind"):
-                raise KindError(f"out holds {out.dtype}, not {self._node.dtype}; use astype")
+            self._check_kind(out)
         return _job.Job(self._node, out, order, keywords)
+
+    def _check_kind(self, out: NDArray[Any]) -> None:
+        kind = _kind_of(Node.from_array(np.empty(0, out.dtype), name_of(out.dtype)))
+        if not np.can_cast(_kind_of(self._node), kind, "same_kind"):
+            raise KindError(f"out holds {out.dtype}, not {self._node.dtype}; use astype")
 
     def to_dask(self, chunks: Any = None) -> Any:
         """The tensor as a Dask array, each of whose blocks is read or computed on demand.
@@ -188,14 +191,32 @@ class Tensor:
         """The tensor with its axes reversed."""
         return Tensor(self._node.transpose(range(self.ndim)[::-1]))
 
-    def unpack_tril(self, axis: int = -1) -> Tensor:
+    def unpack_tril(self, axis: int = -1, sign: int = 1) -> Tensor:
         """Shows `axis`, which holds a lower triangle row by row, as two symmetric axes.
+
+        With `sign=-1` they are antisymmetric, and the triangle has no diagonal.
 
         >>> es.open(np.array([1.0, 2.0, 3.0])).unpack_tril(0).compute()
         array([[1., 2.],
                [2., 3.]])
+        >>> es.open(np.array([5.0])).unpack_tril(0, sign=-1).compute()
+        array([[ 0., -5.],
+               [ 5.,  0.]])
         """
-        return Tensor(self._node.unpack_tril(_indexing.axis_in(axis, self.ndim)))
+        check_types(sign=sign)
+        return Tensor(self._node.unpack_tril(_indexing.axis_in(axis, self.ndim), sign))
+
+    def pack_tril(self, axis: int = -2, sign: int = 1) -> Tensor:
+        """Joins `axis` and the next into one, which holds their lower triangle row by row.
+
+        With `sign=-1` the diagonal is left out. Tiles above the diagonal are not computed, and
+        nothing checks that they mirror those below.
+
+        >>> es.open(np.array([[1.0, 2.0], [2.0, 3.0]])).pack_tril(0).compute()
+        array([1., 2., 3.])
+        """
+        check_types(sign=sign)
+        return Tensor(self._node.pack_tril(_indexing.axis_in(axis, self.ndim), sign))
 
     def astype(self, dtype: DTypeLike) -> Tensor:
         """The elements converted to `dtype`."""

@@ -56,8 +56,8 @@ def test_what_cannot_be_exported_is_named():
         es.plan("i->", np.ones(3)).emit("fortran")
     with pytest.raises(ValueError, match="cannot emit cuda: its kernels have no complex128"):
         es.plan("i->", np.ones(3, complex)).emit("cuda")
-    with pytest.raises(ValueError, match="packed triangle"):
-        es.open(np.ones(3)).unpack_tril().plan().emit("jax")
+    with pytest.raises(ValueError, match="pack_tril cannot be exported"):
+        es.open(np.ones((3, 3))).pack_tril().plan().emit("jax")
 
 
 @pytest.mark.parametrize("target", ["stablehlo", "jax", "torch", "triton", "cuda", "hip"])

@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
+use einstream_engine::job::Together;
 use einstream_engine::shard::ShardNumber;
 use einstream_engine::{Contraction, Job, Monitor, Options, Session};
 
@@ -90,6 +91,12 @@ impl<'a> Einsum<'a> {
     /// The folder for tensors that are spilled. The default is the output's, or else the system's.
     pub fn scratch(mut self, folder: impl Into<PathBuf>) -> Self {
         self.options.scratch = Some(folder.into());
+        self
+    }
+
+    /// Whether tensors may be spilled. If not, what does not fit is computed again, or the job is refused.
+    pub fn allow_scratch(mut self, allow: bool) -> Self {
+        self.options.forbids_scratch = !allow;
         self
     }
 
@@ -218,6 +225,34 @@ impl<'a> Einsum<'a> {
     /// Computes the result into a file, where it appears only when it is whole.
     pub fn write_to(self, location: impl Into<Location>) -> Result<Outcome> {
         self.plan_to(location)?.run()
+    }
+
+    /// Computes the result and `others` together, under these options, so that they share their reads and
+    /// their common work. `places` has a file for each, this one first, or `None` for new memory.
+    ///
+    /// ```
+    /// use einstream::{Einsum, Tensor};
+    ///
+    /// let a = Tensor::from_vec(vec![1.0, 2.0, 3.0, 5.0], &[2, 2])?;
+    /// let (results, _report) = Einsum::from(a.sum(&[0])?).compute_with(&[a.max(&[1])?], &[None, None])?;
+    /// assert_eq!(results[0].to_vec::<f64>()?, [4.0, 7.0]);
+    /// assert_eq!(results[1].to_vec::<f64>()?, [2.0, 5.0]);
+    /// # Ok::<(), einstream::Error>(())
+    /// ```
+    pub fn compute_with(
+        self,
+        others: &[Tensor<'a>],
+        places: &[Option<Location>],
+    ) -> Result<(Vec<Tensor<'static>>, Report)> {
+        let mut job = self.into_job()?;
+        let together = Together {
+            monitor: std::mem::take(&mut job.monitor),
+            ..Together::new(job.session.clone())
+        };
+        let results: Vec<_> =
+            [job.lazy()?].into_iter().chain(others.iter().map(|other| other.0.clone())).collect();
+        let (results, report) = together.compute(&results, places)?;
+        Ok((results.into_iter().map(Tensor).collect(), report))
     }
 
     /// Computes the shard `index`, from 0, of `count`. Processes that share a file system may run the

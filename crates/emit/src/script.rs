@@ -174,18 +174,7 @@ fn operand_nodes(graph: &Graph) -> Vec<NodeId> {
     operands
 }
 
-/// What a reduction in `dtype` starts from.
-pub fn identity(reduction: Reduction, dtype: DType) -> Scalar {
-    let start = match reduction {
-        Reduction::Sum => 0.0,
-        Reduction::Min => f64::INFINITY,
-        Reduction::Max => f64::NEG_INFINITY,
-    };
-    // An infinity becomes the greatest or the least integer.
-    if dtype.is_exact() { Scalar::Int(start as i64) } else { Scalar::Real(start) }
-}
-
-/// The error for a step that reads a packed triangle, which no target can.
-pub fn no_triangles() -> Error {
-    Error::request("a packed triangle cannot be exported; compute unpack_tril first")
+/// The error for a step that packs a triangle, which no target can.
+pub fn no_packing() -> Error {
+    Error::request("pack_tril cannot be exported; export the tensor before it is packed")
 }

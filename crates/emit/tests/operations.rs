@@ -21,6 +21,8 @@ fn exported(target: &str, operation: Elementwise, dtype: DType) -> String {
     let output = vector(node.dtype);
     graph.add(node, arguments);
     let request = Request {
+        side_outputs: Vec::new(),
+        restrictions: einstream_plan::Restrictions::default(),
         graph,
         output,
         budget_bytes: 64 << 20,

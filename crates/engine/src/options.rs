@@ -24,6 +24,9 @@ pub struct Options {
     /// The folder for tensors that are spilled.
     #[serde(serialize_with = "text::from_path")]
     pub scratch: Option<PathBuf>,
+    /// Whether no tensor may be spilled. What does not fit is then computed again, or the job is refused.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub forbids_scratch: bool,
 
     /// The arithmetic that products are forced to use.
     #[serde(serialize_with = "text::from_precision", deserialize_with = "text::parsed")]

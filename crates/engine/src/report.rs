@@ -160,6 +160,40 @@ impl Report {
         &mut self.step_runs[step]
     }
 
+    /// Adds the costs of a later job. Its stages are numbered on from this one's.
+    pub(crate) fn absorb(&mut self, later: Self) {
+        self.seconds += later.seconds;
+        self.wait_seconds += later.wait_seconds;
+        self.flops += later.flops;
+        self.bytes_read += later.bytes_read;
+        self.bytes_written += later.bytes_written;
+        self.peak_memory = self.peak_memory.max(later.peak_memory);
+        self.threads = self.threads.max(later.threads);
+        if self.backend.is_empty() {
+            self.backend = later.backend;
+            self.devices = later.devices;
+        }
+        self.fallbacks.extend(later.fallbacks);
+        self.tiles_skipped += later.tiles_skipped;
+        self.tiles_reused += later.tiles_reused;
+        self.retries += later.retries;
+        self.error_estimate =
+            self.error_estimate.into_iter().chain(later.error_estimate).reduce(f64::max);
+        if let Some(missing) = later.missing_shards {
+            let all = self.missing_shards.get_or_insert_default();
+            all.extend(missing);
+            all.sort_unstable();
+            all.dedup();
+        }
+        if self.warning.is_none() {
+            self.set_warning(later.warning_message);
+        }
+        let first_stage = self.steps.last().map_or(0, |step| step.stage + 1);
+        self.steps.extend(
+            later.steps.into_iter().map(|step| Step { stage: first_stage + step.stage, ..step }),
+        );
+    }
+
     pub(crate) fn set_warning(&mut self, warning: Option<Message>) {
         self.warning = warning.as_ref().map(Message::to_string);
         self.warning_message = warning;

@@ -34,7 +34,7 @@
 //! let layout = Layout::row_major(DType::F64, &[1]);
 //! let inputs = &[View { bytes: &input, layout: layout.clone() }];
 //! let output = ViewMut { bytes: &mut sum, layout };
-//! let task = Task { inputs, encodings: &[], output, accumulate: true, last: true };
+//! let task = Task { inputs, encodings: &[], output, accumulate: true, last: true, is_symmetric: false };
 //! let workspace = &mut vec![0; MIN_WORKSPACE_BYTES];
 //! let resources = Resources { team: &mut Team::default(), threads: 1, workspace, watch: &|_| true };
 //! let add = Operation::Sweep { program: Program::input(0, DType::F64), reduction: Reduction::Sum };
@@ -51,7 +51,7 @@
 //! let mut bytes = [0; 8];
 //! let inputs = &[View { bytes: &bytes, layout: layout.clone() }];
 //! let output = ViewMut { bytes: &mut bytes, layout };
-//! let task = Task { inputs, encodings: &[], output, accumulate: true, last: true };
+//! let task = Task { inputs, encodings: &[], output, accumulate: true, last: true, is_symmetric: false };
 //! ```
 //!
 //! Two tasks cannot have one team, or one workspace, at the same time:
@@ -127,6 +127,9 @@ pub struct Task<'a> {
     pub accumulate: bool,
     /// Whether the sums are complete after this task, so that a product's `finish` runs.
     pub last: bool,
+    /// Whether, if a product's factors are one matrix and its transpose, the partial result is symmetric too.
+    /// Only one triangle is then added to.
+    pub is_symmetric: bool,
 }
 
 /// Told, from any thread, how many more points of the nest are done. Returns false to abandon
@@ -185,7 +188,7 @@ pub fn run_gauged(
     resources: Resources<'_>,
 ) -> Arithmetic {
     check::operation(operation, &task);
-    let Task { inputs, encodings, mut output, accumulate, last } = task;
+    let Task { inputs, encodings, mut output, accumulate, last, is_symmetric } = task;
     let nest = Nest::new(inputs, encodings, &mut output);
     let context = Context::new(set, resources);
     match operation {
@@ -197,8 +200,15 @@ pub fn run_gauged(
         }
         Operation::Product { left, right, finish, roles, arithmetic } => {
             let finish = finish.as_ref().filter(|_| last);
-            let product =
-                Product { left, right, finish, roles, arithmetic: *arithmetic, accumulate };
+            let product = Product {
+                left,
+                right,
+                finish,
+                roles,
+                arithmetic: *arithmetic,
+                accumulate,
+                is_symmetric,
+            };
             // SAFETY: as above.
             unsafe { product::run(&nest, &product, context) }
         }

@@ -3,7 +3,7 @@
 use einstream_tensor::{ArrayInfo, DType, Layout, Medium};
 
 use crate::tiling::{Estimate, Model, Tiling, Tree};
-use crate::{Expression, Graph, Machine, Node, NodeId, Request, Rungs, Stage};
+use crate::{Expression, Graph, Machine, Node, NodeId, Request, Restrictions, Rungs, Stage};
 
 /// The tiles of `i`, `j` and `k` in the docs of `tiling`.
 pub const TILES: [usize; 3] = [500, 250, 1000];
@@ -33,6 +33,8 @@ pub fn request_product(mut graph: Graph, a: NodeId, b: NodeId) -> Request {
         reserved_bytes: 0,
         machine: Machine::typical(2),
         rungs: Rungs::default(),
+        side_outputs: Vec::new(),
+        restrictions: Restrictions::default(),
     }
 }
 
@@ -49,7 +51,12 @@ pub fn product(tiles: [usize; 3]) -> Example {
         terms: planned.terms.clone(),
         extents: planned.extents.clone(),
         target: request.output.clone(),
+        classes: vec![0, 1, 2],
+        packed_target: None,
+        target_views: Vec::new(),
         target_axes: planned.target_axes.clone(),
+        riders: Vec::new(),
+        is_literal: false,
     };
     let mut model = Model::new(&tree, &request.machine, request.budget_bytes as f64);
     let estimate = model.estimate(&Tiling::plain(tiles.into(), request.machine.threads));

@@ -1,7 +1,8 @@
 //! The forest: all the terms of a job, after lowering and before they are cut into stages.
 
-use einstream_tensor::Dims;
+use einstream_tensor::{ArrayInfo, Dims, IndexMap};
 
+use crate::plan::ArrayId;
 use crate::term::{Label, Term, points};
 
 /// A term that is computed whole into an array.
@@ -9,7 +10,13 @@ use crate::term::{Label, Term, points};
 pub struct Root {
     /// Its position in the forest.
     pub term: usize,
-    /// The label on each axis of the array.
+    /// The array.
+    pub target: ArrayId,
+    /// What it is like, as far as that is known before it has a place.
+    pub stored: ArrayInfo,
+    /// The views through which it is written, the innermost first. Each unpacks a triangle.
+    pub views: Vec<IndexMap>,
+    /// The label on each axis of the outermost view.
     pub axes: Dims<Option<Label>>,
 }
 
@@ -23,14 +30,36 @@ pub struct Forest {
     pub extents: Vec<usize>,
     /// By label: the letter that the user gave it.
     pub letters: Vec<Option<char>>,
-    /// The temporaries that lowering needs, by number; then the result. An empty result has no root.
+    /// The temporaries that lowering needs, by number; then the results. An empty result has no root.
     pub roots: Vec<Root>,
+    /// By term: the first of its [class](crate::classes).
+    pub classes: Vec<usize>,
 }
 
 impl Forest {
     /// The number of points that `labels` span.
     pub fn len_of<'a>(&self, labels: impl IntoIterator<Item = &'a Label>) -> f64 {
         points(labels, &self.extents)
+    }
+
+    /// The size of all of the term at `at`.
+    pub fn bytes_of(&self, at: usize) -> f64 {
+        let term = &self.terms[at];
+        self.len_of(&term.labels) * term.dtype.size() as f64
+    }
+
+    /// By term: how many times it would be in the trees of the roots, were no term stored.
+    pub fn occurrences(&self) -> Vec<usize> {
+        let mut counts = vec![0usize; self.terms.len()];
+        for root in &self.roots {
+            counts[root.term] += 1;
+        }
+        for (at, term) in self.terms.iter().enumerate().rev() {
+            for &input in term.inputs() {
+                counts[input] = counts[input].saturating_add(counts[at]);
+            }
+        }
+        counts
     }
 
     /// Adds a term on earlier ones, and returns its position.

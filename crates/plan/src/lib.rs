@@ -21,6 +21,10 @@
 //! | unit | One tile of a stage's result, and all the work for it | |
 //! | task | One read, one step on its inputs' tiles, or one write | |
 //! | lane | One of several executors that share a stage, each with its own threads and tiles | |
+//! | class | The terms that are equal but for their labels | A and B, if they are one array |
+//! | twin | A term whose tile is always that of another of its class, and is not made again | then B, if only `k` is tiled |
+//! | orbit | Tiles that permuting some labels takes to each other | the result's (1, 2) and (2, 1) |
+//! | rider | A small result that is added up in memory while a stage runs for another | A's column sums |
 //! | chunk | A file's unit of storage | |
 //! | shard | A part of a job that one process runs | |
 //!
@@ -29,10 +33,11 @@
 //! Start with what goes in and what comes out: `request`, `graph`, `term` and `plan`. Then follow a
 //! request from `planner`:
 //!
-//! 1. `lower` turns the graph into terms, and fuses element-wise work into steps. It asks `order`
+//! 1. `packing` makes other forms of a graph with packed triangles. `lower` turns the graph into terms, and fuses element-wise work into steps. It asks `order`
 //!    in which order to contract each einsum's operands.
 //! 2. `stages` chooses the cuts, and shares the budget among threads, temporaries and tiles.
 //! 3. `tiling` chooses each stage's tiles and its `lanes`, by a model of memory and a model of time.
+//!    It shares tiles within `classes`, and goes through them in the `orbits` that `symmetry` finds.
 //! 4. `tasks` walks a finished stage's loops.
 //!
 //! The first three are nested searches: each order is tried with several sets of cuts, and each of
@@ -43,6 +48,7 @@
 //! processes, and `print` shows a plan. `machine` and `rungs` are parts of a request.
 #![forbid(unsafe_code)]
 
+mod classes;
 mod effort;
 #[cfg(test)]
 mod example;
@@ -52,7 +58,9 @@ mod interrupt;
 mod lanes;
 mod lower;
 mod machine;
+mod orbits;
 mod order;
+mod packing;
 mod parse;
 mod plan;
 mod planner;
@@ -63,6 +71,7 @@ mod rungs;
 mod shards;
 mod stages;
 mod subscripts;
+mod symmetry;
 mod tasks;
 mod term;
 mod tiling;
@@ -72,14 +81,15 @@ pub use interrupt::Interrupt;
 pub use lanes::{Lanes, Sharing};
 pub use machine::rates::{ArithmeticRates, Bf16Kernel, IntegerKernels};
 pub use machine::{ByResource, Machine, Resource};
+pub use orbits::Orbits;
 pub use order::{OrderCache, Path, path_from_positions};
 pub use parse::{Expression, Subscript};
-pub use plan::{ArrayId, Placement, Plan, Stage, Temporary, Totals};
+pub use plan::{ArrayId, Placement, Plan, Rider, Stage, Temporary, Totals};
 pub use planner::{plan, plan_with};
 pub use print::StepSummary;
-pub use request::Request;
+pub use request::{Request, Restrictions};
 pub use rungs::Rungs;
 pub use shards::{IndexSpace, Sharding};
-pub use tasks::{Known, Task, Tasks, UNIT_IS_WRITTEN};
+pub use tasks::{Known, Mirror, Task, Tasks, UNIT_IS_WRITTEN};
 pub use term::{Label, Load, Step, Term, TermKind};
 pub use tiling::MIN_PART_BYTES;

@@ -11,10 +11,11 @@
 //! A run's journal holds a hash of its plan's `Debug` text. After a change to that text, even of a
 //! field's name, runs that an older build left unfinished are refused and must start afresh.
 
-use einstream_tensor::{ArrayInfo, BlockSizes, Dims};
+use einstream_tensor::{ArrayInfo, BlockSizes, Dims, IndexMap, Region};
 
 use crate::lanes::Lanes;
 use crate::machine::{ByResource, Resource};
+use crate::orbits::Orbits;
 use crate::term::{Label, Term};
 
 /// An array that a stage reads or writes.
@@ -26,6 +27,8 @@ pub enum ArrayId {
     Temporary(usize),
     /// The result.
     Output,
+    /// The side result of this number, which is in memory.
+    SideOutput(usize),
 }
 
 /// An array that one stage writes and later ones read.
@@ -99,21 +102,61 @@ pub struct Placement {
     /// Whether its tile stays in memory after use, because it does not depend on the innermost loop
     /// around it. In `ik,kj->ij` with `j` innermost, that is so of A's tile.
     pub is_kept: bool,
-    /// An earlier input of the same step that always reads the same box of the same file, as in
-    /// `X·Xᵀ`. The two then share that input's buffers.
+    /// A term of its class that always has the same tile, as the two factors of `X·Xᵀ` do if only the sum is
+    /// tiled. That one's tile then serves, and nothing below this term is run.
     pub twin: Option<usize>,
-    /// How often each of its tiles is computed or read. Anything over 1 is repeated work.
+    /// Whether it is some term's twin. Its tile then stays in memory until the next takes its place.
+    pub is_shared: bool,
+    /// If its tiles are [remembered](crate::orbits) for the rest of an orbit: the first of the terms that
+    /// share them.
+    pub orbit_class: Option<usize>,
+    /// For that first term, how many tiles are remembered beyond all those terms' buffers.
+    pub remembered_tiles: usize,
+    /// Whether it is a matrix times its own transpose, and nothing else. Its partial sums are then symmetric
+    /// wherever the two factors have the same tile.
+    pub is_own_transpose: bool,
+    /// The step whose tile it is computed into, and whose sums then start from it.
+    pub owner: Option<usize>,
+    /// How often each of its tiles is computed or read. Anything over 1 is repeated work, and anything
+    /// under it is saved by symmetry.
     pub passes: f64,
     /// How many tiles of it are computed or read in all, repeats included. Where each of several lanes
     /// needs the same kept tile, this and `passes` are upper bounds.
     pub turns: f64,
+    /// The share of the turns of its own loops that are run, and not left to their mirror images.
+    pub sum_share: f64,
 }
 
 impl Placement {
     /// Bytes in all its buffers together.
     pub(crate) fn held_bytes(&self) -> f64 {
-        self.buffer_bytes as f64 * self.buffers as f64
+        self.buffer_bytes as f64 * (self.buffers + self.remembered_tiles) as f64
     }
+
+    /// Whether its tiles are ever read or computed: it is no twin, nor below one.
+    pub fn is_live(&self) -> bool {
+        self.turns > 0.0
+    }
+
+    /// Whether its tile stays in memory after its reader has run.
+    pub fn stays(&self) -> bool {
+        self.is_kept || self.is_shared
+    }
+}
+
+/// A step that a stage computes on the way, because it needs tiles that are read anyway. Its array is in
+/// memory, and is added to in place.
+///
+/// It shares some labels with the stage's result, and runs in each turn of that where the labels that it
+/// lacks are at their first tiles. It has loops of its own over its other labels, kept or reduced.
+#[derive(Clone, Debug)]
+pub struct Rider {
+    /// Its position in the stage.
+    pub term: usize,
+    /// The array.
+    pub target: ArrayId,
+    /// The label on each of the array's axes.
+    pub axes: Dims<Option<Label>>,
 }
 
 /// A tree of terms that runs as one nest of loops over tiles, and writes one array.
@@ -123,7 +166,8 @@ impl Placement {
 /// the tiles of the labels that it reduces, and asks its inputs for the boxes that it needs.
 #[derive(Clone, Debug)]
 pub struct Stage {
-    /// The terms, each after its inputs and read by one other. The last is the result.
+    /// The terms, each after its inputs and read by one other. The last is the result. The riders' trees
+    /// come first.
     pub terms: Vec<Term>,
     /// By term: how it is held.
     pub placements: Vec<Placement>,
@@ -135,8 +179,16 @@ pub struct Stage {
     pub letters: Vec<char>,
     /// The array that is written.
     pub target: ArrayId,
-    /// The label on each of the target's axes; none on an axis of extent 1.
+    /// The views through which it is written, the innermost first. Each unpacks a triangle.
+    pub target_views: Vec<IndexMap>,
+    /// The label on each axis of the outermost view; none on an axis of extent 1.
     pub target_axes: Dims<Option<Label>>,
+    /// What else it computes.
+    pub riders: Vec<Rider>,
+    /// The order of its units.
+    pub unit_orbits: Orbits,
+    /// The order of the turns of the result's sum.
+    pub turn_orbits: Orbits,
     /// The executors that share it. The placements' buffers are those of one of them.
     pub lanes: Lanes,
     /// Bytes of one lane's tiles, the cached ones included.
@@ -158,6 +210,35 @@ impl Stage {
     /// The number of tiles that `label` is cut into, which is the number of turns of its loop.
     pub fn tile_count(&self, label: Label) -> usize {
         self.extents[label].div_ceil(self.tiles[label])
+    }
+
+    /// The positions of the steps that are run.
+    pub fn live_steps(&self) -> impl Iterator<Item = usize> {
+        (0..self.terms.len())
+            .filter(|&at| self.terms[at].as_step().is_some() && self.placements[at].is_live())
+    }
+
+    /// The riders' arrays, and then the target.
+    pub fn written_arrays(&self) -> impl Iterator<Item = ArrayId> {
+        self.riders.iter().map(|rider| rider.target).chain([self.target])
+    }
+
+    /// The rider that is the term at `at`, if one is.
+    pub fn rider(&self, at: usize) -> Option<&Rider> {
+        self.riders.iter().find(|rider| rider.term == at)
+    }
+
+    /// Whether the target stores any of the unit `region`. One that is packed has no upper triangles.
+    pub fn stores(&self, region: &Region) -> bool {
+        let mut views = self.target_views.iter().rev();
+        self.target_views.is_empty()
+            || views.try_fold(region.clone(), |region, view| view.stored_box(region)).is_some()
+    }
+
+    /// Whether some of the tiles of its terms are never made, or are made for another's sake.
+    pub fn is_irregular(&self) -> bool {
+        let has_orbits = !self.unit_orbits.is_trivial() || !self.turn_orbits.is_trivial();
+        has_orbits || !self.target_views.is_empty() || !self.riders.is_empty()
     }
 
     /// The number of its units.
@@ -208,6 +289,11 @@ pub struct Plan {
 impl Plan {
     /// The number of the result's tiles.
     pub fn units(&self) -> u64 {
-        self.stages.last().map_or(0, |stage| stage.unit_count() as u64)
+        self.output_stage().map_or(0, |stage| stage.unit_count() as u64)
+    }
+
+    /// The stage that writes the result. Only stages for side results come after it.
+    pub fn output_stage(&self) -> Option<&Stage> {
+        self.stages.iter().rev().find(|stage| stage.target == ArrayId::Output)
     }
 }

@@ -12,10 +12,11 @@
 
 use std::collections::BTreeSet;
 
-use einstream_tensor::{Arithmetic, DType, Medium, Operation, format_size};
+use einstream_tensor::{Arithmetic, DType, IndexMap, Medium, Operation, Triangle, format_size};
 
 use crate::forest::Forest;
 use crate::lanes::{Lanes, Sharing};
+use crate::orbits::Orbits;
 use crate::plan::{ArrayId, Plan, Stage};
 use crate::term::{Label, points};
 
@@ -52,7 +53,7 @@ impl Plan {
     pub fn steps(&self) -> Vec<StepSummary> {
         let mut steps = Vec::new();
         for (number, stage) in self.stages.iter().enumerate() {
-            steps.extend((0..stage.terms.len()).filter_map(|at| stage.summary(at, number)));
+            steps.extend(stage.live_steps().filter_map(|at| stage.summary(at, number)));
         }
         steps
     }
@@ -61,7 +62,7 @@ impl Plan {
     pub fn describe(&self, name: &dyn Fn(ArrayId) -> String) -> String {
         let name_any = |array| match array {
             ArrayId::Temporary(number) => self.describe_temporary(number),
-            ArrayId::Source(_) | ArrayId::Output => name(array),
+            ArrayId::Source(_) | ArrayId::Output | ArrayId::SideOutput(_) => name(array),
         };
         let mut lines = Vec::new();
         for (number, stage) in self.stages.iter().enumerate() {
@@ -99,10 +100,15 @@ impl Stage {
 
     /// A heading, the loops over units, and a line for each term.
     fn lines(&self, number: usize, name: &dyn Fn(ArrayId) -> String) -> Vec<String> {
-        let mut lines = vec![format!("stage {} -> {}", number + 1, name(self.target))];
+        let packing = if self.target_views.is_empty() { "" } else { ", packed" };
+        let mut lines = vec![format!("stage {} -> {}{packing}", number + 1, name(self.target))];
         let outer_loops = &self.placements[self.result()].outer_loops;
         if !outer_loops.is_empty() {
-            lines.push(format!("  for each {}", self.describe_loops(outer_loops)));
+            lines.push(format!(
+                "  for each {}{}",
+                self.describe_loops(outer_loops),
+                describe_orbits(&self.unit_orbits)
+            ));
         }
         if !self.lanes.is_single() {
             let Lanes { count, threads, sharing } = self.lanes;
@@ -110,15 +116,21 @@ impl Stage {
             let plural = if threads == 1 { "" } else { "s" };
             lines.push(format!("  {count} lanes of {threads} thread{plural} share {shared}"));
         }
-        for at in 0..self.terms.len() {
+        for at in (0..self.terms.len()).filter(|&at| self.placements[at].is_live()) {
             if let Some(work) = self.describe_work(at, number, name) {
-                lines.push(format!("  {work}{}", self.describe_placement(at)));
+                let rider =
+                    self.rider(at).map(|rider| format!(", on the way into {}", name(rider.target)));
+                lines.push(format!(
+                    "  {work}{}{}",
+                    self.describe_placement(at),
+                    rider.unwrap_or_default()
+                ));
             }
         }
         lines
     }
 
-    /// What a term does; nothing for a load that reads no file, being in memory or a twin.
+    /// What a term does; nothing for a load that reads no file, being in memory.
     fn describe_work(
         &self,
         at: usize,
@@ -130,7 +142,9 @@ impl Stage {
             if self.placements[at].buffers == 0 {
                 return None;
             }
-            return Some(format!("read     {} as {}", name(load.array), self.subscripts(at)));
+            let is_half = |view: &IndexMap| matches!(view, IndexMap::UnpackTril(_, Triangle::Half));
+            let part = if load.views.iter().any(is_half) { ", the lower half" } else { "" };
+            return Some(format!("read     {} as {}{part}", name(load.array), self.subscripts(at)));
         }
         let verb = match term.operation()? {
             Operation::Product { .. } => "multiply",
@@ -151,8 +165,17 @@ impl Stage {
             let size = format_size(placement.buffer_bytes as f64);
             text += &format!(", holding {} × {size}", placement.buffers);
         }
+        if placement.is_shared || placement.orbit_class.is_some() {
+            text += ", shared";
+        }
+        if placement.owner.is_some() {
+            text += ", into the next product's tile";
+        }
         if !placement.loops.is_empty() {
             text += &format!(", over {}", self.describe_loops(&placement.loops));
+        }
+        if at == self.result() {
+            text += describe_orbits(&self.turn_orbits);
         }
         if placement.passes > 1.0 {
             text += &format!(", {} times", (placement.passes * 10.0).ceil() / 10.0);
@@ -182,6 +205,15 @@ impl Stage {
 
     fn spell<'a>(&self, labels: impl IntoIterator<Item = &'a Label>) -> String {
         labels.into_iter().map(|&label| self.letters[label]).collect()
+    }
+}
+
+fn describe_orbits(orbits: &Orbits) -> &'static str {
+    match (orbits.has_mirrors(), orbits.visit_count() > 1) {
+        (false, false) => "",
+        (true, false) => ", leaving out mirror images",
+        (false, true) => ", each with its transposes",
+        (true, true) => ", each with its transposes, leaving out mirror images",
     }
 }
 

@@ -28,6 +28,19 @@ pub struct Request {
     pub machine: Machine,
     /// The arithmetic.
     pub rungs: Rungs,
+    /// By side result of the graph: the memory that it goes to. It is among the reserved bytes.
+    pub side_outputs: Vec<ArrayInfo>,
+    /// What the plan must not do.
+    pub restrictions: Restrictions,
+}
+
+/// What a plan must not do. By default it may do anything.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Restrictions {
+    /// No temporary goes to scratch.
+    pub forbids_scratch: bool,
+    /// Each stage is a plain tree with one result, as an export needs.
+    pub is_literal: bool,
 }
 
 impl Request {

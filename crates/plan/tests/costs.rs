@@ -30,6 +30,8 @@ fn plan(expression: &str, operands: &[ArrayInfo], budget_bytes: usize) -> Plan {
     let output = file(&node.shape);
     graph.add(node, arguments);
     let request = Request {
+        side_outputs: Vec::new(),
+        restrictions: einstream_plan::Restrictions::default(),
         rungs: einstream_plan::Rungs::default(),
         graph,
         output,

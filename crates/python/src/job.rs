@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::path::PathBuf;
 
+use einstream_engine::job::{Place, Together};
 use einstream_engine::report::warning_of;
 use einstream_engine::shard::ShardNumber;
 use einstream_engine::{Contraction, Job, Monitor, Options, PlannedJob, Report, Session};
@@ -72,12 +73,12 @@ fn job_for<'a>(node: &Node, request: Request<'_>) -> Result<(Job<'a>, Pulse)> {
         }
     };
     let pulse = Pulse::default();
+    let session = session.interrupted_by(Interrupt::new(pulse.interrupt()));
     let job = Job {
-        contraction: Contraction::of(&node.0),
         beta: Some(request.beta.into()),
         keeps_versions: request.keeps_versions,
-        session: session.interrupted_by(Interrupt::new(pulse.interrupt())),
         monitor: Monitor::with_progress(pulse.callback(request.progress)),
+        ..Job::new(Contraction::of(&node.0), session)
     };
     Ok((job, pulse))
 }
@@ -224,6 +225,64 @@ pub fn run<'py>(
     })?;
     report.warning = warning_of(&report).map(with_keywords);
     Ok((result, json(&report)?))
+}
+
+/// Computes `nodes` together, each into its one of `outs`. Returns the new array of each that has none, and
+/// the report as JSON. A page and a trace are those of the first job.
+#[pyfunction]
+pub fn run_together<'py>(
+    py: Python<'py>,
+    nodes: Vec<PyRef<'py, Node>>,
+    outs: Vec<Option<Out<'py>>>,
+    request: Request<'_>,
+) -> Result<(Vec<Bound<'py, PyAny>>, String)> {
+    let report_path = request.report.clone();
+    let trace_path = request.trace.clone();
+    let watch = Watch { report: report_path.as_deref(), trace: trace_path.as_deref() };
+    let shard = request.shard.map(|(index, count)| ShardNumber { index, count });
+    relayed(py, || {
+        watch.check()?;
+        let (Job { session, monitor, .. }, pulse) = job_for(&nodes[0], request)?;
+        let mut together = Together { monitor, shard, ..Together::new(session) };
+        let mut new_arrays = Vec::new();
+        let mut locations = Vec::new();
+        let mut memory = Vec::new();
+        for (node, out) in nodes.iter().zip(outs) {
+            match out {
+                Some(Out::File(location)) => {
+                    locations.push(Some(location.into()));
+                    continue;
+                }
+                Some(Out::Array(array, dtype)) => {
+                    memory.push(Borrowed::new(&array, dtype.parse()?)?)
+                }
+                None => {
+                    let layout = together.reserve(&node.0)?;
+                    let (array, borrowed) = allocate(py, &layout)?;
+                    new_arrays.push(array);
+                    memory.push((borrowed, layout));
+                }
+            }
+            locations.push(None);
+        }
+        let mut views =
+            memory.iter_mut().map(|(borrowed, layout)| borrowed.view_mut(layout.clone()));
+        let places = locations.into_iter().filter_map(|location| {
+            location.map(Place::File).or_else(|| views.next().map(Place::Memory))
+        });
+        let results = nodes.iter().map(|node| node.0.clone()).zip(places).collect();
+        let outcome = py.detach(|| {
+            let mut unused_watch = Some(watch);
+            together.run(results, &mut |planned| {
+                let watch = unused_watch.take().unwrap_or_default();
+                Ok(watch.run(planned, |planned| planned.execute().map(|report| ((), report)))?.1)
+            })
+        });
+        let mut report = pulse.finish(py, outcome)?;
+        watch.write_json(&report)?;
+        report.warning = warning_of(&report).map(with_keywords);
+        Ok((new_arrays, json(&report)?))
+    })
 }
 
 /// An einsum of plain numpy arrays with no options, at the least cost per call. `None` if an operand

@@ -31,7 +31,7 @@ mod _native {
     #[pymodule_export]
     use crate::config::{backends, budget, configure, locate, register_backend};
     #[pymodule_export]
-    use crate::job::{KeptPlan, emit, forecast, quick_einsum, restart, run, verify};
+    use crate::job::{KeptPlan, emit, forecast, quick_einsum, restart, run, run_together, verify};
     #[pymodule_export]
     use crate::node::{Node, ufuncs};
     #[pymodule_export]

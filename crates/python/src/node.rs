@@ -173,8 +173,16 @@ impl Node {
         Ok(Self(self.0.transpose(&axes)?))
     }
 
-    fn unpack_tril(&self, axis: usize) -> Result<Self> {
-        Ok(Self(self.0.unpack_tril(axis)?))
+    fn unpack_tril(&self, axis: usize, sign: i64) -> Result<Self> {
+        Ok(Self(self.0.unpack_tril(axis, sign)?))
+    }
+
+    fn pack_tril(&self, axis: usize, sign: i64) -> Result<Self> {
+        Ok(Self(self.0.pack_tril(axis, sign)?))
+    }
+
+    fn unpacked(&self, symmetry: &str) -> Result<Self> {
+        Ok(Self(self.0.unpacked(symmetry)?))
     }
 
     fn astype(&self, dtype: &str) -> Result<Self> {

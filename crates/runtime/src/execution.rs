@@ -4,7 +4,7 @@ use std::path::Path;
 
 use einstream_backend::{Scheduler, Team};
 use einstream_plan::{ArrayId, Plan, Stage};
-use einstream_store::{Sink, Source};
+use einstream_store::{Sink, Source, unpacked};
 use einstream_tensor::{Result, ViewMut};
 
 use crate::event::{Event, Events, Observer};
@@ -15,6 +15,7 @@ use crate::journal::Journal;
 use crate::lanes;
 use crate::pool::{Buffer, Pool};
 use crate::recovery::{Recovered, Recovery};
+use crate::striped::StripedMemory;
 use crate::teams::{is_crowd, with_team};
 use crate::temporary::Temporary;
 use crate::timeline::Timeline;
@@ -36,6 +37,8 @@ pub struct Execution<'a> {
     pub sources: &'a [&'a dyn Source],
     /// Where the result goes.
     pub output: Output<'a>,
+    /// Where the side results go, by number.
+    pub side_outputs: Vec<ViewMut<'a>>,
     /// What computes.
     pub scheduler: &'a Scheduler,
     /// The folder for scratch files.
@@ -50,8 +53,17 @@ pub struct Execution<'a> {
 
 /// Runs a plan to its end, or to its first error.
 pub fn run(execution: Execution<'_>) -> Result<()> {
-    let Execution { plan, sources, output, scheduler, scratch, observer, timeline, norms } =
-        execution;
+    let Execution {
+        plan,
+        sources,
+        output,
+        side_outputs,
+        scheduler,
+        scratch,
+        observer,
+        timeline,
+        norms,
+    } = execution;
     let events = Events::new(plan, observer, timeline);
     let pool = Pool::for_plan(plan.peak_bytes - plan.outside_bytes);
     let workspace = pool.take_workspace(plan.workspace_bytes, plan.threads)?;
@@ -63,6 +75,7 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
         plan,
         sources,
         output,
+        side_outputs,
         scheduler,
         scratch,
         events,
@@ -86,6 +99,7 @@ struct PlanRun<'a> {
     plan: &'a Plan,
     sources: &'a [&'a dyn Source],
     output: Output<'a>,
+    side_outputs: Vec<ViewMut<'a>>,
     scheduler: &'a Scheduler,
     scratch: &'a Path,
     events: Events<'a>,
@@ -103,19 +117,29 @@ struct PlanRun<'a> {
 
 impl<'a> PlanRun<'a> {
     fn all_stages(&mut self, team: &mut Team) -> Result<()> {
-        let Some((last, earlier)) = self.plan.stages.split_last() else { return Ok(()) };
-        // Only the last stage writes something that outlives a run, so only it can be resumed.
-        let recovered = self.recover(last)?;
-        if recovered.is_complete() {
+        let Some(output_stage) = self.plan.output_stage() else { return Ok(()) };
+        // Only that stage writes something that outlives a run, so only it can be resumed.
+        let recovered = self.recover(output_stage)?;
+        if recovered.is_complete() && self.side_outputs.is_empty() {
             return Ok(());
         }
-        for (number, stage) in earlier.iter().enumerate() {
-            let history = History { recovered: &Recovered::nothing(stage), journal: None };
-            self.stage(stage, history, team)?;
+        for (number, stage) in self.plan.stages.iter().enumerate() {
+            if stage.target == ArrayId::Output {
+                self.stage(
+                    stage,
+                    History { recovered: &recovered, journal: self.journal() },
+                    team,
+                )?;
+            } else {
+                self.stage(
+                    stage,
+                    History { recovered: &Recovered::nothing(stage), journal: None },
+                    team,
+                )?;
+            }
             self.free_temporaries_after(number);
         }
-        let history = History { recovered: &recovered, journal: self.journal() };
-        self.stage(last, history, team)
+        Ok(())
     }
 
     fn journal(&self) -> Option<&'a Journal<'a>> {
@@ -126,7 +150,7 @@ impl<'a> PlanRun<'a> {
         }
     }
 
-    /// What earlier runs have done of the last stage.
+    /// What earlier runs have done of the output's stage.
     fn recover(&mut self, stage: &Stage) -> Result<Recovered> {
         let (Output::Sink(sink, _), Some(journal)) = (&self.output, self.journal()) else {
             return Ok(Recovered::nothing(stage));
@@ -134,28 +158,65 @@ impl<'a> PlanRun<'a> {
         if journal.is_empty() {
             return Ok(Recovered::nothing(stage));
         }
-        let recovery = Recovery {
+        Recovery {
             stage,
             journal,
-            sink: *sink,
+            sink: &unpacked(*sink, &stage.target_views),
             io_threads: self.plan.io_threads,
             io_workspace: &mut self.io_workspaces[0],
             events: &self.events,
-        };
-        recovery.check(&self.pool)
+        }
+        .check(&self.pool)
     }
 
     fn stage(&mut self, stage: &Stage, history: History<'_>, team: &mut Team) -> Result<()> {
-        let mut temporary = None;
-        let target = match (stage.target, &mut self.output) {
-            (ArrayId::Temporary(number), _) => {
+        let mut new_temporaries = Vec::new();
+        for array in stage.written_arrays() {
+            if let ArrayId::Temporary(number) = array {
                 let info = &self.plan.temporaries[number].info;
-                temporary.insert(Temporary::create(info, &self.pool, self.scratch)?).target()
+                new_temporaries.push((number, Temporary::create(info, &self.pool, self.scratch)?));
             }
-            (_, Output::Memory(view)) => {
-                Target::Memory(ViewMut { bytes: view.bytes, layout: view.layout.clone() })
+        }
+        let zero_units = self.run_stage(stage, &mut new_temporaries, history, team)?;
+        for (number, temporary) in new_temporaries {
+            self.temporaries[number] = Some(temporary);
+        }
+        if let ArrayId::Temporary(number) = stage.target
+            && let Some(temporary) = &mut self.temporaries[number]
+            && stage.target_views.is_empty()
+        {
+            temporary.zero_units = Some(zero_units);
+        }
+        Ok(())
+    }
+
+    /// Runs a stage, whose `new_temporaries` come with their numbers. Returns its units that are zero.
+    fn run_stage(
+        &mut self,
+        stage: &Stage,
+        new_temporaries: &mut [(usize, Temporary)],
+        history: History<'_>,
+        team: &mut Team,
+    ) -> Result<UnitSet> {
+        let mut targets = targets(stage, new_temporaries, &mut self.output, &mut self.side_outputs);
+        let target = targets.pop().expect("a stage has a target");
+        let rider_targets = targets.into_iter().filter_map(Target::into_memory).collect();
+        // A result that has buffers is written from them, to an array in memory too.
+        let striped;
+        let target = match target {
+            Target::Memory(array) if stage.placements[stage.result()].buffers > 0 => {
+                striped = StripedMemory::new(array);
+                Target::Sink(&striped)
             }
-            (_, Output::Sink(sink, _)) => Target::Sink(*sink),
+            other => other,
+        };
+        let unpacked_sink;
+        let target = match target {
+            Target::Sink(sink) if !stage.target_views.is_empty() => {
+                unpacked_sink = unpacked(sink, &stage.target_views);
+                Target::Sink(&unpacked_sink)
+            }
+            other => other,
         };
 
         let array = |id: ArrayId| match id {
@@ -163,7 +224,7 @@ impl<'a> PlanRun<'a> {
             ArrayId::Temporary(number) => {
                 self.temporaries[number].as_ref().expect("an earlier stage wrote it")
             }
-            ArrayId::Output => unreachable!("the output is never read"),
+            ArrayId::Output | ArrayId::SideOutput(_) => unreachable!("an output is never read"),
         };
         let mut loads = Vec::with_capacity(stage.terms.len());
         for term in &stage.terms {
@@ -204,9 +265,10 @@ impl<'a> PlanRun<'a> {
             outside_bytes: self.plan.outside_bytes,
         };
         let zero_units = if stage.lanes.is_single() {
-            io.run(|io| executor::run(stage_run, target, compute, io))?
+            io.run(|io| executor::run(stage_run, target, rider_targets, compute, io))?
         } else {
-            lanes::run(stage_run, target, compute, io)?;
+            let Target::Sink(sink) = target else { unreachable!("lanes compute into buffers") };
+            lanes::run(stage_run, sink, compute, io)?;
             UnitSet::new(stage)
         };
         self.io_workspaces.truncate(self.plan.io_threads);
@@ -215,12 +277,8 @@ impl<'a> PlanRun<'a> {
             gauges.note(stage, norms);
         }
 
-        self.steps_done += stage.terms.iter().filter(|term| term.as_step().is_some()).count();
-        if let (ArrayId::Temporary(number), Some(mut temporary)) = (stage.target, temporary) {
-            temporary.zero_units = Some(zero_units);
-            self.temporaries[number] = Some(temporary);
-        }
-        Ok(())
+        self.steps_done += stage.live_steps().count();
+        Ok(zero_units)
     }
 
     /// Frees the temporaries that the stage `number` was the last to use. Only its own arrays are
@@ -228,7 +286,7 @@ impl<'a> PlanRun<'a> {
     fn free_temporaries_after(&mut self, number: usize) {
         let stage = &self.plan.stages[number];
         let loads = stage.terms.iter().filter_map(|term| term.as_load());
-        for array in loads.map(|load| load.array).chain([stage.target]) {
+        for array in loads.map(|load| load.array).chain(stage.written_arrays()) {
             if let ArrayId::Temporary(temporary) = array
                 && self.plan.temporaries[temporary].last_use <= number
             {
@@ -236,4 +294,35 @@ impl<'a> PlanRun<'a> {
             }
         }
     }
+}
+
+/// The arrays that `stage` writes: the riders', and then its own.
+fn targets<'t>(
+    stage: &Stage,
+    new_temporaries: &'t mut [(usize, Temporary)],
+    output: &'t mut Output<'_>,
+    side_outputs: &'t mut [ViewMut<'_>],
+) -> Vec<Target<'t>> {
+    let in_memory = |view: &'t mut ViewMut<'_>| Target::Memory(view.reborrow());
+    let mut offered = vec![(
+        ArrayId::Output,
+        match output {
+            Output::Memory(view) => in_memory(view),
+            Output::Sink(sink, _) => Target::Sink(*sink),
+        },
+    )];
+    offered.extend((0..).map(ArrayId::SideOutput).zip(side_outputs.iter_mut().map(in_memory)));
+    offered.extend(
+        new_temporaries
+            .iter_mut()
+            .map(|(number, temporary)| (ArrayId::Temporary(*number), temporary.target())),
+    );
+    let take = |array| {
+        let at = offered
+            .iter()
+            .position(|(id, _)| *id == array)
+            .expect("each array that is written is on offer");
+        offered.swap_remove(at).1
+    };
+    stage.written_arrays().map(take).collect()
 }

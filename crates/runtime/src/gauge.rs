@@ -50,10 +50,19 @@ pub struct TransferGauge<'a> {
 impl<'a> Gauges<'a> {
     /// Gauges for all that can be measured of the `sources` that `stage` reads, and of the output.
     pub fn new(stage: &Stage, sources: &[&dyn Source], scheduler: &'a Scheduler) -> Self {
+        if stage.is_irregular() {
+            return Self { scheduler: None, gauges: stage.terms.iter().map(|_| None).collect() };
+        }
         let mut measurers = vec![None; stage.terms.len()];
-        for step in &stage.terms {
+        for step in stage.live_steps().map(|at| &stage.terms[at]) {
             for &input in step.inputs() {
                 let Some(number) = source_of(&stage.terms[input]) else { continue };
+                // What is read through a triangle has another norm than the array.
+                if stage.terms[input].as_load().is_some_and(|load| load.packed.is_some())
+                    || !stage.placements[input].is_live()
+                {
+                    continue;
+                }
                 if is_swept_once(stage, step, input) {
                     measurers[input] = Some(Measurer::Kernel);
                 } else if sources[number].info().medium != Medium::Memory {
@@ -94,7 +103,7 @@ impl<'a> Gauges<'a> {
             if at == stage.result() {
                 norms.output = norm;
             } else if let Some(number) = source_of(term)
-                && stage.placements[at].twin.is_none()
+                && stage.placements[at].is_live()
             {
                 // What other loads have read of the source says nothing of this one's part.
                 let norm = norm.unwrap_or(f64::INFINITY);
@@ -109,7 +118,7 @@ impl<'a> Gauges<'a> {
 fn source_of(term: &Term) -> Option<usize> {
     match term.as_load()?.array {
         ArrayId::Source(number) => Some(number),
-        ArrayId::Temporary(_) | ArrayId::Output => None,
+        ArrayId::Temporary(_) | ArrayId::Output | ArrayId::SideOutput(_) => None,
     }
 }
 
@@ -117,11 +126,7 @@ fn source_of(term: &Term) -> Option<usize> {
 fn is_swept_once(stage: &Stage, step: &Term, input: usize) -> bool {
     let load = &stage.terms[input];
     let placement = &stage.placements[input];
-    // A twin shares the load's tiles, and may read another diagonal of them.
-    let has_twin = step.inputs().iter().any(|&other| stage.placements[other].twin == Some(input));
     step.as_step().is_some_and(|step| matches!(step.operation, Operation::Sweep { .. }))
-        && !has_twin
-        && placement.twin.is_none()
         && Gauge::suits(load.dtype)
         && placement.passes == 1.0
         && step.nest_labels().all(|label| load.labels.contains(label))
@@ -161,6 +166,7 @@ impl TransferGauge<'_> {
             output: ViewMut { bytes: &mut sum, layout: sum_layout },
             accumulate: false,
             last: true,
+            is_symmetric: false,
         };
         let workspace = &mut [0; MIN_WORKSPACE_BYTES];
         let resources =

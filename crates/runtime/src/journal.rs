@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use einstream_store::{Claim, open_hidden};
-use einstream_tensor::{Error, ErrorKind, Result, View};
+use einstream_store::{Claim, Sink, open_hidden};
+use einstream_tensor::{Error, ErrorKind, Region, Result, View};
 
 /// The header's length is a `u64`.
 const LENGTH_BYTES: usize = 8;
@@ -56,14 +56,16 @@ impl Record {
     }
 }
 
-/// What the part number `index` of a unit adds to the unit's checksum.
+/// What the part number `index` of a unit, which is `region` of `sink`, adds to the unit's checksum.
 ///
 /// The parts' shares are added, so threads may finish them in any order. Each is multiplied by an odd
 /// number of its own, which loses no bit and tells two parts that are swapped apart.
-pub fn part_checksum(index: usize, part: &View<'_>) -> u32 {
+pub fn part_checksum(index: usize, sink: &dyn Sink, region: &Region, part: &View<'_>) -> u32 {
     let mut sum = 0;
-    part.layout.for_each_run(&part.layout, |at, _, len| {
-        sum = crc32c::crc32c_append(sum, &part.bytes[at..at + len]);
+    sink.for_each_stored(region, part, &mut |stored| {
+        stored.layout.for_each_run(&stored.layout, |at, _, len| {
+            sum = crc32c::crc32c_append(sum, &stored.bytes[at..at + len]);
+        });
     });
     sum.wrapping_mul(2 * index as u32 + 1)
 }

@@ -23,6 +23,7 @@
 //! | `io` | The I/O threads, and how a box is cut into parts for them |
 //! | `pool` | All large memory, and its limit |
 //! | `gauge` | The norms of the operands and the result, measured on the way for the check of a tolerance |
+//! | `striped` | An array in memory that several threads write |
 //! | `temporary` | An array between two stages |
 //! | `journal`, `recovery`, `unit_set` | Which units are written, so that a run can resume |
 //! | `event`, `timeline` | Telling the caller what happens, and hearing a request to stop |
@@ -47,6 +48,7 @@ mod pass;
 mod pool;
 mod reading;
 mod recovery;
+mod striped;
 mod teams;
 mod temporary;
 mod tile_cache;

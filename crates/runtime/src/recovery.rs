@@ -81,7 +81,12 @@ impl Recovery<'_, '_> {
             };
             self.events.advance(0.0);
             self.events.emit(Event::Read(bytes_read))?;
-            sum = sum.wrapping_add(part_checksum(index, &View { bytes: buffer, layout }));
+            sum = sum.wrapping_add(part_checksum(
+                index,
+                self.sink,
+                part,
+                &View { bytes: buffer, layout },
+            ));
         }
         Ok(Some(sum))
     }

@@ -11,6 +11,7 @@
 //! An array in memory needs none of this: its tile is a view of it.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 
 use einstream_plan::Stage;
 use einstream_store::{Backing, Source};
@@ -47,6 +48,8 @@ enum Elements<'a> {
     Encoded(&'a dyn Encoded),
     /// In a buffer of the pool, which cannot be evicted meanwhile.
     Pinned(Buffer),
+    /// In such a buffer, which is remembered for the rest of an orbit.
+    Remembered(Rc<Buffer>),
 }
 
 /// A box of a load, or the result of a step.
@@ -92,6 +95,8 @@ struct Slot<'a> {
     fetching: VecDeque<(Read, Fetch<'a>)>,
     /// The reads after those, which wait for buffers.
     waiting: VecDeque<Read>,
+    /// If it is the first of an orbit class: the tiles that the class has made in the present orbit.
+    remembered: Vec<(Option<Rc<Buffer>>, Layout)>,
 }
 
 impl Slot<'_> {
@@ -194,9 +199,6 @@ impl<'a, 'io> Tiles<'a, 'io> {
     /// Makes the next announced read, which is of `region`, the present tile of its load.
     pub fn arrive(&mut self, term: usize, region: &Region, events: &Events<'_>) -> Result<()> {
         self.release(term)?;
-        if self.stage.placements[term].twin.is_some() {
-            return Ok(());
-        }
         let source = self.source(term);
         let tile = match (source.backing(), &source.info().layout) {
             (Some(Backing::Encoded(decoder)), Some(layout)) => {
@@ -208,6 +210,42 @@ impl<'a, 'io> Tiles<'a, 'io> {
             _ => self.await_fetch(term, region, events)?,
         };
         self.slots[term].present = Some(tile);
+        self.remember(term);
+        Ok(())
+    }
+
+    /// Keeps a term's present tile, which is complete, for the rest of the orbit, if the plan says so.
+    pub fn remember(&mut self, term: usize) {
+        let Some(class) = self.stage.placements[term].orbit_class else { return };
+        let Tile { elements, layout } = self.slots[term].present.take().expect("the tile is made");
+        let buffer =
+            if let Elements::Pinned(buffer) = elements { Some(Rc::new(buffer)) } else { None };
+        self.slots[class].remembered.push((buffer, layout));
+        self.present_remembered(term, self.slots[class].remembered.len() - 1);
+    }
+
+    /// Makes the tile `number` that its orbit class remembers a term's present tile.
+    pub fn recall(&mut self, term: usize, number: usize) -> Result<()> {
+        self.release(term)?;
+        self.present_remembered(term, number);
+        Ok(())
+    }
+
+    fn present_remembered(&mut self, term: usize, number: usize) {
+        let class = self.stage.placements[term].orbit_class.expect("only such terms remember");
+        let (buffer, layout) = self.slots[class].remembered[number].clone();
+        let elements = buffer.map_or(Elements::Zero, Elements::Remembered);
+        self.slots[term].present = Some(Tile { elements, layout });
+    }
+
+    /// Frees all remembered tiles.
+    pub fn forget(&mut self) -> Result<()> {
+        for term in 0..self.slots.len() {
+            if self.stage.placements[term].orbit_class.is_some() {
+                self.slots[term].remembered.clear();
+                self.release(term)?;
+            }
+        }
         Ok(())
     }
 
@@ -260,6 +298,7 @@ impl<'a, 'io> Tiles<'a, 'io> {
             Elements::Encoded(_) => &[],
             Elements::Borrowed(bytes) => *bytes,
             Elements::Pinned(buffer) => &buffer[..],
+            Elements::Remembered(buffer) => &buffer[..],
         };
         View { bytes, layout: tile.layout.clone() }
     }

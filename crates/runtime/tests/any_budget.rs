@@ -194,6 +194,8 @@ fn any_budget_gives_the_right_answer() {
                 slack += rng.usize(..threads << 20);
             }
             let request = Request {
+                side_outputs: Vec::new(),
+                restrictions: einstream_plan::Restrictions::default(),
                 rungs: einstream_plan::Rungs::default(),
                 graph: graph.clone(),
                 output: destination.info().clone(),
@@ -230,6 +232,7 @@ fn any_budget_gives_the_right_answer() {
             let output = Output::Sink(&*sink, None);
             let context = format!("seed {seed}, {text} on {}", backend.name());
             einstream_runtime::run(Execution {
+                side_outputs: Vec::new(),
                 plan: &plan,
                 sources,
                 output,

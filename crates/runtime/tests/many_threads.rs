@@ -67,6 +67,8 @@ fn run(
     let node = Node::contract(&expression, &nodes, None, None, &|_| String::new()).unwrap();
     graph.add(node, operands[..].into());
     let request = Request {
+        side_outputs: Vec::new(),
+        restrictions: einstream_plan::Restrictions::default(),
         graph,
         output: destination.info().clone(),
         budget_bytes: BUDGET_BYTES,
@@ -88,6 +90,7 @@ fn run(
     let claim = Claim::take(destination.location()).unwrap();
     let sink = destination.begin(&claim, false).unwrap();
     einstream_runtime::run(Execution {
+        side_outputs: Vec::new(),
         plan: &plan,
         sources: &sources.each_ref().map(|source| &**source),
         output: Output::Sink(&*sink, None),

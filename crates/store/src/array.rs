@@ -73,6 +73,12 @@ pub trait Sink: Send + Sync {
         Err(Error::request("this output does not outlast a run"))
     }
 
+    /// Calls `visit` with those parts of `data`, which is `region`, that a write stores and
+    /// [`read_back`](Self::read_back) gives. That is all of it, except in a packed triangle.
+    fn for_each_stored(&self, _region: &Region, data: &View<'_>, visit: &mut dyn FnMut(&View<'_>)) {
+        visit(data);
+    }
+
     /// Takes over the chunks of the array in `folder` as `region`, without copying them. They
     /// must be stored as its own are.
     fn adopt(&self, _folder: &Path, _region: &Region) -> Result<()> {

@@ -38,4 +38,4 @@ pub use location::Location;
 pub use memory::Memory;
 pub use output::{Archive, Destination, Shards};
 pub use scratch::Scratch;
-pub use views::view;
+pub use views::{unpacked, view};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{ArrayInfo, Dims, Layout, Medium, Order, Region, SIEVE_BYTES};
+use crate::{ArrayInfo, Dims, Layout, Medium, Order, Region, SIEVE_BYTES, Triangle};
 
 /// Evenly spaced indices of one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,14 +42,10 @@ pub enum IndexMap {
     Axes(Dims<Option<usize>>),
     /// The same elements in row-major order, in this shape.
     Reshape(Dims<usize>),
-    /// This axis holds a lower triangle row by row, and becomes two symmetric axes.
-    UnpackTril(usize),
-}
-
-/// The side of the square whose lower triangle has `len` elements.
-pub fn triangle_side(len: usize) -> Option<usize> {
-    let side = (2 * len).isqrt();
-    (side * (side + 1) / 2 == len).then_some(side)
+    /// This axis holds a packed triangle, and becomes two axes.
+    UnpackTril(usize, Triangle),
+    /// This axis and the next become one, which holds their lower triangle.
+    PackTril(usize, Triangle),
 }
 
 /// The shortest runs of axes that hold the same elements in two non-empty shapes of equal size.
@@ -88,11 +84,37 @@ impl IndexMap {
             Self::Slice(strides) => strides.iter().map(|stride| stride.len).collect(),
             Self::Axes(axes) => axes.iter().map(|axis| axis.map_or(1, |axis| old[axis])).collect(),
             Self::Reshape(shape) => shape.clone(),
-            &Self::UnpackTril(axis) => {
-                let side = triangle_side(old[axis]).unwrap_or(0);
+            &Self::UnpackTril(axis, triangle) => {
+                let side = triangle.side(old[axis]).unwrap_or(0);
                 [&old[..axis], &[side, side], &old[axis + 1..]].concat().into()
             }
+            &Self::PackTril(axis, triangle) => {
+                [&old[..axis], &[triangle.row_start(old[axis])], &old[axis + 2..]].concat().into()
+            }
         }
+    }
+
+    /// For a view that unpacks: the least box of the packed array that holds what `region` has of the
+    /// lower triangle, unless it has nothing. Any other view keeps `region`.
+    pub fn stored_box(&self, mut region: Region) -> Option<Region> {
+        let &Self::UnpackTril(axis, triangle) = self else { return Some(region) };
+        let last_row = region.end(axis) - 1;
+        let first_column = region.start[axis + 1];
+        let end_column = region.end(axis + 1).min(triangle.row_len(last_row));
+        if end_column <= first_column {
+            return None;
+        }
+        let start = triangle.row_start(region.start[axis]) + first_column;
+        region.start.remove(axis + 1);
+        region.shape.remove(axis + 1);
+        region.start[axis] = start;
+        region.shape[axis] = triangle.row_start(last_row) + end_column - start;
+        Some(region)
+    }
+
+    /// Whether it packs or unpacks a triangle.
+    pub fn is_triangular(&self) -> bool {
+        matches!(self, Self::UnpackTril(..) | Self::PackTril(..))
     }
 
     /// The least box of an array of shape `old` that holds `region` of the view, which is not empty.
@@ -133,7 +155,24 @@ impl IndexMap {
                     }
                 }
             }
-            Self::UnpackTril(_) => {}
+            &Self::UnpackTril(packed, _) => {
+                for axis in (0..old.len()).filter(|&axis| axis != packed) {
+                    let viewed = axis + usize::from(axis > packed);
+                    set(axis, region.start[viewed], region.end(viewed) - 1);
+                }
+            }
+            &Self::PackTril(packed, triangle) => {
+                for axis in (0..region.shape.len()).filter(|&axis| axis != packed) {
+                    set(
+                        axis + usize::from(axis > packed),
+                        region.start[axis],
+                        region.end(axis) - 1,
+                    );
+                }
+                let rows = triangle.rows_of(region.start[packed]..region.end(packed));
+                set(packed, rows.start, rows.end - 1);
+                set(packed + 1, 0, rows.end - 1);
+            }
         }
         around
     }
@@ -168,7 +207,7 @@ impl IndexMap {
                 }
                 strides
             }
-            Self::UnpackTril(_) => return None,
+            Self::UnpackTril(..) | Self::PackTril(..) => return None,
         };
         Some(Layout { dtype: old.dtype, shape, strides, offset })
     }
@@ -202,10 +241,14 @@ impl IndexMap {
                 new.chunks = old.chunks.as_ref().map(|chunks| self.shape(chunks));
                 let rank_of = |axis: &usize| old.order.iter().position(|&a| Some(a) == axes[*axis]);
                 new.order = (0..axes.len()).collect();
+                let was_paired =
+                    |axis: &usize| axes[*axis].is_some_and(|a| old.paired_axes.contains(&a));
+                new.paired_axes = (0..axes.len()).filter(was_paired).collect();
                 new.order.sort_by_key(rank_of);
             }
             Self::Reshape(shape) => {
                 new.order = Order::RowMajor.axes(shape.len());
+                new.paired_axes.clear();
                 new.chunks = old.chunks.as_ref().filter(|_| !shape.contains(&0)).map(|chunks| {
                     let mut covering = shape.clone();
                     for (from, to) in reshape_groups(&old.shape, shape) {
@@ -227,24 +270,29 @@ impl IndexMap {
                     (f64::from(old.absent_millionths) / 1e6).powf((len(&new) / len(old)).max(1.0));
                 new.absent_millionths = (1e6 * absent).ceil() as u32;
             }
-            &Self::UnpackTril(axis) => {
-                new.absent_millionths = 0;
+            &Self::UnpackTril(axis, triangle) => {
                 let side = new.shape[axis].max(1);
                 let moved = |&a: &usize| (a + usize::from(a > axis))..=(a + usize::from(a >= axis));
                 new.order = old.order.iter().flat_map(moved).collect();
-                let faster = old.order.iter().rev().take_while(|&&a| a != axis);
-                let is_fine = faster.map(|&a| old.shape[a]).product::<usize>() < 64;
-                let mut chunks = old.chunks.clone();
-                // Any box of a triangle of short rows touches most of it, so it is best read whole.
-                if is_fine && old.medium != Medium::Memory && side <= 1024 {
-                    chunks.get_or_insert(Dims::from_elem(1, old.shape.len()))[axis] = side * side;
-                    new.medium = Medium::Coded;
-                }
-                new.chunks = chunks.map(|mut chunks| {
+                let earlier_pairs = old.paired_axes.iter().filter(|&&paired| paired != axis);
+                new.paired_axes = earlier_pairs.chain([&axis]).flat_map(moved).collect();
+                if let Some(chunks) = &mut new.chunks {
                     chunks[axis] = chunks[axis].div_ceil(side).min(side);
                     chunks.insert(axis + 1, side);
-                    chunks
-                });
+                }
+                if triangle == Triangle::Half {
+                    new.absent_millionths = old.absent_millionths.midpoint(1_000_000);
+                }
+                new.workspace_bytes += Self::staging_bytes(old);
+            }
+            &Self::PackTril(axis, _) => {
+                let others = old.order.iter().filter(|&&a| a != axis + 1);
+                new.order = others.map(|&a| a - usize::from(a > axis)).collect();
+                new.paired_axes.clear();
+                if let Some(chunks) = &mut new.chunks {
+                    chunks.remove(axis + 1);
+                    chunks[axis] = (chunks[axis] * old.shape[axis]).min(new.shape[axis]).max(1);
+                }
                 new.workspace_bytes += Self::staging_bytes(old);
             }
         }

@@ -42,6 +42,8 @@ pub struct ArrayInfo {
     pub workspace_bytes: usize,
     /// Bytes of index that are held in memory while the array is in use.
     pub index_bytes: usize,
+    /// The axes that are unpacked from triangles. A box that is whole along them reads no element twice.
+    pub paired_axes: Dims<usize>,
 }
 
 impl ArrayInfo {
@@ -58,6 +60,7 @@ impl ArrayInfo {
             encoded_millibytes: None,
             workspace_bytes: 0,
             index_bytes: 0,
+            paired_axes: Dims::new(),
         }
     }
 

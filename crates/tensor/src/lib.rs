@@ -27,6 +27,7 @@ mod program;
 mod region;
 mod size;
 mod text;
+mod triangle;
 mod view;
 
 pub use allocation::Allocation;
@@ -36,7 +37,7 @@ pub use element::{Element, Scalar, types};
 pub use elementwise::{Binary, Elementwise, Unary};
 pub use encoding::{Encoded, Grid, Integers};
 pub use error::{Error, ErrorKind, Result};
-pub use index_map::{IndexMap, Stride, reshape_groups, triangle_side};
+pub use index_map::{IndexMap, Stride, reshape_groups};
 pub use info::{ArrayInfo, MAX_RANK, Medium, SIEVE_BYTES, checked_bytes};
 pub use message::{Mention, Message, OptionName, OptionValue};
 pub use operation::{Arithmetic, Operation, Presence, Role};
@@ -45,6 +46,7 @@ pub use program::{Instruction, Op, Program, Reduction};
 pub use region::{Region, advance};
 pub use size::{format_shape, format_size, parse_size};
 pub use text::printable;
+pub use triangle::Triangle;
 pub use view::{Layout, Order, View, ViewMut, is_all_zero, little_endian};
 
 /// One value per axis, kept on the stack at the usual ranks.

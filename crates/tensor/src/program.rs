@@ -29,6 +29,17 @@ pub enum Reduction {
 }
 
 impl Reduction {
+    /// What it starts from in `dtype`.
+    pub fn identity(self, dtype: DType) -> Scalar {
+        let start = match self {
+            Self::Sum => 0.0,
+            Self::Min => f64::INFINITY,
+            Self::Max => f64::NEG_INFINITY,
+        };
+        // An infinity becomes the greatest or the least integer.
+        if dtype.is_exact() { Scalar::Int(start as i64) } else { Scalar::Real(start) }
+    }
+
     /// The function that joins two partial results.
     pub fn binary(self) -> Binary {
         match self {
@@ -98,6 +109,15 @@ impl Program {
     /// The program that gives input number `input` as `dtype`.
     pub fn input(input: usize, dtype: DType) -> Self {
         Self { instructions: vec![Instruction { op: Op::Input(input), dtype }] }
+    }
+
+    /// Multiplies its result by `factor`.
+    pub fn scale(&mut self, factor: Scalar) {
+        let dtype = self.dtype();
+        let value = self.instructions.len() - 1;
+        let factor = self.push(Op::Constant(factor), dtype);
+        self.instructions
+            .push(Instruction { op: Op::Binary(Binary::Multiply, value, factor), dtype });
     }
 
     /// Adds an instruction unless an equal one is there, and returns its position.

@@ -261,6 +261,11 @@ impl View<'_> {
 }
 
 impl ViewMut<'_> {
+    /// The same array, for a while.
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut { bytes: self.bytes, layout: self.layout.clone() }
+    }
+
     /// A box of this array.
     pub fn slice(&mut self, region: &Region) -> ViewMut<'_> {
         ViewMut { bytes: self.bytes, layout: self.layout.slice(region) }

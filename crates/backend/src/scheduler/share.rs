@@ -183,11 +183,12 @@ impl SharedProduct<'_> {
         task: Task<'_>,
         resources: Resources<'_>,
     ) -> Vec<(usize, MemberRun)> {
-        let Task { inputs, encodings, output, accumulate, last } = task;
+        let Task { inputs, encodings, output, accumulate, last, .. } = task;
         let Resources { team, threads, workspace, watch } = resources;
         let run_part = |part: Part<'_>, team: &mut Team| {
             let Part { member, inputs, output, threads, workspace } = part;
-            let task = Task { inputs: &inputs, encodings, output, accumulate, last };
+            let task =
+                Task { inputs: &inputs, encodings, output, accumulate, last, is_symmetric: false };
             let resources = Resources { team, threads, workspace, watch };
             (member, self.scheduler.run_on(member, self.operation, task, resources))
         };

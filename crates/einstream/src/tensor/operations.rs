@@ -124,6 +124,22 @@ impl<'a> Tensor<'a> {
 
     /// Shows `axis`, which holds a lower triangle row by row, as two symmetric axes.
     pub fn unpack_tril(&self, axis: usize) -> Result<Self> {
-        self.0.unpack_tril(axis).map(Self)
+        self.0.unpack_tril(axis, 1).map(Self)
+    }
+
+    /// Shows `axis`, which holds a lower triangle without its diagonal, as two antisymmetric axes.
+    pub fn unpack_strict_tril(&self, axis: usize) -> Result<Self> {
+        self.0.unpack_tril(axis, -1).map(Self)
+    }
+
+    /// Joins `axis` and the next into one, which holds their lower triangle row by row. Tiles above the
+    /// diagonal are not computed.
+    pub fn pack_tril(&self, axis: usize) -> Result<Self> {
+        self.0.pack_tril(axis, 1).map(Self)
+    }
+
+    /// The same without the diagonal, for antisymmetric axes.
+    pub fn pack_strict_tril(&self, axis: usize) -> Result<Self> {
+        self.0.pack_tril(axis, -1).map(Self)
     }
 }

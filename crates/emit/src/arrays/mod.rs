@@ -21,10 +21,18 @@ pub struct Variable {
     pub array: Array,
 }
 
-/// What a library must be able to do. The arguments of a call have one type, and never broadcast.
+/// What a library must be able to do. The arguments of a call never broadcast, and have one type
+/// unless it says otherwise.
 pub enum Call<'a> {
     /// An array without axes.
     Constant(Scalar),
+    /// A vector of these integers.
+    Integers(&'a [usize]),
+    /// The first argument, with this axis replaced by those of the second, which holds indices along it.
+    Take(usize),
+    /// The first argument where the second, which holds integers, is positive; its negative where that is
+    /// negative; and else zero.
+    WithSigns,
     /// A slice, with steps that go forwards.
     Slice(&'a [Stride]),
     /// These axes, backwards.

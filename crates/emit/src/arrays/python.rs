@@ -44,8 +44,9 @@ impl Python {
         self.pick("jnp", "torch")
     }
 
-    /// The expression for `call` on `x`, which is a list of variables.
-    fn expression(&self, result: &Variable, call: Call<'_>, x: &str) -> String {
+    /// The expression for `call` on the variables with these `names`.
+    fn expression(&self, result: &Variable, call: Call<'_>, names: &[String]) -> String {
+        let x = list(names);
         let module = self.module();
         let dtype = format!("{module}.{}", result.array.dtype);
         let shape = format_shape(&result.array.shape);
@@ -54,6 +55,19 @@ impl Python {
                 let number = python_number(value, result.array.dtype);
                 let device = self.pick("", ", device=x0.device");
                 format!("{module}.asarray({number}, dtype={dtype}{device})")
+            }
+            Call::Integers(numbers) => {
+                format!(
+                    "{module}.asarray({numbers:?}, dtype={dtype}{})",
+                    self.pick("", ", device=x0.device")
+                )
+            }
+            Call::Take(axis) => format!("{}[{}{}]", names[0], ":, ".repeat(axis), names[1]),
+            Call::WithSigns => {
+                let [value, sign] = [&names[0], &names[1]];
+                format!(
+                    "{module}.where({sign} > 0, {value}, {module}.where({sign} < 0, -{value}, 0))"
+                )
             }
             Call::Slice(strides) => format!("{x}[{}]", ranges(strides)),
             Call::Reverse(axes) => format!("{module}.flip({x}, {})", format_shape(axes)),
@@ -91,7 +105,8 @@ impl Python {
 
 impl Dialect for Python {
     fn assign(&mut self, result: &Variable, call: Call<'_>, arguments: &[&Variable]) {
-        let names = list(arguments.iter().map(|argument| format!("x{}", argument.number)));
+        let names: Vec<String> =
+            arguments.iter().map(|argument| format!("x{}", argument.number)).collect();
         let expression = self.expression(result, call, &names);
         self.has_64_bits |= has_64_bits(result);
         for argument in arguments {

@@ -5,7 +5,6 @@ use einstream_tensor::types::Complex64;
 use einstream_tensor::{DType, Element, Reduction, Scalar};
 
 use super::{Call, Dialect, Variable};
-use crate::script::identity;
 use crate::syntax::{list, ranges};
 
 #[derive(Default)]
@@ -70,6 +69,58 @@ impl StableHlo {
         self.define(&name, &operation, &list([&part, &part]), &complex);
     }
 
+    /// A gather of whole slices of `from`, one for each of `indices` along `axis`.
+    fn take(&mut self, result: &Variable, axis: usize, from: &Variable, indices: &Variable) {
+        let rank = indices.array.shape.len();
+        let other_axes =
+            (0..result.array.shape.len()).filter(|other| !(axis..axis + rank).contains(other));
+        let mut slice = from.array.shape.clone();
+        slice[axis] = 1;
+        self.lines.push(format!(
+            "{} = \"stablehlo.gather\"({}, {}) {{dimension_numbers = #stablehlo.gather<offset_dims = [{}], \
+             collapsed_slice_dims = [{axis}], start_index_map = [{axis}], index_vector_dim = {rank}>, \
+             slice_sizes = array<i64: {}>}} : ({}, {}) -> {}",
+            name_of(result), name_of(from), name_of(indices), list(other_axes), list(slice),
+            type_of(from), type_of(indices), type_of(result),
+        ));
+    }
+
+    fn with_signs(&mut self, result: &Variable, value: &Variable, signs: &Variable) {
+        let name = name_of(result);
+        let [values, integers] = [value, signs].map(type_of);
+        let truths = tensor_type(DType::Bool, &result.array.shape);
+        for (part, like) in [("zero", value), ("no_sign", signs)] {
+            let dtype = like.array.dtype;
+            self.lines.push(format!("{name}_{part}_alone = {}", constant(Scalar::Int(0), dtype)));
+            let operation = format!("broadcast_in_dim {name}_{part}_alone, dims = []");
+            self.define(
+                &format!("{name}_{part}"),
+                &operation,
+                &tensor_type(dtype, &[]),
+                &type_of(like),
+            );
+        }
+        for comparison in ["GT", "LT"] {
+            let operation = format!("compare {comparison}, {}, {name}_no_sign", name_of(signs));
+            self.define(
+                &format!("{name}_{comparison}"),
+                &operation,
+                &list([&integers, &integers]),
+                &truths,
+            );
+        }
+        let x = name_of(value);
+        let choices = list([&truths, &values, &values]);
+        self.lines.push(format!("{name}_negated = stablehlo.negate {x} : {values}"));
+        self.define(
+            &format!("{name}_rest"),
+            &format!("select {name}_LT, {name}_negated, {name}_zero"),
+            &choices,
+            &values,
+        );
+        self.define(&name, &format!("select {name}_GT, {x}, {name}_rest"), &choices, &values);
+    }
+
     /// A reduction names the value that it starts from, and the function that joins two values.
     fn reduce(&mut self, result: &Variable, reduction: Reduction, rows: &Variable) {
         let ArrayCall::Named { stablehlo: join, .. } = reduction.binary().row().spelling.arrays
@@ -78,7 +129,7 @@ impl StableHlo {
         };
         let name = name_of(result);
         let dtype = result.array.dtype;
-        self.lines.push(format!("{name}_start = {}", constant(identity(reduction, dtype), dtype)));
+        self.lines.push(format!("{name}_start = {}", constant(reduction.identity(dtype), dtype)));
         let operation = format!(
             "reduce({} init: {name}_start) applies stablehlo.{join} across dimensions = [1]",
             name_of(rows)
@@ -98,6 +149,14 @@ impl Dialect for StableHlo {
                     .lines
                     .push(format!("{name} = {}", constant(value, result.array.dtype)));
             }
+            Call::Integers(numbers) => {
+                return self.lines.push(format!(
+                    "{name} = stablehlo.constant dense<{numbers:?}> : {}",
+                    type_of(result)
+                ));
+            }
+            Call::Take(axis) => return self.take(result, axis, arguments[0], arguments[1]),
+            Call::WithSigns => return self.with_signs(result, arguments[0], arguments[1]),
             Call::Conjugate => return self.conjugate(result, &x),
             Call::Reduce(reduction) => return self.reduce(result, reduction, arguments[0]),
             Call::Slice(strides) => format!("slice {x} [{}]", ranges(strides)),

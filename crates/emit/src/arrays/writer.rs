@@ -1,10 +1,12 @@
 //! Calls on whole arrays, by axis. Those that would change nothing are left out.
 
 use einstream_tensor::elementwise::ArrayCall;
-use einstream_tensor::{Binary, DType, Dims, Elementwise, IndexMap, Result, Stride, Unary};
+use einstream_tensor::{
+    Binary, DType, Dims, Elementwise, IndexMap, Result, Scalar, Stride, Triangle, Unary,
+};
 
 use super::{Call, Dialect, Variable};
-use crate::script::{Array, no_triangles};
+use crate::script::{Array, no_packing};
 
 /// Hands calls to a dialect, and names their results.
 pub struct Writer<'a> {
@@ -94,9 +96,62 @@ impl<'a> Writer<'a> {
                 self.transpose(x, &order)
             }
             IndexMap::Reshape(_) => x,
-            IndexMap::UnpackTril(_) => return Err(no_triangles()),
+            &IndexMap::UnpackTril(axis, triangle) => self.unpack(&x, axis, triangle, &shape),
+            IndexMap::PackTril(..) => return Err(no_packing()),
         };
         Ok(self.reshape(in_order, &shape))
+    }
+
+    /// `x` with the `triangle` on `axis` unpacked, which gives it `shape`. Element (p, q) is taken from
+    /// where the greater of the two has its row.
+    fn unpack(
+        &mut self,
+        x: &Variable,
+        axis: usize,
+        triangle: Triangle,
+        shape: &[usize],
+    ) -> Variable {
+        let dtype = x.array.dtype;
+        if x.array.shape[axis] == 0 {
+            let zero = self.call(Call::Constant(Scalar::Int(0)), &[], dtype.arithmetic(), &[]);
+            let zero = self.convert(zero, dtype);
+            let zero = self.reshape(zero, &vec![1; shape.len()]);
+            return self.broadcast(zero, shape);
+        }
+        let side = shape[axis];
+        let [p, q] = self.both_ways((0..side).collect());
+        let [p_start, q_start] =
+            self.both_ways((0..side).map(|row| triangle.row_start(row)).collect());
+        let mut binary = |function, a: &Variable, b: &Variable| {
+            self.elementwise(Elementwise::Binary(function), &[a, b])
+        };
+        let start = binary(Binary::Max, &p_start, &q_start);
+        let column = binary(Binary::Min, &p, &q);
+        let mut indices = binary(Binary::Add, &start, &column);
+        if triangle == Triangle::Symmetric {
+            return self.call(Call::Take(axis), &[x, &indices], dtype, shape);
+        }
+        let signs = binary(Binary::Subtract, &p, &q);
+        // The diagonal has no element, and any in range will do for it.
+        let [last, _] = self.both_ways(vec![x.array.shape[axis] - 1; side]);
+        indices = self.elementwise(Elementwise::Binary(Binary::Min), &[&indices, &last]);
+        let values = self.call(Call::Take(axis), &[x, &indices], dtype, shape);
+        let on_pair: Vec<usize> = (0..shape.len())
+            .map(|at| if at == axis || at == axis + 1 { side } else { 1 })
+            .collect();
+        let signs = self.reshape(signs, &on_pair);
+        let signs = self.broadcast(signs, shape);
+        self.call(Call::WithSigns, &[&values, &signs], dtype, shape)
+    }
+
+    /// Two squares: one whose rows are each all one of `numbers`, and its transpose.
+    fn both_ways(&mut self, numbers: Vec<usize>) -> [Variable; 2] {
+        let side = numbers.len();
+        let vector = self.call(Call::Integers(&numbers), &[], DType::I64, &[side]);
+        [[side, 1], [1, side]].map(|shape| {
+            let line = self.reshape(vector.clone(), &shape);
+            self.broadcast(line, &[side, side])
+        })
     }
 
     /// An operation of the table, on arguments of one type and shape.

@@ -5,11 +5,11 @@ use std::mem::take;
 use einstream_plan::Label;
 use einstream_tensor::{
     DType, Elementwise, Error, IndexMap, Instruction, Layout, Op, Operation, Program, Reduction,
-    Result, Scalar,
+    Result, Scalar, Triangle,
 };
 
 use super::{Dialect, Kernel, type_name};
-use crate::script::{Access, Script, Step, identity, no_triangles};
+use crate::script::{Access, Script, Step, no_packing};
 
 /// An expression in the code, such as the name of a variable, with its type.
 #[derive(Clone)]
@@ -45,7 +45,7 @@ pub fn kernel(
     let mut writer = BodyWriter { dialect, script, step, lines: Vec::new(), variables: 0 };
 
     writer.declare_indices("at", &step.kept)?;
-    let start = writer.constant(identity(reduction, dtype), dtype)?;
+    let start = writer.constant(reduction.identity(dtype), dtype)?;
     let sum = writer.declare(&start, dtype)?;
     let before_loop = take(&mut writer.lines);
 
@@ -151,29 +151,100 @@ impl BodyWriter<'_> {
         let names: Vec<&str> = arguments.iter().map(|argument| &*argument.code).collect();
         self.dialect.code(&operation.row().spelling).applied_to(&names, dtype)
     }
+}
 
+/// Loads.
+impl BodyWriter<'_> {
     /// The element of an input at the present indices.
-    fn load(&self, access: &Access) -> Result<Typed> {
+    fn load(&mut self, access: &Access) -> Result<Typed> {
         let array = &self.script.arrays[access.array];
-        // With elements of one byte, the layout counts in elements.
+        // Strides say the views below the first triangle. With elements of one byte, they count in elements.
         let mut layout = Layout::row_major(DType::U8, &array.shape);
-        for view in &access.views {
-            layout = match view.on_layout(&layout) {
-                Some(viewed) => viewed,
-                None if matches!(view, IndexMap::UnpackTril(_)) => return Err(no_triangles()),
-                None => {
-                    return Err(Error::request(
-                        "its kernels cannot reshape a slice or a transpose; compute that first",
-                    ));
-                }
-            };
+        let mut views = &access.views[..];
+        while let Some(viewed) = views.first().and_then(|view| view.on_layout(&layout)) {
+            layout = viewed;
+            views = &views[1..];
         }
+        let mut element = Element {
+            indices: access.axes.iter().map(|axis| axis.map(|label| format!("i{label}"))).collect(),
+            signs: Vec::new(),
+        };
+        for (count, view) in views.iter().enumerate().rev() {
+            let shape =
+                views[..count].iter().fold(layout.shape.clone(), |shape, view| view.shape(&shape));
+            if shape.contains(&0) {
+                // An antisymmetric matrix of one element stores none.
+                return Ok(Typed {
+                    code: self.constant(Scalar::Int(0), array.dtype)?,
+                    dtype: array.dtype,
+                });
+            }
+            self.follow(view, &shape, &mut element)?;
+        }
+
         let mut index = layout.offset.to_string();
-        for (axis, stride) in access.axes.iter().zip(&layout.strides) {
-            if let Some(label) = axis {
-                index += &format!(" + i{label} * {stride}");
+        for (axis, stride) in element.indices.iter().zip(&layout.strides) {
+            if let Some(name) = axis {
+                index += &format!(" + {name} * {stride}");
             }
         }
-        Ok(Typed { code: self.dialect.load(access.array, &index), dtype: array.dtype })
+        let mut value = Typed { code: self.dialect.load(access.array, &index), dtype: array.dtype };
+        for sign in &element.signs {
+            let stored = self.declare(&value.code, array.dtype)?.code;
+            let zero = self.constant(Scalar::Int(0), array.dtype)?;
+            let rest = self.dialect.choose(&format!("{sign} < 0"), &format!("-{stored}"), &zero);
+            value.code = self.dialect.choose(&format!("{sign} > 0"), &stored, &rest);
+        }
+        Ok(value)
     }
+
+    /// Turns an element of `view` into that of the array of `shape` below it.
+    fn follow(&mut self, view: &IndexMap, shape: &[usize], element: &mut Element) -> Result<()> {
+        let indices = &mut element.indices;
+        // `at` gives a number the kind that an index has, which in Triton is a block of them.
+        let spelled = |index: &Option<String>| index.clone().unwrap_or_else(|| "(at * 0)".into());
+        match view {
+            IndexMap::Slice(strides) => {
+                for (index, stride) in indices.iter_mut().zip(strides) {
+                    *index =
+                        Some(format!("({} + {} * {})", stride.start, spelled(index), stride.step));
+                }
+            }
+            IndexMap::Axes(origins) => {
+                let position = |axis| origins.iter().position(|&origin| origin == Some(axis));
+                *indices = (0..shape.len()).map(|axis| indices[position(axis)?].clone()).collect();
+            }
+            &IndexMap::UnpackTril(axis, triangle) => {
+                let q = spelled(&indices.remove(axis + 1));
+                let p = spelled(&indices[axis]);
+                let is_lower = format!("{p} > {q}");
+                let row = self.declare(&self.dialect.choose(&is_lower, &p, &q), DType::I64)?.code;
+                let halved = format!("{} 2", self.dialect.integer_division());
+                let packed = if triangle == Triangle::Antisymmetric {
+                    element.signs.push(self.declare(&format!("{p} - {q}"), DType::I64)?.code);
+                    // The diagonal has no element, and the first will do for it.
+                    let index = format!("{row} * ({row} - 1) {halved} + {p} + {q} - {row}");
+                    self.dialect.choose(&format!("{p} == {q}"), "(at * 0)", &index)
+                } else {
+                    format!("{row} * ({row} + 1) {halved} + {p} + {q} - {row}")
+                };
+                indices[axis] = Some(self.declare(&packed, DType::I64)?.code);
+            }
+            IndexMap::PackTril(..) => return Err(no_packing()),
+            IndexMap::Reshape(_) => {
+                return Err(Error::request(
+                    "its kernels cannot reshape a slice, a transpose or a triangle; compute that first",
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An element of an input, on its way through the input's views.
+struct Element {
+    /// By axis: an expression for its index, unless that is zero.
+    indices: Vec<Option<String>>,
+    /// The names of integers by whose signs it is multiplied.
+    signs: Vec<String>,
 }

@@ -67,6 +67,10 @@ impl Dialect for Runtime {
         format!("x{array}[{index}]")
     }
 
+    fn choose(&self, condition: &str, then: &str, otherwise: &str) -> String {
+        format!("({condition} ? {then} : {otherwise})")
+    }
+
     /// C has no literal for the least integer, an infinity or a NaN, so bits stand in for those kinds.
     fn constant(&self, value: Scalar, dtype: DType, _type_name: &str) -> String {
         let number = f64::from_scalar(value);

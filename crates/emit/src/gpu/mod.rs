@@ -57,6 +57,8 @@ pub trait Dialect {
     fn assign(&self, name: &str, value: &str) -> String;
     /// The expression for an element of an array.
     fn load(&self, array: usize, index: &str) -> String;
+    /// The expression that is `then` where `condition` holds, and else `otherwise`.
+    fn choose(&self, condition: &str, then: &str, otherwise: &str) -> String;
     /// The expression for a number.
     fn constant(&self, value: Scalar, dtype: DType, type_name: &str) -> String;
     /// The expression for `value` in another type.

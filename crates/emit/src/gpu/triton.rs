@@ -47,6 +47,10 @@ impl Dialect for Triton {
         format!("tl.load(x{array} + (at * 0 + {index}))")
     }
 
+    fn choose(&self, condition: &str, then: &str, otherwise: &str) -> String {
+        format!("tl.where({condition}, {then}, {otherwise})")
+    }
+
     fn constant(&self, value: Scalar, dtype: DType, type_name: &str) -> String {
         format!("tl.full([BLOCK], {}, {type_name})", python_number(value, dtype))
     }

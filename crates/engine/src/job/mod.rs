@@ -1,16 +1,17 @@
 //! A job is what a user asks for: a result, where it goes, and the options.
 //!
 //! Each `plan_…` method of [`Job`] is for one kind of output, and gives a [`PlannedJob`], which can be
-//! printed and run. Planning reads no data and changes no file.
+//! printed and run. Planning reads no data and changes no file. [`Together`] makes jobs of several results.
 
 mod planned;
 mod scaling;
+mod together;
 mod update;
 
 use einstream_store::{Destination, Location, Sink, WriteOptions};
 use einstream_tensor::{
-    DType, Element, Error, ErrorKind, Layout, OptionName, Result, ViewMut, checked_bytes,
-    format_shape, message,
+    ArrayInfo, DType, Element, Error, ErrorKind, Layout, Medium, OptionName, Result, ViewMut,
+    checked_bytes, format_shape, message,
 };
 
 use crate::accuracy::{self, CheckedPlan, Verification};
@@ -24,6 +25,7 @@ use update::Update;
 
 pub use planned::{Outcome, PlannedJob};
 pub use scaling::Scaling;
+pub use together::{Place, Together};
 
 /// A result of at most half this size is never what a budget is too small for.
 const SMALL_BUDGET_BYTES: usize = 256 << 10;
@@ -41,6 +43,10 @@ pub struct Job<'a> {
     pub session: Session,
     /// Who hears of the run.
     pub monitor: Monitor<'a>,
+    /// What else it computes, into the monitor's side outputs.
+    pub side_results: Vec<Tensor<'a>>,
+    /// The part of the budget that other results have taken.
+    pub reserved_bytes: usize,
 }
 
 impl<'a> Job<'a> {
@@ -52,6 +58,8 @@ impl<'a> Job<'a> {
             keeps_versions: false,
             session,
             monitor: Monitor::default(),
+            side_results: Vec::new(),
+            reserved_bytes: 0,
         }
     }
 
@@ -115,8 +123,8 @@ impl<'a> Job<'a> {
         check_shape(product, &view.layout.shape)?;
         check_no_overlap(&view.layout)?;
         let Some(beta) = self.effective_beta() else {
-            let result = product.astype(view.layout.dtype).computation();
-            let output = OutputSpec::in_memory(view.layout.clone(), 0);
+            let result = product.astype(view.layout.dtype).computation_with(&self.side_results);
+            let output = self.output_spec(ArrayInfo::strided(view.layout.clone(), Medium::Memory));
             let checked = CheckedPlan::new(&self.session, &result, &output)?;
             return Ok(self.planned(checked, OutputKind::CallersMemory(view)));
         };
@@ -154,7 +162,7 @@ impl<'a> Job<'a> {
             dimensions: result.dimensions(),
             ..self.session.options().write_options()
         };
-        let result = result.computation();
+        let result = result.computation_with(&self.side_results);
         let destination = |overwrite: bool| {
             let storage = WriteOptions { overwrite, ..storage.clone() };
             Destination::new(location, result.dtype(), result.shape(), &storage)
@@ -168,7 +176,7 @@ impl<'a> Job<'a> {
             // The output may exist because this very job wrote it, which is no reason to refuse.
             let existing = destination(true)?;
             if let Some(finished) = resume::finished(self.session.options(), &result, &existing)? {
-                let output = OutputSpec::new(existing.info().clone());
+                let output = self.output_spec(existing.info().clone());
                 let checked = CheckedPlan::new(&self.session, &result, &output)?;
                 return Ok(
                     self.planned(checked, OutputKind::FinishedFile(Box::new(existing), finished))
@@ -178,7 +186,7 @@ impl<'a> Job<'a> {
         }
         let file = destination(storage.overwrite)?;
         let checked =
-            CheckedPlan::new(&self.session, &result, &OutputSpec::new(file.info().clone()))?;
+            CheckedPlan::new(&self.session, &result, &self.output_spec(file.info().clone()))?;
         Ok(self.planned(checked, OutputKind::File(Box::new(file))))
     }
 
@@ -203,6 +211,19 @@ impl<'a> Job<'a> {
 
     fn planned(self, checked: CheckedPlan<'a>, output_kind: OutputKind<'a>) -> PlannedJob<'a> {
         PlannedJob::new(self.session, self.monitor, checked, output_kind)
+    }
+
+    fn output_spec(&self, info: ArrayInfo) -> OutputSpec {
+        let side_outputs = self
+            .monitor
+            .side_outputs
+            .iter()
+            .map(|view| ArrayInfo::strided(view.layout.clone(), Medium::Memory));
+        OutputSpec {
+            reserved_bytes: self.reserved_bytes,
+            side_outputs: side_outputs.collect(),
+            ..OutputSpec::new(info)
+        }
     }
 
     fn effective_beta(&self) -> Option<Number> {

@@ -142,6 +142,11 @@ impl<'a> PlannedJob<'a> {
         self.session.run(&self.checked.bound, output, None, &mut self.monitor).map(drop)
     }
 
+    /// Whether an earlier run has put the result in its file, so that running computes nothing.
+    pub(super) fn is_finished(&self) -> bool {
+        matches!(self.output_kind, OutputKind::FinishedFile(..))
+    }
+
     /// For a shard, forgets all earlier runs of its job, finished or not.
     pub fn restart(&self) -> Result<()> {
         match &self.output_kind {
@@ -207,8 +212,9 @@ impl<'a> PlannedJob<'a> {
 
     /// The plan as a program for another system, such as `jax`, on operands in memory.
     pub fn emit(&self, system: &str) -> Result<String> {
-        let BoundPlan { plan, computation, output, .. } = self.bound();
-        einstream_emit::emit(system, plan, &computation.graph, &output.info)
+        let bound = self.bound();
+        let plan = self.session.literal_plan(bound)?;
+        einstream_emit::emit(system, &plan, &bound.computation.graph, &bound.output.info)
     }
 
     /// The machine that it was planned for.
@@ -249,6 +255,9 @@ impl<'a> PlannedJob<'a> {
                 Some(location) => location.to_string(),
                 None => format!("input {number}"),
             };
+        }
+        if let ArrayId::SideOutput(number) = array {
+            return format!("side result {}, in memory", number + 1);
         }
         match &self.output_kind {
             OutputKind::File(file) | OutputKind::FinishedFile(file, _) => {

@@ -64,7 +64,10 @@ impl Identity {
         let storage = (chunks, compression, order, drop_below.map(f64::to_bits));
         let tolerance = options.tolerance().map(|given| [given.rtol, given.atol].map(f64::to_bits));
         let accuracy = (options.precision, tolerance);
-        let job = fingerprint(&(result.graph.nodes(), &places, output_name, storage, accuracy));
+        let mut job = fingerprint(&(result.graph.nodes(), &places, output_name, storage, accuracy));
+        if !result.graph.side_results().is_empty() {
+            job = fingerprint(&(job, result.graph.side_results()));
+        }
 
         let inputs: Vec<u64> = result.arrays.iter().map(stamp_of).collect();
         let versions = InputVersions::of(&result.arrays, &inputs, site, output_name);

@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use einstream_runtime::{Norms, Timeline};
+use einstream_tensor::ViewMut;
 
 /// Hears the share of the work that is done, many times a second. It stops the run by breaking.
 pub type Progress<'a> = Box<dyn FnMut(f64) -> ControlFlow<()> + Send + 'a>;
@@ -20,6 +21,8 @@ pub struct Monitor<'a> {
     pub(crate) held_share: Option<f64>,
     /// Where a run notes the norms of its operands and its result, while those are wanted.
     pub(crate) norms: Option<Norms>,
+    /// Where a run puts its computation's side results, by number.
+    pub(crate) side_outputs: Vec<ViewMut<'a>>,
 }
 
 impl<'a> Monitor<'a> {

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use einstream_plan::{Graph, Plan, Request, Rungs};
+use einstream_plan::{Graph, Plan, Request, Restrictions, Rungs};
 use einstream_tensor::{ArrayInfo, Error, ErrorKind, Layout, Medium, Result};
 
 use super::{Platform, Session};
 use crate::cache;
-use crate::computation::Computation;
+use crate::computation::{Computation, SourceCopy};
 
 /// The most budgets that are tried in search of one that is enough.
 const MAX_BUDGET_TRIES: usize = 24;
@@ -24,12 +24,14 @@ pub struct OutputSpec {
     pub reserved_bytes: usize,
     /// Whether that array is memory which the computation also reads, and so loses by being written.
     pub is_also_read: bool,
+    /// The memory for each of the computation's side results.
+    pub side_outputs: Vec<ArrayInfo>,
 }
 
 impl OutputSpec {
     /// The array `info`, which takes nothing of the budget.
     pub fn new(info: ArrayInfo) -> Self {
-        Self { info, reserved_bytes: 0, is_also_read: false }
+        Self { info, reserved_bytes: 0, is_also_read: false, side_outputs: Vec::new() }
     }
 
     /// Memory that is laid out as `layout`, while `reserved_bytes` of the budget are taken.
@@ -48,6 +50,8 @@ pub struct BoundPlan<'a> {
     pub computation: Computation<'a>,
     /// Where the result goes.
     pub output: OutputSpec,
+    /// The sources that the plan reads as others.
+    pub(super) copies: Vec<SourceCopy>,
     request: Request,
 }
 
@@ -78,8 +82,18 @@ impl Session {
         // Headers are read one after the other, so only the largest counts.
         let files = computation.arrays.iter().filter_map(|array| array.file());
         let header_bytes = files.map(|file| file.header_bytes).max().unwrap_or(0);
+        let mut graph = Graph::clone(&computation.graph);
+        let copies = computation.copies();
+        for SourceCopy { copy, original, axes } in &copies {
+            graph.identify_sources(*copy, *original, axes.clone());
+        }
         let request = Request {
-            graph: Graph::clone(&computation.graph),
+            graph,
+            side_outputs: output.side_outputs.clone(),
+            restrictions: Restrictions {
+                forbids_scratch: self.options.forbids_scratch,
+                is_literal: false,
+            },
             output: output.info.clone(),
             budget_bytes: platform.basis.budget_bytes,
             reserved_bytes: output.reserved_bytes + header_bytes,
@@ -91,7 +105,15 @@ impl Session {
             _ => cache::plan(&request, &self.interrupt)?,
         };
         let platform = platform.clone();
-        Ok(BoundPlan { plan, platform, computation: computation.clone(), output, request })
+        Ok(BoundPlan { plan, platform, computation: computation.clone(), output, copies, request })
+    }
+
+    /// The plan of `bound` for an export: one in which each operand stands for itself, and each step has
+    /// plain inputs and a plain result.
+    pub fn literal_plan(&self, bound: &BoundPlan<'_>) -> Result<Arc<Plan>> {
+        let graph = Graph::clone(&bound.computation.graph);
+        let restrictions = Restrictions { forbids_scratch: false, is_literal: true };
+        cache::plan(&Request { graph, restrictions, ..bound.request.clone() }, &self.interrupt)
     }
 
     /// Plans `computation` into memory of `layout`, with no check, while `reserved_bytes` of the budget

@@ -33,20 +33,25 @@ impl Session {
         let sources: Dims<&dyn Source> = computation.arrays.iter().map(Array::source).collect();
         let timeline = monitor.timeline.clone();
         let mut report = Report::new();
-        let mut norms = monitor.norms.take();
-
         computation.check_unchanged(false)?;
+        let mut norms = monitor.norms.take();
+        let mut side_outputs = std::mem::take(&mut monitor.side_outputs);
         let outcome = einstream_runtime::run(Execution {
             plan: &bound.plan,
             sources: &sources,
             output,
+            side_outputs: side_outputs.iter_mut().map(ViewMut::reborrow).collect(),
             scheduler: &bound.platform.scheduler,
             scratch: &scratch,
             observer: &mut |event| hear(event, &mut report, monitor),
             timeline: timeline.as_deref(),
             norms: norms.as_mut(),
         });
+        if let Some(norms) = &mut norms {
+            computation.share_norms(&bound.copies, &mut norms.sources);
+        }
         monitor.norms = norms;
+        monitor.side_outputs = side_outputs;
         for source in &sources {
             source.rest();
         }

@@ -3,7 +3,7 @@
 use std::ops::RangeBounds;
 
 use einstream_plan::Node;
-use einstream_tensor::{Region, Result};
+use einstream_tensor::{DType, Error, Region, Result, Triangle};
 
 use super::Tensor;
 
@@ -32,8 +32,50 @@ impl Tensor<'_> {
         Ok(self.under(Node::transpose(self.node(), axes)?))
     }
 
-    /// Shows `axis`, which holds a lower triangle row by row, as two symmetric axes.
-    pub fn unpack_tril(&self, axis: usize) -> Result<Self> {
-        Ok(self.under(Node::unpack_tril(self.node(), axis)?))
+    /// Shows `axis`, which holds a lower triangle row by row, as two axes. The matrix is `sign` times its
+    /// transpose, and with -1 the triangle has no diagonal.
+    pub fn unpack_tril(&self, axis: usize, sign: i64) -> Result<Self> {
+        let triangle = triangle_of(sign)?;
+        // As in a negation, integers become the widest signed ones.
+        let is_widened = triangle == Triangle::Antisymmetric && self.dtype().is_exact();
+        let packed = if is_widened { self.astype(DType::I64) } else { self.clone() };
+        Ok(packed.under(Node::unpack_tril(packed.node(), axis, triangle)?))
     }
+
+    /// The reverse: joins `axis` and the next into one, which holds their lower triangle.
+    pub fn pack_tril(&self, axis: usize, sign: i64) -> Result<Self> {
+        Ok(self.under(Node::pack_tril(self.node(), axis, triangle_of(sign)?)?))
+    }
+
+    /// The four axes of an array that is stored with a `symmetry`: `s4` for two packed pairs, or `s8` for a
+    /// packed pair of them.
+    pub fn unpacked(&self, symmetry: &str) -> Result<Self> {
+        let (rank, axes): (usize, &[usize]) = match symmetry {
+            "s4" => (2, &[1, 0]),
+            "s8" => (1, &[0, 1, 0]),
+            _ => return Err(unknown_symmetry(symmetry)),
+        };
+        if self.shape().len() != rank {
+            let shape = einstream_tensor::format_shape(self.shape());
+            let wanted = if rank == 1 { "one axis" } else { "two axes" };
+            return Err(self.blamed(Error::request(format!(
+                "an array with the symmetry {symmetry} has {wanted}, not the shape {shape}"
+            ))));
+        }
+        let unpacked =
+            axes.iter().try_fold(self.clone(), |tensor, &axis| tensor.unpack_tril(axis, 1));
+        unpacked.map_err(|error| self.blamed(error))
+    }
+}
+
+fn unknown_symmetry(symmetry: &str) -> Error {
+    Error::request(format!(
+        "unknown symmetry '{}'; use s4 or s8",
+        einstream_tensor::printable(symmetry.into())
+    ))
+}
+
+fn triangle_of(sign: i64) -> Result<Triangle> {
+    Triangle::of_sign(sign)
+        .ok_or_else(|| Error::request(format!("the sign must be 1 or -1, not {sign}")))
 }

@@ -46,15 +46,31 @@ impl<'a> Tensor<'a> {
 
     /// The graph that ends in this tensor, with the arrays that it reads.
     pub fn computation(&self) -> Computation<'a> {
+        self.computation_with(&[])
+    }
+
+    /// The same, with `side_results` too.
+    pub(crate) fn computation_with(&self, side_results: &[Self]) -> Computation<'a> {
         let mut graph = Graph::default();
         let mut arrays = Vec::new();
-        let Ok(_) = self.try_fold(|tensor, arguments| -> std::result::Result<NodeId, Infallible> {
-            let Some(array) = tensor.array() else {
-                return Ok(graph.add(tensor.node().clone(), arguments));
-            };
-            arrays.push(array.clone());
-            Ok(graph.add_source_as(array.info(), array.dtype()))
+        // One walk must meet them all, to see what they share. It starts from a node that is never added.
+        let all = (!side_results.is_empty()).then(|| {
+            Self::new(self.node().clone(), side_results.iter().chain([self]).cloned().collect())
         });
+        let Ok(_) = all.as_ref().unwrap_or(self).try_fold(
+            |tensor, mut arguments| -> std::result::Result<NodeId, Infallible> {
+                if all.as_ref().is_some_and(|all| Arc::ptr_eq(&all.0, &tensor.0)) {
+                    let result = arguments.pop().expect("this tensor is the last");
+                    graph.set_results(result, arguments.into_vec());
+                    return Ok(result);
+                }
+                let Some(array) = tensor.array() else {
+                    return Ok(graph.add(tensor.node().clone(), arguments));
+                };
+                arrays.push(array.clone());
+                Ok(graph.add_source_as(array.info(), array.dtype()))
+            },
+        );
         Computation::new(graph, arrays)
     }
 

@@ -359,6 +359,7 @@ mod tests {
             roles: &[Role::Row, Role::Column, Role::Depth],
             arithmetic: Arithmetic::Plain,
             accumulate: false,
+            is_symmetric: false,
         };
         let set = InstructionSet::lookalikes().find(|set| set.name() == "like avx2").unwrap();
         let kernel = set.kernels().micro_kernel(DType::F64);

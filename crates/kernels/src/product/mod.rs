@@ -61,6 +61,7 @@ pub struct Product<'a> {
     pub roles: &'a [Role],
     pub arithmetic: Arithmetic,
     pub accumulate: bool,
+    pub is_symmetric: bool,
 }
 
 impl Product<'_> {

@@ -26,7 +26,9 @@ pub fn applies(nest: &Nest<'_>, product: &Product<'_>, form: &MatrixForm<'_>) ->
         && (form.depth.axes.iter().chain(&form.batch.axes))
             .all(|&axis| a.strides[axis] == b.strides[axis]);
     // What is added to the sums, or done to them, need not be symmetric. Nor is the rounding of words.
-    let stays_symmetric = !product.accumulate && product.finish.is_none() && form.words.is_none();
+    let stays_symmetric = (!product.accumulate || product.is_symmetric)
+        && product.finish.is_none()
+        && form.words.is_none();
     let pays = form.rows.len() > form.kernel.lanes && form.depth.len() >= MIN_DEPTH;
     is_transpose && stays_symmetric && pays
 }

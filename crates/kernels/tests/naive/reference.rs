@@ -71,7 +71,14 @@ impl Case<'_> {
         let resources = Resources { team, threads, workspace, watch: &|_| true };
         let output = found.view_mut();
         let accumulate = self.accumulate;
-        let task = Task { inputs: &views, encodings: &[], output, accumulate, last: true };
+        let task = Task {
+            inputs: &views,
+            encodings: &[],
+            output,
+            accumulate,
+            last: true,
+            is_symmetric: false,
+        };
         let arithmetic = run_gauged(set, self.operation, task, gauges, resources);
         (found, arithmetic)
     }

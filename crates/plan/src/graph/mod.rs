@@ -19,7 +19,7 @@ mod views;
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 
-use einstream_tensor::{ArrayInfo, DType, Dims};
+use einstream_tensor::{ArrayInfo, DType, Dims, IndexMap, Medium};
 
 pub use node::{Function, Node, NodeKind};
 
@@ -33,6 +33,8 @@ pub struct Graph {
     pub(crate) sources: Vec<ArrayInfo>,
     /// Each source that counts as another type than it is read in, by its number.
     nominal_types: Vec<(usize, DType)>,
+    /// The nodes that are wanted besides the last. The rewrites know nothing of them.
+    pub(crate) side_results: Vec<NodeId>,
 }
 
 /// Nominal types are left out: they have had their effect on the nodes, and change no plan.
@@ -40,6 +42,7 @@ impl Hash for Graph {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.nodes.hash(state);
         self.sources.hash(state);
+        self.side_results.hash(state);
     }
 }
 
@@ -71,6 +74,34 @@ impl Graph {
     pub fn add(&mut self, node: Node, arguments: Dims<NodeId>) -> NodeId {
         self.nodes.push((node, arguments));
         self.nodes.len() - 1
+    }
+
+    /// Makes the node `result` the result, and `side_results` wanted too.
+    pub fn set_results(&mut self, result: NodeId, side_results: Vec<NodeId>) {
+        if result != self.result_id() {
+            let node = self.node(result);
+            let same_axes = IndexMap::Axes((0..node.shape.len()).map(Some).collect());
+            self.add(Node::view(same_axes, node), [result][..].into());
+        }
+        self.side_results = side_results;
+    }
+
+    /// The nodes that are wanted besides the result.
+    pub fn side_results(&self) -> &[NodeId] {
+        &self.side_results
+    }
+
+    /// Says that the source `copy` has the very elements of the earlier source `original`, with these
+    /// `axes` as in [`IndexMap::Axes`]. The copy is then never read.
+    pub fn identify_sources(&mut self, copy: usize, original: usize, axes: Dims<Option<usize>>) {
+        let position =
+            |number| self.nodes.iter().position(|(node, _)| node.kind == NodeKind::Source(number));
+        if let (Some(copy), Some(original)) = (position(copy), position(original))
+            && original < copy
+        {
+            let view = Node::view(IndexMap::Axes(axes), self.node(original));
+            self.nodes[copy] = (view, [original][..].into());
+        }
     }
 
     /// The nodes, each with its arguments.
@@ -142,21 +173,76 @@ impl Graph {
         bytes
     }
 
-    /// The same graph in which equal operations on equal arguments are one node.
+    /// A graph with the same sources, and no nodes yet.
+    pub(crate) fn emptied(&self) -> Self {
+        let nominal_types = self.nominal_types.clone();
+        Self { sources: self.sources.clone(), nominal_types, ..Self::default() }
+    }
+
+    /// Takes the results of `other`, whose nodes are here at the positions that `moved` has for them.
+    pub(crate) fn take_results(&mut self, other: &Self, moved: &[NodeId]) {
+        let side_results = other.side_results.iter().map(|&id| moved[id]).collect();
+        self.set_results(moved[other.result_id()], side_results);
+    }
+
+    /// By node: how many nodes use it, among those that a result needs. Being a result counts as a use.
+    pub(crate) fn uses(&self) -> Vec<usize> {
+        let mut uses = vec![0; self.nodes.len()];
+        for &id in self.side_results.iter().chain([&self.result_id()]) {
+            uses[id] += 1;
+        }
+        for id in (0..uses.len()).rev() {
+            if uses[id] > 0 {
+                self.arguments(id).iter().for_each(|&argument| uses[argument] += 1);
+            }
+        }
+        uses
+    }
+
+    /// Whether several steps may read one array that is not plainly in memory.
+    pub(crate) fn has_shared_arrays(&self) -> bool {
+        let graph = self.without_duplicates();
+        let mut is_streamed = Vec::with_capacity(graph.nodes.len());
+        for (node, arguments) in &graph.nodes {
+            is_streamed.push(match &node.kind {
+                NodeKind::Source(number) => self.sources[*number].medium != Medium::Memory,
+                NodeKind::View(view) => is_streamed[arguments[0]] || view.is_triangular(),
+                NodeKind::Map(_) => arguments.iter().any(|&argument| is_streamed[argument]),
+                NodeKind::Constant(_) | NodeKind::Contract(..) | NodeKind::Reduce(..) => false,
+            });
+        }
+        graph.uses().into_iter().zip(is_streamed).any(|(uses, is_streamed)| uses > 1 && is_streamed)
+    }
+
+    /// Whether something that is computed has several uses.
+    pub(crate) fn has_shared_work(&self) -> bool {
+        let graph = self.without_duplicates();
+        let mut is_computed = Vec::with_capacity(graph.nodes.len());
+        for (node, arguments) in &graph.nodes {
+            is_computed.push(match node.kind {
+                NodeKind::Source(_) | NodeKind::Constant(_) => false,
+                NodeKind::View(_) => is_computed[arguments[0]],
+                NodeKind::Map(_) | NodeKind::Contract(..) | NodeKind::Reduce(..) => true,
+            });
+        }
+        graph.uses().into_iter().zip(is_computed).any(|(uses, is_computed)| uses > 1 && is_computed)
+    }
+
+    /// The same graph in which equal operations on equal arguments are one node, and every node is used.
     pub(crate) fn without_duplicates(&self) -> Self {
-        let mut merged = Self {
-            nodes: Vec::new(),
-            sources: self.sources.clone(),
-            nominal_types: self.nominal_types.clone(),
-        };
+        let mut merged = self.emptied();
         let mut known = HashMap::new();
         // By position here: the position in `merged`.
-        let mut moved: Vec<NodeId> = Vec::with_capacity(self.nodes.len());
-        for (node, arguments) in &self.nodes {
+        let mut moved: Vec<NodeId> = vec![0; self.nodes.len()];
+        for (id, uses) in self.uses().into_iter().enumerate() {
+            let (node, arguments) = &self.nodes[id];
             let arguments: Dims<NodeId> = arguments.iter().map(|&old| moved[old]).collect();
-            let entry = known.entry((node, arguments.clone()));
-            moved.push(*entry.or_insert_with(|| merged.add(node.clone(), arguments)));
+            if uses > 0 {
+                let entry = known.entry((node, arguments.clone()));
+                moved[id] = *entry.or_insert_with(|| merged.add(node.clone(), arguments));
+            }
         }
+        merged.take_results(self, &moved);
         merged
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 
 use einstream_tensor::{
-    Dims, Error, IndexMap, Result, Stride, checked_bytes, format_shape, triangle_side,
+    Dims, Error, IndexMap, Result, Stride, Triangle, checked_bytes, format_shape,
 };
 
 use super::{Node, NodeKind};
@@ -91,16 +91,29 @@ impl Node {
         Ok(Self::view(IndexMap::Axes(axes.iter().copied().map(Some).collect()), argument))
     }
 
-    /// Shows `axis`, which holds a lower triangle row by row, as two symmetric axes.
-    pub fn unpack_tril(argument: &Self, axis: usize) -> Result<Self> {
+    /// Shows `axis`, which holds a `triangle` row by row, as two axes.
+    pub fn unpack_tril(argument: &Self, axis: usize, triangle: Triangle) -> Result<Self> {
         let extent = argument.extent(axis)?;
-        if triangle_side(extent).is_none() {
+        if triangle.side(extent).is_none() {
+            let len = if triangle == Triangle::Antisymmetric { "n(n-1)/2" } else { "n(n+1)/2" };
             return Err(Error::request(format!(
-                "axis {axis} has {extent} elements, but a packed triangle has n(n+1)/2"
+                "axis {axis} has {extent} elements, but a packed triangle has {len}"
             )));
         }
-        let unpacked = Self::view(IndexMap::UnpackTril(axis), argument);
+        let unpacked = Self::view(IndexMap::UnpackTril(axis, triangle), argument);
         checked_bytes(unpacked.dtype, &unpacked.shape)?;
         Ok(unpacked)
+    }
+
+    /// Joins `axis` and the next into one, which holds their `triangle` row by row.
+    pub fn pack_tril(argument: &Self, axis: usize, triangle: Triangle) -> Result<Self> {
+        let rows = argument.extent(axis)?;
+        if argument.shape.get(axis + 1) != Some(&rows) {
+            return Err(Error::request(format!(
+                "packing joins axis {axis} with the next, which must be as long, but the shape is {}",
+                format_shape(&argument.shape)
+            )));
+        }
+        Ok(Self::view(IndexMap::PackTril(axis, triangle), argument))
     }
 }

@@ -10,8 +10,8 @@ use einstream_tensor::{
     Binary, DType, Dims, Instruction, Op, Operation, Program, Reduction, Scalar, Unary,
 };
 
-use super::Lowering;
 use super::value::{MIN_FUSED_BLOCK, Value, position_or_push};
+use super::{Lowering, Manner};
 use crate::term::{Label, Step, Term, TermKind};
 
 /// The most instructions in a fused program, which keeps its values in the smallest workspace.
@@ -120,6 +120,9 @@ impl Lowering<'_> {
 
     /// Adds a step that stores `value`: a product that it reads, finished by it, or else a sweep.
     fn storing_step(&mut self, value: Value, labels: Dims<Label>, dtype: DType) -> usize {
+        if let Some(last) = self.chained_sum(&value, &labels, dtype) {
+            return last;
+        }
         let step = match self.as_finished_product(&value, &labels, dtype) {
             Some(step) => step,
             None => Step::element_wise(value.program, value.inputs),
@@ -152,12 +155,14 @@ impl Lowering<'_> {
 
     /// Whether the term at `at` is a product whose `finish` could give a result with these labels
     /// and this type, and is worth using.
-    fn can_finish(&self, at: usize, labels: &[Label], dtype: DType) -> bool {
+    pub(super) fn can_finish(&self, at: usize, labels: &[Label], dtype: DType) -> bool {
         let terms = &self.forest.terms;
         let term = &terms[at];
         let is_unfinished =
             matches!(term.operation(), Some(Operation::Product { finish: None, .. }));
-        if !is_unfinished || term.dtype != dtype || term.labels.len() != labels.len() {
+        let stays_apart = self.manner == Manner::Riding || self.shared_products.contains(&at);
+        if !is_unfinished || stays_apart || term.dtype != dtype || term.labels.len() != labels.len()
+        {
             return false;
         }
         let is_on_all_inputs =

@@ -1,6 +1,6 @@
 //! Where the walk ends: at a source or a temporary, read through the views that stand on it.
 
-use einstream_tensor::{ArrayInfo, IndexMap, Medium, Stride};
+use einstream_tensor::{ArrayInfo, IndexMap, Medium, Stride, Triangle};
 
 use super::value::Value;
 use super::{Axis, Lowered, Lowering, MustStore};
@@ -28,12 +28,9 @@ impl Lowering<'_> {
     pub(super) fn load(&mut self, id: NodeId, axes: &[Axis]) -> Lowered<Value> {
         let viewed = self.follow_views(id, axes)?;
         let wanted_len = axes.iter().map(|axis| axis.indices.len as f64).product();
-        let load = Load {
-            array: viewed.array,
-            info: viewed.outermost_info(wanted_len)?,
-            views: viewed.views,
-            axes: axes.iter().map(|axis| axis.label).collect(),
-        };
+        viewed.check_views(wanted_len)?;
+        let labels = axes.iter().map(|axis| axis.label).collect();
+        let load = Load::new(viewed.array, &viewed.info, viewed.views, labels);
         let new_term = |load: &Load| self.forest.add_term(Term::load(load.clone()));
         let term = *self.loads.entry(load).or_insert_with_key(new_term);
         let value = self.value_of(term);
@@ -58,6 +55,13 @@ impl Lowering<'_> {
                 NodeKind::Source(number) => {
                     break (ArrayId::Source(*number), self.graph.sources()[*number].clone());
                 }
+                // What is computed is packed as it is stored.
+                NodeKind::View(IndexMap::PackTril(
+                    _,
+                    Triangle::Symmetric | Triangle::Antisymmetric,
+                )) if !self.is_array(id) && !self.request.restrictions.is_literal => {
+                    return Err(MustStore(id));
+                }
                 NodeKind::View(view) => {
                     id = self.graph.arguments(id)[0];
                     views.push(view.clone());
@@ -73,9 +77,9 @@ impl Lowering<'_> {
 }
 
 impl ViewedArray {
-    /// What reading the outermost view is like, where `wanted_len` of its elements are wanted. If a
-    /// view would be ruinous to read, the node below it must be stored, as a plain row-major copy.
-    fn outermost_info(&self, wanted_len: f64) -> Lowered<ArrayInfo> {
+    /// If a view would be ruinous to read, where `wanted_len` of the outermost's elements are wanted, the
+    /// node below it must be stored, as a plain row-major copy.
+    fn check_views(&self, wanted_len: f64) -> Lowered<()> {
         let mut info = self.info.clone();
         for (view, &base) in self.views.iter().zip(&self.bases) {
             let viewed = view.describe(&info);
@@ -87,7 +91,7 @@ impl ViewedArray {
             }
             info = viewed;
         }
-        Ok(info)
+        Ok(())
     }
 
     /// A reshape or an unpacked triangle that strides cannot describe is read in many small pieces.
@@ -97,7 +101,7 @@ impl ViewedArray {
         let is_row_major = base.order.iter().filter(|&&axis| base.shape[axis] > 1).is_sorted();
         match view {
             IndexMap::Reshape(_) => is_coded || !is_row_major,
-            IndexMap::UnpackTril(_) => is_coded,
+            IndexMap::UnpackTril(..) | IndexMap::PackTril(..) => is_coded,
             IndexMap::Slice(_) | IndexMap::Axes(_) => false,
         }
     }

@@ -21,24 +21,28 @@
 //! The walk finds that out late, so it gives up, and starts again with that node as one more root.
 //!
 //! This file starts the walks, and `walk` goes through the nodes. `load` handles sources and their
-//! views, and `contract` einsums. `value` has the values, and `fuse` gives them to steps.
+//! views, and `contract` einsums. `value` has the values, `fuse` gives them to steps, and `sums`
+//! chains the products of a sum.
 
 mod contract;
 mod fuse;
 mod load;
+mod sums;
 mod value;
 mod walk;
 
 use std::collections::HashMap;
 
-use einstream_tensor::{ArrayInfo, Dims, Medium, Stride};
+use einstream_tensor::{ArrayInfo, Dims, IndexMap, Medium, Stride, Triangle};
 
+use crate::classes::classes;
 use crate::forest::{Forest, Root};
 use crate::graph::{Graph, NodeId, NodeKind};
 use crate::order::Orders;
+use crate::plan::ArrayId;
 use crate::request::Request;
 use crate::rungs::Rungs;
-use crate::term::{Label, Load};
+use crate::term::{Label, Load, viewed};
 use value::Value;
 
 /// A chain of nodes is broken by a temporary at this length, which bounds the recursion.
@@ -48,6 +52,17 @@ const MAX_DEPTH: usize = 100;
 /// would take quadratic time. All its shared sums are then stored at once, and each walk goes on to
 /// its end to find as many nodes as it can.
 const MAX_RESTARTS: usize = 16;
+
+/// How to lower a graph. The planner compares the plans that these lead to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Manner {
+    /// What is needed in several ways is stored.
+    Storing,
+    /// It is computed in each of them, as terms of one [class](crate::classes), which may share tiles.
+    Recomputing,
+    /// Like `Storing`, but no product takes in the work that follows it, so that any can be a rider.
+    Riding,
+}
 
 /// What a consumer wants of one axis of a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,7 +86,11 @@ type Lowered<T> = Result<T, MustStore>;
 /// One walk over the graph.
 struct Lowering<'a> {
     graph: &'a Graph,
+    request: &'a Request,
+    manner: Manner,
     rungs: Rungs,
+    /// The products that several steps will read, and that therefore take in none of them.
+    shared_products: Vec<usize>,
     /// By node: how many nodes use it.
     uses: &'a [usize],
     orders: &'a mut Orders,
@@ -89,13 +108,13 @@ struct Lowering<'a> {
     to_store: Option<&'a mut Vec<NodeId>>,
 }
 
-/// Lowers the request's graph, with contractions in the order that `orders` gives.
-pub fn lower(request: &Request, orders: &mut Orders) -> Forest {
+/// Lowers `graph`, which is a form of the request's, with contractions in the order that `orders` gives.
+pub fn lower(request: &Request, graph: &Graph, manner: Manner, orders: &mut Orders) -> Forest {
     if request.output.shape.contains(&0) {
         return Forest::default();
     }
-    let graph = &request.graph.without_duplicates();
-    let uses = count_uses(graph);
+    let graph = &graph.without_duplicates();
+    let uses = graph.uses();
     let mut is_stored = break_long_chains(graph);
     // This ends, since each restart stores at least one more node.
     let mut restarts = 0;
@@ -104,11 +123,11 @@ pub fn lower(request: &Request, orders: &mut Orders) -> Forest {
             store_shared_sums(graph, &uses, &mut is_stored);
         }
         let mut to_store = Vec::new();
-        let mut lowering = Lowering::new(graph, request.rungs, &uses, orders);
+        let mut lowering = Lowering::new(request, graph, manner, &uses, orders);
         if restarts >= MAX_RESTARTS {
             lowering.to_store = Some(&mut to_store);
         }
-        match lowering.all_roots(&is_stored, &request.output) {
+        match lowering.all_roots(&is_stored) {
             Ok(forest) if to_store.is_empty() => return forest,
             Ok(_) => {}
             Err(MustStore(id)) => is_stored[id] = true,
@@ -118,17 +137,6 @@ pub fn lower(request: &Request, orders: &mut Orders) -> Forest {
         }
         restarts += 1;
     }
-}
-
-/// By node: how many nodes use it.
-fn count_uses(graph: &Graph) -> Vec<usize> {
-    let mut uses = vec![0; graph.nodes().len()];
-    for id in 0..uses.len() {
-        for &argument in graph.arguments(id) {
-            uses[argument] += 1;
-        }
-    }
-    uses
 }
 
 /// By node: whether it is stored so that no walk goes deeper than [`MAX_DEPTH`].
@@ -156,11 +164,20 @@ fn store_shared_sums(graph: &Graph, uses: &[usize], is_stored: &mut [bool]) {
 }
 
 impl<'a> Lowering<'a> {
-    fn new(graph: &'a Graph, rungs: Rungs, uses: &'a [usize], orders: &'a mut Orders) -> Self {
+    fn new(
+        request: &'a Request,
+        graph: &'a Graph,
+        manner: Manner,
+        uses: &'a [usize],
+        orders: &'a mut Orders,
+    ) -> Self {
         let count = graph.nodes().len();
         Self {
             graph,
-            rungs,
+            request,
+            manner,
+            rungs: request.rungs,
+            shared_products: Vec::new(),
             uses,
             orders,
             forest: Forest::default(),
@@ -172,18 +189,59 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// Lowers each stored node into a temporary, and then the result into `output`.
-    fn all_roots(mut self, is_stored: &[bool], output: &ArrayInfo) -> Lowered<Forest> {
+    /// Lowers each stored node into a temporary, and then the results.
+    fn all_roots(mut self, is_stored: &[bool]) -> Lowered<Forest> {
         let result = self.graph.result_id();
-        for id in (0..result).filter(|&id| is_stored[id]) {
+        let is_copied = self.is_packed_for_copying(result);
+        for (id, &is_stored) in is_stored.iter().enumerate() {
             // Nothing is ever read from an empty node.
-            if !self.graph.node(id).shape.contains(&0) {
-                self.root(id, &self.temporary_info(id))?;
-                self.temporaries[id] = Some(self.forest.roots.len() - 1);
+            if (if id == result { is_copied } else { is_stored })
+                && !self.graph.node(id).shape.contains(&0)
+            {
+                let number = self.forest.roots.len();
+                self.root(id, ArrayId::Temporary(number), &self.temporary_info(id))?;
+                self.temporaries[id] = Some(number);
             }
         }
-        self.root(result, output)?;
+        let outputs = self.graph.side_results().iter().zip(&self.request.side_outputs);
+        for (number, (&id, output)) in outputs.enumerate() {
+            self.root(id, ArrayId::SideOutput(number), output)?;
+        }
+        self.root(result, ArrayId::Output, &self.request.output)?;
+        self.forest.classes = classes(&self.forest.terms, &self.forest.extents);
         Ok(self.forest)
+    }
+
+    /// Whether the `result` is packed as it is computed, but cannot be packed straight into the output,
+    /// whose chunks must be written whole.
+    fn is_packed_for_copying(&self, result: NodeId) -> bool {
+        self.request.output.medium == Medium::Coded && !self.packings(result).1.is_empty()
+    }
+
+    /// The computed node that `id` packs, and the views that undo that, the innermost first. Without
+    /// views, the node is `id` itself.
+    fn packings(&self, id: NodeId) -> (NodeId, Vec<IndexMap>) {
+        let mut views = Vec::new();
+        let mut below = id;
+        while self.temporaries[below].is_none()
+            && !self.request.restrictions.is_literal
+            && let NodeKind::View(IndexMap::PackTril(axis, triangle)) = self.graph.node(below).kind
+            && triangle != Triangle::Half
+        {
+            views.push(IndexMap::UnpackTril(axis, triangle));
+            below = self.graph.arguments(below)[0];
+        }
+        if self.is_array(below) { (id, Vec::new()) } else { (below, views) }
+    }
+
+    /// Whether a node is a source, a temporary, or a chain of views of one.
+    fn is_array(&self, mut id: NodeId) -> bool {
+        while self.temporaries[id].is_none()
+            && matches!(self.graph.node(id).kind, NodeKind::View(_))
+        {
+            id = self.graph.arguments(id)[0];
+        }
+        self.temporaries[id].is_some() || matches!(self.graph.node(id).kind, NodeKind::Source(_))
     }
 
     /// A node's temporary, as far as it is known here. `stages` decides where it is kept.
@@ -192,14 +250,17 @@ impl<'a> Lowering<'a> {
         ArrayInfo::new(self.rungs.arithmetic(node.dtype), &node.shape, Medium::Plain)
     }
 
-    /// Lowers all of a node as the contents of an array like `target`.
-    fn root(&mut self, id: NodeId, target: &ArrayInfo) -> Lowered<()> {
+    /// Lowers all of a node as the contents of `target`, which is like `stored`.
+    fn root(&mut self, id: NodeId, target: ArrayId, stored: &ArrayInfo) -> Lowered<()> {
+        let (id, views) = self.packings(id);
+        let info = viewed(stored, &views);
         let axes: Dims<Axis> =
-            target.shape.iter().map(|&extent| self.new_axis(extent, None)).collect();
+            info.shape.iter().map(|&extent| self.new_axis(extent, None)).collect();
         let value = self.node(id, &axes)?;
-        let stored_labels = target.order.iter().filter_map(|&axis| axes[axis].label).collect();
-        let term = self.root_step(value, stored_labels, target.dtype);
-        self.forest.roots.push(Root { term, axes: axes.iter().map(|axis| axis.label).collect() });
+        let stored_labels = info.order.iter().filter_map(|&axis| axes[axis].label).collect();
+        let term = self.root_step(value, stored_labels, info.dtype);
+        let axes = axes.iter().map(|axis| axis.label).collect();
+        self.forest.roots.push(Root { term, target, stored: stored.clone(), views, axes });
         Ok(())
     }
 

@@ -3,13 +3,16 @@
 use einstream_tensor::{DType, Dims, IndexMap, Op, Reduction, Stride};
 
 use super::value::Value;
-use super::{Axis, Lowered, Lowering, MustStore};
+use super::{Axis, Lowered, Lowering, Manner, MustStore};
 use crate::graph::{Function, NodeId, NodeKind};
 use crate::term::Label;
 
 /// In how many ways a cheap element-wise node may be computed before it is stored instead. Computing
 /// it again costs arithmetic, and storing it costs memory or I/O.
 const MAX_CHEAP_VISITS: usize = 4;
+
+/// In how many ways any node may be computed, in the manner that recomputes.
+const MAX_RECOMPUTING_VISITS: usize = 150;
 
 impl Lowering<'_> {
     /// The value of a node, with its axes labelled and narrowed as `axes` says.
@@ -19,6 +22,9 @@ impl Lowering<'_> {
             return Ok(value.clone());
         }
         let value = match self.new_value(id, axes) {
+            Ok(value) if self.manner == Manner::Recomputing && self.uses[id] > 1 => {
+                self.shareable(value)
+            }
             Ok(value) => value,
             Err(MustStore(stored)) => {
                 let Some(to_store) = &mut self.to_store else { return Err(MustStore(stored)) };
@@ -29,6 +35,20 @@ impl Lowering<'_> {
         };
         self.values.insert(key, value.clone());
         Ok(value)
+    }
+
+    /// `value` as a step of its own, if it comes of a product or a sum. Its readers may then share its tiles.
+    fn shareable(&mut self, value: Value) -> Value {
+        let is_large_step = |&input: &usize| {
+            let term = &self.forest.terms[input];
+            term.as_step().is_some() && term.labels.len() == value.labels.len()
+        };
+        if !value.inputs.iter().any(is_large_step) {
+            return value;
+        }
+        let value = self.settled(value);
+        self.shared_products.push(value.inputs[0]);
+        value
     }
 
     fn new_value(&mut self, id: NodeId, axes: &[Axis]) -> Lowered<Value> {
@@ -42,7 +62,9 @@ impl Lowering<'_> {
                 Ok(Value::constant(*value, self.rungs.arithmetic(node.dtype)))
             }
             // Labels cannot express these views, so they are applied as the array is read.
-            NodeKind::View(IndexMap::Reshape(_) | IndexMap::UnpackTril(_)) => self.load(id, axes),
+            NodeKind::View(
+                IndexMap::Reshape(_) | IndexMap::UnpackTril(..) | IndexMap::PackTril(..),
+            ) => self.load(id, axes),
             NodeKind::View(IndexMap::Slice(slices)) => self.slice(id, slices, axes),
             NodeKind::View(IndexMap::Axes(origins)) => self.permute(id, origins, axes),
             NodeKind::Map(function) => self.map(id, *function, axes),
@@ -54,6 +76,7 @@ impl Lowering<'_> {
     /// Notes that a node is computed once more. It must be stored if that is over `limit` times.
     pub(super) fn visit(&mut self, id: NodeId, limit: usize) -> Lowered<()> {
         self.visits[id] += 1;
+        let limit = if self.manner == Manner::Recomputing { MAX_RECOMPUTING_VISITS } else { limit };
         if self.visits[id] > limit { Err(MustStore(id)) } else { Ok(()) }
     }
 

@@ -25,6 +25,7 @@ type Subset = usize;
 pub struct RankedOrder {
     pub path: Path,
     pub rank: usize,
+    pub flops: f64,
 }
 
 /// The order of this rank, or the best if that rank is not on offer.
@@ -40,7 +41,7 @@ pub fn order(network: &Network<'_>, rank: usize) -> RankedOrder {
     let rank = if is_on_offer { rank } else { 0 };
     let mut path = Path::new();
     table.write_path(all, rank, &mut path);
-    RankedOrder { path, rank }
+    RankedOrder { path, rank, flops: ways[rank].flops }
 }
 
 /// The sizes of a subset's labels. A label is *summed within* a subset if no other operand has it,

@@ -148,6 +148,11 @@ impl Orders {
     }
 }
 
+/// The flops of the best order of a small network.
+pub fn least_flops(network: &Network<'_>) -> f64 {
+    if network.inputs.len() < 2 { 0.0 } else { exhaustive::order(network, 0).flops }
+}
+
 /// The best order found for a large network, or `None` if the search is interrupted.
 fn search(network: &Network<'_>, interrupt: &Interrupt) -> Option<Path> {
     let operands = network.inputs.len();

@@ -81,7 +81,7 @@ impl Reference {
             match &self.builder.node(id).kind {
                 NodeKind::Source(number) => return Some((*number, is_sliced)),
                 // A run may read the triangle as it is packed, whose norm is smaller.
-                NodeKind::View(IndexMap::UnpackTril(_)) => return None,
+                NodeKind::View(view) if view.is_triangular() => return None,
                 NodeKind::View(view) => is_sliced |= matches!(view, IndexMap::Slice(_)),
                 _ => return None,
             }
@@ -153,10 +153,13 @@ impl NormBounds<'_> {
             }
             NodeKind::Reduce(Reduction::Min | Reduction::Max, _) => first.bound,
             // An element of the triangle appears twice at most.
-            NodeKind::View(IndexMap::UnpackTril(_)) => first.bound * SQRT_2,
-            NodeKind::View(IndexMap::Slice(_) | IndexMap::Axes(_) | IndexMap::Reshape(_)) => {
-                first.bound
-            }
+            NodeKind::View(IndexMap::UnpackTril(..)) => first.bound * SQRT_2,
+            NodeKind::View(
+                IndexMap::Slice(_)
+                | IndexMap::Axes(_)
+                | IndexMap::Reshape(_)
+                | IndexMap::PackTril(..),
+            ) => first.bound,
             NodeKind::Source(_) | NodeKind::Constant(_) => unreachable!("these are stored"),
         }
     }

@@ -10,7 +10,7 @@
 use std::cell::RefCell;
 
 use einstream_tensor::elementwise::{Algebra, Argument, Calculator, Quantity, Row};
-use einstream_tensor::{Binary, DType, Dims, Reduction, Unary};
+use einstream_tensor::{Binary, DType, Dims, IndexMap, Reduction, Triangle, Unary};
 
 use super::Rewritten;
 use super::builder::Builder;
@@ -138,6 +138,12 @@ impl Reference {
                 };
             }
             NodeKind::Contract(subscripts, _) => NodeKind::Contract(subscripts.clone(), None),
+            NodeKind::View(IndexMap::UnpackTril(_, Triangle::Antisymmetric)) => {
+                // The upper triangle comes out negative.
+                let unpacked =
+                    self.builder.add(Node { dtype: DType::F64, ..node.clone() }, &inputs);
+                return self.builder.unary(Unary::Abs, unpacked);
+            }
             NodeKind::Reduce(Reduction::Sum, _) | NodeKind::View(_) => node.kind.clone(),
             // Any element may turn out to be the least or the greatest.
             NodeKind::Reduce(Reduction::Min | Reduction::Max, axes) => {

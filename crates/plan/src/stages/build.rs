@@ -19,6 +19,9 @@ const NEAR_IDEAL: f64 = 1.1;
 /// Temporaries in memory may take this share of what the threads leave. Tiles get the rest.
 const TEMPORARIES_SHARE: f64 = 0.5;
 
+/// They may take this share if then none goes to scratch.
+const MAX_TEMPORARIES_SHARE: f64 = 0.8;
+
 /// Makes plans for one forest, with one way of sharing out the budget.
 pub struct Builder<'a> {
     pub forest: &'a Forest,
@@ -26,6 +29,8 @@ pub struct Builder<'a> {
     threads: Threads,
     /// Whether temporaries may stay in memory.
     keeps_temporaries: bool,
+    /// Whether stages are to share passes. A plan in which none do is then of no interest.
+    has_riders: bool,
 }
 
 /// A plan, with what the search for cuts needs to know about it.
@@ -33,9 +38,11 @@ pub struct Candidate {
     pub plan: Plan,
     /// By term of the forest: whether it is stored.
     pub cuts: Vec<bool>,
-    /// By term of the forest: the time that a cut there might save. It is more than zero for exactly
-    /// those terms that a step reads.
+    /// By class of the forest: the time that a cut there might save. It is more than zero for exactly
+    /// those that a step reads.
     pub regrets: Vec<f64>,
+    /// Whether two steps of one class are both computed in full.
+    pub has_equal_steps: bool,
 }
 
 impl Candidate {
@@ -72,55 +79,112 @@ struct Tally {
 impl<'a> Builder<'a> {
     /// The builder that spends memory for speed, on threads and on temporaries.
     pub fn roomy(forest: &'a Forest, request: &'a Request) -> Self {
-        Self { forest, request, threads: Threads::ample(forest, request), keeps_temporaries: true }
+        Self {
+            forest,
+            request,
+            threads: Threads::ample(forest, request),
+            keeps_temporaries: true,
+            has_riders: false,
+        }
     }
 
-    /// The builder that needs the least memory: one thread, and all temporaries in scratch.
+    /// The builder that needs the least memory: one thread, and all temporaries in scratch if they may be.
     pub fn frugal(forest: &'a Forest, request: &'a Request) -> Self {
-        Self { forest, request, threads: Threads::least(forest, request), keeps_temporaries: false }
+        let keeps_temporaries = request.restrictions.forbids_scratch;
+        Self {
+            forest,
+            request,
+            threads: Threads::least(forest, request),
+            keeps_temporaries,
+            has_riders: false,
+        }
+    }
+
+    /// The same builder, for plans with shared passes.
+    pub fn with_riders(self) -> Self {
+        Self { has_riders: true, ..self }
+    }
+
+    /// The stages for these cuts, with their temporaries placed in `room_bytes`; or `None` if they cannot be.
+    fn outline(&self, cuts: &[bool], room_bytes: f64) -> Option<Outline> {
+        let placed = |share: f64| {
+            let mut outline = Outline::new(
+                self.forest,
+                cuts,
+                self.has_riders.then_some(room_bytes * TEMPORARIES_SHARE),
+            );
+            if outline.has_impossible_temporary() {
+                return None;
+            }
+            if self.keeps_temporaries {
+                outline.keep_in_memory(room_bytes * share);
+            }
+            Some(outline)
+        };
+        let mut outline = placed(TEMPORARIES_SHARE)?;
+        if outline.spills() && self.keeps_temporaries {
+            outline =
+                placed(MAX_TEMPORARIES_SHARE).filter(|tight| !tight.spills()).unwrap_or(outline);
+        }
+        let is_allowed = !(outline.spills() && self.request.restrictions.forbids_scratch);
+        (is_allowed && (!self.has_riders || outline.has_sound_riders())).then_some(outline)
     }
 
     /// The plan with these cuts, if it fits the budget.
     pub fn build(&self, cuts: &[bool], effort: &mut Effort) -> Option<Candidate> {
         let room_bytes = self.request.budget_bytes.checked_sub(self.fixed_bytes())? as f64;
-        let mut outline = Outline::new(self.forest, cuts);
-        if outline.has_impossible_temporary() {
-            return None;
-        }
-        if self.keeps_temporaries {
-            outline.keep_in_memory(room_bytes * TEMPORARIES_SHARE);
-        }
+        let mut outline = self.outline(cuts, room_bytes)?;
 
         let machine = Machine { threads: self.threads.compute, ..self.request.machine.clone() };
         let io =
             IoThreads { count: self.threads.io, workspace_bytes: self.threads.io_workspace_bytes };
         let mut tally = Tally::default();
         let mut regrets = vec![0.0; cuts.len()];
+        let mut is_computed = vec![false; cuts.len()];
+        let mut has_equal_steps = false;
         // Stages are tiled in order, because the tiles of one become the chunks that later ones read.
         for (number, resident_bytes) in
             outline.bytes_by_stage(Medium::Memory).into_iter().enumerate()
         {
-            let extracted = extract(self.forest, &outline, number, &self.request.output);
+            let extracted = extract(self.forest, &outline, number, self.request);
             let mut model =
                 Model::new(&extracted.tree, &machine, room_bytes - resident_bytes).with_io(io);
-            let target = outline.goals[number].target;
+            let target = outline.goals[number].root.target;
             let tiled = self.tile_stage(&extracted, target, &mut model, effort)?;
-            for at in 0..extracted.tree.result() {
-                regrets[extracted.forest_terms[at]] += model.regret(at);
+            let class_of = |at: usize| self.forest.classes[extracted.forest_terms[at]];
+            let stage = &tiled.stage;
+            for at in (0..stage.result())
+                .filter(|&at| stage.placements[at].is_live() && stage.rider(at).is_none())
+            {
+                regrets[class_of(at)] += model.regret(at);
+            }
+            for at in stage.live_steps().filter(|&at| stage.placements[at].orbit_class.is_none()) {
+                has_equal_steps |= std::mem::replace(&mut is_computed[class_of(at)], true);
             }
             outline.chunk_like_tiles(&tiled.stage, tiled.stored_share);
             tally.add(tiled, resident_bytes);
         }
-        Some(Candidate { plan: self.assemble(tally, outline), cuts: cuts.to_vec(), regrets })
+        Some(Candidate {
+            plan: self.assemble(tally, outline),
+            cuts: cuts.to_vec(),
+            regrets,
+            has_equal_steps,
+        })
     }
 
-    /// The least budget in which a plan with these cuts fits, if its temporaries are in scratch.
+    /// The least budget in which a plan with these cuts fits, if its temporaries are in scratch where they may be.
     pub fn least_bytes(&self, cuts: &[bool]) -> f64 {
-        let outline = Outline::new(self.forest, cuts);
+        let outline = Outline::new(self.forest, cuts, None);
         let mut tile_bytes: f64 = 0.0;
         for number in 0..outline.goals.len() {
-            let tree = extract(self.forest, &outline, number, &self.request.output).tree;
+            let tree = extract(self.forest, &outline, number, self.request).tree;
             tile_bytes = tile_bytes.max(tiling::least_bytes(&tree, &self.request.machine));
+        }
+        if self.keeps_temporaries {
+            let temporary_bytes =
+                outline.bytes_by_stage(Medium::Plain).into_iter().fold(0.0, f64::max);
+            tile_bytes =
+                (tile_bytes + temporary_bytes).max(temporary_bytes / MAX_TEMPORARIES_SHARE);
         }
         tile_bytes + self.fixed_bytes() as f64
     }
@@ -157,7 +221,11 @@ impl<'a> Builder<'a> {
             tiles: tiling.tiles,
             letters: print::letters(self.forest, &extracted.forest_labels),
             target,
+            target_views: tree.target_views.clone(),
             target_axes: tree.target_axes.clone(),
+            riders: tree.riders.clone(),
+            unit_orbits: model.orbits().units.clone(),
+            turn_orbits: model.orbits().turns.clone(),
             lanes: tiling.lanes,
             lane_bytes: 0,
             cache_bytes: 0,

@@ -1,10 +1,12 @@
-//! Which terms to store whole. A set of cuts is a flag for each term of the forest.
+//! Which terms to store whole. A set of cuts is a flag for each term of the forest. That of the first term
+//! of a [class](crate::classes) stands for all of it, and they share one temporary.
 
 use einstream_tensor::Medium;
 
 use super::build::{Builder, Candidate};
 use crate::effort::Effort;
 use crate::forest::Forest;
+use crate::request::Request;
 
 /// The most single cuts that are tried in one round. Each takes a whole plan to judge.
 const MAX_SINGLE_CUTS: usize = 6;
@@ -16,8 +18,17 @@ const WINNING_SHARE: f64 = 0.9;
 /// A step is *oversize* if all of it takes more than this share of the budget.
 const OVERSIZE_SHARE: f64 = 0.25;
 
-/// The cuts that every plan needs: a stage is a tree, so a step with several readers is stored. A
-/// load with several readers is just read by each.
+/// Of the steps that are needed several times, those within this factor of the largest are recomputed.
+const RECOMPUTED_SIZE_FACTOR: f64 = 4.0;
+
+/// A step may be a rider if it takes at most this share of the budget.
+const RIDER_SHARE: f64 = 0.3;
+
+pub fn none(forest: &Forest) -> Vec<bool> {
+    vec![false; forest.terms.len()]
+}
+
+/// A cut at each step with several readers. A load with several readers is just read by each.
 pub fn at_shared_steps(forest: &Forest) -> Vec<bool> {
     // By term: its readers, among the terms that a root reaches.
     let mut readers = vec![0; forest.terms.len()];
@@ -31,16 +42,85 @@ pub fn at_shared_steps(forest: &Forest) -> Vec<bool> {
             }
         }
     }
-    let terms = forest.terms.iter().zip(readers);
-    terms.map(|(term, readers)| readers > 1 && term.as_step().is_some()).collect()
+    let mut cuts = none(forest);
+    for (at, term) in forest.terms.iter().enumerate() {
+        cuts[forest.classes[at]] |= readers[at] > 1 && term.as_step().is_some();
+    }
+    cuts
+}
+
+/// A cut at each sum whose class is needed several times, if it has at most `max_bytes`.
+fn at_equal_sums(forest: &Forest, max_bytes: f64) -> Vec<bool> {
+    // By class: how often it is computed, given the cuts above it.
+    let mut counts = vec![0usize; forest.terms.len()];
+    for root in &forest.roots {
+        counts[forest.classes[root.term]] += 1;
+    }
+    let mut cuts = none(forest);
+    for (class, term) in forest.terms.iter().enumerate().rev() {
+        cuts[class] =
+            counts[class] > 1 && !term.reduced().is_empty() && forest.bytes_of(class) <= max_bytes;
+        let count = if cuts[class] { 1 } else { counts[class] };
+        for &input in term.inputs() {
+            let input = forest.classes[input];
+            counts[input] = counts[input].saturating_add(count);
+        }
+    }
+    cuts
+}
+
+/// The same, for all but the largest of those sums, which are what recomputing is for.
+pub fn at_lesser_equal_steps(forest: &Forest) -> Vec<bool> {
+    let all = at_equal_sums(forest, f64::INFINITY);
+    let sizes = (0..all.len()).filter(|&class| all[class]).map(|class| forest.bytes_of(class));
+    at_equal_sums(forest, sizes.fold(0.0, f64::max) / RECOMPUTED_SIZE_FACTOR)
+}
+
+/// The shared steps, and for each of several reads of one file the small sum that it goes into. Each such
+/// sum then has a stage of its own, and can ride on another's.
+pub fn for_riders(forest: &Forest, request: &Request) -> Vec<bool> {
+    let mut cuts = at_shared_steps(forest);
+    let occurrences = forest.occurrences();
+    let mut reads = vec![0usize; forest.terms.len()];
+    // By term: its readers.
+    let mut readers: Vec<Vec<usize>> = vec![Vec::new(); forest.terms.len()];
+    for (at, term) in forest.terms.iter().enumerate().filter(|&(at, _)| occurrences[at] > 0) {
+        reads[forest.classes[at]] = reads[forest.classes[at]].saturating_add(occurrences[at]);
+        term.inputs().iter().for_each(|&input| readers[input].push(at));
+    }
+    let is_small_sum = |&at: &usize| {
+        !forest.terms[at].reduced().is_empty()
+            && forest.bytes_of(at) <= RIDER_SHARE * request.budget_bytes as f64
+    };
+    for (at, term) in forest.terms.iter().enumerate() {
+        let is_file = term.as_load().is_some_and(|load| load.info.medium != Medium::Memory);
+        let Some(slowest) =
+            term.labels.first().filter(|_| is_file && reads[forest.classes[at]] > 1)
+        else {
+            continue;
+        };
+        for &reader in &readers[at] {
+            let above =
+                || std::iter::successors(Some(reader), |&below| readers[below].first().copied());
+            // A pass loops over the file's slowest label, so a rider must still have that in its nest.
+            let last_with_it = above().find(|&step| forest.terms[step].reduced().contains(slowest));
+            if let Some(sum) =
+                last_with_it.filter(is_small_sum).or_else(|| above().find(is_small_sum))
+                && !readers[sum].is_empty()
+            {
+                cuts[forest.classes[sum]] = true;
+            }
+        }
+    }
+    cuts
 }
 
 /// A cut at every step that another reads.
 pub fn at_all_steps(forest: &Forest) -> Vec<bool> {
-    let mut cuts = vec![false; forest.terms.len()];
+    let mut cuts = none(forest);
     for term in &forest.terms {
         for &input in term.inputs() {
-            cuts[input] = forest.terms[input].as_step().is_some();
+            cuts[forest.classes[input]] = forest.terms[input].as_step().is_some();
         }
     }
     cuts
@@ -48,6 +128,18 @@ pub fn at_all_steps(forest: &Forest) -> Vec<bool> {
 
 /// Adds the cuts that save the most, for as long as some do and the job is worth the search.
 pub fn improve(builder: &Builder<'_>, mut best: Candidate, effort: &mut Effort) -> Candidate {
+    // Equal steps that share no tiles are each computed once, so the plan does not know that it repeats them.
+    if best.has_equal_steps {
+        let equal = at_equal_sums(builder.forest, f64::INFINITY);
+        let cuts: Vec<bool> =
+            best.cuts.iter().zip(equal).map(|(&is_cut, is_equal)| is_cut || is_equal).collect();
+        if cuts != best.cuts
+            && let Some(next) = builder.build(&cuts, effort)
+            && next.seconds() < WINNING_SHARE * best.seconds()
+        {
+            best = next;
+        }
+    }
     while !best.plan.is_near_ideal && effort.allows_more(best.seconds()) {
         match best_with_more_cuts(builder, &best, effort) {
             Some(next) if next.seconds() < WINNING_SHARE * best.seconds() => best = next,
@@ -107,9 +199,8 @@ fn promising_terms(forest: &Forest, present: &Candidate) -> Vec<usize> {
 fn oversize_steps(builder: &Builder<'_>, present: &Candidate) -> Vec<usize> {
     let forest = builder.forest;
     let is_oversize = |&at: &usize| {
-        let term = &forest.terms[at];
-        let bytes = forest.len_of(&term.labels) * term.dtype.size() as f64;
-        term.as_step().is_some() && bytes > OVERSIZE_SHARE * builder.request.budget_bytes as f64
+        forest.terms[at].as_step().is_some()
+            && forest.bytes_of(at) > OVERSIZE_SHARE * builder.request.budget_bytes as f64
     };
     present.inner_terms().filter(is_oversize).collect()
 }

@@ -1,11 +1,15 @@
 //! One stage's terms, taken out of the forest as a tree with labels of its own.
 
-use einstream_tensor::{ArrayInfo, Dims, Program};
+use std::collections::HashMap;
+
+use einstream_tensor::{Dims, Program};
 
 use super::outline::Outline;
-use crate::forest::Forest;
-use crate::plan::ArrayId;
-use crate::term::{Label, Load, Step, Term, TermKind};
+use crate::classes::classes;
+use crate::forest::{Forest, Root};
+use crate::plan::{ArrayId, Rider};
+use crate::request::Request;
+use crate::term::{Label, Load, Step, Term, TermKind, viewed};
 use crate::tiling::Tree;
 
 /// A tree, and where its terms and labels came from.
@@ -18,21 +22,81 @@ pub struct Extracted {
 }
 
 /// The tree of the outline's stage of this number: the terms below its root, down to those that are
-/// stored. `output` describes the job's result.
-pub fn extract(forest: &Forest, outline: &Outline, stage: usize, output: &ArrayInfo) -> Extracted {
+/// stored; and before them those of its riders.
+pub fn extract(forest: &Forest, outline: &Outline, stage: usize, request: &Request) -> Extracted {
     let goal = &outline.goals[stage];
-    let mut copier = Copier { forest, outline, terms: Vec::new(), forest_terms: Vec::new() };
-    copier.copy_tree(goal.root.term);
-    let Copier { mut terms, forest_terms, .. } = copier;
-
-    let mut target_axes = goal.root.axes.clone();
-    let forest_labels = renumber_labels(&mut terms, &mut target_axes);
-    let extents = forest_labels.iter().map(|&label| forest.extents[label]).collect();
-    let target = match goal.target {
-        ArrayId::Temporary(number) => outline.temporaries[number].info.clone(),
-        ArrayId::Output | ArrayId::Source(_) => output.clone(),
+    let root = &goal.root;
+    let copy = |root: &Root| {
+        let mut copier = Copier { forest, outline, terms: Vec::new(), forest_terms: Vec::new() };
+        copier.copy_tree(root.term);
+        copier
     };
-    Extracted { tree: Tree { terms, extents, target, target_axes }, forest_terms, forest_labels }
+    let mut host = copy(root);
+    let mut target_axes = root.axes.clone();
+    let mut forest_labels = Vec::new();
+    let numbers =
+        renumber_labels(&mut host.terms, &mut target_axes, &HashMap::new(), &mut forest_labels);
+
+    let mut all = Copier { forest, outline, terms: Vec::new(), forest_terms: Vec::new() };
+    let mut riders = Vec::new();
+    for rider_root in &goal.riders {
+        let mut rider = copy(rider_root);
+        let mut axes = rider_root.axes.clone();
+        let mut shared = shared_labels(forest, &host.forest_terms, &rider.forest_terms);
+        shared.values_mut().for_each(|label| *label = numbers[label]);
+        renumber_labels(&mut rider.terms, &mut axes, &shared, &mut forest_labels);
+        all.append(rider);
+        riders.push(Rider { term: all.terms.len() - 1, target: rider_root.target, axes });
+    }
+    all.append(host);
+    let Copier { terms, forest_terms, .. } = all;
+
+    let extents: Vec<usize> = forest_labels.iter().map(|&label| forest.extents[label]).collect();
+    let stored = match root.target {
+        ArrayId::Temporary(number) => &outline.temporaries[number].info,
+        ArrayId::Output | ArrayId::SideOutput(_) | ArrayId::Source(_) => &root.stored,
+    };
+    let is_literal = request.restrictions.is_literal;
+    let tree = Tree {
+        classes: if is_literal { (0..terms.len()).collect() } else { classes(&terms, &extents) },
+        terms,
+        extents,
+        target: viewed(stored, &root.views),
+        packed_target: (!root.views.is_empty()).then(|| stored.clone()),
+        target_views: root.views.clone(),
+        target_axes,
+        riders,
+        is_literal,
+    };
+    Extracted { tree, forest_terms, forest_labels }
+}
+
+/// The labels of a rider that become the host's, each with the host's. Both are given as the positions of
+/// their terms in the forest.
+///
+/// They are those of the largest load that both have, as far as they are in the nests of both results.
+fn shared_labels(forest: &Forest, host: &[usize], rider: &[usize]) -> HashMap<Label, Label> {
+    let is_in_nest = |tree: &[usize], label: &Label| {
+        forest.terms[tree[tree.len() - 1]].nest_labels().any(|own| own == label)
+    };
+    let mut best = HashMap::new();
+    let mut best_rank = (0.0, 0.0);
+    for &own in rider.iter().filter(|&&at| forest.terms[at].as_load().is_some()) {
+        for &other in host.iter().filter(|&&at| forest.classes[at] == forest.classes[own]) {
+            let pairs = forest.terms[own].labels.iter().zip(&forest.terms[other].labels);
+            let shared: HashMap<Label, Label> = pairs
+                .filter(|(a, b)| is_in_nest(rider, a) && is_in_nest(host, b))
+                .map(|(&a, &b)| (a, b))
+                .collect();
+            let shared_len = forest
+                .len_of(forest.terms[own].labels.iter().filter(|label| shared.contains_key(label)));
+            let rank = (forest.bytes_of(own), shared_len);
+            if rank > best_rank {
+                (best, best_rank) = (shared, rank);
+            }
+        }
+    }
+    best
 }
 
 /// Copies terms from the forest, each after its inputs.
@@ -81,6 +145,17 @@ impl Copier<'_> {
         }
     }
 
+    /// Adds the terms of `other` after its own.
+    fn append(&mut self, mut other: Self) {
+        for term in &mut other.terms {
+            if let TermKind::Step(step) = &mut term.kind {
+                step.inputs.iter_mut().for_each(|input| *input += self.terms.len());
+            }
+        }
+        self.terms.append(&mut other.terms);
+        self.forest_terms.append(&mut other.forest_terms);
+    }
+
     fn push(&mut self, term: Term, forest_term: usize) {
         self.terms.push(term);
         self.forest_terms.push(forest_term);
@@ -88,12 +163,9 @@ impl Copier<'_> {
 
     /// The load that stands for `term`, which an earlier stage stored in the temporary `number`.
     fn load_of_cut(&self, term: &Term, number: usize) -> Term {
-        Term::load(Load {
-            array: ArrayId::Temporary(number),
-            views: Vec::new(),
-            axes: term.labels.iter().copied().map(Some).collect(),
-            info: self.outline.temporaries[number].info.clone(),
-        })
+        let axes = term.labels.iter().copied().map(Some).collect();
+        let stored = &self.outline.temporaries[number].info;
+        Term::load(Load::new(ArrayId::Temporary(number), stored, Vec::new(), axes))
     }
 
     /// `term`, reading the copies at `inputs`.
@@ -106,11 +178,8 @@ impl Copier<'_> {
             TermKind::Load(load) => {
                 let ArrayId::Temporary(number) = load.array else { return term.clone() };
                 // Lowering did not know where this temporary is kept, nor in what chunks.
-                let mut info = self.outline.temporaries[number].info.clone();
-                for view in &load.views {
-                    info = view.describe(&info);
-                }
-                Term::load(Load { info, ..Load::clone(load) })
+                let stored = &self.outline.temporaries[number].info;
+                Term::load(Load::new(load.array, stored, load.views.clone(), load.axes.clone()))
             }
         }
     }
@@ -121,13 +190,23 @@ fn with_step(like: &Term, step: Step) -> Term {
     Term { kind: TermKind::Step(step), dtype: like.dtype, labels: like.labels.clone() }
 }
 
-/// Numbers the labels from zero, in their old order, so that tables by label are no longer than the
-/// stage needs. Returns the old label for each new one.
-fn renumber_labels(terms: &mut [Term], target_axes: &mut [Option<Label>]) -> Vec<Label> {
-    let mut old_labels: Vec<Label> = terms.iter().flat_map(Term::nest_labels).copied().collect();
-    old_labels.sort_unstable();
-    old_labels.dedup();
-    let renumber = |label: &mut Label| *label = old_labels.partition_point(|old| old < label);
+/// Gives the labels new numbers, so that tables by label are no longer than the stage needs. Those that are
+/// `given` have theirs. The others follow `old_labels` in their old order, and are added to it. Returns the
+/// new label for each old one.
+fn renumber_labels(
+    terms: &mut [Term],
+    target_axes: &mut [Option<Label>],
+    given: &HashMap<Label, Label>,
+    old_labels: &mut Vec<Label>,
+) -> HashMap<Label, Label> {
+    let mut own: Vec<Label> = terms.iter().flat_map(Term::nest_labels).copied().collect();
+    own.sort_unstable();
+    own.dedup();
+    own.retain(|label| !given.contains_key(label));
+    let mut numbers = given.clone();
+    numbers.extend(own.iter().copied().zip(old_labels.len()..));
+    old_labels.extend(own);
+    let renumber = |label: &mut Label| *label = numbers[label];
     for term in terms {
         term.labels.iter_mut().for_each(renumber);
         match &mut term.kind {
@@ -136,5 +215,5 @@ fn renumber_labels(terms: &mut [Term], target_axes: &mut [Option<Label>]) -> Vec
         }
     }
     target_axes.iter_mut().flatten().for_each(renumber);
-    old_labels
+    numbers
 }

@@ -8,7 +8,8 @@
 //!
 //! [`schedule`] starts from the fewest cuts that fit the budget, and `cuts` adds those that save time.
 //! Each set of cuts is judged by the whole plan that `build` makes of it. `threads` sets their part of
-//! the budget aside, `outline` lists the stages and places the temporaries, `extract` takes each
+//! the budget aside, `outline` lists the stages and places the temporaries, `passes` makes some of the stages
+//! riders on others, `extract` takes each
 //! stage's terms out of the forest, and its tiles get the memory that is left. If nothing fits,
 //! `refusal` says what would.
 
@@ -16,33 +17,51 @@ mod build;
 mod cuts;
 mod extract;
 mod outline;
+mod passes;
 mod refusal;
 mod threads;
 
-use einstream_tensor::Result;
+use einstream_tensor::{Error, Result};
 
 pub use refusal::check_graph_fits;
 
 use crate::effort::Effort;
 use crate::forest::Forest;
+use crate::lower::Manner;
 use crate::plan::Plan;
 use crate::request::Request;
 use build::Builder;
 
-/// The best plan found for `forest`, or an error that names the budget it needs.
-pub fn schedule(forest: &Forest, request: &Request, effort: &mut Effort) -> Result<Plan> {
-    let fewest_cuts = cuts::at_shared_steps(forest);
-    // Stages of one step each may fit where a long stage does not.
-    let most_cuts = cuts::at_all_steps(forest);
+/// The best plan found for `forest`, which was lowered in `manner`; or an error that names the budget it
+/// needs.
+pub fn schedule(
+    forest: &Forest,
+    manner: Manner,
+    request: &Request,
+    effort: &mut Effort,
+) -> Result<Plan> {
     let roomy = Builder::roomy(forest, request);
+    if manner == Manner::Riding {
+        let builder = roomy.with_riders();
+        let start = builder.build(&cuts::for_riders(forest, request), effort);
+        let start = start.ok_or_else(|| Error::request("no results can share a pass"))?;
+        return Ok(cuts::improve(&builder, start, effort).plan);
+    }
+    let starts = if manner == Manner::Recomputing {
+        vec![cuts::at_lesser_equal_steps(forest), cuts::none(forest)]
+    } else {
+        // Stages of one step each may fit where a long stage does not.
+        vec![cuts::at_shared_steps(forest), cuts::at_all_steps(forest)]
+    };
     let frugal = Builder::frugal(forest, request);
     for builder in [&roomy, &frugal] {
-        for cuts in [&fewest_cuts, &most_cuts] {
+        for cuts in &starts {
             if let Some(start) = builder.build(cuts, effort) {
                 return Ok(cuts::improve(builder, start, effort).plan);
             }
         }
     }
-    let least_bytes = frugal.least_bytes(&fewest_cuts).min(frugal.least_bytes(&most_cuts));
+    let least_bytes =
+        starts.iter().map(|cuts| frugal.least_bytes(cuts)).fold(f64::INFINITY, f64::min);
     Err(refusal::budget_too_small(request, least_bytes))
 }

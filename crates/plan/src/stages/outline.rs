@@ -1,7 +1,7 @@
 //! The stages that a set of cuts gives, and the temporaries between them: when each exists, and
 //! whether it is in memory or in scratch.
 
-use einstream_tensor::{ArrayInfo, Dims, Layout, Medium, checked_bytes};
+use einstream_tensor::{ArrayInfo, Dims, IndexMap, Layout, Medium, checked_bytes};
 
 use crate::forest::{Forest, Root};
 use crate::plan::{ArrayId, Stage, Temporary};
@@ -9,7 +9,15 @@ use crate::plan::{ArrayId, Stage, Temporary};
 /// What one stage computes, and where it goes.
 pub struct StageGoal {
     pub root: Root,
-    pub target: ArrayId,
+    /// What else it computes on the way.
+    pub riders: Vec<Root>,
+}
+
+impl StageGoal {
+    /// The riders, and then its own root.
+    pub fn roots(&self) -> impl Iterator<Item = &Root> {
+        self.riders.iter().chain([&self.root])
+    }
 }
 
 /// A plan's stages and temporaries, before any stage has tiles.
@@ -30,64 +38,114 @@ pub struct LiveTemporary {
     first_stage: usize,
     /// The last stage that reads it.
     last_stage: usize,
+    /// Whether a rider writes it, so that it must be in memory.
+    is_riders: bool,
 }
 
 impl Outline {
-    /// A stage for each root and each cut, with all temporaries in scratch.
-    pub fn new(forest: &Forest, cuts: &[bool]) -> Self {
+    /// A stage for each root and each cut, with all temporaries in scratch. Those that take up to
+    /// `riders_bytes` together may be riders instead.
+    pub fn new(forest: &Forest, cuts: &[bool], riders_bytes: Option<f64>) -> Self {
         let mut outline = Self {
             goals: Vec::new(),
             temporaries: Vec::new(),
             cut_numbers: vec![None; cuts.len()],
         };
-        let Some((result, stored_roots)) = forest.roots.split_last() else { return outline };
-        for root in stored_roots {
-            outline.add_temporary(forest, root.clone());
+        for root in &forest.roots {
+            outline.add_goal(root.clone());
         }
-        for term in (0..cuts.len()).filter(|&term| cuts[term]) {
-            let axes = forest.terms[term].labels.iter().copied().map(Some).collect();
-            outline.cut_numbers[term] = Some(outline.add_temporary(forest, Root { term, axes }));
+        for (at, term) in forest.terms.iter().enumerate() {
+            outline.cut_numbers[at] = outline.cut_numbers[forest.classes[at]];
+            if cuts[at] {
+                let number = outline.temporaries.len();
+                let shape: Dims<usize> =
+                    term.labels.iter().map(|&label| forest.extents[label]).collect();
+                outline.add_goal(Root {
+                    term: at,
+                    target: ArrayId::Temporary(number),
+                    stored: ArrayInfo::new(term.dtype, &shape, Medium::Plain),
+                    views: Vec::new(),
+                    axes: term.labels.iter().copied().map(Some).collect(),
+                });
+                outline.cut_numbers[at] = Some(number);
+            }
         }
-        outline.goals.push(StageGoal { root: result.clone(), target: ArrayId::Output });
         // Terms come after their inputs, so in this order each temporary is written before it is read.
         outline.goals.sort_by_key(|goal| goal.root.term);
+        if let Some(bytes) = riders_bytes {
+            outline.share_passes(forest, bytes);
+        }
         for stage in 0..outline.goals.len() {
             outline.note_uses(forest, stage);
         }
         outline
     }
 
-    /// Adds a temporary for `root`, and the stage that writes it. Returns its number.
-    fn add_temporary(&mut self, forest: &Forest, root: Root) -> usize {
-        let number = self.temporaries.len();
-        let extent = |axis: &Option<usize>| axis.map_or(1, |label| forest.extents[label]);
-        let shape: Dims<usize> = root.axes.iter().map(extent).collect();
-        let info = ArrayInfo::new(forest.terms[root.term].dtype, &shape, Medium::Plain);
-        self.temporaries.push(LiveTemporary { info, first_stage: 0, last_stage: 0 });
-        self.goals.push(StageGoal { root, target: ArrayId::Temporary(number) });
-        number
+    /// Adds the stage that writes `root`, and its target if that is a temporary.
+    fn add_goal(&mut self, root: Root) {
+        if let ArrayId::Temporary(_) = root.target {
+            let info = root.stored.clone();
+            self.temporaries.push(LiveTemporary {
+                info,
+                first_stage: 0,
+                last_stage: 0,
+                is_riders: false,
+            });
+        }
+        self.goals.push(StageGoal { root, riders: Vec::new() });
     }
 
-    /// Begins the life of the temporary that `stage` writes, and extends those of the ones it reads.
+    /// The terms of the tree of `root`, each with the array that it is read from if it is no step there.
+    pub fn tree_of<'a>(
+        &'a self,
+        forest: &'a Forest,
+        root: &'a Root,
+    ) -> impl Iterator<Item = (usize, Option<ArrayId>)> {
+        let mut stack = vec![root.term];
+        std::iter::from_fn(move || {
+            let at = stack.pop()?;
+            let array = match self.cut_numbers[at] {
+                Some(number) if at != root.term => Some(ArrayId::Temporary(number)),
+                _ => forest.terms[at].as_load().map(|load| load.array),
+            };
+            if array.is_none() {
+                stack.extend(forest.terms[at].inputs());
+            }
+            Some((at, array))
+        })
+    }
+
+    /// Begins the lives of the temporaries that `stage` writes, and extends those of the ones it reads.
     fn note_uses(&mut self, forest: &Forest, stage: usize) {
         let goal = &self.goals[stage];
-        if let ArrayId::Temporary(number) = goal.target {
-            self.temporaries[number].first_stage = stage;
-            self.temporaries[number].last_stage = stage;
-        }
-        let mut stack = vec![goal.root.term];
-        while let Some(at) = stack.pop() {
-            let term = &forest.terms[at];
-            let array = match self.cut_numbers[at] {
-                Some(number) if at != goal.root.term => Some(ArrayId::Temporary(number)),
-                _ => term.as_load().map(|load| load.array),
-            };
-            if let Some(ArrayId::Temporary(number)) = array {
+        let read =
+            goal.roots().flat_map(|root| self.tree_of(forest, root)).filter_map(|(_, array)| array);
+        for array in read.collect::<Vec<_>>() {
+            if let ArrayId::Temporary(number) = array {
                 self.temporaries[number].last_stage = stage;
-            } else {
-                stack.extend(term.inputs());
             }
         }
+        for root in goal.roots() {
+            if let ArrayId::Temporary(number) = root.target {
+                let temporary = &mut self.temporaries[number];
+                temporary.first_stage = stage;
+                temporary.last_stage = stage;
+                temporary.is_riders = root.target != goal.root.target;
+            }
+        }
+    }
+
+    /// Whether some temporary is in scratch.
+    pub fn spills(&self) -> bool {
+        self.temporaries.iter().any(|temporary| temporary.info.medium != Medium::Memory)
+    }
+
+    /// Whether some stage has riders, and all their temporaries are in memory.
+    pub fn has_sound_riders(&self) -> bool {
+        let is_placed =
+            |each: &LiveTemporary| !each.is_riders || each.info.medium == Medium::Memory;
+        self.goals.iter().any(|goal| !goal.riders.is_empty())
+            && self.temporaries.iter().all(is_placed)
     }
 
     /// Whether some temporary is larger than any file can be.
@@ -96,15 +154,17 @@ impl Outline {
         infos.any(|info| checked_bytes(info.dtype, &info.shape).is_err())
     }
 
-    /// Moves temporaries to memory, the smallest first, so long as those that exist during any one
+    /// Moves temporaries to memory, the riders' and then the smallest first, so long as those that exist during any one
     /// stage take no more than `room_bytes`.
     pub fn keep_in_memory(&mut self, room_bytes: f64) {
         let mut by_size: Vec<&mut LiveTemporary> = self.temporaries.iter_mut().collect();
-        by_size.sort_by(|a, b| a.info.bytes().total_cmp(&b.info.bytes()));
+        by_size.sort_by(|a, b| {
+            b.is_riders.cmp(&a.is_riders).then(a.info.bytes().total_cmp(&b.info.bytes()))
+        });
         // This saves the sums by stage, which take quadratic time in a long unrolled loop.
         let all_fit = by_size.iter().map(|each| each.info.bytes()).sum::<f64>() <= room_bytes;
         let mut used_by_stage = vec![0.0; self.goals.len()];
-        for LiveTemporary { info, first_stage, last_stage } in by_size {
+        for LiveTemporary { info, first_stage, last_stage, .. } in by_size {
             if !all_fit {
                 let bytes = info.bytes();
                 let used_in_life = &mut used_by_stage[*first_stage..=*last_stage];
@@ -143,10 +203,23 @@ impl Outline {
     pub fn chunk_like_tiles(&mut self, stage: &Stage, stored_share: f64) {
         let ArrayId::Temporary(number) = stage.target else { return };
         let info = &mut self.temporaries[number].info;
-        info.set_stored_share(stored_share, &[0]);
+        // Which units are zero is of no use for an array that is read with other axes than it is written.
+        if stage.target_views.is_empty() {
+            info.set_stored_share(stored_share, &[0]);
+        }
         if info.medium != Medium::Memory || info.is_sparse() {
             let tile = |axis: &Option<usize>| axis.map_or(1, |label| stage.tiles[label]);
-            info.chunks = Some(stage.target_axes.iter().map(tile).collect());
+            let mut chunks: Dims<usize> = stage.target_axes.iter().map(tile).collect();
+            for view in stage.target_views.iter().rev() {
+                if let &IndexMap::UnpackTril(axis, _) = view {
+                    // No tile is a box of a packed axis, unless it is all of it.
+                    chunks.remove(axis + 1);
+                    chunks[axis] = usize::MAX;
+                }
+            }
+            info.chunks = Some(
+                chunks.iter().zip(&info.shape).map(|(&chunk, &extent)| chunk.min(extent)).collect(),
+            );
         }
     }
 

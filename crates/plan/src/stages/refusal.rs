@@ -17,6 +17,8 @@ pub fn budget_too_small(request: &Request, least_bytes: f64) -> Error {
         && 2 * request.output.workspace_bytes > request.budget_bytes;
     let advice = if is_bound_by_chunks {
         message!(", or an output with smaller ", OptionName::Chunks)
+    } else if request.restrictions.forbids_scratch {
+        message!(", or allow ", OptionName::Scratch)
     } else {
         Message::default()
     };

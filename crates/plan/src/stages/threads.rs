@@ -4,7 +4,7 @@ use einstream_tensor::{ArrayInfo, Medium, Operation, SIEVE_BYTES};
 
 use crate::forest::Forest;
 use crate::request::Request;
-use crate::term::Term;
+use crate::term::{Term, viewed};
 
 /// Every I/O thread gets this much beyond what the job's arrays ask for. Scratch files are read
 /// through a sieve too, and a view of one adds its own needs to that.
@@ -53,7 +53,10 @@ pub struct Threads {
 impl Threads {
     /// One thread of each kind, with the least that they work in.
     pub fn least(forest: &Forest, request: &Request) -> Self {
-        let most_wanted = arrays(forest, request).map(|info| info.workspace_bytes).max();
+        let targets =
+            forest.roots.iter().map(|root| viewed(&root.stored, &root.views).workspace_bytes);
+        let most_wanted =
+            arrays(forest, request).map(|info| info.workspace_bytes).chain(targets).max();
         Self {
             compute: 1,
             workspace_bytes: request.machine.min_workspace_bytes,

@@ -58,6 +58,17 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// The number of the present tile of each of `labels`.
+    pub fn point(&self, labels: &[Label]) -> Dims<usize> {
+        labels.iter().map(|&label| self.positions[label]).collect()
+    }
+
+    pub fn go_to(&mut self, labels: &[Label], point: &[usize]) {
+        for (&label, &position) in labels.iter().zip(point) {
+            self.positions[label] = position;
+        }
+    }
+
     pub fn is_at_last_turn(&self, loops: &[Label]) -> bool {
         loops.iter().all(|&label| self.turns_left(label) == 1)
     }

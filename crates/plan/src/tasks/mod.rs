@@ -10,10 +10,13 @@
 //!
 //! compute(step):
 //!     for each turn of the step's own loops:     (one turn, if no label that it reduces is tiled)
+//!         for each rider, if this is the result and the rider is due: compute(rider)
 //!         for each input, unless it is kept and its tile is still the same:
 //!             Read, if it is a load; else compute(input)
 //!         Run
 //! ```
+//!
+//! An input that has a twin stands for that. Loops that go by orbits are in `orbits`.
 //!
 //! An iterator cannot stop in the middle of a recursion, so the calls of `compute` are kept as a stack
 //! of frames, and the loops' counters in a `Cursor`. The memory model counts on exactly this order.
@@ -46,25 +49,28 @@
 //! ```
 
 mod cursor;
+mod orbits;
 mod task;
 mod zeros;
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use einstream_tensor::{Dims, Reduction, Region};
 
-pub use task::{Known, Task, UNIT_IS_WRITTEN};
+pub use task::{Known, Mirror, Task, UNIT_IS_WRITTEN};
 
 use crate::plan::Stage;
 use crate::term::Label;
 use cursor::Cursor;
+use orbits::{Arrival, OrbitWalk};
 
 /// A step that is under way: one call of `compute` in the module's docs.
 #[derive(Clone, Copy)]
 struct Frame {
     /// The step's position in the stage.
     term: usize,
-    /// How many of its inputs have been asked for in the present turn.
+    /// How many of its riders, and then of its inputs, have been asked for in the present turn.
     inputs_asked: usize,
     /// Whether an earlier turn has put something in its tile.
     accumulate: bool,
@@ -107,6 +113,13 @@ pub struct Tasks<'a> {
     stack: Vec<Frame>,
     phase: Phase,
     limit: Limit,
+    unit_walk: OrbitWalk,
+    turn_walk: OrbitWalk,
+    /// By orbit class: the points of the tiles that it has made in the present orbit, in order.
+    remembered: HashMap<usize, Vec<Dims<usize>>>,
+    /// How many turns of the present unit are gone through for the riders alone, since they are done or
+    /// not stored. It is [`UNIT_IS_WRITTEN`] if all are.
+    idle_turns: usize,
 }
 
 impl Iterator for Tasks<'_> {
@@ -121,7 +134,7 @@ impl Iterator for Tasks<'_> {
                 Phase::InUnit => match self.stack.pop() {
                     Some(frame) => self.resume_step(frame),
                     None if matches!(self.limit, Limit::Turn(_)) => return None,
-                    None => Some(self.end_unit()),
+                    None => self.end_unit(),
                 },
             };
             if task.is_some() {
@@ -143,6 +156,10 @@ impl<'a> Tasks<'a> {
             stack: Vec::new(),
             phase: Phase::BeforeUnit,
             limit: Limit::None,
+            unit_walk: OrbitWalk::default(),
+            turn_walk: OrbitWalk::default(),
+            remembered: HashMap::new(),
+            idle_turns: 0,
         }
     }
 
@@ -179,41 +196,78 @@ impl<'a> Tasks<'a> {
         self.cursor.array_region(&self.stage.target_axes)
     }
 
-    /// Begins the present unit, or passes over it if it is written or zero.
+    /// Begins the present unit, or passes over it if it is written or zero, or another stands for it.
     fn begin_unit(&mut self) -> Option<Task> {
         let result = self.stage.result();
-        let turns_done = self.known.turns_done(&self.unit_region());
-        if turns_done == UNIT_IS_WRITTEN {
+        if !self.stage.unit_orbits.is_trivial() && self.unit_walk.mirrors.is_none() {
+            return match self.unit_walk.arrive(
+                &self.stage.unit_orbits,
+                self.outer_loops(),
+                &mut self.cursor,
+            ) {
+                Arrival::PassedOver => {
+                    self.go_to_next_unit();
+                    None
+                }
+                Arrival::NewOrbit => self.forget(),
+                Arrival::SameOrbit => None,
+            };
+        }
+        let turns_done = self.turns_done();
+        let has_riders = !self.stage.riders.is_empty();
+        if turns_done == UNIT_IS_WRITTEN && !has_riders {
             self.go_to_next_unit();
             return None;
         }
         // A stage's only unit is written even if it is zero.
-        let may_skip = turns_done == 0 && !self.outer_loops().is_empty();
+        let may_skip = turns_done == 0 && !self.outer_loops().is_empty() && !has_riders;
         if may_skip && self.known.leaves_out_zeros() && self.is_zero(result) {
             return Some(self.skip_units());
         }
 
         self.phase = Phase::InUnit;
         self.begin_step(result, turns_done > 0);
-        if turns_done == 0 {
+        self.idle_turns = if has_riders { turns_done } else { 0 };
+        if turns_done == 0 || turns_done == UNIT_IS_WRITTEN {
             return None;
         }
-        self.cursor.seek(self.loops_of(result), turns_done);
+        self.cursor.seek(self.loops_of(result), turns_done - self.idle_turns);
         Some(Task::Restore { region: self.cursor.label_region(&self.stage.terms[result].labels) })
     }
 
-    fn end_unit(&mut self) -> Task {
+    /// How many turns of the present unit's sum need no more work, or [`UNIT_IS_WRITTEN`].
+    fn turns_done(&self) -> usize {
         let region = self.unit_region();
+        if !self.stage.stores(&region) {
+            return UNIT_IS_WRITTEN;
+        }
+        let turns_done = self.known.turns_done(&region);
+        let is_written = |mirror: &Mirror| self.known.turns_done(&mirror.region) == UNIT_IS_WRITTEN;
+        if turns_done == UNIT_IS_WRITTEN && !self.unit_mirrors().iter().all(is_written) {
+            0
+        } else {
+            turns_done
+        }
+    }
+
+    fn end_unit(&mut self) -> Option<Task> {
+        let task = Task::Write { region: self.unit_region(), mirrors: self.unit_mirrors() };
         self.go_to_next_unit();
-        Task::Write { region }
+        (self.idle_turns != UNIT_IS_WRITTEN).then_some(task)
     }
 
     fn go_to_next_unit(&mut self) {
+        self.phase = Phase::BeforeUnit;
+        if !self.unit_walk.leave(self.outer_loops(), &mut self.cursor) {
+            return;
+        }
         let mut has_more = self.cursor.advance(self.outer_loops());
         if let Limit::Unit(end) = self.limit {
             has_more &= self.cursor.turns_before(self.outer_loops()) < end;
         }
-        self.phase = if has_more { Phase::BeforeUnit } else { Phase::Finished };
+        if !has_more {
+            self.phase = Phase::Finished;
+        }
     }
 
     fn begin_step(&mut self, term: usize, accumulate: bool) {
@@ -224,32 +278,78 @@ impl<'a> Tasks<'a> {
 
     /// Takes a step one move further. Its frame goes back on the stack unless its tile is complete.
     fn resume_step(&mut self, mut frame: Frame) -> Option<Task> {
+        let is_result = frame.term == self.stage.result();
+        if is_result && !self.stage.turn_orbits.is_trivial() && self.turn_walk.mirrors.is_none() {
+            return self.go_to_next_point(frame);
+        }
+        let loops = self.loops_of(frame.term);
+        let is_idle =
+            is_result && self.idle_turns > 0 && self.cursor.turns_before(loops) < self.idle_turns;
         let begins_turn = frame.inputs_asked == 0;
-        if begins_turn && self.takes_zero(frame.term) {
-            if frame.skips_zeros && self.can_skip_turn(frame) {
+        if begins_turn && !is_idle && self.takes_zero(frame.term) {
+            let is_needless = frame.skips_zeros && self.can_skip_turn(frame);
+            if is_needless && self.riders_add_zero(frame.term) {
                 return Some(self.skip_turns(frame));
             }
             frame.skips_zeros = true;
         }
-        match self.stage.terms[frame.term].inputs().get(frame.inputs_asked) {
-            Some(&input) => {
-                frame.inputs_asked += 1;
-                self.stack.push(frame);
-                self.ask_for(input)
+
+        let riders = if is_result { &self.stage.riders[..] } else { &[] };
+        let inputs = if is_idle { &[] } else { self.stage.terms[frame.term].inputs() };
+        let asked = frame.inputs_asked;
+        if asked == riders.len() + inputs.len() {
+            return self.end_turn(frame, is_idle);
+        }
+        self.stack.push(Frame { inputs_asked: asked + 1, ..frame });
+        match riders.get(asked) {
+            Some(rider) => self.begin_rider(rider.term),
+            // What a sum starts from is in its tile after the first turn.
+            None if frame.accumulate
+                && self.stage.placements[inputs[asked - riders.len()]].owner.is_some() => {}
+            None => return self.ask_for(inputs[asked - riders.len()]),
+        }
+        None
+    }
+
+    /// Takes the result's sum to its next point that is computed.
+    fn go_to_next_point(&mut self, frame: Frame) -> Option<Task> {
+        let loops = self.loops_of(frame.term);
+        let arrival = self.turn_walk.arrive(&self.stage.turn_orbits, loops, &mut self.cursor);
+        if arrival == Arrival::PassedOver {
+            // The last turn of all is an orbit by itself, so this is not that one.
+            self.cursor.advance(loops);
+            if matches!(self.limit, Limit::Turn(end) if self.cursor.turns_before(loops) == end) {
+                return None;
             }
-            None => Some(self.run_turn(frame)),
+        }
+        self.stack.push(frame);
+        if arrival == Arrival::NewOrbit { self.forget() } else { None }
+    }
+
+    /// Begins a rider, unless it has had the present tiles of the labels that it shares.
+    fn begin_rider(&mut self, at: usize) {
+        let rider = &self.stage.terms[at];
+        let mut loops = self.outer_loops().iter().chain(self.loops_of(self.stage.result()));
+        if loops.all(|label| {
+            self.cursor.position(*label) == 0 || rider.nest_labels().any(|own| own == label)
+        }) {
+            self.begin_step(at, true);
         }
     }
 
     /// Sees to it that the present tile of the term at `at` gets into memory.
     fn ask_for(&mut self, at: usize) -> Option<Task> {
+        let at = self.stage.placements[at].twin.unwrap_or(at);
         let term = &self.stage.terms[at];
-        if self.stage.placements[at].is_kept {
-            let tile = Some(term.labels.iter().map(|&label| self.cursor.position(label)).collect());
+        if self.stage.placements[at].stays() {
+            let tile = Some(self.cursor.point(&term.labels));
             if self.kept_tiles[at] == tile {
                 return None;
             }
             self.kept_tiles[at] = tile;
+        }
+        if let Some(task) = self.recall(at) {
+            return Some(task);
         }
         let Some(load) = term.as_load() else {
             self.begin_step(at, false);
@@ -262,19 +362,33 @@ impl<'a> Tasks<'a> {
         Some(Task::Read { term: at, region, next_use: self.next_use(at), is_repeat })
     }
 
-    /// Runs the present turn of a step whose inputs are ready, and goes to its next.
-    fn run_turn(&mut self, frame: Frame) -> Task {
-        let Frame { term, accumulate, .. } = frame;
+    /// Runs the present turn of a step whose inputs are ready, unless it is idle, and goes to its next.
+    fn end_turn(&mut self, frame: Frame, is_idle: bool) -> Option<Task> {
+        let Frame { term, .. } = frame;
+        let is_result = term == self.stage.result();
         let loops = self.loops_of(term);
         let region = self.cursor.label_region(self.stage.terms[term].nest_labels());
-        let turns = self.cursor.turns_before(loops) + 1;
-        let has_more = self.cursor.advance(loops);
-        let ends_slice =
-            term == self.stage.result() && matches!(self.limit, Limit::Turn(end) if turns == end);
+        let mirrors = self.turn_walk.mirrors.as_ref().filter(|_| is_result).map_or(0, Vec::len);
+        let goes_on = !is_result || self.turn_walk.leave(loops, &mut self.cursor);
+        let turns = goes_on.then(|| self.cursor.turns_before(loops) + 1);
+        let has_more = !goes_on || self.cursor.advance(loops);
+        let ends_slice = is_result && matches!(self.limit, Limit::Turn(end) if turns == Some(end));
         if has_more && !ends_slice {
             self.stack.push(Frame { inputs_asked: 0, accumulate: true, ..frame });
         }
-        Task::Run { term, region, accumulate, last: !has_more, turns }
+        let has_addend = self.stage.terms[term]
+            .inputs()
+            .last()
+            .is_some_and(|&input| self.stage.placements[input].owner.is_some());
+        let accumulate = frame.accumulate || has_addend;
+        (!is_idle).then_some(Task::Run {
+            term,
+            region,
+            accumulate,
+            last: !has_more,
+            turns,
+            weight: 1 + mirrors,
+        })
     }
 
     /// When the present tile of the load at `at` is next read, as a share of the stage.
@@ -333,8 +447,8 @@ mod tests {
                 let verb = if *accumulate { "adds" } else { "begins" };
                 format!("Run {} {verb}{}", ranges(region), if *last { ", last" } else { "" })
             }
-            Task::Write { region } => format!("Write {}", ranges(region)),
-            Task::Skip { .. } | Task::Restore { .. } => format!("{task:?}"),
+            Task::Write { region, .. } => format!("Write {}", ranges(region)),
+            _ => format!("{task:?}"),
         };
         Tasks::new(&example::product(tiles).stage, &()).map(describe).collect()
     }

@@ -1,6 +1,6 @@
 //! What the runtime is told to do, and what it is asked in return.
 
-use einstream_tensor::Region;
+use einstream_tensor::{Dims, Region};
 
 /// One thing to do. A task needs the latest tiles of its term's inputs, which earlier tasks made.
 #[derive(Clone, Debug)]
@@ -27,9 +27,21 @@ pub enum Task {
         accumulate: bool,
         /// Whether this task completes it.
         last: bool,
-        /// How many turns of the tile's sum are done once this task is, skipped ones included.
-        turns: usize,
+        /// How many turns of the tile's sum are done once this task is, skipped ones included; `None` in
+        /// the middle of an orbit.
+        turns: Option<usize>,
+        /// How many turns it stands for, which by symmetry add the same.
+        weight: usize,
     },
+    /// Take up a tile that a term of the same orbit class has made in the present orbit.
+    Recall {
+        /// The term's position in the stage.
+        term: usize,
+        /// How many tiles that class had made before it.
+        number: usize,
+    },
+    /// Free the tiles of the last orbit.
+    Forget,
     /// Stands for turns of a step that are left out, because all that they take in is zero.
     Skip {
         /// The step's position in the stage.
@@ -50,7 +62,18 @@ pub enum Task {
     Write {
         /// The box of the target.
         region: Region,
+        /// The other units that it is, transposed.
+        mirrors: Vec<Mirror>,
     },
+}
+
+/// A unit that is a transpose of another.
+#[derive(Clone, Debug)]
+pub struct Mirror {
+    /// Its box of the target.
+    pub region: Region,
+    /// By axis of the target: the other unit's axis that it is.
+    pub axes: Dims<usize>,
 }
 
 /// The answer of [`Known::turns_done`] for a unit that needs no more work.

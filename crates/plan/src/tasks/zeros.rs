@@ -30,6 +30,7 @@ impl Tasks<'_> {
     /// Whether the present tile of the term at `at` is known to be zero. Its own loops must be at
     /// their start, and are left there.
     pub(super) fn is_zero(&mut self, at: usize) -> bool {
+        let at = self.stage.placements[at].twin.unwrap_or(at);
         if !self.may_be_zero[at] {
             return false;
         }
@@ -52,7 +53,17 @@ impl Tasks<'_> {
 
     /// Whether all that the step at `at` takes in at its present turn is zero.
     pub(super) fn takes_zero(&mut self, at: usize) -> bool {
-        self.may_be_zero[at] && self.stage.terms[at].takes_zero(|input| self.is_zero(input))
+        let term = &self.stage.terms[at];
+        if self.stage.rider(at).is_some() {
+            // Its turns go to different elements, so no zero may be left out of a minimum or a maximum.
+            return self.may_be_zero[at] && term.adds_zero(|input| self.is_zero(input));
+        }
+        self.may_be_zero[at] && term.takes_zero(|input| self.is_zero(input))
+    }
+
+    /// Whether any riders on the step at `at` would add only zeros in its present turn.
+    pub(super) fn riders_add_zero(&mut self, at: usize) -> bool {
+        at != self.stage.result() || self.stage.riders.iter().all(|rider| self.is_zero(rider.term))
     }
 
     /// Whether the present turn of a step, which takes in only zeros, can be left out.
@@ -69,7 +80,9 @@ impl Tasks<'_> {
     /// Passes over turns of a step that take in only zeros, from the present one, which does.
     pub(super) fn skip_turns(&mut self, frame: Frame) -> Task {
         let loops = self.loops_of(frame.term);
-        let stretch = self.longest_stretch(loops, |tasks| tasks.takes_zero(frame.term));
+        let stretch = self.longest_stretch(loops, |tasks| {
+            tasks.takes_zero(frame.term) && tasks.riders_add_zero(frame.term)
+        });
         let is_untouched_at_end = self.cursor.is_at_last_turn(loops) && !frame.accumulate;
         let task = self.skip_task(frame.term, loops, stretch, is_untouched_at_end);
         if self.cursor.advance_past(loops, stretch) {

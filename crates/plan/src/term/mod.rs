@@ -5,7 +5,7 @@
 mod zeros;
 
 use einstream_tensor::{
-    ArrayInfo, DType, Dims, IndexMap, Instruction, Op, Operation, Program, Reduction,
+    ArrayInfo, Binary, DType, Dims, IndexMap, Instruction, Op, Operation, Program, Reduction,
 };
 
 use crate::plan::ArrayId;
@@ -24,6 +24,26 @@ pub struct Load {
     pub axes: Dims<Option<Label>>,
     /// The shape, order and chunks of the outermost view, which decide what a box of it costs.
     pub info: ArrayInfo,
+    /// The array itself, if one of the views is triangular. It is then what a box costs that counts.
+    pub packed: Option<ArrayInfo>,
+}
+
+impl Load {
+    /// The load of `array`, which is like `stored`, through `views`.
+    pub(crate) fn new(
+        array: ArrayId,
+        stored: &ArrayInfo,
+        views: Vec<IndexMap>,
+        axes: Dims<Option<Label>>,
+    ) -> Self {
+        let packed = views.iter().any(IndexMap::is_triangular).then(|| stored.clone());
+        Self { array, info: viewed(stored, &views), views, axes, packed }
+    }
+}
+
+/// What an array like `stored` is like through `views`.
+pub fn viewed(stored: &ArrayInfo, views: &[IndexMap]) -> ArrayInfo {
+    views.iter().fold(stored.clone(), |info, view| view.describe(&info))
 }
 
 /// An operation on other terms.
@@ -104,6 +124,18 @@ impl Term {
     /// Whether it is a product with element-wise work to do on its complete sums.
     pub fn finishes(&self) -> bool {
         matches!(self.operation(), Some(Operation::Product { finish: Some(_), .. }))
+    }
+
+    /// The last input of a product whose `finish` only adds that to the sums, and whose factors do not
+    /// read it. The sums might as well start from it.
+    pub(crate) fn addend(&self) -> Option<usize> {
+        let Operation::Product { left, right, finish, .. } = self.operation()? else { return None };
+        let last = self.inputs().len() - 1;
+        let ops = finish.as_ref()?.instructions.iter().map(|instruction| instruction.op);
+        let only_adds =
+            ops.eq([Op::Input(last + 1), Op::Input(last), Op::Binary(Binary::Add, 0, 1)]);
+        let is_factor = left.inputs().chain(right.inputs()).any(|input| input == last);
+        (only_adds && !is_factor).then(|| self.inputs()[last])
     }
 
     /// The work, if it is a step.

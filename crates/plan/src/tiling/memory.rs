@@ -2,7 +2,7 @@
 //!
 //! The runtime's pool refuses to go beyond this figure, so every test of a run tests the model.
 //!
-//! The buffers of loads, of kept terms and of the result *stay* for the whole stage. That of any other
+//! The buffers of loads, of kept, shared and remembered terms and of the result *stay* for the whole stage. That of any other
 //! step is *transient*: it lives from the step's first turn until its reader has run.
 //!
 //! In the example of the parent module all buffers stay, and the peak is 4 + 2 × 2 + 1 = 9 MB. Now
@@ -10,7 +10,7 @@
 //! transient three, `x` is freed before `z` is begun, so the peak is 4 MB. But if the chain runs in a
 //! loop, it is *comfortable* only with 5 MB, in which no buffer is freed and mapped again at each turn.
 
-use crate::plan::Placement;
+use crate::plan::{Placement, Rider};
 use crate::term::Term;
 
 /// Bytes of tiles.
@@ -23,9 +23,20 @@ pub struct Memory {
 }
 
 /// The memory of a stage. `peaks` is working space, which the caller keeps to save allocating it.
-pub fn measure(terms: &[Term], placements: &[Placement], peaks: &mut Vec<f64>) -> Memory {
+pub fn measure(
+    terms: &[Term],
+    riders: &[Rider],
+    placements: &[Placement],
+    peaks: &mut Vec<f64>,
+) -> Memory {
     let result = terms.len() - 1;
-    let stays = |at: usize| terms[at].as_load().is_some() || placements[at].is_kept || at == result;
+    let stays = |at: usize| {
+        let placement = &placements[at];
+        terms[at].as_load().is_some()
+            || placement.stays()
+            || placement.orbit_class.is_some()
+            || at == result
+    };
     let transient_bytes = |at: usize| if stays(at) { 0.0 } else { placements[at].held_bytes() };
 
     // By term: the most transient bytes at any time while one tile of it is computed.
@@ -38,8 +49,11 @@ pub fn measure(terms: &[Term], placements: &[Placement], peaks: &mut Vec<f64>) -
             peak_in_inputs = peak_in_inputs.max(inputs_bytes + peaks[input]);
             inputs_bytes += transient_bytes(input);
         }
-        // A step that loops holds its partial sum while its inputs are computed again.
-        if !placements[at].loops.is_empty() {
+        // A step that loops holds its partial sum while its inputs are computed again. So does one whose sum
+        // starts from an input.
+        let has_addend =
+            term.inputs().last().is_some_and(|&input| placements[input].owner.is_some());
+        if !placements[at].loops.is_empty() || has_addend {
             peak_in_inputs += transient_bytes(at);
         }
         let peak_in_step = inputs_bytes + transient_bytes(at);
@@ -57,7 +71,12 @@ pub fn measure(terms: &[Term], placements: &[Placement], peaks: &mut Vec<f64>) -
             looping_transient_bytes += placement.held_bytes();
         }
     }
-    let peak = staying_bytes + peaks[result];
+    // A shared term is computed where it is first needed, which may be on top of anything else.
+    let shared_bytes: f64 =
+        (0..result).filter(|&at| placements[at].is_shared).map(|at| peaks[at]).sum();
+    // The riders run between the result's turns, one at a time.
+    let root_bytes = riders.iter().map(|rider| peaks[rider.term]).fold(peaks[result], f64::max);
+    let peak = (staying_bytes + root_bytes + shared_bytes).min(all_bytes);
     Memory { peak, comfortable: (peak + looping_transient_bytes).min(all_bytes) }
 }
 
@@ -85,7 +104,7 @@ mod tests {
         let measure_with = |turns: f64| {
             let placement =
                 Placement { buffer_bytes: 1_000_000, buffers: 1, turns, ..Placement::default() };
-            let memory = measure(&terms, &vec![placement; terms.len()], &mut Vec::new());
+            let memory = measure(&terms, &[], &vec![placement; terms.len()], &mut Vec::new());
             [memory.peak, memory.comfortable]
         };
         assert_eq!(measure_with(1.0), [4e6, 4e6]);

@@ -1,15 +1,16 @@
 //! Tiles for one stage: a model of memory and time, and a search over it.
 //!
 //! The only free choices are the extent of a tile along each label, whether the result is written
-//! behind, and the lanes. Everything else follows from those:
+//! behind, whether it goes by orbits, and the lanes. Everything else follows from those:
 //!
 //! | File | Works out |
 //! |---|---|
 //! | `placement` | the loops, and each term's buffers and repeats |
+//! | `groups`, `sharing` | the orbits, and which terms share tiles |
 //! | `memory` | the most bytes that those buffers hold at one time |
 //! | `sparsity` | how much work is left out for tiles of zeros |
 //! | `parallel` | how many threads each kind of work keeps busy, and which lanes are worth trying |
-//! | `transfer` | the cost of one pass over an array |
+//! | `transfer`, `triangles` | the cost of one pass over an array, plain or packed |
 //! | `step_cost` | the cost of a step's arithmetic and memory traffic |
 //! | `model` | the sum of all that |
 //!
@@ -31,16 +32,19 @@
 //! ```
 
 mod choices;
+mod groups;
 mod memory;
 mod model;
 mod parallel;
 mod placement;
 mod search;
+mod sharing;
 mod sparsity;
 mod step_cost;
 mod transfer;
+mod triangles;
 
-use einstream_tensor::{ArrayInfo, Dims};
+use einstream_tensor::{ArrayInfo, Dims, IndexMap, Operation};
 
 #[cfg(test)]
 pub use model::Estimate;
@@ -50,6 +54,7 @@ pub use search::{least_bytes, optimise};
 pub use transfer::MIN_PART_BYTES;
 
 use crate::lanes::Lanes;
+use crate::plan::Rider;
 use crate::term::{Label, Load, Term};
 
 /// A stage before it has tiles.
@@ -59,16 +64,41 @@ pub struct Tree {
     pub terms: Vec<Term>,
     /// By label: its extent. Labels are numbered from zero.
     pub extents: Vec<usize>,
-    /// The array that is written.
+    /// By term: the first of its [class](crate::classes).
+    pub classes: Vec<usize>,
+    /// The array that is written, as its views show it.
     pub target: ArrayInfo,
+    /// The array itself, if it has views.
+    pub packed_target: Option<ArrayInfo>,
+    /// Those views, the innermost first.
+    pub target_views: Vec<IndexMap>,
     /// The label on each of the target's axes.
     pub target_axes: Dims<Option<Label>>,
+    pub riders: Vec<Rider>,
+    /// Whether each term must have tiles of its own.
+    pub is_literal: bool,
 }
 
 impl Tree {
     /// The position of the term that is written to the target.
     pub fn result(&self) -> usize {
         self.terms.len() - 1
+    }
+
+    /// Whether the term at `at` is a product of two terms of one class that differ in one label, and nothing
+    /// else.
+    pub fn is_own_transpose(&self, at: usize) -> bool {
+        let term = &self.terms[at];
+        let Some(Operation::Product { left, right, finish: None, .. }) = term.operation() else {
+            return false;
+        };
+        let (Some(left), Some(right)) = (left.as_input(), right.as_input()) else { return false };
+        let [a, b] = [left, right].map(|input| term.inputs()[input]);
+        let differences =
+            self.terms[a].labels.iter().zip(&self.terms[b].labels).filter(|(x, y)| x != y);
+        self.classes[a] == self.classes[b]
+            && self.terms[a].dtype == term.dtype
+            && differences.count() == 1
     }
 
     fn loads(&self) -> impl Iterator<Item = &Load> {
@@ -83,6 +113,8 @@ pub struct Tiling {
     pub tiles: Vec<usize>,
     /// Whether a unit is written while the next is computed, which takes a second buffer.
     pub writes_behind: bool,
+    /// Whether the loops go by the orbits that these tiles allow.
+    pub uses_orbits: bool,
     /// The executors, each of which has tiles of its own.
     pub lanes: Lanes,
 }
@@ -90,7 +122,7 @@ pub struct Tiling {
 impl Tiling {
     /// These tiles, on one lane with all `threads`.
     pub fn plain(tiles: Vec<usize>, threads: usize) -> Self {
-        Self { tiles, writes_behind: false, lanes: Lanes::single(threads) }
+        Self { tiles, writes_behind: false, uses_orbits: false, lanes: Lanes::single(threads) }
     }
 
     /// The tiling without loops: every term is one tile.

@@ -27,15 +27,18 @@
 
 use einstream_tensor::{ArrayInfo, Dims, Medium};
 
+use super::groups::{ByNest, Group};
 use super::memory::{self, Memory};
 use super::parallel::{IoThreads, Parallelism};
 use super::placement::Placer;
 use super::sparsity::Sparsity;
 use super::step_cost::TiledStep;
 use super::transfer::{Direction, Transfer, transfer};
+use super::triangles::ViewedPass;
 use super::{Grid, Tiling, Tree};
 use crate::lanes::{Lanes, Sharing};
 use crate::machine::{Machine, Resource};
+use crate::orbits::Orbits;
 use crate::plan::{Placement, Totals};
 use crate::term::{Label, Load, TermKind};
 
@@ -51,6 +54,13 @@ const TASKS_PER_START: f64 = 25.0;
 /// Where memory is too tight for every step to keep its buffer, a step is taken to map a fresh one
 /// once in this many turns.
 const TURNS_PER_MAPPING: f64 = 4.0;
+
+/// Writing a tile to its mirror image takes as long as streaming this many times its bytes, since it is
+/// copied an element at a time.
+const MIRRORING_TRAFFIC: f64 = 8.0;
+
+/// Orbits are uneven, so lanes that share them out are this busy.
+const ORBIT_BALANCE: f64 = 0.7;
 
 /// A tile that is decoded from quantized codes counts as too large beyond this, whatever the budget.
 /// Decoding much at once would give up the memory that quantizing saved.
@@ -146,12 +156,19 @@ impl<'a> Model<'a> {
         let result = &self.placements[tree.result()];
         let lane_items = match tiling.lanes.sharing {
             Sharing::Units => result.turns,
-            Sharing::Sum => grid.turns(&result.loops),
+            Sharing::Sum => grid.turns(&result.loops) * result.sum_share,
         };
         self.parallelism = Parallelism::new(self.machine, tiling.lanes, lane_items);
+        if tiling.lanes.sharing == Sharing::Sum && !self.placer.orbits.turns.is_trivial() {
+            self.parallelism.busy_lanes *= ORBIT_BALANCE;
+        }
         let mut estimate = Estimate { memory: self.memory(), lane_items, ..Estimate::default() };
         let is_cramped = estimate.memory.comfortable > self.budget_bytes;
         for at in 0..tree.terms.len() {
+            if !self.placements[at].is_live() {
+                self.seconds[at] = 0.0;
+                continue;
+            }
             let mut totals = self.work_cost(at, grid).scaled(self.sparsity.run_shares[at]);
             if at == tree.result() {
                 totals += self.write_cost(grid).scaled(self.result_stored_share());
@@ -168,7 +185,8 @@ impl<'a> Model<'a> {
     /// The memory model's figures, with the peak pushed past the budget for each decoded tile that
     /// is too large. It is pushed in proportion, so that the search sees which way to go.
     fn memory(&mut self) -> Memory {
-        let lane = memory::measure(&self.tree.terms, &self.placements, &mut self.peaks);
+        let lane =
+            memory::measure(&self.tree.terms, &self.tree.riders, &self.placements, &mut self.peaks);
         let of_all = |bytes| self.parallelism.lanes.count as f64 * bytes + self.workspace_bytes();
         let mut memory = Memory { peak: of_all(lane.peak), comfortable: of_all(lane.comfortable) };
         for (term, placement) in self.tree.terms.iter().zip(&self.placements) {
@@ -184,22 +202,21 @@ impl<'a> Model<'a> {
 
     /// The cost of reading or computing a term, were none of its turns skipped.
     fn work_cost(&mut self, at: usize, grid: Grid<'_>) -> Totals {
-        let terms = &self.tree.terms;
-        let term = &terms[at];
+        let tree = self.tree;
+        let term = &tree.terms[at];
         match &term.kind {
             TermKind::Load(load) => self.load_cost(at, load, grid),
             TermKind::Step(step) => {
                 let placement = &self.placements[at];
                 let Self { machine, parallelism, .. } = *self;
-                TiledStep { terms, term, step, placement, grid, machine, parallelism }.cost()
+                let placements = &self.placements;
+                TiledStep { tree, placements, term, step, placement, grid, machine, parallelism }
+                    .cost()
             }
         }
     }
 
     fn load_cost(&mut self, at: usize, load: &Load, grid: Grid<'_>) -> Totals {
-        if self.placements[at].twin.is_some() {
-            return Totals::default();
-        }
         let pass = self.pass_cost(at, &load.info, &load.axes, grid);
         let placement = &self.placements[at];
         // This is the placement's passes, but for a diagonal, which needs only the tiles that it crosses.
@@ -213,7 +230,15 @@ impl<'a> Model<'a> {
         let tree = self.tree;
         let pass = self.pass_cost(tree.result(), &tree.target, &tree.target_axes, grid);
         let placement = &self.placements[tree.result()];
-        let totals = self.moving_cost(placement, &tree.target, Resource::Writing, pass, 1.0);
+        let mut totals = self.moving_cost(placement, &tree.target, Resource::Writing, pass, 1.0);
+        if self.placer.orbits.units.has_mirrors() {
+            let mirrored_bytes =
+                tree.target.bytes() * (1.0 - placement.passes / placement.sum_share);
+            totals.spend(
+                Resource::Memory,
+                MIRRORING_TRAFFIC * mirrored_bytes / self.machine.memory_bandwidth(),
+            );
+        }
         Totals { bytes_written: pass.bytes, ..totals }
     }
 
@@ -231,8 +256,16 @@ impl<'a> Model<'a> {
         {
             return known.cost;
         }
-        let direction = if at == self.tree.result() { Direction::Write } else { Direction::Read };
-        let cost = transfer(info, &tile, direction, self.machine);
+        let (direction, packed, views) = match self.tree.terms[at].as_load() {
+            Some(load) => (Direction::Read, &load.packed, &load.views),
+            None => (Direction::Write, &self.tree.packed_target, &self.tree.target_views),
+        };
+        let cost = match packed {
+            Some(stored) => {
+                ViewedPass { stored, views, direction, machine: self.machine }.cost(&tile)
+            }
+            None => transfer(info, &tile, direction, self.machine),
+        };
         self.last_passes[at] = Some(KnownPass { tile, cost });
         cost
     }
@@ -311,6 +344,16 @@ impl Model<'_> {
         &self.placements
     }
 
+    /// The orbits that it goes by.
+    pub fn orbits(&self) -> &ByNest<Orbits> {
+        &self.placer.orbits
+    }
+
+    /// The permutations that some tiling of the tree could follow.
+    pub(super) fn groups(&self) -> &ByNest<Group> {
+        self.placer.groups()
+    }
+
     /// The I/O workspaces that its lanes need beyond the plan's.
     pub fn workspace_bytes(&self) -> f64 {
         (self.parallelism.lanes.extra_workspaces(self.io.count) * self.io.workspace_bytes) as f64
@@ -337,8 +380,14 @@ impl Model<'_> {
     /// The part of a term's time that goes into repeats, and into bytes that are not wanted.
     fn wasted_seconds(&self, at: usize) -> f64 {
         let once = match self.tree.terms[at].as_load() {
+            _ if !self.placements[at].is_live() => 0.0,
             Some(load) if load.info.medium != Medium::Memory => {
-                transfer(&load.info, &load.info.shape, Direction::Read, self.machine).seconds
+                let info = load
+                    .packed
+                    .as_ref()
+                    .filter(|packed| packed.bytes() < load.info.bytes())
+                    .unwrap_or(&load.info);
+                transfer(info, &info.shape, Direction::Read, self.machine).seconds
             }
             _ => self.seconds[at] / self.placements[at].passes,
         };

@@ -110,7 +110,11 @@ pub fn lanes_to_try(tree: &Tree, machine: &Machine) -> Vec<Lanes> {
     let needs_order = tree.loads().any(|load| {
         load.info.is_sparse() || (load.info.medium == Medium::Coded && load.info.chunks.is_none())
     });
-    if !machine.is_built_in || machine.threads < MIN_THREADS_FOR_LANES || needs_order {
+    if !machine.is_built_in
+        || machine.threads < MIN_THREADS_FOR_LANES
+        || needs_order
+        || !tree.riders.is_empty()
+    {
         return Vec::new();
     }
     let result = &tree.terms[tree.result()];
@@ -119,7 +123,7 @@ pub fn lanes_to_try(tree: &Tree, machine: &Machine) -> Vec<Lanes> {
         sharings.push(Sharing::Units);
     }
     // No lane has the complete sums that a product's `finish` needs.
-    if !result.reduced().is_empty() && !result.finishes() {
+    if !result.reduced().is_empty() && !result.finishes() && tree.target_views.is_empty() {
         sharings.push(Sharing::Sum);
     }
 

@@ -13,11 +13,16 @@
 //! | B | `i`, `j` | no | 8 | 2, one for each tile of `i` | 2 × 2 MB |
 //! | C | `i`, `j` | no | 8 | 1 | 1 × 1 MB |
 
+use std::cell::OnceCell;
+
 use einstream_tensor::{Dims, Medium};
 
+use super::groups::{ByNest, Group};
+use super::sharing::{Holders, leave_out_turns};
 use super::{Grid, Tiling, Tree};
 use crate::lanes::{Lanes, Sharing};
 use crate::machine::Machine;
+use crate::orbits::Orbits;
 use crate::plan::Placement;
 use crate::term::{Label, Term, points};
 
@@ -38,6 +43,15 @@ pub struct Placer<'a> {
     lanes: Lanes,
     /// By term: how many of the loops around it are among those that the lanes divide.
     divided_depths: Vec<usize>,
+    holders: Holders,
+    /// Found when they are first asked for.
+    groups: OnceCell<ByNest<Group>>,
+    /// Those of the tiling that was placed last.
+    pub orbits: ByNest<Orbits>,
+    /// Whether a sum may start from another step's tile. Skipping zeros would leave that out too.
+    adds_in_place: bool,
+    /// The terms that are a matrix times its own transpose.
+    own_transposes: Vec<usize>,
 }
 
 impl<'a> Placer<'a> {
@@ -49,7 +63,16 @@ impl<'a> Placer<'a> {
             nests: vec![Vec::new(); tree.terms.len()],
             lanes: Lanes::single(machine.threads),
             divided_depths: vec![0; tree.terms.len()],
+            own_transposes: (0..tree.terms.len()).filter(|&at| tree.is_own_transpose(at)).collect(),
+            holders: Holders::new(tree),
+            groups: OnceCell::new(),
+            orbits: ByNest::default(),
+            adds_in_place: !tree.is_literal && !tree.terms.iter().any(Term::is_sparse_load),
         }
+    }
+
+    pub fn groups(&self) -> &ByNest<Group> {
+        self.groups.get_or_init(|| ByNest::of(self.tree))
     }
 
     /// Sets each term's placement under `tiling`, from the result down.
@@ -57,22 +80,111 @@ impl<'a> Placer<'a> {
         let tree = self.tree;
         let grid = Grid { extents: &tree.extents, tiles: &tiling.tiles };
         self.lanes = tiling.lanes;
-        placements[tree.result()] = self.place_result(grid, tiling.writes_behind);
+        self.holders.clear();
+        placements[tree.result()] = self.place_result(grid, tiling);
+        for rider in &tree.riders {
+            placements[rider.term] = self.place_rider(grid, rider.term);
+        }
         for (reader, term) in tree.terms.iter().enumerate().rev() {
-            for (number, &input) in term.inputs().iter().enumerate() {
-                let mut placement = self.place_input(grid, input, reader);
-                let mut earlier_inputs = term.inputs()[..number].iter().copied();
-                placement.twin = earlier_inputs
-                    .find(|&earlier| are_twins(&tree.terms[earlier], &tree.terms[input], grid));
-                if placement.twin.is_some() {
-                    placement.buffers = 0;
-                }
-                placements[input] = placement;
+            for &input in term.inputs() {
+                placements[input] = if !placements[reader].is_live() {
+                    Placement::default()
+                } else if self.adds_in_place && self.is_addend(input, term) {
+                    self.place_addend(grid, input, reader, &placements[reader])
+                } else if let Some(twin) = self.holders.twin_of(tree, input, grid) {
+                    placements[twin].is_shared = true;
+                    Placement { twin: Some(twin), ..Placement::default() }
+                } else {
+                    self.place_input(grid, input, reader, &placements[tree.result()])
+                };
             }
+        }
+        for &at in &self.own_transposes {
+            placements[at].is_own_transpose = true;
         }
         if !self.lanes.is_single() {
             self.add_repeats_of_lanes(grid, placements);
         }
+        if tiling.uses_orbits || !tree.target_views.is_empty() {
+            self.follow_orbits(grid, placements);
+        }
+    }
+
+    /// Whether `reader` does nothing with the step at `input` but add it to its sums, and has its layout.
+    fn is_addend(&self, input: usize, reader: &Term) -> bool {
+        let term = &self.tree.terms[input];
+        reader.addend() == Some(input)
+            && term.as_step().is_some()
+            && term.labels == reader.labels
+            && term.dtype == reader.dtype
+    }
+
+    /// Places a step that is computed into the tile of its reader, before that one's first turn.
+    fn place_addend(
+        &mut self,
+        grid: Grid<'_>,
+        input: usize,
+        reader: usize,
+        of_reader: &Placement,
+    ) -> Placement {
+        let depth = self.nests[reader].len() - of_reader.loops.len();
+        let placement = self.place_at_depth(grid, input, reader, depth);
+        Placement {
+            buffers: 0,
+            is_kept: false,
+            owner: of_reader.owner.or(Some(reader)),
+            ..placement
+        }
+    }
+
+    /// Places a rider in those of the result's loops that it shares.
+    fn place_rider(&mut self, grid: Grid<'_>, at: usize) -> Placement {
+        let term = &self.tree.terms[at];
+        let result_nest = &self.nests[self.tree.result()];
+        let around: Dims<Label> = result_nest
+            .iter()
+            .copied()
+            .filter(|label| term.nest_labels().any(|own| own == label))
+            .collect();
+        let mut loops = self.loops_over(&term.labels, grid);
+        loops.extend(self.loops_over(term.reduced(), grid));
+        loops.retain(|label| !around.contains(label));
+        self.nests[at].clear();
+        self.nests[at].extend(around.iter().chain(&loops));
+        Placement {
+            loops,
+            passes: 1.0,
+            turns: grid.turns(&around),
+            sum_share: 1.0,
+            ..Placement::default()
+        }
+    }
+
+    /// Finds the tiles to remember, and takes what is saved off each term's turns.
+    fn follow_orbits(&self, grid: Grid<'_>, placements: &mut [Placement]) {
+        let result = self.tree.result();
+        let depths: Vec<usize> = self
+            .nests
+            .iter()
+            .zip(&*placements)
+            .map(|(nest, placement)| nest.len().saturating_sub(placement.loops.len()))
+            .collect();
+        let around = |at: usize| &self.nests[at][..depths[at]];
+        let (orbits, loops) = if self.orbits.turns.is_trivial() {
+            (&self.orbits.units, around(result))
+        } else {
+            (&self.orbits.turns, &self.nests[result][..])
+        };
+        if !orbits.is_trivial() {
+            self.holders.remember(
+                self.tree,
+                grid,
+                (orbits, loops),
+                |at| around(at) == loops,
+                placements,
+            );
+        }
+        leave_out_turns(self.tree, grid, &self.orbits, around, placements);
     }
 
     /// A tile that is kept through a loop which the lanes divide is made anew in each portion or slice.
@@ -89,7 +201,7 @@ impl<'a> Placer<'a> {
         let divided = &self.nests[result][..self.divided_depths[result]];
         let divided_turns = grid.turns(divided);
         for (placement, &depth) in placements[..result].iter_mut().zip(&self.divided_depths) {
-            if depth < divided.len() {
+            if depth < divided.len() && placement.is_live() {
                 let needed = grid.turns(&divided[..depth]);
                 let made = (needed + starts - 1.0).min(divided_turns);
                 placement.turns = (placement.turns * made / needed).round();
@@ -98,16 +210,27 @@ impl<'a> Placer<'a> {
         }
     }
 
-    fn place_result(&mut self, grid: Grid<'_>, writes_behind: bool) -> Placement {
+    fn place_result(&mut self, grid: Grid<'_>, tiling: &Tiling) -> Placement {
         let result = self.tree.result();
         let term = &self.tree.terms[result];
         let outer_loops = self.loops_over(&term.labels, grid);
         let mut placement = self.place(grid, term, &outer_loops, false);
-        if self.tree.target.medium == Medium::Memory && self.lanes.is_single() {
+        self.orbits = ByNest::default();
+        if tiling.uses_orbits {
+            let ByNest { units, turns } = self.groups();
+            self.orbits = ByNest {
+                units: units.orbits(&outer_loops, grid.tiles),
+                turns: turns.orbits(&placement.loops, grid.tiles),
+            };
+        }
+        if self.tree.target.medium == Medium::Memory
+            && self.lanes.is_single()
+            && !self.orbits.units.has_mirrors()
+        {
             // The step writes straight into the target.
             placement.buffer_bytes = 0;
             placement.buffers = 0;
-        } else if writes_behind && placement.turns > 1.0 {
+        } else if tiling.writes_behind && placement.turns > 1.0 {
             placement.buffers = 2;
         }
         self.nests[result].clear();
@@ -120,13 +243,43 @@ impl<'a> Placer<'a> {
     }
 
     /// Places the term at `input` within the nest of its reader, which is placed already.
-    fn place_input(&mut self, grid: Grid<'_>, input: usize, reader: usize) -> Placement {
+    fn place_input(
+        &mut self,
+        grid: Grid<'_>,
+        input: usize,
+        reader: usize,
+        of_result: &Placement,
+    ) -> Placement {
         let term = &self.tree.terms[input];
         let around = &self.nests[reader];
         // It is lifted out of the innermost loops, as far as it does not depend on them.
         let innermost_needed = around.iter().rposition(|label| term.labels.contains(label));
-        let depth = innermost_needed.map_or(0, |depth| depth + 1);
-        let placement = self.place(grid, term, &around[..depth], depth < around.len());
+        let mut depth = innermost_needed.map_or(0, |depth| depth + 1);
+        // But an orbit's points differ along all the labels that it moves, so nothing is kept through those.
+        let unit_depth = of_result.outer_loops.len();
+        for (orbits, end) in [
+            (&self.orbits.units, unit_depth),
+            (&self.orbits.turns, unit_depth + of_result.loops.len()),
+        ] {
+            if orbits.visit_count() > 1 && around[..depth].iter().any(|&label| orbits.moves(label))
+            {
+                depth = depth.max(end.min(around.len()));
+            }
+        }
+        self.place_at_depth(grid, input, reader, depth)
+    }
+
+    /// Places the term at `input` within the first `depth` loops of the nest of its reader.
+    fn place_at_depth(
+        &mut self,
+        grid: Grid<'_>,
+        input: usize,
+        reader: usize,
+        depth: usize,
+    ) -> Placement {
+        let around = &self.nests[reader];
+        let placement =
+            self.place(grid, &self.tree.terms[input], &around[..depth], depth < around.len());
         self.divided_depths[input] = self.divided_depths[reader].min(depth);
 
         let (before_reader, from_reader) = self.nests.split_at_mut(reader);
@@ -151,13 +304,13 @@ impl<'a> Placer<'a> {
         };
         Placement {
             loops: self.loops_over(term.reduced(), grid),
-            outer_loops: Dims::new(),
             buffer_bytes: (tile_len * term.dtype.size() as f64) as usize,
             buffers,
             is_kept,
-            twin: None,
             passes: grid.turns(around.iter().filter(|label| !term.labels.contains(label))),
             turns: grid.turns(around),
+            sum_share: 1.0,
+            ..Placement::default()
         }
     }
 
@@ -198,17 +351,6 @@ fn rough_seconds(term: &Term, tree: &Tree, machine: &Machine) -> f64 {
                 / machine.flops_per_second as f64
         }
     }
-}
-
-/// Whether two terms always read the same box of the same file. In `ki,kj->ij` of one X, they do if
-/// only `k` is tiled.
-fn are_twins(a: &Term, b: &Term, grid: Grid<'_>) -> bool {
-    let (Some(a), Some(b)) = (a.as_load(), b.as_load()) else { return false };
-    let is_whole = |axis: &Option<Label>| axis.is_none_or(|label| !grid.is_tiled(label));
-    a.array == b.array
-        && a.info.medium != Medium::Memory
-        && a.views == b.views
-        && a.axes.iter().zip(&b.axes).all(|(x, y)| x == y || (is_whole(x) && is_whole(y)))
 }
 
 #[cfg(test)]

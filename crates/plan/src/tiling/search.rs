@@ -5,6 +5,9 @@
 //! optimum, so both are run from several starts: the untiled stage, each label pinned whole or thin,
 //! the chunks of sparse inputs, the rows of the largest file, and the best so far with its result written
 //! behind, or on lanes.
+//!
+//! Some labels are *tied*, and always have equal tiles: those that the steps of one class reduce. If the tree
+//! has orbits, a second search also ties the labels that they move.
 
 use einstream_tensor::{ArrayInfo, Medium};
 
@@ -15,7 +18,7 @@ use super::{Tiling, Tree};
 use crate::effort::Effort;
 use crate::lanes::{Lanes, Sharing};
 use crate::machine::Machine;
-use crate::term::{Label, Load, points};
+use crate::term::{Label, Load, Term, points};
 
 /// A stage that fits whole is left whole, unless it is worth judging at least this many tilings.
 const MIN_TILINGS: f64 = 20.0;
@@ -65,16 +68,56 @@ pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
     let tree = model.tree();
     let tiling = Tiling::whole(tree, model.machine().threads);
     let whole = Judged { estimate: model.estimate(&tiling), tiling };
-    let is_worth_search =
-        effort.stage_allowance(whole.seconds()) >= MIN_TILINGS * tree.terms.len() as f64;
+    let is_worth_search = effort.stage_allowance(whole.seconds())
+        >= MIN_TILINGS * distinct_terms(tree).count() as f64;
     if model.fits(&whole.estimate) && !is_worth_search {
         return Some(whole.tiling);
     }
-    let mut search = Search::new(model, effort);
-    let best = search.try_all_starts(&whole)?;
-    let spent = search.spent;
-    effort.spend(spent);
-    Some(best.tiling)
+    let ties = ties_of_classes(tree);
+    let groups = model.groups();
+    let orbit_ties: Vec<_> = groups.units.ties().chain(groups.turns.ties()).collect();
+    let mut starts = vec![(whole.clone(), ties.clone())];
+    if !orbit_ties.is_empty() {
+        let tiling = Tiling { uses_orbits: true, ..whole.tiling };
+        starts.push((Judged { tiling, ..whole }, [ties, orbit_ties].concat()));
+    }
+    let mut best: Option<Judged> = None;
+    for (start, ties) in starts {
+        let mut search = Search::new(model, effort, &ties);
+        let found = search.try_all_starts(&start);
+        let spent = search.spent;
+        effort.spend(spent);
+        best = best.into_iter().chain(found).reduce(|a, b| if b.beats(&a) { b } else { a });
+    }
+    Some(best?.tiling)
+}
+
+/// The corresponding labels that steps of one class reduce.
+fn ties_of_classes(tree: &Tree) -> Vec<(Label, Label)> {
+    let mut ties = Vec::new();
+    for (at, &class) in tree.classes.iter().enumerate() {
+        // The riders' labels are matched with the result's in another way.
+        if class != at && at != tree.result() && tree.riders.is_empty() {
+            ties.extend(
+                tree.terms[class]
+                    .reduced()
+                    .iter()
+                    .copied()
+                    .zip(tree.terms[at].reduced().iter().copied()),
+            );
+        }
+    }
+    ties
+}
+
+/// The first term of each class. The others are cheap to judge, being twins as a rule.
+fn distinct_terms(tree: &Tree) -> impl Iterator<Item = &Term> {
+    tree.terms
+        .iter()
+        .zip(&tree.classes)
+        .enumerate()
+        .filter(|&(at, (_, &class))| at == class)
+        .map(|(_, (term, _))| term)
 }
 
 /// The least memory in which a tree's tiles fit.
@@ -134,6 +177,8 @@ struct Search<'a, 'b> {
     model: &'b mut Model<'a>,
     /// The job's effort before this stage.
     effort: &'b Effort,
+    /// By label: the least of the labels that it is tied to, which stands for them all.
+    leaders: Vec<Label>,
     /// By label: the tiles to choose from, largest first.
     choices: Vec<Vec<usize>>,
     /// The effort of judging one tiling.
@@ -142,13 +187,29 @@ struct Search<'a, 'b> {
 }
 
 impl<'a, 'b> Search<'a, 'b> {
-    fn new(model: &'b mut Model<'a>, effort: &'b Effort) -> Self {
+    fn new(model: &'b mut Model<'a>, effort: &'b Effort, ties: &[(Label, Label)]) -> Self {
         let tree = model.tree();
-        let choices = (0..tree.extents.len()).map(|label| tile_choices(tree, label)).collect();
+        let labels = 0..tree.extents.len();
+        let mut leaders: Vec<Label> = labels.clone().collect();
+        for &(a, b) in ties {
+            let [kept, dropped] = [leaders[a].min(leaders[b]), leaders[a].max(leaders[b])];
+            leaders
+                .iter_mut()
+                .filter(|leader| **leader == dropped)
+                .for_each(|leader| *leader = kept);
+        }
+        let mut choices: Vec<Vec<usize>> = Vec::with_capacity(leaders.len());
+        for label in labels {
+            let leader = leaders[label];
+            choices.push(if leader == label { tile_choices(tree, label) } else { Vec::new() });
+            let least = least_tile(tree, label);
+            choices[leader]
+                .retain(|&tile| tile.is_multiple_of(least) || tile == tree.extents[label]);
+        }
         let term_efforts =
-            tree.terms.iter().map(|term| 1 + term.labels.len() / LABELS_PER_ESTIMATE);
+            distinct_terms(tree).map(|term| 1 + term.labels.len() / LABELS_PER_ESTIMATE);
         let tiling_effort = term_efforts.sum::<usize>() as f64;
-        Self { tree, model, effort, choices, tiling_effort, spent: 0.0 }
+        Self { tree, model, effort, leaders, choices, tiling_effort, spent: 0.0 }
     }
 
     /// The best tiling from all starts, or `None` if not even the smallest tiles fit.
@@ -186,7 +247,7 @@ impl<'a, 'b> Search<'a, 'b> {
         let mut room: f64 = labels.clone().map(|label| present.tiles[label] as f64).product();
         let mut tiling = present.clone();
         for label in labels {
-            let choices = &self.choices[label];
+            let choices = &self.choices[self.leaders[label]];
             let tile = *choices.iter().find(|&&tile| tile as f64 <= room).or(choices.last())?;
             tiling.tiles[label] = tile;
             room /= tile as f64;
@@ -226,7 +287,8 @@ impl<'a, 'b> Search<'a, 'b> {
     fn start_on(&mut self, lanes: Lanes, present: &Tiling) -> Option<Judged> {
         let writes_behind = lanes.reads_ahead() && lanes.sharing == Sharing::Units;
         let tiles = present.tiles.clone();
-        let mut start = self.judge(Tiling { tiles, writes_behind, lanes });
+        let mut start =
+            self.judge(Tiling { tiles, writes_behind, uses_orbits: present.uses_orbits, lanes });
         let result = &self.tree.terms[self.tree.result()];
         let divided = match lanes.sharing {
             Sharing::Units => &result.labels[..],
@@ -235,6 +297,7 @@ impl<'a, 'b> Search<'a, 'b> {
         while start.estimate.lane_items < lanes.count as f64 {
             let mut halvings = Vec::new();
             for &label in divided.iter().take(MAX_LABELS) {
+                let label = self.leaders[label];
                 let Some(half) = self.half_tile(&start, label) else { continue };
                 halvings.push(self.with_tile(&start, label, half));
             }
@@ -379,13 +442,14 @@ impl<'a, 'b> Search<'a, 'b> {
         let mut elements = vec![0.0f64; tiles.len()];
         for term in &self.tree.terms {
             let tile_len = points(&term.labels, tiles);
-            for &label in &term.labels {
+            for label in term.labels.iter().map(|&label| self.leaders[label]) {
                 if self.choices[label].last() != Some(&tiles[label]) {
                     elements[label] += tile_len;
                 }
             }
         }
-        let mut labels: Vec<Label> = (0..tiles.len()).collect();
+        let mut labels: Vec<Label> =
+            (0..tiles.len()).filter(|&label| self.leaders[label] == label).collect();
         labels.sort_by(|&a, &b| elements[b].total_cmp(&elements[a]));
         labels.truncate(MAX_LABELS);
         labels
@@ -395,7 +459,10 @@ impl<'a, 'b> Search<'a, 'b> {
     fn labels_to_improve(&self, present: &Judged) -> Vec<Label> {
         let mut labels = self.largest_labels(present);
         for (label, &extent) in self.tree.extents.iter().enumerate() {
-            if present.tiling.tiles[label] < extent && !labels.contains(&label) {
+            if present.tiling.tiles[label] < extent
+                && self.leaders[label] == label
+                && !labels.contains(&label)
+            {
                 labels.push(label);
             }
         }
@@ -409,9 +476,26 @@ impl<'a, 'b> Search<'a, 'b> {
         self.judge(tiling)
     }
 
-    fn judge(&mut self, tiling: Tiling) -> Judged {
+    /// Gives each label the tile of its leader first.
+    fn judge(&mut self, mut tiling: Tiling) -> Judged {
+        for (label, &leader) in
+            self.leaders.iter().enumerate().filter(|&(label, &leader)| label != leader)
+        {
+            // A start that was made for the leader alone may not suit the others.
+            if !self.choices[leader].contains(&tiling.tiles[leader]) {
+                let larger =
+                    self.choices[leader].iter().rfind(|&&tile| tile > tiling.tiles[leader]);
+                tiling.tiles[leader] = larger.copied().unwrap_or(self.tree.extents[leader]);
+            }
+            tiling.tiles[label] = tiling.tiles[leader];
+        }
         self.spent += self.tiling_effort;
-        Judged { estimate: self.model.estimate(&tiling), tiling }
+        let mut estimate = self.model.estimate(&tiling);
+        // Lanes that share a sum go through the units in order.
+        if tiling.lanes.sharing == Sharing::Sum && !self.model.orbits().units.is_trivial() {
+            estimate.lane_items = 0.0;
+        }
+        Judged { estimate, tiling }
     }
 
     fn fits(&self, judged: &Judged) -> bool {

@@ -4,7 +4,10 @@
 //! stored chunks to be scattered at random. If 90% are absent, a tile of one chunk is zero 90% of the
 //! time, but a tile of four only 0.9⁴ = 66% of the time. That is what draws tiles towards the chunks.
 
+use einstream_tensor::{Dims, Triangle};
+
 use super::Grid;
+use super::triangles::lower_share;
 use crate::plan::Placement;
 use crate::term::{Load, Term};
 
@@ -75,6 +78,11 @@ impl Sparsity {
 
 /// The share of a sparse load's tiles that touch a stored chunk.
 fn stored_share_of_tiles(load: &Load, grid: Grid<'_>) -> f64 {
+    let tile: Dims<usize> = load.axes.iter().map(|&axis| grid.tile_along(axis)).collect();
+    let half_share =
+        lower_share(&load.views, &load.info.shape, &tile, |triangle| triangle == Triangle::Half);
+    // The zeros of a half are where they are, and not scattered.
+    let absent_millionths = load.packed.as_ref().unwrap_or(&load.info).absent_millionths;
     let mut touched_chunks = 1.0;
     for (&chunk, &axis) in load.info.chunks.iter().flatten().zip(&load.axes) {
         let tile = grid.tile_along(axis);
@@ -83,6 +91,6 @@ fn stored_share_of_tiles(load: &Load, grid: Grid<'_>) -> f64 {
         let straddled = if is_in_step { 0.0 } else { 1.0 };
         touched_chunks *= (tile as f64 / chunk as f64 + straddled).max(1.0);
     }
-    let absent_share = (f64::from(load.info.absent_millionths) / 1e6).min(MAX_ABSENT_SHARE);
-    1.0 - absent_share.powf(touched_chunks)
+    let absent_share = (f64::from(absent_millionths) / 1e6).min(MAX_ABSENT_SHARE);
+    half_share * (1.0 - absent_share.powf(touched_chunks))
 }

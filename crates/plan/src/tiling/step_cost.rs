@@ -5,8 +5,8 @@
 
 use einstream_tensor::{Arithmetic, Medium, Operation, Role};
 
-use super::Grid;
 use super::parallel::Parallelism;
+use super::{Grid, Tree};
 use crate::machine::{Machine, Resource};
 use crate::plan::{Placement, Totals};
 use crate::term::{Step, Term};
@@ -55,8 +55,9 @@ const F64_BYTES: f64 = 8.0;
 
 /// One step of a tree, under a tiling.
 pub struct TiledStep<'a> {
-    /// All the terms of the tree.
-    pub terms: &'a [Term],
+    pub tree: &'a Tree,
+    /// Those of all its terms.
+    pub placements: &'a [Placement],
     pub term: &'a Term,
     pub step: &'a Step,
     pub placement: &'a Placement,
@@ -74,7 +75,9 @@ struct Traffic {
 impl TiledStep<'_> {
     /// The cost of all its calls.
     pub fn cost(&self) -> Totals {
-        let calls = self.placement.turns * self.grid.turns(&self.placement.loops);
+        let calls = self.placement.turns
+            * self.grid.turns(&self.placement.loops)
+            * self.placement.sum_share;
         let call_points =
             self.grid.mean_points(&self.term.labels) * self.grid.mean_points(&self.step.reduced);
         let call_flops = call_points * self.term.flops_per_point();
@@ -90,7 +93,7 @@ impl TiledStep<'_> {
     fn call_cost(&self, flops: f64) -> Totals {
         let mut totals = Totals::default();
         for &input in &self.step.inputs {
-            let reading = self.reading(&self.terms[input]);
+            let reading = self.reading(input);
             totals.spend(reading.resource, reading.seconds);
         }
         let is_partial_sum = !self.placement.loops.is_empty();
@@ -161,18 +164,24 @@ impl TiledStep<'_> {
 
     /// The share of a product's time that is left where the kernels need not do all its multiplications.
     fn share_of_multiplications(&self) -> f64 {
-        let Operation::Product { left, right, finish, roles, arithmetic } = &self.step.operation
-        else {
+        let Operation::Product { left, right, roles, arithmetic, .. } = &self.step.operation else {
             return 1.0;
         };
-        let (Some(left), Some(right)) = (left.as_input(), right.as_input()) else { return 1.0 };
+        if left.as_input().is_none() || right.as_input().is_none() {
+            return 1.0;
+        }
         let side = |wanted: Role| -> f64 {
             let labels = self.term.nest_labels().zip(roles).filter(|&(_, &role)| role == wanted);
             labels.map(|(&label, _)| self.grid.mean_extent(label)).product()
         };
+        let mut sides = self
+            .term
+            .nest_labels()
+            .zip(roles)
+            .filter(|(_, role)| matches!(role, Role::Row | Role::Column));
         if arithmetic.rung().is_none()
-            && finish.is_none()
-            && self.is_own_transpose([left, right], roles)
+            && self.placement.is_own_transpose
+            && sides.all(|(&label, _)| !self.grid.is_tiled(label))
             && side(Role::Depth) >= MIN_SYMMETRIC_DEPTH
         {
             return SYMMETRIC_SHARE;
@@ -185,21 +194,11 @@ impl TiledStep<'_> {
         three_m * STRASSEN_SHARES[arithmetic.halvings(shortest as usize) as usize]
     }
 
-    /// Whether the two `factors`, which are inputs, are one matrix and its transpose, whole in each call.
-    fn is_own_transpose(&self, factors: [usize; 2], roles: &[Role]) -> bool {
-        let loads = factors.map(|input| self.terms[self.step.inputs[input]].as_load());
-        let [Some(a), Some(b)] = loads else { return false };
-        let mut labels = self.term.nest_labels().zip(roles);
-        a.array == b.array
-            && a.views == b.views
-            && a.info.dtype == self.term.dtype
-            && a.axes.iter().zip(&b.axes).filter(|(x, y)| x != y).count() == 1
-            && labels.all(|(&label, &role)| role == Role::Batch || !self.grid.is_tiled(label))
-    }
-
     /// The traffic for one tile of an input.
-    fn reading(&self, input: &Term) -> Traffic {
+    fn reading(&self, at: usize) -> Traffic {
+        let input = &self.tree.terms[at];
         match input.as_load().map(|load| load.info.medium) {
+            _ if self.placements[at].twin.is_some() => self.tile_traffic(input, 1.0),
             None => self.tile_traffic(input, 1.0),
             Some(Medium::Plain | Medium::Coded) => self.tile_traffic(input, FILE_TILE_TRAFFIC),
             // The load has paid for main memory; this is for packing.

@@ -48,6 +48,26 @@ pub struct Transfer {
     pub parts: f64,
 }
 
+impl Transfer {
+    /// The cost of so many such passes.
+    pub fn scaled(self, passes: f64) -> Self {
+        Self {
+            bytes: self.bytes * passes,
+            seconds: self.seconds * passes,
+            thread_seconds: self.thread_seconds * passes,
+            ..self
+        }
+    }
+}
+
+impl std::ops::AddAssign for Transfer {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.seconds += other.seconds;
+        self.thread_seconds += other.thread_seconds;
+    }
+}
+
 /// The cost of a pass over the array `info` in boxes of the shape `tile`.
 pub fn transfer(
     info: &ArrayInfo,

@@ -13,6 +13,7 @@
 //! | `Run` | Runs a step on its inputs' present tiles, on all compute threads. Then frees them | `steps` |
 //! | `Skip` | Counts the work as done, and clears the tile if nothing was added to it | `steps` |
 //! | `Write` | Hands the result's tile to the I/O threads, and goes on without waiting | `writes` |
+//! | `Recall`, `Forget` | Takes up a tile that was made earlier in the same orbit, or frees all such | `tiles` |
 //! | `Restore` | Reads the partial sum that an interrupted run saved | `writes` |
 //!
 //! Tasks are done strictly in order, so the executor needs no graph of dependencies. It waits for a
@@ -44,6 +45,7 @@ use crate::tiles::{Loads, StepTile, Tiles};
 use crate::unit_set::UnitSet;
 pub use known::KnownNow;
 use steps::Turn;
+pub use writes::FinishedTile;
 
 /// How many tasks are drawn ahead, for each term: enough to reach every term's next read.
 const WINDOW_PER_TERM: usize = 8;
@@ -56,7 +58,12 @@ pub enum Target<'a> {
     Sink(&'a dyn Sink),
 }
 
-impl Target<'_> {
+impl<'a> Target<'a> {
+    /// The array, if it is in memory.
+    pub fn into_memory(self) -> Option<ViewMut<'a>> {
+        if let Self::Memory(array) = self { Some(array) } else { None }
+    }
+
     /// Whether it reads as zero wherever nothing is written.
     fn starts_as_zeros(&self) -> bool {
         matches!(self, Self::Sink(sink) if sink.starts_as_zeros())
@@ -102,6 +109,8 @@ pub struct Executor<'a, 'io, 'observer> {
     stage: &'a Stage,
     events: &'a Events<'observer>,
     target: Target<'a>,
+    /// By rider of the stage: its array.
+    rider_targets: Vec<ViewMut<'a>>,
     compute: Compute<'io>,
     io: &'io Io<'a, 'io>,
     tiles: Tiles<'a, 'io>,
@@ -120,11 +129,13 @@ pub struct Executor<'a, 'io, 'observer> {
 pub fn run<'a, 'io>(
     stage_run: StageRun<'a, '_>,
     target: Target<'a>,
+    rider_targets: Vec<ViewMut<'a>>,
     compute: Compute<'io>,
     io: &'io Io<'a, 'io>,
 ) -> Result<UnitSet> {
     let known = KnownNow::of(&stage_run, target.starts_as_zeros());
-    let mut executor = Executor::new(stage_run, target, compute, io);
+    let mut executor = Executor { rider_targets, ..Executor::new(stage_run, target, compute, io) };
+    executor.start_riders()?;
     executor.perform_all(Tasks::new(stage_run.stage, &known))?;
     executor.await_writes(0)?;
     Ok(executor.zero_units)
@@ -138,14 +149,16 @@ impl<'a, 'io, 'observer> Executor<'a, 'io, 'observer> {
         io: &'io Io<'a, 'io>,
     ) -> Self {
         let StageRun { stage, loads, history, events, .. } = run;
-        let mut numbers = run.first_step..;
-        let step_numbers =
-            stage.terms.iter().map(|term| term.as_step().and_then(|_| numbers.next())).collect();
+        let mut step_numbers = vec![None; stage.terms.len()];
+        for (at, number) in stage.live_steps().zip(run.first_step..) {
+            step_numbers[at] = Some(number);
+        }
         Self {
             run,
             stage,
             events,
             target,
+            rider_targets: Vec::new(),
             tiles: Tiles::new(stage, loads, run.gauges, io, compute.pool),
             compute,
             io,
@@ -172,31 +185,41 @@ impl<'a, 'io, 'observer> Executor<'a, 'io, 'observer> {
         }
     }
 
-    /// Does the tasks of a slice, which add to `sum` if there is one. Returns the sum.
-    pub fn sum_slice(mut self, tasks: Tasks<'_>, sum: Option<StepTile>) -> Result<StepTile> {
+    /// Does the tasks of a slice, which add to `sum` if there is one. Returns the sum, unless it has no turn yet.
+    pub fn sum_slice(
+        mut self,
+        tasks: Tasks<'_>,
+        sum: Option<StepTile>,
+    ) -> Result<Option<StepTile>> {
         let result = self.stage.result();
         if let Some(sum) = sum {
             self.tiles.put(result, sum);
         }
         self.perform_all(tasks)?;
-        Ok(self.tiles.take(result).expect("a slice has a turn"))
+        Ok(self.tiles.take(result))
     }
 
     fn perform(&mut self, task: Task) -> Result<()> {
         match task {
             Task::Read { term, region, .. } => self.tiles.arrive(term, &region, self.events),
-            Task::Run { term, region, accumulate, last, turns } => {
-                self.run_step(Turn { term, region: &region, accumulate, last })?;
+            Task::Run { term, region, accumulate, last, turns, weight } => {
+                self.run_step(Turn { term, region: &region, accumulate, last }, weight)?;
                 // Lanes that share a sum save it between rounds, and those that share units save none.
-                if !last && term == self.stage.result() && self.stage.lanes.is_single() {
+                if let Some(turns) = turns
+                    && !last
+                    && term == self.stage.result()
+                    && self.stage.lanes.is_single()
+                {
                     self.save_sum_if_due(&region, turns);
                 }
                 Ok(())
             }
+            Task::Recall { term, number } => self.tiles.recall(term, number),
+            Task::Forget => self.tiles.forget(),
             Task::Skip { term, region, clear, count } => self.skip(term, &region, clear, count),
             Task::Restore { region } => self.restore_sum(&region),
-            Task::Write { region } => {
-                self.start_writing(&region);
+            Task::Write { region, mirrors } => {
+                self.start_writing(&region, &mirrors);
                 Ok(())
             }
         }

@@ -4,12 +4,13 @@
 //! `i, j, k`. A's tile gets stride zero along `j`, B's along `i`, and the result's along `k`. No element
 //! is copied for this.
 
+use std::borrow::Cow;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use einstream_backend::work_log::{self, Mark};
 use einstream_backend::{self as backend, Resources};
-use einstream_plan::{ArrayId, Step, Term};
+use einstream_plan::{ArrayId, Stage, Step, Term};
 use einstream_tensor::{
     Arithmetic, ArrayInfo, Dims, Layout, Medium, Op, Operation, Program, Reduction, Region, Result,
     Scalar, View, ViewMut,
@@ -42,10 +43,10 @@ struct Computed {
 }
 
 impl Executor<'_, '_, '_> {
-    /// Runs one turn of a step, and frees the tiles that it has used up.
-    pub(super) fn run_step(&mut self, turn: Turn<'_>) -> Result<()> {
+    /// Runs one turn of a step, which counts `weight` times, and frees the tiles that it has used up.
+    pub(super) fn run_step(&mut self, turn: Turn<'_>, weight: usize) -> Result<()> {
         let term = &self.stage.terms[turn.term];
-        let step = term.as_step().expect("only steps are run");
+        let step = &*step_as_run(self.stage, turn.term, weight);
         let event = if self.adds_nothing(term, step, turn.last) {
             self.events.advance(points(turn.region) * work_per_point(term));
             if !turn.accumulate {
@@ -63,9 +64,12 @@ impl Executor<'_, '_, '_> {
             }
         };
         for &input in &step.inputs {
-            if !self.stage.placements[input].is_kept {
+            if !self.stage.placements[input].stays() {
                 self.tiles.release(input)?;
             }
+        }
+        if turn.last {
+            self.tiles.remember(turn.term);
         }
         self.events.emit(event)
     }
@@ -76,9 +80,9 @@ impl Executor<'_, '_, '_> {
     /// The result must stay the same, and 0 × ∞ is NaN. So the other factor must be a tile as it is,
     /// with no program that could overflow, and hold only finite numbers.
     fn adds_nothing(&mut self, term: &Term, step: &Step, last: bool) -> bool {
-        let Operation::Product { left, right, .. } = &step.operation else { return false };
+        let Operation::Product { left, right, finish, .. } = &step.operation else { return false };
         let has_plain_factors = left.as_input().is_some() && right.as_input().is_some();
-        let must_finish = last && term.finishes();
+        let must_finish = last && finish.is_some();
         has_plain_factors
             && !must_finish
             && term.adds_zero(|input| self.tiles.is_zero(input))
@@ -126,9 +130,26 @@ impl Executor<'_, '_, '_> {
 
     /// Gives the step `term` a tile of zeros, for the part `region` of its nest.
     fn clear(&mut self, term: usize, region: &Region) -> Result<()> {
+        self.fill(term, region, Scalar::Int(0))
+    }
+
+    /// Fills each rider's array with what its reduction starts from.
+    pub(super) fn start_riders(&mut self) -> Result<()> {
+        for rider in &self.stage.riders {
+            let term = &self.stage.terms[rider.term];
+            let shape: Dims<usize> =
+                term.labels.iter().map(|&label| self.stage.extents[label]).collect();
+            let reduction = term.as_step().expect("a rider is a step").reduction();
+            self.fill(rider.term, &Region::whole(&shape), reduction.identity(term.dtype))?;
+        }
+        Ok(())
+    }
+
+    /// Gives the step `term` a tile that is all `value`, for the part `region` of its nest.
+    fn fill(&mut self, term: usize, region: &Region, value: Scalar) -> Result<()> {
         let Term { dtype, labels, .. } = &self.stage.terms[term];
         let mut program = Program::default();
-        program.push(Op::Constant(Scalar::Int(0)), dtype.arithmetic());
+        program.push(Op::Constant(value), dtype.arithmetic());
         let operation = Operation::Sweep { program, reduction: Reduction::Sum };
         let fill = Step { operation, inputs: Dims::new(), reduced: Dims::new() };
         let region = &Region::new(&region.start[..labels.len()], &region.shape[..labels.len()]);
@@ -142,25 +163,36 @@ impl Executor<'_, '_, '_> {
         let terms = &self.stage.terms;
         let term = &terms[turn.term];
         let mut tile = self.tile_to_compute(turn)?;
-        let output = match (&mut tile, &mut self.target) {
-            (Some(StepTile { buffer, layout }), _) => {
+        let rider = self.stage.riders.iter().position(|rider| rider.term == turn.term);
+        let output = match (&mut tile, rider, &mut self.target) {
+            (Some(StepTile { buffer, layout }), ..) => {
                 let loops = (0..term.labels.len()).map(Some);
                 ViewMut { bytes: buffer, layout: layout.along(loops, &region.shape) }
             }
-            (None, Target::Memory(array)) => {
-                let loops = loops_of(term, self.stage.target_axes.iter().copied());
-                let mut layout = array.layout.along(loops, &region.shape);
-                layout.offset = layout.position(&region.start);
-                ViewMut { bytes: array.bytes, layout }
+            (None, Some(rider), _) => box_along(
+                &mut self.rider_targets[rider],
+                &self.stage.riders[rider].axes,
+                term,
+                region,
+            ),
+            (None, None, Target::Memory(array)) => {
+                box_along(array, &self.stage.target_axes, term, region)
             }
-            (None, Target::Sink(_)) => unreachable!("a result that is written has a buffer"),
+            (None, None, Target::Sink(_)) => unreachable!("a result that is written has a buffer"),
         };
         let input_view = |&input: &usize| view_along(&self.tiles, input, terms, term, region);
         let inputs: SmallVec<[View<'_>; 2]> = step.inputs.iter().map(input_view).collect();
         let encodings: Dims<_> =
             step.inputs.iter().map(|&input| self.tiles.encoding(input)).collect();
-        let task =
-            backend::Task { inputs: &inputs, encodings: &encodings, output, accumulate, last };
+        let is_symmetric = self.stage.placements[turn.term].is_own_transpose;
+        let task = backend::Task {
+            inputs: &inputs,
+            encodings: &encodings,
+            output,
+            accumulate,
+            last,
+            is_symmetric,
+        };
 
         if work_log::is_on() {
             work_log::mark(Mark::Traffic(traffic::bytes(self.stage, turn.term, step, &task)));
@@ -192,24 +224,30 @@ impl Executor<'_, '_, '_> {
             self.note_compute_spans(timeline, turn.term, start, seconds);
         }
         if let Some(tile) = tile {
-            self.tiles.put(turn.term, tile);
+            self.tiles.put(self.owner_of(turn.term), tile);
         }
         // A task that was asked to stop has left its output undefined.
         events.check()?;
         Ok(Computed { arithmetic, seconds })
     }
 
+    /// The step whose tile the step `term` is computed into.
+    fn owner_of(&self, term: usize) -> usize {
+        self.stage.placements[term].owner.unwrap_or(term)
+    }
+
     /// The tile that a turn adds to, or else a new one. There is none for a result that is computed
     /// straight into a target in memory.
     fn tile_to_compute(&mut self, turn: Turn<'_>) -> Result<Option<StepTile>> {
         let term = &self.stage.terms[turn.term];
-        let placement = &self.stage.placements[turn.term];
+        let owner = self.owner_of(turn.term);
+        let placement = &self.stage.placements[owner];
         // A tile that is not added to goes back to the pool here, before its successor is taken.
-        let begun = self.tiles.take(turn.term).filter(|_| turn.accumulate);
+        let begun = self.tiles.take(owner).filter(|_| turn.accumulate);
         if begun.is_some() || placement.buffers == 0 {
             return Ok(begun);
         }
-        if turn.term == self.stage.result() {
+        if owner == self.stage.result() {
             // The result's other buffers may still be on their way to the file.
             self.await_writes(placement.buffers - 1)?;
         }
@@ -235,6 +273,37 @@ impl Executor<'_, '_, '_> {
             timeline.add(track, start, seconds);
         }
     }
+}
+
+/// The step at `at` as the kernels get it: without the input that is in its tile already, if one is, and with
+/// what it sums taken `weight` times.
+fn step_as_run(stage: &Stage, at: usize, weight: usize) -> Cow<'_, Step> {
+    let mut step = Cow::Borrowed(stage.terms[at].as_step().expect("only steps are run"));
+    if step.inputs.last().is_some_and(|&input| stage.placements[input].owner.is_some()) {
+        let Step { operation, inputs, .. } = step.to_mut();
+        inputs.pop();
+        if let Operation::Product { finish, .. } = operation {
+            *finish = None;
+        }
+    }
+    if weight > 1 && step.reduction() == Reduction::Sum {
+        let (Operation::Sweep { program, .. } | Operation::Product { right: program, .. }) =
+            &mut step.to_mut().operation;
+        program.scale(Scalar::Int(weight as i64));
+    }
+    step
+}
+
+/// The box of `array`, which has these `axes`, that the part `region` of the nest of `step` goes to.
+fn box_along<'v>(
+    array: &'v mut ViewMut<'_>,
+    axes: &[Option<usize>],
+    step: &Term,
+    region: &Region,
+) -> ViewMut<'v> {
+    let mut layout = array.layout.along(loops_of(step, axes.iter().copied()), &region.shape);
+    layout.offset = layout.position(&region.start);
+    ViewMut { bytes: array.bytes, layout }
 }
 
 /// The present tile of the term `input`, as a view along the part `region` of the nest of `step`.

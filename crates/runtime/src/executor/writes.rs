@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 
+use einstream_plan::{Mirror, Stage};
 use einstream_store::Sink;
 use einstream_tensor::{Error, ErrorKind, Layout, Region, Result, View};
 
@@ -14,9 +15,32 @@ use crate::pool::{Buffer, Pool};
 use crate::tiles::StepTile;
 use crate::timeline::Activity;
 
-/// A unit whose parts several I/O threads write. Its buffer is free when the last of them is done.
+/// The result's tile once it is complete. Its buffer is free when all that write it are done.
+pub struct FinishedTile {
+    buffer: Arc<Buffer>,
+    /// With an axis for each of the target's.
+    layout: Layout,
+}
+
+impl FinishedTile {
+    pub fn new(stage: &Stage, tile: StepTile) -> Self {
+        // The tile has an axis for each label.
+        let positions = target_loops(stage);
+        let shape = positions
+            .iter()
+            .map(|position| position.map_or(1, |at| tile.layout.shape[at]))
+            .collect();
+        let strides = positions
+            .iter()
+            .map(|position| position.map_or(0, |at| tile.layout.strides[at]))
+            .collect();
+        Self { buffer: Arc::new(tile.buffer), layout: Layout { shape, strides, ..tile.layout } }
+    }
+}
+
+/// A unit whose parts several I/O threads write.
 struct UnitWrite<'a> {
-    buffer: Buffer,
+    buffer: Arc<Buffer>,
     number: usize,
     journal: Option<&'a Journal<'a>>,
     /// The sum of the checksums of the parts that are written.
@@ -25,10 +49,10 @@ struct UnitWrite<'a> {
 }
 
 impl UnitWrite<'_> {
-    /// Notes that the part `index`, which is `data`, is written. The last part records the unit.
-    fn part_is_written(&self, index: usize, data: &View<'_>) -> Result<()> {
+    /// Notes that a part is written. The last part records the unit.
+    fn part_is_written(&self, checksum: impl FnOnce() -> u32) -> Result<()> {
         let Some(journal) = self.journal else { return Ok(()) };
-        self.checksum.fetch_add(journal::part_checksum(index, data), SeqCst);
+        self.checksum.fetch_add(checksum(), SeqCst);
         if self.parts_left.fetch_sub(1, SeqCst) == 1 {
             journal.record_unit(self.number, self.checksum.load(SeqCst))?;
         }
@@ -43,17 +67,11 @@ impl<'a> StageRun<'a, '_> {
         sink: &'a dyn Sink,
         region: &Region,
         number: usize,
-        tile: StepTile,
+        tile: &FinishedTile,
     ) -> Vec<Transfer<'a>> {
-        // The tile has an axis for each label. The sink wants one for each of the target's axes.
-        let stride_along =
-            |position: Option<usize>| position.map_or(0, |at| tile.layout.strides[at]);
-        let strides = target_loops(self.stage).into_iter().map(stride_along).collect();
-        let layout = Layout { shape: region.shape.clone(), strides, ..tile.layout };
-
         let parts = parts(region, sink.info(), self.io_threads, Cuts::AnyAxis);
         let unit = Arc::new(UnitWrite {
-            buffer: tile.buffer,
+            buffer: Arc::clone(&tile.buffer),
             number,
             journal: self.history.journal,
             checksum: AtomicU32::new(0),
@@ -63,14 +81,14 @@ impl<'a> StageRun<'a, '_> {
         let mut transfers = Vec::with_capacity(parts.len());
         for (index, part) in parts.into_iter().enumerate() {
             let unit = Arc::clone(&unit);
-            let layout = layout.slice(&part.relative_to(region));
+            let layout = tile.layout.slice(&part.relative_to(region));
             transfers.push(logged(part.len() * layout.dtype.size(), move |workspace| {
                 let data = View { bytes: &unit.buffer, layout };
                 let bytes_written = sink.write(&part, &data, workspace)?;
                 if let Some(gauge) = gauge {
                     gauge.add(&data);
                 }
-                unit.part_is_written(index, &data)?;
+                unit.part_is_written(|| journal::part_checksum(index, sink, &part, &data))?;
                 Ok(bytes_written)
             }));
         }
@@ -95,13 +113,23 @@ impl<'a> StageRun<'a, '_> {
 }
 
 impl Executor<'_, '_, '_> {
-    /// Hands the result's tile, which is `region` of the target, to the I/O threads.
-    pub(super) fn start_writing(&mut self, region: &Region) {
+    /// Hands the result's tile, which is `region` of the target and its `mirrors`, to the I/O threads.
+    pub(super) fn start_writing(&mut self, region: &Region, mirrors: &[Mirror]) {
         // A target in memory has the result already, and a unit of zeros may have no tile.
         let Target::Sink(sink) = self.target else { return };
         let Some(tile) = self.tiles.take(self.stage.result()) else { return };
-        let transfers =
-            self.run.unit_transfers(sink, region, self.zero_units.number_of(region), tile);
+        let tile = FinishedTile::new(self.stage, tile);
+        let transfers_of = |region, tile| {
+            self.run.unit_transfers(sink, region, self.zero_units.number_of(region), &tile)
+        };
+        let mut transfers = Vec::new();
+        for Mirror { region, axes } in mirrors {
+            transfers.extend(transfers_of(
+                region,
+                FinishedTile { buffer: Arc::clone(&tile.buffer), layout: tile.layout.select(axes) },
+            ));
+        }
+        transfers.extend(transfers_of(region, tile));
         self.writes.push_back(self.io.submit(Activity::Write, transfers));
     }
 

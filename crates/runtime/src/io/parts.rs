@@ -26,7 +26,13 @@ pub fn parts(region: &Region, info: &ArrayInfo, threads: usize, cuts: Cuts) -> V
     }
     let cuts_any_axis = cuts == Cuts::AnyAxis && info.medium == Medium::Coded;
     let mut cell = info.shape.clone();
+    let has_whole_pairs =
+        info.paired_axes.iter().all(|&axis| region.shape[axis] == info.shape[axis]);
     for &axis in info.order.iter().filter(|&&axis| region.shape[axis] > 1) {
+        // Parts of a pair would each read the mirror images of the others.
+        if has_whole_pairs && info.paired_axes.contains(&axis) {
+            break;
+        }
         let chunk_extent = info.chunks.as_ref().map_or(1, |chunks| chunks[axis]);
         cell[axis] = region.shape[axis].div_ceil(count).next_multiple_of(chunk_extent);
         count /= region.shape[axis].div_ceil(cell[axis]);

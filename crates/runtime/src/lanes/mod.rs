@@ -5,14 +5,12 @@
 //! |---|---|
 //! | this one | Sets the lanes up, and has them draw portions of the units |
 //! | `sum` | Has them share the sum of each unit |
-//! | `striped` | Lets them write to one array in memory |
 //! | `numa` | Keeps each on one NUMA node |
 //!
 //! The members of the run's own team lead the lanes. Which thread leads which lane makes no difference
 //! to the result, so one thread can also run them all in turn.
 
 mod numa;
-mod striped;
 mod sum;
 
 use std::sync::OnceLock;
@@ -30,7 +28,6 @@ use crate::io::IoSetup;
 use crate::pool::{Buffer, Pool};
 use crate::tiles::StepTile;
 pub use numa::memory_nodes;
-use striped::StripedMemory;
 
 /// The lanes of a stage, and what they share.
 struct LanesRun<'a, 'observer> {
@@ -71,18 +68,10 @@ impl Drop for StopOnPanic<'_, '_> {
 /// Runs a stage that has several lanes. They divide up what `compute` and `io` have.
 pub fn run(
     run: StageRun<'_, '_>,
-    target: Target<'_>,
+    sink: &dyn Sink,
     compute: Compute<'_>,
     io: IoSetup<'_>,
 ) -> Result<()> {
-    let striped;
-    let sink = match target {
-        Target::Sink(sink) => sink,
-        Target::Memory(array) => {
-            striped = StripedMemory::new(array);
-            &striped
-        }
-    };
     let Compute { team, workspace, pool, outside_bytes, .. } = compute;
     let count = run.stage.lanes.count;
     let mut lanes = Vec::with_capacity(count);

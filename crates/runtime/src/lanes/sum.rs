@@ -11,7 +11,7 @@ use einstream_tensor::{Dims, Layout, Operation, Program, Region, Result, View, V
 
 use super::{Lane, LanesRun};
 use crate::event::Event;
-use crate::executor::KnownNow;
+use crate::executor::{FinishedTile, KnownNow};
 use crate::io::IoSetup;
 use crate::tiles::StepTile;
 use crate::timeline::Activity;
@@ -73,11 +73,11 @@ impl LanesRun<'_, '_> {
         self.on_each_lane(|executor, lane, sum| {
             let slice = stage.lanes.slice(round.clone(), lane);
             let tasks = Tasks::of_turns(stage, unit, slice, sum.is_some());
-            *sum = Some(executor.sum_slice(tasks, sum.take())?);
+            *sum = executor.sum_slice(tasks, sum.take())?;
             Ok(())
         })?;
         let mut sums = self.lanes.iter_mut().filter_map(|lane| lane.sum.take());
-        let mut total = sums.next().expect("each lane has a sum");
+        let mut total = sums.next().expect("the first turn is always run");
         let others: Vec<StepTile> = sums.collect();
         self.add_up(&mut total, &others);
         self.lanes[0].sum = Some(total);
@@ -105,6 +105,7 @@ impl LanesRun<'_, '_> {
                     output: ViewMut { bytes: stretch, layout: layout.clone() },
                     accumulate: true,
                     last: false,
+                    is_symmetric: false,
                 };
                 let Lane { team, workspace, .. } = lane;
                 let threads = stage.lanes.threads;
@@ -123,7 +124,12 @@ impl LanesRun<'_, '_> {
     fn write(&mut self, region: &Region, number: usize) -> Result<()> {
         let events = self.run.events;
         let tile = self.lanes[0].sum.take().expect("a unit has a round");
-        let transfers = self.run.unit_transfers(self.sink, region, number, tile);
+        let transfers = self.run.unit_transfers(
+            self.sink,
+            region,
+            number,
+            &FinishedTile::new(self.run.stage, tile),
+        );
         let threads = transfers.len().min(self.io_workspaces.len());
         let io = IoSetup {
             workspaces: &mut self.io_workspaces[..threads],

@@ -7,6 +7,8 @@ mod triangle;
 use einstream_tensor::{ArrayInfo, IndexMap, Layout, Region, Result, ViewMut};
 
 use crate::{Backing, Source};
+use triangle::Pair;
+pub use triangle::sink::unpacked;
 
 /// `source` seen through `maps`, the innermost first.
 pub fn view<'a>(source: &'a dyn Source, maps: &[IndexMap]) -> Box<dyn Source + 'a> {
@@ -55,9 +57,15 @@ impl Source for Viewed<'_> {
     }
 
     fn is_zero(&self, region: &Region) -> bool {
-        self.info.is_sparse()
-            && !region.is_empty()
-            && self.inner.is_zero(&self.map.around(region, &self.inner.info().shape))
+        if !self.info.is_sparse() || region.is_empty() {
+            return false;
+        }
+        match self.map {
+            IndexMap::UnpackTril(axis, triangle) => {
+                triangle::unpack::is_zero(&*self.inner, Pair { axis, triangle }, region)
+            }
+            _ => self.inner.is_zero(&self.map.around(region, &self.inner.info().shape)),
+        }
     }
 
     fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
@@ -76,9 +84,22 @@ impl Source for Viewed<'_> {
                 slice::read(inner, strides, region, into, staging, workspace)
             }
             IndexMap::Reshape(shape) => reshape::read(inner, shape, region, into, workspace),
-            &IndexMap::UnpackTril(axis) => {
-                triangle::read(inner, axis, region, into, staging, workspace)
-            }
+            &IndexMap::UnpackTril(axis, triangle) => triangle::unpack::read(
+                inner,
+                Pair { axis, triangle },
+                region,
+                into,
+                staging,
+                workspace,
+            ),
+            &IndexMap::PackTril(axis, triangle) => triangle::pack::read(
+                inner,
+                Pair { axis, triangle },
+                region,
+                into,
+                staging,
+                workspace,
+            ),
             IndexMap::Axes(axes) => {
                 let around = self.map.around(region, &inner.info().shape);
                 let layout = into.layout.along(axes.iter().copied(), &around.shape);

@@ -85,10 +85,18 @@ impl Watch<'_> {
                 written?;
             }
         }
-        if let (Some(path), None, Ok((_, report))) = (self.report, page, &outcome) {
-            replace_file(path, |file| writeln!(file, "{}", serde_json::to_string_pretty(report)?))?;
+        if let Ok((_, report)) = &outcome {
+            self.write_json(report)?;
         }
         outcome
+    }
+
+    /// Writes `report`, if it is wanted as JSON.
+    pub fn write_json(&self, report: &Report) -> Result<()> {
+        let Some(path) = self.report.filter(|path| !has_extension(path, "html")) else {
+            return Ok(());
+        };
+        replace_file(path, |file| writeln!(file, "{}", serde_json::to_string_pretty(report)?))
     }
 }
 

@@ -87,6 +87,7 @@ impl DeviceProduct<'_> {
                 output: task.output.slice(&region),
                 accumulate: task.accumulate || continues_sum,
                 last: false,
+                is_symmetric: false,
             };
             let (workspace, staging) = resources.workspace.split_at_mut(kernel_bytes);
             // Packing is not progress, but it can be stopped.
@@ -236,6 +237,7 @@ impl DeviceProduct<'_> {
             output: piece.output.slice(&region),
             accumulate: piece.accumulate,
             last: true,
+            is_symmetric: false,
         };
         cpu::best().run(&Operation::Sweep { program, reduction: Reduction::Sum }, task, resources);
     }
@@ -250,6 +252,13 @@ fn sweep(
     output: ViewMut<'_>,
     resources: Resources<'_>,
 ) {
-    let task = Task { inputs, encodings: piece.encodings, output, accumulate: false, last: true };
+    let task = Task {
+        inputs,
+        encodings: piece.encodings,
+        output,
+        accumulate: false,
+        last: true,
+        is_symmetric: false,
+    };
     cpu::best().run(&Operation::Sweep { program, reduction }, task, resources);
 }

@@ -330,6 +330,7 @@ unsafe fn add_outliers(
         roles: &form.roles(nest),
         arithmetic: Arithmetic::Plain,
         accumulate: true,
+        is_symmetric: false,
     };
     let gathered = Nest::of(&extents, [a, b, nest.output().clone()]);
     // SAFETY: the copies are set aside, and the output is the valid nest's. `gathered` was cut to it.

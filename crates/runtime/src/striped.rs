@@ -1,4 +1,4 @@
-//! An array in memory that several lanes write at once.
+//! An array in memory that several lanes, or I/O threads, write at once.
 //!
 //! Their units interleave in it, so it cannot be split among them. It is cut into *stripes* of bytes
 //! instead, each with a lock. Lanes seldom meet at one, since each has units that lie together.

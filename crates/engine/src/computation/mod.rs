@@ -1,5 +1,7 @@
 //! What a session plans and runs.
 
+mod copies;
+
 use std::sync::Arc;
 
 use einstream_plan::Graph;
@@ -7,6 +9,7 @@ use einstream_plan::rewrite::{self, Rewritten};
 use einstream_tensor::{DType, Result};
 
 use crate::array::Array;
+pub(crate) use copies::SourceCopy;
 
 /// A graph, and the arrays that its sources stand for. Cloning copies neither.
 ///
