@@ -20,13 +20,16 @@ class Stop(Exception):
 
 
 def within(memory, compute):
-    """Calls `compute` with `memory`, or else with the budget that the refusal names."""
-    try:
-        return compute(memory)
-    except MemoryError as error:
-        named = re.search(r"needs memory=.?(\d+\w+)", str(error))
-        assert named, error
-        return compute(named[1])
+    """Calls `compute` with `memory`, or else with the budget that the refusals name.
+
+    Several results may be several jobs, each of which may ask for more.
+    """
+    for _ in range(3):
+        try:
+            return compute(memory)
+        except MemoryError as error:
+            memory = re.search(r'needs memory="(\w+)"', str(error))[1]
+    return compute(memory)
 
 
 def places(rng, expected, formats=("npy", "npy", "h5", "zarr")):

@@ -74,11 +74,10 @@ impl Tasks<'_> {
         self.unit_walk.mirrors.iter().flatten().map(mirror).collect()
     }
 
-    /// The task that frees the remembered tiles, if there are any.
+    /// The task that frees the remembered tiles, in a stage that remembers any. A lane may still hold those
+    /// of its last portion, of which these tasks know nothing.
     pub(super) fn forget(&mut self) -> Option<Task> {
-        if self.remembered.is_empty() {
-            return None;
-        }
+        self.stage.placements.iter().find_map(|placement| placement.orbit_class)?;
         self.remembered.clear();
         for (kept, placement) in self.kept_tiles.iter_mut().zip(&self.stage.placements) {
             if placement.orbit_class.is_some() {
