@@ -26,6 +26,15 @@ const FOLDED_ROWS: usize = 256;
 /// With fewer of those long rows than this, joining their totals would cost too large a share.
 const MIN_FOLDS: usize = 16;
 
+/// A sum over several axes keeps this many totals at least, if the axes allow...
+const MIN_COLUMNS: usize = 64;
+
+/// ...and at most this many.
+const MAX_COLUMNS: usize = 4096;
+
+/// Each of them must have this many terms, or joining them would cost too large a share.
+const MIN_COLUMN_TERMS: usize = 16;
+
 /// How partial results end up in the output.
 #[derive(Clone, Copy)]
 pub struct Joining {
@@ -135,6 +144,59 @@ pub unsafe fn in_folds(nest: &Nest<'_>, sweep: &Sweep<'_>, mut context: Context<
         sweep::run(&folded, &fresh, context.reborrow());
         sweep::run_unsplit(&rest.simplified(), &fresh, context.reborrow());
         join(&Nest::of(&extents, [totals, output.clone()]), joining, context);
+    }
+    true
+}
+
+/// Reduces operands that are transposes of each other to a number, by way of a total for each index of the
+/// first one's fastest axes. Returns false, having done nothing, for any other nest.
+///
+/// With every axis reduced, a patch would be one row, and be gathered an element at a time. With some kept,
+/// it is a matrix, and is transposed in squares.
+///
+/// # Safety
+/// The nest must be [valid](crate::nest#valid-nests).
+pub unsafe fn in_columns(nest: &Nest<'_>, sweep: &Sweep<'_>, mut context: Context<'_>) -> bool {
+    let output = nest.output();
+    let is_whole = |input: &&Operand| nest.len_of(input) as f64 == nest.points();
+    let mut whole_inputs =
+        sweep.program.inputs().map(|input| &nest.operands[input]).filter(is_whole);
+    let Some(lead) = whole_inputs.next().filter(|_| nest.rank() > 1 && nest.len_of(output) == 1)
+    else {
+        return false;
+    };
+    let mut axes = lead.axes();
+    let mut columns = 1;
+    let mut count = 0;
+    while count + 1 < axes.len()
+        && columns < MIN_COLUMNS
+        && columns * nest.extents[axes[count]] <= MAX_COLUMNS
+    {
+        columns *= nest.extents[axes[count]];
+        count += 1;
+    }
+    let bytes = columns * output.dtype.size();
+    let applies = count > 0
+        && whole_inputs.any(|input| input.axes().first() != axes.first())
+        && nest.points() >= (MIN_COLUMN_TERMS * columns) as f64
+        && output.dtype == sweep.program.dtype()
+        && context.workspace_bytes() >= 4 * MIN_SHARE_BYTES * context.threads() + 2 * bytes;
+    if !applies {
+        return false;
+    }
+    axes.truncate(count);
+    let address = context.take(bytes);
+    let mut by_column = nest.clone();
+    *by_column.output_mut() = Operand::dense(address, output.dtype, &nest.extents, &axes);
+    let totals = Operand::dense(address, output.dtype, &[columns], &[0]);
+    let number = Operand::new(output.address, output.dtype, &[0]);
+
+    let fresh = Sweep { accumulate: false, ..*sweep };
+    let joining = Joining { reduction: sweep.reduction, accumulate: sweep.accumulate };
+    // SAFETY: the inputs are those of the valid nest, and the totals were set aside.
+    unsafe {
+        sweep::run(&by_column, &fresh, context.reborrow());
+        join(&Nest::of(&[columns], [totals, number]), joining, context);
     }
     true
 }

@@ -48,6 +48,7 @@
 //! processes, and `print` shows a plan. `machine` and `rungs` are parts of a request.
 #![forbid(unsafe_code)]
 
+mod bands;
 mod classes;
 mod effort;
 #[cfg(test)]

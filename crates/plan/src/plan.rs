@@ -123,7 +123,7 @@ pub struct Placement {
     /// How many tiles of it are computed or read in all, repeats included. Where each of several lanes
     /// needs the same kept tile, this and `passes` are upper bounds.
     pub turns: f64,
-    /// The share of the turns of its own loops that are run, and not left to their mirror images.
+    /// The share of the work in its own loops that is done, and not left to mirror images.
     pub sum_share: f64,
 }
 

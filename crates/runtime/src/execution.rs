@@ -268,7 +268,7 @@ impl<'a> PlanRun<'a> {
             io.run(|io| executor::run(stage_run, target, rider_targets, compute, io))?
         } else {
             let Target::Sink(sink) = target else { unreachable!("lanes compute into buffers") };
-            lanes::run(stage_run, sink, compute, io)?;
+            lanes::run(stage_run, sink, rider_targets, compute, io)?;
             UnitSet::new(stage)
         };
         self.io_workspaces.truncate(self.plan.io_threads);

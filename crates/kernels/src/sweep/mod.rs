@@ -102,6 +102,7 @@ pub unsafe fn run(nest: &Nest<'_>, sweep: &Sweep<'_>, context: Context<'_>) {
     unsafe {
         if split::in_rows(nest, sweep, context.reborrow())
             || split::in_folds(nest, sweep, context.reborrow())
+            || split::in_columns(nest, sweep, context.reborrow())
         {
             return;
         }

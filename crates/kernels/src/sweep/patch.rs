@@ -16,6 +16,9 @@ use crate::nest::{Nest, Operand};
 /// An axis this long fills vectors well enough to be the lanes by itself.
 const LONG_LANES: usize = 24;
 
+/// Gathering one row costs little beside the work on this many.
+const MANY_ROWS: usize = 32;
+
 /// Fewer lanes than this waste the vectors, so that transposing is cheaper.
 const MIN_LANES: usize = 8;
 
@@ -91,9 +94,16 @@ impl Patches {
         };
 
         let first_lane_axis = patches.lanes.axes.first().copied();
+        let first_row_axis = patches.rows.axes.first().copied();
         let streams = |traffic: &Traffic<'_>| {
             let operand = traffic.operand;
-            first_lane_axis.is_none_or(|axis| operand.is_contiguous(axis) || !operand.moves(axis))
+            // One row that serves many is gathered once for them all.
+            let is_one_row = patches.direction.is_some()
+                && first_row_axis
+                    .is_some_and(|axis| !operand.moves(axis) && nest.extents[axis] >= MANY_ROWS);
+            is_one_row
+                || first_lane_axis
+                    .is_none_or(|axis| operand.is_contiguous(axis) || !operand.moves(axis))
         };
         if !traffic.iter().all(streams) {
             patches.cut_into_boxes(nest, &traffic, capacity.min(TRANSPOSED_BYTES / size));

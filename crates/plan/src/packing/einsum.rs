@@ -71,6 +71,8 @@ pub fn index_pairs(axes: &[Axis]) -> Vec<IndexPair> {
         for axis in axes {
             let Axis::Pair(triangle, halves) = axis else { continue };
             match **halves {
+                // The rules need a matrix's mirror image, which a half lacks.
+                [Axis::Index(_), Axis::Index(_)] if *triangle == Triangle::Half => {}
                 [Axis::Index(p), Axis::Index(q)] => {
                     pairs.push(IndexPair { triangle: *triangle, indices: [p, q] })
                 }
@@ -96,6 +98,24 @@ pub fn replace(axes: &mut [Axis], old: &Axis, new: &Axis) {
             replace(&mut halves[..], old, new);
         }
     }
+}
+
+/// Whether `axes` are `others` under `names`, which are by index, and gain those that they lack.
+fn rename(axes: &[Axis], others: &[Axis], names: &mut [Option<usize>]) -> bool {
+    let mut is_renamed = |(axis, other): (&Axis, &Axis)| match (axis, other) {
+        (&Axis::Index(index), &Axis::Index(name)) => {
+            let is_free = names[index].is_none() && !names.contains(&Some(name));
+            if is_free {
+                names[index] = Some(name);
+            }
+            names[index] == Some(name)
+        }
+        (Axis::Pair(a, halves), Axis::Pair(b, others)) => {
+            a == b && rename(&halves[..], &others[..], names)
+        }
+        _ => false,
+    };
+    axes.len() == others.len() && axes.iter().zip(others).all(&mut is_renamed)
 }
 
 /// `axes` with the one at `at` and the next made a pair.
@@ -225,6 +245,39 @@ impl Einsum {
     /// The einsum over the same indices of other `factors`.
     pub fn with(&self, factors: Vec<Factor>, output: Vec<Axis>) -> Self {
         Self { factors, output, ..self.clone() }
+    }
+
+    /// If it is `other` with the indices renamed, and neither packs its output: by axis of its result, that
+    /// of the other's.
+    pub fn as_transpose_of(&self, other: &Self) -> Option<Dims<Option<usize>>> {
+        let mut names = vec![None; self.extents.len()];
+        let mut unmatched: Vec<&Factor> = other.factors.iter().collect();
+        // The packed factor comes first, since it has only one match, which settles those of the rest.
+        let mut factors: Vec<&Factor> = self.factors.iter().collect();
+        factors.sort_by_key(|factor| std::cmp::Reverse(indices(&factor.axes).len()));
+        for factor in factors {
+            let renamed = |candidate: &&Factor| {
+                let mut names = names.clone();
+                (factor.node == candidate.node && rename(&factor.axes, &candidate.axes, &mut names))
+                    .then_some(names)
+            };
+            let (at, with_it) = unmatched
+                .iter()
+                .enumerate()
+                .find_map(|(at, candidate)| Some((at, renamed(candidate)?)))?;
+            names = with_it;
+            unmatched.remove(at);
+        }
+        let origin = |axis: &Axis| {
+            let &Axis::Index(index) = axis else { return None };
+            Some(Some(
+                other
+                    .output
+                    .iter()
+                    .position(|axis| Some(axis) == names[index].map(Axis::Index).as_ref())?,
+            ))
+        };
+        self.output.iter().map(origin).collect()
     }
 
     /// The number of points that `indices` span.

@@ -6,8 +6,8 @@
 
 use einstream_tensor::{Binary, IndexMap, Medium, Triangle};
 
-use super::Rewriter;
 use super::einsum::{Axis, Einsum, Factor, add_binary, add_packings, add_view, indices};
+use super::{Rewriter, Strategy};
 use crate::graph::{Node, NodeId, NodeKind};
 
 /// Each pair that is halved doubles the number of einsums.
@@ -39,6 +39,9 @@ impl Rewriter {
             last.push(1);
         }
         ways.retain(|way| *way != last || indices(&factor.axes).len() == 2);
+        if self.strategy == Strategy::HalveOuter {
+            ways.retain(|way| indices(&[axis_at(&mut factor.axes.clone(), way).clone()]).len() > 2);
+        }
         let suits =
             is_halvable && is_alone && info.medium == Medium::Plain && !einsum.dtype.is_exact();
         if !suits || !(1..=MAX_HALVED_PAIRS).contains(&ways.len()) {
@@ -53,7 +56,12 @@ impl Rewriter {
     /// Adds `einsum`, with the pairs at `ways` of the factor `holder` halved, the outermost first.
     fn add_halves(&mut self, mut einsum: Einsum, holder: usize, ways: &[Way]) -> NodeId {
         let Some((way, later_ways)) = ways.split_first() else {
-            return einsum.add_to(&mut self.graph);
+            let kept = if self.strategy == Strategy::HalveOuter {
+                self.add_kept_packed(&einsum)
+            } else {
+                None
+            };
+            return kept.unwrap_or_else(|| einsum.add_to(&mut self.graph));
         };
         let Axis::Pair(triangle, halves) = axis_at(&mut einsum.factors[holder].axes, way) else {
             unreachable!("a way leads to a pair")
@@ -70,8 +78,12 @@ impl Rewriter {
         if let Axis::Pair(_, swapped) = axis_at(&mut mirrored.factors[holder].axes, way) {
             swapped.swap(0, 1);
         }
+        let origins = mirrored.as_transpose_of(&einsum);
         let lower = self.add_halves(einsum, holder, later_ways);
-        let upper = self.add_halves(mirrored, holder, later_ways);
+        let upper = match origins {
+            Some(origins) => add_view(&mut self.graph, IndexMap::Axes(origins), lower),
+            None => self.add_halves(mirrored, holder, later_ways),
+        };
         add_binary(&mut self.graph, Binary::Add, lower, upper)
     }
 

@@ -28,8 +28,10 @@ enum Strategy {
     KeepFirst,
     /// The same, from the last pair.
     KeepLast,
-    /// Halve.
+    /// Halve all pairs but the last.
     Halve,
+    /// Halve the pairs of pairs, and then go on as `KeepFirst` does.
+    HalveOuter,
 }
 
 /// Builds one form of a graph.
@@ -46,7 +48,8 @@ pub fn forms(graph: &Graph) -> Vec<Graph> {
         return Vec::new();
     }
     let mut forms = vec![graph.without_duplicates()];
-    for strategy in [Strategy::KeepFirst, Strategy::KeepLast, Strategy::Halve] {
+    for strategy in [Strategy::KeepFirst, Strategy::KeepLast, Strategy::Halve, Strategy::HalveOuter]
+    {
         let form = rewritten(&forms[0], strategy).without_duplicates();
         if !forms.contains(&form) {
             forms.push(form);
@@ -87,6 +90,9 @@ impl Rewriter {
         while self.pack_early(&mut einsum) {}
         let rewritten = match self.strategy {
             Strategy::Halve => self.add_halved(&einsum),
+            Strategy::HalveOuter => {
+                self.add_halved(&einsum).or_else(|| self.add_kept_packed(&einsum))
+            }
             Strategy::KeepFirst | Strategy::KeepLast => self.add_kept_packed(&einsum),
         };
         rewritten.unwrap_or_else(|| einsum.add_to(&mut self.graph))

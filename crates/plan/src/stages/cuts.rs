@@ -24,6 +24,9 @@ const RECOMPUTED_SIZE_FACTOR: f64 = 4.0;
 /// A step may be a rider if it takes at most this share of the budget.
 const RIDER_SHARE: f64 = 0.3;
 
+/// A sum of at most this size costs next to nothing to store.
+const MAX_FINAL_SUM_BYTES: f64 = 65536.0;
+
 pub fn none(forest: &Forest) -> Vec<bool> {
     vec![false; forest.terms.len()]
 }
@@ -74,6 +77,26 @@ pub fn at_lesser_equal_steps(forest: &Forest) -> Vec<bool> {
     let all = at_equal_sums(forest, f64::INFINITY);
     let sizes = (0..all.len()).filter(|&class| all[class]).map(|class| forest.bytes_of(class));
     at_equal_sums(forest, sizes.fold(0.0, f64::max) / RECOMPUTED_SIZE_FACTOR)
+}
+
+/// `cuts`, and one at each sum that takes all of a stage's work and leaves little to store, as in `sum / 3`.
+/// Only a stage's result can go by orbits.
+pub fn with_final_sums(forest: &Forest, cuts: &[bool]) -> Vec<bool> {
+    let mut cuts = cuts.to_vec();
+    let is_element_wise = |&at: &usize| forest.terms[at].reduced().is_empty();
+    let mut below: Vec<usize> =
+        forest.roots.iter().map(|root| root.term).filter(is_element_wise).collect();
+    while let Some(at) = below.pop() {
+        if is_element_wise(&at) {
+            below.extend(
+                forest.terms[at].inputs().iter().filter(|&&input| !cuts[forest.classes[input]]),
+            );
+        } else if forest.terms[at].reduced().len() > 1 && forest.bytes_of(at) <= MAX_FINAL_SUM_BYTES
+        {
+            cuts[forest.classes[at]] = true;
+        }
+    }
+    cuts
 }
 
 /// The shared steps, and for each of several reads of one file the small sum that it goes into. Each such
@@ -128,13 +151,20 @@ pub fn at_all_steps(forest: &Forest) -> Vec<bool> {
 
 /// Adds the cuts that save the most, for as long as some do and the job is worth the search.
 pub fn improve(builder: &Builder<'_>, mut best: Candidate, effort: &mut Effort) -> Candidate {
-    // Equal steps that share no tiles are each computed once, so the plan does not know that it repeats them.
+    // A plan does not know of the work that it would share or save by these cuts, so it may seem ideal.
+    let mut trials = Vec::new();
     if best.has_equal_steps {
         let equal = at_equal_sums(builder.forest, f64::INFINITY);
-        let cuts: Vec<bool> =
-            best.cuts.iter().zip(equal).map(|(&is_cut, is_equal)| is_cut || is_equal).collect();
-        if cuts != best.cuts
-            && let Some(next) = builder.build(&cuts, effort)
+        trials.push(
+            best.cuts.iter().zip(equal).map(|(&is_cut, is_equal)| is_cut || is_equal).collect(),
+        );
+    }
+    if may_have_orbits(builder.forest) && effort.allows_more(best.seconds()) {
+        trials.push(with_final_sums(builder.forest, &best.cuts));
+    }
+    trials.retain(|cuts| *cuts != best.cuts);
+    for cuts in trials {
+        if let Some(next) = builder.build(&cuts, effort)
             && next.seconds() < WINNING_SHARE * best.seconds()
         {
             best = next;
@@ -147,6 +177,13 @@ pub fn improve(builder: &Builder<'_>, mut best: Candidate, effort: &mut Effort) 
         }
     }
     best
+}
+
+/// Whether some array is unpacked, or is read under several sets of labels.
+fn may_have_orbits(forest: &Forest) -> bool {
+    let mut loads =
+        forest.terms.iter().enumerate().filter_map(|(at, term)| Some((at, term.as_load()?)));
+    loads.any(|(at, load)| load.packed.is_some() || forest.classes[at] != at)
 }
 
 /// One round: the fastest of a few plans that have more cuts than `present`.

@@ -48,7 +48,10 @@ pub fn schedule(
         return Ok(cuts::improve(&builder, start, effort).plan);
     }
     let starts = if manner == Manner::Recomputing {
-        vec![cuts::at_lesser_equal_steps(forest), cuts::none(forest)]
+        vec![
+            cuts::with_final_sums(forest, &cuts::at_lesser_equal_steps(forest)),
+            cuts::none(forest),
+        ]
     } else {
         // Stages of one step each may fit where a long stage does not.
         vec![cuts::at_shared_steps(forest), cuts::at_all_steps(forest)]

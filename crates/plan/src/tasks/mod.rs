@@ -89,7 +89,7 @@ enum Phase {
     Finished,
 }
 
-/// How far the walk goes. Only a stage without sparse loads has lanes, so no skip passes a limit.
+/// How far the walk goes. Lanes skip no units, and only one turn at a time, so no skip passes a limit.
 #[derive(Clone, Copy)]
 enum Limit {
     /// To the end of the stage.
@@ -171,13 +171,20 @@ impl<'a> Tasks<'a> {
     }
 
     /// The tasks of a lane's slice: some `turns` of the sum of one `unit`. With `accumulate`, the first
-    /// adds to a tile that the lane has already.
-    pub fn of_turns(stage: &'a Stage, unit: usize, turns: Range<usize>, accumulate: bool) -> Self {
+    /// adds to a tile that the lane has already. Turns that an earlier run has done are only for the riders.
+    pub fn of_turns(
+        stage: &'a Stage,
+        known: &'a dyn Known,
+        unit: usize,
+        turns: Range<usize>,
+        accumulate: bool,
+    ) -> Self {
         let limit = Limit::Turn(turns.end);
-        let mut tasks = Self { limit, phase: Phase::InUnit, ..Self::new(stage, &()) };
+        let mut tasks = Self { limit, phase: Phase::InUnit, ..Self::new(stage, known) };
         tasks.cursor.seek(tasks.outer_loops(), unit);
         tasks.cursor.seek(tasks.loops_of(stage.result()), turns.start);
         tasks.begin_step(stage.result(), accumulate);
+        tasks.idle_turns = tasks.turns_done();
         tasks
     }
 

@@ -7,7 +7,7 @@
 use einstream_tensor::Dims;
 
 use super::cursor::Stretch;
-use super::{Frame, Phase, Task, Tasks};
+use super::{Frame, Limit, Phase, Task, Tasks};
 use crate::term::{Label, Term};
 
 /// Zeros are followed through this many steps, which bounds the recursion.
@@ -80,12 +80,20 @@ impl Tasks<'_> {
     /// Passes over turns of a step that take in only zeros, from the present one, which does.
     pub(super) fn skip_turns(&mut self, frame: Frame) -> Task {
         let loops = self.loops_of(frame.term);
-        let stretch = self.longest_stretch(loops, |tasks| {
-            tasks.takes_zero(frame.term) && tasks.riders_add_zero(frame.term)
-        });
+        let adds_zero =
+            |tasks: &mut Self| tasks.takes_zero(frame.term) && tasks.riders_add_zero(frame.term);
+        let slice_end = match self.limit {
+            Limit::Turn(end) if frame.term == self.stage.result() => Some(end),
+            _ => None,
+        };
+        let one_turn = Stretch { depth: loops.len(), count: 1 };
+        let stretch =
+            if slice_end.is_some() { one_turn } else { self.longest_stretch(loops, adds_zero) };
         let is_untouched_at_end = self.cursor.is_at_last_turn(loops) && !frame.accumulate;
         let task = self.skip_task(frame.term, loops, stretch, is_untouched_at_end);
-        if self.cursor.advance_past(loops, stretch) {
+        if self.cursor.advance_past(loops, stretch)
+            && slice_end != Some(self.cursor.turns_before(loops))
+        {
             self.stack.push(frame);
         }
         task

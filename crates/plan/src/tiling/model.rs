@@ -34,13 +34,13 @@ use super::placement::Placer;
 use super::sparsity::Sparsity;
 use super::step_cost::TiledStep;
 use super::transfer::{Direction, Transfer, transfer};
-use super::triangles::ViewedPass;
+use super::triangles::{ViewedPass, levels};
 use super::{Grid, Tiling, Tree};
 use crate::lanes::{Lanes, Sharing};
 use crate::machine::{Machine, Resource};
 use crate::orbits::Orbits;
 use crate::plan::{Placement, Totals};
-use crate::term::{Label, Load, TermKind};
+use crate::term::{Label, Load, TermKind, points};
 
 /// I/O that arithmetic must wait for counts this much more than I/O that it overlaps.
 const WAIT_WEIGHT: f64 = 0.5;
@@ -58,6 +58,9 @@ const TURNS_PER_MAPPING: f64 = 4.0;
 /// Writing a tile to its mirror image takes as long as streaming this many times its bytes, since it is
 /// copied an element at a time.
 const MIRRORING_TRAFFIC: f64 = 8.0;
+
+/// Handing unpacked tiles from one thread to others costs this share of the time that it takes to make them.
+const HANDOVER_SHARE: f64 = 1.0;
 
 /// Orbits are uneven, so lanes that share them out are this busy.
 const ORBIT_BALANCE: f64 = 0.7;
@@ -94,6 +97,8 @@ pub struct Model<'a> {
     /// By term: the last pass over its array. The search changes only a label or two at a time, so
     /// most are still right.
     last_passes: Vec<Option<KnownPass>>,
+    /// By term: the levels of its array, once they are needed for a triangle.
+    levels: Vec<Option<Vec<ArrayInfo>>>,
     /// Working space for the memory model.
     peaks: Vec<f64>,
 }
@@ -120,6 +125,7 @@ impl<'a> Model<'a> {
             sparsity: Sparsity::dense(count),
             seconds: vec![0.0; count],
             last_passes: vec![None; count],
+            levels: vec![None; count],
             peaks: Vec::new(),
         }
     }
@@ -187,7 +193,10 @@ impl<'a> Model<'a> {
     fn memory(&mut self) -> Memory {
         let lane =
             memory::measure(&self.tree.terms, &self.tree.riders, &self.placements, &mut self.peaks);
-        let of_all = |bytes| self.parallelism.lanes.count as f64 * bytes + self.workspace_bytes();
+        let of_all = |bytes| {
+            self.parallelism.lanes.count as f64 * (bytes + self.riders_bytes())
+                + self.workspace_bytes()
+        };
         let mut memory = Memory { peak: of_all(lane.peak), comfortable: of_all(lane.comfortable) };
         for (term, placement) in self.tree.terms.iter().zip(&self.placements) {
             let is_decoded =
@@ -198,6 +207,15 @@ impl<'a> Model<'a> {
             }
         }
         memory
+    }
+
+    /// What each of several lanes holds for the riders: a whole array for each, which it alone adds to.
+    fn riders_bytes(&self) -> f64 {
+        if self.parallelism.lanes.is_single() {
+            return 0.0;
+        }
+        let terms = self.tree.riders.iter().map(|rider| &self.tree.terms[rider.term]);
+        terms.map(|term| points(&term.labels, &self.tree.extents) * term.dtype.size() as f64).sum()
     }
 
     /// The cost of reading or computing a term, were none of its turns skipped.
@@ -222,7 +240,15 @@ impl<'a> Model<'a> {
         // This is the placement's passes, but for a diagonal, which needs only the tiles that it crosses.
         let passes = placement.turns / grid.turns(load.axes.iter().flatten());
         debug_assert!(passes <= placement.passes * 1.001);
-        let totals = self.moving_cost(placement, &load.info, Resource::Reading, pass, passes);
+        let mut totals = self.moving_cost(placement, &load.info, Resource::Reading, pass, passes);
+        if load.packed.is_some() && self.parallelism.lanes.reads_ahead() {
+            // The I/O threads that unpack take turns with the compute threads, which then wait for each
+            // other, and find the tile in another core's cache.
+            totals.spend(
+                Resource::Reading,
+                passes * HANDOVER_SHARE * pass.thread_seconds / self.machine.threads as f64,
+            );
+        }
         Totals { bytes_read: passes * pass.bytes, ..totals }
     }
 
@@ -262,7 +288,8 @@ impl<'a> Model<'a> {
         };
         let cost = match packed {
             Some(stored) => {
-                ViewedPass { stored, views, direction, machine: self.machine }.cost(&tile)
+                let levels = self.levels[at].get_or_insert_with(|| levels(stored, views));
+                ViewedPass { levels, views, direction, machine: self.machine }.cost(&tile)
             }
             None => transfer(info, &tile, direction, self.machine),
         };
@@ -320,6 +347,10 @@ impl<'a> Model<'a> {
             let bytes = starts * lanes.count as f64 * result.buffer_bytes as f64;
             totals.spend(Resource::Memory, bytes / self.machine.memory_bandwidth());
         }
+        totals.spend(
+            Resource::FreshMemory,
+            lanes.count as f64 * self.riders_bytes() / self.machine.fresh_bytes_per_second as f64,
+        );
         let task_seconds = self.machine.task_nanoseconds as f64 * 1e-9;
         totals.spend(Resource::Tasks, starts * TASKS_PER_START * task_seconds);
         totals

@@ -11,7 +11,7 @@ use crate::lanes::{Lanes, Sharing};
 use crate::machine::{Machine, Resource};
 use crate::plan::Totals;
 
-/// Fewer threads than this gain nothing from lanes.
+/// Fewer threads than this gain nothing from lanes, unless reading is much of their work.
 const MIN_THREADS_FOR_LANES: usize = 4;
 
 /// For compressed inputs, the number of lanes goes down in steps of itself over this...
@@ -108,13 +108,13 @@ impl<'a> Parallelism<'a> {
 pub fn lanes_to_try(tree: &Tree, machine: &Machine) -> Vec<Lanes> {
     // Skipping goes through the tiles in order, and so does a compressed stream without chunks.
     let needs_order = tree.loads().any(|load| {
-        load.info.is_sparse() || (load.info.medium == Medium::Coded && load.info.chunks.is_none())
+        // The zeros of a half are few to pass over one by one.
+        let stored = load.packed.as_ref().unwrap_or(&load.info);
+        stored.is_sparse() || (load.info.medium == Medium::Coded && load.info.chunks.is_none())
     });
-    if !machine.is_built_in
-        || machine.threads < MIN_THREADS_FOR_LANES
-        || needs_order
-        || !tree.riders.is_empty()
-    {
+    let unpacks = tree.loads().any(|load| load.packed.is_some());
+    let min_threads = if unpacks { 2 } else { MIN_THREADS_FOR_LANES };
+    if !machine.is_built_in || machine.threads < min_threads || needs_order {
         return Vec::new();
     }
     let result = &tree.terms[tree.result()];

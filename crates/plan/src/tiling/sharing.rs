@@ -6,6 +6,7 @@ use einstream_tensor::Dims;
 use super::groups::ByNest;
 use super::triangles::lower_share;
 use super::{Grid, Tree};
+use crate::bands::{banded_labels, banded_share};
 use crate::orbits::Orbits;
 use crate::plan::Placement;
 use crate::term::{Label, Term};
@@ -143,5 +144,11 @@ pub fn leave_out_turns<'a>(
     }
     placements[result].sum_share =
         orbits.turns.computed_share(&sum_loops, |label| grid.tile_count(label));
+    if let Some([rows, columns]) =
+        banded_labels(&tree.terms[result], &tree.target_views, &tree.target_axes)
+    {
+        placements[result].sum_share *=
+            banded_share(tree.extents[rows], grid.tiles[rows], grid.tiles[columns]);
+    }
     placements[result].passes *= placements[result].sum_share;
 }

@@ -18,9 +18,15 @@ const UNPACKING_TRAFFIC: f64 = 2.0;
 /// Finding a part of a row, and where it goes, costs as much as this many accesses.
 const ACCESSES_PER_SEGMENT: f64 = 2.0;
 
-/// One pass over an array through some of its views.
+/// By *level*, which is a number of `views`: what an array like `stored` is like through so many.
+pub fn levels(stored: &ArrayInfo, views: &[IndexMap]) -> Vec<ArrayInfo> {
+    (0..=views.len()).map(|level| viewed(stored, &views[..level])).collect()
+}
+
+/// One pass over an array through its views.
 pub struct ViewedPass<'a> {
-    pub stored: &'a ArrayInfo,
+    /// As [`levels`] gives them.
+    pub levels: &'a [ArrayInfo],
     /// The innermost first.
     pub views: &'a [IndexMap],
     pub direction: Direction,
@@ -30,9 +36,9 @@ pub struct ViewedPass<'a> {
 impl ViewedPass<'_> {
     /// The cost in boxes of the shape `tile`.
     pub fn cost(&self, tile: &[usize]) -> Transfer {
-        let info = viewed(self.stored, self.views);
+        let info = &self.levels[self.views.len()];
         let mut cost = self.through(self.views.len(), tile);
-        let copying = UNPACKING_TRAFFIC * info.bytes() * self.moved_share(&info, tile)
+        let copying = UNPACKING_TRAFFIC * info.bytes() * self.moved_share(info, tile)
             / self.machine.memory_bytes_per_second as f64;
         cost.thread_seconds += copying;
         cost.seconds += copying / self.machine.threads as f64;
@@ -43,7 +49,7 @@ impl ViewedPass<'_> {
             return cost;
         }
         // The model takes the tiles of zeros off later, and so must be given a cost for them too.
-        cost.scaled(1.0 / self.moved_share(&info, tile))
+        cost.scaled(1.0 / self.moved_share(info, tile))
     }
 
     /// The share of the tiles that are moved at all.
@@ -58,26 +64,26 @@ impl ViewedPass<'_> {
     /// The cost through the first `level` views.
     fn through(&self, level: usize, tile: &[usize]) -> Transfer {
         let views = &self.views[..level];
-        let info = viewed(self.stored, views);
+        let info = &self.levels[level];
         let tile: Dims<usize> = tile
             .iter()
             .zip(&info.shape)
             .map(|(&tile, &extent)| tile.clamp(1, extent.max(1)))
             .collect();
         if !views.iter().any(IndexMap::is_triangular) {
-            return transfer(&info, &tile, self.direction, self.machine);
+            return transfer(info, &tile, self.direction, self.machine);
         }
-        let inner = viewed(self.stored, &views[..level - 1]);
+        let inner = &self.levels[level - 1];
         match &views[level - 1] {
             &IndexMap::UnpackTril(axis, triangle) => {
                 let side = info.shape[axis];
                 let [rows, columns] = [tile[axis], tile[axis + 1]];
-                let mut cost = self.along_rows(level, &inner, &tile, axis, [rows, columns]);
+                let mut cost = self.along_rows(level, inner, &tile, axis, [rows, columns]);
                 if !self.is_lower_only(triangle) && (rows < side || columns < side) {
                     // The square on a tile's diagonal is mirrored in memory.
                     let unmirrored_share = 1.0 - rows.min(columns) as f64 / side as f64;
                     cost += self
-                        .along_rows(level, &inner, &tile, axis, [columns, rows])
+                        .along_rows(level, inner, &tile, axis, [columns, rows])
                         .scaled(unmirrored_share);
                 }
                 cost
@@ -102,7 +108,7 @@ impl ViewedPass<'_> {
             IndexMap::Slice(_) => {
                 self.through(level - 1, &tile).scaled(info.bytes() / inner.bytes())
             }
-            IndexMap::Reshape(_) => transfer(&info, &tile, self.direction, self.machine),
+            IndexMap::Reshape(_) => transfer(info, &tile, self.direction, self.machine),
         }
     }
 

@@ -110,7 +110,7 @@ pub struct Executor<'a, 'io, 'observer> {
     events: &'a Events<'observer>,
     target: Target<'a>,
     /// By rider of the stage: its array.
-    rider_targets: Vec<ViewMut<'a>>,
+    rider_targets: Vec<ViewMut<'io>>,
     compute: Compute<'io>,
     io: &'io Io<'a, 'io>,
     tiles: Tiles<'a, 'io>,
@@ -129,12 +129,12 @@ pub struct Executor<'a, 'io, 'observer> {
 pub fn run<'a, 'io>(
     stage_run: StageRun<'a, '_>,
     target: Target<'a>,
-    rider_targets: Vec<ViewMut<'a>>,
+    rider_targets: Vec<ViewMut<'io>>,
     compute: Compute<'io>,
     io: &'io Io<'a, 'io>,
 ) -> Result<UnitSet> {
     let known = KnownNow::of(&stage_run, target.starts_as_zeros());
-    let mut executor = Executor { rider_targets, ..Executor::new(stage_run, target, compute, io) };
+    let mut executor = Executor::new(stage_run, target, rider_targets, compute, io);
     executor.start_riders()?;
     executor.perform_all(Tasks::new(stage_run.stage, &known))?;
     executor.await_writes(0)?;
@@ -145,6 +145,7 @@ impl<'a, 'io, 'observer> Executor<'a, 'io, 'observer> {
     pub fn new(
         run: StageRun<'a, 'observer>,
         target: Target<'a>,
+        rider_targets: Vec<ViewMut<'io>>,
         compute: Compute<'io>,
         io: &'io Io<'a, 'io>,
     ) -> Self {
@@ -158,7 +159,7 @@ impl<'a, 'io, 'observer> Executor<'a, 'io, 'observer> {
             stage,
             events,
             target,
-            rider_targets: Vec::new(),
+            rider_targets,
             tiles: Tiles::new(stage, loads, run.gauges, io, compute.pool),
             compute,
             io,

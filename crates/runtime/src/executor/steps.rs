@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use einstream_backend::work_log::{self, Mark};
-use einstream_backend::{self as backend, Resources};
+use einstream_backend::{self as backend, Resources, Scheduler};
 use einstream_plan::{ArrayId, Stage, Step, Term};
 use einstream_tensor::{
     Arithmetic, ArrayInfo, Dims, Layout, Medium, Op, Operation, Program, Reduction, Region, Result,
@@ -40,6 +40,8 @@ pub struct Turn<'a> {
 struct Computed {
     arithmetic: Arithmetic,
     seconds: f64,
+    /// How many points of its nest it has computed.
+    points: f64,
 }
 
 impl Executor<'_, '_, '_> {
@@ -54,11 +56,11 @@ impl Executor<'_, '_, '_> {
             }
             Event::Skipped(1)
         } else {
-            let Computed { arithmetic, seconds } =
+            let Computed { arithmetic, seconds, points } =
                 self.compute(turn, step, work_per_point(term))?;
             Event::Computed {
                 step: self.step_numbers[turn.term].expect("only steps are run"),
-                flops: points(turn.region) * term.flops_per_point(),
+                flops: points * term.flops_per_point(),
                 arithmetic,
                 seconds,
             }
@@ -134,7 +136,7 @@ impl Executor<'_, '_, '_> {
     }
 
     /// Fills each rider's array with what its reduction starts from.
-    pub(super) fn start_riders(&mut self) -> Result<()> {
+    pub fn start_riders(&mut self) -> Result<()> {
         for rider in &self.stage.riders {
             let term = &self.stage.terms[rider.term];
             let shape: Dims<usize> =
@@ -193,6 +195,9 @@ impl Executor<'_, '_, '_> {
             last,
             is_symmetric,
         };
+        let is_result =
+            self.stage.placements[turn.term].owner.unwrap_or(turn.term) == self.stage.result();
+        let bands = if is_result { self.stage.stored_bands(term, region) } else { None };
 
         if work_log::is_on() {
             work_log::mark(Mark::Traffic(traffic::bytes(self.stage, turn.term, step, &task)));
@@ -213,6 +218,8 @@ impl Executor<'_, '_, '_> {
         let gauges: Dims<_> = operands.map(|&term| self.run.gauges.for_kernel(term)).collect();
         let arithmetic = if gauges.iter().any(Option::is_some) {
             self.run.scheduler.run_gauged(&step.operation, task, &gauges, resources)
+        } else if let Some(bands) = &bands {
+            run_in_bands(self.run.scheduler, &step.operation, task, bands, resources)
         } else {
             self.run.scheduler.run(&step.operation, task, resources)
         };
@@ -228,7 +235,8 @@ impl Executor<'_, '_, '_> {
         }
         // A task that was asked to stop has left its output undefined.
         events.check()?;
-        Ok(Computed { arithmetic, seconds })
+        let points = bands.map_or(points(region), |bands| bands.iter().map(points).sum());
+        Ok(Computed { arithmetic, seconds, points })
     }
 
     /// The step whose tile the step `term` is computed into.
@@ -292,6 +300,25 @@ fn step_as_run(stage: &Stage, at: usize, weight: usize) -> Cow<'_, Step> {
         program.scale(Scalar::Int(weight as i64));
     }
     step
+}
+
+/// Runs those boxes of `task` that are `bands`.
+fn run_in_bands(
+    scheduler: &Scheduler,
+    operation: &Operation,
+    mut task: backend::Task<'_>,
+    bands: &[Region],
+    mut resources: Resources<'_>,
+) -> Arithmetic {
+    let mut arithmetic = Arithmetic::Plain;
+    for band in bands {
+        let inputs: SmallVec<[View<'_>; 2]> =
+            task.inputs.iter().map(|input| input.slice(band)).collect();
+        let output = task.output.slice(band);
+        let part = backend::Task { inputs: &inputs, output, is_symmetric: false, ..task };
+        arithmetic = arithmetic.joined(scheduler.run(operation, part, resources.reborrow()));
+    }
+    arithmetic
 }
 
 /// The box of `array`, which has these `axes`, that the part `region` of the nest of `step` goes to.

@@ -5,12 +5,14 @@
 //! |---|---|
 //! | this one | Sets the lanes up, and has them draw portions of the units |
 //! | `sum` | Has them share the sum of each unit |
+//! | `riders` | Gives each an array of its own for each rider, and joins those at the end |
 //! | `numa` | Keeps each on one NUMA node |
 //!
 //! The members of the run's own team lead the lanes. Which thread leads which lane makes no difference
 //! to the result, so one thread can also run them all in turn.
 
 mod numa;
+mod riders;
 mod sum;
 
 use std::sync::OnceLock;
@@ -18,9 +20,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use einstream_backend::Team;
 use einstream_backend::work_log::{self, Mark};
-use einstream_plan::{Sharing, Tasks};
+use einstream_plan::{ArrayId, Load, Sharing, Tasks, Term};
 use einstream_store::Sink;
-use einstream_tensor::{Error, Result};
+use einstream_tensor::{Error, Result, ViewMut};
 
 use crate::event::Events;
 use crate::executor::{Compute, Executor, KnownNow, StageRun, Target};
@@ -28,6 +30,7 @@ use crate::io::IoSetup;
 use crate::pool::{Buffer, Pool};
 use crate::tiles::StepTile;
 pub use numa::memory_nodes;
+use riders::RiderSums;
 
 /// The lanes of a stage, and what they share.
 struct LanesRun<'a, 'observer> {
@@ -52,6 +55,7 @@ struct Lane<'a> {
     workspace: &'a mut [u8],
     /// Its partial sum, if the lanes share a sum.
     sum: Option<StepTile>,
+    riders: RiderSums,
 }
 
 /// Stops the other lanes if its own panics.
@@ -69,6 +73,7 @@ impl Drop for StopOnPanic<'_, '_> {
 pub fn run(
     run: StageRun<'_, '_>,
     sink: &dyn Sink,
+    rider_targets: Vec<ViewMut<'_>>,
     compute: Compute<'_>,
     io: IoSetup<'_>,
 ) -> Result<()> {
@@ -77,7 +82,8 @@ pub fn run(
     let mut lanes = Vec::with_capacity(count);
     for (number, workspace) in (0..count).zip(workspace.chunks_exact_mut(workspace.len() / count)) {
         let pool = pool.part(run.stage.lane_bytes)?;
-        lanes.push(Lane { number, team: team.sibling(), pool, workspace, sum: None });
+        let riders = RiderSums::new(run.stage, &pool)?;
+        lanes.push(Lane { number, team: team.sibling(), pool, workspace, sum: None, riders });
     }
     let mut lanes_run = LanesRun {
         run,
@@ -89,9 +95,11 @@ pub fn run(
         outside_bytes: outside_bytes + pool.held_bytes() - run.stage.lane_bytes,
     };
     match run.stage.lanes.sharing {
-        Sharing::Units => lanes_run.share_units(),
-        Sharing::Sum => lanes_run.share_sums(),
+        Sharing::Units => lanes_run.share_units()?,
+        Sharing::Sum => lanes_run.share_sums()?,
     }
+    lanes_run.join_riders(rider_targets);
+    Ok(())
 }
 
 impl LanesRun<'_, '_> {
@@ -101,10 +109,14 @@ impl LanesRun<'_, '_> {
         let units = stage.unit_count();
         let portions = stage.lanes.portion_count(units);
         let next_portion = AtomicUsize::new(0);
-        self.on_each_lane(|mut executor, _, _| {
+        self.on_each_lane(|mut executor, lane, _| {
             let known = KnownNow::of(&run, false);
+            // What a lane adds up for the riders must not depend on which thread is quicker.
+            let mut fixed_portions =
+                (lane..).step_by(stage.lanes.count).take_while(|_| !stage.riders.is_empty());
             loop {
-                let portion = next_portion.fetch_add(1, Relaxed);
+                let portion =
+                    fixed_portions.next().unwrap_or_else(|| next_portion.fetch_add(1, Relaxed));
                 if portion >= portions {
                     return executor.await_writes(0);
                 }
@@ -124,13 +136,20 @@ impl LanesRun<'_, '_> {
         let Self { run, sink, needs_calling_thread, outside_bytes, .. } = *self;
         let StageRun { stage, events, .. } = run;
         let transfers_each = stage.lanes.transfers_each(run.io_threads);
+        let is_plain = |load: &Load| {
+            load.packed.as_ref().unwrap_or(&load.info).layout.is_some()
+                || matches!(load.array, ArrayId::Temporary(_))
+        };
+        let has_only_plain_reads = stage.terms.iter().filter_map(Term::as_load).all(is_plain);
         let first_error: OnceLock<Error> = OnceLock::new();
         let run_lane = |(lane, workspaces): (&mut Lane<'_>, &mut [Buffer])| {
-            let Lane { number, team, pool, workspace, sum } = lane;
+            let Lane { number, team, pool, workspace, sum, riders } = lane;
             let _binding = numa::bind(*number, stage.lanes);
             let _on_panic = StopOnPanic(events);
-            // The calling thread stays free to hear the observer, and runs no function of the user's.
-            let wants_threads = stage.lanes.reads_ahead() || events.is_on_calling_thread();
+            // The calling thread stays free to hear the observer while chunks are decoded, and runs no
+            // function of the user's.
+            let wants_threads = stage.lanes.reads_ahead()
+                || (events.is_on_calling_thread() && !has_only_plain_reads);
             let io = IoSetup {
                 workspaces,
                 has_threads: wants_threads && !needs_calling_thread,
@@ -140,7 +159,13 @@ impl LanesRun<'_, '_> {
             };
             let outcome = io.run(|io| {
                 let compute = Compute { team, workspace, pool, lane: *number, outside_bytes };
-                work(Executor::new(run, Target::Sink(sink), compute, io), *number, sum)
+                let is_new = !std::mem::replace(&mut riders.is_begun, true);
+                let mut executor =
+                    Executor::new(run, Target::Sink(sink), riders.views(), compute, io);
+                if is_new {
+                    executor.start_riders()?;
+                }
+                work(executor, *number, sum)
             });
             if let Err(error) = outcome {
                 _ = first_error.set(error);

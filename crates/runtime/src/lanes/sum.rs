@@ -33,19 +33,20 @@ impl LanesRun<'_, '_> {
             let region = Tasks::of_units(stage, &known, unit..unit + 1).unit_region();
             let number = numbering.number_of(&region);
             let turns_done = known.turns_done(&region);
-            if turns_done == UNIT_IS_WRITTEN {
-                continue;
-            }
-            if turns_done > 0 {
+            let is_written = turns_done == UNIT_IS_WRITTEN;
+            if turns_done > 0 && !is_written {
                 let shape = self.tile_shape(&region);
                 self.lanes[0].sum = Some(run.saved_sum(&self.lanes[0].pool, &shape)?);
                 awaits_restoring = false;
             }
             let rounds = (0..stage.lanes.round_count(turns)).map(|at| stage.lanes.round(turns, at));
-            for round in rounds.filter(|round| round.start >= turns_done) {
+            // The riders need every turn, done or not.
+            for round in
+                rounds.filter(|round| round.start >= turns_done || !stage.riders.is_empty())
+            {
                 self.run_round(unit, round.clone())?;
                 if let (Some(journal), Some(sum)) = (run.history.journal, &self.lanes[0].sum)
-                    && round.end < turns
+                    && (turns_done..turns).contains(&round.end)
                     && !awaits_restoring
                     && journal.is_sum_due(sum.buffer.len())
                 {
@@ -70,14 +71,16 @@ impl LanesRun<'_, '_> {
     /// Adds the turns `round` of the sum of `unit` to the first lane's tile.
     fn run_round(&mut self, unit: usize, round: Range<usize>) -> Result<()> {
         let stage = self.run.stage;
+        let known = &KnownNow::of(&self.run, false);
         self.on_each_lane(|executor, lane, sum| {
             let slice = stage.lanes.slice(round.clone(), lane);
-            let tasks = Tasks::of_turns(stage, unit, slice, sum.is_some());
+            let tasks = Tasks::of_turns(stage, known, unit, slice, sum.is_some());
             *sum = executor.sum_slice(tasks, sum.take())?;
             Ok(())
         })?;
         let mut sums = self.lanes.iter_mut().filter_map(|lane| lane.sum.take());
-        let mut total = sums.next().expect("the first turn is always run");
+        // All the turns may have been left out.
+        let Some(mut total) = sums.next() else { return Ok(()) };
         let others: Vec<StepTile> = sums.collect();
         self.add_up(&mut total, &others);
         self.lanes[0].sum = Some(total);
@@ -123,7 +126,8 @@ impl LanesRun<'_, '_> {
     /// Writes the complete sum to `region` of the target, as the unit `number`, with all I/O workspaces.
     fn write(&mut self, region: &Region, number: usize) -> Result<()> {
         let events = self.run.events;
-        let tile = self.lanes[0].sum.take().expect("a unit has a round");
+        // There is none if the unit is written already, or is zero as the target is.
+        let Some(tile) = self.lanes[0].sum.take() else { return Ok(()) };
         let transfers = self.run.unit_transfers(
             self.sink,
             region,
