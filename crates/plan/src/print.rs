@@ -10,7 +10,7 @@
 //!   multiply ik,jk->ij in f64, 2.000e9 flops, holding 1 × 977 KiB
 //! ```
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use einstream_tensor::{Arithmetic, DType, IndexMap, Medium, Operation, Triangle, format_size};
 
@@ -18,7 +18,11 @@ use crate::forest::Forest;
 use crate::lanes::{Lanes, Sharing};
 use crate::orbits::Orbits;
 use crate::plan::{ArrayId, Plan, Stage};
-use crate::term::{Label, points};
+use crate::term::{Label, Term, points};
+use crate::tiling::Tree;
+
+/// In a larger stage each letter is used once, since finding which could be used again takes cubic time.
+const MAX_TERMS_TO_REUSE_LETTERS: usize = 400;
 
 /// One step, for reports.
 #[derive(Clone, Debug)]
@@ -35,16 +39,28 @@ pub struct StepSummary {
     pub stage: usize,
 }
 
-/// A distinct letter for each of `labels`: the user's, unless there is none or it is taken. Two
-/// einsums in one stage may both have used `k`, for different labels.
-pub fn letters(forest: &Forest, labels: &[Label]) -> Vec<char> {
-    let mut taken = BTreeSet::new();
+/// A letter for each of `labels`, which are the forest's for those of `tree`: the user's, unless there is none
+/// or it would be confused. Two einsums in one stage may both have used `k`, for different labels. That is
+/// confusing if one step has both, or if either has a loop, being longer than its one of `tiles`.
+pub fn letters(forest: &Forest, labels: &[Label], tree: &Tree, tiles: &[usize]) -> Vec<char> {
+    // By letter: the labels that have it.
+    let mut taken: BTreeMap<char, Vec<Label>> = BTreeMap::new();
+    let is_tiled = |label: Label| tiles[label] < tree.extents[label];
+    let would_confuse = |a: Label, b: Label| {
+        let has_both = |term: &Term| term.nest_labels().filter(|&&label| label == a || label == b).count() == 2;
+        is_tiled(a) || is_tiled(b) || tree.terms.len() > MAX_TERMS_TO_REUSE_LETTERS || tree.terms.iter().any(has_both)
+    };
     let mut given = Vec::with_capacity(labels.len());
-    for &label in labels {
-        given.push(forest.letters[label].filter(|&letter| taken.insert(letter)));
+    for (label, &old) in labels.iter().enumerate() {
+        let is_clear = |letter: &char| taken.get(letter).is_none_or(|others| !others.iter().any(|&other| would_confuse(label, other)));
+        let letter = forest.letters[old].filter(is_clear);
+        if let Some(letter) = letter {
+            taken.entry(letter).or_default().push(label);
+        }
+        given.push(letter);
     }
     let alphabet = ('a'..='z').chain('A'..='Z').chain('À'..);
-    let mut spare = alphabet.filter(|letter| letter.is_alphabetic() && !taken.contains(letter));
+    let mut spare = alphabet.filter(|letter| letter.is_alphabetic() && !taken.contains_key(letter));
     given.into_iter().map(|letter| letter.or_else(|| spare.next()).unwrap_or('?')).collect()
 }
 

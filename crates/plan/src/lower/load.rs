@@ -4,6 +4,7 @@ use einstream_tensor::{ArrayInfo, IndexMap, Medium, Stride, Triangle};
 
 use super::value::Value;
 use super::{Axis, Lowered, Lowering, MustStore};
+use crate::forest::Forest;
 use crate::graph::{NodeId, NodeKind};
 use crate::plan::ArrayId;
 use crate::term::{Load, Term};
@@ -29,6 +30,9 @@ impl Lowering<'_> {
         let viewed = self.follow_views(id, axes)?;
         let wanted_len = axes.iter().map(|axis| axis.indices.len as f64).product();
         viewed.check_views(wanted_len)?;
+        if let Some(number) = self.temporaries[id] {
+            self.inherit_letters(number, axes);
+        }
         let labels = axes.iter().map(|axis| axis.label).collect();
         let load = Load::new(viewed.array, &viewed.info, viewed.views, labels);
         let new_term = |load: &Load| self.forest.add_term(Term::load(load.clone()));
@@ -36,6 +40,16 @@ impl Lowering<'_> {
         let value = self.value_of(term);
         let dtype = self.rungs.arithmetic(value.program.dtype());
         Ok(value.converted(dtype))
+    }
+
+    /// Gives those of `axes` that have no letters the ones that the temporary `number` was written with.
+    fn inherit_letters(&mut self, number: usize, axes: &[Axis]) {
+        let Forest { roots, letters, .. } = &mut self.forest;
+        for (axis, written) in axes.iter().zip(&roots[number].axes).filter(|_| roots[number].views.is_empty()) {
+            if let (Some(label), Some(written)) = (axis.label, *written) {
+                letters[label] = letters[label].or(letters[written]);
+            }
+        }
     }
 
     /// Goes down from the node `id` to an array. A computed node on the way must be stored.

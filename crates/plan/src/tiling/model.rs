@@ -59,8 +59,8 @@ const TURNS_PER_MAPPING: f64 = 4.0;
 /// copied an element at a time.
 const MIRRORING_TRAFFIC: f64 = 8.0;
 
-/// Handing unpacked tiles from one thread to others costs this share of the time that it takes to make them.
-const HANDOVER_SHARE: f64 = 1.0;
+/// Handing unpacked tiles from one thread to others costs this many times the time to make them.
+const HANDOVER_COST: f64 = 2.0;
 
 /// Orbits are uneven, so lanes that share them out are this busy.
 const ORBIT_BALANCE: f64 = 0.7;
@@ -246,7 +246,7 @@ impl<'a> Model<'a> {
             // other, and find the tile in another core's cache.
             totals.spend(
                 Resource::Reading,
-                passes * HANDOVER_SHARE * pass.thread_seconds / self.machine.threads as f64,
+                passes * HANDOVER_COST * pass.thread_seconds / self.machine.threads as f64,
             );
         }
         Totals { bytes_read: passes * pass.bytes, ..totals }
@@ -327,6 +327,9 @@ impl<'a> Model<'a> {
         // waits, the others go on.
         let waited_share = if placement.buffers == 1 { 1.0 } else { 1.0 / placement.turns };
         let waited_share = waited_share / (lanes.count * lanes.count) as f64;
+        // A lane that packs or unpacks for itself is at work meanwhile, and that is counted.
+        let is_own_work = !lanes.reads_ahead() && !info.paired_axes.is_empty();
+        let waited_share = if is_own_work { 0.0 } else { waited_share };
         let seconds =
             pass.seconds * (1.0 + WAIT_WEIGHT * waited_share) + idle_share * pass.thread_seconds;
         totals.spend(file_resource, passes * seconds);

@@ -151,6 +151,7 @@ impl<'a> Placer<'a> {
         loops.retain(|label| !around.contains(label));
         self.nests[at].clear();
         self.nests[at].extend(around.iter().chain(&loops));
+        self.divided_depths[at] = self.divided_depths[self.tree.result()];
         Placement {
             loops,
             passes: 1.0,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::mpsc::{self, Sender};
+use std::sync::{Mutex, PoisonError};
 
 use super::{WorkFile, os};
 use crate::bytes::Object;
@@ -9,18 +10,28 @@ use crate::bytes::Object;
 /// Below this size, the final sync is quick anyway.
 const MIN_BYTES: usize = 8 << 20;
 
-/// A shorter range is left to the final sync: it would be a small request to the disk.
+/// A shorter range would be a small request to the disk. It waits for its neighbours.
 const MIN_RANGE_BYTES: usize = MIN_BYTES / 32;
+
+/// Such ranges are sent once they have grown to this length.
+const JOINED_BYTES: usize = MIN_BYTES / 2;
+
+/// The most that wait: one for each of a few writers. Any older ones are left to the final sync.
+const MAX_WAITING: usize = 64;
 
 /// A thread of its own, because the call waits for room in the disk's queue, and the tile that
 /// was written is needed for the next unit.
-pub struct Writeback(Option<Sender<Range<usize>>>);
+pub struct Writeback {
+    sender: Option<Sender<Range<usize>>>,
+    /// Short ranges that may yet grow, the oldest first.
+    waiting: Mutex<Vec<Range<usize>>>,
+}
 
 impl Writeback {
     /// For an array of `bytes` in `file`. Without a thread, the final sync does it all.
     pub fn new(file: &WorkFile, bytes: usize) -> Self {
         if bytes < MIN_BYTES {
-            return Self(None);
+            return Self { sender: None, waiting: Mutex::default() };
         }
         let file = file.clone();
         let (sender, ranges) = mpsc::channel();
@@ -30,14 +41,25 @@ impl Writeback {
             }
         };
         let thread = std::thread::Builder::new().name("einstream-sync".into()).spawn(serve);
-        Self(thread.is_ok().then_some(sender))
+        Self { sender: thread.is_ok().then_some(sender), waiting: Mutex::default() }
     }
 
     /// Hears that these bytes of the file are written.
-    pub fn send(&self, bytes: Range<usize>) {
-        if let Some(sender) = self.0.as_ref().filter(|_| bytes.len() >= MIN_RANGE_BYTES) {
-            _ = sender.send(bytes);
+    pub fn send(&self, mut bytes: Range<usize>) {
+        let Some(sender) = &self.sender else { return };
+        if bytes.len() < MIN_RANGE_BYTES {
+            let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(at) = waiting.iter().rposition(|range| range.end == bytes.start) {
+                bytes.start = waiting.remove(at).start;
+            }
+            if bytes.len() < JOINED_BYTES {
+                if waiting.len() == MAX_WAITING {
+                    waiting.remove(0);
+                }
+                return waiting.push(bytes);
+            }
         }
+        _ = sender.send(bytes);
     }
 }
 

@@ -46,6 +46,7 @@ pub(super) fn read(
     // In any other source, a small box costs more for each element than a large one.
     let has_cheap_boxes = info.medium != Medium::Coded
         && info.paired_axes.is_empty()
+        && info.chunks.as_ref().is_none_or(|chunk| chunk[pair.axis] >= packed_len)
         && info.order.last() == Some(&pair.axis);
     let batch_len = if has_cheap_boxes { (BATCH_BYTES / matrix_bytes).max(1) } else { usize::MAX };
     let batch = piece_shape(&matrices.shape, &info.order, batch_len);
