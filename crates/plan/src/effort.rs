@@ -27,20 +27,20 @@ const MAX_LATE_STAGE_SECONDS: f64 = MIN_JOB_SECONDS / 4.0;
 /// The search that has been done for one request.
 pub struct Effort {
     estimates: f64,
-    /// The time of the best plan for another form of the job. No plan is worth more search than that.
-    rival_seconds: f64,
+    /// No plan is given more search than one that takes this long.
+    max_seconds: f64,
     interrupt: Interrupt,
 }
 
 impl Effort {
     pub fn new(interrupt: Interrupt) -> Self {
-        Self { estimates: 0.0, rival_seconds: f64::INFINITY, interrupt }
+        Self { estimates: 0.0, max_seconds: f64::INFINITY, interrupt }
     }
 
-    /// Begins the search for another form of the job, whose best plan so far takes `rival_seconds`.
-    pub fn start_over(&mut self, rival_seconds: f64) {
+    /// Begins the search for another form of the job, which counts as taking at most `max_seconds`.
+    pub fn start_over(&mut self, max_seconds: f64) {
         self.estimates = 0.0;
-        self.rival_seconds = rival_seconds;
+        self.max_seconds = max_seconds;
     }
 
     pub fn spend(&mut self, estimates: f64) {
@@ -53,7 +53,7 @@ impl Effort {
 
     /// Whether a job whose best plan takes `job_seconds` is worth another cut or order.
     pub fn allows_more(&self, job_seconds: f64) -> bool {
-        let allowed_seconds = (job_seconds.min(self.rival_seconds) * JOB_SHARE)
+        let allowed_seconds = (job_seconds.min(self.max_seconds) * JOB_SHARE)
             .clamp(MIN_JOB_SECONDS, MAX_JOB_SECONDS);
         self.estimates * SECONDS_PER_ESTIMATE < allowed_seconds
     }
@@ -62,6 +62,6 @@ impl Effort {
     pub fn stage_allowance(&self, stage_seconds: f64) -> f64 {
         let is_used_up = self.estimates * SECONDS_PER_ESTIMATE >= MAX_JOB_SECONDS;
         let limit = if is_used_up { MAX_LATE_STAGE_SECONDS } else { MAX_STAGE_SECONDS };
-        (stage_seconds.min(self.rival_seconds) * STAGE_SHARE).min(limit) / SECONDS_PER_ESTIMATE
+        (stage_seconds.min(self.max_seconds) * STAGE_SHARE).min(limit) / SECONDS_PER_ESTIMATE
     }
 }

@@ -1,9 +1,10 @@
 //! The entry point, and the outermost of the three searches: the one over the forms of the graph, the
 //! manners of lowering it, and contraction orders.
 
-use einstream_tensor::{Error, Result};
+use einstream_tensor::{ArrayInfo, Error, Medium, Result};
 
 use crate::effort::Effort;
+use crate::forest::Forest;
 use crate::graph::Graph;
 use crate::interrupt::Interrupt;
 use crate::lower::{Manner, lower};
@@ -32,11 +33,26 @@ const MAX_NODES_FOR_FORMS: usize = 400;
 /// Recomputing is tried only if the stages' trees then have at most this many terms.
 const MAX_RECOMPUTED_TERMS: usize = 2000;
 
-/// A plan, or why there is none, with the form of the job that it is for.
-struct Attempt<'a> {
-    plan: Result<Plan>,
+/// In the first round, all forms together get the search of this many.
+const FIRST_ROUND_PLANS: f64 = 1.5;
+
+/// Until one has a plan, a job is taken to need this many times as long as its arithmetic and one read would.
+const PRESUMED_SLOWDOWN: f64 = 2.0;
+
+/// A quicker job than this would get no longer a search the second time.
+const MIN_SECONDS_TO_PLAN_AGAIN: f64 = 2e-3;
+
+/// One way to go about a job.
+#[derive(Clone, Copy)]
+struct Form<'a> {
     graph: &'a Graph,
     manner: Manner,
+}
+
+/// The plan for a form, or why there is none.
+struct Attempt<'a> {
+    plan: Result<Plan>,
+    form: Form<'a>,
 }
 
 /// Plans `request`, or says what budget it needs.
@@ -49,35 +65,23 @@ pub fn plan(request: &Request) -> Result<Plan> {
 pub fn plan_with(request: &Request, cache: OrderCache, interrupt: &Interrupt) -> Result<Plan> {
     check_graph_fits(request)?;
     let mut orders = Orders::new(cache, interrupt.clone());
-    let tries_forms = tries_forms(request);
-    let forms = if tries_forms { packing::forms(&request.graph) } else { Vec::new() };
-    let mut best: Option<Attempt<'_>> = None;
     let mut effort = Effort::new(interrupt.clone());
-    // The plain form comes last, since it is the slowest as a rule, and a slow plan gets a long search.
-    for graph in forms.iter().chain([&request.graph]) {
-        let mut manners = vec![Manner::Storing];
+    let tries_forms = tries_forms(request);
+    let graphs = if tries_forms { packing::forms(&request.graph) } else { Vec::new() };
+    let mut forms = Vec::new();
+    for graph in [&request.graph].into_iter().chain(&graphs) {
+        forms.push(Form { graph, manner: Manner::Storing });
         if tries_forms && graph.has_shared_arrays() {
-            manners.push(Manner::Riding);
+            forms.push(Form { graph, manner: Manner::Riding });
         }
         if tries_forms && graph.has_shared_work() {
-            manners.push(Manner::Recomputing);
-        }
-        for manner in manners {
-            let forest = lower(request, graph, manner, &mut orders);
-            let term_count = || forest.occurrences().into_iter().fold(0, usize::saturating_add);
-            if manner == Manner::Recomputing && term_count() > MAX_RECOMPUTED_TERMS {
-                continue;
-            }
-            effort.start_over(best.as_ref().map_or(f64::INFINITY, Attempt::seconds));
-            let attempt =
-                Attempt { plan: schedule(&forest, manner, request, &mut effort), graph, manner };
-            match &mut best {
-                Some(best) => best.keep_better(attempt),
-                None => best = Some(attempt),
-            }
+            forms.push(Form { graph, manner: Manner::Recomputing });
         }
     }
-    let mut best = best.expect("the plain form is tried");
+    let mut best = match forms[..] {
+        [only] => only.attempt(&only.lower(request, &mut orders), request, &mut effort),
+        _ => best_of(&forms, request, &mut orders, &mut effort),
+    };
 
     // That was the order of fewest flops. When the operands do not fit in memory, the runners-up
     // may read much less, or fit where it does not.
@@ -88,18 +92,47 @@ pub fn plan_with(request: &Request, cache: OrderCache, interrupt: &Interrupt) ->
             break;
         }
         orders.ask_for_rank(rank);
-        let Attempt { graph, manner, .. } = best;
-        let forest = lower(request, graph, manner, &mut orders);
+        let forest = best.form.lower(request, &mut orders);
         if !orders.has_found_rank() {
             break;
         }
-        best.keep_better(Attempt {
-            plan: schedule(&forest, manner, request, &mut effort),
-            graph,
-            manner,
-        });
+        best.keep_better(best.form.attempt(&forest, request, &mut effort));
     }
     if interrupt.is_raised() { Err(Error::stopped()) } else { best.plan }
+}
+
+/// Plans each of `forms` with a short search, and then the best of them with a full one.
+fn best_of<'a>(forms: &[Form<'a>], request: &Request, orders: &mut Orders, effort: &mut Effort) -> Attempt<'a> {
+    let forests: Vec<Forest> = forms.iter().map(|form| form.lower(request, orders)).collect();
+    let least_seconds = forests.iter().map(|forest| least_seconds(forest, request)).fold(f64::INFINITY, f64::min);
+    let mut best: Option<Attempt<'a>> = None;
+    for (form, forest) in forms.iter().zip(&forests) {
+        let term_count = || forest.occurrences().into_iter().fold(0, usize::saturating_add);
+        if form.manner == Manner::Recomputing && term_count() > MAX_RECOMPUTED_TERMS {
+            continue;
+        }
+        effort.start_over(PRESUMED_SLOWDOWN * least_seconds * FIRST_ROUND_PLANS / forms.len() as f64);
+        let attempt = form.attempt(forest, request, effort);
+        match &mut best {
+            Some(best) => best.keep_better(attempt),
+            None => best = Some(attempt),
+        }
+    }
+    let mut best = best.expect("the first form is always tried");
+    effort.start_over(f64::INFINITY);
+    if best.plan.as_ref().is_ok_and(|plan| plan.totals.seconds >= MIN_SECONDS_TO_PLAN_AGAIN) {
+        best.keep_better(best.form.attempt(&best.form.lower(request, orders), request, effort));
+    }
+    best
+}
+
+/// About how long it takes to compute each class of `forest` once, and to read each file once.
+fn least_seconds(forest: &Forest, request: &Request) -> f64 {
+    let machine = &request.machine;
+    let classes = forest.terms.iter().enumerate().filter(|&(at, _)| forest.classes[at] == at);
+    let flops: f64 = classes.map(|(_, term)| forest.len_of(term.nest_labels()) * term.flops_per_point()).sum();
+    let file_bytes: f64 = request.arrays().filter(|info| info.medium != Medium::Memory).map(ArrayInfo::bytes).sum();
+    flops / (machine.flops_per_second as f64 * machine.threads as f64) + file_bytes / machine.disk_bytes_per_second as f64
 }
 
 fn tries_forms(request: &Request) -> bool {
@@ -111,11 +144,17 @@ fn tries_forms(request: &Request) -> bool {
     !is_literal && nodes.len() <= MAX_NODES_FOR_FORMS && (is_large || forbids_scratch)
 }
 
-impl Attempt<'_> {
-    fn seconds(&self) -> f64 {
-        self.plan.as_ref().map_or(f64::INFINITY, |plan| plan.totals.seconds)
+impl<'a> Form<'a> {
+    fn lower(self, request: &Request, orders: &mut Orders) -> Forest {
+        lower(request, self.graph, self.manner, orders)
     }
 
+    fn attempt(self, forest: &Forest, request: &Request, effort: &mut Effort) -> Attempt<'a> {
+        Attempt { plan: schedule(forest, self.manner, request, effort), form: self }
+    }
+}
+
+impl Attempt<'_> {
     fn keep_better(&mut self, other: Self) {
         let wins = match (&other.plan, &self.plan) {
             (Ok(other), Ok(best)) => is_clearly_faster(&other.totals, &best.totals),

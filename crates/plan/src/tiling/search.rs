@@ -26,6 +26,9 @@ const MIN_TILINGS: f64 = 20.0;
 /// Judging a term counts as one estimate of effort, and one more for this many of its labels.
 const LABELS_PER_ESTIMATE: usize = 4;
 
+/// So many later terms of a class count as one estimate.
+const REPEATS_PER_ESTIMATE: usize = 3;
+
 /// With more labels than this, only those of the largest tiles are tried.
 const MAX_LABELS: usize = 24;
 
@@ -208,7 +211,7 @@ impl<'a, 'b> Search<'a, 'b> {
         }
         let term_efforts =
             distinct_terms(tree).map(|term| 1 + term.labels.len() / LABELS_PER_ESTIMATE);
-        let tiling_effort = term_efforts.sum::<usize>() as f64;
+        let tiling_effort = (term_efforts.sum::<usize>() + (tree.terms.len() - distinct_terms(tree).count()) / REPEATS_PER_ESTIMATE) as f64;
         Self { tree, model, effort, leaders, choices, tiling_effort, spent: 0.0 }
     }
 
