@@ -12,6 +12,7 @@ NAMES = (
     "networks",
     "outofcore",
     "sparse",
+    "screening",
     "rechunk",
     "cluster",
     "weights",

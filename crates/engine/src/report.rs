@@ -86,8 +86,12 @@ pub struct Report {
     pub devices: Vec<DeviceUse>,
     /// Why the processor's own kernels took over work from another back end, if they did.
     pub fallbacks: Vec<String>,
-    /// Products of tiles that were left out because one was zero.
+    /// Products of tiles that were left out because one was zero, or too small to matter for the tolerance.
     pub tiles_skipped: u64,
+    /// Chunks of the result that `drop_below` left out in this run, although they were not zero.
+    pub chunks_dropped: u64,
+    /// The Frobenius norm of all those.
+    pub dropped_norm: f64,
     /// Tiles of the result that were taken over from an earlier run.
     pub tiles_reused: u64,
     /// The result's relative error, if it was checked and is finite: as measured, or for a run in
@@ -176,6 +180,7 @@ impl Report {
         self.fallbacks.extend(later.fallbacks);
         self.tiles_skipped += later.tiles_skipped;
         self.tiles_reused += later.tiles_reused;
+        self.add_dropped(later.chunks_dropped, later.dropped_norm);
         self.retries += later.retries;
         self.error_estimate =
             self.error_estimate.into_iter().chain(later.error_estimate).reduce(f64::max);
@@ -192,6 +197,11 @@ impl Report {
         self.steps.extend(
             later.steps.into_iter().map(|step| Step { stage: first_stage + step.stage, ..step }),
         );
+    }
+
+    pub(crate) fn add_dropped(&mut self, chunks: u64, norm: f64) {
+        self.chunks_dropped += chunks;
+        self.dropped_norm = self.dropped_norm.hypot(norm);
     }
 
     pub(crate) fn set_warning(&mut self, warning: Option<Message>) {

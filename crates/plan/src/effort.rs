@@ -53,8 +53,8 @@ impl Effort {
 
     /// Whether a job whose best plan takes `job_seconds` is worth another cut or order.
     pub fn allows_more(&self, job_seconds: f64) -> bool {
-        let allowed_seconds = (job_seconds.min(self.max_seconds) * JOB_SHARE)
-            .clamp(MIN_JOB_SECONDS, MAX_JOB_SECONDS);
+        let allowed_seconds =
+            (job_seconds.min(self.max_seconds) * JOB_SHARE).clamp(MIN_JOB_SECONDS, MAX_JOB_SECONDS);
         self.estimates * SECONDS_PER_ESTIMATE < allowed_seconds
     }
 

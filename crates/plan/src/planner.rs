@@ -102,16 +102,23 @@ pub fn plan_with(request: &Request, cache: OrderCache, interrupt: &Interrupt) ->
 }
 
 /// Plans each of `forms` with a short search, and then the best of them with a full one.
-fn best_of<'a>(forms: &[Form<'a>], request: &Request, orders: &mut Orders, effort: &mut Effort) -> Attempt<'a> {
+fn best_of<'a>(
+    forms: &[Form<'a>],
+    request: &Request,
+    orders: &mut Orders,
+    effort: &mut Effort,
+) -> Attempt<'a> {
     let forests: Vec<Forest> = forms.iter().map(|form| form.lower(request, orders)).collect();
-    let least_seconds = forests.iter().map(|forest| least_seconds(forest, request)).fold(f64::INFINITY, f64::min);
+    let least_seconds =
+        forests.iter().map(|forest| least_seconds(forest, request)).fold(f64::INFINITY, f64::min);
     let mut best: Option<Attempt<'a>> = None;
     for (form, forest) in forms.iter().zip(&forests) {
         let term_count = || forest.occurrences().into_iter().fold(0, usize::saturating_add);
         if form.manner == Manner::Recomputing && term_count() > MAX_RECOMPUTED_TERMS {
             continue;
         }
-        effort.start_over(PRESUMED_SLOWDOWN * least_seconds * FIRST_ROUND_PLANS / forms.len() as f64);
+        effort
+            .start_over(PRESUMED_SLOWDOWN * least_seconds * FIRST_ROUND_PLANS / forms.len() as f64);
         let attempt = form.attempt(forest, request, effort);
         match &mut best {
             Some(best) => best.keep_better(attempt),
@@ -130,9 +137,12 @@ fn best_of<'a>(forms: &[Form<'a>], request: &Request, orders: &mut Orders, effor
 fn least_seconds(forest: &Forest, request: &Request) -> f64 {
     let machine = &request.machine;
     let classes = forest.terms.iter().enumerate().filter(|&(at, _)| forest.classes[at] == at);
-    let flops: f64 = classes.map(|(_, term)| forest.len_of(term.nest_labels()) * term.flops_per_point()).sum();
-    let file_bytes: f64 = request.arrays().filter(|info| info.medium != Medium::Memory).map(ArrayInfo::bytes).sum();
-    flops / (machine.flops_per_second as f64 * machine.threads as f64) + file_bytes / machine.disk_bytes_per_second as f64
+    let flops: f64 =
+        classes.map(|(_, term)| forest.len_of(term.nest_labels()) * term.flops_per_point()).sum();
+    let file_bytes: f64 =
+        request.arrays().filter(|info| info.medium != Medium::Memory).map(ArrayInfo::bytes).sum();
+    flops / (machine.flops_per_second as f64 * machine.threads as f64)
+        + file_bytes / machine.disk_bytes_per_second as f64
 }
 
 fn tries_forms(request: &Request) -> bool {

@@ -47,12 +47,21 @@ pub fn letters(forest: &Forest, labels: &[Label], tree: &Tree, tiles: &[usize]) 
     let mut taken: BTreeMap<char, Vec<Label>> = BTreeMap::new();
     let is_tiled = |label: Label| tiles[label] < tree.extents[label];
     let would_confuse = |a: Label, b: Label| {
-        let has_both = |term: &Term| term.nest_labels().filter(|&&label| label == a || label == b).count() == 2;
-        is_tiled(a) || is_tiled(b) || tree.terms.len() > MAX_TERMS_TO_REUSE_LETTERS || tree.terms.iter().any(has_both)
+        let has_both = |term: &Term| {
+            term.nest_labels().filter(|&&label| label == a || label == b).count() == 2
+        };
+        is_tiled(a)
+            || is_tiled(b)
+            || tree.terms.len() > MAX_TERMS_TO_REUSE_LETTERS
+            || tree.terms.iter().any(has_both)
     };
     let mut given = Vec::with_capacity(labels.len());
     for (label, &old) in labels.iter().enumerate() {
-        let is_clear = |letter: &char| taken.get(letter).is_none_or(|others| !others.iter().any(|&other| would_confuse(label, other)));
+        let is_clear = |letter: &char| {
+            taken
+                .get(letter)
+                .is_none_or(|others| !others.iter().any(|&other| would_confuse(label, other)))
+        };
         let letter = forest.letters[old].filter(is_clear);
         if let Some(letter) = letter {
             taken.entry(letter).or_default().push(label);

@@ -147,37 +147,37 @@ fn measurer_of_result(stage: &Stage) -> Option<Measurer> {
 impl TransferGauge<'_> {
     /// Adds the squares of `values`.
     pub fn add(self, values: &View<'_>) {
-        // A complex number is two real ones.
-        let mut layout = values.layout.clone();
-        let real = layout.dtype.real();
-        layout.shape.push(layout.dtype.size() / real.size());
-        layout.strides.push(real.size() as isize);
-        layout.dtype = real;
-
-        let mut program = Program::input(0, DType::F64);
-        program.append(|value| Op::Unary(Unary::AbsSquared, value), DType::F64);
-        let mut sum = [0; size_of::<f64>()];
-        let strides = Dims::from_elem(0, layout.shape.len());
-        let sum_layout =
-            Layout { dtype: DType::F64, shape: layout.shape.clone(), strides, offset: 0 };
-        let task = Task {
-            inputs: &[View { bytes: values.bytes, layout }],
-            encodings: &[],
-            output: ViewMut { bytes: &mut sum, layout: sum_layout },
-            accumulate: false,
-            last: true,
-            is_symmetric: false,
-        };
-        let workspace = &mut [0; MIN_WORKSPACE_BYTES];
-        let resources =
-            Resources { team: &mut Team::default(), threads: 1, workspace, watch: &|_| true };
-        self.scheduler.run(
-            &Operation::Sweep { program, reduction: Reduction::Sum },
-            task,
-            resources,
-        );
-        self.gauge.add(f64::from_ne_bytes(sum));
+        self.gauge.add(sum_of_squares(self.scheduler, values));
     }
+}
+
+/// The sum of the squares of `values`, by this thread alone.
+pub fn sum_of_squares(scheduler: &Scheduler, values: &View<'_>) -> f64 {
+    // A complex number is two real ones.
+    let mut layout = values.layout.clone();
+    let real = layout.dtype.real();
+    layout.shape.push(layout.dtype.size() / real.size());
+    layout.strides.push(real.size() as isize);
+    layout.dtype = real;
+
+    let mut program = Program::input(0, DType::F64);
+    program.append(|value| Op::Unary(Unary::AbsSquared, value), DType::F64);
+    let mut sum = [0; size_of::<f64>()];
+    let strides = Dims::from_elem(0, layout.shape.len());
+    let sum_layout = Layout { dtype: DType::F64, shape: layout.shape.clone(), strides, offset: 0 };
+    let task = Task {
+        inputs: &[View { bytes: values.bytes, layout }],
+        encodings: &[],
+        output: ViewMut { bytes: &mut sum, layout: sum_layout },
+        accumulate: false,
+        last: true,
+        is_symmetric: false,
+    };
+    let workspace = &mut [0; MIN_WORKSPACE_BYTES];
+    let resources =
+        Resources { team: &mut Team::default(), threads: 1, workspace, watch: &|_| true };
+    scheduler.run(&Operation::Sweep { program, reduction: Reduction::Sum }, task, resources);
+    f64::from_ne_bytes(sum)
 }
 
 #[cfg(test)]

@@ -23,6 +23,7 @@
 //! | `io` | The I/O threads, and how a box is cut into parts for them |
 //! | `pool` | All large memory, and its limit |
 //! | `gauge` | The norms of the operands and the result, measured on the way for the check of a tolerance |
+//! | `survey` | The norms of the parts of an array, for screening |
 //! | `striped` | An array in memory that several threads write |
 //! | `temporary` | An array between two stages |
 //! | `journal`, `recovery`, `unit_set` | Which units are written, so that a run can resume |
@@ -49,6 +50,7 @@ mod pool;
 mod reading;
 mod recovery;
 mod striped;
+mod survey;
 mod teams;
 mod temporary;
 mod tile_cache;
@@ -63,5 +65,6 @@ pub use journal::Journal;
 pub use lanes::memory_nodes;
 pub use pass::{ComputeBox, Elements, Pass, Slab};
 pub use pool::{Buffer, Pool, Reservation};
+pub use survey::{Measured, Survey};
 pub use teams::processors;
 pub use timeline::{Activity, MemorySample, Recording, Span, Timeline, Track};

@@ -41,6 +41,12 @@ pub trait Source: Send + Sync {
         false
     }
 
+    /// How much `region` matters as a factor. A product of two boxes may be left out if the product of their
+    /// weights is under 1. Only an array that is screened has finite weights.
+    fn weight(&self, _region: &Region) -> f64 {
+        f64::INFINITY
+    }
+
     /// Copies `region` into `into`, which is best laid out in `info().order`. Returns the bytes
     /// that it read from files.
     fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64>;

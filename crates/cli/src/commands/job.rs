@@ -8,7 +8,9 @@ use einstream_engine::{Array, Operand};
 use einstream_engine::{Contraction, Job, Number, Options, Session};
 use einstream_store::{Compression, Location};
 use einstream_tensor::types::Complex64;
-use einstream_tensor::{DType, Order, Precision, Result, parse_size};
+use einstream_tensor::{DType, Error, Order, Precision, Result, parse_size};
+
+use super::pairs::{Pairs, parse_unpacking};
 
 #[derive(Args)]
 pub struct EinsumFlags {
@@ -45,6 +47,15 @@ pub struct EinsumFlags {
     /// Leave netCDF's and Zarr's scale_factor, add_offset and _FillValue unapplied
     #[arg(long)]
     raw: bool,
+    /// Unpack triangles of the operand N, from 0: s4, s8, or axes in turn, with an a if antisymmetric: 0=1,0a
+    #[arg(long, value_name = "N=AXES", value_parser = parse_unpacking)]
+    unpack: Vec<(usize, Pairs)>,
+    /// Pack the result: s4, s8, or axes in turn, each joined with the next: 2,0
+    #[arg(long, value_name = "AXES")]
+    pack: Option<Pairs>,
+    /// Leave out the result's chunks whose Frobenius norm is under this, so that they read as zeros
+    #[arg(long, value_name = "X")]
+    drop_below: Option<f64>,
     #[command(flatten)]
     flags: OutputFlags,
 }
@@ -76,6 +87,9 @@ pub struct OutputFlags {
     /// The folder for tensors that are spilled [default: the output's]
     #[arg(long, value_name = "DIR")]
     scratch: Option<PathBuf>,
+    /// Spill nothing: compute again what does not fit, or refuse the job
+    #[arg(long, conflicts_with = "scratch")]
+    no_scratch: bool,
     /// Replace the output array if it exists
     #[arg(long)]
     overwrite: bool,
@@ -121,6 +135,7 @@ impl EinsumFlags {
             precision: self.precision,
             rtol: self.rtol,
             atol: self.atol,
+            drop_below: self.drop_below,
             rebalance: self.rebalance.then_some(true),
             ..self.flags.options()
         }
@@ -132,8 +147,22 @@ impl EinsumFlags {
         for location in &self.operands {
             contraction.operands.push(operand(location, self.raw)?);
         }
+        for (number, pairs) in &self.unpack {
+            let Some(location) = self.operands.get(*number) else {
+                let count = self.operands.len();
+                return Err(Error::request(format!(
+                    "--unpack names operand {number}, but there are {count}, from 0"
+                )));
+            };
+            let packed = Contraction::of(contraction.operands.remove(*number)).lazy()?;
+            let unpacked = pairs.unpack(&packed).map_err(|error| error.within(location))?;
+            contraction.operands.insert(*number, unpacked.into());
+        }
         contraction.dtype = self.flags.dtype;
         contraction.alpha = self.alpha;
+        if let Some(pairs) = &self.pack {
+            contraction = Contraction::of(pairs.pack(&contraction.lazy()?)?);
+        }
         Ok(Job { beta: self.beta, ..Job::new(contraction, Session::for_user(options)?) })
     }
 }
@@ -146,6 +175,7 @@ impl OutputFlags {
             threads: self.threads,
             backend: self.backend.clone(),
             scratch: self.scratch.clone(),
+            forbids_scratch: self.no_scratch,
             chunks: self.chunks.clone(),
             compress: self.compress,
             overwrite: self.overwrite,

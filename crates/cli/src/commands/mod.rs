@@ -9,6 +9,7 @@ pub mod doctor;
 pub mod einsum;
 pub mod info;
 mod job;
+mod pairs;
 pub mod plan;
 pub mod quantize;
 pub mod tune;

@@ -11,7 +11,7 @@ use super::runs::Runs;
 use super::strips::Strips;
 use super::verdict::{Verdict, judge};
 use crate::options::Tolerance;
-use crate::report::{ErrorFigures, Report, Step};
+use crate::report::{Report, Step};
 use crate::session::BoundPlan;
 
 /// After this many probes have failed, all goes to the top rung. Each may pass a bad result with a
@@ -32,8 +32,7 @@ impl Climbed {
     /// The report of a job with a result of type `dtype`, whose runs have added up to `costs`.
     pub fn report(self, costs: Report, tolerance: Tolerance, dtype: DType) -> Report {
         let (error_estimate, warning) = judge(&self.verdict, tolerance, self.is_wide, dtype);
-        let Verdict { norm, estimate, bound, .. } = self.verdict;
-        let error_figures = ErrorFigures { norm, estimate, bound };
+        let error_figures = self.verdict.figures();
         let mut report = Report { error_estimate, error_figures, steps: self.steps, ..costs };
         report.set_warning(warning);
         report

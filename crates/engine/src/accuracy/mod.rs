@@ -18,6 +18,7 @@
 //! | `verdict.rs` | Whether that is good enough, and the warning if not |
 //! | `strips.rs` | Which parts to compute again, and on which rung |
 //! | `sized.rs` | The absolute values or the norms of a product, checked by way of the product |
+//! | `screen/`, `dropped.rs` | Leaving out the tiles of operands, and the chunks of a result, that cannot matter |
 //! | `verify/` | The same check for a result that anyone computed, and where that is wrong |
 //! | `expected.rs`, `derived.rs` | The computations that checks are made of, from [`einstream_plan::rewrite`] |
 //! | `runs.rs`, `output.rs` | Running those under the job's budget |
@@ -25,6 +26,7 @@
 mod check;
 mod climb;
 mod derived;
+mod dropped;
 mod expected;
 mod ladder;
 mod output;
@@ -32,6 +34,7 @@ mod predict;
 mod probe;
 mod rounding;
 mod runs;
+mod screen;
 mod sized;
 mod strips;
 mod verdict;
@@ -46,6 +49,7 @@ use einstream_tensor::Result;
 use crate::computation::Computation;
 use crate::report::Report;
 use crate::session::{BoundPlan, Monitor, OutputSpec, Session};
+pub(crate) use dropped::note_dropped;
 use ladder::Ladder;
 use runs::{Planner, Runs};
 use sized::SizedProduct;
@@ -128,7 +132,7 @@ impl<'a> CheckedPlan<'a> {
         let mut runs = Runs::new(session, &self.bound, output_folder, monitor);
         let quickly = match &self.sized {
             Some(sized) => sized.run(&mut runs, &self.bound, tolerance, &mut output)?,
-            None => None,
+            None => screen::run(&mut runs, &self.bound, ladder, tolerance, &mut output)?,
         };
         let climbed = match quickly {
             Some(climbed) => climbed,

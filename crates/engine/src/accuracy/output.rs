@@ -58,6 +58,12 @@ impl<'a> Window<'a> {
         let info = ArrayInfo { shape: region.shape.clone(), layout, ..whole.info().clone() };
         Self { whole, region, info }
     }
+
+    fn in_whole(&self, region: &Region) -> Region {
+        let start =
+            region.start.iter().zip(&self.region.start).map(|(start, corner)| start + corner);
+        Region { start: start.collect(), shape: region.shape.clone() }
+    }
 }
 
 impl Sink for Window<'_> {
@@ -66,10 +72,10 @@ impl Sink for Window<'_> {
     }
 
     fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
-        let mut in_whole = region.clone();
-        for (start, corner) in in_whole.start.iter_mut().zip(&self.region.start) {
-            *start += corner;
-        }
-        self.whole.write(&in_whole, data, workspace)
+        self.whole.write(&self.in_whole(region), data, workspace)
+    }
+
+    fn read_back(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
+        self.whole.read_back(&self.in_whole(region), into, workspace)
     }
 }

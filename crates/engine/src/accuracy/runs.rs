@@ -1,9 +1,10 @@
 //! The runs that one job with a tolerance is made of. They share its budget, threads and report.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use einstream_plan::Rungs;
-use einstream_runtime::{Norms, Output};
+use einstream_runtime::{Measured, Norms, Output, Survey};
 use einstream_store::Sink;
 use einstream_tensor::{
     Allocation, ArrayInfo, Binary, DType, Layout, Medium, Region, Result, ViewMut, checked_bytes,
@@ -79,6 +80,8 @@ pub struct Runs<'a, 'm> {
     /// The norms that the run of the result measured on its way. Those that may be wrong are
     /// left out, and so is the output's once that is written again.
     pub norms: Norms,
+    /// By source: the norms that a survey has found, which no run need measure.
+    surveyed_norms: BTreeMap<usize, f64>,
 }
 
 impl<'a, 'm> Runs<'a, 'm> {
@@ -93,12 +96,42 @@ impl<'a, 'm> Runs<'a, 'm> {
         let planner = Planner { session, platform: &bound.platform, reserved_bytes };
         // Progress stands still until the result itself is computed.
         monitor.held_share = Some(0.0);
-        Self { planner, output_folder, monitor, report: Report::new(), norms: Norms::default() }
+        Self {
+            planner,
+            output_folder,
+            monitor,
+            report: Report::new(),
+            norms: Norms::default(),
+            surveyed_norms: BTreeMap::new(),
+        }
+    }
+
+    /// Notes the `norms` of whole sources, by number.
+    pub fn know_norms(&mut self, norms: BTreeMap<usize, f64>) {
+        self.norms.sources.clone_from(&norms);
+        self.surveyed_norms = norms;
+    }
+
+    /// The norms that `measure` finds with a survey under the job's budget.
+    pub fn survey(
+        &mut self,
+        measure: impl FnOnce(&mut Survey<'_>) -> Result<Measured>,
+    ) -> Result<Vec<f64>> {
+        let Measured { norms, bytes_read, peak_bytes } = measure(&mut Survey {
+            scheduler: &self.planner.platform.scheduler,
+            threads: self.planner.platform.basis.machine.threads,
+            budget_bytes: self.planner.free_bytes(),
+            goes_on: &mut || self.monitor.tell(0.0).is_continue(),
+        })?;
+        self.report.bytes_read += bytes_read;
+        self.report.peak_memory =
+            self.report.peak_memory.max((self.planner.reserved_bytes + peak_bytes) as u64);
+        Ok(norms)
     }
 
     /// Forgets what was measured, for a retry by another way.
     pub fn start_over(&mut self) {
-        self.norms = Norms::default();
+        self.norms = Norms { sources: self.surveyed_norms.clone(), output: None };
         self.report.retries += 1;
     }
 
@@ -147,12 +180,12 @@ impl Runs<'_, '_> {
         let run = self.run(&bound, lend(output));
         let mut norms = self.monitor.norms.take().unwrap_or_default();
         let run = run?;
-        // A run that resumes has not seen everything, and one that skips may have missed a NaN.
-        if run.tiles_reused + run.tiles_skipped == 0 {
-            let is_in_range = |norm: &f64| (LEAST_PLAIN_NORM..f64::INFINITY).contains(norm);
-            norms.sources.retain(|_, norm| is_in_range(norm));
-            self.norms = Norms { output: norms.output.filter(is_in_range), ..norms };
-        }
+        // A run that resumes has not seen everything, and one that skips may have missed an operand's NaN.
+        let is_in_range =
+            |norm: &f64| run.tiles_reused == 0 && (LEAST_PLAIN_NORM..f64::INFINITY).contains(norm);
+        norms.sources.retain(|_, norm| is_in_range(norm) && run.tiles_skipped == 0);
+        norms.sources.extend(&self.surveyed_norms);
+        self.norms = Norms { output: norms.output.filter(is_in_range), ..norms };
         self.monitor.held_share = Some(1.0);
         Ok(report::measured_steps(&bound.plan, &run))
     }

@@ -4,6 +4,7 @@ use einstream_tensor::{ArrayInfo, DType, Message, OptionName, message};
 
 use super::rounding::storage_error;
 use crate::options::Tolerance;
+use crate::report::ErrorFigures;
 
 /// What a check found. Errors are absolute, in the Frobenius norm.
 pub struct Verdict {
@@ -39,6 +40,11 @@ impl Verdict {
         self.has_room = error > self.bound;
         self.estimate += error;
         self.bound += error;
+    }
+
+    /// Its figures, for a report.
+    pub(crate) fn figures(&self) -> ErrorFigures {
+        ErrorFigures { norm: self.norm, estimate: self.estimate, bound: self.bound }
     }
 
     pub(super) fn meets(&self, tolerance: Tolerance) -> bool {

@@ -15,7 +15,7 @@ use einstream_runtime::{Activity, Journal, Output, Track};
 use einstream_store::{Claim, Destination, Location, Sink, Site, check_space, folder_of};
 use einstream_tensor::{Error, ErrorKind, Message, OptionName, Result, format_size, message};
 
-use crate::accuracy::CheckedPlan;
+use crate::accuracy::{self, CheckedPlan};
 use crate::array::Array;
 use crate::computation::Computation;
 use crate::options::Options;
@@ -127,7 +127,10 @@ pub(crate) fn run(
     let journal = attempt.open_journal(header.as_ref())?;
 
     let output = Output::Sink(&*sink, journal.as_ref());
-    let computed = checked.run(session, output, Some(folder), monitor);
+    let computed = checked.run(session, output, Some(folder), monitor).map(|mut report| {
+        accuracy::note_dropped(&mut report, destination, session.options().tolerance());
+        report
+    });
     let mut report = match computed.and_then(|report| attempt.commit(sink, report, monitor)) {
         Ok(report) => report,
         Err(error) => return Err(attempt.give_up(error, journal.as_ref())),

@@ -19,6 +19,10 @@ pub struct Account {
     fallbacks: Vec<String>,
     steps: Vec<StepNote>,
     errors: ErrorBits,
+    #[serde(default)]
+    chunks_dropped: u64,
+    #[serde(default)]
+    dropped_norm: f64,
     /// Of the whole job's operands, as this shard saw them.
     #[serde(default)]
     pub witness: Witness,
@@ -100,6 +104,8 @@ impl Account {
                 estimate: estimate.to_bits(),
                 bound: bound.to_bits(),
             },
+            chunks_dropped: run.chunks_dropped,
+            dropped_norm: run.dropped_norm,
             witness,
         }
     }
@@ -115,6 +121,7 @@ impl Account {
         whole.tiles_skipped += self.counts.tiles_skipped;
         whole.tiles_reused += self.counts.tiles_reused;
         whole.retries += self.counts.retries;
+        whole.add_dropped(self.chunks_dropped, self.dropped_norm);
         for fallback in &self.fallbacks {
             if !whole.fallbacks.contains(fallback) {
                 whole.fallbacks.push(fallback.clone());

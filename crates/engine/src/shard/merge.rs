@@ -60,6 +60,7 @@ impl Shard<'_> {
             // Its time is added below, and not weighed against that of the slowest shard.
             Account::new(&Report { seconds: 0.0, ..copied }, Default::default())
                 .add_to(&mut report);
+            accuracy::note_dropped(&mut report, &self.output, self.tolerance);
         } else {
             for (shard, region) in self.regions() {
                 sink.adopt(self.parts.part(shard).path(), &region)?;
@@ -187,6 +188,7 @@ impl Shard<'_> {
         let is_wide = forced.is_none_or(|precision| precision == Precision::F64);
         let (estimate, warning) = accuracy::judge(&verdict, tolerance, is_wide, whole.dtype);
         report.error_estimate = estimate;
+        report.error_figures = verdict.figures();
         report.set_warning(warning);
     }
 }

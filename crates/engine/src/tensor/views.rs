@@ -58,13 +58,11 @@ impl Tensor<'_> {
         if self.shape().len() != rank {
             let shape = einstream_tensor::format_shape(self.shape());
             let wanted = if rank == 1 { "one axis" } else { "two axes" };
-            return Err(self.blamed(Error::request(format!(
+            return Err(Error::request(format!(
                 "an array with the symmetry {symmetry} has {wanted}, not the shape {shape}"
-            ))));
+            )));
         }
-        let unpacked =
-            axes.iter().try_fold(self.clone(), |tensor, &axis| tensor.unpack_tril(axis, 1));
-        unpacked.map_err(|error| self.blamed(error))
+        axes.iter().try_fold(self.clone(), |tensor, &axis| tensor.unpack_tril(axis, 1))
     }
 }
 

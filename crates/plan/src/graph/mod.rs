@@ -91,6 +91,11 @@ impl Graph {
         &self.side_results
     }
 
+    /// Says that the source `number` is now stored as `info`, with the shape and the type that it had.
+    pub fn restate_source(&mut self, number: usize, info: &ArrayInfo) {
+        self.sources[number] = info.clone();
+    }
+
     /// Says that the source `copy` has the very elements of the earlier source `original`, with these
     /// `axes` as in [`IndexMap::Axes`]. The copy is then never read.
     pub fn identify_sources(&mut self, copy: usize, original: usize, axes: Dims<Option<usize>>) {

@@ -45,7 +45,9 @@ impl Lowering<'_> {
     /// Gives those of `axes` that have no letters the ones that the temporary `number` was written with.
     fn inherit_letters(&mut self, number: usize, axes: &[Axis]) {
         let Forest { roots, letters, .. } = &mut self.forest;
-        for (axis, written) in axes.iter().zip(&roots[number].axes).filter(|_| roots[number].views.is_empty()) {
+        for (axis, written) in
+            axes.iter().zip(&roots[number].axes).filter(|_| roots[number].views.is_empty())
+        {
             if let (Some(label), Some(written)) = (axis.label, *written) {
                 letters[label] = letters[label].or(letters[written]);
             }

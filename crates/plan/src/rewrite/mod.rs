@@ -6,6 +6,7 @@
 //! | `reference.rs` | The exact result, and the magnitude that its rounding errors are proportional to |
 //! | `norm_bounds.rs` | No graph, but a cheap bound on that magnitude |
 //! | `terms.rs`, `probe.rs` | Its product with random vectors, which checks a result cheaply |
+//! | `screening.rs` | No graph, but a bound on what leaving out small tiles does to it |
 //! | `size.rs` | The array whose absolute values or norms it takes |
 //! | `gradient.rs` | The gradients of an einsum |
 //! | `shards.rs` | The part of it that each process computes |
@@ -27,6 +28,7 @@ mod naive;
 mod norm_bounds;
 mod probe;
 mod reference;
+mod screening;
 mod shards;
 mod size;
 mod terms;
@@ -36,6 +38,7 @@ pub use gradient::{Gradient, Ones, gradients};
 pub use norm_bounds::NormBounds;
 pub use probe::Probe;
 pub use reference::Reference;
+pub use screening::{MAX_SCREENED_SHARE, Sensitivity, lone_factors, screenable_sources};
 pub use shards::Shards;
 pub use size::Size;
 

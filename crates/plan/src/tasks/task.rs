@@ -86,6 +86,12 @@ pub trait Known {
         false
     }
 
+    /// How much a box of the load at `term` matters. A product of two boxes counts as zero if the product of
+    /// their weights is under 1.
+    fn weight(&self, _term: usize, _region: &Region) -> f64 {
+        f64::INFINITY
+    }
+
     /// How many turns of its sum an earlier run has saved for the unit that writes `region` of the
     /// target, or [`UNIT_IS_WRITTEN`].
     fn turns_done(&self, _region: &Region) -> usize {

@@ -4,7 +4,7 @@
 //! as one box, whose length is doubled for as long as it is zero, and then found by bisection. To
 //! pass 100 tiles of zeros, it tries 2, 4, … 128, and then 96, 112, 104, 100, 102 and 101.
 
-use einstream_tensor::Dims;
+use einstream_tensor::{Dims, Operation, Program};
 
 use super::cursor::Stretch;
 use super::{Frame, Limit, Phase, Task, Tasks};
@@ -40,7 +40,9 @@ impl Tasks<'_> {
         }
         // A step's tile is zero if every turn of its sum adds zero, and its `finish` keeps that.
         let loops = self.loops_of(at);
-        let adds_zero = |tasks: &mut Self| term.adds_zero(|input| tasks.is_zero(input));
+        let adds_zero = |tasks: &mut Self| {
+            term.adds_zero(|input| tasks.is_zero(input)) || tasks.is_negligible(at)
+        };
         while adds_zero(self) {
             let stretch = self.longest_stretch(loops, adds_zero);
             if !self.cursor.advance_past(loops, stretch) {
@@ -58,7 +60,20 @@ impl Tasks<'_> {
             // Its turns go to different elements, so no zero may be left out of a minimum or a maximum.
             return self.may_be_zero[at] && term.adds_zero(|input| self.is_zero(input));
         }
-        self.may_be_zero[at] && term.takes_zero(|input| self.is_zero(input))
+        self.may_be_zero[at]
+            && (term.takes_zero(|input| self.is_zero(input)) || self.is_negligible(at))
+    }
+
+    /// Whether the step at `at` multiplies two tiles as they are read, which together are too small to matter.
+    fn is_negligible(&self, at: usize) -> bool {
+        let term = &self.stage.terms[at];
+        let Some(Operation::Product { left, right, .. }) = term.operation() else { return false };
+        let weight = |factor: &Program| {
+            let input = term.inputs()[factor.as_input()?];
+            let load = self.stage.terms[input].as_load()?;
+            Some(self.known.weight(input, &self.cursor.array_region(&load.axes)))
+        };
+        weight(left).zip(weight(right)).is_some_and(|(left, right)| left * right < 1.0)
     }
 
     /// Whether any riders on the step at `at` would add only zeros in its present turn.

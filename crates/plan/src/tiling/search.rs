@@ -211,7 +211,9 @@ impl<'a, 'b> Search<'a, 'b> {
         }
         let term_efforts =
             distinct_terms(tree).map(|term| 1 + term.labels.len() / LABELS_PER_ESTIMATE);
-        let tiling_effort = (term_efforts.sum::<usize>() + (tree.terms.len() - distinct_terms(tree).count()) / REPEATS_PER_ESTIMATE) as f64;
+        let tiling_effort = (term_efforts.sum::<usize>()
+            + (tree.terms.len() - distinct_terms(tree).count()) / REPEATS_PER_ESTIMATE)
+            as f64;
         Self { tree, model, effort, leaders, choices, tiling_effort, spent: 0.0 }
     }
 

@@ -31,6 +31,10 @@ impl Known for KnownNow<'_> {
         self.loads[term].as_ref().is_some_and(|source| source.is_zero(region))
     }
 
+    fn weight(&self, term: usize, region: &Region) -> f64 {
+        self.loads[term].as_ref().map_or(f64::INFINITY, |source| source.weight(region))
+    }
+
     fn leaves_out_zeros(&self) -> bool {
         self.leaves_out_zeros
     }

@@ -1,6 +1,7 @@
 //! How the user wants an array stored.
 
 use std::str::FromStr;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use einstream_tensor::types::Complex64;
 use einstream_tensor::{DType, Element, Error, Order, Result, Scalar, is_all_zero};
@@ -45,29 +46,52 @@ pub struct WriteOptions {
     pub order: Order,
     /// Chunks whose norm is under this are not stored.
     pub drop_below: Option<f64>,
+    /// What that has left out so far. Clones share it.
+    pub dropped: Arc<Mutex<Dropped>>,
     /// The name that each axis has in the inputs, as far as they tell.
     pub dimensions: Vec<Option<String>>,
 }
 
+/// Chunks that were not stored, although they were not zero.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Dropped {
+    /// How many.
+    pub chunks: u64,
+    /// The Frobenius norm of them all.
+    pub norm: f64,
+}
+
 impl WriteOptions {
-    /// Whether `chunk` need not be stored in an array whose absent chunks hold `fill`.
+    /// Whether `chunk` need not be stored in an array whose absent chunks hold `fill`. One that is not zero
+    /// then counts as dropped.
     pub(crate) fn leaves_out(&self, chunk: &[u8], dtype: DType, fill: &[u8]) -> bool {
-        is_all_zero(fill)
-            && (is_all_zero(chunk)
-                || self.drop_below.is_some_and(|limit| has_norm_under(chunk, dtype, limit)))
+        if !is_all_zero(fill) || is_all_zero(chunk) {
+            return is_all_zero(fill);
+        }
+        let Some(norm) = self.drop_below.and_then(|limit| norm_under(chunk, dtype, limit)) else {
+            return false;
+        };
+        let mut dropped = self.dropped.lock().unwrap_or_else(PoisonError::into_inner);
+        *dropped = Dropped { chunks: dropped.chunks + 1, norm: dropped.norm.hypot(norm) };
+        true
+    }
+
+    /// What has been dropped since this was last asked.
+    pub fn take_dropped(&self) -> Dropped {
+        std::mem::take(&mut self.dropped.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
-/// Whether the norm of the elements in `chunk` is under `limit`. It stops at the first element that
-/// settles it, as a NaN does.
-fn has_norm_under(chunk: &[u8], dtype: DType, limit: f64) -> bool {
+/// The norm of the elements in `chunk`, if it is under `limit`. It stops at the first element that settles
+/// that it is not, as a NaN does.
+fn norm_under(chunk: &[u8], dtype: DType, limit: f64) -> Option<f64> {
     let mut sum_of_squares = 0.0;
     for element in chunk.chunks_exact(dtype.size()) {
         let relative = Complex64::from_scalar(Scalar::read(dtype, element)) / limit;
         sum_of_squares += relative.norm_sqr();
         if sum_of_squares.is_nan() || sum_of_squares >= 1.0 {
-            return false;
+            return None;
         }
     }
-    true
+    Some(limit * sum_of_squares.sqrt())
 }

@@ -36,6 +36,10 @@ impl Source for Whole<'_> {
         self.0.is_zero(region)
     }
 
+    fn weight(&self, region: &Region) -> f64 {
+        self.0.weight(region)
+    }
+
     fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
         self.0.read(region, into, workspace)
     }

@@ -214,7 +214,13 @@ impl ChunkedSink {
     /// Spools the whole `chunk` at `position`, unless it can be left out. Returns the bytes written.
     fn store(&self, position: &[usize], chunk: &mut [u8]) -> Result<u64> {
         let number = self.grid.position(position);
-        if self.is_negligible(chunk) && !self.had_chunk(position) {
+        // A chunk is counted as dropped when it is found negligible, so one that must stay is not asked.
+        // Otherwise the cheaper question comes first.
+        let is_left_out = match self.output.options.drop_below {
+            Some(_) => !self.had_chunk(position) && self.is_negligible(chunk),
+            None => self.is_negligible(chunk) && !self.had_chunk(position),
+        };
+        if is_left_out {
             self.spool.remove(number)?;
             return Ok(0);
         }
