@@ -1,4 +1,4 @@
-"""The MP2 energy of benzene, with the einstream command transforming 1.35 GB in 128 MiB.
+"""The MP2 energy of benzene, with the einstream command transforming packed integrals in 128 MiB.
 
 Needs PySCF and h5py. Exits with 1 unless the energy is PySCF's own.
 """
@@ -27,7 +27,7 @@ def find_command() -> str:
 def mp2_energy(command: str, source: Path, memory: str) -> float:
     result = source.with_name("mo.h5")
     operands = [f"{source}:/{name}" for name in ("eri", "c_occ", "c_vir", "c_occ", "c_vir")]
-    options = ["-o", f"{result}:/ovov", "--memory", memory]
+    options = ["--unpack", "0=s4", "-o", f"{result}:/ovov", "--memory", memory]
     subprocess.run([command, "einsum", "pqrs,pi,qa,rj,sb->iajb", *operands, *options], check=True)
 
     # The transformed integrals are small enough for numpy: 31 MB for benzene.
@@ -42,7 +42,7 @@ def main() -> int:
     command = find_command()
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "integrals.h5")
-        solution = write_input(arguments.molecule, source)
+        solution = write_input(arguments.molecule, source, packed=True)
         energy = mp2_energy(command, source, arguments.memory)
     return 0 if agrees_with_pyscf(energy, solution) else 1
 

@@ -12,8 +12,7 @@ from integrals import agrees_with_pyscf, parse_example_arguments, write_input
 
 
 def mp2_energy(source: Path, memory: str) -> float:
-    # The last axis first, since unpacking an axis renumbers those after it.
-    eri = es.open(f"{source}:/eri").unpack_tril(1).unpack_tril(0)
+    eri = es.open(f"{source}:/eri", symmetry="s4")
     c_occ, c_vir, e_occ, e_vir = (
         es.open(f"{source}:/{name}") for name in ("c_occ", "c_vir", "e_occ", "e_vir")
     )

@@ -194,12 +194,33 @@ def sum_of_products(make):
         depth = make.size(2, 400)
         product = make.operand(rows, depth) @ make.operand(depth, columns)
         total = make.pick(total + product, total - product, 3 * product - total)
-    return [make.pick(total, total.T, (total * total).sum(axis=1), total @ make.operand(columns, 9))]
+    return [
+        make.pick(total, total.T, (total * total).sum(axis=1), total @ make.operand(columns, 9))
+    ]
+
+
+def renamed(make):
+    n = make.size(16, 24)
+    a, b = make.operand(n, n, n), make.operand(n, n, n)
+
+    def product():
+        """One of a few products, under random letters and with its axes in any order."""
+        i, j, k, m, s = make.rng.permutation(list("pqrst"))
+        terms = [i + s + j, make.pick(s + k + m, s + k + m, k + s + m)]
+        operands = [a, b]
+        if make.pick(True, False):
+            terms[0], operands[0] = terms[0][::-1], a.T
+        step = make.pick(1, -1)
+        kept = "".join(make.rng.permutation([i, j, k])) + m
+        return make.einsum(f"{','.join(terms[::step])}->{kept}", *operands[::step])
+
+    return make.pick([product() * product() - product()], [product().sum(axis=0), product()])
 
 
 KINDS = [
     random_einsum_of_triangles,
     random_einsum_of_triangles,
+    renamed,
     transform,
     coulomb_and_exchange,
     fitted,

@@ -77,7 +77,9 @@ def rows_of(settings: Settings, job: Job) -> Iterator[Row]:
         file_bytes = job.streamed.size * job.streamed.dtype.itemsize
         # What is spilled is read back once.
         read_bytes = report["bytes_read"] - spilled_bytes
-        yield cost("  bytes read", "the file", read_bytes, file_bytes, "bytes", job.passes * READ_MARGIN)
+        yield cost(
+            "  bytes read", "the file", read_bytes, file_bytes, "bytes", job.passes * READ_MARGIN
+        )
     if job.needs_no_scratch:
         yield cost("  bytes spilled", "nothing", spilled_bytes, 0, "bytes", 0)
     out.unlink(missing_ok=True)

@@ -91,5 +91,7 @@ def _check_arrays(results: Sequence[Tensor], out: Sequence[Out]) -> None:
             raise RequestError("an out array is read-only or byte-swapped; pass None in its place")
         is_read = any(other._node.reads(array, name_of(array.dtype)) for other in results)
         if is_read or any(np.may_share_memory(array, other) for other in earlier):
-            raise RequestError("an out array overlaps an operand or another; give it its own memory")
+            raise RequestError(
+                "an out array overlaps an operand or another; give it its own memory"
+            )
         earlier.append(array)

@@ -81,7 +81,9 @@ def test_sharded(seed):
     for index in (2, 0, 1):
         found = within(
             3 * MIB,
-            lambda memory, index=index: es.compute(*tensors, out=out, shard=(index, 3), memory=memory),
+            lambda memory, index=index: es.compute(
+                *tensors, out=out, shard=(index, 3), memory=memory
+            ),
         )
     assert_agree(found, expected)
 

@@ -158,3 +158,18 @@ fn slips_are_explained() {
         assert!(error.contains(message), "{error}");
     }
 }
+
+#[test]
+fn triangles_are_unpacked_and_packed() -> einstream::Result<()> {
+    let stored = Tensor::from_vec(vec![1.0, 2.0, 3.0], &[3])?;
+    let symmetric = stored.unpack_tril(0)?;
+    let antisymmetric = stored.unpack_strict_tril(0)?;
+    let others = [symmetric.pack_tril(0)?, antisymmetric.pack_strict_tril(0)?];
+    let (results, _) = Einsum::from(antisymmetric)
+        .allow_scratch(false)
+        .compute_with(&others, &[None, None, None])?;
+    assert_eq!(results[0].to_vec::<f64>()?, [0.0, -1.0, -2.0, 1.0, 0.0, -3.0, 2.0, 3.0, 0.0]);
+    assert_eq!(results[1].to_vec::<f64>()?, [1.0, 2.0, 3.0]);
+    assert_eq!(results[2].to_vec::<f64>()?, [1.0, 2.0, 3.0]);
+    Ok(())
+}

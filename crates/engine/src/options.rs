@@ -95,7 +95,13 @@ impl Options {
 
     /// An error if an option is given that only a result in a file can have.
     pub(crate) fn check_suits_memory(&self) -> Result<()> {
-        if self.chunks.is_some() || self.compress.is_some() || self.drop_below.is_some() {
+        if self.drop_below.is_some() {
+            return Err(Error::request(message!(
+                OptionName::DropBelow,
+                " needs an output file in chunks"
+            )));
+        }
+        if self.chunks.is_some() || self.compress.is_some() {
             return Err(Error::request("chunks and compression need an output file"));
         }
         if self.resume {

@@ -100,6 +100,9 @@ pub struct Report {
     /// The same in absolute figures, which the shards of a job add up.
     #[serde(skip)]
     pub(crate) error_figures: ErrorFigures,
+    /// The norms of the result's cells, if they are worth keeping with it.
+    #[serde(skip)]
+    pub(crate) cell_norms: Option<Vec<f64>>,
     /// For a shard, those that are not done. With none, the result is in place.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub missing_shards: Option<Vec<usize>>,

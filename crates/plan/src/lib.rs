@@ -33,8 +33,9 @@
 //! Start with what goes in and what comes out: `request`, `graph`, `term` and `plan`. Then follow a
 //! request from `planner`:
 //!
-//! 1. `packing` makes other forms of a graph with packed triangles. `lower` turns the graph into terms, and fuses element-wise work into steps. It asks `order`
-//!    in which order to contract each einsum's operands.
+//! 1. `packing` makes other forms of a graph with packed triangles. `lower` turns the graph into
+//!    terms, and fuses element-wise work into steps. It asks `order` in which order to contract each
+//!    einsum's operands.
 //! 2. `stages` chooses the cuts, and shares the budget among threads, temporaries and tiles.
 //! 3. `tiling` chooses each stage's tiles and its `lanes`, by a model of memory and a model of time.
 //!    It shares tiles within `classes`, and goes through them in the `orbits` that `symmetry` finds.

@@ -67,7 +67,7 @@ pub fn plan_with(request: &Request, cache: OrderCache, interrupt: &Interrupt) ->
     let mut orders = Orders::new(cache, interrupt.clone());
     let mut effort = Effort::new(interrupt.clone());
     let tries_forms = tries_forms(request);
-    let graphs = if tries_forms { packing::forms(&request.graph) } else { Vec::new() };
+    let graphs = if tries_forms { other_forms(&request.graph) } else { Vec::new() };
     let mut forms = Vec::new();
     for graph in [&request.graph].into_iter().chain(&graphs) {
         forms.push(Form { graph, manner: Manner::Storing });
@@ -99,6 +99,16 @@ pub fn plan_with(request: &Request, cache: OrderCache, interrupt: &Interrupt) ->
         best.keep_better(best.form.attempt(&forest, request, &mut effort));
     }
     if interrupt.is_raised() { Err(Error::stopped()) } else { best.plan }
+}
+
+/// The graphs that give the same results as `graph`, and may take less work.
+fn other_forms(graph: &Graph) -> Vec<Graph> {
+    let mut forms = packing::forms(graph);
+    if let Some(merged) = graph.with_renamings_merged() {
+        forms.extend(packing::forms(&merged));
+        forms.push(merged);
+    }
+    forms
 }
 
 /// Plans each of `forms` with a short search, and then the best of them with a full one.

@@ -31,7 +31,7 @@ mod views;
 pub use array::{Backing, Seal, Sink, Source, read_to_vec};
 pub use bytes::local::{check_space, content_stamp, followed, strict_stamp};
 pub use bytes::{Origin, changed_error, fingerprint, folder_of};
-pub use commit::{Claim, Dependence, Receipt, Receipts, Site, open_hidden};
+pub use commit::{Claim, Dependence, PartNorms, Receipt, Receipts, Site, open_hidden};
 pub use formats::{Coded, Compression, FLUSH_IF_HELD, Member, QuantizedMemory, WriteOptions};
 pub use input::{Entry, Input, list, list_in, names, open, open_in};
 pub use location::Location;

@@ -52,6 +52,7 @@ use crate::session::{BoundPlan, Monitor, OutputSpec, Session};
 pub(crate) use dropped::note_dropped;
 use ladder::Ladder;
 use runs::{Planner, Runs};
+pub(crate) use screen::norms_to_keep;
 use sized::SizedProduct;
 pub use verdict::{Verdict, judge};
 pub use verify::{Verification, verify};

@@ -245,7 +245,11 @@ impl Attempt<'_> {
         // Without its receipt, a job that reads its own output could be applied twice.
         let is_vital = self.identity.as_ref().is_some_and(Identity::reads_output);
         let start = Instant::now();
-        self.claim.publish_with_receipt(sink, receipt, is_vital)?;
+        let norms = report
+            .cell_norms
+            .take()
+            .map(|norms| accuracy::norms_to_keep(norms, self.destination.location(), sink.info()));
+        self.claim.publish_with_receipt(sink, receipt, is_vital, norms.as_ref())?;
         let seconds = start.elapsed().as_secs_f64();
         if let Some(timeline) = &monitor.timeline {
             timeline.add(Track::new(Activity::Wait, 0), start, seconds);

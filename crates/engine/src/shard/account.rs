@@ -19,13 +19,17 @@ pub struct Account {
     fallbacks: Vec<String>,
     steps: Vec<StepNote>,
     errors: ErrorBits,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_zero")]
     chunks_dropped: u64,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_zero")]
     dropped_norm: f64,
     /// Of the whole job's operands, as this shard saw them.
     #[serde(default)]
     pub witness: Witness,
+}
+
+fn is_zero<T: Default + PartialEq>(number: &T) -> bool {
+    *number == T::default()
 }
 
 #[derive(Deserialize)]

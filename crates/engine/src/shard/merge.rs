@@ -67,7 +67,7 @@ impl Shard<'_> {
             }
         }
         let receipt = self.identity.receipt(Finished::of(&report));
-        claim.publish_with_receipt(sink, receipt, true)?;
+        claim.publish_with_receipt(sink, receipt, true, None)?;
         self.parts.clear(true);
         report.seconds += start.elapsed().as_secs_f64();
         Ok(report)

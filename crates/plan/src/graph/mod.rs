@@ -14,6 +14,7 @@
 //! and its [`ArrayInfo`]. The rules for each node's shape and type are in `node.rs` and `views.rs`.
 
 mod node;
+mod renamings;
 mod views;
 
 use std::collections::HashMap;

@@ -7,7 +7,7 @@ use std::path::Path;
 use einstream_tensor::{Error, ErrorKind, Result};
 
 use super::site::{LEASE, PART, SPOOL, SUMS};
-use super::{Lease, Receipt, Site, open_hidden};
+use super::{Lease, PartNorms, Receipt, Site, open_hidden};
 use crate::Sink;
 
 /// The right to write an output. When it is dropped the hidden files go, unless the journal holds
@@ -48,15 +48,19 @@ impl Claim {
         sink.commit(&|_| self.check())
     }
 
-    /// The same, and the result carries `receipt`. A receipt is vital if it is worth a hidden file, on
-    /// a file system with no extended attributes.
+    /// The same, and the result carries `receipt` and any `norms`. A receipt is vital if it is worth a hidden
+    /// file, on a file system with no extended attributes.
     pub fn publish_with_receipt(
         &self,
         sink: Box<dyn Sink>,
         receipt: Receipt,
         is_vital: bool,
+        norms: Option<&PartNorms>,
     ) -> Result<()> {
         sink.commit(&|aside| {
+            if let Some(norms) = norms {
+                norms.attach(aside);
+            }
             self.check()?;
             self.site.issue(aside, receipt, is_vital)
         })

@@ -5,13 +5,14 @@
 //! 2. **Stage.** The format builds the result out of sight, in a [`StagedFile`] or a [`StagedFolder`].
 //!    A run that is killed leaves that behind, and the next one resumes it or clears it away.
 //! 3. **Publish.** [`Claim::publish`] has the result synced, checks that the claim still holds, attaches
-//!    any [`Receipt`], and has the result renamed into place.
+//!    any [`Receipt`] and [`PartNorms`], and has the result renamed into place.
 //!
 //! For the output `c.npy`, the hidden files are `.c.npy.einstream-lease`, `.c.npy.einstream-part` and
 //! so on. All of this needs a file system: it relies on exclusive creation and on renaming.
 
 mod claim;
 mod lease;
+mod norms;
 mod receipt;
 mod site;
 mod staged_file;
@@ -19,6 +20,7 @@ mod staged_folder;
 
 pub use claim::Claim;
 pub use lease::Lease;
+pub use norms::PartNorms;
 pub use receipt::{Dependence, Receipt, Receipts};
 pub use site::{Site, open_hidden};
 pub use staged_file::{StagedFile, is_occupied};

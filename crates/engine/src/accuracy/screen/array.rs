@@ -24,7 +24,7 @@ impl<'a> Screened<'a> {
         info.set_stored_share(kept as f64 / grid.norms.len() as f64, &[0]);
         info.absent_millionths = info.absent_millionths.max(array.info().absent_millionths);
         // The planner draws tiles towards a sparse array's chunks.
-        info.chunks.get_or_insert_with(|| grid.cell.clone());
+        info.chunks.get_or_insert_with(|| grid.cells.shape.clone());
         info.index_bytes += size_of_val(&grid.norms[..]);
         Self { array, grid, cutoff, info }
     }

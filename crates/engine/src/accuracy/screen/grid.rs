@@ -1,7 +1,9 @@
 //! The norms of the cells of an array.
 
+use einstream_store::PartNorms;
 use einstream_tensor::{ArrayInfo, DType, Dims, Layout, Medium, Region, Result};
 
+use super::kept::kept_norms;
 use crate::accuracy::runs::Runs;
 use crate::array::Array;
 
@@ -27,22 +29,48 @@ const SAMPLE_LEN: usize = 32;
 /// A sample of a compressed array costs a chunk. They may be one in this many.
 const CHUNKS_PER_SAMPLE: usize = 16;
 
-pub struct Grid {
+/// How an array is cut into cells.
+pub struct Cells {
     /// The shape of a cell, which is a whole number of any chunks that the array has.
-    pub cell: Dims<usize>,
-    /// The grid as a layout of bytes, so that a position in it is a cell's number.
+    pub shape: Dims<usize>,
+    /// The cells as a layout of bytes, so that a position in it is a cell's number.
     numbering: Layout,
-    /// By cell.
+}
+
+impl Cells {
+    pub fn of(info: &ArrayInfo) -> Self {
+        let shape = cell_shape(info);
+        let numbering =
+            Layout::row_major(DType::U8, &Region::whole(&info.shape).cells(&shape).shape);
+        Self { shape, numbering }
+    }
+
+    pub fn count(&self) -> usize {
+        self.numbering.shape.iter().product()
+    }
+
+    /// The number of the cell at `index` among the cells.
+    pub fn number(&self, index: &[usize]) -> usize {
+        self.numbering.position(index)
+    }
+}
+
+pub struct Grid {
+    pub cells: Cells,
+    /// By cell: an upper bound on its norm.
     pub norms: Vec<f64>,
 }
 
 impl Grid {
-    pub fn survey(runs: &mut Runs<'_, '_>, array: &Array<'_>) -> Result<Self> {
-        let cell = cell_shape(array.info());
-        let norms = runs.survey(|survey| survey.cells(array.source(), &cell))?;
-        let numbering =
-            Layout::row_major(DType::U8, &Region::whole(&array.info().shape).cells(&cell).shape);
-        Ok(Self { cell, numbering, norms })
+    /// The grid of `array`, from its file if that has the norms, and else from a survey.
+    pub fn of(runs: &mut Runs<'_, '_>, array: &Array<'_>) -> Result<Self> {
+        let cells = Cells::of(array.info());
+        let norms = match kept_norms(array) {
+            Some(norms) => norms,
+            None => runs.survey(|survey| survey.cells(array.source(), &cells.shape))?,
+        };
+        // So that the same is left out, wherever the norms are from.
+        Ok(Self { cells, norms: norms.into_iter().map(PartNorms::rounded_up).collect() })
     }
 
     /// The norm of the whole array.
@@ -52,7 +80,7 @@ impl Grid {
 
     /// The norms of the cells that `region` touches.
     pub fn norms_in(&self, region: &Region) -> impl Iterator<Item = f64> {
-        region.cells(&self.cell).indices().map(|index| self.norms[self.numbering.position(&index)])
+        region.cells(&self.cells.shape).indices().map(|index| self.norms[self.cells.number(&index)])
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! 1. A few small boxes of each large operand are *sampled*. If none of them is small, that is all.
 //! 2. The operands that have small parts are *surveyed*: one pass gives the norm of each cell of a grid.
+//!    The result of an earlier screened job has them with its file (`kept`).
 //! 3. `cutoff` finds how small a cell must be, for all such together to move the result by no more than a
 //!    share of the tolerance.
 //! 4. The job runs, and is checked, on arrays that call those cells zero (`array`). The planner and the runtime
@@ -13,6 +14,7 @@
 mod array;
 mod cutoff;
 mod grid;
+mod kept;
 
 use std::collections::BTreeMap;
 
@@ -31,6 +33,8 @@ use crate::options::Tolerance;
 use crate::session::BoundPlan;
 use array::Screened;
 use grid::Grid;
+use kept::Measuring;
+pub use kept::norms_to_keep;
 
 /// What is left out may take this share of the tolerance.
 const TOLERANCE_SHARE: f64 = 0.25;
@@ -86,7 +90,9 @@ pub fn run(
     let rest = 1.0 - TOLERANCE_SHARE;
     let for_the_rest = Tolerance { rtol: rest * tolerance.rtol, atol: rest * tolerance.atol };
     runs.know_norms(norms);
-    let climbed = climb(runs, &screened_job, &screened_ladder, for_the_rest, output);
+    let climbed = measured(runs, job, output, |runs, output| {
+        climb(runs, &screened_job, &screened_ladder, for_the_rest, output)
+    });
     // The screened arrays do not know of their files.
     job.computation
         .check_unchanged(climbed.as_ref().is_err_and(|error| error.kind() != ErrorKind::Stopped))?;
@@ -99,6 +105,7 @@ pub fn run(
     }
 
     runs.start_over();
+    runs.report.cell_norms = None;
     let whole = Region::whole(&job.output.info.shape);
     let window;
     let mut output = match lend(output) {
@@ -110,6 +117,23 @@ pub fn run(
         in_memory => in_memory,
     };
     climb(runs, job, ladder, tolerance, &mut output).map(Some)
+}
+
+/// Has `compute` write `output`, and notes the norms of its cells in the report if they are worth keeping.
+fn measured(
+    runs: &mut Runs<'_, '_>,
+    job: &BoundPlan<'_>,
+    output: &mut Output<'_>,
+    compute: impl FnOnce(&mut Runs<'_, '_>, &mut Output<'_>) -> Result<Climbed>,
+) -> Result<Climbed> {
+    let &mut Output::Sink(sink, journal) = output else { return compute(runs, output) };
+    let Some(measuring) = Measuring::new(sink, &job.platform.scheduler) else {
+        return compute(runs, output);
+    };
+    let climbed = compute(runs, &mut Output::Sink(&measuring, journal))?;
+    // What an earlier run wrote was not measured.
+    runs.report.cell_norms = (runs.report.tiles_reused == 0).then(|| measuring.into_norms());
+    Ok(climbed)
 }
 
 /// A job with the small cells of some operands left out.
@@ -139,7 +163,7 @@ impl<'a> Screening<'a> {
         }
         let mut grids = BTreeMap::new();
         for number in numbers {
-            grids.insert(number, Grid::survey(runs, &arrays[number])?);
+            grids.insert(number, Grid::of(runs, &arrays[number])?);
         }
         let norms: BTreeMap<usize, f64> =
             grids.iter().map(|(&number, grid)| (number, grid.norm())).collect();

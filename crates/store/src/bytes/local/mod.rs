@@ -14,6 +14,7 @@ mod writeback;
 
 pub use file::is_locked;
 pub use folder::{check_space, followed, local_folder};
-pub use stamp::{content_stamp, strict_stamp};
+pub use stamp::{Stamps, content_stamp, strict_stamp};
+pub use witness::rest_of_tick;
 pub use work_file::{WorkFile, temporary_copy};
 pub use writeback::{Tail, Writeback};

@@ -18,12 +18,17 @@ const REST_BETWEEN_WALKS: u32 = 20;
 
 /// Whether a write just now could still get the same time as the one at `written`.
 fn is_within_a_tick(written: Option<SystemTime>) -> bool {
-    let Some(written) = written else { return false };
+    !rest_of_tick(written).is_zero()
+}
+
+/// For how much longer that is so.
+pub fn rest_of_tick(written: Option<SystemTime>) -> Duration {
+    let Some(written) = written else { return Duration::ZERO };
     let has_fraction =
         written.duration_since(SystemTime::UNIX_EPOCH).is_ok_and(|time| time.subsec_nanos() > 0);
     // Kernels stamp files with a clock that ticks 100 times a second or more. FAT's ticks in 2 s.
     let tick = Duration::from_millis(if has_fraction { 20 } else { 2000 });
-    written.elapsed().unwrap_or_else(|ahead| ahead.duration()) < tick
+    tick.saturating_sub(written.elapsed().unwrap_or_else(|ahead| ahead.duration()))
 }
 
 fn absolute(path: &Path) -> PathBuf {
