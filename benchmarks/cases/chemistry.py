@@ -59,16 +59,20 @@ def rows_of(settings: Settings, job: Job) -> Iterator[Row]:
 
     def ours(**keywords: Any) -> Any:
         if job.to_file:
-            out.unlink(missing_ok=True)
-            keywords["out"] = [out]
+            keywords.update(out=[out], overwrite=True)
         return es.compute(*job.tensors, memory=job.memory_mib * MIB, **keywords)
 
+    def our_seconds() -> float:
+        out.unlink(missing_ok=True)
+        return timed(settings, ours)()
+
+    out.unlink(missing_ok=True)
     for result, expected in zip(ours(report=report_path), job.peer(), strict=True):
         found = np.load(out) if job.to_file else np.asarray(result)
         checked_error(found, np.reshape(expected, found.shape), AGREEMENT, "einstream")
     report = json.loads(report_path.read_text())
     peers = {job.peer_name: timed(settings, job.peer)}
-    raced = race(settings, timed(settings, ours), peers, settings.size(512 * MIB, 0))
+    raced = race(settings, our_seconds, peers, settings.size(512 * MIB, 0))
     yield raced.row(f"{job.name}, {job.memory_mib} MiB", job.target)
 
     spilled_bytes = report["bytes_written"] - (out.stat().st_size if job.to_file else 0)

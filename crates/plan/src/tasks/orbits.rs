@@ -1,10 +1,13 @@
 //! Going through a nest an [orbit](crate::orbits) at a time.
 
+use std::ops::Range;
+
 use einstream_tensor::{Dims, Region};
 
 use super::cursor::Cursor;
 use super::{Mirror, Task, Tasks};
 use crate::orbits::{Orbits, Permutation, Visit};
+use crate::plan::Stage;
 use crate::term::Label;
 
 /// Where the walk is within an orbit of one nest.
@@ -49,6 +52,38 @@ impl OrbitWalk {
             cursor.go_to(loops, &self.home);
         }
         self.visits.is_empty()
+    }
+}
+
+impl Stage {
+    /// By lane: the turns that it does of `round` of a shared sum. An orbit is computed at its first turn and
+    /// passed over at the others, so with orbits the slices are equal in work and not in length.
+    pub fn slices(&self, round: Range<usize>) -> Vec<Range<usize>> {
+        let count = self.lanes.count;
+        if self.turn_orbits.is_trivial() {
+            return (0..count).map(|lane| self.lanes.slice(round.clone(), lane)).collect();
+        }
+        let loops = &self.placements[self.result()].loops;
+        let mut cursor = Cursor::new(self);
+        // By count: the points that so many of the round's turns compute.
+        let mut points_before = vec![0];
+        for turn in round.clone() {
+            cursor.seek(loops, turn);
+            let points = self.turn_orbits.visits(loops, &cursor.point(loops)).len();
+            points_before.push(points_before[turn - round.start] + points);
+        }
+        let total = points_before[round.len()];
+        let mut slices = Vec::with_capacity(count);
+        let mut start = 0;
+        for lanes_done in 1..count {
+            let even_end = points_before.partition_point(|&points| points * count < total * lanes_done);
+            // Each lane has a turn.
+            let end = even_end.clamp(start + 1, round.len() - (count - lanes_done));
+            slices.push(round.start + start..round.start + end);
+            start = end;
+        }
+        slices.push(round.start + start..round.end);
+        slices
     }
 }
 

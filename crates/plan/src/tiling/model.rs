@@ -62,8 +62,8 @@ const MIRRORING_TRAFFIC: f64 = 8.0;
 /// Handing unpacked tiles from one thread to others costs this many times the time to make them.
 const HANDOVER_COST: f64 = 2.0;
 
-/// Orbits are uneven, so lanes that share them out are this busy.
-const ORBIT_BALANCE: f64 = 0.7;
+/// A lane takes whole orbits, so lanes that share them out are only this busy.
+const ORBIT_BALANCE: f64 = 0.95;
 
 /// A tile that is decoded from quantized codes counts as too large beyond this, whatever the budget.
 /// Decoding much at once would give up the memory that quantizing saved.

@@ -11,7 +11,8 @@ use crate::lanes::{Lanes, Sharing};
 use crate::machine::{Machine, Resource};
 use crate::plan::Totals;
 
-/// Fewer threads than this gain nothing from lanes, unless reading is much of their work.
+/// Fewer threads than this gain nothing from lanes, unless reading is much of their work, or orbits
+/// keep their tiles small.
 const MIN_THREADS_FOR_LANES: usize = 4;
 
 /// For compressed inputs, the number of lanes goes down in steps of itself over this...
@@ -105,7 +106,7 @@ impl<'a> Parallelism<'a> {
 
 /// The lanes that are worth trying for `tree`, the most first. Their counts halve, down to one for each
 /// NUMA node.
-pub fn lanes_to_try(tree: &Tree, machine: &Machine) -> Vec<Lanes> {
+pub fn lanes_to_try(tree: &Tree, uses_orbits: bool, machine: &Machine) -> Vec<Lanes> {
     // Skipping goes through the tiles in order, and so does a compressed stream without chunks.
     let needs_order = tree.loads().any(|load| {
         // The zeros of a half are few to pass over one by one.
@@ -113,7 +114,7 @@ pub fn lanes_to_try(tree: &Tree, machine: &Machine) -> Vec<Lanes> {
         stored.is_sparse() || (load.info.medium == Medium::Coded && load.info.chunks.is_none())
     });
     let unpacks = tree.loads().any(|load| load.packed.is_some());
-    let min_threads = if unpacks { 2 } else { MIN_THREADS_FOR_LANES };
+    let min_threads = if unpacks || uses_orbits { 2 } else { MIN_THREADS_FOR_LANES };
     if !machine.is_built_in || machine.threads < min_threads || needs_order {
         return Vec::new();
     }

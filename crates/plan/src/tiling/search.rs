@@ -270,7 +270,7 @@ impl<'a, 'b> Search<'a, 'b> {
         let like_chunks =
             like_chunks_of(self.tree, &best.tiling, |info| info.medium == Medium::Coded);
         let mut starts = Vec::new();
-        for lanes in lanes_to_try(self.tree, self.model.machine()) {
+        for lanes in lanes_to_try(self.tree, best.tiling.uses_orbits, self.model.machine()) {
             starts.extend(self.start_on(lanes, &like_chunks));
         }
         starts.sort_by(|a, b| a.seconds().total_cmp(&b.seconds()));

@@ -27,6 +27,11 @@ const DEPTH_OVERHEAD: f64 = 12.0;
 /// that makes it slower by this over n, for each step that √(t/2) is above one.
 const REPACKING_OVERHEAD: f64 = 16.0;
 
+/// A product whose tile also serves its transposes is called for one small tile after another, and packs its
+/// factors from main memory each time. Two threads that share such an n × n tile are slower by this over n,
+/// as measured.
+const SHARED_TILE_OVERHEAD: f64 = 80.0;
+
 /// Matrices of a batch with up to this many multiply-adds each are read where they lie, and so are
 /// spared that square.
 const MAX_SMALL_MATRIX_POINTS: f64 = 1024.0;
@@ -158,7 +163,10 @@ impl TiledStep<'_> {
         }
         let threads_per_matrix = self.parallelism.lanes.threads as f64 / batches;
         let repacks = ((threads_per_matrix / 2.0).sqrt() - 1.0).max(0.0);
-        let repacking = REPACKING_OVERHEAD * repacks / f64::sqrt(rows * columns);
+        let is_shared = self.placement.is_shared && threads_per_matrix >= 2.0;
+        let overhead =
+            REPACKING_OVERHEAD * repacks + if is_shared { SHARED_TILE_OVERHEAD } else { 0.0 };
+        let repacking = overhead / f64::sqrt(rows * columns);
         1.0 + (SIDE_OVERHEAD / columns + SIDE_OVERHEAD / rows + depth_overhead) + repacking
     }
 

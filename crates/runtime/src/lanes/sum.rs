@@ -72,8 +72,9 @@ impl LanesRun<'_, '_> {
     fn run_round(&mut self, unit: usize, round: Range<usize>) -> Result<()> {
         let stage = self.run.stage;
         let known = &KnownNow::of(&self.run, false);
+        let slices = stage.slices(round);
         self.on_each_lane(|executor, lane, sum| {
-            let slice = stage.lanes.slice(round.clone(), lane);
+            let slice = slices[lane].clone();
             let tasks = Tasks::of_turns(stage, known, unit, slice, sum.is_some());
             *sum = executor.sum_slice(tasks, sum.take())?;
             Ok(())

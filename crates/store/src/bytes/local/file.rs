@@ -20,6 +20,9 @@ const ANNOUNCED_BLOCK_BYTES: usize = 64 << 10;
 /// disk starts later.
 const MAX_ANNOUNCED_BYTES: usize = 16 * ANNOUNCED_BLOCK_BYTES;
 
+/// One in so many scattered reads asks whether the cache has its bytes, which is a slower call.
+const FETCHES_PER_LOOK: usize = 8;
+
 /// A file that is open to be read.
 pub struct LocalFile {
     file: Arc<File>,
@@ -102,7 +105,7 @@ pub fn is_locked(file: &File) -> bool {
 }
 
 /// [`Object::read_ranges`] on `file`, which messages call `path`. Each fetch is one positioned read,
-/// straight into the reader's buffer. Scattered ranges are announced when the first misses the cache.
+/// straight into the reader's buffer. Scattered ranges are announced once one is seen to miss the cache.
 pub fn read_ranges(
     file: &File,
     path: &Path,
@@ -110,8 +113,11 @@ pub fn read_ranges(
     consume: &mut dyn FnMut(Fetch<'_>) -> Result<()>,
 ) -> Result<()> {
     let mut may_need_announcing = ranges.are_scattered;
+    let mut fetches = 0usize;
     consume(&mut |offset, into| {
-        if may_need_announcing {
+        let asks_cache = may_need_announcing && fetches.is_multiple_of(FETCHES_PER_LOOK);
+        fetches += 1;
+        if asks_cache {
             if os::read_if_cached(file, into, offset) {
                 return Ok(());
             }
