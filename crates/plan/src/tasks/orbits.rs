@@ -76,7 +76,8 @@ impl Stage {
         let mut slices = Vec::with_capacity(count);
         let mut start = 0;
         for lanes_done in 1..count {
-            let even_end = points_before.partition_point(|&points| points * count < total * lanes_done);
+            let even_end =
+                points_before.partition_point(|&points| points * count < total * lanes_done);
             // Each lane has a turn.
             let end = even_end.clamp(start + 1, round.len() - (count - lanes_done));
             slices.push(round.start + start..round.start + end);
