@@ -39,6 +39,9 @@ def compute(
     >>> es.compute(a.sum(axis=0), a.max(axis=1))
     (array([4., 7.]), array([2., 5.]))
     """
+    lists = (item for item in tensors if isinstance(item, (list, tuple)))
+    if any(isinstance(item, Tensor) for items in lists for item in items):
+        raise KindError("compute takes each tensor as an argument of its own: compute(*tensors)")
     if out is None:
         out = [None] * len(tensors)
     if not isinstance(out, (list, tuple)):
@@ -92,6 +95,6 @@ def _check_arrays(results: Sequence[Tensor], out: Sequence[Out]) -> None:
         is_read = any(other._node.reads(array, name_of(array.dtype)) for other in results)
         if is_read or any(np.may_share_memory(array, other) for other in earlier):
             raise RequestError(
-                "an out array overlaps an operand or another; give it its own memory"
+                "an out array overlaps or interleaves with an operand or another; give it its own memory"
             )
         earlier.append(array)

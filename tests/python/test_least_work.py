@@ -79,6 +79,22 @@ class TestSharedPasses:
             report["peak_memory"] < found.nbytes + lazy("ik,kj->ij", a[0], b[0]).plan().peak_memory
         )
 
+    @pytest.mark.parametrize("side", [3, 100])
+    @pytest.mark.parametrize("out", [None, ["b.npy", "c.npy", None]], ids=["memory", "files"])
+    @pytest.mark.parametrize(
+        "result", [lambda x: x @ x, lambda x: x.max(axis=0), lambda x: packed(x @ x.T, 0)]
+    )
+    def test_one_result_may_be_wanted_twice(self, rng, result, out, side):
+        a = rng.random((side, side))
+        x = es.open(a)
+        y = result(x)
+        assert_agree(es.compute(y, y[:], result(x), out=out), [result(a)] * 3)
+
+    def test_a_list_of_tensors_is_refused(self):
+        x = es.open(np.ones(3))
+        with pytest.raises(TypeError, match="an argument of its own"):
+            es.compute([x, x])
+
     def test_an_out_array_is_filled(self, rng):
         a, out = rng.random((30, 20)), np.zeros(20)
         t = es.open(a)
@@ -130,12 +146,13 @@ class TestOrbits:
         assert report["bytes_written"] == 0
         assert report["flops"] < 1.1 * 2 * 64 * 1200**2
 
-    def test_pair_energies_of_a_large_molecule_need_no_scratch(self):
+    @pytest.mark.parametrize("threads", [1, 2, 4, 16, 64])
+    def test_pair_energies_of_a_large_molecule_need_no_scratch(self, threads):
         o, v, fitted = 200, 2000, 6000
         factor, gap = unread(fitted, o, v), unread(o, v)
         t = lazy("Pia,Pjb->iajb", factor, factor)
         energy = (t * (2 * t - t.transpose(0, 3, 2, 1)) / (gap[:, :, None, None] + gap)).sum()
-        plan = energy.plan(memory="32GiB")
+        plan = energy.plan(memory="32GiB", threads=threads)
         assert plan.bytes_written == 0
         # The product is symmetric.
         assert plan.flops < 0.6 * 2 * fitted * (o * v) ** 2
@@ -183,6 +200,15 @@ class TestSymmetry:
             es.open(square.compute()).pack_tril(1, sign).compute(), values
         )
 
+    @pytest.mark.parametrize("dtype", ["f2", "f8", "c8"])
+    def test_an_antisymmetric_matrix_of_one_element_is_zero(self, dtype):
+        stored = es.open(np.ones((3, 0), dtype))
+        ones = es.open(np.ones((3, 1, 1), dtype))
+        for empty in (stored, (ones + ones).pack_tril(1, -1)):
+            square = empty.unpack_tril(1, -1)
+            np.testing.assert_array_equal(square.compute(), np.zeros((3, 1, 1), dtype), strict=True)
+            assert es.einsum("kij,kij->", square + 1, ones) == 3
+
     @pytest.mark.parametrize("dtype", ["u1", "u8", "?"])
     def test_a_type_without_signs_is_negated_rightly(self, dtype):
         values = np.array([1, 0, 1], dtype)
@@ -196,6 +222,7 @@ class TestSymmetry:
             (lambda: es.open(np.ones((3, 3))).pack_tril(1), "axis"),
             (lambda: es.open(np.ones(6)).unpack_tril(0, 2), "sign"),
             (lambda: es.open(np.ones(6), symmetry="s4"), "two axes"),
+            (lambda: es.open(np.ones(10), symmetry="s8"), r"shape is \(10"),
             (lambda: es.open(np.ones(6), symmetry="c2v"), "s8"),
         ],
     )

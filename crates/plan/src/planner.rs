@@ -24,6 +24,13 @@ const WINNING_SHARE: f64 = 0.98;
 /// estimated, so a trade of the one for the other must promise much.
 const WINNING_SHARE_WITH_MORE_FLOPS: f64 = 0.8;
 
+/// Scratch of over this many times a plan's memory may be more than the disk has, however well its time hides
+/// behind the arithmetic...
+const MUCH_SCRATCH: f64 = 16.0;
+
+/// ...so a plan with none is preferred, unless it takes this many times as long.
+const SLOWDOWN_FOR_NO_SCRATCH: f64 = 1.2;
+
 /// A job with no node of this many elements is planned in its plain form alone.
 const MIN_LEN_FOR_FORMS: usize = 4096;
 
@@ -177,7 +184,7 @@ impl<'a> Form<'a> {
 impl Attempt<'_> {
     fn keep_better(&mut self, other: Self) {
         let wins = match (&other.plan, &self.plan) {
-            (Ok(other), Ok(best)) => is_clearly_faster(&other.totals, &best.totals),
+            (Ok(other), Ok(best)) => is_better(other, best),
             (Ok(_), Err(_)) => true,
             // The refusal to give is the one that asks for the least.
             (Err(other), Err(best)) => {
@@ -193,6 +200,16 @@ impl Attempt<'_> {
 
 fn is_good_enough(plan: &Plan, effort: &Effort) -> bool {
     plan.is_near_ideal || !effort.allows_more(plan.totals.seconds)
+}
+
+fn is_better(candidate: &Plan, best: &Plan) -> bool {
+    let spares_much = |plan: &Plan, other: &Plan| {
+        plan.scratch_bytes == 0.0
+            && other.scratch_bytes > MUCH_SCRATCH * other.peak_bytes as f64
+            && plan.totals.seconds < SLOWDOWN_FOR_NO_SCRATCH * other.totals.seconds
+    };
+    spares_much(candidate, best)
+        || (!spares_much(best, candidate) && is_clearly_faster(&candidate.totals, &best.totals))
 }
 
 fn is_clearly_faster(candidate: &Totals, best: &Totals) -> bool {

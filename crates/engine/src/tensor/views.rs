@@ -3,7 +3,7 @@
 use std::ops::RangeBounds;
 
 use einstream_plan::Node;
-use einstream_tensor::{DType, Error, Region, Result, Triangle};
+use einstream_tensor::{DType, Error, Reduction, Region, Result, Triangle};
 
 use super::Tensor;
 
@@ -39,7 +39,13 @@ impl Tensor<'_> {
         // As in a negation, integers become the widest signed ones.
         let is_widened = triangle == Triangle::Antisymmetric && self.dtype().is_exact();
         let packed = if is_widened { self.astype(DType::I64) } else { self.clone() };
-        Ok(packed.under(Node::unpack_tril(packed.node(), axis, triangle)?))
+        let unpacked = Node::unpack_tril(packed.node(), axis, triangle)?;
+        if packed.shape()[axis] == 0 && !unpacked.shape.contains(&0) {
+            // An antisymmetric matrix of one element stores nothing, and is zero, like a sum of nothing.
+            let zeros = packed.reduce(Reduction::Sum, &[axis])?.astype(packed.dtype());
+            return zeros.reshape(&unpacked.shape);
+        }
+        Ok(packed.under(unpacked))
     }
 
     /// The reverse: joins `axis` and the next into one, which holds their lower triangle.
@@ -62,7 +68,15 @@ impl Tensor<'_> {
                 "an array with the symmetry {symmetry} has {wanted}, not the shape {shape}"
             )));
         }
-        axes.iter().try_fold(self.clone(), |tensor, &axis| tensor.unpack_tril(axis, 1))
+        let unpacked =
+            axes.iter().try_fold(self.clone(), |tensor, &axis| tensor.unpack_tril(axis, 1));
+        unpacked.map_err(|_| {
+            let shape = einstream_tensor::format_shape(self.shape());
+            let pairs = if rank == 1 { "m(m+1)/2 elements, where m is" } else { "on each axis a length of" };
+            Error::request(format!(
+                "an array with the symmetry {symmetry} has {pairs} n(n+1)/2, but the shape is {shape}"
+            ))
+        })
     }
 }
 

@@ -116,6 +116,8 @@ pub fn lower(request: &Request, graph: &Graph, manner: Manner, orders: &mut Orde
     let graph = &graph.without_duplicates();
     let uses = graph.uses();
     let mut is_stored = break_long_chains(graph);
+    // The result is stored only if a walk finds that it must be, as when it is a side result too.
+    is_stored[graph.result_id()] = false;
     // This ends, since each restart stores at least one more node.
     let mut restarts = 0;
     loop {
@@ -130,8 +132,9 @@ pub fn lower(request: &Request, graph: &Graph, manner: Manner, orders: &mut Orde
         match lowering.all_roots(&is_stored) {
             Ok(forest) if to_store.is_empty() => return forest,
             Ok(_) => {}
-            Err(MustStore(id)) => is_stored[id] = true,
+            Err(MustStore(id)) => to_store.push(id),
         }
+        assert!(to_store.iter().any(|&id| !is_stored[id]), "lowering has nothing more to store");
         for id in to_store {
             is_stored[id] = true;
         }
@@ -195,8 +198,7 @@ impl<'a> Lowering<'a> {
         let is_copied = self.is_packed_for_copying(result);
         for (id, &is_stored) in is_stored.iter().enumerate() {
             // Nothing is ever read from an empty node.
-            if (if id == result { is_copied } else { is_stored })
-                && !self.graph.node(id).shape.contains(&0)
+            if (is_stored || (id == result && is_copied)) && !self.graph.node(id).shape.contains(&0)
             {
                 let number = self.forest.roots.len();
                 self.root(id, ArrayId::Temporary(number), &self.temporary_info(id))?;
