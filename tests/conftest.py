@@ -18,6 +18,16 @@ os.environ.update(XDG_CONFIG_HOME=_HOME.name, XDG_CACHE_HOME=_HOME.name)
 for _name in [name for name in os.environ if name.startswith("EINSTREAM_")]:
     del os.environ[_name]
 
+_OMP_NUM_THREADS = os.environ.get("OMP_NUM_THREADS")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def threads_as_at_the_start():
+    """Starting a Dask cluster sets this variable to 1, which would change later files' plans."""
+    os.environ.pop("OMP_NUM_THREADS", None)
+    if _OMP_NUM_THREADS is not None:
+        os.environ["OMP_NUM_THREADS"] = _OMP_NUM_THREADS
+
 
 @pytest.fixture
 def rng(request):
