@@ -77,14 +77,7 @@ fn products(
         let mut bytes = vec![0xff; SHAPE[..3].iter().product::<usize>() * dtype.size()];
         let output =
             ViewMut { bytes: &mut bytes, layout: Layout::dense(dtype, &SHAPE, &[0, 1, 2]) };
-        let task = Task {
-            inputs,
-            encodings: &[],
-            output,
-            accumulate: false,
-            last: true,
-            is_symmetric: false,
-        };
+        let task = Task::whole(inputs, output);
         let fallback = backend.run(&operation, task, resources).fallback;
         let read = |element| Complex64::from_scalar(Scalar::read(dtype, element));
         (bytes.chunks(dtype.size()).map(read).collect::<Vec<_>>(), fallback)

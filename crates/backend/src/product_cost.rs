@@ -187,14 +187,7 @@ impl<'a> Bench<'a> {
         for _ in 0..TRIALS {
             let layout = Layout::dense(self.sum_type, &shape, &[ROW, COLUMN]);
             let output = ViewMut { bytes: self.sums, layout };
-            let task = Task {
-                inputs,
-                encodings: &[],
-                output,
-                accumulate: false,
-                last: true,
-                is_symmetric: false,
-            };
+            let task = Task::whole(inputs, output);
             let start = Instant::now();
             self.backend.run(&self.operation, task, self.resources.reborrow());
             best_seconds = best_seconds.min(start.elapsed().as_secs_f64());

@@ -71,14 +71,7 @@ fn time(
     let workspace = &mut vec![0; ideal_workspace_bytes(1)];
     let round = |_| {
         let output = ViewMut { bytes: &mut output.0, layout: output.1.clone() };
-        let task = Task {
-            inputs: &inputs,
-            encodings: &[],
-            output,
-            accumulate: false,
-            last: true,
-            is_symmetric: false,
-        };
+        let task = Task::whole(&inputs, output);
         let start = Instant::now();
         run(set, &operation, task, Resources { team, threads: 1, workspace, watch: &|_| true });
         start.elapsed().as_secs_f64()

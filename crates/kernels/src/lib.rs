@@ -132,6 +132,13 @@ pub struct Task<'a> {
     pub is_symmetric: bool,
 }
 
+impl<'a> Task<'a> {
+    /// The task that computes all of `output` at once, from `inputs` that are not encoded.
+    pub fn whole(inputs: &'a [View<'a>], output: ViewMut<'a>) -> Self {
+        Self { inputs, encodings: &[], output, accumulate: false, last: true, is_symmetric: false }
+    }
+}
+
 /// Told, from any thread, how many more points of the nest are done. Returns false to abandon
 /// the task, which leaves the output undefined.
 pub type Watch<'a> = &'a (dyn Fn(f64) -> bool + Sync);

@@ -31,10 +31,7 @@ const MUCH_SCRATCH: f64 = 16.0;
 /// ...so a plan with none is preferred, unless it takes this many times as long.
 const SLOWDOWN_FOR_NO_SCRATCH: f64 = 1.2;
 
-/// A job with no node of this many elements is planned in its plain form alone.
-const MIN_LEN_FOR_FORMS: usize = 4096;
-
-/// So is a graph of more nodes than this. It is an unrolled loop, and planning it again would take long.
+/// A graph of more nodes than this is planned in its plain form alone. It is an unrolled loop, and planning it again would take long.
 const MAX_NODES_FOR_FORMS: usize = 400;
 
 /// Recomputing is tried only if the stages' trees then have at most this many terms.
@@ -163,12 +160,11 @@ fn least_seconds(forest: &Forest, request: &Request) -> f64 {
 }
 
 fn tries_forms(request: &Request) -> bool {
-    let nodes = request.graph.nodes();
-    let is_large = nodes.iter().any(|(node, _)| {
-        node.shape.iter().copied().fold(1, usize::saturating_mul) >= MIN_LEN_FOR_FORMS
-    });
+    let graph = &request.graph;
     let Restrictions { forbids_scratch, is_literal } = request.restrictions;
-    !is_literal && nodes.len() <= MAX_NODES_FOR_FORMS && (is_large || forbids_scratch)
+    !is_literal
+        && graph.nodes().len() <= MAX_NODES_FOR_FORMS
+        && (!graph.is_tiny() || forbids_scratch)
 }
 
 impl<'a> Form<'a> {

@@ -124,19 +124,12 @@ impl<'a> PlanRun<'a> {
             return Ok(());
         }
         for (number, stage) in self.plan.stages.iter().enumerate() {
-            if stage.target == ArrayId::Output {
-                self.stage(
-                    stage,
-                    History { recovered: &recovered, journal: self.journal() },
-                    team,
-                )?;
+            let history = if stage.target == ArrayId::Output {
+                History { recovered: &recovered, journal: self.journal() }
             } else {
-                self.stage(
-                    stage,
-                    History { recovered: &Recovered::nothing(stage), journal: None },
-                    team,
-                )?;
-            }
+                History { recovered: &Recovered::nothing(stage), journal: None }
+            };
+            self.stage(stage, history, team)?;
             self.free_temporaries_after(number);
         }
         Ok(())

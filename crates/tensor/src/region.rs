@@ -103,6 +103,12 @@ impl Region {
         Self { start: start.collect(), shape: self.shape.clone() }
     }
 
+    /// The reverse: this box, which is counted from the corner of `outer`, counted as `outer` is.
+    pub fn placed_in(&self, outer: &Self) -> Self {
+        let start = self.start.iter().zip(&outer.start).map(|(at, corner)| at + corner);
+        Self { start: start.collect(), shape: self.shape.clone() }
+    }
+
     /// Every index in the box, in row-major order.
     pub fn indices(&self) -> impl Iterator<Item = Dims<usize>> + use<> {
         let Self { start, shape } = self.clone();

@@ -58,12 +58,6 @@ impl<'a> Window<'a> {
         let info = ArrayInfo { shape: region.shape.clone(), layout, ..whole.info().clone() };
         Self { whole, region, info }
     }
-
-    fn in_whole(&self, region: &Region) -> Region {
-        let start =
-            region.start.iter().zip(&self.region.start).map(|(start, corner)| start + corner);
-        Region { start: start.collect(), shape: region.shape.clone() }
-    }
 }
 
 impl Sink for Window<'_> {
@@ -72,10 +66,10 @@ impl Sink for Window<'_> {
     }
 
     fn write(&self, region: &Region, data: &View<'_>, workspace: &mut [u8]) -> Result<u64> {
-        self.whole.write(&self.in_whole(region), data, workspace)
+        self.whole.write(&region.placed_in(self.region), data, workspace)
     }
 
     fn read_back(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
-        self.whole.read_back(&self.in_whole(region), into, workspace)
+        self.whole.read_back(&region.placed_in(self.region), into, workspace)
     }
 }

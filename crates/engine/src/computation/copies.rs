@@ -12,9 +12,6 @@ use crate::array::{Array, InFile};
 /// Among more sources than this no copies are looked for, which takes quadratic time.
 const MAX_SOURCES: usize = 256;
 
-/// Nor in a job with no node of this many elements, which is over before it could gain.
-const MIN_LEN: usize = 4096;
-
 /// A source with the very elements of an earlier one.
 pub struct SourceCopy {
     pub copy: usize,
@@ -25,11 +22,7 @@ pub struct SourceCopy {
 
 impl Computation<'_> {
     pub(crate) fn copies(&self) -> Vec<SourceCopy> {
-        let is_large =
-            |shape: &[usize]| shape.iter().copied().fold(1, usize::saturating_mul) >= MIN_LEN;
-        if self.arrays.len() > MAX_SOURCES
-            || !self.graph.nodes().iter().any(|(node, _)| is_large(&node.shape))
-        {
+        if self.arrays.len() > MAX_SOURCES || self.graph.is_tiny() {
             return Vec::new();
         }
         let first_original = |copy: usize| {

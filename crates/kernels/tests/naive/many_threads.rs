@@ -86,14 +86,7 @@ fn check(operation: &Operation, size: Size, rounding: f64) {
     for &set in InstructionSet::available() {
         let mut found = Guarded::filled(size_of_val(&expected[..]), 0xff, Flush::End);
         let output = ViewMut { bytes: &mut found, layout: layout_over([0, 1, 2]) };
-        let task = Task {
-            inputs,
-            encodings: &[],
-            output,
-            accumulate: false,
-            last: true,
-            is_symmetric: false,
-        };
+        let task = Task::whole(inputs, output);
         let meeting = Meeting::default();
         let watch = &|points| points == 0.0 || meeting.attend();
         run(set, operation, task, Resources { team, threads: THREADS, workspace, watch });

@@ -26,14 +26,7 @@ fn run_on(operation: &Operation, inputs: &[Layout], output: Layout) {
     let view = |layout: &Layout| View { bytes: &input_bytes, layout: layout.clone() };
     let inputs: Vec<_> = inputs.iter().map(view).collect();
     let output = ViewMut { bytes: &mut memory(), layout: output };
-    let task = Task {
-        inputs: &inputs,
-        encodings: &[],
-        output,
-        accumulate: false,
-        last: true,
-        is_symmetric: false,
-    };
+    let task = Task::whole(&inputs, output);
     let workspace = &mut vec![0; MIN_WORKSPACE_BYTES];
     let resources =
         Resources { team: &mut Team::default(), threads: 1, workspace, watch: &|_| true };

@@ -98,14 +98,7 @@ fn a_matrix_times_its_transpose() {
             for set in sets() {
                 let mut found = before.guarded(Flush::random(rng));
                 let output = found.view_mut();
-                let task = Task {
-                    inputs,
-                    encodings: &[],
-                    output,
-                    accumulate: false,
-                    last: true,
-                    is_symmetric: false,
-                };
+                let task = Task::whole(inputs, output);
                 let workspace = &mut Guarded::filled(1 << 20, 0, Flush::End);
                 let team = &mut Team::default();
                 run(

@@ -151,6 +151,13 @@ impl Graph {
         node.dtype
     }
 
+    /// Whether every node is so small that the job is over before shared work could gain anything.
+    pub fn is_tiny(&self) -> bool {
+        const TINY_LEN: usize = 4096;
+        let len = |node: &Node| node.shape.iter().copied().fold(1, usize::saturating_mul);
+        self.nodes.iter().all(|(node, _)| len(node) < TINY_LEN)
+    }
+
     /// The most memory that planning it and holding its plan takes, as measured on unrolled loops.
     pub(crate) fn planning_bytes(&self) -> usize {
         /// For every node.

@@ -64,18 +64,18 @@ impl Rewriter {
     pub(super) fn pack_early(&mut self, einsum: &mut Einsum) -> bool {
         let suits = |pair: &IndexPair| {
             einsum.factors.iter().all(|factor| {
-                let mut own = indices(&factor.axes);
-                let [has_p, has_q] = pair.indices.map(|index| own.contains(&index));
-                own.sort_unstable();
-                has_p == has_q && !(has_p && own.windows(2).any(|two| two[0] == two[1]))
+                let mut sorted = indices(&factor.axes);
+                let [has_p, has_q] = pair.indices.map(|index| sorted.contains(&index));
+                sorted.sort_unstable();
+                has_p == has_q && !(has_p && sorted.windows(2).any(|two| two[0] == two[1]))
             })
         };
         let Some(pair) = index_pairs(&einsum.output).into_iter().find(suits) else { return false };
         let packed = einsum.add_packed_index(pair);
         replace(&mut einsum.output, &pair.axis(), &Axis::Index(packed));
         for factor in einsum.factors.iter_mut().filter(|factor| factor.has(pair.indices[0])) {
-            match index_pairs(&factor.axes).into_iter().find(|&own| pair.is_like(own)) {
-                Some(own) => replace(&mut factor.axes, &own.axis(), &Axis::Index(packed)),
+            match index_pairs(&factor.axes).into_iter().find(|&stored| pair.is_like(stored)) {
+                Some(stored) => replace(&mut factor.axes, &stored.axis(), &Axis::Index(packed)),
                 None => *factor = self.add_packed(factor, pair, packed),
             }
         }
@@ -126,11 +126,12 @@ impl Rewriter {
         }
         let mut factors = sides.packed_side();
         if let [partner] = &partners[..]
-            && let Some(own) = index_pairs(&partner.axes).into_iter().find(|&own| pair.is_like(own))
+            && let Some(stored) =
+                index_pairs(&partner.axes).into_iter().find(|&stored| pair.is_like(stored))
         {
             // F is packed too, so each packed element just counts as often as it appears.
             let mut partner = partner.clone();
-            replace(&mut partner.axes, &own.axis(), &Axis::Index(packed_index));
+            replace(&mut partner.axes, &stored.axis(), &Axis::Index(packed_index));
             factors.extend([partner, Factor::plain(self.add_counts(sides), &[packed_index])]);
             return Some(self.add_best(einsum.with(factors, einsum.output.clone())));
         }

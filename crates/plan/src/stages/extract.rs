@@ -77,22 +77,24 @@ pub fn extract(forest: &Forest, outline: &Outline, stage: usize, request: &Reque
 /// They are those of the largest load that both have, as far as they are in the nests of both results.
 fn shared_labels(forest: &Forest, host: &[usize], rider: &[usize]) -> HashMap<Label, Label> {
     let is_in_nest = |tree: &[usize], label: &Label| {
-        forest.terms[tree[tree.len() - 1]].nest_labels().any(|own| own == label)
+        forest.terms[tree[tree.len() - 1]].nest_labels().any(|known| known == label)
     };
     let mut best = HashMap::new();
     let mut best_rank = (0.0, 0.0);
-    for &own in rider.iter().filter(|&&at| forest.terms[at].as_load().is_some()) {
-        for &other in host.iter().filter(|&&at| forest.classes[at] == forest.classes[own]) {
-            let pairs = forest.terms[own].labels.iter().zip(&forest.terms[other].labels);
+    for &load in rider.iter().filter(|&&at| forest.terms[at].as_load().is_some()) {
+        for &other in host.iter().filter(|&&at| forest.classes[at] == forest.classes[load]) {
+            let pairs = forest.terms[load].labels.iter().zip(&forest.terms[other].labels);
             let shared: HashMap<Label, Label> = pairs
                 .filter(|(a, b)| is_in_nest(rider, a) && is_in_nest(host, b))
                 .map(|(&a, &b)| (a, b))
                 .collect();
-            let shared_len = forest
-                .len_of(forest.terms[own].labels.iter().filter(|label| shared.contains_key(label)));
-            let rank = (forest.bytes_of(own), shared_len);
+            let shared_len = forest.len_of(
+                forest.terms[load].labels.iter().filter(|label| shared.contains_key(label)),
+            );
+            let rank = (forest.bytes_of(load), shared_len);
             if rank > best_rank {
-                (best, best_rank) = (shared, rank);
+                best = shared;
+                best_rank = rank;
             }
         }
     }
@@ -199,13 +201,13 @@ fn renumber_labels(
     given: &HashMap<Label, Label>,
     old_labels: &mut Vec<Label>,
 ) -> HashMap<Label, Label> {
-    let mut own: Vec<Label> = terms.iter().flat_map(Term::nest_labels).copied().collect();
-    own.sort_unstable();
-    own.dedup();
-    own.retain(|label| !given.contains_key(label));
+    let mut new_labels: Vec<Label> = terms.iter().flat_map(Term::nest_labels).copied().collect();
+    new_labels.sort_unstable();
+    new_labels.dedup();
+    new_labels.retain(|label| !given.contains_key(label));
     let mut numbers = given.clone();
-    numbers.extend(own.iter().copied().zip(old_labels.len()..));
-    old_labels.extend(own);
+    numbers.extend(new_labels.iter().copied().zip(old_labels.len()..));
+    old_labels.extend(new_labels);
     let renumber = |label: &mut Label| *label = numbers[label];
     for term in terms {
         term.labels.iter_mut().for_each(renumber);

@@ -383,11 +383,8 @@ impl<'a> Tasks<'a> {
         if has_more && !ends_slice {
             self.stack.push(Frame { inputs_asked: 0, accumulate: true, ..frame });
         }
-        let has_addend = self.stage.terms[term]
-            .inputs()
-            .last()
-            .is_some_and(|&input| self.stage.placements[input].owner.is_some());
-        let accumulate = frame.accumulate || has_addend;
+        let accumulate =
+            frame.accumulate || self.stage.terms[term].starts_from_addend(&self.stage.placements);
         (!is_idle).then_some(Task::Run {
             term,
             region,

@@ -8,7 +8,7 @@ use einstream_tensor::{
     ArrayInfo, Binary, DType, Dims, IndexMap, Instruction, Op, Operation, Program, Reduction,
 };
 
-use crate::plan::ArrayId;
+use crate::plan::{ArrayId, Placement};
 
 /// The number of an index. An axis of extent 1 has no label, since no loop runs over it.
 pub type Label = usize;
@@ -136,6 +136,11 @@ impl Term {
             ops.eq([Op::Input(last + 1), Op::Input(last), Op::Binary(Binary::Add, 0, 1)]);
         let is_factor = left.inputs().chain(right.inputs()).any(|input| input == last);
         (only_adds && !is_factor).then(|| self.inputs()[last])
+    }
+
+    /// Whether its sums do start from that input, under the `placements` of its stage's terms.
+    pub fn starts_from_addend(&self, placements: &[Placement]) -> bool {
+        self.inputs().last().is_some_and(|&input| placements[input].owner.is_some())
     }
 
     /// The work, if it is a step.

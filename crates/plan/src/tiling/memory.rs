@@ -51,9 +51,7 @@ pub fn measure(
         }
         // A step that loops holds its partial sum while its inputs are computed again. So does one whose sum
         // starts from an input.
-        let has_addend =
-            term.inputs().last().is_some_and(|&input| placements[input].owner.is_some());
-        if !placements[at].loops.is_empty() || has_addend {
+        if !placements[at].loops.is_empty() || term.starts_from_addend(placements) {
             peak_in_inputs += transient_bytes(at);
         }
         let peak_in_step = inputs_bytes + transient_bytes(at);

@@ -164,6 +164,7 @@ impl Executor<'_, '_, '_> {
         let Turn { region, accumulate, last, .. } = turn;
         let terms = &self.stage.terms;
         let term = &terms[turn.term];
+        let is_result = self.owner_of(turn.term) == self.stage.result();
         let mut tile = self.tile_to_compute(turn)?;
         let rider = self.stage.riders.iter().position(|rider| rider.term == turn.term);
         let output = match (&mut tile, rider, &mut self.target) {
@@ -195,8 +196,6 @@ impl Executor<'_, '_, '_> {
             last,
             is_symmetric,
         };
-        let is_result =
-            self.stage.placements[turn.term].owner.unwrap_or(turn.term) == self.stage.result();
         let bands = if is_result { self.stage.stored_bands(term, region) } else { None };
 
         if work_log::is_on() {
@@ -287,7 +286,7 @@ impl Executor<'_, '_, '_> {
 /// what it sums taken `weight` times.
 fn step_as_run(stage: &Stage, at: usize, weight: usize) -> Cow<'_, Step> {
     let mut step = Cow::Borrowed(stage.terms[at].as_step().expect("only steps are run"));
-    if step.inputs.last().is_some_and(|&input| stage.placements[input].owner.is_some()) {
+    if stage.terms[at].starts_from_addend(&stage.placements) {
         let Step { operation, inputs, .. } = step.to_mut();
         inputs.pop();
         if let Operation::Product { finish, .. } = operation {

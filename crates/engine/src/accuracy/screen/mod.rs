@@ -78,7 +78,7 @@ pub fn run(
         Err(error) if error.kind() == ErrorKind::Memory => None,
         found => found?,
     };
-    let Some(Screening { computation, error, norms }) = screening else { return Ok(None) };
+    let Some(Screening { computation, error }) = screening else { return Ok(None) };
     let planned = Ladder::new(runs.planner, &computation, &job.output).and_then(|ladder| {
         let bound =
             runs.planner.plan(&computation, &job.output.info, ladder.rungs[ladder.top_level()])?;
@@ -89,7 +89,6 @@ pub fn run(
 
     let rest = 1.0 - TOLERANCE_SHARE;
     let for_the_rest = Tolerance { rtol: rest * tolerance.rtol, atol: rest * tolerance.atol };
-    runs.know_norms(norms);
     let climbed = measured(runs, job, output, |runs, output| {
         climb(runs, &screened_job, &screened_ladder, for_the_rest, output)
     });
@@ -141,8 +140,6 @@ struct Screening<'a> {
     computation: Computation<'a>,
     /// A bound on the norm of what that leaves out of the result.
     error: f64,
-    /// The norms of those operands, by source.
-    norms: BTreeMap<usize, f64>,
 }
 
 impl<'a> Screening<'a> {
@@ -208,7 +205,7 @@ impl<'a> Screening<'a> {
             computation.arrays[number].info().absent_millionths
                 > job.computation.arrays[number].info().absent_millionths
         });
-        Ok(skips.then_some(Self { computation, error: cutoffs.share * sensitivity.slope, norms }))
+        Ok(skips.then_some(Self { computation, error: cutoffs.share * sensitivity.slope }))
     }
 }
 

@@ -142,14 +142,13 @@ impl Pair {
     ) -> impl Iterator<Item = StagedPiece> {
         let cell = piece_shape(&packed.shape, order, stage_bytes / unpacked.dtype.size());
         Region::whole(&packed.shape).pieces(&cell).map(move |piece| {
-            let start = piece.start.iter().zip(&packed.start).map(|(at, corner)| at + corner);
             let mut within = piece.clone();
             within.start.insert(self.axis, 0);
             within.shape[self.axis] = unpacked.shape[self.axis + 1];
             within.shape.insert(self.axis, unpacked.shape[self.axis]);
             StagedPiece {
                 staged: Layout::dense(unpacked.dtype, &piece.shape, order),
-                packed: Region { start: start.collect(), shape: piece.shape },
+                packed: piece.placed_in(packed),
                 unpacked: unpacked.slice(&within),
             }
         })

@@ -24,8 +24,7 @@ pub fn read(
     let cell = piece_shape(&around.shape, &info.order, staging.len() / info.dtype.size());
     let mut total = 0;
     for within in Region::whole(&around.shape).pieces(&cell) {
-        let start = within.start.iter().zip(&around.start).map(|(at, corner)| at + corner);
-        let piece = Region { start: start.collect(), shape: within.shape.clone() };
+        let piece = within.placed_in(&around);
         let mut segments = pair.lower_segments(&piece);
         for segment in &mut segments {
             let start = segment.packed.start.max(wanted.start);

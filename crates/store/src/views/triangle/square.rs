@@ -53,10 +53,7 @@ pub(super) fn read(
     let mut total = 0;
     for piece in Region::whole(&matrices.shape).pieces(&batch) {
         let starts = layout.slice(&piece);
-        let mut packed = piece.clone();
-        for (start, corner) in packed.start.iter_mut().zip(&matrices.start) {
-            *start += corner;
-        }
+        let mut packed = piece.placed_in(&matrices);
         packed.shape[pair.axis] = packed_len;
         let layout = Layout { shape: packed.shape.clone(), ..starts.clone() };
         total += source.read(&packed, ViewMut { bytes: into.bytes, layout }, workspace)?;
