@@ -537,13 +537,13 @@ def test_a_quantized_operand_is_taken_as_stored(rng, side, kind, per):
 
 def test_an_operand_with_missing_chunks(rng, side):
     a, b = with_bad_rows(rng, side)
-    a[128:256] = 0
+    a[128:512] = 0
     stored = es.einsum("ij->ij", a, out="a.zarr", chunks=(128, 128))
     assert not Path("a.zarr/c/1/0").exists()
     for rtol in (1e-2, 1e-5):
         done = met(a @ b, PRODUCT, stored, b, rtol=rtol, out=np.ones_like(a), memory="4MiB")
         assert done.tiles_skipped > 0
-        assert not done.result[128:256].any()
+        assert not done.result[128:512].any()
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,20 @@ def test_a_rung_runs_and_is_named(rng, backend, precision, dtype):
 
 @each_rung
 @each_kind
+@pytest.mark.parametrize("memory", ["1MiB", "1GiB"])
+def test_a_matrix_times_its_transpose(rng, backend, precision, dtype, memory):
+    a = normal(rng, (2100, 131), dtype)
+    np.save("a.npy", a)
+    x = es.open("a.npy")
+    got = (x.T @ x).compute(precision=precision, backend=backend, memory=memory)
+    # The diagonal is large, and would hide the other elements' errors.
+    off_diagonal = 1 - np.eye(131)
+    assert_in_band(got * off_diagonal, (a.T @ a) * off_diagonal, precision, slack=2)
+    assert np.allclose(np.diag(got), np.diag(a.T @ a), rtol=0, atol=2100 * 10 * BANDS[precision][1])
+
+
+@each_rung
+@each_kind
 def test_extreme_scales(rng, backend, precision, dtype):
     a, b = pair(rng, dtype, 40, 150, 50)
     for scales in [(1e45, 1e45), (1e-25, 1e-25), (1e300, 1e-300), (1e150, 1e150), (1e-305, 1e100)]:

@@ -173,8 +173,11 @@ impl<'a> Blocking<'a> {
         let dtype = nest.output().dtype;
         let is_symmetric = symmetric::applies(nest, product, &form);
         let packs_b = !reads_b_in_place(&form, dtype, room.caches);
-        let a_is_packed_b =
-            is_symmetric && packs_b && !dtype.is_complex() && form.columns.blocks() == 1;
+        let a_is_packed_b = is_symmetric
+            && packs_b
+            && !dtype.is_complex()
+            && form.words.is_none()
+            && form.columns.blocks() == 1;
         if a_is_packed_b {
             form.rows.block_extents.clone_from(&form.columns.block_extents);
         }

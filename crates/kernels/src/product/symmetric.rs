@@ -25,10 +25,8 @@ pub fn applies(nest: &Nest<'_>, product: &Product<'_>, form: &MatrixForm<'_>) ->
         && nest.extents[row] == nest.extents[column]
         && (form.depth.axes.iter().chain(&form.batch.axes))
             .all(|&axis| a.strides[axis] == b.strides[axis]);
-    // What is added to the sums, or done to them, need not be symmetric. Nor is the rounding of words.
-    let stays_symmetric = (!product.accumulate || product.is_symmetric)
-        && product.finish.is_none()
-        && form.words.is_none();
+    // What is added to the sums, or done to them, need not be symmetric.
+    let stays_symmetric = (!product.accumulate || product.is_symmetric) && product.finish.is_none();
     let pays = form.rows.len() > form.kernel.lanes && form.depth.len() >= MIN_DEPTH;
     is_transpose && stays_symmetric && pays
 }

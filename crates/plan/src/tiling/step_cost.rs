@@ -19,6 +19,9 @@ const SWEEP_SLOWDOWN: f64 = 4.0;
 /// factor is used only n times, and the micro-kernel is partly idle at the edge.
 const SIDE_OVERHEAD: f64 = 3.0;
 
+/// On a rung it is this, since each packed element is scaled and rounded as well.
+const ROUNDED_SIDE_OVERHEAD: f64 = 60.0;
+
 /// A product of depth n is slower by this over n, and by the square of that too. The micro-kernel
 /// sets up and stores its sums once for every n multiply-adds.
 const DEPTH_OVERHEAD: f64 = 12.0;
@@ -111,7 +114,7 @@ impl TiledStep<'_> {
             }
             Operation::Product { roles, arithmetic, .. } => {
                 let computing = flops / self.product_rate(*arithmetic)
-                    * self.slowdown(roles)
+                    * self.slowdown(roles, *arithmetic)
                     * self.share_of_multiplications();
                 // A product's stores hide behind its sums. Their hypotenuse is a smooth maximum of
                 // the two, which is shared out between their resources.
@@ -137,7 +140,7 @@ impl TiledStep<'_> {
     }
 
     /// How many times as long a product of these tiles takes for each flop as a large one.
-    fn slowdown(&self, roles: &[Role]) -> f64 {
+    fn slowdown(&self, roles: &[Role], arithmetic: Arithmetic) -> f64 {
         let mut rows = 1.0;
         let mut columns = 1.0;
         let mut depth = 1.0;
@@ -167,7 +170,9 @@ impl TiledStep<'_> {
         let overhead =
             REPACKING_OVERHEAD * repacks + if is_shared { SHARED_TILE_OVERHEAD } else { 0.0 };
         let repacking = overhead / f64::sqrt(rows * columns);
-        1.0 + (SIDE_OVERHEAD / columns + SIDE_OVERHEAD / rows + depth_overhead) + repacking
+        let is_rounded = matches!(arithmetic, Arithmetic::Reduced(_));
+        let side_overhead = if is_rounded { ROUNDED_SIDE_OVERHEAD } else { SIDE_OVERHEAD };
+        1.0 + (side_overhead / columns + side_overhead / rows + depth_overhead) + repacking
     }
 
     /// The share of a product's time that is left where the kernels need not do all its multiplications.
@@ -187,7 +192,8 @@ impl TiledStep<'_> {
             .nest_labels()
             .zip(roles)
             .filter(|(_, role)| matches!(role, Role::Row | Role::Column));
-        if arithmetic.rung().is_none()
+        // On a rung, a complex product is four real ones of different factors.
+        if (arithmetic.rung().is_none() || !self.term.dtype.is_complex())
             && self.placement.is_own_transpose
             && sides.all(|(&label, _)| !self.grid.is_tiled(label))
             && side(Role::Depth) >= MIN_SYMMETRIC_DEPTH
