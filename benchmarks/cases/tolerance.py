@@ -58,6 +58,25 @@ def _file(settings: Settings, dtype: str) -> Any:
     return es.open(cached(settings.data / f"noise-{shape[0]}-{dtype}.npy", make))
 
 
+def _gram_of_file(settings: Settings) -> Any:
+    x = _file(settings, "float32").reshape(-1, settings.size(1024, 64))
+    return x.T @ x
+
+
+def _packed_fock_matrix(settings: Settings) -> Any:
+    side = settings.size(114, 12)
+    pairs = side * (side + 1) // 2
+
+    def make(path: Path) -> None:
+        with path.open("wb") as file:
+            np.save(file, random_array((pairs * (pairs + 1) // 2,), 0))
+
+    integrals = es.open(cached(settings.data / f"packed-{side}.npy", make), symmetry="s8")
+    density = random_array((side, side), 1)
+    coulomb = es.einsum("pqrs,rs->pq", integrals, density, lazy=True)
+    return 2 * coulomb - es.einsum("pqrs,qr->ps", integrals, density, lazy=True)
+
+
 JOBS: dict[str, tuple[Job, float]] = {
     "1024³ f32": (_product(1024, "float32"), 1e-5),
     "2048³ f32": (_product(2048, "float32"), 1e-5),
@@ -71,6 +90,8 @@ JOBS: dict[str, tuple[Job, float]] = {
     "norm of an f32 product": (lambda settings: _product(2048, "float32")(settings).norm(), 1e-3),
     "sum over an f64 file": (lambda settings: _file(settings, "float64").sum(axis=0), 1e-5),
     "sum over an f32 file": (lambda settings: _file(settings, "float32").sum(axis=0), 1e-5),
+    "Gram matrix of an f32 file": (_gram_of_file, 1e-5),
+    "2J - K from a packed file": (_packed_fock_matrix, 1e-8),
     "sum in memory": (lambda settings: _factors(settings, 8192)[0].sum(axis=0), 1e-5),
     "f32 sum in memory": (
         lambda settings: _factors(settings, 8192, "float32")[0].sum(axis=0),

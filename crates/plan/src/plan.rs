@@ -56,6 +56,11 @@ pub struct Totals {
 }
 
 impl Totals {
+    /// The part of the time that goes into reading files.
+    pub fn read_seconds(&self) -> f64 {
+        self.seconds_by_resource[Resource::Reading as usize]
+    }
+
     /// The costs of a share of the work.
     pub(crate) fn scaled(self, share: f64) -> Self {
         Self {
@@ -235,10 +240,10 @@ impl Stage {
             || views.try_fold(region.clone(), |region, view| view.stored_box(region)).is_some()
     }
 
-    /// Whether some of the tiles of its terms are never made, or are made for another's sake.
-    pub fn is_irregular(&self) -> bool {
+    /// Whether some turns of its loops may be passed over, because they mirror others or meet zeros.
+    pub fn passes_over_turns(&self) -> bool {
         let has_orbits = !self.unit_orbits.is_trivial() || !self.turn_orbits.is_trivial();
-        has_orbits || !self.target_views.is_empty() || !self.riders.is_empty()
+        has_orbits || !self.target_views.is_empty() || self.terms.iter().any(Term::is_sparse_load)
     }
 
     /// The number of its units.
@@ -290,6 +295,27 @@ impl Plan {
     /// The number of the result's tiles.
     pub fn units(&self) -> u64 {
         self.output_stage().map_or(0, |stage| stage.unit_count() as u64)
+    }
+
+    /// For each of its [steps](Self::steps): whether the result needs it, and not only a side result.
+    pub fn steps_of_result(&self) -> Vec<bool> {
+        let mut needed_arrays = vec![ArrayId::Output];
+        let mut last_first = Vec::new();
+        for stage in self.stages.iter().rev() {
+            let roots = stage.riders.iter().map(|rider| (rider.term, rider.target));
+            let mut waiting: Vec<usize> = (roots.chain([(stage.result(), stage.target)]))
+                .filter_map(|(at, array)| needed_arrays.contains(&array).then_some(at))
+                .collect();
+            let mut is_needed = vec![false; stage.terms.len()];
+            while let Some(at) = waiting.pop() {
+                is_needed[at] = true;
+                waiting.extend(stage.terms[at].inputs().iter().chain(&stage.placements[at].twin));
+                needed_arrays.extend(stage.terms[at].as_load().map(|load| load.array));
+            }
+            let steps: Vec<usize> = stage.live_steps().collect();
+            last_first.extend(steps.into_iter().rev().map(|at| is_needed[at]));
+        }
+        last_first.into_iter().rev().collect()
     }
 
     /// The stage that writes the result. Only stages for side results come after it.

@@ -62,6 +62,9 @@ impl Rungs {
         min_points: None,
     };
 
+    /// Those of what a result is checked against.
+    pub(crate) const REFERENCE: Self = Self { has_tolerance: true, ..Self::WIDE };
+
     /// Double precision, with fewer multiplications in the products that are large enough on `machine`.
     pub fn fast(machine: &Machine) -> Self {
         let flops_per_second = machine.flops_per_second as f64 * machine.threads as f64;

@@ -10,14 +10,16 @@ use einstream_backend::{Gauge, MIN_WORKSPACE_BYTES, Resources, Scheduler, Task, 
 use einstream_plan::{ArrayId, Stage, Term};
 use einstream_store::Source;
 use einstream_tensor::{
-    DType, Dims, Layout, Medium, Op, Operation, Program, Reduction, Unary, View, ViewMut,
+    DType, Dims, IndexMap, Layout, Medium, Op, Operation, Program, Reduction, Triangle, Unary,
+    View, ViewMut,
 };
 
 /// The norms that a run has measured. One is infinite if its squares overflow, or if it could not be
 /// measured. It may be too small if they vanish, or if the run has skipped or reused tiles.
 #[derive(Clone, Debug, Default)]
 pub struct Norms {
-    /// By source: the norm of what was read of it. If several loads read it, that is the largest of theirs.
+    /// By source: the norm of what was read of it. If several loads read it, that is the largest of theirs. It is
+    /// only a bound from above where turns are passed over, or a triangle is unpacked.
     pub sources: BTreeMap<usize, f64>,
     /// That of what was written to the output.
     pub output: Option<f64>,
@@ -50,17 +52,11 @@ pub struct TransferGauge<'a> {
 impl<'a> Gauges<'a> {
     /// Gauges for all that can be measured of the `sources` that `stage` reads, and of the output.
     pub fn new(stage: &Stage, sources: &[&dyn Source], scheduler: &'a Scheduler) -> Self {
-        if stage.is_irregular() {
-            return Self { scheduler: None, gauges: stage.terms.iter().map(|_| None).collect() };
-        }
         let mut measurers = vec![None; stage.terms.len()];
         for step in stage.live_steps().map(|at| &stage.terms[at]) {
             for &input in step.inputs() {
                 let Some(number) = source_of(&stage.terms[input]) else { continue };
-                // What is read through a triangle has another norm than the array.
-                if stage.terms[input].as_load().is_some_and(|load| load.packed.is_some())
-                    || !stage.placements[input].is_live()
-                {
+                if !stage.placements[input].is_live() {
                     continue;
                 }
                 if is_swept_once(stage, step, input) {
@@ -98,20 +94,36 @@ impl<'a> Gauges<'a> {
 
     /// Enters what they have measured in `norms`.
     pub fn note(self, stage: &Stage, norms: &mut Norms) {
-        for (at, (term, gauge)) in stage.terms.iter().zip(self.gauges).enumerate() {
-            let norm = gauge.and_then(|(_, gauge)| gauge.norm());
-            if at == stage.result() {
-                norms.output = norm;
-            } else if let Some(number) = source_of(term)
+        let by_term: Vec<Option<f64>> =
+            self.gauges.into_iter().map(|gauge| gauge?.1.norm()).collect();
+        if stage.target == ArrayId::Output {
+            norms.output = by_term[stage.result()];
+        }
+        // Where turns are passed over, the loads of a source read it between them.
+        let join = if stage.passes_over_turns() { f64::hypot } else { f64::max };
+        for (at, term) in stage.terms.iter().enumerate() {
+            if let Some(number) = source_of(term)
                 && stage.placements[at].is_live()
             {
                 // What other loads have read of the source says nothing of this one's part.
-                let norm = norm.unwrap_or(f64::INFINITY);
-                let largest = norms.sources.entry(number).or_insert(norm);
-                *largest = largest.max(norm);
+                let norm = by_term[at].map_or(f64::INFINITY, |norm| norm * loss_to_halving(term));
+                let so_far = norms.sources.entry(number).or_insert(0.0);
+                *so_far = join(*so_far, norm);
             }
         }
     }
+}
+
+/// The most by which the views of the load `term` have made an element smaller.
+fn loss_to_halving(term: &Term) -> f64 {
+    let views = term.as_load().into_iter().flat_map(|load| &load.views);
+    let halves = |view: &&IndexMap| {
+        matches!(
+            view,
+            IndexMap::UnpackTril(_, Triangle::Half) | IndexMap::PackTril(_, Triangle::Half)
+        )
+    };
+    2f64.powi(views.filter(halves).count() as i32)
 }
 
 /// The number of the source that `term` reads, if it reads one.
@@ -129,6 +141,7 @@ fn is_swept_once(stage: &Stage, step: &Term, input: usize) -> bool {
     step.as_step().is_some_and(|step| matches!(step.operation, Operation::Sweep { .. }))
         && Gauge::suits(load.dtype)
         && placement.passes == 1.0
+        && !stage.passes_over_turns()
         && step.nest_labels().all(|label| load.labels.contains(label))
 }
 
@@ -137,10 +150,14 @@ fn measurer_of_result(stage: &Stage) -> Option<Measurer> {
     let step = result.as_step()?;
     let is_element_wise =
         step.reduced.is_empty() && matches!(step.operation, Operation::Sweep { .. });
-    if stage.placements[stage.result()].buffers > 0 {
+    if !stage.target_views.is_empty() {
+        // Its tiles hold more than the triangle that is stored.
+        None
+    } else if stage.placements[stage.result()].buffers > 0 {
         Some(Measurer::Transfers)
     } else {
-        (is_element_wise && Gauge::suits(result.dtype)).then_some(Measurer::Kernel)
+        (is_element_wise && !stage.passes_over_turns() && Gauge::suits(result.dtype))
+            .then_some(Measurer::Kernel)
     }
 }
 

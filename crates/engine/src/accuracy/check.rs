@@ -10,7 +10,7 @@ use einstream_tensor::{ErrorKind, Result};
 
 use super::derived;
 use super::ladder::Ladder;
-use super::probe::{Glance, MARGIN, Probe};
+use super::probe::{Glance, MARGIN, Probe, Sighting};
 use super::rounding::storage_error;
 use super::runs::Runs;
 use super::verdict::Verdict;
@@ -60,13 +60,15 @@ impl<'a> Checker<'a> {
         self.magnitude.is_nan()
     }
 
-    /// Checks `stored`, whose least accurate part is of `level`, after so many `retries`.
+    /// Checks `stored`, whose least accurate part is of `level`, after so many `retries`. A probe that
+    /// rode on the job has given `sighting`.
     pub fn check(
         &mut self,
         runs: &mut Runs<'_, '_>,
         stored: &Computation<'_>,
         level: usize,
         retries: u32,
+        mut sighting: Option<Sighting>,
     ) -> Result<Verdict> {
         // If all of it was computed in `f64`, measuring would show nothing.
         let is_wide = self.ladder.is_wide(level);
@@ -74,11 +76,17 @@ impl<'a> Checker<'a> {
             Some(norm) => norm,
             None => runs.norm(stored)?,
         };
-        if retries == 0
-            && !is_wide
-            && let Some(verdict) = self.glance(runs, stored, level, norm)?
-        {
-            return Ok(verdict);
+        if sighting.is_none() && retries == 0 && !is_wide {
+            sighting = self.glance(runs, stored, level, norm)?;
+        }
+        if let Some(Sighting { error, margin }) = sighting {
+            let verdict = Verdict::of(norm, error, margin * error);
+            if verdict.meets(self.tolerance) {
+                let verdict = self.with_rounding(runs, verdict)?;
+                if verdict.meets(self.tolerance) {
+                    return Ok(verdict);
+                }
+            }
         }
         let verdict = if is_wide || !norm.is_finite() {
             let len = stored.shape().iter().product::<usize>() as f64;
@@ -90,14 +98,14 @@ impl<'a> Checker<'a> {
         self.with_rounding(runs, verdict)
     }
 
-    /// The verdict of a probe with few vectors, if `level` should be far within the tolerance, and is.
+    /// What a probe with few vectors shows, if `level` should be far within the tolerance.
     fn glance(
-        &mut self,
+        &self,
         runs: &mut Runs<'_, '_>,
         stored: &Computation<'_>,
         level: usize,
         norm: f64,
-    ) -> Result<Option<Verdict>> {
+    ) -> Result<Option<Sighting>> {
         let headroom = self.tolerance.allowed(norm) / norm / self.ladder.nominal_error(level);
         let (Some(axes), Some(glance)) = (&self.ladder.probed_axes, Glance::for_headroom(headroom))
         else {
@@ -105,12 +113,7 @@ impl<'a> Checker<'a> {
         };
         let probe = Probe::of_vectors(glance.vectors, stored.shape(), axes, GLANCE_SEED)?;
         let error = probe.residual(runs, &self.ladder.expected.exact, stored, norm, None)?.error;
-        let verdict = Verdict::of(norm, error, glance.margin * error);
-        if !verdict.meets(self.tolerance) {
-            return Ok(None);
-        }
-        let verdict = self.with_rounding(runs, verdict)?;
-        Ok(verdict.meets(self.tolerance).then_some(verdict))
+        Ok(Some(Sighting { error, margin: glance.margin }))
     }
 
     /// `verdict` with the rounding in `f64` allowed for.

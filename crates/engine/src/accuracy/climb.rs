@@ -15,7 +15,7 @@ use crate::report::{Report, Step};
 use crate::session::BoundPlan;
 
 /// After this many probes have failed, all goes to the top rung. Each may pass a bad result with a
-/// chance of 9e-11, and so may a glance before them. Together they stay under 1e-9.
+/// chance of 9e-11, and so may a glance, or a probe that rode, before them. Together they stay under 1e-9.
 const MAX_CHECKS: u32 = 6;
 
 /// Where a climb has ended.
@@ -70,7 +70,15 @@ pub fn climb(
     };
     let nominal_errors = (0..ladder.rungs.len()).map(|level| ladder.nominal_error(level)).collect();
     let mut strips = Strips::new(&job.output.info, ladder.strip_axis, first_level, nominal_errors);
-    let mut steps = runs.compute_result(job, ladder.rungs[first_level], output)?;
+    let rungs = ladder.rungs[first_level];
+    let (mut steps, mut sighting) = match &ladder.rides[first_level] {
+        Some(ride) => {
+            let (steps, sighting) =
+                ride.run(runs, &ladder.expected, &job.output.info, rungs, output)?;
+            (steps, Some(sighting))
+        }
+        None => (runs.compute_result(job, rungs, output)?, None),
+    };
     let mut checker = match early_checker {
         Some(checker) => checker,
         None => Checker::new(runs, ladder, tolerance, false)?,
@@ -78,7 +86,7 @@ pub fn climb(
     loop {
         let retries = runs.report.retries;
         let level = strips.lowest_level();
-        let verdict = checker.check(runs, &contents(output)?, level, retries)?;
+        let verdict = checker.check(runs, &contents(output)?, level, retries, sighting.take())?;
         if verdict.meets(tolerance) || level == ladder.top_level() {
             return Ok(Climbed { verdict, steps, is_wide: ladder.is_wide(level) });
         }

@@ -8,8 +8,9 @@ use super::derived;
 use super::expected::Expected;
 use super::output::unwritten;
 use super::probe::{self, MARGIN, Probe};
+use super::riding::Ride;
 use super::rounding::Roundings;
-use super::runs::{Planner, wide_memory};
+use super::runs::{Planner, SPARE_BYTES, wide_memory};
 use crate::computation::Computation;
 use crate::session::OutputSpec;
 
@@ -52,7 +53,10 @@ const MIN_STEP_SHARE: f64 = 0.03;
 /// predicted, and a tie is not worth the risk of a retry.
 pub const RUNG_MUST_BEAT: f64 = 0.95;
 
-/// A probe must take less than this share of the time of the best check so far.
+/// A probe is used only if it takes less than this share of the job's time in `f64`.
+const MAX_PROBE_SHARE: f64 = 0.45;
+
+/// A probe must take less than this share of the time of the best one so far.
 const PROBE_MUST_BEAT: f64 = 0.9;
 
 /// The probe may take one part in this many of the free budget, and so may its errors by index.
@@ -64,9 +68,6 @@ const AMPLE_PROBE_POINTS: usize = 1024;
 
 /// On fewer points, the product with the vectors is over a quarter of the result's own size.
 const MIN_PROBE_POINTS: usize = 4 * probe::VECTORS;
-
-/// Room for the few numbers that a check holds, and for the scalings that it adds to a graph.
-const SPARE_BYTES: usize = 64 << 10;
 
 /// With this much of the budget to spare a check is taken to fit, since planning it in advance would
 /// only slow small jobs down.
@@ -81,15 +82,26 @@ pub struct Ladder<'a> {
     pub fastest_seconds: f64,
     /// The axes of the result that probes go on, if probing is cheaper than computing it again.
     pub probed_axes: Option<Vec<usize>>,
+    /// By level: the probe that rides on the job, if that is quicker than one that follows it.
+    pub rides: Vec<Option<Ride>>,
     /// Another axis, along which the result is cut into strips.
     pub strip_axis: Option<usize>,
     /// Those of the job in `f64`.
     pub roundings: Roundings,
 }
 
-/// The axes to probe, and what a check on them costs.
+/// The axes to probe, and what a check on them costs after the job.
 struct ProbeChoice {
     axes: Vec<usize>,
+    /// Other axes, on which a second side can go.
+    opposite_axes: Option<Vec<usize>>,
+    seconds: f64,
+}
+
+/// How a job on one rung is first checked.
+struct FirstCheck {
+    ride: Option<Ride>,
+    /// The time that it adds to the job's.
     seconds: f64,
 }
 
@@ -116,6 +128,7 @@ impl<'a> Ladder<'a> {
             rungs: vec![last_resort],
             fastest_seconds: wide.totals.seconds,
             probed_axes: None,
+            rides: vec![None],
             strip_axis: None,
             roundings: Roundings::of(&wide),
         };
@@ -123,30 +136,39 @@ impl<'a> Ladder<'a> {
         if wide.totals.seconds < MIN_SECONDS || output.is_also_read {
             return Ok(ladder);
         }
-        let Some(probe) =
-            choose_probe(planner, &ladder.expected, &output.info, wide.totals.seconds)?
+        let Some(probe) = choose_probe(planner, &ladder.expected, &output.info, &wide.totals)?
         else {
             // Without a probe, the check of a fast rung would compute the result in `f64` anyway.
             return Ok(ladder);
         };
+        let mut check_seconds = probe.seconds;
         if forced.is_none() {
             ladder.strip_axis = choose_strip_axis(planner, &output.info, &probe.axes);
-            ladder.add_fast_rungs(planner, &output.info, &wide.totals, probe.seconds);
+            ladder.add_fast_rungs(planner, &output.info, &wide.totals, &probe);
+        } else if last_resort != Rungs::WIDE {
+            let seconds = planner.seconds(result, &output.info, last_resort);
+            let check = ladder.first_check(planner, &output.info, last_resort, seconds, &probe);
+            ladder.rides = vec![check.ride];
+            check_seconds = check.seconds;
         }
-        ladder.probed_axes = Some(probe.axes);
+        if ladder.top_level() > 0 || check_seconds < MAX_PROBE_SHARE * wide.totals.seconds {
+            ladder.probed_axes = Some(probe.axes);
+        } else {
+            ladder.rides = vec![None];
+        }
         Ok(ladder)
     }
 
-    /// Adds each rung that beats every more accurate one, and beats `f64` by the time of its check.
+    /// Adds each rung that, with its check, beats every more accurate one.
     fn add_fast_rungs(
         &mut self,
         planner: Planner<'_>,
         output: &ArrayInfo,
         in_f64: &Totals,
-        check_seconds: f64,
+        probe: &ProbeChoice,
     ) {
         let min_multiply_adds = MIN_STEP_SHARE * in_f64.flops / 2.0;
-        let mut seconds_to_beat = in_f64.seconds - check_seconds;
+        let mut seconds_to_beat = in_f64.seconds;
         let machine = &planner.platform.basis.machine;
         let may_be_fast = machine.is_built_in
             && self.expected.result.dtype().real() == DType::F64
@@ -156,12 +178,41 @@ impl<'a> Ladder<'a> {
             .map(|candidate| Rungs::where_it_pays(candidate.precision, min_multiply_adds));
         for rungs in may_be_fast.then(|| Rungs::fast(machine)).into_iter().chain(rounding) {
             let seconds = planner.seconds(&self.expected.result, output, rungs);
-            if seconds < RUNG_MUST_BEAT * seconds_to_beat {
+            // Planning a check takes time too, so it is left out where none could be quick enough.
+            if seconds >= RUNG_MUST_BEAT * seconds_to_beat {
+                continue;
+            }
+            let check = self.first_check(planner, output, rungs, seconds, probe);
+            if seconds < RUNG_MUST_BEAT * (seconds_to_beat - check.seconds) {
                 self.rungs.insert(0, rungs);
+                self.rides.insert(0, check.ride);
                 self.fastest_seconds = seconds;
-                seconds_to_beat = seconds;
+                seconds_to_beat = seconds + check.seconds;
             }
         }
+    }
+
+    /// The quickest check of the job on `rungs`, which alone takes `job_seconds`.
+    fn first_check(
+        &self,
+        planner: Planner<'_>,
+        output: &ArrayInfo,
+        rungs: Rungs,
+        job_seconds: f64,
+        probe: &ProbeChoice,
+    ) -> FirstCheck {
+        let rtol = planner.session.options().tolerance().map_or(0.0, |tolerance| tolerance.rtol);
+        let headroom = rtol / nominal_error(rungs);
+        let opposite_axes = probe.opposite_axes.as_deref();
+        let mut best = FirstCheck { ride: None, seconds: probe.seconds };
+        for ride in Ride::candidates(&self.expected.result, &probe.axes, opposite_axes, headroom) {
+            if let Some(seconds) = ride.seconds(planner, &self.expected, output, rungs)
+                && seconds - job_seconds < best.seconds
+            {
+                best = FirstCheck { ride: Some(ride), seconds: seconds - job_seconds };
+            }
+        }
+        best
     }
 
     /// The level of the last resort.
@@ -176,12 +227,7 @@ impl<'a> Ladder<'a> {
 
     /// The relative error of a level, on normally distributed data.
     pub fn nominal_error(&self, level: usize) -> f64 {
-        if self.rungs[level].is_fast() {
-            return FAST_ERROR;
-        }
-        let precision = self.rungs[level].products;
-        let candidate = CANDIDATES.iter().find(|candidate| Some(candidate.precision) == precision);
-        candidate.map_or(F64_ERROR, |candidate| candidate.error)
+        nominal_error(self.rungs[level])
     }
 
     /// The first level that would pass a check for `rtol`, on normally distributed data.
@@ -195,6 +241,15 @@ impl<'a> Ladder<'a> {
     pub fn rounding_per_magnitude(&self, unit_roundoff: f64) -> f64 {
         unit_roundoff * (self.roundings.likely + self.expected.reference.operations as f64)
     }
+}
+
+/// The relative error of a job on `rungs`, on normally distributed data.
+fn nominal_error(rungs: Rungs) -> f64 {
+    if rungs.is_fast() {
+        return FAST_ERROR;
+    }
+    let candidate = CANDIDATES.iter().find(|candidate| Some(candidate.precision) == rungs.products);
+    candidate.map_or(F64_ERROR, |candidate| candidate.error)
 }
 
 /// Refuses a budget that has no room for the check, which needs more than the job itself.
@@ -214,12 +269,13 @@ fn refuse_if_check_cannot_fit(
     Ok(())
 }
 
-/// The cheapest probe, if one takes well under half the `job_seconds` that the job does in `f64`.
+/// The cheapest probe, if one takes far less than the job does `in_f64`. Its reads of files are left out of
+/// that comparison, since it may share those of the job.
 fn choose_probe(
     planner: Planner<'_>,
     expected: &Expected<'_>,
     output: &ArrayInfo,
-    job_seconds: f64,
+    in_f64: &Totals,
 ) -> Result<Option<ProbeChoice>> {
     // Only through sums and products can the vectors reach the operands. Integers need no check.
     if !expected.reference.is_linear || expected.reference.is_integral {
@@ -229,15 +285,20 @@ fn choose_probe(
     let stored = unwritten(output);
     let max_points = planner.free_bytes() / BUDGET_PARTS / probe::BYTES_PER_POINT;
     let mut best = None;
-    let mut seconds_to_beat = job_seconds / 2.0;
+    let mut seconds_to_beat = f64::INFINITY;
     for axes in axes_to_try(shape, max_points) {
-        let probe = Probe::stand_in(shape, &axes);
+        let probe = Probe::stand_in(probe::VECTORS, shape, &axes);
         let errors = probe.errors(&expected.exact, &stored, 1.0, None)?;
         let planner = planner.holding(probe.bytes() + SPARE_BYTES);
-        let seconds = planner.seconds(&errors, &wide_memory(&errors), Rungs::WIDE);
-        if seconds < PROBE_MUST_BEAT * seconds_to_beat {
-            best = Some(ProbeChoice { axes, seconds });
-            seconds_to_beat = seconds;
+        let Ok(bound) = planner.plan(&errors, &wide_memory(&errors), Rungs::WIDE) else { continue };
+        let totals = bound.plan.totals;
+        let is_cheap = totals.seconds - totals.read_seconds() < MAX_PROBE_SHARE * in_f64.seconds;
+        if is_cheap && totals.seconds < PROBE_MUST_BEAT * seconds_to_beat {
+            let others = (0..shape.len()).filter(|axis| !axes.contains(axis));
+            let opposite_axes = Some(take_until_ample(shape, others))
+                .filter(|axes| has_fitting_points(shape, axes, max_points));
+            best = Some(ProbeChoice { axes, opposite_axes, seconds: totals.seconds });
+            seconds_to_beat = totals.seconds;
         }
     }
     Ok(best)
@@ -253,11 +314,13 @@ fn axes_to_try(shape: &[usize], max_points: usize) -> Vec<Vec<usize>> {
         take_until_ample(shape, 0..rank),
     ];
     sets.dedup();
-    sets.retain(|axes| {
-        let points: usize = axes.iter().map(|&axis| shape[axis]).product();
-        (MIN_PROBE_POINTS..=max_points).contains(&points)
-    });
+    sets.retain(|axes| has_fitting_points(shape, axes, max_points));
     sets
+}
+
+fn has_fitting_points(shape: &[usize], axes: &[usize], max_points: usize) -> bool {
+    let points: usize = axes.iter().map(|&axis| shape[axis]).product();
+    (MIN_PROBE_POINTS..=max_points).contains(&points)
 }
 
 /// The first of `axes` that together have ample points for a probe, in ascending order.

@@ -15,6 +15,7 @@
 //! | `climb.rs` | The loop: run, check, run again |
 //! | `predict.rs` | The rung to start on |
 //! | `check.rs`, `probe.rs`, `rounding.rs` | How far off a result is |
+//! | `riding.rs` | A first probe that shares the job's reads of its files |
 //! | `verdict.rs` | Whether that is good enough, and the warning if not |
 //! | `strips.rs` | Which parts to compute again, and on which rung |
 //! | `sized.rs` | The absolute values or the norms of a product, checked by way of the product |
@@ -32,6 +33,7 @@ mod ladder;
 mod output;
 mod predict;
 mod probe;
+mod riding;
 mod rounding;
 mod runs;
 mod screen;

@@ -33,12 +33,42 @@ impl Glance {
         Self { vectors: 16, margin: 6.3 },
     ];
 
+    /// A whole probe.
+    pub const WHOLE: Self = Self { vectors: VECTORS, margin: MARGIN };
+
+    /// Those with so many vectors on each of two sides. Either side may hide the margin's square root, with half
+    /// the chance.
+    const TWO_SIDED: [Self; 4] = [
+        Self { vectors: 16, margin: 41.0 },
+        Self { vectors: 32, margin: 9.5 },
+        Self { vectors: 48, margin: 5.6 },
+        Self { vectors: 64, margin: 4.2 },
+    ];
+
     /// The quickest that would pass a result whose error is `headroom` times under what is allowed.
     pub fn for_headroom(headroom: f64) -> Option<Self> {
-        /// So few vectors may well show this many times the real error.
-        const SCATTER: f64 = 1.5;
-        Self::ALL.into_iter().find(|glance| SCATTER * glance.margin <= headroom)
+        Self::ALL.into_iter().find(|glance| glance.would_pass(headroom))
     }
+
+    /// The same among those with two sides.
+    pub fn two_sided_for_headroom(headroom: f64) -> Option<Self> {
+        Self::TWO_SIDED.into_iter().find(|glance| glance.would_pass(headroom))
+    }
+
+    fn would_pass(self, headroom: f64) -> bool {
+        /// A glance may well show this many times the error that is expected.
+        const SCATTER: f64 = 1.5;
+        SCATTER * self.margin <= headroom
+    }
+}
+
+/// What a glance has shown of the result's error.
+#[derive(Clone, Copy)]
+pub struct Sighting {
+    /// The likely error, in the Frobenius norm.
+    pub error: f64,
+    /// The real one is all but certain not to be over this many times that.
+    pub margin: f64,
 }
 
 /// What the vectors take for each point of the axes that they go on.
@@ -102,10 +132,8 @@ impl<'a> Probe<'a> {
     }
 
     /// A probe of the same shape that has no values, for planning.
-    pub fn stand_in(shape: &[usize], axes: &'a [usize]) -> Self {
-        let shape = vectors_shape(shape, axes, VECTORS);
-        let strides = Dims::from_elem(0, shape.len());
-        let layout = Layout { dtype: DType::F64, shape, strides, offset: 0 };
+    pub fn stand_in(count: usize, shape: &[usize], axes: &'a [usize]) -> Self {
+        let layout = Layout::row_major(DType::F64, &vectors_shape(shape, axes, count));
         Self { axes, vectors: Array::stand_in(&ArrayInfo::strided(layout, Medium::Memory)) }
     }
 
@@ -152,15 +180,33 @@ impl<'a> Probe<'a> {
 
     /// The likely norm of `x`, which has the result's shape.
     pub fn norm(&self, runs: &mut Runs<'_, '_>, x: &Computation<'_>) -> Result<f64> {
-        let mut offered = x.arrays.clone();
-        offered.push(self.vectors.clone());
-        let product = Computation::rewritten(self.rewrite().product(&x.graph)?, &offered);
+        let product = self.product(x)?;
         let norm = runs.holding(self.bytes(), |runs| runs.norm(&product))?;
         Ok(norm / self.count().sqrt())
     }
 
+    /// `x`, which has the result's shape, times the vectors.
+    pub fn product<'c>(&self, x: &Computation<'c>) -> Result<Computation<'c>> {
+        let mut offered = x.arrays.clone();
+        offered.push(self.vectors.clone());
+        Ok(Computation::rewritten(self.rewrite().product(&x.graph)?, &offered))
+    }
+
+    /// The same, times the vectors of `other` too.
+    pub fn two_sided_product<'c>(
+        &self,
+        other: &Self,
+        x: &Computation<'c>,
+    ) -> Result<Computation<'c>> {
+        let mut offered = x.arrays.clone();
+        offered.extend([self.vectors.clone(), other.vectors.clone()]);
+        let product =
+            rewrite::Probe::two_sided_product([self.rewrite(), other.rewrite()], &x.graph)?;
+        Ok(Computation::rewritten(product, &offered))
+    }
+
     /// The number of vectors.
-    fn count(&self) -> f64 {
+    pub fn count(&self) -> f64 {
         self.vectors.info().shape[self.axes.len()] as f64
     }
 
@@ -171,13 +217,19 @@ impl<'a> Probe<'a> {
 
 #[test]
 fn each_margin_is_passed_with_a_chance_under_1e_10() {
-    let whole = Glance { vectors: VECTORS, margin: MARGIN };
-    for Glance { vectors, margin } in Glance::ALL.into_iter().chain([whole]) {
+    let chance_of = |vectors: usize, margin: f64| -> f64 {
         // The chance that χ² of 2k degrees is under 2x is that of k or more events of a Poisson process.
         let x = vectors as f64 / margin.powi(2) / 2.0;
         let poisson =
             |events: usize| (1..=events).fold((-x).exp(), |chance, n| chance * x / n as f64);
-        let chance: f64 = (vectors / 2..100).map(poisson).sum();
+        (vectors / 2..200).map(poisson).sum()
+    };
+    for Glance { vectors, margin } in Glance::ALL.into_iter().chain([Glance::WHOLE]) {
+        let chance = chance_of(vectors, margin);
         assert!((5e-11..1e-10).contains(&chance), "{chance} with {vectors} vectors");
+    }
+    for Glance { vectors, margin } in Glance::TWO_SIDED {
+        let chance = 2.0 * chance_of(vectors, margin.sqrt());
+        assert!((5e-11..1e-10).contains(&chance), "{chance} with {vectors} vectors a side");
     }
 }

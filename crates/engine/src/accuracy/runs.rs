@@ -24,6 +24,9 @@ const LEAST_PLAIN_NORM: f64 = 1e-130;
 /// ends of the range of `f64` to where squares fit, and it rounds nothing.
 const NORM_RESCALING_EXPONENT: i32 = 600;
 
+/// Room for the few numbers that a check holds, and for the scalings that it adds to a graph.
+pub const SPARE_BYTES: usize = 64 << 10;
+
 /// Plans computations under one job's budget.
 #[derive(Clone, Copy)]
 pub struct Planner<'a> {
@@ -52,6 +55,22 @@ impl Planner<'_> {
     ) -> Result<BoundPlan<'c>> {
         let reserved_bytes = self.reserved_bytes;
         let output = OutputSpec { reserved_bytes, ..OutputSpec::new(output.clone()) };
+        self.session.plan(self.platform, computation, output, rungs)
+    }
+
+    /// The plan for a `computation` that has a reference, which goes to memory of `layout`.
+    pub fn plan_with_reference<'c>(
+        self,
+        computation: &Computation<'c>,
+        output: &ArrayInfo,
+        layout: &Layout,
+        rungs: Rungs,
+    ) -> Result<BoundPlan<'c>> {
+        let output = OutputSpec {
+            reserved_bytes: self.reserved_bytes,
+            side_outputs: vec![ArrayInfo::strided(layout.clone(), Medium::Memory)],
+            ..OutputSpec::new(output.clone())
+        };
         self.session.plan(self.platform, computation, output, rungs)
     }
 
@@ -149,8 +168,14 @@ impl<'a, 'm> Runs<'a, 'm> {
     }
 
     /// Runs `bound`, adds its costs to the job's, and returns its own report.
-    fn run(&mut self, bound: &BoundPlan<'_>, output: Output<'_>) -> Result<Report> {
-        let run = self.planner.session.run(bound, output, self.output_folder, self.monitor)?;
+    fn run(
+        &mut self,
+        bound: &BoundPlan<'_>,
+        output: Output<'_>,
+        sides: Vec<ViewMut<'_>>,
+    ) -> Result<Report> {
+        let session = self.planner.session;
+        let run = session.run_with_sides(bound, output, sides, self.output_folder, self.monitor)?;
         self.report.flops += run.flops;
         self.report.bytes_read += run.bytes_read;
         self.report.bytes_written += run.bytes_written;
@@ -172,18 +197,31 @@ impl Runs<'_, '_> {
         output: &mut Output<'_>,
     ) -> Result<Vec<Step>> {
         let bound = self.planner.plan(&job.computation, &job.output.info, rungs)?;
+        self.run_result(&bound, output, Vec::new())
+    }
+
+    /// The same by the plan `bound`, whose side results go to `sides`.
+    pub fn run_result(
+        &mut self,
+        bound: &BoundPlan<'_>,
+        output: &mut Output<'_>,
+        sides: Vec<ViewMut<'_>>,
+    ) -> Result<Vec<Step>> {
         // Progress does not begin again if another way to the result has failed.
         if self.report.retries == 0 {
             self.monitor.held_share = None;
         }
         self.monitor.norms = Some(Norms::default());
-        let run = self.run(&bound, lend(output));
+        let run = self.run(bound, lend(output), sides);
         let mut norms = self.monitor.norms.take().unwrap_or_default();
         let run = run?;
-        // A run that resumes has not seen everything, and one that skips may have missed an operand's NaN.
+        // A run that resumes has not seen everything, and one that skips absent chunks may have missed a NaN
+        // that they multiply.
+        let has_skipped_chunks = run.tiles_skipped > 0
+            && bound.computation.arrays.iter().any(|array| array.info().is_sparse());
         let is_in_range =
             |norm: &f64| run.tiles_reused == 0 && (LEAST_PLAIN_NORM..f64::INFINITY).contains(norm);
-        norms.sources.retain(|_, norm| is_in_range(norm) && run.tiles_skipped == 0);
+        norms.sources.retain(|_, norm| is_in_range(norm) && !has_skipped_chunks);
         norms.sources.extend(&self.surveyed_norms);
         self.norms = Norms { output: norms.output.filter(is_in_range), ..norms };
         self.monitor.held_share = Some(1.0);
@@ -211,7 +249,7 @@ impl Runs<'_, '_> {
             }
         };
         let bound = self.planner.plan(&derived::slice(result, region)?, &info, rungs)?;
-        let run = self.run(&bound, output)?;
+        let run = self.run(&bound, output, Vec::new())?;
         Ok(report::measured_steps(&bound.plan, &run))
     }
 }
@@ -261,7 +299,7 @@ impl Runs<'_, '_> {
         let mut bytes = Allocation::new(checked_bytes(dtype, small.shape())?)?;
         let info = ArrayInfo::strided(layout.clone(), Medium::Memory);
         let bound = self.planner.holding(bytes.len()).plan(small, &info, rungs)?;
-        self.run(&bound, Output::Memory(ViewMut { bytes: &mut bytes, layout }))?;
+        self.run(&bound, Output::Memory(ViewMut { bytes: &mut bytes, layout }), Vec::new())?;
         Ok(bytes)
     }
 }

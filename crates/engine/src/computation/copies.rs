@@ -40,12 +40,12 @@ impl Computation<'_> {
     /// Gives each of `copies` the norm that a run has measured of its original. With slices, the two may
     /// be different parts of the array, and then neither has one.
     pub(crate) fn share_norms(&self, copies: &[SourceCopy], norms: &mut BTreeMap<usize, f64>) {
-        let has_slices = self
-            .graph
-            .nodes()
-            .iter()
-            .any(|(node, _)| matches!(node.kind, NodeKind::View(IndexMap::Slice(_))));
-        for SourceCopy { copy, original, .. } in copies {
+        let has_slices = self.graph.nodes().iter().any(|(node, _)| {
+            matches!(node.kind, NodeKind::View(IndexMap::Slice(_) | IndexMap::PackTril(..)))
+        });
+        // A reference reads what the job does.
+        let of_job = copies.iter().filter(|each| !self.graph.is_reference_source(each.copy));
+        for SourceCopy { copy, original, .. } in of_job {
             if has_slices {
                 norms.remove(original);
             } else if let Some(&norm) = norms.get(original) {

@@ -41,6 +41,12 @@ impl<'a> Computation<'a> {
         Self::rewritten(rewrite::astype(&self.graph, dtype), &self.arrays)
     }
 
+    /// The same computation, with the result of `reference` as its side result; see [`Graph::with_reference`].
+    pub fn with_reference(&self, reference: &Self) -> Self {
+        let arrays = [&self.arrays[..], &reference.arrays].concat();
+        Self::new(self.graph.with_reference(&reference.graph), arrays)
+    }
+
     /// The result's shape.
     pub fn shape(&self) -> &[usize] {
         &self.graph.result().shape

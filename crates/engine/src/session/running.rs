@@ -26,6 +26,22 @@ impl Session {
         output_folder: Option<&Path>,
         monitor: &mut Monitor<'_>,
     ) -> Result<Report> {
+        let mut side_outputs = std::mem::take(&mut monitor.side_outputs);
+        let lent = side_outputs.iter_mut().map(ViewMut::reborrow).collect();
+        let outcome = self.run_with_sides(bound, output, lent, output_folder, monitor);
+        monitor.side_outputs = side_outputs;
+        outcome
+    }
+
+    /// The same, with `side_outputs` in place of the monitor's.
+    pub(crate) fn run_with_sides(
+        &self,
+        bound: &BoundPlan<'_>,
+        output: Output<'_>,
+        mut side_outputs: Vec<ViewMut<'_>>,
+        output_folder: Option<&Path>,
+        monitor: &mut Monitor<'_>,
+    ) -> Result<Report> {
         let start = Instant::now();
         let is_in_memory = matches!(output, Output::Memory(_));
         let scratch = self.scratch_folder(bound, output_folder)?;
@@ -35,7 +51,6 @@ impl Session {
         let mut report = Report::new();
         computation.check_unchanged(false)?;
         let mut norms = monitor.norms.take();
-        let mut side_outputs = std::mem::take(&mut monitor.side_outputs);
         let outcome = einstream_runtime::run(Execution {
             plan: &bound.plan,
             sources: &sources,
@@ -51,7 +66,6 @@ impl Session {
             computation.share_norms(&bound.copies, &mut norms.sources);
         }
         monitor.norms = norms;
-        monitor.side_outputs = side_outputs;
         for source in &sources {
             source.rest();
         }

@@ -14,6 +14,7 @@
 //! and its [`ArrayInfo`]. The rules for each node's shape and type are in `node.rs` and `views.rs`.
 
 mod node;
+mod reference;
 mod renamings;
 mod views;
 
@@ -23,6 +24,7 @@ use std::hash::{Hash, Hasher};
 use einstream_tensor::{ArrayInfo, DType, Dims, IndexMap, Medium};
 
 pub use node::{Function, Node, NodeKind};
+use reference::ReferenceSources;
 
 /// The position of a node in its [`Graph`].
 pub type NodeId = usize;
@@ -36,6 +38,8 @@ pub struct Graph {
     nominal_types: Vec<(usize, DType)>,
     /// The nodes that are wanted besides the last. The rewrites know nothing of them.
     pub(crate) side_results: Vec<NodeId>,
+    /// The sources of a side result that checks the result, if it has one.
+    reference: ReferenceSources,
 }
 
 /// Nominal types are left out: they have had their effect on the nodes, and change no plan.
@@ -44,6 +48,7 @@ impl Hash for Graph {
         self.nodes.hash(state);
         self.sources.hash(state);
         self.side_results.hash(state);
+        self.reference.hash(state);
     }
 }
 
@@ -100,6 +105,9 @@ impl Graph {
     /// Says that the source `copy` has the very elements of the earlier source `original`, with these
     /// `axes` as in [`IndexMap::Axes`]. The copy is then never read.
     pub fn identify_sources(&mut self, copy: usize, original: usize, axes: Dims<Option<usize>>) {
+        if self.is_reference_source(copy) {
+            return self.identify_reference_source(copy, original, &axes);
+        }
         let position =
             |number| self.nodes.iter().position(|(node, _)| node.kind == NodeKind::Source(number));
         if let (Some(copy), Some(original)) = (position(copy), position(original))
@@ -189,7 +197,8 @@ impl Graph {
     /// A graph with the same sources, and no nodes yet.
     pub(crate) fn emptied(&self) -> Self {
         let nominal_types = self.nominal_types.clone();
-        Self { sources: self.sources.clone(), nominal_types, ..Self::default() }
+        let reference = self.reference.clone();
+        Self { sources: self.sources.clone(), nominal_types, reference, ..Self::default() }
     }
 
     /// Takes the results of `other`, whose nodes are here at the positions that `moved` has for them.
@@ -214,6 +223,9 @@ impl Graph {
 
     /// Whether several steps may read one array that is not plainly in memory.
     pub(crate) fn has_shared_arrays(&self) -> bool {
+        if self.has_reference_on_files() {
+            return true;
+        }
         let graph = self.without_duplicates();
         let mut is_streamed = Vec::with_capacity(graph.nodes.len());
         for (node, arguments) in &graph.nodes {

@@ -69,7 +69,8 @@ impl Lowering<'_> {
             }
             match &self.graph.node(id).kind {
                 NodeKind::Source(number) => {
-                    break (ArrayId::Source(*number), self.graph.sources()[*number].clone());
+                    let number = self.graph.source_to_read(*number);
+                    break (ArrayId::Source(number), self.graph.sources()[number].clone());
                 }
                 // What is computed is packed as it is stored.
                 NodeKind::View(IndexMap::PackTril(

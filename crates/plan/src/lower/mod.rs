@@ -88,6 +88,7 @@ struct Lowering<'a> {
     graph: &'a Graph,
     request: &'a Request,
     manner: Manner,
+    /// Those of the root that is being lowered.
     rungs: Rungs,
     /// The products that several steps will read, and that therefore take in none of them.
     shared_products: Vec<usize>,
@@ -196,19 +197,25 @@ impl<'a> Lowering<'a> {
     fn all_roots(mut self, is_stored: &[bool]) -> Lowered<Forest> {
         let result = self.graph.result_id();
         let is_copied = self.is_packed_for_copying(result);
+        let is_reference = self.graph.reference_nodes();
+        let job_rungs = self.request.rungs;
+        let rungs_of = |id: NodeId| if is_reference[id] { Rungs::REFERENCE } else { job_rungs };
         for (id, &is_stored) in is_stored.iter().enumerate() {
             // Nothing is ever read from an empty node.
             if (is_stored || (id == result && is_copied)) && !self.graph.node(id).shape.contains(&0)
             {
                 let number = self.forest.roots.len();
+                self.rungs = rungs_of(id);
                 self.root(id, ArrayId::Temporary(number), &self.temporary_info(id))?;
                 self.temporaries[id] = Some(number);
             }
         }
         let outputs = self.graph.side_results().iter().zip(&self.request.side_outputs);
         for (number, (&id, output)) in outputs.enumerate() {
+            self.rungs = rungs_of(id);
             self.root(id, ArrayId::SideOutput(number), output)?;
         }
+        self.rungs = job_rungs;
         self.root(result, ArrayId::Output, &self.request.output)?;
         self.forest.classes = classes(&self.forest.terms, &self.forest.extents);
         Ok(self.forest)

@@ -6,7 +6,7 @@ use std::ops::Range;
 use einstream_tensor::{ArrayInfo, Binary, DType, Dims, Region, Result, Scalar, Unary};
 
 use super::Rewritten;
-use crate::{Expression, Graph, Node, NodeId, NodeKind, Subscript};
+use crate::{Expression, Graph, Node, NodeId, NodeKind, Path, Subscript};
 
 /// A growing list of nodes, each after its arguments. Unlike a [`Graph`] it has no one result, and may
 /// hold nodes that nothing needs. Each method that adds a node returns its position.
@@ -161,13 +161,23 @@ impl Builder {
 
     /// The einsum of `factors` whose result has the indices `output`.
     pub fn einsum(&mut self, factors: &[Factor], output: &[usize]) -> Result<NodeId> {
+        self.einsum_along(factors, output, None)
+    }
+
+    /// The same, in the order of `path` if there is one. Einsums among its factors then stay as they are.
+    pub fn einsum_along(
+        &mut self,
+        factors: &[Factor],
+        output: &[usize],
+        path: Option<Path>,
+    ) -> Result<NodeId> {
         let spell = |indices: &[usize]| indices.iter().copied().map(Subscript::Number).collect();
         let inputs = factors.iter().map(|factor| spell(&factor.indices)).collect();
         let expression = Expression::new(inputs, Some(spell(output)))?;
         let arguments: Vec<NodeId> = factors.iter().map(|factor| factor.node).collect();
         let operands: Vec<&Node> = arguments.iter().map(|&id| self.node(id)).collect();
         let name = |operand: usize| format!("operand {operand}");
-        let node = Node::contract(&expression, &operands, None, None, &name)?;
+        let node = Node::contract(&expression, &operands, None, path, &name)?;
         Ok(self.add(node, &arguments))
     }
 }

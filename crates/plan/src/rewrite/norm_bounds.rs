@@ -34,6 +34,17 @@ pub struct NormBounds<'a> {
     norms: Vec<Option<f64>>,
 }
 
+/// How an operand comes from a source.
+struct Origin {
+    source: usize,
+    /// That source's node.
+    node: NodeId,
+    /// Whether it may be only a part of that.
+    is_sliced: bool,
+    /// The most by which its norm is over that of the source's elements: it shows those of a triangle twice.
+    growth: f64,
+}
+
 impl Reference {
     /// The job with the norm of each operand: each stored array, or view of one, that it computes with.
     /// `norms_read` has, by source, the norm of what a run of the job read of it. `norm_of` measures the
@@ -52,37 +63,45 @@ impl Reference {
         // By source: how many operands are views of it.
         let mut sharers: BTreeMap<usize, usize> = BTreeMap::new();
         for &id in &operands {
-            if let Some((source, _)) = self.source_of(id) {
+            if let Some(Origin { source, .. }) = self.origin_of(id) {
                 *sharers.entry(source).or_default() += 1;
             }
         }
         // Two slices of a source may differ widely in size, and of a single number its value is needed.
         let norm_read = |id: NodeId| {
-            let (source, is_sliced) = self.source_of(id)?;
+            let Origin { source, is_sliced, growth, .. } = self.origin_of(id)?;
             let is_number = self.builder.node(id).shape.iter().all(|&extent| extent == 1);
             let is_telling = !is_number && (!is_sliced || sharers[&source] == 1);
-            norms_read.get(&source).copied().filter(|_| is_telling)
+            norms_read.get(&source).map(|norm| growth * norm).filter(|_| is_telling)
         };
         let mut norms = vec![None; count];
         for &id in &operands {
-            let norm = match norm_read(id) {
-                Some(norm) => norm,
-                None => norm_of(self.exact_value_of(id))?,
+            let norm = match (norm_read(id), self.origin_of(id)) {
+                (Some(norm), _) => norm,
+                // A triangle is measured as it is stored, which is many times quicker than unpacking it.
+                (None, Some(Origin { node, is_sliced: false, growth, .. })) if growth > 1.0 => {
+                    growth * norm_of(self.exact_value_of(node))?
+                }
+                (None, _) => norm_of(self.exact_value_of(id))?,
             };
             norms[id] = Some(if norm.is_finite() { norm } else { f64::NAN });
         }
         Ok(NormBounds { reference: self, norms })
     }
 
-    /// The source that the stored node `id` is a view of, and whether a slice is among those views.
-    fn source_of(&self, mut id: NodeId) -> Option<(usize, bool)> {
+    /// The source that the stored node `id` is a view of, if it is of one.
+    fn origin_of(&self, mut id: NodeId) -> Option<Origin> {
         let mut is_sliced = false;
+        let mut growth = 1.0;
         loop {
             match &self.builder.node(id).kind {
-                NodeKind::Source(number) => return Some((*number, is_sliced)),
-                // A run may read the triangle as it is packed, whose norm is smaller.
-                NodeKind::View(view) if view.is_triangular() => return None,
-                NodeKind::View(view) => is_sliced |= matches!(view, IndexMap::Slice(_)),
+                &NodeKind::Source(source) => {
+                    return Some(Origin { source, node: id, is_sliced, growth });
+                }
+                NodeKind::View(IndexMap::UnpackTril(..)) => growth *= SQRT_2,
+                // A run reads only the triangle of what it packs, and other operands may be all of it.
+                NodeKind::View(IndexMap::Slice(_) | IndexMap::PackTril(..)) => is_sliced = true,
+                NodeKind::View(IndexMap::Axes(_) | IndexMap::Reshape(_)) => {}
                 _ => return None,
             }
             id = self.builder.arguments(id)[0];

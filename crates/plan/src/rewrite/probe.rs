@@ -9,7 +9,7 @@ use einstream_tensor::{ArrayInfo, Binary, Dims, Result};
 use super::Rewritten;
 use super::builder::{Builder, Factor};
 use super::terms::summands;
-use crate::{Graph, NodeId};
+use crate::{Graph, NodeId, NodeKind};
 
 /// Vectors over some axes of a result. The caller supplies them, as the last source on offer.
 #[derive(Clone, Copy)]
@@ -76,17 +76,93 @@ impl Probe<'_> {
         sum: NodeId,
         vectors: NodeId,
     ) -> Result<NodeId> {
-        let mut total = None;
-        for summand in summands(builder, sum)? {
-            let product = self.add_product(builder, summand.array, vectors)?;
-            let term = builder.binary(Binary::Multiply, product, summand.coefficient)?;
-            total = Some(match total {
-                Some(earlier) => builder.binary(Binary::Add, earlier, term)?,
-                None => term,
-            });
-        }
-        Ok(total.expect("a sum has a term"))
+        by_terms(builder, sum, |builder, array| self.add_product(builder, array, vectors))
     }
+
+    /// The result of `graph` times the vectors of both `probes`, which go on different axes: its other axes, and
+    /// then one for each probe. It is offered the sources of `graph`, and then the vectors of each.
+    ///
+    /// For `a @ b` that is `(y.T @ a) @ (b @ x)`, in this order. Neither factor then waits for the other, so
+    /// each can be multiplied while the job reads it.
+    pub fn two_sided_product(probes: [Self; 2], graph: &Graph) -> Result<Rewritten> {
+        let mut builder = Builder::starting_with(graph);
+        let sides = probes.map(|probe| (probe.axes, builder.source(probe.vectors)));
+        let product = by_terms(&mut builder, graph.result_id(), |builder, array| {
+            add_two_sided_product(builder, array, sides)
+        })?;
+        Ok(builder.extract(product))
+    }
+}
+
+/// The sum of what the linear function `of` makes of each term of `sum`.
+fn by_terms(
+    builder: &mut Builder,
+    sum: NodeId,
+    of: impl Fn(&mut Builder, NodeId) -> Result<NodeId>,
+) -> Result<NodeId> {
+    let mut total = None;
+    for summand in summands(builder, sum)? {
+        let product = of(builder, summand.array)?;
+        let term = builder.binary(Binary::Multiply, product, summand.coefficient)?;
+        total = Some(match total {
+            Some(earlier) => builder.binary(Binary::Add, earlier, term)?,
+            None => term,
+        });
+    }
+    Ok(total.expect("a sum has a term"))
+}
+
+/// `array` times the vectors of both `sides`, each of which has the axes that they go on.
+fn add_two_sided_product(
+    builder: &mut Builder,
+    array: NodeId,
+    sides: [(&[usize], NodeId); 2],
+) -> Result<NodeId> {
+    // A product of two is taken apart, and anything else is one factor.
+    let (mut factors, indices, index_count): (Vec<Factor>, Dims<usize>, usize) =
+        match (&builder.node(array).kind, builder.arguments(array)) {
+            (NodeKind::Contract(subscripts, _), arguments @ [_, _]) => {
+                let factor = |(&node, indices): (&NodeId, &Dims<usize>)| Factor {
+                    node,
+                    indices: indices.clone(),
+                };
+                let factors = arguments.iter().zip(&subscripts.inputs).map(factor).collect();
+                (factors, subscripts.output.clone(), subscripts.extents.len())
+            }
+            _ => {
+                let rank = builder.node(array).shape.len();
+                let whole = Factor { node: array, indices: (0..rank).collect() };
+                (vec![whole], (0..rank).collect(), rank)
+            }
+        };
+    let is_pair = factors.len() == 2;
+    let mut output = indices.clone();
+    for ((axes, vectors), vector_index) in sides.into_iter().zip(index_count..) {
+        let probed: Dims<usize> = axes.iter().map(|&axis| indices[axis]).collect();
+        output.retain(|index| !probed.contains(index));
+        output.push(vector_index);
+        let vectors = Factor {
+            node: vectors,
+            indices: probed.iter().copied().chain([vector_index]).collect(),
+        };
+        let has_some = |at: &usize| probed.iter().any(|index| factors[*at].indices.contains(index));
+        match (0..factors.len()).filter(has_some).collect::<Vec<_>>()[..] {
+            [only] if is_pair => {
+                let factor = factors.remove(only);
+                let mut kept: Dims<usize> = Dims::new();
+                for index in factor.indices.iter().chain([&vector_index]) {
+                    if !probed.contains(index) && !kept.contains(index) {
+                        kept.push(*index);
+                    }
+                }
+                let node = builder.einsum(&[factor, vectors], &kept)?;
+                factors.push(Factor { node, indices: kept });
+            }
+            _ => factors.push(vectors),
+        }
+    }
+    let path = (factors.len() == 2).then(|| vec![(0, 1)]);
+    builder.einsum_along(&factors, &output, path)
 }
 
 #[cfg(test)]
@@ -118,6 +194,32 @@ mod tests {
         let product = Probe { axes: &[1], vectors: &vectors.info(DType::F64) }.product(&graph);
         sources.push(vectors);
         evaluate(&product.unwrap(), &sources).assert_near(&expected);
+    }
+
+    #[test]
+    fn a_two_sided_product_is_that_of_the_whole() {
+        // The probes go on the factors' own indices, and then one goes on an index of both.
+        for (expression, left_shape) in [("ik,kj->ij", &[3, 5][..]), ("ikj,kj->ij", &[3, 5, 4])] {
+            let mut bench = Bench::default();
+            let [a, b, c] =
+                [left_shape, &[5, 4], &[3, 4]].map(|shape| bench.random(shape, DType::C128));
+            let product = bench.einsum(expression, &[a, b]);
+            let sum = bench.builder.binary(Binary::Subtract, product, c).unwrap();
+            let (graph, mut sources) = bench.finish(sum);
+            let result = evaluate_graph(&graph, &sources);
+            let x = Array::real(&[4, 2], &[0.5, -1.0, 2.0, 0.25, -3.0, 1.5, 0.75, 1.0]);
+            let y = Array::real(&[3, 1], &[2.0, -0.5, 3.0]);
+            let expected = Array::from_fn(&[2, 1], |at| {
+                let term = |i, j| result.at(&[i, j]) * x.at(&[j, at[0]]) * y.at(&[i, at[1]]);
+                (0..12).map(|point| term(point / 4, point % 4)).sum()
+            });
+            let [x_info, y_info] = [&x, &y].map(|vectors| vectors.info(DType::F64));
+            let probes =
+                [Probe { axes: &[1], vectors: &x_info }, Probe { axes: &[0], vectors: &y_info }];
+            let product = Probe::two_sided_product(probes, &graph).unwrap();
+            sources.extend([x, y]);
+            evaluate(&product, &sources).assert_near(&expected);
+        }
     }
 
     #[test]

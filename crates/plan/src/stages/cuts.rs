@@ -6,6 +6,7 @@ use einstream_tensor::Medium;
 use super::build::{Builder, Candidate};
 use crate::effort::Effort;
 use crate::forest::Forest;
+use crate::plan::ArrayId;
 use crate::request::Request;
 
 /// The most single cuts that are tried in one round. Each takes a whole plan to judge.
@@ -115,8 +116,9 @@ pub fn for_riders(forest: &Forest, request: &Request) -> Vec<bool> {
         !forest.terms[at].reduced().is_empty()
             && forest.bytes_of(at) <= RIDER_SHARE * request.budget_bytes as f64
     };
+    let files = files_below(forest);
     for (at, term) in forest.terms.iter().enumerate() {
-        let is_file = term.as_load().is_some_and(|load| load.info.medium != Medium::Memory);
+        let is_file = term.as_load().is_some() && files[at] != Files::None;
         let Some(slowest) =
             term.labels.first().filter(|_| is_file && reads[forest.classes[at]] > 1)
         else {
@@ -127,8 +129,9 @@ pub fn for_riders(forest: &Forest, request: &Request) -> Vec<bool> {
                 || std::iter::successors(Some(reader), |&below| readers[below].first().copied());
             // A pass loops over the file's slowest label, so a rider must still have that in its nest.
             let last_with_it = above().find(|&step| forest.terms[step].reduced().contains(slowest));
-            if let Some(sum) =
-                last_with_it.filter(is_small_sum).or_else(|| above().find(is_small_sum))
+            // A sum over two files would have to wait for the pass over the other one.
+            let suits = |step: &usize| is_small_sum(step) && files[*step] == files[at];
+            if let Some(sum) = last_with_it.filter(suits).or_else(|| above().find(is_small_sum))
                 && !readers[sum].is_empty()
             {
                 cuts[forest.classes[sum]] = true;
@@ -136,6 +139,31 @@ pub fn for_riders(forest: &Forest, request: &Request) -> Vec<bool> {
         }
     }
     cuts
+}
+
+/// The files that a term is computed from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Files {
+    None,
+    One(ArrayId),
+    Several,
+}
+
+/// By term.
+fn files_below(forest: &Forest) -> Vec<Files> {
+    let mut files: Vec<Files> = Vec::with_capacity(forest.terms.len());
+    for term in &forest.terms {
+        let own = match term.as_load() {
+            Some(load) if load.info.medium != Medium::Memory => Files::One(load.array),
+            _ => Files::None,
+        };
+        files.push(term.inputs().iter().fold(own, |so_far, &input| match (so_far, files[input]) {
+            (Files::None, only) | (only, Files::None) => only,
+            (a, b) if a == b => a,
+            _ => Files::Several,
+        }));
+    }
+    files
 }
 
 /// A cut at every step that another reads.

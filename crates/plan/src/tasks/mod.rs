@@ -364,7 +364,9 @@ impl<'a> Tasks<'a> {
         };
         let region = self.cursor.array_region(&load.axes);
         let has_moved_on = |label| self.cursor.position(label) > 0 && !term.labels.contains(&label);
+        // Where turns are passed over, a box may be needed first in any of them.
         let is_repeat = self.stage.placements[at].passes > 1.0
+            && !self.stage.passes_over_turns()
             && (0..self.stage.extents.len()).any(has_moved_on);
         Some(Task::Read { term: at, region, next_use: self.next_use(at), is_repeat })
     }

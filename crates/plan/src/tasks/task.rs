@@ -14,7 +14,7 @@ pub enum Task {
         /// When this box is needed again, from 0 at the stage's start to 1 at its end; `None` for
         /// never. The runtime's cache evicts the tile that is needed last.
         next_use: Option<f64>,
-        /// Whether an earlier turn of the loops needed this box too.
+        /// Whether an earlier turn of the loops is known to have needed this box too.
         is_repeat: bool,
     },
     /// Run a step on its inputs' tiles.
