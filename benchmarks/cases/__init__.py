@@ -12,6 +12,8 @@ NAMES = (
     "networks",
     "outofcore",
     "sparse",
+    "climate",
+    "search",
     "screening",
     "rechunk",
     "cluster",

@@ -11,15 +11,17 @@ array([4.5, 9.5])
 import importlib
 from typing import TYPE_CHECKING
 
-from einstream._errors import AccuracyWarning, BackendWarning, Error
+from einstream._errors import AccuracyWarning, BackendWarning, Error, MemoryWarning
 from einstream._native import VERSION, backends, register_backend
 
 if TYPE_CHECKING:
+    from einstream._array import Array, asarray, concatenate, stack, where
     from einstream._config import config
     from einstream._convolution import conv2d
     from einstream._einsum import einsum, matmul, plan, tensordot
     from einstream._gradient import vjp
     from einstream._job import Plan
+    from einstream._linalg import svd
     from einstream._quantize import Calibrator, Quantizer, quantize
     from einstream._quantized import QuantizedTensor
     from einstream._sources import from_function, open
@@ -30,16 +32,20 @@ if TYPE_CHECKING:
 __version__: str = VERSION
 __all__ = [
     "AccuracyWarning",
+    "Array",
     "BackendWarning",
     "Calibrator",
     "Error",
+    "MemoryWarning",
     "Plan",
     "QuantizedTensor",
     "Quantizer",
     "Tensor",
+    "asarray",
     "assert_matches",
     "backends",
     "compute",
+    "concatenate",
     "config",
     "conv2d",
     "einsum",
@@ -49,9 +55,12 @@ __all__ = [
     "plan",
     "quantize",
     "register_backend",
+    "stack",
+    "svd",
     "tensordot",
     "verify",
     "vjp",
+    "where",
 ]
 
 _PARTS = (
@@ -59,7 +68,9 @@ _PARTS = (
     "_job",
     "_sources",
     "_tensor",
+    "_array",
     "_einsum",
+    "_linalg",
     "_quantize",
     "_convolution",
     "_gradient",

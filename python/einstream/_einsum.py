@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from einstream import _indexing, _native, _sources
+from einstream._array import Array
 from einstream._arrays import as_dtype, dtype_named, engine_name, name_of
 from einstream._errors import KindError, RequestError
 from einstream._job import Job, Out, Plan, scaled
@@ -43,7 +44,8 @@ def einsum(
 
     Args:
         out: An array to fill and return; or a location to write, for which a `Tensor` is returned.
-        lazy: Return a `Tensor` that is not computed yet.
+        lazy: Return a `Tensor` that is not computed yet. If an operand is an `Array`, and there
+            is no `out` and no option, the result is an `Array` in any case.
         client: A `dask.distributed.Client`, whose workers then share the job through a file system.
             `memory` is then each worker's, and by default half of its limit.
         shards: How many pieces the job is cut into for them; by default one for each thread.
@@ -64,6 +66,8 @@ def einsum(
         chunks: The shape of the chunks in which a file's array is stored.
         compress: `True`, `"gzip"` or `"zstd"`, to compress them.
         drop_below: Chunks whose Frobenius norm is under this are left out, and read as zeros.
+        dims: The names of the result's axes, in Zarr or netCDF-4.
+        attrs: Its attributes there: text, numbers or lists of numbers.
         overwrite: Whether an array in a file may be replaced.
         resume: Whether to take up an unfinished run of the same job on `out`.
         alpha: A factor for the result.
@@ -91,10 +95,14 @@ def einsum(
         if result is not None:
             return result if result.ndim else result[()]
     call = _Call(operands, out, dtype, order, casting, optimize)
-    if lazy:
+    has_array = any(isinstance(operand, Array) for operand in operands)
+    is_bare = out is None and not keywords and client is shards is None
+    if lazy or (has_array and is_bare and not call.needs_numpy):
         check_keywords(keywords)
         if out is not None or keywords.keys() - {"alpha"} or client is not None:
             raise RequestError("a lazy einsum computes nothing; give its options to compute()")
+        if has_array:
+            return Array(scaled(call.node_in_numpys_type(), keywords.get("alpha", 1)))
         return Tensor(scaled(call.node(keywords), keywords.get("alpha", 1)))
     if call.needs_numpy and not keywords:
         return call.through_numpy()
@@ -160,6 +168,8 @@ def matmul(a: Any, b: Any, out: Out = None, **keywords: Any) -> Any:
 
 def _described(operand: Any) -> Tensor | NDArray[Any]:
     """The operand as something that has a shape."""
+    if isinstance(operand, Tensor):
+        return operand
     found = _sources.to_node_or_array(operand)
     return Tensor(found) if isinstance(found, Node) else found
 
@@ -275,6 +285,16 @@ class _Call:
         call = (self._dtype, self.order, self._casting, _path(self._optimize))
         cluster = (client, shards, list(self._arguments), places, call)
         return ClusterJob(self.node(keywords), self._out, self.order, keywords, cluster)
+
+    def node_in_numpys_type(self) -> Node:
+        """The result, in which narrow integers stay narrow and wrap around."""
+        node = self.node({})
+        if self._dtype is None:
+            common = np.result_type(*{as_dtype(operand.dtype) for operand in self._operands})
+            if dtype_named(node.dtype) != common:
+                self._dtype = common
+                return self.node({})
+        return node
 
     def node(self, keywords: Mapping[str, Any]) -> Node:
         """The result, not yet computed."""

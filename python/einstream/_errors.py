@@ -19,6 +19,10 @@ class KindError(Error, TypeError):
     """An argument has the wrong type, or a cast is not allowed."""
 
 
+class NotLazyError(KindError):
+    """The engine has no form of an operation for these arguments, though numpy may have."""
+
+
 class RangeError(Error, IndexError, ValueError):
     """An index or an axis is out of range."""
 
@@ -49,6 +53,10 @@ class AccuracyWarning(UserWarning):
 
 class BackendWarning(UserWarning):
     """A back end or a setting could not be used, and the work went on without it."""
+
+
+class MemoryWarning(UserWarning):
+    """A function of numpy is about to hold a large tensor in memory."""
 
 
 _BY_KIND: dict[str, type[Error]] = {
@@ -82,6 +90,16 @@ def warn_if_inaccurate(message: str | None) -> None:
 def warn_of_time(message: str) -> None:
     """Gives the engine's warning about a job that would never end."""
     _warn(message, RuntimeWarning)
+
+
+def warn_of_memory(message: str) -> None:
+    """Says that a large tensor is about to be loaded."""
+    _warn(message, MemoryWarning)
+
+
+def warn_of_detour(message: str) -> None:
+    """Says that something is done in a slower way than it could be."""
+    _warn(message, BackendWarning)
 
 
 def warn_deprecated(old: str, since: str, new: str) -> None:

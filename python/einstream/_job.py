@@ -43,6 +43,14 @@ def scaled(node: _native.Node, alpha: complex) -> _native.Node:
     return node if alpha == 1 else node.binary("multiply", node.number(alpha))
 
 
+def _attribute(value: Any) -> Any:
+    """Text, a number or a list of numbers, in Python's own types."""
+    if isinstance(value, str):
+        return str(value)
+    numbers = np.asarray(value)
+    return numbers.astype(np.int64 if np.can_cast(numbers.dtype, np.int64) else float).tolist()
+
+
 def request_for(order: str, keywords: Keywords, *, writes_files: bool) -> Request:
     """The request that `keywords` make, but for `alpha`."""
     check_keywords(keywords)
@@ -56,6 +64,8 @@ def request_for(order: str, keywords: Keywords, *, writes_files: bool) -> Reques
         given["backend"] = ",".join(given["backend"])
     if isinstance(given.get("compress"), bool):
         given["compress"] = "default" if given["compress"] else None
+    if (attrs := given.pop("attrs", None)) is not None:
+        given["attrs"] = {name: _attribute(value) for name, value in attrs.items()}
     if given.get("scratch") is False:
         given.update(scratch=None, forbids_scratch=True)
     for key in ("scratch", "report", "trace"):

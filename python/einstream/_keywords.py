@@ -26,6 +26,8 @@ class Keywords(TypedDict, total=False):
     chunks: Sequence[int] | None
     compress: str | bool | None
     drop_below: float | None
+    dims: Sequence[str] | None
+    attrs: Mapping[str, Any] | None
     overwrite: bool
     resume: bool
     alpha: complex
@@ -52,6 +54,13 @@ def _is_list(value: Any, test: Callable[[Any], bool]) -> bool:
     return isinstance(value, (list, tuple, range)) and all(map(test, value))
 
 
+def _is_attribute(item: tuple[Any, Any]) -> bool:
+    name, value = item
+    is_number = _is_real(value) or _is_list(value, _is_real)
+    is_vector = isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iuf"
+    return isinstance(name, str) and (isinstance(value, str) or is_number or is_vector)
+
+
 _INTEGER: _Kind = ("an integer", _is_integer)
 _INTEGERS: _Kind = ("a tuple of integers", lambda own: _is_list(own, _is_integer))
 _REAL: _Kind = ("a number", _is_real)
@@ -60,13 +69,18 @@ _TRUTH: _Kind = ("True or False", lambda own: isinstance(own, (bool, np.bool_)))
 _PATH: _Kind = ("a path", lambda own: isinstance(own, (str, os.PathLike)))
 
 _KINDS: dict[str, _Kind] = {
-    **dict.fromkeys(["threads", "shards", "groups"], _INTEGER),
+    **dict.fromkeys(["threads", "shards", "groups", "concat", "k", "passes"], _INTEGER),
     **dict.fromkeys(["chunks", "shard", "shape"], _INTEGERS),
     **dict.fromkeys(["rtol", "atol", "bits", "drop_below"], _REAL),
     **dict.fromkeys(["alpha", "beta"], _NUMBER),
     **dict.fromkeys(["rebalance", "overwrite", "resume"], _TRUTH),
     **dict.fromkeys(["report", "trace"], _PATH),
     "scratch": ("a path or False", lambda own: own is False or _PATH[1](own)),
+    "dims": ("a tuple of names", lambda own: _is_list(own, lambda name: isinstance(name, str))),
+    "attrs": (
+        "a dict from names to text, numbers or lists of numbers",
+        lambda own: isinstance(own, Mapping) and all(map(_is_attribute, own.items())),
+    ),
     "sign": ("1 or -1", lambda own: _is_integer(own) and abs(own) < 2**63),
     "symmetry": ('"s4" or "s8"', lambda own: isinstance(own, str)),
     "memory": ('bytes, or text such as "1GiB"', lambda own: isinstance(own, str) or _is_real(own)),
@@ -79,7 +93,7 @@ _KINDS: dict[str, _Kind] = {
     "progress": ("True, False or a function", lambda own: isinstance(own, bool) or callable(own)),
     "client": ("a dask.distributed.Client", lambda own: hasattr(own, "nthreads")),
 }
-_NEVER_NONE = ("alpha", "beta", "overwrite", "resume", "shape", "groups", "sign")
+_NEVER_NONE = ("alpha", "beta", "overwrite", "resume", "shape", "groups", "sign", "k", "passes")
 
 # What `einsum` takes besides, for the advice on a misspelt keyword.
 _OTHERS = ("out", "dtype", "order", "casting", "optimize", "lazy", "client", "shards")

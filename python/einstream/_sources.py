@@ -27,7 +27,12 @@ _SPARSE_KINDS = [
 
 
 def open(
-    source: Any, name: str | None = None, *, raw: bool = False, symmetry: str | None = None
+    source: Any,
+    name: str | None = None,
+    *,
+    raw: bool = False,
+    symmetry: str | None = None,
+    concat: int | None = None,
 ) -> _tensor.Tensor:
     """An array in a file or in memory, as a lazy `Tensor`. No data is read or copied.
 
@@ -39,12 +44,22 @@ def open(
     With `symmetry`, the array is packed and the tensor has four axes. `"s4"` is short for
     `.unpack_tril(1).unpack_tril(0)`, and `"s8"` for `.unpack_tril(0)` and then those two.
 
+    With `concat`, `source` is a pattern such as `"sst_*.nc:/sst"`, or a list of locations. The
+    arrays are joined along that axis, those of a pattern in natural order: 2 comes before 10.
+
     >>> es.open(np.eye(3)).shape
     (3, 3)
     """
-    location = as_location(source) if name is None else (os.path.expanduser(source), name)
-    node = to_node(source) if location is None else Node.open(location, raw)
-    check_types(symmetry=symmetry)
+    check_types(symmetry=symmetry, concat=concat)
+    if concat is None:
+        location = _named(source, name)
+        node = to_node(source) if location is None else Node.open(location, raw)
+    else:
+        sources = source if isinstance(source, (list, tuple)) else [source]
+        patterns = [found for item in sources if (found := _named(item, name)) is not None]
+        if len(patterns) < len(sources):
+            raise KindError("concat= joins files; join other arrays with einstream.concatenate")
+        node = Node.open_many(patterns, concat, raw)
     if symmetry is not None:
         return _tensor.Tensor(node.unpacked(symmetry))
     if node.quantization() is None:
@@ -53,6 +68,10 @@ def open(
     from einstream._quantized import QuantizedTensor
 
     return QuantizedTensor(node)
+
+
+def _named(source: Any, name: str | None) -> Location | None:
+    return as_location(source) if name is None else (os.path.expanduser(source), name)
 
 
 def from_function(

@@ -177,6 +177,18 @@ impl<'a> Einsum<'a> {
         self
     }
 
+    /// Names the result's axes, in Zarr or netCDF-4.
+    pub fn dims(mut self, names: &[&str]) -> Self {
+        self.options.dims = Some(names.iter().map(|&name| name.into()).collect());
+        self
+    }
+
+    /// Gives the result an attribute there.
+    pub fn attr(mut self, name: &str, value: crate::Attribute) -> Self {
+        self.options.attrs.insert(name.into(), value);
+        self
+    }
+
     /// Compresses the result's chunks.
     pub fn compress(mut self, compression: Compression) -> Self {
         self.options.compress = Some(compression);

@@ -45,7 +45,7 @@ pub use einstream_engine::listing::ArrayEntry;
 pub use einstream_engine::quantize::Quantization;
 pub use einstream_engine::report::{Forecast, Report, Step};
 pub use einstream_quant::{Calibration, Format, Per};
-pub use einstream_store::{Compression, Location};
+pub use einstream_store::{Attribute, Compression, Location};
 pub use einstream_tensor::{
     DType, Element, Error, ErrorKind, Order, Precision, Result, parse_size,
 };

@@ -29,6 +29,7 @@ use script::Script;
 /// The source for `target` of `plan`, which computes `graph` into an array like `output`.
 pub fn emit(target: &str, plan: &Plan, graph: &Graph, output: &ArrayInfo) -> Result<String> {
     let script = Script::of(plan, graph, output);
+    script.check_exportable()?;
     let source = match &*target.to_ascii_lowercase() {
         "stablehlo" => arrays::print(&script, &mut StableHlo::default()),
         "jax" => arrays::print(&script, &mut Python::new(Library::Jax)),

@@ -2,7 +2,7 @@
 
 use einstream_plan::{ArrayId, Function, Graph, Label, NodeId, NodeKind, Plan, Stage, TermKind};
 use einstream_tensor::{
-    ArrayInfo, DType, Dims, Error, IndexMap, Op, Operation, Program, Reduction, Scalar,
+    ArrayInfo, DType, Dims, Error, IndexMap, Op, Operation, Program, Reduction, Result, Scalar,
 };
 
 /// A whole computation. The code calls array number `n` of it `xn`.
@@ -66,6 +66,16 @@ impl Script {
             script.add_zeros(output);
         }
         script
+    }
+
+    /// An error that names the first operation which no target has.
+    pub fn check_exportable(&self) -> Result<()> {
+        match self.steps.iter().find_map(Step::unexportable) {
+            Some(name) => Err(Error::request(format!(
+                "{name} cannot be exported; compute it first, and export what follows"
+            ))),
+            None => Ok(()),
+        }
     }
 
     pub fn operands(&self) -> &[Array] {
@@ -135,6 +145,25 @@ impl Script {
 }
 
 impl Step {
+    /// The name of something in it that no target has.
+    fn unexportable(&self) -> Option<&'static str> {
+        let programs = match &self.operation {
+            Operation::Summary { summary, .. } => return Some(summary.name()),
+            Operation::Sweep { reduction: Reduction::Product, .. } => return Some("prod"),
+            Operation::Sweep { program, .. } => vec![program],
+            Operation::Product { left, right, finish, .. } => {
+                [left, right].into_iter().chain(finish).collect()
+            }
+        };
+        let instructions = programs.into_iter().flat_map(|program| &program.instructions);
+        let mut rows =
+            instructions.filter_map(|instruction| Some(instruction.op.elementwise()?.row()));
+        let mut views = self.inputs.iter().flat_map(|access| &access.views);
+        let picks =
+            views.any(|view| matches!(view, IndexMap::Take(..))).then_some("an index array");
+        rows.find(|row| row.spelling.is_none()).map(|row| row.name).or(picks)
+    }
+
     /// The extent of each of `labels`.
     pub fn shape_of(&self, labels: &[Label]) -> Dims<usize> {
         labels.iter().map(|&label| self.extents[label]).collect()
@@ -155,8 +184,11 @@ fn operand_nodes(graph: &Graph) -> Vec<NodeId> {
         match node.kind {
             NodeKind::Source(_) => sources.push(id),
             NodeKind::Contract(..) => einsums.push(id),
-            NodeKind::Constant(_) | NodeKind::View(_) | NodeKind::Map(_) | NodeKind::Reduce(..) => {
-            }
+            NodeKind::Constant(_)
+            | NodeKind::View(_)
+            | NodeKind::Map(_)
+            | NodeKind::Reduce(..)
+            | NodeKind::Summarise(..) => {}
         }
     }
     let [einsum] = einsums[..] else { return sources };
@@ -178,3 +210,6 @@ fn operand_nodes(graph: &Graph) -> Vec<NodeId> {
 pub fn no_packing() -> Error {
     Error::request("pack_tril cannot be exported; export the tensor before it is packed")
 }
+
+/// Why the targets never meet what [`Script::check_exportable`] refuses.
+pub const CHECKED: &str = "the script was checked";

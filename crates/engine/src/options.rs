@@ -3,9 +3,10 @@
 //! The Rust builder and the command fill in the fields. Python's keywords are deserialized into them,
 //! and the configuration holds its defaults in the same struct.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use einstream_store::{Compression, WriteOptions};
+use einstream_store::{Attribute, Compression, Labels, WriteOptions};
 use einstream_tensor::{Error, OptionName, Order, Precision, Result, message};
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +51,16 @@ pub struct Options {
     pub compress: Option<Compression>,
     /// Chunks whose Frobenius norm is under this are left out, and read as zeros.
     pub drop_below: Option<f64>,
+    /// The names of the result's axes, in Zarr or netCDF-4.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dims: Option<Vec<String>>,
+    /// Its attributes there.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub attrs: BTreeMap<String, Attribute>,
+    /// Whether the output is an array that another program has just made, and that keeps its metadata. The
+    /// result is the numbers to store in it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fills_array: bool,
 }
 
 impl Options {
@@ -89,6 +100,9 @@ impl Options {
             compression: self.compress,
             order: self.order,
             drop_below: self.drop_below,
+            labels: Labels { dimensions: self.dims.clone(), attributes: self.attrs.clone() },
+            updates: self.fills_array,
+            is_raw: self.fills_array,
             ..WriteOptions::default()
         }
     }
@@ -103,6 +117,9 @@ impl Options {
         }
         if self.chunks.is_some() || self.compress.is_some() {
             return Err(Error::request("chunks and compression need an output file"));
+        }
+        if self.dims.is_some() || !self.attrs.is_empty() {
+            return Err(Error::request("dimensions and attributes need an output file"));
         }
         if self.resume {
             return Err(Error::request(message!(OptionName::Resume, " needs an output file")));

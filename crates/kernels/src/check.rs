@@ -3,7 +3,7 @@
 //!
 //! The planner makes only programs that pass, so a failure is a bug, and panics.
 
-use einstream_tensor::{Operation, Program};
+use einstream_tensor::{DType, Numbering, Operation, Program, Summary};
 
 use crate::Task;
 
@@ -17,6 +17,39 @@ pub fn operation(operation: &Operation, task: &Task<'_>) {
             if let Some(finishing) = finishing {
                 finish(finishing, task);
             }
+        }
+        Operation::Summary { program: values, summary: kind, numbering } => {
+            program(values, task.inputs.len());
+            summary(*kind, values.dtype(), numbering, task);
+        }
+    }
+}
+
+/// Verifies that the output has the slots of a summary of values of `dtype`, and that none beyond them is reached.
+fn summary(summary: Summary, dtype: DType, numbering: &Numbering, task: &Task<'_>) {
+    let output = &task.output.layout;
+    assert_eq!(summary.result_type(dtype), Some(output.dtype), "a summary has the wrong type");
+    assert!(summary.slots() > 0 && !output.shape.contains(&0), "a summary is empty");
+    let kept_axes = output.shape.len() - numbering.steps.len();
+    for (axis, (&extent, &stride)) in output.shape.iter().zip(&output.strides).enumerate() {
+        assert!(
+            extent == 1 || (stride != 0) == (axis < kept_axes),
+            "a summary's axes are out of order"
+        );
+    }
+    let has_slots = summary.slots() == 1 || (kept_axes > 0 && output.shape[0] == summary.slots());
+    assert!(has_slots, "a summary's own axis is not whole");
+    match summary {
+        Summary::Top { .. } | Summary::Variance { .. } => {}
+        Summary::GroupSums { .. } => {
+            let is_encoded = matches!(task.encodings.get(task.inputs.len() - 1), Some(Some(_)));
+            let groups = &task.inputs[task.inputs.len() - 1].layout;
+            assert!(groups.dtype == DType::I64 && !is_encoded, "groups must be 64-bit integers");
+        }
+        Summary::Running { len, .. } => {
+            let terms: usize = output.shape[kept_axes..].iter().product();
+            let is_one_axis = matches!(numbering.steps[..], [] | [1]);
+            assert!(is_one_axis && numbering.first <= len && terms <= len - numbering.first);
         }
     }
 }

@@ -1,7 +1,8 @@
 //! The arithmetic: computes one task on tiles in memory, on any instruction set and many threads.
 //!
-//! A task is an [`Operation`] on strided views. It is either a *product* (a batched matrix product,
-//! blocked for the caches as in BLIS) or a *sweep* (an element-wise program, perhaps reduced). This
+//! A task is an [`Operation`] on strided views. It is a *product* (a batched matrix product,
+//! blocked for the caches as in BLIS), a *sweep* (an element-wise program, perhaps reduced), or a *summary*
+//! (a sweep that keeps several numbers for each element, such as the ten greatest). This
 //! crate reads no files and chooses no tiles, and follows the roles and the arithmetic that the plan
 //! wrote into the operation.
 //!
@@ -11,7 +12,7 @@
 //! 3. `context`, `team` and `caches`: the workspace, the threads and the processor's caches.
 //!    `work_log` records what the threads do, for a benchmark.
 //! 4. `group`, `offsets` and `pack`: how axes are cut into blocks, and how a block is copied.
-//! 5. `product` and `sweep`: the two operations. Each `mod.rs` has a reading order of its own.
+//! 5. `product` and `sweep`: the operations. Each `mod.rs` has a reading order of its own.
 //!    `split` shares a long reduction among threads for both.
 //! 6. `isa`: the vectors and the micro-kernels' shapes, a folder for each instruction set.
 //! 7. `convolve`: 8-bit convolutions on the products' micro-kernels.
@@ -218,6 +219,12 @@ pub fn run_gauged(
             };
             // SAFETY: as above.
             unsafe { product::run(&nest, &product, context) }
+        }
+        &Operation::Summary { ref program, summary, ref numbering } => {
+            let request = sweep::summary::Request { program, summary, numbering, accumulate, last };
+            // SAFETY: as above.
+            unsafe { sweep::summary::run(set, &nest, &request, context) };
+            Arithmetic::Plain
         }
     }
 }

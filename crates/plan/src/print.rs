@@ -112,7 +112,9 @@ impl Stage {
         let nest_points = points(term.nest_labels(), &self.extents);
         let (dtype, arithmetic) = match &step.operation {
             Operation::Product { left, arithmetic, .. } => (left.dtype(), *arithmetic),
-            Operation::Sweep { program, .. } => (program.dtype(), Arithmetic::Plain),
+            Operation::Sweep { program, .. } | Operation::Summary { program, .. } => {
+                (program.dtype(), Arithmetic::Plain)
+            }
         };
         Some(StepSummary {
             expr: format!("{}->{}", inputs.join(","), self.subscripts(at)),
@@ -174,6 +176,7 @@ impl Stage {
         let verb = match term.operation()? {
             Operation::Product { .. } => "multiply",
             Operation::Sweep { .. } => "sweep",
+            Operation::Summary { summary, .. } => summary.name(),
         };
         let StepSummary { expr, dtype, arithmetic, flops, .. } = self.summary(at, number)?;
         let precision = arithmetic.name(dtype);

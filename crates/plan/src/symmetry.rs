@@ -17,7 +17,9 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use einstream_tensor::{Binary, Dims, IndexMap, Op, Operation, Program, Triangle, Unary};
+use einstream_tensor::{
+    Binary, Dims, IndexMap, Op, Operation, Program, Reduction, Triangle, Unary,
+};
 
 use crate::orbits::Permutation;
 use crate::term::{Label, Load, Step, Term, TermKind};
@@ -65,6 +67,10 @@ impl<'a> Fingerprints<'a> {
     pub fn symmetries_of_summand(&mut self) -> Vec<Permutation> {
         let result = &self.terms[self.terms.len() - 1];
         let step = result.as_step().expect("a stage ends in a step");
+        // A term that stands for others is taken so many times, which a product or a summary cannot do.
+        if result.summary().is_some() || step.reduction() == Some(Reduction::Product) {
+            return vec![Permutation::default()];
+        }
         self.symmetries(&step.reduced, |this, numbers| this.of_summand(step, numbers))
     }
 
@@ -101,6 +107,7 @@ impl<'a> Fingerprints<'a> {
         }
         let fingerprint = match &term.kind {
             TermKind::Load(load) => of_load(load, numbers),
+            TermKind::Step(_) if term.summary().is_some() => hash(&key),
             TermKind::Step(step) => self.of_step(at, step, numbers),
         };
         // Storing in a narrow type rounds.
@@ -135,7 +142,9 @@ impl<'a> Fingerprints<'a> {
 
     fn of_summand(&mut self, step: &Step, numbers: &mut [u64]) -> u64 {
         match &step.operation {
-            Operation::Sweep { program, .. } => self.of_program(program, step, 0, numbers),
+            Operation::Sweep { program, .. } | Operation::Summary { program, .. } => {
+                self.of_program(program, step, 0, numbers)
+            }
             Operation::Product { left, right, .. } => {
                 let left = self.of_program(left, step, 0, numbers);
                 multiply(left, self.of_program(right, step, 0, numbers))
@@ -161,6 +170,9 @@ impl<'a> Fingerprints<'a> {
                 Op::Binary(Binary::Subtract, a, b) => add(values[a], multiply(minus, values[b])),
                 Op::Binary(Binary::Multiply, a, b) => multiply(values[a], values[b]),
                 Op::Binary(function, a, b) => hash((function, dtype, values[a], values[b])),
+                Op::Ternary(function, arguments) => {
+                    hash((function, dtype, arguments.map(|at| values[at])))
+                }
             });
         }
         values[values.len() - 1]

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::path::PathBuf;
 
+use einstream_engine::array::function;
 use einstream_engine::job::{Place, Together};
 use einstream_engine::report::warning_of;
 use einstream_engine::shard::ShardNumber;
@@ -17,9 +18,11 @@ use pyo3::types::PyTuple;
 
 use crate::array::{self, Borrowed, native_dtype};
 use crate::error::{Result, with_keywords};
+use crate::function::Function;
 use crate::logging::relayed;
 use crate::node::{Node, PyLocation, PyNumber};
 use crate::progress::Pulse;
+use crate::receiver::Receiver;
 
 /// With more operands than this, planning may be slow enough to want Ctrl-C and other threads.
 const MAX_QUICK_OPERANDS: usize = 7;
@@ -48,6 +51,8 @@ pub enum Out<'py> {
     /// A writable array in which no operand lies, and the name of its type.
     Array(Bound<'py, PyUntypedArray>, String),
     File(PyLocation),
+    /// Functions that write and read the boxes of an array of the result's type, and the shape of its chunks.
+    Functions(Py<PyAny>, Py<PyAny>, Vec<usize>),
 }
 
 /// The engine's options, from a dictionary of them by name.
@@ -103,6 +108,13 @@ fn with_plan<T>(
                 (borrowed, layout) = Borrowed::new(&array, dtype.parse()?)?;
                 let view = borrowed.view_mut(layout);
                 py.detach(|| job.plan_into(view))
+            }
+            Some(Out::Functions(write, compute, chunks)) => {
+                let mut info = function::describe(node.0.dtype(), node.0.shape(), Some(&chunks))?;
+                // The other library copies a chunk, and compresses it.
+                info.workspace_bytes *= 3;
+                let receiver = Receiver { reader: Function { info, compute, rest: None }, write };
+                py.detach(|| job.plan_into_sink(Box::new(receiver)))
             }
         };
         body(&mut pulse.check(py, planned)?, pulse)
@@ -255,6 +267,11 @@ pub fn run_together<'py>(
                 }
                 Some(Out::Array(array, dtype)) => {
                     memory.push(Borrowed::new(&array, dtype.parse()?)?)
+                }
+                Some(Out::Functions(..)) => {
+                    return Err(
+                        Error::request("only a lone result can be written through Python").into()
+                    );
                 }
                 None => {
                     let layout = together.reserve(&node.0)?;

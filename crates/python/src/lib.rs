@@ -18,6 +18,7 @@ mod logging;
 mod node;
 mod progress;
 mod quantize;
+mod receiver;
 mod work_log;
 
 use pyo3::prelude::*;
@@ -33,7 +34,7 @@ mod _native {
     #[pymodule_export]
     use crate::job::{KeptPlan, emit, forecast, quick_einsum, restart, run, run_together, verify};
     #[pymodule_export]
-    use crate::node::{Node, ufuncs};
+    use crate::node::{Node, matching_paths, operations, ufuncs};
     #[pymodule_export]
     use crate::quantize::{Codes, Recipe, Statistics, conv2d};
     #[pymodule_export]

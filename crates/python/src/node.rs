@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use einstream_engine::array::function;
 use einstream_engine::quantize::codes::quantization_of;
+use einstream_engine::tensor::{Nan, matching};
 use einstream_engine::{Array, Contraction, Number, Tensor};
 use einstream_plan::{Expression, Subscript};
 use einstream_store::Location;
 use einstream_tensor::types::Complex64;
-use einstream_tensor::{Elementwise, Error, Reduction};
-use numpy::PyUntypedArray;
+use einstream_tensor::{Elementwise, Error, Picks, Reduction, Run, Scalar, Stride};
+use numpy::{PyReadonlyArray1, PyUntypedArray};
 use pyo3::prelude::*;
 
 use crate::array::{self, Borrowed};
@@ -82,6 +83,36 @@ impl Node {
     #[staticmethod]
     fn open(py: Python<'_>, location: PyLocation, raw: bool) -> Result<Self> {
         Ok(Self(py.detach(|| Array::open(&location.into(), raw))?.into()))
+    }
+
+    #[staticmethod]
+    fn open_many(
+        py: Python<'_>,
+        patterns: Vec<PyLocation>,
+        axis: isize,
+        raw: bool,
+    ) -> Result<Self> {
+        let patterns: Vec<Location> = patterns.into_iter().map(Location::from).collect();
+        Ok(Self(py.detach(|| Tensor::open_many(&patterns, axis, raw))?))
+    }
+
+    /// The stored numbers of one of very many arrays, which cannot all keep their files open.
+    #[staticmethod]
+    fn open_shelved(py: Python<'_>, location: PyLocation) -> Result<Self> {
+        Ok(Self(py.detach(|| Array::open_shelved(&location.into(), true))?.into()))
+    }
+
+    /// The number whose bytes are `element`.
+    #[staticmethod]
+    fn constant(element: &[u8], dtype: &str) -> Result<Self> {
+        let dtype = dtype.parse()?;
+        Ok(Self(Tensor::constant(Scalar::read(dtype, element), dtype)))
+    }
+
+    #[staticmethod]
+    fn concatenate(parts: Vec<PyRef<'_, Self>>, axis: usize) -> Result<Self> {
+        let parts: Vec<_> = parts.iter().map(|part| part.0.clone()).collect();
+        Ok(Self(Tensor::concatenate(&parts, axis)?))
     }
 
     #[staticmethod]
@@ -169,6 +200,24 @@ impl Node {
         Ok(Self(self.0.reshape(&shape)?))
     }
 
+    fn broadcast_to(&self, shape: Vec<usize>) -> Result<Self> {
+        Ok(Self(self.0.broadcast_to(&shape)?))
+    }
+
+    fn take(&self, axis: usize, indices: PyReadonlyArray1<'_, usize>) -> Result<Self> {
+        Ok(Self(self.0.take(axis, Picks::of(indices.as_array().iter().copied()))?))
+    }
+
+    /// The indices of `axis` in `runs`, each of which is a start, a step and a length.
+    fn take_runs(&self, axis: usize, runs: Vec<(usize, isize, usize)>) -> Result<Self> {
+        let runs = runs.into_iter().map(|(start, step, len)| Run::of(Stride { start, step, len }));
+        Ok(Self(self.0.take(axis, runs.collect())?))
+    }
+
+    fn inherited_chunks(&self) -> Vec<Option<usize>> {
+        self.0.inherited_chunks()
+    }
+
     fn transpose(&self, axes: Vec<usize>) -> Result<Self> {
         Ok(Self(self.0.transpose(&axes)?))
     }
@@ -198,7 +247,7 @@ impl Node {
         let Some(Elementwise::Unary(function)) = Elementwise::named(name) else {
             return Err(unknown(name));
         };
-        Ok(Self(self.0.unary(function)))
+        Ok(Self(self.0.checked_unary(function)?))
     }
 
     /// The same for two arguments; or `matmul`.
@@ -211,15 +260,50 @@ impl Node {
         }))
     }
 
-    fn reduce(&self, name: &str, axes: Vec<usize>) -> Result<Self> {
-        Ok(Self(match name {
-            "sum" => self.0.reduce(Reduction::Sum, &axes)?,
-            "min" => self.0.reduce(Reduction::Min, &axes)?,
-            "max" => self.0.reduce(Reduction::Max, &axes)?,
-            "mean" => self.0.mean(&axes)?,
-            "norm" => self.0.norm(&axes)?,
+    /// `chosen` where this is true, and else `other`.
+    fn select(&self, chosen: &Self, other: &Self) -> Result<Self> {
+        Ok(Self(self.0.select((&chosen.0).into(), (&other.0).into())?))
+    }
+
+    /// The reduction that numpy calls `name`.
+    #[pyo3(signature = (name, axes, ddof = 0.0))]
+    fn reduce(&self, name: &str, axes: Vec<usize>, ddof: f64) -> Result<Self> {
+        let (plain_name, nan) =
+            name.strip_prefix("nan").map_or((name, Nan::Spreads), |rest| (rest, Nan::Skipped));
+        let reduce = if nan == Nan::Skipped { Tensor::reduce_numbers } else { Tensor::reduce };
+        let tensor = &self.0;
+        Ok(Self(match plain_name {
+            "sum" => reduce(tensor, Reduction::Sum, &axes)?,
+            "prod" => reduce(tensor, Reduction::Product, &axes)?,
+            "min" => reduce(tensor, Reduction::Min, &axes)?,
+            "max" => reduce(tensor, Reduction::Max, &axes)?,
+            "mean" if nan == Nan::Skipped => tensor.mean_of_numbers(&axes)?,
+            "mean" => tensor.mean(&axes)?,
+            "var" => tensor.var(&axes, ddof, nan)?,
+            "std" => tensor.std(&axes, ddof, nan)?,
+            "argmin" => tensor.arg_extreme(&axes, false, nan)?,
+            "argmax" => tensor.arg_extreme(&axes, true, nan)?,
+            "any" => tensor.any(&axes)?,
+            "all" => tensor.all(&axes)?,
+            "norm" => tensor.norm(&axes)?,
             _ => return Err(unknown(name)),
         }))
+    }
+
+    fn topk(&self, count: usize, axis: usize, largest: bool) -> Result<(Self, Self)> {
+        let (values, indices) = self.0.topk(count, axis, largest)?;
+        Ok((Self(values), Self(indices)))
+    }
+
+    /// `cumprod` if it `multiplies`, and else `cumsum`.
+    fn running(&self, axis: usize, multiplies: bool) -> Result<Self> {
+        Ok(Self(
+            self.0.running(if multiplies { Reduction::Product } else { Reduction::Sum }, axis)?,
+        ))
+    }
+
+    fn group_sums(&self, axis: usize, groups: &Self, count: usize) -> Result<Self> {
+        Ok(Self(self.0.group_sums(axis, &groups.0, count)?))
     }
 
     fn vjp(&self, cotangent: &Self) -> Result<Vec<Self>> {
@@ -237,4 +321,16 @@ pub fn ufuncs(arity: usize) -> Vec<&'static str> {
     let operations = Elementwise::all().filter(|operation| operation.arity() == arity);
     let rows = operations.map(Elementwise::row);
     rows.filter(|row| row.is_lazy_ufunc).map(|row| row.name).collect()
+}
+
+/// The names of all element-wise operations.
+#[pyfunction]
+pub fn operations() -> Vec<&'static str> {
+    Elementwise::all().map(|operation| operation.row().name).collect()
+}
+
+/// The paths that `pattern` matches, in natural order.
+#[pyfunction]
+pub fn matching_paths(pattern: PathBuf) -> Result<Vec<PathBuf>> {
+    Ok(matching(&pattern.into())?.iter().map(|location| location.path().into()).collect())
 }

@@ -14,7 +14,7 @@
 //! 5. `input` and `output`: the entries. [`open`] and [`Destination`] look a format up in the table,
 //!    and hand it its bytes.
 //!
-//! Beside these stand the arrays that need no format: `memory`, `scratch` and `views`.
+//! Beside these stand the arrays that need no format: `memory`, `scratch`, `shelf` and `views`.
 #![forbid(unsafe_code)]
 
 mod array;
@@ -26,16 +26,20 @@ mod location;
 mod memory;
 mod output;
 mod scratch;
+mod shelf;
 mod views;
 
 pub use array::{Backing, Seal, Sink, Source, read_to_vec};
 pub use bytes::local::{check_space, content_stamp, followed, strict_stamp};
 pub use bytes::{Origin, changed_error, fingerprint, folder_of};
 pub use commit::{Claim, Dependence, PartNorms, Receipt, Receipts, Site, open_hidden};
-pub use formats::{Coded, Compression, FLUSH_IF_HELD, Member, QuantizedMemory, WriteOptions};
+pub use formats::{
+    Attribute, Coded, Compression, FLUSH_IF_HELD, Labels, Member, QuantizedMemory, WriteOptions,
+};
 pub use input::{Entry, Input, list, list_in, names, open, open_in};
 pub use location::Location;
 pub use memory::Memory;
 pub use output::{Archive, Destination, Shards};
 pub use scratch::Scratch;
+pub use shelf::open_shelved;
 pub use views::{unpacked, view};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{ArrayInfo, Dims, Layout, Medium, Order, Region, SIEVE_BYTES, Triangle};
+use crate::{ArrayInfo, Dims, Layout, Medium, Order, Picks, Region, Run, SIEVE_BYTES, Triangle};
 
 /// Evenly spaced indices of one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,6 +26,12 @@ impl Stride {
         self.start.wrapping_add_signed(position as isize * self.step)
     }
 
+    /// The least range that holds them all. There must be one at least.
+    pub fn span(&self) -> Range<usize> {
+        let last = self.at(self.len - 1);
+        self.start.min(last)..self.start.max(last) + 1
+    }
+
     /// The indices that `inner` picks out of these.
     pub fn then(&self, inner: &Self) -> Self {
         let step = if inner.len > 1 { self.step * inner.step } else { 1 };
@@ -46,6 +52,8 @@ pub enum IndexMap {
     UnpackTril(usize, Triangle),
     /// This axis and the next become one, which holds their lower triangle.
     PackTril(usize, Triangle),
+    /// These indices of this axis, with zeros in their gaps.
+    Take(usize, Picks),
 }
 
 /// The shortest runs of axes that hold the same elements in two non-empty shapes of equal size.
@@ -90,6 +98,9 @@ impl IndexMap {
             }
             &Self::PackTril(axis, triangle) => {
                 [&old[..axis], &[triangle.row_start(old[axis])], &old[axis + 2..]].concat().into()
+            }
+            Self::Take(axis, picks) => {
+                [&old[..*axis], &[picks.len()], &old[axis + 1..]].concat().into()
             }
         }
     }
@@ -173,6 +184,12 @@ impl IndexMap {
                 set(packed, rows.start, rows.end - 1);
                 set(packed + 1, 0, rows.end - 1);
             }
+            Self::Take(taken, _) => {
+                // Its picks may lie anywhere.
+                for axis in (0..old.len()).filter(|axis| axis != taken) {
+                    set(axis, region.start[axis], region.end(axis) - 1);
+                }
+            }
         }
         around
     }
@@ -207,7 +224,7 @@ impl IndexMap {
                 }
                 strides
             }
-            Self::UnpackTril(..) | Self::PackTril(..) => return None,
+            Self::UnpackTril(..) | Self::PackTril(..) | Self::Take(..) => return None,
         };
         Some(Layout { dtype: old.dtype, shape, strides, offset })
     }
@@ -269,6 +286,9 @@ impl IndexMap {
                 let absent =
                     (f64::from(old.absent_millionths) / 1e6).powf((len(&new) / len(old)).max(1.0));
                 new.absent_millionths = (1e6 * absent).ceil() as u32;
+                if Self::is_reshaped_by_chunks(old) {
+                    new.workspace_bytes += Self::chunk_staging_bytes(old);
+                }
             }
             &Self::UnpackTril(axis, triangle) => {
                 let side = new.shape[axis].max(1);
@@ -295,8 +315,35 @@ impl IndexMap {
                 }
                 new.workspace_bytes += Self::staging_bytes(old);
             }
+            Self::Take(axis, picks) => {
+                new.paired_axes.clear();
+                if let Some(chunks) = &mut new.chunks {
+                    chunks[*axis] = picks_per_chunk(picks, chunks[*axis]);
+                }
+                let picked_share = picks.picked_len() as f64 / picks.len().max(1) as f64;
+                let stored_share = 1.0 - f64::from(old.absent_millionths) / 1e6;
+                new.absent_millionths = (1e6 * (1.0 - picked_share * stored_share)).ceil() as u32;
+                new.index_bytes += size_of_val(picks.runs());
+                // The reader sorts a list of runs, for which this much of the workspace stands in.
+                let list_bytes = picks.len().min(Self::MAX_SORTED_RUNS) * size_of::<Run>();
+                new.workspace_bytes += Self::chunk_staging_bytes(old) + list_bytes;
+            }
         }
         new
+    }
+
+    /// The most runs of picks that a reader sorts by their chunks at a time.
+    pub const MAX_SORTED_RUNS: usize = 1 << 14;
+
+    /// Whether a reshape of `old` that has no strides is read a chunk at a time, and not row by row.
+    pub fn is_reshaped_by_chunks(old: &ArrayInfo) -> bool {
+        old.chunks.is_some() && (old.medium == Medium::Coded || !old.is_row_major())
+    }
+
+    /// Like [`Self::staging_bytes`], but with room for a chunk also if its elements are wider than they are stored.
+    pub fn chunk_staging_bytes(old: &ArrayInfo) -> usize {
+        let chunk_bytes = old.chunk_bytes().filter(|_| old.medium == Medium::Coded);
+        chunk_bytes.unwrap_or(0).min(old.workspace_bytes).max(SIEVE_BYTES)
     }
 
     /// Working memory for the parts of `old` from which a view's elements are picked: a chunk, if
@@ -306,4 +353,30 @@ impl IndexMap {
         let bytes = chunks.map(|chunks| chunks.iter().product::<usize>() * old.dtype.size());
         bytes.sum::<usize>().min(old.workspace_bytes / 2).max(SIEVE_BYTES)
     }
+}
+
+/// How many entries of `picks` go into one chunk of the view, if those of the array have this `extent`. That
+/// is those of a few chunks, since the two grids are out of step. Picks that jump about are best read all at once.
+fn picks_per_chunk(picks: &Picks, extent: usize) -> usize {
+    const CHUNKS_TOGETHER: usize = 2;
+    let mut visits = 0;
+    let mut last_chunk = None;
+    let mut lowest = usize::MAX;
+    let mut end = 0;
+    for indices in picks.picked() {
+        let span = indices.span();
+        let touched = span.start / extent..span.end.div_ceil(extent);
+        let goes_on = last_chunk == Some(indices.start / extent);
+        visits += touched.len().min(indices.len) - usize::from(goes_on);
+        last_chunk = Some(indices.at(indices.len - 1) / extent);
+        lowest = lowest.min(touched.start);
+        end = end.max(touched.end);
+    }
+    let jumps_about = visits > 2 * end.saturating_sub(lowest);
+    let entries = if jumps_about {
+        picks.len()
+    } else {
+        CHUNKS_TOGETHER * picks.picked_len().div_ceil(visits.max(1))
+    };
+    entries.min(picks.len()).max(1)
 }

@@ -81,6 +81,11 @@ impl ArrayInfo {
         self.absent_millionths > 0
     }
 
+    /// Whether its axes are stored in their own order.
+    pub fn is_row_major(&self) -> bool {
+        self.order.iter().filter(|&&axis| self.shape[axis] > 1).is_sorted()
+    }
+
     /// Bytes that are stored for each byte of elements.
     pub fn stored_ratio(&self) -> f64 {
         self.encoded_millibytes

@@ -1,4 +1,4 @@
-//! The two operations that every step is one of, and the two rules that shape a product: what role
+//! The three operations that every step is one of, and the two rules that shape a product: what role
 //! each axis plays ([`Role::of`]), and what arithmetic it runs in ([`Arithmetic::choose`]).
 //!
 //! The planner applies both rules once, when it lowers an einsum, and writes the outcome into the
@@ -6,7 +6,7 @@
 
 use std::fmt;
 
-use crate::{DType, Dims, Precision, Program, Reduction};
+use crate::{DType, Dims, Numbering, Precision, Program, Reduction, Summary};
 
 /// The work of one step. Its inputs and its output are views along one loop nest, and the loops
 /// along which the output stands still are reduced.
@@ -32,6 +32,16 @@ pub enum Operation {
         roles: Dims<Role>,
         /// How the factors are multiplied.
         arithmetic: Arithmetic,
+    },
+    /// A summary of a program's values. The axes of the nest are the summary's own, unless it has just one
+    /// slot; then those that are kept; and then those that are reduced.
+    Summary {
+        /// The value at a point. It reads any of the inputs, but for the groups, which are the last.
+        program: Program,
+        /// What is kept of the values.
+        summary: Summary,
+        /// The indices of the points.
+        numbering: Numbering,
     },
 }
 
@@ -70,6 +80,11 @@ impl fmt::Debug for Operation {
                 .field("right", right)
                 .field("finish", finish)
                 .field("precision", &arithmetic.rung())
+                .finish(),
+            Self::Summary { program, summary, .. } => f
+                .debug_struct("Summary")
+                .field("program", program)
+                .field("summary", summary)
                 .finish(),
         }
     }

@@ -13,7 +13,7 @@
 
 use smallvec::SmallVec;
 
-use crate::elementwise::{AtZero, Binary, Elementwise, Unary};
+use crate::elementwise::{AtZero, Binary, Elementwise, Ternary, Unary};
 use crate::{DType, Error, Result, Scalar};
 
 /// Programs of up to this many instructions are analysed without an allocation.
@@ -26,6 +26,7 @@ pub enum Reduction {
     Sum,
     Min,
     Max,
+    Product,
 }
 
 impl Reduction {
@@ -35,6 +36,7 @@ impl Reduction {
             Self::Sum => 0.0,
             Self::Min => f64::INFINITY,
             Self::Max => f64::NEG_INFINITY,
+            Self::Product => 1.0,
         };
         // An infinity becomes the greatest or the least integer.
         if dtype.is_exact() { Scalar::Int(start as i64) } else { Scalar::Real(start) }
@@ -46,6 +48,7 @@ impl Reduction {
             Self::Sum => Binary::Add,
             Self::Min => Binary::Min,
             Self::Max => Binary::Max,
+            Self::Product => Binary::Multiply,
         }
     }
 }
@@ -63,6 +66,8 @@ pub enum Op {
     Unary(Unary, usize),
     /// A function of two arguments.
     Binary(Binary, usize, usize),
+    /// A function of three.
+    Ternary(Ternary, [usize; 3]),
 }
 
 impl Op {
@@ -70,9 +75,10 @@ impl Op {
     #[inline]
     pub fn arguments(self) -> impl Iterator<Item = usize> {
         let arguments = match self {
-            Self::Input(_) | Self::Constant(_) => [None, None],
-            Self::Cast(a, _) | Self::Unary(_, a) => [Some(a), None],
-            Self::Binary(_, a, b) => [Some(a), Some(b)],
+            Self::Input(_) | Self::Constant(_) => [None; 3],
+            Self::Cast(a, _) | Self::Unary(_, a) => [Some(a), None, None],
+            Self::Binary(_, a, b) => [Some(a), Some(b), None],
+            Self::Ternary(_, arguments) => arguments.map(Some),
         };
         arguments.into_iter().flatten()
     }
@@ -84,6 +90,18 @@ impl Op {
             Self::Input(_) | Self::Constant(_) | Self::Cast(..) => None,
             Self::Unary(operation, _) => Some(Elementwise::Unary(operation)),
             Self::Binary(operation, ..) => Some(Elementwise::Binary(operation)),
+            Self::Ternary(operation, _) => Some(Elementwise::Ternary(operation)),
+        }
+    }
+
+    /// `operation` of as many `arguments` as it takes.
+    pub fn applying(operation: Elementwise, arguments: &[usize]) -> Self {
+        match operation {
+            Elementwise::Unary(function) => Self::Unary(function, arguments[0]),
+            Elementwise::Binary(function) => Self::Binary(function, arguments[0], arguments[1]),
+            Elementwise::Ternary(function) => {
+                Self::Ternary(function, [arguments[0], arguments[1], arguments[2]])
+            }
         }
     }
 }
@@ -153,6 +171,7 @@ impl Program {
                 Op::Cast(a, through) => self.push(Op::Cast(moved[a], through), dtype),
                 Op::Unary(f, a) => self.push(Op::Unary(f, moved[a]), dtype),
                 Op::Binary(f, a, b) => self.push(Op::Binary(f, moved[a], moved[b]), dtype),
+                Op::Ternary(f, all) => self.push(Op::Ternary(f, all.map(|at| moved[at])), dtype),
             });
         }
         moved[moved.len() - 1]
@@ -209,25 +228,40 @@ impl Program {
     pub fn stored_share(&self, mut of_input: impl FnMut(usize) -> f64) -> f64 {
         let mut shares = SmallVec::<[f64; INLINE_INSTRUCTIONS]>::new();
         for instruction in &self.instructions {
-            shares.push(match instruction.op {
-                Op::Input(input) => of_input(input),
-                Op::Constant(_) => 1.0,
-                Op::Cast(a, _) => shares[a],
-                Op::Unary(operation, a) => match operation.row().at_zero {
-                    AtZero::ZeroIfAllAre | AtZero::ZeroIfAnyIs => shares[a],
-                    AtZero::ZeroIfDividendIs | AtZero::NotZero => 1.0,
-                },
-                Op::Binary(operation, a, b) => match operation.row().at_zero {
-                    // A value is not independent of itself.
-                    AtZero::ZeroIfAllAre | AtZero::ZeroIfAnyIs if a == b => shares[a],
-                    AtZero::ZeroIfAllAre => shares[a] + shares[b] - shares[a] * shares[b],
-                    AtZero::ZeroIfAnyIs => shares[a] * shares[b],
-                    AtZero::ZeroIfDividendIs if self.is_nonzero_constant(b) => shares[a],
-                    AtZero::ZeroIfDividendIs | AtZero::NotZero => 1.0,
-                },
+            shares.push(match (instruction.op, instruction.op.elementwise()) {
+                (Op::Input(input), _) => of_input(input),
+                (Op::Cast(a, _), _) => shares[a],
+                (op, Some(operation)) => self.share_of(op, operation.row().at_zero, &shares),
+                (_, None) => 1.0,
             });
         }
         shares[shares.len() - 1]
+    }
+
+    /// The stored share of `op`, given the `shares` of the instructions before it.
+    fn share_of(&self, op: Op, at_zero: AtZero, shares: &[f64]) -> f64 {
+        let either = |a: f64, b: f64| a + b - a * b;
+        // A zero in the expression counts as one, but not as a factor: its partner need not be finite.
+        let share = |at: usize| match self.instructions[at].op {
+            Op::Constant(value) if value.is_zero() => 0.0,
+            _ => shares[at],
+        };
+        match (at_zero, op) {
+            (AtZero::ZeroIfAllAre | AtZero::ZeroIfAnyIs, Op::Unary(_, a)) => shares[a],
+            // A value is not independent of itself.
+            (AtZero::ZeroIfAllAre | AtZero::ZeroIfAnyIs, Op::Binary(_, a, b)) if a == b => {
+                shares[a]
+            }
+            (AtZero::ZeroIfAllAre, Op::Binary(_, a, b)) => either(share(a), share(b)),
+            (AtZero::ZeroIfAnyIs, Op::Binary(_, a, b)) => shares[a] * shares[b],
+            (AtZero::ZeroIfDividendIs, Op::Binary(_, a, b)) if self.is_nonzero_constant(b) => {
+                shares[a]
+            }
+            (AtZero::ZeroIfChosenIs, Op::Ternary(_, [condition, a, b])) => {
+                either(share(condition).min(share(a)), share(b))
+            }
+            _ => 1.0,
+        }
     }
 
     fn is_nonzero_constant(&self, position: usize) -> bool {
@@ -277,11 +311,20 @@ impl Program {
                 return Err("has arguments of two types");
             }
             Op::Binary(operation, a, _) => (operation.row(), type_of(a)?),
+            Op::Ternary(_, [a, b, c])
+                if type_of(a)? != type_of(b)? || type_of(b)? != type_of(c)? =>
+            {
+                return Err("has arguments of two types");
+            }
+            Op::Ternary(operation, [a, ..]) => (operation.row(), type_of(a)?),
         };
+        if !row.types.takes(argument_type) {
+            return Err("has an argument of a type that its operation does not take");
+        }
         if row.types.takes_result_type() && argument_type != dtype {
             return Err("has an argument of another type than its own");
         }
-        if row.types.result(argument_type) != dtype {
+        if row.types.computed(argument_type) != dtype {
             return Err("has a type that its operation does not give");
         }
         Ok(())

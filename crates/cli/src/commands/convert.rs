@@ -20,12 +20,15 @@ pub struct Arguments {
     /// Leave out the chunks whose Frobenius norm is under this, so that they read as zeros
     #[arg(long, value_name = "X")]
     drop_below: Option<f64>,
+    /// Join the files that the source's pattern matches along this axis: 'sst_*.nc:/sst'
+    #[arg(long, value_name = "AXIS", allow_hyphen_values = true)]
+    concat: Option<isize>,
     #[command(flatten)]
     flags: OutputFlags,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let source = operand(&arguments.source, arguments.raw)?;
+    let source = operand(&arguments.source, arguments.raw, arguments.concat)?;
     let contraction = Contraction { dtype: arguments.flags.dtype, ..Contraction::of(source) };
     let options = Options { drop_below: arguments.drop_below, ..arguments.flags.options() };
     let job = Job::new(contraction, Session::new(options)?);

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use einstream_engine::shard::ShardNumber;
-use einstream_engine::{Array, Operand};
+use einstream_engine::tensor::is_pattern;
+use einstream_engine::{Array, Operand, Tensor};
 use einstream_engine::{Contraction, Job, Number, Options, Session};
-use einstream_store::{Compression, Location};
+use einstream_store::{Attribute, Compression, Location};
 use einstream_tensor::types::Complex64;
-use einstream_tensor::{DType, Error, Order, Precision, Result, parse_size};
+use einstream_tensor::{DType, Error, ErrorKind, Order, Precision, Result, parse_size};
 
 use super::pairs::{Pairs, parse_unpacking};
 
@@ -56,6 +57,9 @@ pub struct EinsumFlags {
     /// Leave out the result's chunks whose Frobenius norm is under this, so that they read as zeros
     #[arg(long, value_name = "X")]
     drop_below: Option<f64>,
+    /// Join the files that an operand's pattern matches along this axis: 'sst_*.nc:/sst'
+    #[arg(long, value_name = "AXIS", allow_hyphen_values = true)]
+    concat: Option<isize>,
     #[command(flatten)]
     flags: OutputFlags,
 }
@@ -84,6 +88,12 @@ pub struct OutputFlags {
     /// The order of the result's elements
     #[arg(long, value_enum, ignore_case = true, default_value = "C")]
     order: ElementOrder,
+    /// The names of the result's axes, in Zarr or netCDF-4: time,lat,lon
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    dims: Option<Vec<String>>,
+    /// An attribute of the result there, which is a number if it reads as one: units=K
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_attribute)]
+    attr: Vec<(String, Attribute)>,
     /// The folder for tensors that are spilled [default: the output's]
     #[arg(long, value_name = "DIR")]
     scratch: Option<PathBuf>,
@@ -122,9 +132,29 @@ fn parse_shard(text: &str) -> std::result::Result<ShardNumber, String> {
     Ok(ShardNumber { index, count })
 }
 
-/// The array at `location` as an operand. It is opened with the job, unless it is to be `raw`.
-pub fn operand(location: &str, raw: bool) -> Result<Operand<'static>> {
+fn parse_attribute(text: &str) -> std::result::Result<(String, Attribute), String> {
+    let (name, value) = text.split_once('=').ok_or("write it like units=K")?;
+    let number = value.parse().map(Attribute::Integer).ok();
+    let real = || value.parse().ok().filter(|number: &f64| number.is_finite()).map(Attribute::Real);
+    Ok((name.into(), number.or_else(real).unwrap_or_else(|| Attribute::Text(value.into()))))
+}
+
+/// The array at `location` as an operand. It is opened with the job, unless it is to be `raw`, or is a pattern
+/// whose files are joined along the axis `concat`.
+pub fn operand(location: &str, raw: bool, concat: Option<isize>) -> Result<Operand<'static>> {
     let location = Location::from(location);
+    if is_pattern(&location) {
+        let Some(axis) = concat else {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!(
+                    "there is no file {}; if that is a pattern, name the axis to join its files along, as in --concat 0",
+                    location.path().display()
+                ),
+            ));
+        };
+        return Ok(Tensor::open_many(&[location], axis, raw)?.into());
+    }
     Ok(if raw { Operand::Tensor(Array::open(&location, true)?.into()) } else { location.into() })
 }
 
@@ -145,7 +175,7 @@ impl EinsumFlags {
     pub fn job<'a>(&self, options: Options) -> Result<Job<'a>> {
         let mut contraction = Contraction::parse(&self.expression)?;
         for location in &self.operands {
-            contraction.operands.push(operand(location, self.raw)?);
+            contraction.operands.push(operand(location, self.raw, self.concat)?);
         }
         for (number, pairs) in &self.unpack {
             let Some(location) = self.operands.get(*number) else {
@@ -180,6 +210,8 @@ impl OutputFlags {
             compress: self.compress,
             overwrite: self.overwrite,
             resume: self.resume,
+            dims: self.dims.clone(),
+            attrs: self.attr.iter().cloned().collect(),
             order: match self.order {
                 ElementOrder::C => Order::RowMajor,
                 ElementOrder::F => Order::ColumnMajor,

@@ -1,6 +1,8 @@
 //! Lazy tensors: making them, and looking at them.
 
+mod functions;
 mod operations;
+mod reductions;
 
 use std::fmt;
 
@@ -42,6 +44,13 @@ impl<'a> Tensor<'a> {
     /// quantized tensor as its stored bytes.
     pub fn open_raw(location: impl Into<Location>) -> Result<Self> {
         Ok(Self(engine::Array::open(&location.into(), true)?.into()))
+    }
+
+    /// The arrays that `pattern` matches, such as `sst_*.nc:/sst`, in natural order and end to end along `axis`.
+    /// Only a few of their files are open at any time.
+    pub fn open_many(pattern: impl Into<Location>, axis: usize) -> Result<Self> {
+        engine::Tensor::open_many(&[pattern.into()], axis.try_into().unwrap_or(isize::MAX), false)
+            .map(Self)
     }
 
     /// `elements` in row-major order, used where they lie.

@@ -2,7 +2,7 @@
 
 use std::ops::RangeBounds;
 
-use einstream_tensor::{Binary, Reduction, Unary};
+use einstream_tensor::{Binary, Picks, Reduction, Unary};
 
 use crate::{DType, Operand, Result, Tensor};
 
@@ -110,6 +110,30 @@ impl<'a> Tensor<'a> {
     /// Every `step`th index of `axis` within `range`, counted from its end if `step` is negative.
     pub fn slice(&self, axis: usize, range: impl RangeBounds<usize>, step: isize) -> Result<Self> {
         self.0.slice(axis, range, step).map(Self)
+    }
+
+    /// These `indices` of `axis`, in any order. Only the chunks that hold them are read.
+    pub fn take(&self, axis: usize, indices: &[usize]) -> Result<Self> {
+        self.0
+            .take(axis, Picks::of(indices.iter().map(|&index| index.min(isize::MAX as usize))))
+            .map(Self)
+    }
+
+    /// The tensor repeated to fill `shape`.
+    pub fn broadcast_to(&self, shape: &[usize]) -> Result<Self> {
+        self.0.broadcast_to(shape).map(Self)
+    }
+
+    /// `parts` end to end along `axis`.
+    pub fn concatenate(parts: &[Self], axis: usize) -> Result<Self> {
+        let parts: Vec<_> = parts.iter().map(|part| part.0.clone()).collect();
+        einstream_engine::Tensor::concatenate(&parts, axis).map(Self)
+    }
+
+    /// `parts` side by side along a new `axis`.
+    pub fn stack(parts: &[Self], axis: usize) -> Result<Self> {
+        let parts: Vec<_> = parts.iter().map(|part| part.0.clone()).collect();
+        einstream_engine::Tensor::stack(&parts, axis).map(Self)
     }
 
     /// The same elements in row-major order, in another shape.

@@ -83,6 +83,7 @@ impl Python {
             Call::Reduce(Reduction::Sum) => format!("{module}.sum({x}, 1)"),
             Call::Reduce(Reduction::Min) => format!("{module}.amin({x}, 1)"),
             Call::Reduce(Reduction::Max) => format!("{module}.amax({x}, 1)"),
+            Call::Reduce(Reduction::Product) => unreachable!("{}", crate::script::CHECKED),
             Call::Matmul => {
                 format!("{module}.matmul({x}{})", self.pick(", precision=\"highest\"", ""))
             }

@@ -123,7 +123,8 @@ impl StableHlo {
 
     /// A reduction names the value that it starts from, and the function that joins two values.
     fn reduce(&mut self, result: &Variable, reduction: Reduction, rows: &Variable) {
-        let ArrayCall::Named { stablehlo: join, .. } = reduction.binary().row().spelling.arrays
+        let ArrayCall::Named { stablehlo: join, .. } =
+            reduction.binary().row().spelling.expect(crate::script::CHECKED).arrays
         else {
             unreachable!("a reduction joins values with one function")
         };

@@ -11,7 +11,7 @@ use einstream_tensor::{
 
 use super::writer::Writer;
 use super::{Call, Variable};
-use crate::script::{Access, Array, Step};
+use crate::script::{Access, Array, CHECKED, Step};
 
 /// A variable with a label on each axis, no two the same.
 #[derive(Clone)]
@@ -45,6 +45,7 @@ pub fn write(
         Operation::Product { left, right, finish, roles, .. } => {
             step_writer.product(left, right, finish.as_ref(), roles)
         }
+        Operation::Summary { .. } => unreachable!("{CHECKED}"),
     };
     let shaped = writer.reshape(elements, &result.shape);
     Ok(writer.convert(shaped, result.dtype))
@@ -120,6 +121,7 @@ impl StepWriter<'_, '_> {
                 Op::Binary(function, a, b) => {
                     self.apply(Elementwise::Binary(function), &[&values[a], &values[b]])
                 }
+                Op::Ternary(..) => unreachable!("{CHECKED}"),
             };
             values.push(Labelled { variable: self.writer.convert(variable, dtype), labels });
         }

@@ -6,7 +6,7 @@ use einstream_tensor::{
 };
 
 use super::{Call, Dialect, Variable};
-use crate::script::{Array, no_packing};
+use crate::script::{Array, CHECKED, no_packing};
 
 /// Hands calls to a dialect, and names their results.
 pub struct Writer<'a> {
@@ -98,6 +98,7 @@ impl<'a> Writer<'a> {
             IndexMap::Reshape(_) => x,
             &IndexMap::UnpackTril(axis, triangle) => self.unpack(&x, axis, triangle, &shape),
             IndexMap::PackTril(..) => return Err(no_packing()),
+            IndexMap::Take(..) => unreachable!("{CHECKED}"),
         };
         Ok(self.reshape(in_order, &shape))
     }
@@ -158,7 +159,7 @@ impl<'a> Writer<'a> {
     pub fn elementwise(&mut self, operation: Elementwise, arguments: &[&Variable]) -> Variable {
         let row = operation.row();
         let Array { dtype, shape } = &arguments[0].array;
-        let call = match row.spelling.arrays {
+        let call = match row.spelling.expect(CHECKED).arrays {
             ArrayCall::Named { jax, torch, stablehlo } => Call::Function { jax, torch, stablehlo },
             ArrayCall::Conjugate if dtype.is_complex() => Call::Conjugate,
             ArrayCall::Conjugate => return arguments[0].clone(),

@@ -9,7 +9,7 @@ use einstream_tensor::{
 };
 
 use super::{Dialect, Kernel, type_name};
-use crate::script::{Access, Script, Step, no_packing};
+use crate::script::{Access, CHECKED, Script, Step, no_packing};
 
 /// An expression in the code, such as the name of a variable, with its type.
 #[derive(Clone)]
@@ -40,6 +40,7 @@ pub fn kernel(
         Operation::Product { left, right, finish, .. } => {
             (left.times(right), Reduction::Sum, finish.as_ref())
         }
+        Operation::Summary { .. } => unreachable!("{CHECKED}"),
     };
     let dtype = term.dtype();
     let mut writer = BodyWriter { dialect, script, step, lines: Vec::new(), variables: 0 };
@@ -125,6 +126,7 @@ impl BodyWriter<'_> {
                 Op::Binary(function, a, b) => {
                     self.apply(Elementwise::Binary(function), &[&values[a], &values[b]], dtype)
                 }
+                Op::Ternary(..) => unreachable!("{CHECKED}"),
             };
             values.push(self.declare(&code, dtype)?);
         }
@@ -149,7 +151,7 @@ impl BodyWriter<'_> {
     /// An operation of the table, on variables.
     fn apply(&self, operation: Elementwise, arguments: &[&Typed], dtype: DType) -> String {
         let names: Vec<&str> = arguments.iter().map(|argument| &*argument.code).collect();
-        self.dialect.code(&operation.row().spelling).applied_to(&names, dtype)
+        self.dialect.code(&operation.row().spelling.expect(CHECKED)).applied_to(&names, dtype)
     }
 }
 
@@ -231,6 +233,7 @@ impl BodyWriter<'_> {
                 indices[axis] = Some(self.declare(&packed, DType::I64)?.code);
             }
             IndexMap::PackTril(..) => return Err(no_packing()),
+            IndexMap::Take(..) => unreachable!("{CHECKED}"),
             IndexMap::Reshape(_) => {
                 return Err(Error::request(
                     "its kernels cannot reshape a slice, a transpose or a triangle; compute that first",

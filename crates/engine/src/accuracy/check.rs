@@ -90,7 +90,10 @@ impl<'a> Checker<'a> {
         }
         let verdict = if is_wide || !norm.is_finite() {
             let len = stored.shape().iter().product::<usize>() as f64;
-            let error = storage_error(stored.dtype(), norm, len);
+            let is_stored_exactly =
+                stored.dtype().is_exact() && !self.ladder.expected.reference.truncates;
+            let error =
+                if is_stored_exactly { 0.0 } else { storage_error(stored.dtype(), norm, len) };
             Verdict::of(norm, error, error)
         } else {
             self.measure(runs, stored, norm, retries)?

@@ -1,8 +1,8 @@
 //! How much rounding to allow for: in the arithmetic, and in storing the result.
 
 use einstream_plan::Plan;
-use einstream_tensor::DType;
 use einstream_tensor::elementwise::UNIT_ROUNDOFF;
+use einstream_tensor::{DType, Summary};
 
 /// The kernels add in blocks, and then add the blocks' sums. So a term goes through at most this many
 /// additions within its block...
@@ -40,7 +40,11 @@ fn count(plan: &Plan, of_additions: fn(f64) -> f64) -> f64 {
             // A tile that is thinner than a block is added on its own all the same.
             let tiles: f64 =
                 term.reduced().iter().map(|&label| stage.tile_count(label) as f64).product();
-            let additions = summed.min(ADDITIONS_IN_BLOCK + tiles.max(summed / TERMS_PER_BLOCK));
+            let in_blocks = summed.min(ADDITIONS_IN_BLOCK + tiles.max(summed / TERMS_PER_BLOCK));
+            // Running sums and sums of groups may add one term after another.
+            let is_in_order =
+                matches!(term.summary(), Some(Summary::Running { .. } | Summary::GroupSums { .. }));
+            let additions = if is_in_order { summed } else { in_blocks };
             // The one more is the multiplication's. A part of a complex product sums twice the terms.
             let parts = if term.dtype.is_complex() { 2.0 } else { 1.0 };
             in_stage += (of_additions(additions) + 1.0) * parts;

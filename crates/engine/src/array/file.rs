@@ -18,6 +18,8 @@ pub struct InFile {
     pub absolute: Location,
     /// Whether it gives the stored numbers, with no scale, mask or codes applied.
     pub is_raw: bool,
+    /// Whether it lets go of its file while others are read.
+    is_shelved: bool,
     /// The name of each axis, if the file gives any.
     pub dimensions: Vec<Option<String>>,
     /// The files that its values come from, as they were then.
@@ -39,17 +41,33 @@ impl InFile {
 impl Array<'_> {
     /// Opens the array at `location`, and reads none of its data.
     pub fn open(location: &Location, is_raw: bool) -> Result<Self> {
-        Self::open_as(location, is_raw, None)
+        Ok(Self::of_input(einstream_store::open(location, is_raw)?, is_raw, false))
     }
 
-    /// Opens the array at `place`. Messages call it by `shown`, if that is given.
-    fn open_as(place: &Location, is_raw: bool, shown: Option<&Location>) -> Result<Self> {
-        let Input { source, location, dimensions, origins, is_indirect, header_bytes } =
-            einstream_store::open(place, is_raw)?;
+    /// The same for one of very many, which cannot all keep their files open.
+    pub fn open_shelved(location: &Location, is_raw: bool) -> Result<Self> {
+        Ok(Self::of_input(einstream_store::open_shelved(location, is_raw)?, is_raw, true))
+    }
+
+    /// Opens the array of `file` again. Messages go on calling it as the user did.
+    fn open_again(file: &InFile) -> Result<Self> {
+        let open =
+            if file.is_shelved { einstream_store::open_shelved } else { einstream_store::open };
+        let mut array =
+            Self::of_input(open(&file.absolute, file.is_raw)?, file.is_raw, file.is_shelved);
+        if let Some(again) = Arc::get_mut(&mut array.0).and_then(|shared| shared.file.as_mut()) {
+            again.location = file.location.clone();
+        }
+        Ok(array)
+    }
+
+    fn of_input(input: Input, is_raw: bool, is_shelved: bool) -> Self {
+        let Input { source, location, dimensions, origins, is_indirect, header_bytes } = input;
         let path = std::path::absolute(location.path()).unwrap_or_else(|_| location.path().into());
         let file = InFile {
             absolute: Location::new(path, location.name()),
-            location: shown.cloned().unwrap_or(location),
+            location,
+            is_shelved,
             is_raw,
             dimensions,
             origins,
@@ -57,7 +75,7 @@ impl Array<'_> {
             header_bytes,
             successor: Mutex::default(),
         };
-        Ok(Self(Arc::new(Shared { source, file: Some(Box::new(file)) })))
+        Self(Arc::new(Shared { source, file: Some(Box::new(file)), joined: None }))
     }
 
     /// An error if it is in a file that is no longer as it was opened.
@@ -69,7 +87,10 @@ impl Array<'_> {
     }
 
     /// The present version of this array, unless it is this one.
-    pub(crate) fn successor(&self) -> Result<Option<Array<'static>>> {
+    pub(crate) fn successor(&self) -> Result<Option<Self>> {
+        if let Some(joined) = self.joined() {
+            return joined.successor();
+        }
         let Some(file) = self.file() else { return Ok(None) };
         let slot = || file.successor.lock().unwrap_or_else(PoisonError::into_inner);
         let known = slot().clone();
@@ -85,7 +106,7 @@ impl Array<'_> {
             return Ok(known);
         }
         let preface = format!("{} has changed since it was opened", file.location);
-        let present = match Array::open_as(&file.absolute, file.is_raw, Some(&file.location)) {
+        let present = match Array::open_again(file) {
             Ok(present) => present,
             Err(_) if !has_changed => return Ok(known),
             Err(error) => return Err(error.within(preface)),

@@ -2,6 +2,7 @@
 
 mod file;
 pub mod function;
+mod joined;
 
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use einstream_tensor::{
 };
 
 pub use file::InFile;
+pub use joined::{Joined, Part};
 
 /// A source of values, and where they come from. Cloning is cheap.
 #[derive(Clone)]
@@ -19,12 +21,13 @@ pub struct Array<'a>(Arc<Shared<'a>>);
 struct Shared<'a> {
     source: Box<dyn Source + 'a>,
     file: Option<Box<InFile>>,
+    joined: Option<Arc<Joined<'a>>>,
 }
 
 impl<'a> Array<'a> {
     /// The array that `source` reads, which is not in a file that could change.
     pub fn from_source(source: impl Source + 'a) -> Self {
-        Self(Arc::new(Shared { source: Box::new(source), file: None }))
+        Self(Arc::new(Shared { source: Box::new(source), file: None, joined: None }))
     }
 
     /// The elements that `layout` describes within `bytes`, used where they lie.
@@ -75,10 +78,12 @@ impl<'a> Array<'a> {
         }
     }
 
-    /// Whether its values are computed on demand.
+    /// Whether any of its values are computed on demand.
     pub fn is_function(&self) -> bool {
-        let source = self.source();
-        self.file().is_none() && source.backing().is_none() && source.quantized().is_none()
+        self.leaves().any(|leaf| {
+            let source = leaf.source();
+            leaf.file().is_none() && source.backing().is_none() && source.quantized().is_none()
+        })
     }
 
     /// `error`, said to be about this array if it is about its values and the array has a location.

@@ -41,7 +41,10 @@ impl Computation<'_> {
     /// be different parts of the array, and then neither has one.
     pub(crate) fn share_norms(&self, copies: &[SourceCopy], norms: &mut BTreeMap<usize, f64>) {
         let has_slices = self.graph.nodes().iter().any(|(node, _)| {
-            matches!(node.kind, NodeKind::View(IndexMap::Slice(_) | IndexMap::PackTril(..)))
+            matches!(
+                node.kind,
+                NodeKind::View(IndexMap::Slice(_) | IndexMap::PackTril(..) | IndexMap::Take(..))
+            )
         });
         // A reference reads what the job does.
         let of_job = copies.iter().filter(|each| !self.graph.is_reference_source(each.copy));

@@ -47,6 +47,11 @@ impl<'a> Computation<'a> {
         Self::new(self.graph.with_reference(&reference.graph), arrays)
     }
 
+    /// Its arrays, with each that is joined from others replaced by those.
+    pub fn leaves(&self) -> impl Iterator<Item = &Array<'a>> {
+        self.arrays.iter().flat_map(Array::leaves)
+    }
+
     /// The result's shape.
     pub fn shape(&self) -> &[usize] {
         &self.graph.result().shape
@@ -60,6 +65,6 @@ impl<'a> Computation<'a> {
     /// An error if one of the arrays is in a file that is no longer as it was opened. A thorough
     /// look costs more, and is for when a read has failed.
     pub fn check_unchanged(&self, is_thorough: bool) -> Result<()> {
-        self.arrays.iter().try_for_each(|array| array.check_unchanged(is_thorough))
+        self.leaves().try_for_each(|array| array.check_unchanged(is_thorough))
     }
 }

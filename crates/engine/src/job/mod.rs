@@ -132,7 +132,17 @@ impl<'a> Job<'a> {
         let result = add_scaled(product, beta, &Tensor::from_source(update.clone()))?.computation();
         let output = OutputSpec { is_also_read: true, ..OutputSpec::new(update.info().clone()) };
         let checked = CheckedPlan::new(&self.session, &result, &output)?;
-        Ok(self.planned(checked, OutputKind::UpdatedMemory(Box::new(update))))
+        Ok(self.planned(checked, OutputKind::Sink(Box::new(update))))
+    }
+
+    /// Plans handing the result to `sink`, a box at a time. It is converted to the sink's type.
+    pub fn plan_into_sink(mut self, sink: Box<dyn Sink + 'a>) -> Result<PlannedJob<'a>> {
+        let result = self.take_result(None)?;
+        check_shape(&result, &sink.info().shape)?;
+        let result = result.astype(sink.info().dtype).computation();
+        let checked =
+            CheckedPlan::new(&self.session, &result, &OutputSpec::new(sink.info().clone()))?;
+        Ok(self.planned(checked, OutputKind::Sink(sink)))
     }
 
     /// Plans writing the result to a file that is not named yet. The plan cannot be run.
@@ -155,7 +165,7 @@ impl<'a> Job<'a> {
             let opened = Tensor::open(location);
             old = Some(opened.map_err(|error| error.within("beta adds to an output that exists"))?);
         }
-        let updates = old.is_some();
+        let updates = old.is_some() || self.session.options().fills_array;
         let result = self.take_result(old)?;
         let storage = WriteOptions {
             updates,

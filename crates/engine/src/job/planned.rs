@@ -4,13 +4,12 @@ use std::fmt;
 
 use einstream_plan::{ArrayId, Machine, Rungs};
 use einstream_runtime::Output;
-use einstream_store::Destination;
+use einstream_store::{Destination, Sink};
 use einstream_tensor::{
     Allocation, Error, ErrorKind, Layout, Message, OptionName, Result, ViewMut, checked_bytes,
     format_shape, format_size, message, printable,
 };
 
-use super::update::Update;
 use crate::accuracy::CheckedPlan;
 use crate::report::{self, Forecast, Report};
 use crate::resume::{self, Finished};
@@ -30,8 +29,8 @@ pub(super) enum OutputKind<'a> {
     NewMemory(Layout),
     /// The caller's memory, which is overwritten.
     CallersMemory(ViewMut<'a>),
-    /// The caller's memory, which is added to.
-    UpdatedMemory(Box<Update<'a>>),
+    /// What the caller has written a box at a time, such as memory that is added to.
+    Sink(Box<dyn Sink + 'a>),
     File(Box<Destination>),
     /// A file that holds the result already, from an earlier run.
     FinishedFile(Box<Destination>, Finished),
@@ -97,8 +96,8 @@ impl<'a> PlannedJob<'a> {
                 let view = ViewMut { bytes: view.bytes, layout: view.layout.clone() };
                 checked.run(session, Output::Memory(view), None, monitor)
             }
-            OutputKind::UpdatedMemory(update) => {
-                checked.run(session, Output::Sink(&**update, None), None, monitor)
+            OutputKind::Sink(sink) => {
+                checked.run(session, Output::Sink(&**sink, None), None, monitor)
             }
             OutputKind::File(file) => resume::run(session, checked, file, monitor),
             OutputKind::FinishedFile(file, finished) => {
@@ -265,9 +264,9 @@ impl<'a> PlannedJob<'a> {
             }
             OutputKind::Shard(_) => "this shard's part".into(),
             OutputKind::UnnamedFile => "the result, in a file".into(),
-            OutputKind::NewMemory(_)
-            | OutputKind::CallersMemory(_)
-            | OutputKind::UpdatedMemory(_) => "the result, in memory".into(),
+            OutputKind::NewMemory(_) | OutputKind::CallersMemory(_) | OutputKind::Sink(_) => {
+                "the result, in memory".into()
+            }
         }
     }
 }

@@ -175,8 +175,8 @@ impl Together<'_> {
                 )));
             }
             for (other, _) in &files[number + 1..] {
-                let arrays = other.computation().arrays;
-                let mut inputs = arrays.iter().filter_map(|array| array.file());
+                let computation = other.computation();
+                let mut inputs = computation.leaves().filter_map(|array| array.file());
                 if inputs.any(|file| {
                     is_it(&file.absolute)
                         || (file.is_indirect && is_same_file(&file.absolute, location))

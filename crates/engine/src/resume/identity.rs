@@ -68,9 +68,22 @@ impl Identity {
         if !result.graph.side_results().is_empty() {
             job = fingerprint(&(job, result.graph.side_results()));
         }
+        if !destination.options().labels.is_empty() {
+            job = fingerprint(&(job, format!("{:?}", destination.options().labels)));
+        }
+        for array in result.arrays.iter().filter(|array| array.joined().is_some()) {
+            job = fingerprint(&(job, makeup_of(array)));
+        }
 
         let inputs: Vec<u64> = result.arrays.iter().map(stamp_of).collect();
-        let versions = InputVersions::of(&result.arrays, &inputs, site, output_name);
+        let mut leaves = Vec::new();
+        for (array, &stamp) in result.arrays.iter().zip(&inputs) {
+            match array.joined() {
+                Some(_) => leaves.extend(array.leaves().map(|leaf| (leaf, stamp_of(leaf)))),
+                None => leaves.push((array, stamp)),
+            }
+        }
+        let versions = InputVersions::of(&leaves, site, output_name);
         let receipt = Receipt {
             job: fingerprint(&(job, versions.stamps)),
             array: output_name,
@@ -174,13 +187,13 @@ struct InputVersions {
 }
 
 impl InputVersions {
-    /// Of `arrays`, whose plain stamps are `array_stamps`, for the array `output_name` at `site`.
-    fn of(arrays: &[Array<'_>], array_stamps: &[u64], site: &Site, output_name: u64) -> Self {
+    /// Of `arrays`, each with its plain stamp, for the array `output_name` at `site`.
+    fn of(arrays: &[(&Array<'_>, u64)], site: &Site, output_name: u64) -> Self {
         let mut stamps = Vec::new();
         // The inputs in the output's file, each with the stamp that the file had when it was opened.
         let mut inside: Vec<(&InFile, u64)> = Vec::new();
         let is_output = |origin: &&Origin| followed(origin.path()) == site.place();
-        for (array, &stamp) in arrays.iter().zip(array_stamps) {
+        for &(array, stamp) in arrays {
             if let Some(file) = array.file()
                 && let Some(origin) = file.origins.iter().find(is_output)
             {
@@ -228,8 +241,19 @@ fn place_of(array: &Array<'_>) -> Option<(PathBuf, u64)> {
     Some((followed(file.absolute.path()), if file.is_raw { !name } else { name }))
 }
 
+/// A hash of where the parts of `array` are, and of how they are joined.
+fn makeup_of(array: &Array<'_>) -> u64 {
+    let Some(joined) = array.joined() else { return fingerprint(&place_of(array)) };
+    let parts: Vec<_> =
+        joined.parts.iter().map(|part| (makeup_of(&part.array), &part.views)).collect();
+    fingerprint(&(joined.axis, parts))
+}
+
 /// A number that changes when the values of `array` do, unless it is a function.
 fn stamp_of(array: &Array<'_>) -> u64 {
+    if array.joined().is_some() {
+        return fingerprint(&array.leaves().map(stamp_of).collect::<Vec<_>>());
+    }
     let mut file_stamps: Vec<u64> = Vec::new();
     let mut codes_hash = None;
     if let Some(file) = array.file() {

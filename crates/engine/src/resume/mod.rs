@@ -155,7 +155,7 @@ fn identify(
     if options.resume {
         return Identity::of(options, result, site, destination).with_values(result).map(Some);
     }
-    let hashed_bytes: f64 = result.arrays.iter().map(bytes_to_hash).sum();
+    let hashed_bytes: f64 = result.leaves().map(bytes_to_hash).sum();
     let affordable_bytes =
         FREELY_HASHED_BYTES + HASHED_BYTES_PER_SECOND * bound.plan.totals.seconds;
     Ok((hashed_bytes <= affordable_bytes).then(|| Identity::of(options, result, site, destination)))

@@ -80,13 +80,14 @@ impl Session {
         machine.ideal_workspace_bytes += rungs.extra_workspace_bytes();
         rungs.has_tolerance = self.options.tolerance().is_some();
         // Headers are read one after the other, so only the largest counts.
-        let files = computation.arrays.iter().filter_map(|array| array.file());
+        let files = computation.leaves().filter_map(|array| array.file());
         let header_bytes = files.map(|file| file.header_bytes).max().unwrap_or(0);
         let mut graph = Graph::clone(&computation.graph);
         let copies = computation.copies();
         for SourceCopy { copy, original, axes } in &copies {
             graph.identify_sources(*copy, *original, axes.clone());
         }
+        graph.forget_unsound_zeros();
         let request = Request {
             graph,
             side_outputs: output.side_outputs.clone(),

@@ -10,7 +10,9 @@ mod merge;
 mod mosaic;
 mod shares;
 
-use einstream_store::{Claim, Destination, Shards, Site, WriteOptions, content_stamp, fingerprint};
+use einstream_store::{
+    Claim, Destination, Labels, Shards, Site, WriteOptions, content_stamp, fingerprint,
+};
 use einstream_tensor::{DType, Error, ErrorKind, Precision, Result};
 
 use crate::accuracy::CheckedPlan;
@@ -227,7 +229,12 @@ impl PartArithmetic {
 fn part_storage(output: &Destination, shares: &Shares<'_>) -> WriteOptions {
     let is_adopted = output.adopts() && !shares.slices_sum();
     let storage = if is_adopted { output.options().clone() } else { WriteOptions::default() };
-    WriteOptions { overwrite: true, chunks: Some(output.chunks().to_vec()), ..storage }
+    WriteOptions {
+        overwrite: true,
+        chunks: Some(output.chunks().to_vec()),
+        labels: Labels::default(),
+        ..storage
+    }
 }
 
 /// One run of a shard.

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use einstream_plan::NodeKind;
-use einstream_tensor::{Dims, IndexMap, Stride};
+use einstream_tensor::{Dims, IndexMap, Stride, Summary};
 
 use super::Tensor;
 
@@ -23,7 +23,22 @@ fn names<'t>(tensor: &'t Tensor<'_>, arguments: &[Names<'t>]) -> Names<'t> {
     };
     let extent = |argument: usize, axis: usize| tensor.arguments()[argument].shape()[axis];
     let name = |axis: usize| match &tensor.node().kind {
-        NodeKind::Source(_) => tensor.array()?.file()?.dimensions.get(axis)?.as_deref(),
+        NodeKind::Source(_) => {
+            let array = tensor.array()?;
+            let names = array
+                .joined()
+                .map(|joined| &joined.dimensions)
+                .or(array.file().map(|file| &file.dimensions));
+            names?.get(axis)?.as_deref()
+        }
+        NodeKind::View(IndexMap::Take(taken, _)) => arguments[0][axis].filter(|_| axis != *taken),
+        NodeKind::Summarise(Summary::Running { .. }, reduced) if axis == 0 => {
+            arguments[0][reduced[0]]
+        }
+        NodeKind::Summarise(_, reduced) => {
+            arguments[0]
+                [(0..).filter(|source| !reduced.contains(source)).nth(axis.checked_sub(1)?)?]
+        }
         NodeKind::View(IndexMap::Slice(strides)) => {
             arguments[0][axis].filter(|_| strides[axis] == Stride::whole(extent(0, axis)))
         }

@@ -34,13 +34,6 @@ impl<'a> Tensor<'a> {
         self.under(Node::unary(function, self.node()))
     }
 
-    /// `function` of this tensor's elements and `other`'s, which broadcast as in numpy.
-    pub fn binary(&self, function: Binary, other: Operand<'a>) -> Result<Self> {
-        let other = other.resolve(self.dtype())?;
-        let node = Node::binary(function, self.node(), other.node())?;
-        Ok(Self::new(node, vec![self.clone(), other]))
-    }
-
     /// A number as a tensor of the type that it would take beside this one: the left side of `1 / x`.
     pub fn number(&self, number: impl Into<Number>) -> Self {
         number.into().beside(self.dtype())
@@ -82,15 +75,12 @@ impl<'a> Tensor<'a> {
         Ok(Self::new(node, vec![self.clone(), other]))
     }
 
-    /// The sums, least or greatest elements along `axes`, which are dropped.
+    /// The sums, products, least or greatest elements along `axes`, which are dropped.
     pub fn reduce(&self, reduction: Reduction, axes: &[usize]) -> Result<Self> {
-        if self.dtype() != DType::U64 || reduction == Reduction::Sum {
+        if self.dtype() != DType::U64 || matches!(reduction, Reduction::Sum | Reduction::Product) {
             return Ok(self.under(Node::reduce(reduction, self.node(), axes)?));
         }
-        // Integers are compared as `i64`. Turning the top bit over makes that the unsigned order.
-        let turned = (&self.astype(DType::I64) + i64::MIN)?;
-        let extremes = (&turned.reduce(reduction, axes)? + i64::MIN)?;
-        Ok(extremes.astype(DType::U64))
+        Ok(self.turned()?.reduce(reduction, axes)?.turned()?.astype(DType::U64))
     }
 
     /// The means along `axes`, which are dropped. Those of integers and booleans are `f64`.

@@ -4,10 +4,17 @@
 //! have in common, and building one costs the same however large the graph below it is.
 //! [`Tensor::computation`] lays the nodes out as the flat graph that the planner takes.
 
+mod chunks;
 mod dimensions;
+mod functions;
 mod gradient;
+mod joining;
 mod math;
 mod operand;
+mod pattern;
+mod reshaping;
+mod statistics;
+mod summaries;
 mod views;
 mod walk;
 
@@ -25,6 +32,8 @@ use crate::array::Array;
 
 pub(crate) use math::check_conversion;
 pub use operand::{Number, Operand};
+pub use pattern::{is_pattern, matching};
+pub use statistics::Nan;
 
 /// An array, or an operation on other tensors that is not computed yet. Cloning is cheap.
 ///
@@ -56,7 +65,7 @@ impl Drop for Inner<'_> {
 impl<'a> From<Array<'a>> for Tensor<'a> {
     fn from(array: Array<'a>) -> Self {
         let node = Node { dtype: array.dtype(), ..Node::source(array.info()) };
-        let reads_files = array.file().is_some();
+        let reads_files = array.leaves().any(|leaf| leaf.file().is_some());
         Self(Arc::new(Inner { node, arguments: Vec::new(), array: Some(array), reads_files }))
     }
 }
@@ -156,8 +165,7 @@ impl<'a> Tensor<'a> {
 
     /// Whether computing it reads any of the memory at `addresses`.
     pub fn reads(&self, addresses: Range<*const u8>) -> bool {
-        let arrays = self.computation().arrays;
-        arrays.iter().filter_map(Array::memory).any(|(bytes, _)| {
+        self.computation().leaves().filter_map(Array::memory).any(|(bytes, _)| {
             let held = bytes.as_ptr_range();
             held.start.max(addresses.start) < held.end.min(addresses.end)
         })
@@ -187,6 +195,9 @@ impl fmt::Debug for Tensor<'_> {
         let Some(array) = self.array() else { return f.write_str(", lazy)") };
         match array.location() {
             Some(location) => write!(f, ", location='{}')", printable(location.to_string())),
+            None if array.joined().is_some() => {
+                write!(f, ", joined from {} arrays)", array.leaves().count())
+            }
             None if array.memory().is_some() => f.write_str(", in memory)"),
             None => f.write_str(", on demand)"),
         }

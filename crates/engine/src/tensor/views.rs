@@ -22,11 +22,6 @@ impl Tensor<'_> {
         Ok(part)
     }
 
-    /// The same elements in row-major order, in another shape.
-    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
-        Ok(self.under(Node::reshape(self.node(), shape)?))
-    }
-
     /// The tensor whose axis `i` is this one's `axes[i]`.
     pub fn transpose(&self, axes: &[usize]) -> Result<Self> {
         Ok(self.under(Node::transpose(self.node(), axes)?))

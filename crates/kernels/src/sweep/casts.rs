@@ -6,7 +6,7 @@
 
 use std::marker::PhantomData;
 
-use einstream_tensor::types::{Complex32, Complex64, bf16, f16};
+use einstream_tensor::types::{Bool, Complex32, Complex64, bf16, f16};
 use einstream_tensor::{DType, Element, with_element};
 
 use super::rows::{RowArguments, RowFunction};
@@ -36,6 +36,7 @@ pub fn vectorised_cast_function<X: TargetFeatures>(from: DType, to: DType) -> Op
         }
     }
     match (from, to) {
+        (DType::Bool, _) => from_integer::<X, Bool>(to),
         (DType::I8, _) => from_integer::<X, i8>(to),
         (DType::U8, _) => from_integer::<X, u8>(to),
         (DType::I16, _) => from_integer::<X, i16>(to),
@@ -46,6 +47,10 @@ pub fn vectorised_cast_function<X: TargetFeatures>(from: DType, to: DType) -> Op
         (DType::BF16, DType::F32) => Some(X::enter::<Cast<bf16, f32>>),
         (DType::F32, DType::F16) => Some(X::enter::<Cast<f32, f16>>),
         (DType::F32, DType::BF16) => Some(X::enter::<Cast<f32, bf16>>),
+        (DType::F32, DType::Bool) => Some(X::enter::<Cast<f32, Bool>>),
+        (DType::F64, DType::Bool) => Some(X::enter::<Cast<f64, Bool>>),
+        (DType::I64, DType::F32) => Some(X::enter::<Cast<i64, f32>>),
+        (DType::I64, DType::F64) => Some(X::enter::<Cast<i64, f64>>),
         (DType::F32, DType::F64) => Some(X::enter::<Cast<f32, f64>>),
         (DType::F64, DType::F32) => Some(X::enter::<Cast<f64, f32>>),
         _ => None,
@@ -77,8 +82,29 @@ macro_rules! by_as {
 }
 
 by_as!(i64: i8, u8, i16, u16, i32);
-by_as!(f32: i8, u8, i16, u16, i32, f64);
-by_as!(f64: i8, u8, i16, u16, i32, f32);
+by_as!(f32: i8, u8, i16, u16, i32, i64, f64);
+by_as!(f64: i8, u8, i16, u16, i32, i64, f32);
+
+/// Conversions from and to booleans.
+macro_rules! by_truth {
+    ($($number:ty),*) => {$(
+        impl Convert<$number> for Bool {
+            #[inline(always)]
+            fn convert(self) -> $number {
+                (self.0 != 0).into()
+            }
+        }
+
+        impl Convert<Bool> for $number {
+            #[inline(always)]
+            fn convert(self) -> Bool {
+                Bool((self != <$number>::default()).into())
+            }
+        }
+    )*};
+}
+
+by_truth!(i64, f32, f64);
 
 // An `f32` has 8 bits of exponent and 23 of fraction, and an `f16` has 5 and 10. A `bf16` is the upper
 // half of an `f32`. These constants are all in the bits of an `f32`.

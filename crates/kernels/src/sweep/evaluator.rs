@@ -113,6 +113,24 @@ impl<'a> Evaluator<'a> {
         }
     }
 
+    /// The program's values on one patch, with every lane present. They last until the next patch.
+    ///
+    /// # Safety
+    /// See the top of the file.
+    pub unsafe fn values_on(&mut self, patch: Patch<'_>) -> Rows {
+        self.set_shape(patch);
+        self.values.clear();
+        let program = self.sweep.program;
+        // SAFETY: passed on to the caller.
+        unsafe {
+            for at in 0..program.instructions.len() {
+                let value = self.evaluate(at, patch, None);
+                self.values.push(value);
+            }
+            self.spread(self.values[self.values.len() - 1], program.dtype())
+        }
+    }
+
     /// Computes one block of the output of a reduction. Returns whether to go on.
     ///
     /// # Safety
@@ -295,7 +313,15 @@ impl<'a> Evaluator<'a> {
                     let a = self.values[left];
                     let b = self.values[right];
                     let out = self.place(at, a.is_splat && b.is_splat, destination);
-                    self.apply(RowOp::Binary(function), dtype, out, a, b)
+                    self.apply(RowOp::Binary(function), instructions[left].dtype, out, a, b)
+                }
+                Op::Ternary(function, arguments) => {
+                    let [a, b, c] = arguments.map(|argument| self.values[argument]);
+                    let out = self.place(at, a.is_splat && b.is_splat && c.is_splat, destination);
+                    let lanes = if out.is_splat { 1 } else { self.lanes };
+                    let function = row_function(self.kernels, RowOp::Ternary(function), dtype);
+                    function(&RowArguments { c, ..RowArguments::new(out, a, b, self.rows, lanes) });
+                    out
                 }
             }
         }
@@ -494,7 +520,7 @@ impl<'a> Evaluator<'a> {
     }
 
     /// Where `patch` begins in the operand of this number.
-    fn address(&self, operand: usize, patch: Patch<'_>) -> Address {
+    pub fn address(&self, operand: usize, patch: Patch<'_>) -> Address {
         let operand = &self.nest.operands[operand];
         let Patches { lanes, rows, .. } = self.patches;
         operand

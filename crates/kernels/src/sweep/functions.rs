@@ -7,6 +7,9 @@
 //! 2. a line of `unary_functions!` (or of `binary_functions!`), which names the method to call;
 //! 3. that method of [`Number`], and its formula for real numbers, complex numbers and integers.
 //!
+//! An operation that is as well computed in `f64` for both widths needs only that arm, and a line in
+//! `formulas.rs`: follow `Log`.
+//!
 //! The formula is inlined into a loop for each instruction set. It vectorises if it has no calls and
 //! no branches, and is right either way. One that calls the C library needs only one loop: see the arm
 //! for `Power`. `tests/naive/operations.rs` checks it against the operation's row in
@@ -16,6 +19,7 @@ use einstream_tensor::types::{Complex32, Complex64};
 use einstream_tensor::{Binary, Element, Unary};
 
 use super::exp::{exp32, exp64};
+use super::formulas::{self, By, Formula};
 use super::rows::{Map, RowFunction};
 use crate::isa::{Portable, TargetFeatures};
 
@@ -28,6 +32,34 @@ pub fn unary_loop<X: TargetFeatures, T: Number, const N: usize>(function: Unary)
         Unary::Conj => X::enter::<Map<T, Conj, N>>,
         Unary::Exp => X::enter::<Map<T, Exp, N>>,
         Unary::Sqrt => X::enter::<Map<T, Sqrt, N>>,
+        Unary::Log => X::enter::<Map<T, By<formulas::Log>, N>>,
+        Unary::Log2 => X::enter::<Map<T, By<formulas::Log2>, N>>,
+        Unary::Log10 => X::enter::<Map<T, By<formulas::Log10>, N>>,
+        Unary::Log1p => X::enter::<Map<T, By<formulas::Log1p>, N>>,
+        Unary::Expm1 => X::enter::<Map<T, By<formulas::Expm1>, N>>,
+        Unary::Sin => X::enter::<Map<T, By<formulas::Sin>, N>>,
+        Unary::Cos => X::enter::<Map<T, By<formulas::Cos>, N>>,
+        Unary::Tan => X::enter::<Map<T, By<formulas::Tan>, N>>,
+        Unary::Sinh => X::enter::<Map<T, By<formulas::Sinh>, N>>,
+        Unary::Cosh => X::enter::<Map<T, By<formulas::Cosh>, N>>,
+        Unary::Tanh => X::enter::<Map<T, By<formulas::Tanh>, N>>,
+        Unary::Arcsin => X::enter::<Map<T, By<formulas::Arcsin>, N>>,
+        Unary::Arccos => X::enter::<Map<T, By<formulas::Arccos>, N>>,
+        Unary::Arctan => X::enter::<Map<T, By<formulas::Arctan>, N>>,
+        Unary::Arcsinh => X::enter::<Map<T, By<formulas::Arcsinh>, N>>,
+        Unary::Arccosh => X::enter::<Map<T, By<formulas::Arccosh>, N>>,
+        Unary::Arctanh => X::enter::<Map<T, By<formulas::Arctanh>, N>>,
+        Unary::Sign => X::enter::<Map<T, By<formulas::Sign>, N>>,
+        Unary::Floor => X::enter::<Map<T, By<formulas::Floor>, N>>,
+        Unary::Ceil => X::enter::<Map<T, By<formulas::Ceil>, N>>,
+        Unary::Trunc => X::enter::<Map<T, By<formulas::Trunc>, N>>,
+        Unary::Rint => X::enter::<Map<T, By<formulas::Rint>, N>>,
+        Unary::Real => X::enter::<Map<T, RealPart, N>>,
+        Unary::Imag => X::enter::<Map<T, ImagPart, N>>,
+        Unary::IsNan => X::enter::<Map<T, IsNan, N>>,
+        Unary::IsInf => X::enter::<Map<T, IsInf, N>>,
+        Unary::IsFinite => X::enter::<Map<T, IsFinite, N>>,
+        Unary::Not => X::enter::<Map<T, Not, N>>,
     }
 }
 
@@ -42,6 +74,20 @@ pub fn binary_loop<X: TargetFeatures, T: Number, const N: usize>(function: Binar
         Binary::Power => Portable::enter::<Map<T, Power, 1>>,
         Binary::Min => X::enter::<Map<T, Min, N>>,
         Binary::Max => X::enter::<Map<T, Max, N>>,
+        Binary::Equal => X::enter::<Map<T, Equal, N>>,
+        Binary::NotEqual => X::enter::<Map<T, NotEqual, N>>,
+        Binary::Less => X::enter::<Map<T, Less, N>>,
+        Binary::LessEqual => X::enter::<Map<T, LessEqual, N>>,
+        Binary::And => X::enter::<Map<T, And, N>>,
+        Binary::Or => X::enter::<Map<T, Or, N>>,
+        Binary::Xor => X::enter::<Map<T, Xor, N>>,
+        Binary::BitAnd => X::enter::<Map<T, By<formulas::BitAnd>, N>>,
+        Binary::BitOr => X::enter::<Map<T, By<formulas::BitOr>, N>>,
+        Binary::BitXor => X::enter::<Map<T, By<formulas::BitXor>, N>>,
+        Binary::FloorDivide => X::enter::<Map<T, By<formulas::FloorDivide>, N>>,
+        Binary::Remainder => X::enter::<Map<T, By<formulas::Remainder>, N>>,
+        Binary::Arctan2 => X::enter::<Map<T, By<formulas::Arctan2>, N>>,
+        Binary::Hypot => X::enter::<Map<T, By<formulas::Hypot>, N>>,
     }
 }
 
@@ -51,7 +97,19 @@ pub trait Function<T> {
     const READS_BOTH: bool;
     /// Whether one argument may be a splat while the result is not.
     const TAKES_SPLATS: bool;
+    /// Whether there are arguments that only [`Self::apply_hard`] gets right.
+    const HAS_HARD_CASES: bool = false;
+
     fn apply(a: T, b: T) -> Self::Output;
+
+    #[inline(always)]
+    fn is_hard(_a: T, _b: T) -> bool {
+        false
+    }
+
+    fn apply_hard(a: T, b: T) -> Self::Output {
+        Self::apply(a, b)
+    }
 }
 
 /// Declares a [`Function`] for each `Name = method -> Output;`.
@@ -90,7 +148,42 @@ macro_rules! binary_functions {
     )*};
 }
 
+/// Declares a [`Function`] for each `Name(arguments) = condition;`. It gives 1 where that holds, and else 0.
+macro_rules! tests {
+    ($($name:ident($a:ident $(, $b:ident)?) = $holds:expr;)*) => {$(
+        pub struct $name;
+
+        impl<T: Number> Function<T> for $name {
+            type Output = T::Real;
+            const READS_BOTH: bool = !stringify!($($b)?).is_empty();
+            const TAKES_SPLATS: bool = <Self as Function<T>>::READS_BOTH;
+
+            #[inline(always)]
+            fn apply($a: T, _second: T) -> T::Real {
+                $(let $b = _second;)?
+                T::truth($holds)
+            }
+        }
+    )*};
+}
+
+tests! {
+    IsNan(a) = a.has_nan();
+    IsInf(a) = a.has_infinity();
+    IsFinite(a) = !(a.has_nan() | a.has_infinity());
+    Not(a) = !a.is_true();
+    Equal(a, b) = a == b;
+    NotEqual(a, b) = a != b;
+    Less(a, b) = a.real_part() < b.real_part();
+    LessEqual(a, b) = a.real_part() <= b.real_part();
+    And(a, b) = a.is_true() & b.is_true();
+    Or(a, b) = a.is_true() | b.is_true();
+    Xor(a, b) = a.is_true() ^ b.is_true();
+}
+
 unary_functions! {
+    RealPart = real_part -> T::Real;
+    ImagPart = imag_part -> T::Real;
     Negate = negate -> T;
     Abs = abs -> T::Real;
     AbsSquared = abs_squared -> T::Real;
@@ -138,8 +231,8 @@ impl<T: Number> Function<T> for Square {
 }
 
 /// A type that arithmetic is done in: `f32`, `f64`, their complex forms, and `i64`, which wraps.
-pub trait Number: Element {
-    type Real: Element;
+pub trait Number: Element + PartialEq {
+    type Real: Element + PartialOrd;
 
     fn add(self, other: Self) -> Self;
     fn subtract(self, other: Self) -> Self;
@@ -154,6 +247,20 @@ pub trait Number: Element {
     fn conj(self) -> Self;
     fn exp(self) -> Self;
     fn sqrt(self) -> Self;
+    fn real_part(self) -> Self::Real;
+    fn imag_part(self) -> Self::Real;
+    fn has_nan(self) -> bool;
+    fn has_infinity(self) -> bool;
+    /// The real part as an `f64`.
+    fn widened(self) -> f64;
+    fn by_formula<F: Formula>(self, other: Self) -> Self;
+    /// 1 or 0.
+    fn truth(holds: bool) -> Self::Real;
+
+    #[inline(always)]
+    fn is_true(self) -> bool {
+        self != Self::zeroed()
+    }
 }
 
 /// Writes each method as `name(arguments) -> result = expression;`, always inlined.
@@ -186,6 +293,21 @@ macro_rules! floats {
                 conj(a) -> Self = a;
                 exp(a) -> Self = $exp(a);
                 sqrt(a) -> Self = <$real>::sqrt(a);
+                real_part(a) -> Self = a;
+                imag_part(_a) -> Self = 0.0;
+                has_nan(a) -> bool = a.is_nan();
+                has_infinity(a) -> bool = a.is_infinite();
+                widened(a) -> f64 = a.into();
+            }
+
+            #[inline(always)]
+            fn by_formula<F: Formula>(self, other: Self) -> Self {
+                F::real::<{ size_of::<$real>() == 4 }>(self.into(), other.into()) as $real
+            }
+
+            #[inline(always)]
+            fn truth(holds: bool) -> Self {
+                if holds { 1.0 } else { 0.0 }
             }
         }
 
@@ -222,6 +344,21 @@ macro_rules! floats {
                 conj(a) -> Self = Self::new(a.re, -a.im);
                 exp(a) -> Self = <$complex>::exp(a);
                 sqrt(a) -> Self = <$complex>::sqrt(a);
+                real_part(a) -> $real = a.re;
+                imag_part(a) -> $real = a.im;
+                has_nan(a) -> bool = a.is_nan();
+                has_infinity(a) -> bool = a.re.is_infinite() | a.im.is_infinite();
+                widened(a) -> f64 = a.re.into();
+            }
+
+            #[inline(always)]
+            fn by_formula<F: Formula>(self, _: Self) -> Self {
+                Self::from_scalar(F::complex(Complex64::from_scalar(self.to_scalar())).to_scalar())
+            }
+
+            #[inline(always)]
+            fn truth(holds: bool) -> $real {
+                <$real>::truth(holds)
             }
         }
     };
@@ -255,5 +392,20 @@ impl Number for i64 {
         conj(a) -> Self = a;
         exp(a) -> Self = (a as f64).exp() as i64;
         sqrt(a) -> Self = a.checked_isqrt().unwrap_or(0);
+        real_part(a) -> Self = a;
+        imag_part(_a) -> Self = 0;
+        has_nan(_a) -> bool = false;
+        has_infinity(_a) -> bool = false;
+        widened(a) -> f64 = a as f64;
+    }
+
+    #[inline(always)]
+    fn by_formula<F: Formula>(self, other: Self) -> Self {
+        F::integer(self, other)
+    }
+
+    #[inline(always)]
+    fn truth(holds: bool) -> Self {
+        holds.into()
     }
 }

@@ -13,22 +13,28 @@
 //! | `slots` | Gives each value of the program a slot |
 //! | `evaluator` | Runs the program on one patch |
 //! | `access`, `decode` | Read and write an operand's part of a patch |
-//! | `rows`, `fold`, `few`, `casts` | The compiled loops: element-wise, reducing and converting |
+//! | `rows`, `fold`, `few`, `select`, `casts` | The compiled loops: element-wise, reducing and converting |
 //! | `squares` | Measures the norms of operands on the way |
-//! | `functions`, `exp` | What each element-wise operation computes. New ones are added here |
+//! | `functions`, `formulas` | What each element-wise operation computes. New ones are added here |
+//! | `exp`, `elementary` | The exponential, logarithms and trigonometry, without branches |
+//! | `summary` | Reductions that keep more than one number, on the same patches |
 
 mod access;
 mod casts;
 mod decode;
+mod elementary;
 mod evaluator;
 mod exp;
 mod few;
 mod fold;
+mod formulas;
 mod functions;
 mod patch;
 mod rows;
+mod select;
 mod slots;
 mod squares;
+pub mod summary;
 
 use einstream_tensor::{Op, Program, Reduction, Scalar};
 
@@ -76,6 +82,7 @@ impl<'a> Sweep<'a> {
         // Conversion to an integer saturates, so infinity serves for every type.
         match self.reduction {
             Reduction::Sum => Scalar::Int(0),
+            Reduction::Product => Scalar::Int(1),
             Reduction::Min => Scalar::Complex(f64::INFINITY, f64::INFINITY),
             Reduction::Max => Scalar::Complex(f64::NEG_INFINITY, f64::NEG_INFINITY),
         }

@@ -3,7 +3,7 @@
 //! In a reduction one of the two is kept and the other reduced. For a row-major matrix the lanes are
 //! `j` either way: `ij->i` reduces *across* the lanes of each row, and `ij->j` *down* the rows.
 
-use einstream_tensor::{Binary, DType, Dims, Op, Reduction, Unary};
+use einstream_tensor::{Binary, DType, Dims, Op, Program, Reduction, Unary};
 use smallvec::SmallVec;
 
 use super::Sweep;
@@ -24,7 +24,7 @@ const MIN_LANES: usize = 8;
 
 /// Bytes of one intermediate value of a patch. Smaller ones would stay in the first-level cache,
 /// but memory streams in such short runs at two thirds of its speed.
-const VALUE_BYTES: usize = 32 << 10;
+pub const VALUE_BYTES: usize = 32 << 10;
 
 /// Bytes of a patch that is transposed: enough for long runs both ways.
 const TRANSPOSED_BYTES: usize = 128 << 10;
@@ -129,6 +129,45 @@ impl Patches {
             let value_len = capacity.min(VALUE_BYTES / size);
             patches.cut_first_axes(value_len, value_len);
         }
+        patches
+    }
+
+    /// Cuts the nest of a summary into patches of one axis by one, which `threads` threads share by their kept
+    /// axes. If it `writes_rows`, the lanes are neighbours in the output.
+    pub fn for_summary(
+        nest: &Nest<'_>,
+        program: &Program,
+        value_len: usize,
+        threads: usize,
+        writes_rows: bool,
+    ) -> Self {
+        /// A summary looks up its state once for each lane of a patch, so patches that run down are tall.
+        const MAX_LANES_WITH_STATE: usize = 128;
+        const MAX_LANES_WRITTEN: usize = 1024;
+        let output = nest.output();
+        let inputs = program.inputs().map(|input| &nest.operands[input]);
+        let lead = inputs.max_by_key(|input| nest.len_of(input)).unwrap_or(output);
+        let mut patches = if writes_rows || nest.reduced_axes().next().is_none() {
+            let lanes = Group::new(nest, output.axes());
+            let rows = Group::new(nest, nest.reduced_axes().collect());
+            Self { lanes, rows, direction: Some(Direction::Down), value_len }
+        } else {
+            Self { value_len, ..Self::for_reduction(nest, lead, false) }
+        };
+        if patches.direction == Some(Direction::Across) {
+            patches.lanes.cut_first(value_len, LANE_MULTIPLE);
+            let share = patches.rows.len().div_ceil(threads);
+            patches.rows.cut_first(share.min(value_len / patches.lanes.block_len()), 1);
+            return patches;
+        }
+        let most = match patches.lanes.axes.first() {
+            _ if !writes_rows => MAX_LANES_WITH_STATE,
+            Some(&axis) if output.is_contiguous(axis) => MAX_LANES_WRITTEN,
+            _ => 1,
+        };
+        let share = patches.lanes.len().div_ceil(threads).next_multiple_of(LANE_MULTIPLE);
+        patches.lanes.cut_first(most.min(share).min(value_len), LANE_MULTIPLE);
+        patches.rows.cut_first(value_len / patches.lanes.block_len(), ROW_MULTIPLE);
         patches
     }
 
@@ -249,7 +288,7 @@ fn has_loops_for_few(nest: &Nest<'_>, sweep: &Sweep<'_>) -> bool {
     let is_plain = |op: Op| match op {
         Op::Input(input) => nest.operands[input].dtype == dtype,
         Op::Binary(Binary::Multiply, ..) | Op::Unary(Unary::AbsSquared, _) => true,
-        Op::Binary(..) | Op::Unary(..) | Op::Constant(_) | Op::Cast(..) => false,
+        Op::Binary(..) | Op::Unary(..) | Op::Ternary(..) | Op::Constant(_) | Op::Cast(..) => false,
     };
     let instructions = &sweep.program.instructions;
     sweep.reduction == Reduction::Sum
@@ -288,7 +327,7 @@ fn is_single_loop(
                 is_last
             }
             Op::Binary(..) | Op::Unary(..) => is_last && is_map,
-            Op::Cast(..) => false,
+            Op::Ternary(..) | Op::Cast(..) => false,
         }
     })
 }

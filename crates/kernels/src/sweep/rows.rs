@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 
 use einstream_tensor::types::{Complex32, Complex64};
-use einstream_tensor::{Binary, DType, Reduction, Unary};
+use einstream_tensor::{Binary, DType, Reduction, Ternary, Unary};
 
 use super::casts::Convert;
 use super::few::Few;
@@ -14,6 +14,7 @@ use super::fold::{Across, Down, Terms, TermsOf};
 use super::functions::{
     Add, First, Function, Max, Min, Multiply, Number, Square, binary_loop, unary_loop,
 };
+use super::select::Select;
 use crate::address::{Address, read, write};
 use crate::isa::{Kernels, Portable, Routine, TargetFeatures, keep_turns_apart, prefetch};
 
@@ -51,12 +52,14 @@ impl Rows {
     }
 }
 
-/// The arguments of a [`RowFunction`]. At most one of `a` and `b` is a splat.
+/// The arguments of a [`RowFunction`]. At most one of `a` and `b` is a splat, unless the loop takes three.
 #[derive(Debug)]
 pub struct RowArguments {
     pub out: Rows,
     pub a: Rows,
     pub b: Rows,
+    /// The third argument, for [`RowOp::Ternary`].
+    pub c: Rows,
     pub rows: usize,
     pub lanes: usize,
     /// For [`RowOp::GaugedSum`]: the `f64` that the squares of `a` are added to.
@@ -66,14 +69,14 @@ pub struct RowArguments {
 impl RowArguments {
     /// Those of any loop but a gauged one.
     pub fn new(out: Rows, a: Rows, b: Rows, rows: usize, lanes: usize) -> Self {
-        Self { out, a, b, rows, lanes, squares: Address::NULL }
+        Self { out, a, b, c: b, rows, lanes, squares: Address::NULL }
     }
 }
 
 /// A compiled loop.
 ///
 /// # Safety
-/// The rows of `a` and `b` must be readable, and those of `out` writable by this thread alone, as the
+/// The rows of the arguments must be readable, and those of `out` writable by this thread alone, as the
 /// types that the loop was chosen for.
 pub type RowFunction = unsafe fn(&RowArguments);
 
@@ -93,6 +96,7 @@ pub enum RowOp {
     Copy,
     Unary(Unary),
     Binary(Binary),
+    Ternary(Ternary),
     /// Joins `a` into `out`.
     Reduce(Reduction, Direction),
     /// Adds terms into `out`.
@@ -172,6 +176,10 @@ fn select<X: TargetFeatures, T: Number, const N: usize>(op: RowOp) -> RowFunctio
         RowOp::Copy => X::enter::<Map<T, First, N>>,
         RowOp::Unary(function) => unary_loop::<X, T, N>(function),
         RowOp::Binary(function) => binary_loop::<X, T, N>(function),
+        RowOp::Ternary(Ternary::Select) => X::enter::<Select<T, N>>,
+        RowOp::Reduce(Reduction::Product, direction) => {
+            fold_loop::<X, TermsOf<T, T, First>, Multiply, N>(direction)
+        }
         RowOp::Reduce(Reduction::Sum, direction) => {
             sum_loop::<X, T, T, N>(Summand::Value, direction)
         }
@@ -248,6 +256,29 @@ pub fn lanewise<T: Copy, F: Function<T>, const N: usize>(a: [T; N], b: [T; N]) -
     let mut values = [bytemuck::Zeroable::zeroed(); N];
     for i in 0..N {
         values[i] = F::apply(a[i], b[i]);
+    }
+    if F::HAS_HARD_CASES {
+        let mut has_hard_case = false;
+        for i in 0..N {
+            has_hard_case |= F::is_hard(a[i], b[i]);
+        }
+        if has_hard_case {
+            return with_hard_cases::<T, F, N>(a, b, values);
+        }
+    }
+    values
+}
+
+/// `values`, put right in the lanes where `a` and `b` are a hard case of `F`.
+#[cold]
+#[inline(never)]
+fn with_hard_cases<T: Copy, F: Function<T>, const N: usize>(
+    a: [T; N],
+    b: [T; N],
+    mut values: [F::Output; N],
+) -> [F::Output; N] {
+    for i in (0..N).filter(|&i| F::is_hard(a[i], b[i])) {
+        values[i] = F::apply_hard(a[i], b[i]);
     }
     values
 }

@@ -117,7 +117,9 @@ impl Slots {
             let on_the_way = match instruction.op {
                 Op::Input(input) => nest.operands[input].dtype,
                 Op::Cast(_, through) => through,
-                Op::Constant(_) | Op::Unary(..) | Op::Binary(..) => instruction.dtype,
+                Op::Constant(_) | Op::Unary(..) | Op::Binary(..) | Op::Ternary(..) => {
+                    instruction.dtype
+                }
             };
             element_bytes = element_bytes.max(on_the_way.size()).max(instruction.dtype.size());
         }

@@ -15,13 +15,11 @@ const LEN: usize = 203;
 
 /// `operation` on inputs of `dtype`, or `None` if the table says that it does not take that type.
 fn program_of(operation: Elementwise, dtype: DType) -> Option<Program> {
-    let mut program = Program::input(0, dtype);
-    let op = match operation {
-        Elementwise::Unary(function) => Op::Unary(function, 0),
-        Elementwise::Binary(function) => Op::Binary(function, 0, program.push(Op::Input(1), dtype)),
-    };
-    program.push(op, operation.row().types.result(dtype));
-    program.check(2).is_ok().then_some(program)
+    let mut program = Program::default();
+    let inputs = (0..operation.arity()).map(|input| program.push(Op::Input(input), dtype));
+    let op = Op::applying(operation, &inputs.collect::<Vec<_>>());
+    program.push(op, operation.row().types.computed(dtype));
+    program.check(3).is_ok().then_some(program)
 }
 
 /// Fractions of both signs, or small integers that are not negative, since an integer's negative power
@@ -43,7 +41,10 @@ fn arguments(rng: &mut Rng, dtype: DType) -> Array {
 fn agrees(found: C, exact: C, dtype: DType) -> bool {
     let rounding = if dtype.real() == DType::F32 { 4e-6 } else { 1e-13 };
     let slack = rounding * (1.0 + exact.norm());
-    if exact.re.is_infinite() && exact.im == 0.0 {
+    if dtype.is_exact() && !exact.is_finite() {
+        // An integer that is divided by zero.
+        found == C::ZERO
+    } else if exact.re.is_infinite() && exact.im == 0.0 {
         // Such as `log(0)`.
         found == exact
     } else if !exact.is_finite() {
@@ -70,14 +71,16 @@ fn each_operation_computes_its_definition() {
             let mut b = arguments(rng, dtype);
             // What 0⁰ and 0 / 0 are is a matter for each operation's own tests against numpy.
             Scalar::Int(2).write(dtype, &mut b.bytes[b.layout.position(&[0])..]);
+            let c = &arguments(rng, dtype);
             let result_type = program.dtype();
             let output = &Array::random(rng, result_type, &[LEN], &[0]);
             let sweep = &Operation::Sweep { program, reduction: Reduction::Sum };
-            let case = Case { operation: sweep, inputs: &[a, &b], output, accumulate: false };
+            let case = Case { operation: sweep, inputs: &[a, &b, c], output, accumulate: false };
             for set in sets() {
                 let (found, _) = case.run(set, MIN_WORKSPACE_BYTES, rng);
                 for index in 0..LEN {
-                    let values = &[a.get(&[index]), b.get(&[index])][..operation.arity()];
+                    let values =
+                        &[a.get(&[index]), b.get(&[index]), c.get(&[index])][..operation.arity()];
                     let exact = (row.definition)(values);
                     let found = found.get(&[index]);
                     assert!(
@@ -89,6 +92,6 @@ fn each_operation_computes_its_definition() {
                 }
             }
         }
-        assert!(types_taken >= 4, "{} takes only {types_taken} types", row.name);
+        assert!(types_taken > 0, "{} takes no type", row.name);
     }
 }

@@ -14,6 +14,7 @@
 //! and its [`ArrayInfo`]. The rules for each node's shape and type are in `node.rs` and `views.rs`.
 
 mod node;
+mod poles;
 mod reference;
 mod renamings;
 mod views;
@@ -182,7 +183,7 @@ impl Graph {
         let mut bytes = 0;
         for (id, (node, arguments)) in self.nodes.iter().enumerate() {
             let may_be_stored = match node.kind {
-                NodeKind::Contract(..) | NodeKind::Reduce(..) => true,
+                NodeKind::Contract(..) | NodeKind::Reduce(..) | NodeKind::Summarise(..) => true,
                 NodeKind::Map(_) => readers[id] > 1,
                 NodeKind::Source(_) | NodeKind::Constant(_) | NodeKind::View(_) => false,
             };
@@ -233,7 +234,10 @@ impl Graph {
                 NodeKind::Source(number) => self.sources[*number].medium != Medium::Memory,
                 NodeKind::View(view) => is_streamed[arguments[0]] || view.is_triangular(),
                 NodeKind::Map(_) => arguments.iter().any(|&argument| is_streamed[argument]),
-                NodeKind::Constant(_) | NodeKind::Contract(..) | NodeKind::Reduce(..) => false,
+                NodeKind::Constant(_)
+                | NodeKind::Contract(..)
+                | NodeKind::Reduce(..)
+                | NodeKind::Summarise(..) => false,
             });
         }
         graph.uses().into_iter().zip(is_streamed).any(|(uses, is_streamed)| uses > 1 && is_streamed)
@@ -247,7 +251,10 @@ impl Graph {
             is_computed.push(match node.kind {
                 NodeKind::Source(_) | NodeKind::Constant(_) => false,
                 NodeKind::View(_) => is_computed[arguments[0]],
-                NodeKind::Map(_) | NodeKind::Contract(..) | NodeKind::Reduce(..) => true,
+                NodeKind::Map(_)
+                | NodeKind::Contract(..)
+                | NodeKind::Reduce(..)
+                | NodeKind::Summarise(..) => true,
             });
         }
         graph.uses().into_iter().zip(is_computed).any(|(uses, is_computed)| uses > 1 && is_computed)

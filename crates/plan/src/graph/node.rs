@@ -4,8 +4,8 @@
 //! do the rewrites. One that returns an `Option` gives `None` where the argument is the result already.
 
 use einstream_tensor::{
-    ArrayInfo, Binary, DType, Dims, Elementwise, Error, IndexMap, Reduction, Result, Scalar, Unary,
-    format_shape,
+    ArrayInfo, Binary, DType, Dims, Elementwise, Error, IndexMap, Reduction, Result, Scalar,
+    Summary, Ternary, Unary, format_shape,
 };
 
 use crate::order::Path;
@@ -21,6 +21,8 @@ pub enum Function {
     Unary(Unary),
     /// Of two arguments, which broadcast.
     Binary(Binary),
+    /// Of three.
+    Ternary(Ternary),
 }
 
 impl Function {
@@ -30,6 +32,7 @@ impl Function {
             Self::Cast => None,
             Self::Unary(operation) => Some(Elementwise::Unary(operation)),
             Self::Binary(operation) => Some(Elementwise::Binary(operation)),
+            Self::Ternary(operation) => Some(Elementwise::Ternary(operation)),
         }
     }
 }
@@ -49,6 +52,8 @@ pub enum NodeKind {
     Contract(Box<Subscripts>, Option<Path>),
     /// A reduction along these axes, which are dropped.
     Reduce(Reduction, Dims<usize>),
+    /// A summary along these axes, which are dropped. Its own axis comes before the others.
+    Summarise(Summary, Dims<usize>),
 }
 
 /// One operation, with the type and shape of its result. The constructors check their arguments.
@@ -132,11 +137,32 @@ impl Node {
                 "integers have no negative powers; convert them to floats first",
             ));
         }
+        let promoted = DType::promote([a.dtype, b.dtype]);
+        Self::check_takes(Elementwise::Binary(function), promoted)?;
         Ok(Self {
             kind: NodeKind::Map(Function::Binary(function)),
-            dtype: function.row().types.result(DType::promote([a.dtype, b.dtype])),
+            dtype: function.row().types.result(promoted),
             shape: broadcast(&a.shape, &b.shape)?,
         })
+    }
+
+    /// `a` where the boolean `condition` holds, and else `b`. All three broadcast.
+    pub fn select(condition: &Self, a: &Self, b: &Self) -> Result<Self> {
+        Ok(Self {
+            kind: NodeKind::Map(Function::Ternary(Ternary::Select)),
+            dtype: if a.dtype == b.dtype { a.dtype } else { DType::promote([a.dtype, b.dtype]) },
+            shape: broadcast(&condition.shape, &broadcast(&a.shape, &b.shape)?)?,
+        })
+    }
+
+    /// An error unless `operation` takes arguments of type `dtype`.
+    pub fn check_takes(operation: Elementwise, dtype: DType) -> Result<()> {
+        let row = operation.row();
+        if row.types.takes(dtype) {
+            return Ok(());
+        }
+        let wanted = if row.types.takes(DType::F64) { "real numbers" } else { "integers" };
+        Err(Error::request(format!("{} takes {wanted}, not {dtype}", row.name)))
     }
 
     /// The operation of the table that it applies, if it applies one.
@@ -174,7 +200,7 @@ impl Node {
     ) -> Result<Self> {
         let axes = argument.sorted_axes(&axes.into())?;
         let dtype = match reduction {
-            Reduction::Sum => DType::promote([argument.dtype]),
+            Reduction::Sum | Reduction::Product => DType::promote([argument.dtype]),
             Reduction::Min | Reduction::Max => {
                 if let Some(axis) = axes.iter().find(|&&axis| argument.shape[axis] == 0) {
                     return Err(Error::request(format!(
@@ -189,8 +215,33 @@ impl Node {
         Ok(Self { kind: NodeKind::Reduce(reduction, axes), dtype, shape })
     }
 
+    /// A summary along `axes`, in any order, none of which may be empty.
+    pub fn summarise(summary: Summary, argument: &Self, axes: &[usize]) -> Result<Self> {
+        let axes = argument.sorted_axes(axes)?;
+        let promoted = DType::promote([argument.dtype]);
+        let dtype = match summary.result_type(promoted.arithmetic()) {
+            Some(dtype)
+                if dtype == promoted.arithmetic()
+                    && !matches!(summary, Summary::Variance { .. }) =>
+            {
+                promoted
+            }
+            Some(dtype) => dtype,
+            None => {
+                return Err(Error::request(format!(
+                    "{} takes real numbers, not {promoted}",
+                    summary.name()
+                )));
+            }
+        };
+        let kept = (0..argument.shape.len()).filter(|axis| !axes.contains(axis));
+        let shape =
+            [summary.slots()].into_iter().chain(kept.map(|axis| argument.shape[axis])).collect();
+        Ok(Self { kind: NodeKind::Summarise(summary, axes), dtype, shape })
+    }
+
     /// `axes` in ascending order, or an error if one is not there or is given twice.
-    fn sorted_axes(&self, axes: &[usize]) -> Result<Dims<usize>> {
+    pub fn sorted_axes(&self, axes: &[usize]) -> Result<Dims<usize>> {
         let mut sorted = Dims::from(axes);
         sorted.sort_unstable();
         sorted.dedup();

@@ -3,7 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 
 use einstream_tensor::{
-    Dims, Error, IndexMap, Result, Stride, Triangle, checked_bytes, format_shape,
+    Dims, Error, IndexMap, Picks, Result, Stride, Triangle, checked_bytes, format_shape,
 };
 
 use super::{Node, NodeKind};
@@ -58,6 +58,24 @@ impl Node {
         let mut strides: Dims<Stride> = argument.shape.iter().copied().map(Stride::whole).collect();
         strides[axis] = stride;
         Ok(Some(Self::view(IndexMap::Slice(strides), argument)))
+    }
+
+    /// The indices `picks` of `axis`. That axis must not have extent 1, which others take for a broadcast.
+    pub fn take(argument: &Self, axis: usize, picks: Picks) -> Result<Self> {
+        let extent = argument.extent(axis)?;
+        if let Some(last) =
+            picks.picked().map(|indices| indices.span().end - 1).find(|&last| last >= extent)
+        {
+            return Err(Error::request(format!(
+                "index {last} is out of range for axis {axis}, of extent {extent}"
+            )));
+        }
+        let Some(stride) = picks.as_stride() else {
+            return Ok(Self::view(IndexMap::Take(axis, picks), argument));
+        };
+        let mut strides: Dims<Stride> = argument.shape.iter().copied().map(Stride::whole).collect();
+        strides[axis] = stride;
+        Ok(Self::view(IndexMap::Slice(strides), argument))
     }
 
     /// The same elements in row-major order, in another shape.

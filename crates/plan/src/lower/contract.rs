@@ -7,8 +7,8 @@
 use std::collections::HashMap;
 
 use einstream_tensor::{
-    Arithmetic, Binary, DType, Dims, Medium, Operation, Precision, Presence, Program, Reduction,
-    Role,
+    Arithmetic, Binary, DType, Dims, Elementwise, Medium, Operation, Precision, Presence, Program,
+    Reduction, Role,
 };
 
 use super::value::{MIN_FUSED_BLOCK, Value};
@@ -144,7 +144,8 @@ impl Lowering<'_> {
                 argument_axes.push(if extent == 1 { Axis::FIRST } else { indices[index] });
             }
             if path.is_some() || !self.is_mergeable(argument, dtype) {
-                operands.push(self.node(argument, &argument_axes)?.converted(dtype));
+                let value = self.node(argument, &argument_axes)?;
+                operands.push(self.argument_in(value, argument, dtype));
             } else if !self.gather(argument, &argument_axes, dtype, operands)? {
                 return Ok(false);
             }
@@ -174,7 +175,7 @@ impl Lowering<'_> {
         let has_columns = !columns.is_empty() || multiplies_codes;
         let is_matrix_product = !rows.is_empty() && has_columns && !depth.is_empty();
         if !is_matrix_product || (is_tiny && rung.is_none()) {
-            let product = self.combine(Binary::Multiply, left, right);
+            let product = self.apply(Elementwise::Binary(Binary::Multiply), vec![left, right]);
             return self.reduced(product, Reduction::Sum, &[batch, rows, columns].concat());
         }
 

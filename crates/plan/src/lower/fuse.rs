@@ -7,7 +7,7 @@
 //! - in a sweep, which runs it under its reduction if it has one: the `exp` of `sum(exp(A))`.
 
 use einstream_tensor::{
-    Binary, DType, Dims, Instruction, Op, Operation, Program, Reduction, Scalar, Unary,
+    Binary, DType, Dims, Elementwise, Instruction, Op, Operation, Program, Reduction, Scalar, Unary,
 };
 
 use super::value::{MIN_FUSED_BLOCK, Value, position_or_push};
@@ -35,43 +35,48 @@ impl Lowering<'_> {
         self.forest.add_term(Term { kind: TermKind::Step(step), dtype, labels })
     }
 
-    /// `function` of two values of one type.
-    pub(super) fn combine(&mut self, function: Binary, a: Value, b: Value) -> Value {
-        let dtype = a.program.dtype();
-        // As in numpy, these two powers are computed as a product and as a square root.
-        match (function, b.as_constant()) {
-            (Binary::Power, Some(Scalar::Int(2) | Scalar::Real(2.0))) => {
-                return a.then(|x| Op::Binary(Binary::Multiply, x, x), dtype);
+    /// `operation` of as many `values` as it takes, which have one type.
+    pub(super) fn apply(&mut self, operation: Elementwise, mut values: Vec<Value>) -> Value {
+        let dtype = operation.row().types.computed(values[0].program.dtype());
+        let second = values.get(1).and_then(Value::as_constant);
+        // As in numpy, two powers are computed as a product and as a square root.
+        match (operation, second) {
+            (Elementwise::Unary(function), _) => {
+                return values.remove(0).then(|x| Op::Unary(function, x), dtype);
             }
-            (Binary::Power, Some(Scalar::Real(0.5))) => {
-                return a.then(|x| Op::Unary(Unary::Sqrt, x), dtype);
+            (Elementwise::Binary(Binary::Power), Some(Scalar::Int(2) | Scalar::Real(2.0))) => {
+                return values.remove(0).then(|x| Op::Binary(Binary::Multiply, x, x), dtype);
+            }
+            (Elementwise::Binary(Binary::Power), Some(Scalar::Real(0.5))) => {
+                return values.remove(0).then(|x| Op::Unary(Unary::Sqrt, x), dtype);
             }
             _ => {}
         }
-        let labels = self.joint_labels(&a, &b);
-        let is_too_long = a.instruction_count() + b.instruction_count() >= MAX_INSTRUCTIONS;
-        let [a, b] = [a, b].map(|value| {
-            // Work on a broadcast operand would be done again for every copy.
-            let is_repeated = value.instruction_count() > 1 && value.labels.len() < labels.len();
-            let is_long = value.instruction_count() >= MAX_INSTRUCTIONS / 2;
-            if is_repeated || (is_too_long && is_long) { self.settled(value) } else { value }
-        });
-
+        let labels = values
+            .iter()
+            .fold(Dims::new(), |labels, value| self.joint_labels(&labels, &value.labels));
+        let is_too_long =
+            values.iter().map(Value::instruction_count).sum::<usize>() >= MAX_INSTRUCTIONS;
         let mut program = Program::default();
         let mut inputs = Dims::new();
-        let a_result = a.splice_into(&mut program, &mut inputs);
-        let b_result = b.splice_into(&mut program, &mut inputs);
-        let op = Op::Binary(function, a_result, b_result);
-        program.instructions.push(Instruction { op, dtype });
+        let mut arguments = Dims::new();
+        for value in values {
+            // Work on a broadcast operand would be done again for every copy.
+            let is_repeated = value.instruction_count() > 1 && value.labels.len() < labels.len();
+            let is_long = value.instruction_count() >= MAX_INSTRUCTIONS / operation.arity();
+            let value =
+                if is_repeated || (is_too_long && is_long) { self.settled(value) } else { value };
+            arguments.push(value.splice_into(&mut program, &mut inputs));
+        }
+        program.instructions.push(Instruction { op: Op::applying(operation, &arguments), dtype });
         Value { program, inputs, labels }
     }
 
     /// The labels of two values together. Those of the larger keep their order, and are the fastest.
-    fn joint_labels(&self, a: &Value, b: &Value) -> Dims<Label> {
-        let is_a_larger = self.forest.len_of(&a.labels) >= self.forest.len_of(&b.labels);
-        let (large, small) = if is_a_larger { (a, b) } else { (b, a) };
-        let only_in_small = small.labels.iter().filter(|label| !large.labels.contains(label));
-        only_in_small.chain(&large.labels).copied().collect()
+    fn joint_labels(&self, a: &[Label], b: &[Label]) -> Dims<Label> {
+        let (large, small) =
+            if self.forest.len_of(a) >= self.forest.len_of(b) { (a, b) } else { (b, a) };
+        small.iter().filter(|label| !large.contains(label)).chain(large).copied().collect()
     }
 
     /// `value` reduced along all its labels but `kept`, by a sweep.
@@ -100,11 +105,12 @@ impl Lowering<'_> {
 
     /// Adds a step that computes `value` with exactly these labels and this type, as a root needs.
     pub(super) fn root_step(&mut self, value: Value, labels: Dims<Label>, dtype: DType) -> usize {
-        // A step can store its result in any order, so a transpose at the end needs no sweep.
+        // A step other than a summary can store its result in any order, so a transpose at the end needs no sweep.
         if let Some(term) = self.as_term(&value)
             && let Some(step) = term.as_step()
             && term.dtype == dtype
             && term.labels.len() == labels.len()
+            && (term.summary().is_none() || term.labels == labels)
         {
             return self.add_step(step.clone(), labels, dtype);
         }

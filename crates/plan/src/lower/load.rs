@@ -1,6 +1,6 @@
 //! Where the walk ends: at a source or a temporary, read through the views that stand on it.
 
-use einstream_tensor::{ArrayInfo, IndexMap, Medium, Stride, Triangle};
+use einstream_tensor::{ArrayInfo, Dims, IndexMap, Medium, Picks, Stride, Triangle};
 
 use super::value::Value;
 use super::{Axis, Lowered, Lowering, MustStore};
@@ -54,15 +54,31 @@ impl Lowering<'_> {
         }
     }
 
+    /// The views that leave of the node `id` what `axes` want, the outermost first. Picks are applied before
+    /// slices, where they still know the array's chunks.
+    fn narrowing(&self, id: NodeId, axes: &[Axis]) -> Vec<IndexMap> {
+        let mut views = Vec::new();
+        let mut slices = Dims::new();
+        let mut is_sliced = false;
+        for (number, (axis, &extent)) in axes.iter().zip(&self.graph.node(id).shape).enumerate() {
+            let picks = axis.picks.map(|list| self.picks[list].then(&axis.indices.into()));
+            let slice = picks.as_ref().map_or(Some(axis.indices), Picks::as_stride);
+            is_sliced |= slice.is_some_and(|slice| slice != Stride::whole(extent));
+            slices.push(slice.unwrap_or(Stride::whole(axis.indices.len)));
+            views.extend(
+                picks.filter(|_| slice.is_none()).map(|picks| IndexMap::Take(number, picks)),
+            );
+        }
+        if is_sliced {
+            views.insert(0, IndexMap::Slice(slices));
+        }
+        views
+    }
+
     /// Goes down from the node `id` to an array. A computed node on the way must be stored.
     fn follow_views(&self, mut id: NodeId, axes: &[Axis]) -> Lowered<ViewedArray> {
-        let mut views = Vec::new();
-        let mut bases = Vec::new();
-        let mut wanted = axes.iter().zip(&self.graph.node(id).shape);
-        if wanted.any(|(axis, &extent)| axis.indices != Stride::whole(extent)) {
-            views.push(IndexMap::Slice(axes.iter().map(|axis| axis.indices).collect()));
-            bases.push(id);
-        }
+        let mut views = self.narrowing(id, axes);
+        let mut bases = vec![id; views.len()];
         let (array, info) = loop {
             if let Some(number) = self.temporaries[id] {
                 break (ArrayId::Temporary(number), self.temporary_info(id));
@@ -111,14 +127,17 @@ impl ViewedArray {
         Ok(())
     }
 
-    /// A reshape or an unpacked triangle that strides cannot describe is read in many small pieces.
-    /// This says whether each of those decodes a chunk, or runs against the order of `base`.
+    /// A view that strides cannot describe is read in many small pieces. This says whether each of those
+    /// decodes a chunk, or runs against the order of `base`.
     fn has_costly_pieces(&self, view: &IndexMap, base: &ArrayInfo) -> bool {
         let is_coded = self.info.medium == Medium::Coded;
-        let is_row_major = base.order.iter().filter(|&&axis| base.shape[axis] > 1).is_sorted();
         match view {
-            IndexMap::Reshape(_) => is_coded || !is_row_major,
+            IndexMap::Reshape(_) => {
+                !IndexMap::is_reshaped_by_chunks(base) && (is_coded || !base.is_row_major())
+            }
             IndexMap::UnpackTril(..) | IndexMap::PackTril(..) => is_coded,
+            // A compressed stream without chunks can only be read from its start.
+            IndexMap::Take(..) => is_coded && self.info.chunks.is_none(),
             IndexMap::Slice(_) | IndexMap::Axes(_) => false,
         }
     }

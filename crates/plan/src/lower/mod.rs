@@ -21,19 +21,20 @@
 //! The walk finds that out late, so it gives up, and starts again with that node as one more root.
 //!
 //! This file starts the walks, and `walk` goes through the nodes. `load` handles sources and their
-//! views, and `contract` einsums. `value` has the values, `fuse` gives them to steps, and `sums`
+//! views, `contract` einsums, and `summary` summaries. `value` has the values, `fuse` gives them to steps, and `sums`
 //! chains the products of a sum.
 
 mod contract;
 mod fuse;
 mod load;
+mod summary;
 mod sums;
 mod value;
 mod walk;
 
 use std::collections::HashMap;
 
-use einstream_tensor::{ArrayInfo, Dims, IndexMap, Medium, Stride, Triangle};
+use einstream_tensor::{ArrayInfo, Dims, IndexMap, Medium, Picks, Stride, Triangle};
 
 use crate::classes::classes;
 use crate::forest::{Forest, Root};
@@ -69,13 +70,16 @@ pub enum Manner {
 struct Axis {
     /// `None` if a single index is wanted.
     label: Option<Label>,
-    /// The node's indices that the label runs over.
+    /// The node's indices that the label runs over; or, with `picks`, the positions in that list of them.
     indices: Stride,
+    /// The number of one of the walk's lists of indices.
+    picks: Option<usize>,
 }
 
 impl Axis {
     /// Only index 0, as of an axis of extent 1 that is broadcast.
-    const FIRST: Self = Self { label: None, indices: Stride { start: 0, step: 1, len: 1 } };
+    const FIRST: Self =
+        Self { label: None, indices: Stride { start: 0, step: 1, len: 1 }, picks: None };
 }
 
 /// The walk gave up, because this node must be stored in a temporary.
@@ -105,6 +109,8 @@ struct Lowering<'a> {
     values: HashMap<(NodeId, Dims<Axis>), Value>,
     /// The term of each load, so that equal loads are one term.
     loads: HashMap<Load, usize>,
+    /// The lists that axes name, each once.
+    picks: Vec<Picks>,
     /// If given, a node that must be stored is noted here and the walk goes on.
     to_store: Option<&'a mut Vec<NodeId>>,
 }
@@ -160,7 +166,10 @@ fn break_long_chains(graph: &Graph) -> Vec<bool> {
 
 fn store_shared_sums(graph: &Graph, uses: &[usize], is_stored: &mut [bool]) {
     for (id, is_stored) in is_stored.iter_mut().enumerate() {
-        let is_sum = matches!(graph.node(id).kind, NodeKind::Contract(..) | NodeKind::Reduce(..));
+        let is_sum = matches!(
+            graph.node(id).kind,
+            NodeKind::Contract(..) | NodeKind::Reduce(..) | NodeKind::Summarise(..)
+        );
         if is_sum && uses[id] > 1 {
             *is_stored = true;
         }
@@ -189,6 +198,7 @@ impl<'a> Lowering<'a> {
             visits: vec![0; count],
             values: HashMap::new(),
             loads: HashMap::new(),
+            picks: Vec::new(),
             to_store: None,
         }
     }
@@ -276,7 +286,7 @@ impl<'a> Lowering<'a> {
     /// A whole axis with a new label.
     fn new_axis(&mut self, extent: usize, letter: Option<char>) -> Axis {
         let label = if extent == 1 { None } else { Some(self.forest.add_label(extent, letter)) };
-        Axis { label, indices: Stride::whole(extent) }
+        Axis { label, indices: Stride::whole(extent), picks: None }
     }
 }
 

@@ -62,7 +62,7 @@ impl Value {
         // An input is widened straight from its stored type, which is exact also for the largest `u64`s.
         if let [only] = &mut self.program.instructions[..]
             && matches!(only.op, Op::Input(_))
-            && DType::promote([only.dtype, dtype]) == dtype
+            && (only.dtype.is_exact() || DType::promote([only.dtype, dtype]) == dtype)
         {
             only.dtype = dtype;
             return self;

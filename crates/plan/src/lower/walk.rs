@@ -1,6 +1,6 @@
 //! The walk down the graph: what each kind of node asks of its arguments, and makes of their values.
 
-use einstream_tensor::{DType, Dims, IndexMap, Op, Reduction, Stride};
+use einstream_tensor::{DType, Dims, Elementwise, IndexMap, Op, Picks, Reduction, Scalar, Stride};
 
 use super::value::Value;
 use super::{Axis, Lowered, Lowering, Manner, MustStore};
@@ -13,6 +13,9 @@ const MAX_CHEAP_VISITS: usize = 4;
 
 /// In how many ways any node may be computed, in the manner that recomputes.
 const MAX_RECOMPUTING_VISITS: usize = 150;
+
+/// A computed node is stored if picks take each of its indices more often than this, on average.
+const MAX_REPEATS: usize = 2;
 
 impl Lowering<'_> {
     /// The value of a node, with its axes labelled and narrowed as `axes` says.
@@ -67,9 +70,11 @@ impl Lowering<'_> {
             ) => self.load(id, axes),
             NodeKind::View(IndexMap::Slice(slices)) => self.slice(id, slices, axes),
             NodeKind::View(IndexMap::Axes(origins)) => self.permute(id, origins, axes),
+            NodeKind::View(IndexMap::Take(axis, picks)) => self.take(id, *axis, picks, axes),
             NodeKind::Map(function) => self.map(id, *function, axes),
             NodeKind::Contract(..) => self.contract(id, axes, labels_of(axes)),
             NodeKind::Reduce(reduction, reduced) => self.reduce(id, *reduction, reduced, axes),
+            NodeKind::Summarise(summary, reduced) => self.summarise(id, *summary, reduced, axes),
         }
     }
 
@@ -88,10 +93,38 @@ impl Lowering<'_> {
     /// A slice asks its argument for fewer indices.
     fn slice(&mut self, id: NodeId, slices: &[Stride], axes: &[Axis]) -> Lowered<Value> {
         let mut argument_axes = Dims::new();
-        for (axis, slice) in axes.iter().zip(slices) {
-            argument_axes.push(Axis { label: axis.label, indices: slice.then(&axis.indices) });
+        for (&axis, &slice) in axes.iter().zip(slices) {
+            argument_axes.push(match axis.picks {
+                Some(_) => self.picked(axis, &slice.into()),
+                None => Axis { indices: slice.then(&axis.indices), ..axis },
+            });
         }
         self.node(self.graph.arguments(id)[0], &argument_axes)
+    }
+
+    /// Picks go down to the arrays as a slice does. Where they have a gap, arrays give zeros.
+    fn take(&mut self, id: NodeId, axis: usize, picks: &Picks, axes: &[Axis]) -> Lowered<Value> {
+        let argument = self.graph.arguments(id)[0];
+        let is_repeated = picks.picked_len() > MAX_REPEATS * self.graph.node(argument).shape[axis];
+        if is_repeated && !self.is_array(argument) {
+            return Err(MustStore(argument));
+        }
+        let mut argument_axes = Dims::from(axes);
+        argument_axes[axis] = self.picked(axes[axis], picks);
+        self.node(argument, &argument_axes)
+    }
+
+    /// What is wanted of an axis, if `axis` is wanted of the view that takes `picks` of it.
+    fn picked(&mut self, axis: Axis, picks: &Picks) -> Axis {
+        let list = match axis.picks {
+            Some(number) => picks.then(&self.picks[number]),
+            None => picks.clone(),
+        };
+        let number = self.picks.iter().position(|known| *known == list).unwrap_or_else(|| {
+            self.picks.push(list);
+            self.picks.len() - 1
+        });
+        Axis { picks: Some(number), ..axis }
     }
 
     /// A transpose asks its argument for the same axes in another order. `origins` has the
@@ -113,25 +146,52 @@ impl Lowering<'_> {
         let stored_dtype = self.graph.node(id).dtype;
         let dtype = self.rungs.arithmetic(stored_dtype);
         let arguments = self.graph.arguments(id);
-        let first = self.broadcast_argument(arguments[0], axes)?;
-        Ok(match function {
+        let mut values = Vec::with_capacity(arguments.len());
+        for &argument in arguments {
+            values.push(self.broadcast_argument(argument, axes)?);
+        }
+        let Some(operation) = function.elementwise() else {
+            let value = self.unsigned_for(values.remove(0), arguments[0], dtype);
             // Under a tolerance, the result is checked against the operands as they are stored, so
             // nothing is lost by rounding no further than to the type that work is done in.
-            Function::Cast if self.rungs.has_tolerance && !dtype.is_exact() => {
-                first.converted(dtype)
-            }
-            Function::Cast => first.rounded_to(stored_dtype).converted(dtype),
-            Function::Unary(function) => {
-                // `abs` takes a complex argument as it is, although its result is real.
-                let converts = function.row().types.takes_result_type();
-                let argument = if converts { first.converted(dtype) } else { first };
-                argument.then(|x| Op::Unary(function, x), dtype)
-            }
-            Function::Binary(function) => {
-                let second = self.broadcast_argument(arguments[1], axes)?;
-                self.combine(function, first.converted(dtype), second.converted(dtype))
-            }
-        })
+            let is_rounded = !self.rungs.has_tolerance || dtype.is_exact();
+            let value = if is_rounded { value.rounded_to(stored_dtype) } else { value };
+            return Ok(value.converted(dtype));
+        };
+        let working_type = self.working_type(id, operation, &values);
+        let convert = |(value, &argument)| self.argument_in(value, argument, working_type);
+        let values = values.into_iter().zip(arguments).map(convert).collect();
+        Ok(self.apply(operation, values))
+    }
+
+    /// The type that the arguments of the node `id` are converted to.
+    fn working_type(&self, id: NodeId, operation: Elementwise, values: &[Value]) -> DType {
+        let types =
+            || self.graph.arguments(id).iter().map(|&argument| self.graph.node(argument).dtype);
+        let dtype = self.graph.node(id).dtype;
+        if dtype == DType::Bool && types().all(|argument| argument == DType::Bool) {
+            // Any type holds a 0 or a 1. So they stay in that of the test which made them, or else take the narrowest.
+            let mut computed = values.iter().map(|value| value.program.dtype());
+            return computed.find(|dtype| !dtype.is_exact()).unwrap_or(DType::F32);
+        }
+        let takes_own_type = operation.row().types.takes_result_type();
+        self.rungs.arithmetic(if takes_own_type { dtype } else { DType::promote(types()) })
+    }
+
+    /// `value`, which is that of the node `argument`, in the arithmetic type `dtype`.
+    pub(super) fn argument_in(&self, value: Value, argument: NodeId, dtype: DType) -> Value {
+        self.unsigned_for(value, argument, dtype).converted(dtype)
+    }
+
+    /// A computed `u64` is held in the bits of an `i64`. This reads them as unsigned, if they are to become a float.
+    fn unsigned_for(&self, value: Value, argument: NodeId, dtype: DType) -> Value {
+        let is_stored_so = value.program.as_input().is_some()
+            && self.forest.terms[value.inputs[0]].dtype == DType::U64;
+        if self.graph.node(argument).dtype == DType::U64 && !dtype.is_exact() && !is_stored_so {
+            value.then(|x| Op::Cast(x, DType::U64), dtype)
+        } else {
+            value
+        }
     }
 
     /// The value of an argument that is broadcast to `axes` as in numpy: the last axes are aligned,
@@ -160,7 +220,9 @@ impl Lowering<'_> {
         for &axis in reduced {
             let extent = self.graph.node(argument).shape[axis];
             if extent == 0 {
-                return Ok(self.zeros(id, axes));
+                let dtype = self.rungs.arithmetic(self.graph.node(id).dtype);
+                let identity = Scalar::Int((reduction == Reduction::Product).into());
+                return Ok(Value { labels: labels_of(axes), ..Value::constant(identity, dtype) });
             }
             argument_axes.insert(axis, self.new_axis(extent, None));
         }
@@ -169,7 +231,13 @@ impl Lowering<'_> {
             return self.contract(argument, &argument_axes, labels_of(axes));
         }
         let value = self.node(argument, &argument_axes)?;
-        Ok(self.reduced(value, reduction, &labels_of(axes)))
+        let dtype = self.graph.node(id).dtype;
+        if !dtype.is_exact() || value.program.dtype().is_exact() || dtype == DType::Bool {
+            return Ok(self.reduced(value, reduction, &labels_of(axes)));
+        }
+        // The outcomes of a test on floats are counted in `f64`, which is as exact and quicker to convert to.
+        let counts = self.reduced(value.converted(DType::F64), reduction, &labels_of(axes));
+        Ok(counts.converted(DType::I64))
     }
 
     /// Whether a node is an einsum that its only consumer, computing in `dtype`, may absorb. One whose
@@ -185,15 +253,11 @@ impl Lowering<'_> {
 
 /// Whether a function takes so long that its result is better stored than computed twice.
 fn is_costly(function: Function) -> bool {
-    match function {
-        Function::Cast => false,
-        Function::Unary(function) => function.row().cost.is_worth_storing,
-        Function::Binary(function) => function.row().cost.is_worth_storing,
-    }
+    function.elementwise().is_some_and(|operation| operation.row().cost.is_worth_storing)
 }
 
 /// The distinct labels of `axes`.
-fn labels_of(axes: &[Axis]) -> Dims<Label> {
+pub(super) fn labels_of(axes: &[Axis]) -> Dims<Label> {
     let mut labels = Dims::new();
     for label in axes.iter().filter_map(|axis| axis.label) {
         if !labels.contains(&label) {

@@ -134,6 +134,11 @@ impl Builder {
         Ok(self.add(Node::binary(operation, self.node(a), self.node(b))?, &[a, b]))
     }
 
+    pub fn select(&mut self, arguments: [NodeId; 3]) -> Result<NodeId> {
+        let [condition, a, b] = arguments.map(|id| self.node(id));
+        Ok(self.add(Node::select(condition, a, b)?, &arguments))
+    }
+
     /// `operation` of `a` and a constant.
     pub fn with_number(&mut self, operation: Binary, a: NodeId, number: f64) -> Result<NodeId> {
         let number = self.number(number, a);

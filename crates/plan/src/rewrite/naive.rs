@@ -2,7 +2,7 @@
 
 use einstream_tensor::types::Complex64;
 use einstream_tensor::{
-    ArrayInfo, DType, Element, Elementwise, IndexMap, Medium, Reduction, Scalar,
+    ArrayInfo, Binary, DType, Element, Elementwise, IndexMap, Medium, Reduction, Scalar,
 };
 
 use super::Rewritten;
@@ -112,6 +112,7 @@ pub fn evaluate_graph(graph: &Graph, sources: &[Array]) -> Array {
             }),
             NodeKind::Contract(subscripts, _) => contract(subscripts, &inputs, &node.shape),
             NodeKind::Reduce(reduction, axes) => reduce(*reduction, axes, inputs[0], &node.shape),
+            NodeKind::Summarise(summary, _) => panic!("no test here makes the summary {summary:?}"),
         };
         assert_eq!(array.shape, node.shape[..]);
         arrays.push(array);
@@ -187,8 +188,13 @@ impl Bench {
     /// products, one of which is broadcast, and then reduces an axis.
     pub fn every_operation_on_products() -> Vec<(Graph, Vec<Array>)> {
         let mut jobs = Vec::new();
-        for operation in Elementwise::all() {
-            for reduction in [Reduction::Sum, Reduction::Min, Reduction::Max] {
+        // The products lie between 0.5 and 2, where not all of these are real.
+        let is_defined = |operation: &Elementwise| {
+            let row = operation.row();
+            row.types.takes(DType::F64) && !(row.has_pole && row.name.starts_with("arc"))
+        };
+        for operation in Elementwise::all().filter(is_defined) {
+            for reduction in [Reduction::Sum, Reduction::Min, Reduction::Max, Reduction::Product] {
                 let mut bench = Self::default();
                 let [a, b, c, d] = [&[2, 3][..], &[3, 4], &[3], &[3, 4]]
                     .map(|shape| bench.random(shape, DType::F64));
@@ -198,6 +204,10 @@ impl Bench {
                 let mapped = match operation {
                     Elementwise::Unary(function) => builder.unary(function, matrix),
                     Elementwise::Binary(function) => builder.binary(function, matrix, row).unwrap(),
+                    Elementwise::Ternary(_) => {
+                        let condition = builder.binary(Binary::Less, matrix, row).unwrap();
+                        builder.select([condition, matrix, row]).unwrap()
+                    }
                 };
                 let reduced = Node::reduce(reduction, builder.node(mapped), &[1][..]).unwrap();
                 let result = builder.add(reduced, &[mapped]);

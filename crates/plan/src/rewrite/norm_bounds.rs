@@ -89,7 +89,8 @@ impl Reference {
         Ok(NormBounds { reference: self, norms })
     }
 
-    /// The source that the stored node `id` is a view of, if it is of one.
+    /// The source that the stored node `id` is a view of, if it is of one. Picks may repeat an element, so
+    /// they have none.
     fn origin_of(&self, mut id: NodeId) -> Option<Origin> {
         let mut is_sliced = false;
         let mut growth = 1.0;
@@ -171,6 +172,8 @@ impl NormBounds<'_> {
                 first.bound / first.growth.max(f64::MIN_POSITIVE)
             }
             NodeKind::Reduce(Reduction::Min | Reduction::Max, _) => first.bound,
+            NodeKind::Reduce(Reduction::Product, _) | NodeKind::Summarise(..) => f64::INFINITY,
+            NodeKind::View(IndexMap::Take(_, picks)) => first.bound * (picks.len() as f64).sqrt(),
             // An element of the triangle appears twice at most.
             NodeKind::View(IndexMap::UnpackTril(..)) => first.bound * SQRT_2,
             NodeKind::View(

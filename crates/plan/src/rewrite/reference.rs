@@ -7,10 +7,14 @@
 //!   magnitude of `a @ b - c` is `|a| @ |b| + |c|`. Each element-wise operation's rule is in its row
 //!   of the table in [`einstream_tensor::elementwise`].
 
+mod reductions;
+
 use std::cell::RefCell;
 
 use einstream_tensor::elementwise::{Algebra, Argument, Calculator, Quantity, Row};
-use einstream_tensor::{Binary, DType, Dims, IndexMap, Reduction, Triangle, Unary};
+use einstream_tensor::{
+    Binary, DType, Dims, IndexMap, Reduction, Summary, Ternary, Triangle, Unary,
+};
 
 use super::Rewritten;
 use super::builder::Builder;
@@ -24,12 +28,16 @@ pub struct Reference {
     exact: Vec<NodeId>,
     /// By node of the job: whether it is a source, a constant, or a view of one.
     pub(super) is_stored: Vec<bool>,
+    /// By node of the job: whether no rounding touches it.
+    is_exact: Vec<bool>,
     /// The magnitude of the job's result.
     magnitude: NodeId,
     /// Whether the job has only sums and products.
     pub is_linear: bool,
-    /// Whether it is all in integers, and so has no rounding errors.
+    /// Whether its result is of integers that no rounding has touched.
     pub is_integral: bool,
+    /// Whether it converts floats that may have been rounded to integers, which may then be off by one.
+    pub truncates: bool,
     /// The number of its element-wise operations.
     pub operations: usize,
 }
@@ -44,7 +52,9 @@ impl Reference {
             is_stored: Vec::with_capacity(graph.nodes().len()),
             magnitude: 0,
             is_linear: true,
-            is_integral: nodes().all(|node| node.dtype.is_exact()),
+            is_exact: Vec::with_capacity(graph.nodes().len()),
+            is_integral: false,
+            truncates: false,
             operations: nodes().filter(|node| matches!(node.kind, NodeKind::Map(_))).count(),
         };
         for (id, (node, arguments)) in graph.nodes().iter().enumerate() {
@@ -53,11 +63,23 @@ impl Reference {
             reference.is_stored.push(match node.kind {
                 NodeKind::Source(_) | NodeKind::Constant(_) => true,
                 NodeKind::View(_) => reference.is_stored[arguments[0]],
-                NodeKind::Map(_) | NodeKind::Contract(..) | NodeKind::Reduce(..) => false,
+                NodeKind::Map(_)
+                | NodeKind::Contract(..)
+                | NodeKind::Reduce(..)
+                | NodeKind::Summarise(..) => false,
             });
+            let is_exact = arguments.iter().all(|&argument| reference.is_exact[argument])
+                && !rounds(graph, id);
+            reference.is_exact.push(is_exact);
+            reference.truncates |= !is_exact
+                && node.kind == NodeKind::Map(Function::Cast)
+                && node.dtype.is_exact()
+                && !graph.node(arguments[0]).dtype.is_exact();
             let exact = reference.add_exact(id, node, &inputs);
             reference.exact.push(exact);
         }
+        reference.is_integral =
+            graph.result().dtype.is_exact() && reference.is_exact[graph.result_id()];
         let mut magnitudes = Vec::with_capacity(graph.nodes().len());
         for (id, (node, arguments)) in graph.nodes().iter().enumerate() {
             magnitudes.push(reference.add_magnitude(id, node, arguments, &magnitudes));
@@ -83,8 +105,10 @@ impl Reference {
 
     /// Whether `node` is a sum or a product of `inputs`, the exact values of its arguments.
     fn is_linear_step(&self, node: &Node, inputs: &[NodeId]) -> bool {
-        if let NodeKind::Reduce(reduction, _) = node.kind {
-            return reduction == Reduction::Sum;
+        match node.kind {
+            NodeKind::Reduce(reduction, _) => return reduction == Reduction::Sum,
+            NodeKind::Summarise(..) => return false,
+            _ => {}
         }
         let Some(operation) = node.elementwise() else { return true };
         match operation.row().error.algebra {
@@ -112,7 +136,10 @@ impl Reference {
             }
             NodeKind::View(_) => exact.dtype = input_type(),
             NodeKind::Contract(_, path) => *path = None,
-            NodeKind::Constant(_) | NodeKind::Map(_) | NodeKind::Reduce(..) => {}
+            NodeKind::Constant(_)
+            | NodeKind::Map(_)
+            | NodeKind::Reduce(..)
+            | NodeKind::Summarise(..) => {}
         }
         self.builder.add(exact, inputs)
     }
@@ -125,12 +152,21 @@ impl Reference {
         arguments: &[NodeId],
         magnitudes: &[NodeId],
     ) -> NodeId {
-        if self.is_stored[id] || self.is_rounded_once(node, arguments) {
+        // A probe computes a linear job in another order, and in floats.
+        let is_exact = self.is_stored[id] || (self.is_exact[id] && !self.is_linear);
+        if is_exact || self.is_rounded_once(node, arguments) {
             let widened = self.builder.widened(self.exact[id]);
             return self.builder.unary(Unary::Abs, widened);
         }
         let inputs: Dims<NodeId> = arguments.iter().map(|&id| magnitudes[id]).collect();
         let kind = match &node.kind {
+            // Rounding may change which values are the first, and nothing bounds how far their indices then move.
+            NodeKind::Map(Function::Unary(Unary::Imag)) if self.is_top(arguments[0]) => {
+                return self.calculate(|quantity| quantity(inputs[0]) * f64::NAN);
+            }
+            NodeKind::Reduce(Reduction::Product, _) | NodeKind::Summarise(..) => {
+                return self.add_magnitude_of_reduction(id, node, arguments, &inputs);
+            }
             NodeKind::Map(function) => {
                 return match function.elementwise() {
                     Some(operation) => self.add_formula(operation.row(), id, arguments, &inputs),
@@ -180,9 +216,49 @@ impl Reference {
         let argument = |(&id, &magnitude): (&NodeId, &NodeId)| Argument {
             value: Quantity::new(&calculator, self.exact[id]),
             magnitude: Quantity::new(&calculator, magnitude),
+            is_exact: self.is_exact[id],
         };
         let arguments: Vec<_> = arguments.iter().zip(their_magnitudes).map(argument).collect();
         (row.error.magnitude)(Quantity::new(&calculator, self.exact[id]), &arguments).id()
+    }
+
+    /// Adds the nodes of `formula`, which is given what makes a quantity of a node.
+    fn calculate(
+        &mut self,
+        formula: impl for<'c> FnOnce(&dyn Fn(NodeId) -> Quantity<'c>) -> Quantity<'c>,
+    ) -> NodeId {
+        let calculator = NodeCalculator(RefCell::new(&mut self.builder));
+        formula(&|id| Quantity::new(&calculator, id)).id()
+    }
+
+    /// Whether the job's node `id` is a summary of the first values, or a view of one.
+    fn is_top(&self, mut id: NodeId) -> bool {
+        while matches!(self.builder.node(id).kind, NodeKind::View(_)) {
+            id = self.builder.arguments(id)[0];
+        }
+        matches!(self.builder.node(id).kind, NodeKind::Summarise(Summary::Top { .. }, _))
+    }
+}
+
+/// Whether the node `id` may round, also in double precision. Arithmetic on integers never does.
+fn rounds(graph: &Graph, id: NodeId) -> bool {
+    let node = graph.node(id);
+    // An `f64` cannot hold every integer of 64 bits.
+    let is_long = |&argument: &NodeId| {
+        let argument = graph.node(argument);
+        matches!(argument.dtype, DType::I64 | DType::U64) && !argument.is_constant()
+    };
+    let loses_digits = || graph.arguments(id).iter().any(is_long);
+    match &node.kind {
+        _ if node.dtype.is_exact() => false,
+        NodeKind::Source(_) | NodeKind::Constant(_) | NodeKind::View(_) => false,
+        NodeKind::Reduce(Reduction::Min | Reduction::Max, _)
+        | NodeKind::Summarise(Summary::Top { .. }, _) => false,
+        NodeKind::Map(function) => {
+            loses_digits()
+                || function.elementwise().is_some_and(|operation| operation.row().error.rounds)
+        }
+        NodeKind::Contract(..) | NodeKind::Reduce(..) | NodeKind::Summarise(..) => true,
     }
 }
 
@@ -201,6 +277,13 @@ impl Calculator for NodeCalculator<'_> {
 
     fn binary(&self, operation: Binary, a: NodeId, b: NodeId) -> NodeId {
         let node = self.0.borrow_mut().binary(operation, a, b);
+        node.expect("every quantity broadcasts to the shape of the operation's result")
+    }
+
+    fn ternary(&self, operation: Ternary, arguments: [NodeId; 3]) -> NodeId {
+        let node = match operation {
+            Ternary::Select => self.0.borrow_mut().select(arguments),
+        };
         node.expect("every quantity broadcasts to the shape of the operation's result")
     }
 

@@ -26,7 +26,10 @@ pub struct Sensitivity {
 pub fn screenable_sources(graph: &Graph) -> Vec<usize> {
     let mut numbers: Vec<usize> = (0..graph.sources().len()).collect();
     for (node, arguments) in graph.nodes() {
-        if matches!(node.kind, NodeKind::View(IndexMap::Slice(_) | IndexMap::Reshape(_))) {
+        if matches!(
+            node.kind,
+            NodeKind::View(IndexMap::Slice(_) | IndexMap::Reshape(_) | IndexMap::Take(..))
+        ) {
             let source = source_below(graph, arguments[0], |_| true);
             numbers.retain(|&number| Some(number) != source);
         }

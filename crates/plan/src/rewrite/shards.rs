@@ -200,7 +200,8 @@ impl Sum {
                 let output = (0..extents.len()).filter(|axis| !summed.contains(axis)).collect();
                 Self { node, extents, inputs, output }
             }
-            NodeKind::Reduce(Reduction::Min | Reduction::Max, _)
+            NodeKind::Reduce(Reduction::Min | Reduction::Max | Reduction::Product, _)
+            | NodeKind::Summarise(..)
             | NodeKind::Source(_)
             | NodeKind::Constant(_)
             | NodeKind::View(_)

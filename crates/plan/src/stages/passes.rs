@@ -55,8 +55,7 @@ impl Outline {
         let can_ride = |stage: usize| {
             let StageGoal { root, riders } = &self.goals[stage];
             let term = &forest.terms[root.term];
-            let is_plain_sum =
-                !term.reduced().is_empty() && !term.finishes() && root.views.is_empty();
+            let is_plain_sum = term.has_joinable_parts() && root.views.is_empty();
             is_plain_sum && riders.is_empty() && temporary_bytes(root) <= room_bytes
         };
         let work = |stage: usize| -> f64 {

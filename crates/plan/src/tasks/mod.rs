@@ -279,7 +279,7 @@ impl<'a> Tasks<'a> {
 
     fn begin_step(&mut self, term: usize, accumulate: bool) {
         let step = self.stage.terms[term].as_step();
-        let is_sum = step.is_some_and(|step| step.reduction() == Reduction::Sum);
+        let is_sum = step.is_some_and(|step| step.reduction() == Some(Reduction::Sum));
         self.stack.push(Frame { term, inputs_asked: 0, accumulate, skips_zeros: is_sum });
     }
 

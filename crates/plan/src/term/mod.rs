@@ -5,7 +5,7 @@
 mod zeros;
 
 use einstream_tensor::{
-    ArrayInfo, Binary, DType, Dims, IndexMap, Instruction, Op, Operation, Program, Reduction,
+    ArrayInfo, Binary, DType, Dims, IndexMap, Op, Operation, Program, Reduction, Summary,
 };
 
 use crate::plan::{ArrayId, Placement};
@@ -64,11 +64,13 @@ impl Step {
         Self { operation, inputs, reduced: Dims::new() }
     }
 
-    /// How partial results are joined.
-    pub fn reduction(&self) -> Reduction {
+    /// How partial results are joined, if they can be.
+    pub fn reduction(&self) -> Option<Reduction> {
         match self.operation {
-            Operation::Sweep { reduction, .. } => reduction,
-            Operation::Product { .. } => Reduction::Sum,
+            Operation::Sweep { reduction, .. } => Some(reduction),
+            Operation::Product { .. }
+            | Operation::Summary { summary: Summary::GroupSums { .. }, .. } => Some(Reduction::Sum),
+            Operation::Summary { .. } => None,
         }
     }
 }
@@ -143,6 +145,23 @@ impl Term {
         self.inputs().last().is_some_and(|&input| placements[input].owner.is_some())
     }
 
+    /// The summary that it is, if it is one.
+    pub fn summary(&self) -> Option<Summary> {
+        let Operation::Summary { summary, .. } = self.operation()? else { return None };
+        Some(*summary)
+    }
+
+    /// The label of a summary's slots, if it has several. That label has no tiles.
+    pub(crate) fn slot_label(&self) -> Option<Label> {
+        (self.summary()?.slots() > 1).then(|| self.labels[0])
+    }
+
+    /// Whether it reduces, and its parts can be computed apart and joined afterwards.
+    pub(crate) fn has_joinable_parts(&self) -> bool {
+        self.as_step().is_some_and(|step| !step.reduced.is_empty() && step.reduction().is_some())
+            && !self.finishes()
+    }
+
     /// The work, if it is a step.
     pub(crate) fn operation(&self) -> Option<&Operation> {
         self.as_step().map(|step| &step.operation)
@@ -173,19 +192,14 @@ impl Term {
             // A product's programs run on its factors and its result, not at each point.
             Operation::Product { .. } => multiply_add_flops,
             Operation::Sweep { program, .. } => {
-                let program_flops: f64 = program.instructions.iter().map(instruction_flops).sum();
                 let reducing_flops = if step.reduced.is_empty() { 0.0 } else { addition_flops };
-                program_flops + reducing_flops
+                program.flops() + reducing_flops
+            }
+            // Each value is taken once, and not once for each slot.
+            Operation::Summary { program, summary, .. } => {
+                (program.flops() + addition_flops) / summary.slots() as f64
             }
         }
-    }
-}
-
-fn instruction_flops(instruction: &Instruction) -> f64 {
-    match instruction.op {
-        Op::Unary(function, _) => function.row().cost.flops(instruction.dtype),
-        Op::Binary(function, ..) => function.row().cost.flops(instruction.dtype),
-        Op::Input(_) | Op::Constant(_) | Op::Cast(..) => 0.0,
     }
 }
 

@@ -7,7 +7,7 @@
 //! The closures here take the position of a term. One that answers for a given tile may have to
 //! search, so it is not asked about a second factor once the first is zero.
 
-use einstream_tensor::{Operation, Reduction};
+use einstream_tensor::{Operation, Reduction, Summary};
 
 use super::Term;
 
@@ -23,11 +23,12 @@ impl Term {
                 }
                 left_share * right.stored_share(share_of_input)
             }
-            Some(Operation::Sweep { program, reduction: Reduction::Sum }) => {
-                program.stored_share(share_of_input)
-            }
+            Some(
+                Operation::Sweep { program, reduction: Reduction::Sum }
+                | Operation::Summary { program, summary: Summary::GroupSums { .. }, .. },
+            ) => program.stored_share(share_of_input),
             // A zero can change a minimum or a maximum, and a load adds nothing up.
-            Some(Operation::Sweep { .. }) | None => 1.0,
+            Some(Operation::Sweep { .. } | Operation::Summary { .. }) | None => 1.0,
         }
     }
 

@@ -43,7 +43,11 @@ pub fn tile_choices(tree: &Tree, label: Label) -> Vec<usize> {
 
 /// The least tile extent for `label`, of which all others but the whole are multiples. It is 1 unless
 /// the target is compressed: such a chunk is written whole, and so must lie within one tile.
+/// A summary's slots are never cut.
 pub fn least_tile(tree: &Tree, label: Label) -> usize {
+    if tree.terms.iter().any(|term| term.slot_label() == Some(label)) {
+        return tree.extents[label];
+    }
     match chunk_along(&tree.target, &tree.target_axes, label) {
         Some(chunk) if tree.target.medium == Medium::Coded => chunk.min(tree.extents[label]),
         _ => 1,

@@ -124,7 +124,7 @@ pub fn lanes_to_try(tree: &Tree, uses_orbits: bool, machine: &Machine) -> Vec<La
         sharings.push(Sharing::Units);
     }
     // No lane has the complete sums that a product's `finish` needs.
-    if !result.reduced().is_empty() && !result.finishes() && tree.target_views.is_empty() {
+    if result.has_joinable_parts() && tree.target_views.is_empty() {
         sharings.push(Sharing::Sum);
     }
 

@@ -108,7 +108,7 @@ impl TiledStep<'_> {
         let storing =
             self.tile_traffic(self.term, if is_partial_sum { PARTIAL_SUM_TRAFFIC } else { 1.0 });
         match &self.step.operation {
-            Operation::Sweep { .. } => {
+            Operation::Sweep { .. } | Operation::Summary { .. } => {
                 totals.spend(Resource::Arithmetic, SWEEP_SLOWDOWN * flops / self.plain_rate());
                 totals.spend(storing.resource, storing.seconds);
             }

@@ -105,7 +105,7 @@ impl ViewedPass<'_> {
                 }
                 self.through(level - 1, &inner_tile)
             }
-            IndexMap::Slice(_) => {
+            IndexMap::Slice(_) | IndexMap::Take(..) => {
                 self.through(level - 1, &tile).scaled(info.bytes() / inner.bytes())
             }
             IndexMap::Reshape(_) => transfer(info, &tile, self.direction, self.machine),

@@ -48,7 +48,7 @@ impl Executor<'_, '_, '_> {
     /// Runs one turn of a step, which counts `weight` times, and frees the tiles that it has used up.
     pub(super) fn run_step(&mut self, turn: Turn<'_>, weight: usize) -> Result<()> {
         let term = &self.stage.terms[turn.term];
-        let step = &*step_as_run(self.stage, turn.term, weight);
+        let step = &*step_as_run(self.stage, turn, weight);
         let event = if self.adds_nothing(term, step, turn.last) {
             self.events.advance(points(turn.region) * work_per_point(term));
             if !turn.accumulate {
@@ -141,7 +141,7 @@ impl Executor<'_, '_, '_> {
             let term = &self.stage.terms[rider.term];
             let shape: Dims<usize> =
                 term.labels.iter().map(|&label| self.stage.extents[label]).collect();
-            let reduction = term.as_step().expect("a rider is a step").reduction();
+            let reduction = term.as_step().and_then(Step::reduction).expect("a rider reduces");
             self.fill(rider.term, &Region::whole(&shape), reduction.identity(term.dtype))?;
         }
         Ok(())
@@ -282,9 +282,10 @@ impl Executor<'_, '_, '_> {
     }
 }
 
-/// The step at `at` as the kernels get it: without the input that is in its tile already, if one is, and with
-/// what it sums taken `weight` times.
-fn step_as_run(stage: &Stage, at: usize, weight: usize) -> Cow<'_, Step> {
+/// The step of `turn` as the kernels get it: without the input that is in its tile already, if one is, with
+/// what it sums taken `weight` times, and with a summary's indices counted from where the turn begins.
+fn step_as_run<'s>(stage: &'s Stage, turn: Turn<'_>, weight: usize) -> Cow<'s, Step> {
+    let at = turn.term;
     let mut step = Cow::Borrowed(stage.terms[at].as_step().expect("only steps are run"));
     if stage.terms[at].starts_from_addend(&stage.placements) {
         let Step { operation, inputs, .. } = step.to_mut();
@@ -293,9 +294,15 @@ fn step_as_run(stage: &Stage, at: usize, weight: usize) -> Cow<'_, Step> {
             *finish = None;
         }
     }
-    if weight > 1 && step.reduction() == Reduction::Sum {
-        let (Operation::Sweep { program, .. } | Operation::Product { right: program, .. }) =
-            &mut step.to_mut().operation;
+    if stage.terms[at].summary().is_some()
+        && let Operation::Summary { numbering, .. } = &mut step.to_mut().operation
+    {
+        *numbering = numbering.starting_at(&turn.region.start);
+    }
+    if weight > 1 && step.reduction() == Some(Reduction::Sum) {
+        let (Operation::Sweep { program, .. }
+        | Operation::Summary { program, .. }
+        | Operation::Product { right: program, .. }) = &mut step.to_mut().operation;
         program.scale(Scalar::Int(weight as i64));
     }
     step

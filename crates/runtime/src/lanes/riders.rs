@@ -2,7 +2,7 @@
 //! in the order of the lanes.
 
 use einstream_backend::{Resources, Task};
-use einstream_plan::Stage;
+use einstream_plan::{Stage, Step};
 use einstream_tensor::{Dims, Layout, Operation, Program, Result, View, ViewMut};
 
 use super::{Lane, LanesRun};
@@ -45,7 +45,7 @@ impl LanesRun<'_, '_> {
         let stage = self.run.stage;
         for (number, (rider, mut target)) in stage.riders.iter().zip(targets).enumerate() {
             let term = &stage.terms[rider.term];
-            let reduction = term.as_step().expect("a rider is a step").reduction();
+            let reduction = term.as_step().and_then(Step::reduction).expect("a rider reduces");
             let join = Operation::Sweep { program: Program::input(0, term.dtype), reduction };
             for Lane { number: lane, workspace, riders, .. } in &mut self.lanes {
                 let (bytes, layout) = &riders.arrays[number];

@@ -94,8 +94,8 @@ impl LanesRun<'_, '_> {
         let scheduler = self.run.scheduler;
         let step = stage.terms[stage.result()].as_step().expect("the result is a step");
         let dtype = total.layout.dtype;
-        let join =
-            Operation::Sweep { program: Program::input(0, dtype), reduction: step.reduction() };
+        let reduction = step.reduction().expect("lanes share only what can be joined");
+        let join = Operation::Sweep { program: Program::input(0, dtype), reduction };
         let len: usize = total.layout.shape.iter().product();
         let stretch_bytes = len.div_ceil(self.lanes.len()).max(MIN_STRETCH_LEN) * dtype.size();
         let stretches = total.buffer[..len * dtype.size()].chunks_mut(stretch_bytes);

@@ -37,6 +37,32 @@ impl Neighbours {
         }
     }
 
+    /// An error unless the variable `leaf` can have the dimensions that the user `names`.
+    fn check_given(
+        &self,
+        names: &[String],
+        leaf: &str,
+        output: &OutputArray,
+        is_usable: &dyn Fn(&str, usize) -> bool,
+    ) -> Result<()> {
+        let location = &output.location;
+        for (axis, (name, &extent)) in names.iter().zip(&output.shape).enumerate() {
+            if !self.allow(name, extent) || !is_usable(name, axis) {
+                return Err(Error::request(format!(
+                    "{location} cannot have a dimension '{name}' of length {extent}, since its group has another of that name; choose another name"
+                )));
+            }
+        }
+        let is_coordinate =
+            self.lengths.contains_key(leaf) || names.iter().any(|name| name == leaf);
+        if is_coordinate && names != [leaf] {
+            return Err(Error::request(format!(
+                "{location} is named like a dimension, but is not its coordinate; choose another name"
+            )));
+        }
+        Ok(())
+    }
+
     /// The dimensions of the variable `leaf` that holds the result `output`. `is_usable` says whether
     /// the format lets a dimension be on an axis.
     pub fn name_axes(
@@ -47,6 +73,9 @@ impl Neighbours {
         is_usable: &dyn Fn(&str, usize) -> bool,
     ) -> Result<Vec<String>> {
         let shape = &output.shape[..];
+        if let Some(names) = &output.options.labels.dimensions {
+            return self.check_given(names, leaf, output, is_usable).map(|()| names.clone());
+        }
         let replaced = replaced.filter(|old| old.dimensions.len() == shape.len());
         if let Some(old) = replaced.as_ref().filter(|old| old.shape == shape)
             && let Some(names) = old.dimensions.iter().cloned().collect()

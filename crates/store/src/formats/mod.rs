@@ -19,6 +19,7 @@ mod table;
 // The formats.
 mod gguf;
 mod hdf5;
+mod labels;
 mod netcdf3;
 mod npy;
 mod npz;
@@ -43,6 +44,7 @@ pub use errors::which_array;
 use errors::{damaged, exists_error};
 pub use hdf5::FLUSH_IF_HELD;
 pub use input_file::InputFile;
+pub use labels::{Attribute, Labels};
 pub use opened::Opened;
 use opened::{Visitor, header_charge};
 pub use options::{Compression, WriteOptions};

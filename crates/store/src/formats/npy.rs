@@ -185,6 +185,7 @@ fn prepare(output: &OutputArray) -> Result<Prepared> {
         return Err(exists_error(&output.location));
     }
     Ok(Prepared {
+        has_labels: false,
         location: output.location.clone(),
         info: file_info(encode_header(output)?.1),
         copied_bytes: 0,

@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use einstream_tensor::types::Complex64;
 use einstream_tensor::{DType, Element, Error, Order, Result, Scalar, is_all_zero};
 
+use super::Labels;
+
 /// How an output's chunks are compressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -50,6 +52,10 @@ pub struct WriteOptions {
     pub dropped: Arc<Mutex<Dropped>>,
     /// The name that each axis has in the inputs, as far as they tell.
     pub dimensions: Vec<Option<String>>,
+    /// The names and attributes that the user gives.
+    pub labels: Labels,
+    /// Whether an update gives the numbers to store, so that packing and masks are no obstacle.
+    pub is_raw: bool,
 }
 
 /// Chunks that were not stored, although they were not zero.

@@ -36,6 +36,8 @@ pub struct Prepared {
     pub is_spooled: bool,
     /// Whether its sink can [adopt](Sink::adopt) arrays that were written with the same options.
     pub adopts: bool,
+    /// Whether it writes the [`Labels`](super::Labels) of the options.
+    pub has_labels: bool,
 }
 
 /// One array of an archive.

@@ -271,6 +271,7 @@ fn prepare(output: &OutputArray) -> Result<Prepared> {
     let index_bytes = header_charge(json_file::BYTES_PER_BYTE * header.len());
     let copied_bytes = kept.iter().fold(0, |sum: u64, span| sum.saturating_add(span.len));
     Ok(Prepared {
+        has_labels: false,
         location: Location::new(&output.location.path, Some(&name)),
         info: ArrayInfo { index_bytes, ..file_info(layout) },
         copied_bytes,

@@ -69,7 +69,14 @@ impl Destination {
     fn of(mut output: OutputArray) -> Result<Self> {
         checked_bytes(output.dtype, &output.shape)?;
         let format = Format::for_output(&output.folder, &output.location.path)?;
+        output.options.labels.check(output.shape.len())?;
         let prepared = (format.writer()?.prepare)(&output)?;
+        if !prepared.has_labels && !output.options.labels.is_empty() {
+            return Err(Error::request(format!(
+                "{} cannot take dimensions and attributes; write a new variable to Zarr or to netCDF-4",
+                output.location
+            )));
+        }
         check_drop_below(&output, &prepared.info)?;
         output.location = prepared.location.clone();
         Ok(Self { output, prepared })

@@ -1,10 +1,12 @@
 //! Views of sources. Strides express most; the rest are read through the source, piece by piece.
 
+mod chunk_reshape;
 mod reshape;
 mod slice;
+mod take;
 mod triangle;
 
-use einstream_tensor::{ArrayInfo, IndexMap, Layout, Region, Result, ViewMut};
+use einstream_tensor::{ArrayInfo, Dims, IndexMap, Layout, Region, Result, ViewMut};
 
 use crate::{Backing, Source};
 use triangle::Pair;
@@ -68,6 +70,7 @@ impl Source for Viewed<'_> {
             IndexMap::UnpackTril(axis, triangle) => {
                 triangle::unpack::is_zero(&*self.inner, Pair { axis, triangle }, region)
             }
+            IndexMap::Take(axis, ref picks) => take::is_zero(&*self.inner, axis, picks, region),
             _ => self.inner.is_zero(&self.map.around(region, &self.inner.info().shape)),
         }
     }
@@ -86,6 +89,13 @@ impl Source for Viewed<'_> {
         match &self.map {
             IndexMap::Slice(strides) => {
                 slice::read(inner, strides, region, into, staging, workspace)
+            }
+            IndexMap::Reshape(shape) if IndexMap::is_reshaped_by_chunks(inner.info()) => {
+                chunk_reshape::read(inner, shape, region, into, staging, workspace)
+            }
+            &IndexMap::Take(axis, ref picks) => {
+                let staging = &mut staging[..IndexMap::chunk_staging_bytes(inner.info())];
+                take::Reader { source: inner, axis, region, into, staging, workspace }.read(picks)
             }
             IndexMap::Reshape(shape) => reshape::read(inner, shape, region, into, workspace),
             &IndexMap::UnpackTril(axis, triangle) => triangle::unpack::read(
@@ -111,6 +121,23 @@ impl Source for Viewed<'_> {
             }
         }
     }
+}
+
+/// `cell` with its slowest axes halved, but never the `kept` one, until it fits `staging_bytes`.
+fn fitted(
+    info: &ArrayInfo,
+    mut cell: Dims<usize>,
+    kept: Option<usize>,
+    staging_bytes: usize,
+) -> Dims<usize> {
+    for &axis in info.order.iter().filter(|&&axis| Some(axis) != kept) {
+        let bytes =
+            |cell: &[usize]| cell.iter().copied().fold(info.dtype.size(), usize::saturating_mul);
+        while cell[axis] > 1 && bytes(&cell) > staging_bytes {
+            cell[axis] = cell[axis].div_ceil(2);
+        }
+    }
+    cell
 }
 
 /// Reads `region` of `source` into `staging`. Returns its layout there, and the bytes read.

@@ -5,12 +5,19 @@
 //! first order. A stored number's magnitude is its absolute value. That of `a - b` is the sum of
 //! theirs, however much cancels. `docs/accuracy.md` says how a tolerance is checked with it.
 
-use std::ops::{Add, Div, Mul};
+use std::ops::{Add, Div, Mul, Sub};
 
-use super::{Binary, Unary};
+use super::{Binary, Ternary, Unary};
 
 /// The relative error of one rounding in `f64`.
 pub const UNIT_ROUNDOFF: f64 = f64::EPSILON / 2.0;
+
+/// About the most roundings that one sum comes to. A value is within this many, times its magnitude, of
+/// the exact one.
+pub(super) const MAX_ROUNDINGS: f64 = 1024.0;
+
+/// The type of [`ErrorBound::magnitude`].
+pub type Magnitude = for<'c> fn(result: Quantity<'c>, arguments: &[Argument<'c>]) -> Quantity<'c>;
 
 /// What an operation makes of rounding errors.
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +31,7 @@ pub struct ErrorBound {
     /// is largest within that error: at [`Argument::nonzero_abs`] if `f` grows like a positive power,
     /// and at the argument itself if `f` has a pole at zero, as `1 / x` and `log(x)` do. At a pole, add
     /// [`Quantity::nan_if_infinite`].
-    pub magnitude: for<'c> fn(result: Quantity<'c>, arguments: &[Argument<'c>]) -> Quantity<'c>,
+    pub magnitude: Magnitude,
     /// A bound on the Frobenius norm of that magnitude, from norms alone. Infinity is always safe:
     /// the magnitude is then computed, which costs a pass over the data.
     pub norm: fn(&Norms<'_>) -> f64,
@@ -32,6 +39,8 @@ pub struct ErrorBound {
     pub algebra: Algebra,
     /// How the result's scale follows from the arguments'.
     pub underflow: Underflow,
+    /// Whether it rounds its own result. If not, it makes exact results of exact arguments.
+    pub rounds: bool,
 }
 
 /// What an operation is in the algebra of sums and products. Only through these can a random probe
@@ -107,6 +116,8 @@ pub trait Calculator {
     fn unary(&self, operation: Unary, a: usize) -> usize;
     /// `operation` of two quantities.
     fn binary(&self, operation: Binary, a: usize, b: usize) -> usize;
+    /// `operation` of three.
+    fn ternary(&self, operation: Ternary, arguments: [usize; 3]) -> usize;
     /// A constant, in the precision of the quantity `beside`.
     fn number(&self, value: f64, beside: usize) -> usize;
     /// A quantity in double precision.
@@ -122,9 +133,18 @@ pub struct Argument<'c> {
     pub value: Quantity<'c>,
     /// Its magnitude, which is at least its absolute value.
     pub magnitude: Quantity<'c>,
+    /// Whether no rounding has touched it.
+    pub is_exact: bool,
 }
 
 impl<'c> Argument<'c> {
+    /// Whether rounding may have moved it by more than `distance`, as a boolean. That is how an operation
+    /// with a jump learns that its argument may be on the wrong side.
+    pub fn may_have_moved(self, distance: Quantity<'c>) -> Quantity<'c> {
+        let reach = if self.is_exact { 0.0 } else { MAX_ROUNDINGS * UNIT_ROUNDOFF };
+        distance.widened().abs().binary(Binary::Less, self.magnitude * reach)
+    }
+
     /// The most that its absolute value may be, given one rounding. It is never zero. Do not divide by
     /// it to bound an operation with a pole at zero: that would hide the pole.
     pub fn nonzero_abs(self) -> Quantity<'c> {
@@ -138,7 +158,7 @@ impl<'c> Argument<'c> {
     }
 }
 
-/// A term in the formula for a magnitude. It has `+`, `*` and `/`, with its like and with an `f64`.
+/// A term in the formula for a magnitude. It has `+`, `-`, `*` and `/`, with its like and with an `f64`.
 #[derive(Clone, Copy)]
 pub struct Quantity<'c> {
     calculator: &'c dyn Calculator,
@@ -164,6 +184,14 @@ impl<'c> Quantity<'c> {
     /// Any operation of the table that takes two.
     pub fn binary(self, operation: Binary, other: Self) -> Self {
         Self { id: self.calculator.binary(operation, self.id, other.id), ..self }
+    }
+
+    /// `chosen` where this is true, and else `other`.
+    pub fn select(self, chosen: Self, other: Self) -> Self {
+        Self {
+            id: self.calculator.ternary(Ternary::Select, [self.id, chosen.id, other.id]),
+            ..self
+        }
     }
 
     /// The absolute value.
@@ -221,5 +249,6 @@ macro_rules! operator {
 }
 
 operator!(Add, add, Binary::Add);
+operator!(Sub, sub, Binary::Subtract);
 operator!(Mul, mul, Binary::Multiply);
 operator!(Div, div, Binary::Divide);

@@ -3,6 +3,7 @@
 //! - `table.rs` has one row for each operation. Start there.
 //! - `row.rs` says what the columns mean.
 //! - `error_bound.rs` has the words in which a row states its error bound.
+//! - `smooth.rs` and `jumps.rs` have what two large families of rows share.
 //! - `tests.rs` holds the claims of every row against the row's own definition.
 //!
 //! # Adding an operation
@@ -16,17 +17,19 @@
 //! before users can call it.
 
 mod error_bound;
+mod jumps;
 mod row;
+mod smooth;
 mod table;
 #[cfg(test)]
 mod tests;
 
 pub use error_bound::{
-    Algebra, Argument, ArgumentNorm, Calculator, ErrorBound, Norms, Quantity, UNIT_ROUNDOFF,
-    Underflow,
+    Algebra, Argument, ArgumentNorm, Calculator, ErrorBound, Magnitude, Norms, Quantity,
+    UNIT_ROUNDOFF, Underflow,
 };
-pub use row::{ArrayCall, AtZero, Code, Cost, Row, Spelling, Types};
-pub use table::{Binary, Unary};
+pub use row::{ArrayCall, AtZero, Code, Cost, Definition, Row, Spelling, Types};
+pub use table::{Binary, Ternary, Unary};
 
 /// An element-wise operation of any number of arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +38,8 @@ pub enum Elementwise {
     Unary(Unary),
     /// Of two arguments.
     Binary(Binary),
+    /// Of three.
+    Ternary(Ternary),
 }
 
 impl Elementwise {
@@ -42,7 +47,8 @@ impl Elementwise {
     pub fn all() -> impl Iterator<Item = Self> {
         let unary = Unary::ALL.iter().copied().map(Self::Unary);
         let binary = Binary::ALL.iter().copied().map(Self::Binary);
-        unary.chain(binary)
+        let ternary = Ternary::ALL.iter().copied().map(Self::Ternary);
+        unary.chain(binary).chain(ternary)
     }
 
     /// The operation whose [`Row::name`] is `name`.
@@ -55,6 +61,7 @@ impl Elementwise {
         match self {
             Self::Unary(operation) => operation.row(),
             Self::Binary(operation) => operation.row(),
+            Self::Ternary(operation) => operation.row(),
         }
     }
 
@@ -63,6 +70,7 @@ impl Elementwise {
         match self {
             Self::Unary(_) => 1,
             Self::Binary(_) => 2,
+            Self::Ternary(_) => 3,
         }
     }
 }

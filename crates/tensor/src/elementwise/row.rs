@@ -4,6 +4,9 @@ use super::ErrorBound;
 use crate::DType;
 use crate::types::Complex64;
 
+/// The type of [`Row::definition`].
+pub type Definition = fn(&[Complex64]) -> Complex64;
+
 /// All that is known about one element-wise operation.
 #[derive(Debug)]
 pub struct Row {
@@ -13,17 +16,20 @@ pub struct Row {
     pub is_lazy_ufunc: bool,
     /// What it computes, written plainly. Only tests call this, to hold the other columns and the
     /// kernels' loops against it. A real argument has an imaginary part of zero.
-    pub definition: fn(&[Complex64]) -> Complex64,
+    pub definition: Definition,
     /// The types that it takes and gives.
     pub types: Types,
     /// What it makes of zeros.
     pub at_zero: AtZero,
+    /// Whether it makes an infinity or a NaN of some finite arguments, as `log` and `/` do. An overflow
+    /// does not count. Zero times such a result is not zero.
+    pub has_pole: bool,
     /// What it makes of rounding errors.
     pub error: ErrorBound,
     /// What the planner takes it to cost.
     pub cost: Cost,
-    /// How exported source code writes it.
-    pub spelling: Spelling,
+    /// How exported source code writes it. Without one, an export refuses it by name.
+    pub spelling: Option<Spelling>,
 }
 
 /// The types that an operation takes and gives. Its arguments are first promoted to one type.
@@ -35,25 +41,51 @@ pub enum Types {
     AnyToReal,
     /// It takes real or complex floats and gives the same. Integers first become `float64`.
     FloatToSame,
+    /// The same, without complex numbers.
+    RealFloatToSame,
+    /// It takes real floats or integers, and gives the same.
+    RealToSame,
+    /// It takes integers only, and gives the same.
+    IntegerToSame,
+    /// It takes any type, and gives a boolean.
+    AnyToBool,
+    /// The same, without complex numbers.
+    RealToBool,
 }
 
 impl Types {
+    /// Whether it takes arguments that promote to `promoted`.
+    pub const fn takes(self, promoted: DType) -> bool {
+        match self {
+            Self::AnyToSame | Self::AnyToReal | Self::FloatToSame | Self::AnyToBool => true,
+            Self::RealFloatToSame | Self::RealToSame | Self::RealToBool => !promoted.is_complex(),
+            Self::IntegerToSame => promoted.is_exact(),
+        }
+    }
+
     /// The type of the result, if the arguments promote to `promoted`.
     pub const fn result(self, promoted: DType) -> DType {
+        if self.gives_bool() { DType::Bool } else { self.computed(promoted) }
+    }
+
+    /// The type in which a program holds that result. A boolean is a 0 or a 1 in its arguments' own real
+    /// type, so that `(x > 0) * x` converts nothing.
+    pub const fn computed(self, promoted: DType) -> DType {
         match self {
-            Self::AnyToSame => promoted,
-            Self::AnyToReal => promoted.real(),
-            Self::FloatToSame if promoted.is_exact() => DType::F64,
-            Self::FloatToSame => promoted,
+            Self::FloatToSame | Self::RealFloatToSame if promoted.is_exact() => DType::F64,
+            _ if self.takes_result_type() => promoted,
+            _ => promoted.real(),
         }
     }
 
     /// Whether the arguments are converted to the result's type before the operation is applied.
     pub const fn takes_result_type(self) -> bool {
-        match self {
-            Self::AnyToSame | Self::FloatToSame => true,
-            Self::AnyToReal => false,
-        }
+        !matches!(self, Self::AnyToReal) && !self.gives_bool()
+    }
+
+    /// Whether it is a test.
+    pub const fn gives_bool(self) -> bool {
+        matches!(self, Self::AnyToBool | Self::RealToBool)
     }
 }
 
@@ -61,9 +93,6 @@ impl Types {
 ///
 /// A sparse file leaves out its chunks of zeros. Where this column promises a zero, the runtime
 /// computes nothing, so a false promise gives a wrong result. [`AtZero::NotZero`] is always safe.
-///
-/// No row says that a result is infinite. So `x * (1 / x)` is zero in the tiles of `x` that are skipped,
-/// where numpy gives NaN; `docs/files.md` tells users so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AtZero {
     /// Where all its arguments are zero: `sqrt(0)` and `0 + 0`.
@@ -72,6 +101,8 @@ pub enum AtZero {
     ZeroIfAnyIs,
     /// Where the first argument is zero, if the second is a constant other than zero: `0 / 2`.
     ZeroIfDividendIs,
+    /// Where the last argument is zero, and one of the others is too: `where(0, a, 0)` and `where(c, 0, 0)`.
+    ZeroIfChosenIs,
     /// Nowhere: `exp(0)` is 1, and `log(0)` is minus infinity.
     NotZero,
 }
@@ -88,6 +119,12 @@ pub struct Cost {
 }
 
 impl Cost {
+    /// One flop for each real part. Computing it again is quicker than storing it and reading it back.
+    pub const CHEAP: Self = Self { real_flops: 1.0, complex_flops: 2.0, is_worth_storing: false };
+
+    /// Counted as one flop for each real part too, but it takes many instructions, so it is computed once.
+    pub const TRANSCENDENTAL: Self = Self { is_worth_storing: true, ..Self::CHEAP };
+
     /// Flops for a result of type `dtype`.
     pub const fn flops(self, dtype: DType) -> f64 {
         if dtype.is_complex() { self.complex_flops } else { self.real_flops }

@@ -1,11 +1,14 @@
 //! The table of element-wise operations. `row.rs` says what the columns mean.
 //!
+//! Rows that agree in most columns state only the others: see `smooth.rs` and `jumps.rs`.
+//!
 //! A new row goes at the end of its list. An operation's position is part of the hash by which an
 //! unfinished run recognises its job.
 
+use super::error_bound::MAX_ROUNDINGS;
 use super::{
     Algebra, Argument, ArrayCall, AtZero, Code, Cost, ErrorBound, Norms, Quantity, Row, Spelling,
-    Types, UNIT_ROUNDOFF, Underflow,
+    Types, UNIT_ROUNDOFF, Underflow, jumps, smooth,
 };
 use crate::types::Complex64;
 
@@ -45,18 +48,20 @@ operations! {
             definition: |x| -x[0],
             types: Types::AnyToSame,
             at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude,
                 norm: |norms| norms.arguments[0].bound,
                 algebra: Algebra::Negation,
                 underflow: Underflow::LikeLargest,
+                rounds: false,
             },
-            cost: CHEAP,
-            spelling: Spelling {
+            cost: Cost::CHEAP,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Named { jax: "negative", torch: "negative", stablehlo: "negate" },
                 cuda: Code::Any("-{a}"),
                 triton: Code::Any("-{a}"),
-            },
+            }),
         },
 
         /// The absolute value.
@@ -66,18 +71,20 @@ operations! {
             definition: |x| x[0].norm().into(),
             types: Types::AnyToReal,
             at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude,
                 norm: |norms| norms.arguments[0].bound,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
+                rounds: true,
             },
-            cost: CHEAP,
-            spelling: Spelling {
+            cost: Cost::CHEAP,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Named { jax: "abs", torch: "abs", stablehlo: "abs" },
                 cuda: Code::Any("absolute({a})"),
                 triton: Code::Any("tl.abs({a})"),
-            },
+            }),
         },
 
         /// The square of the absolute value, which norms are sums of.
@@ -87,6 +94,7 @@ operations! {
             definition: |x| x[0].norm_sqr().into(),
             types: Types::AnyToReal,
             at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude * 2.0 * x[0].nonzero_abs(),
                 norm: |norms| {
@@ -95,13 +103,14 @@ operations! {
                 },
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
+                rounds: true,
             },
-            cost: CHEAP,
-            spelling: Spelling {
+            cost: Cost::CHEAP,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::AbsTimesItself,
                 cuda: Code::Any("{a} * {a}"),
                 triton: Code::Any("{a} * {a}"),
-            },
+            }),
         },
 
         /// The complex conjugate.
@@ -111,18 +120,20 @@ operations! {
             definition: |x| x[0].conj(),
             types: Types::AnyToSame,
             at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude,
                 norm: |norms| norms.arguments[0].bound,
                 algebra: Algebra::Conjugation,
                 underflow: Underflow::LikeLargest,
+                rounds: false,
             },
-            cost: CHEAP,
-            spelling: Spelling {
+            cost: Cost::CHEAP,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Conjugate,
                 cuda: Code::Any("{a}"),
                 triton: Code::Any("{a}"),
-            },
+            }),
         },
 
         /// The exponential.
@@ -132,18 +143,20 @@ operations! {
             definition: |x| x[0].exp(),
             types: Types::FloatToSame,
             at_zero: AtZero::NotZero,
+            has_pole: false,
             error: ErrorBound {
                 magnitude: magnitude_of_exponential,
                 norm: |_| f64::INFINITY,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
+                rounds: true,
             },
-            cost: TRANSCENDENTAL,
-            spelling: Spelling {
+            cost: Cost::TRANSCENDENTAL,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Named { jax: "exp", torch: "exp", stablehlo: "exponential" },
                 cuda: Code::Any("exp({a})"),
                 triton: Code::Any("tl.exp({a})"),
-            },
+            }),
         },
 
         /// The square root.
@@ -153,19 +166,318 @@ operations! {
             definition: |x| x[0].sqrt(),
             types: Types::FloatToSame,
             at_zero: AtZero::ZeroIfAllAre,
+            has_pole: true,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude / x[0].nonzero_abs().unary(Unary::Sqrt),
                 norm: norm_of_root,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
+                rounds: true,
             },
-            cost: CHEAP,
-            spelling: Spelling {
+            cost: Cost::CHEAP,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Named { jax: "sqrt", torch: "sqrt", stablehlo: "sqrt" },
                 cuda: Code::Any("sqrt({a})"),
                 triton: Code::Any("tl.sqrt({a})"),
-            },
+            }),
         },
+
+        /// The natural logarithm.
+        Log => smooth::Function {
+            name: "log",
+            definition: |x| x[0].ln(),
+            types: Types::FloatToSame,
+            at_zero: AtZero::NotZero,
+            has_pole: true,
+            magnitude: smooth::of_logarithm,
+        }
+        .row(),
+
+        /// The logarithm to base 2.
+        Log2 => smooth::Function {
+            name: "log2",
+            definition: |x| x[0].log2(),
+            types: Types::FloatToSame,
+            at_zero: AtZero::NotZero,
+            has_pole: true,
+            magnitude: smooth::of_logarithm,
+        }
+        .row(),
+
+        /// The logarithm to base 10.
+        Log10 => smooth::Function {
+            name: "log10",
+            definition: |x| x[0].log10(),
+            types: Types::FloatToSame,
+            at_zero: AtZero::NotZero,
+            has_pole: true,
+            magnitude: smooth::of_logarithm,
+        }
+        .row(),
+
+        /// `log(1 + a)`, accurate also near zero.
+        Log1p => smooth::Function {
+            name: "log1p",
+            definition: |x| (1.0 + x[0]).ln(),
+            types: Types::FloatToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            has_pole: true,
+            magnitude: |result, x| smooth::near_pole(result, x[0], x[0].value.widened() + 1.0),
+        }
+        .row(),
+
+        /// `exp(a) - 1`, accurate also near zero.
+        Expm1 => smooth::Function {
+            name: "expm1",
+            definition: |x| x[0].exp() - 1.0,
+            types: Types::FloatToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
+            magnitude: smooth::like_exponential,
+        }
+        .row(),
+
+        /// The sine.
+        Sin => smooth::Function {
+            name: "sin",
+            definition: |x| x[0].sin(),
+            types: Types::FloatToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
+            magnitude: smooth::like_exponential,
+        }
+        .row(),
+
+        /// The cosine.
+        Cos => smooth::Function {
+            name: "cos",
+            definition: |x| x[0].cos(),
+            types: Types::FloatToSame,
+            at_zero: AtZero::NotZero,
+            has_pole: false,
+            magnitude: smooth::like_exponential,
+        }
+        .row(),
+
+        /// The tangent.
+        Tan => smooth::Function {
+            name: "tan",
+            definition: |x| x[0].tan(),
+            types: Types::FloatToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
+            magnitude: smooth::of_tangent,
+        }
+        .row(),
+
+        /// The hyperbolic sine.
+        Sinh => smooth::Function {
+            name: "sinh",
+            definition: |x| x[0].sinh(),
+            types: Types::FloatToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
+            magnitude: smooth::like_exponential,
+        }
+        .row(),
+
+        /// The hyperbolic cosine.
+        Cosh => smooth::Function {
+            name: "cosh",
+            definition: |x| x[0].cosh(),
+            types: Types::FloatToSame,
+            at_zero: AtZero::NotZero,
+            has_pole: false,
+            magnitude: smooth::like_exponential,
+        }
+        .row(),
+
+        /// The hyperbolic tangent.
+        Tanh => smooth::Function {
+            name: "tanh",
+            definition: |x| x[0].tanh(),
+            types: Types::FloatToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
+            magnitude: smooth::of_tangent,
+        }
+        .row(),
+
+        /// The inverse sine.
+        Arcsin => smooth::Function {
+            name: "arcsin",
+            definition: |x| x[0].re.asin().into(),
+            types: Types::RealFloatToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            has_pole: true,
+            magnitude: smooth::of_arcsine,
+        }
+        .row(),
+
+        /// The inverse cosine.
+        Arccos => smooth::Function {
+            name: "arccos",
+            definition: |x| x[0].re.acos().into(),
+            types: Types::RealFloatToSame,
+            at_zero: AtZero::NotZero,
+            has_pole: true,
+            magnitude: smooth::of_arcsine,
+        }
+        .row(),
+
+        /// The inverse tangent.
+        Arctan => smooth::Function {
+            name: "arctan",
+            definition: |x| x[0].re.atan().into(),
+            types: Types::RealFloatToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
+            magnitude: smooth::with_slope_under_one,
+        }
+        .row(),
+
+        /// The inverse hyperbolic sine.
+        Arcsinh => smooth::Function {
+            name: "arcsinh",
+            definition: |x| x[0].re.asinh().into(),
+            types: Types::RealFloatToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
+            magnitude: smooth::with_slope_under_one,
+        }
+        .row(),
+
+        /// The inverse hyperbolic cosine.
+        Arccosh => smooth::Function {
+            name: "arccosh",
+            definition: |x| x[0].re.acosh().into(),
+            types: Types::RealFloatToSame,
+            at_zero: AtZero::NotZero,
+            has_pole: true,
+            magnitude: smooth::of_arcsine,
+        }
+        .row(),
+
+        /// The inverse hyperbolic tangent.
+        Arctanh => smooth::Function {
+            name: "arctanh",
+            definition: |x| x[0].re.atanh().into(),
+            types: Types::RealFloatToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            has_pole: true,
+            magnitude: |result, x| smooth::near_pole(result, x[0], smooth::one_less_square(x[0])),
+        }
+        .row(),
+
+        /// -1, 0 or 1, or NaN if the argument is.
+        Sign => jumps::Function {
+            name: "sign",
+            definition: |x| if is_true(x[0]) { x[0].re.signum().into() } else { x[0] },
+            types: Types::RealToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: jumps::at_zero,
+        }
+        .row(),
+
+        /// The greatest integer that is not above.
+        Floor => jumps::Function {
+            name: "floor",
+            definition: |x| x[0].re.floor().into(),
+            types: Types::RealToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: |result, x| jumps::at_integers(result, x[0], 0.0),
+        }
+        .row(),
+
+        /// The least integer that is not below.
+        Ceil => jumps::Function {
+            name: "ceil",
+            definition: |x| x[0].re.ceil().into(),
+            types: Types::RealToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: |result, x| jumps::at_integers(result, x[0], 0.0),
+        }
+        .row(),
+
+        /// The next integer towards zero.
+        Trunc => jumps::Function {
+            name: "trunc",
+            definition: |x| x[0].re.trunc().into(),
+            types: Types::RealToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: |result, x| jumps::at_integers(result, x[0], 0.0),
+        }
+        .row(),
+
+        /// The nearest integer, and in a tie the even one.
+        Rint => jumps::Function {
+            name: "rint",
+            definition: |x| x[0].re.round_ties_even().into(),
+            types: Types::RealToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: |result, x| jumps::at_integers(result, x[0], 0.5),
+        }
+        .row(),
+
+        /// The real part.
+        Real => jumps::Function {
+            name: "real",
+            definition: |x| x[0].re.into(),
+            types: Types::AnyToReal,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: |_, x| x[0].magnitude,
+        }
+        .row(),
+
+        /// The imaginary part.
+        Imag => jumps::Function {
+            name: "imag",
+            definition: |x| x[0].im.into(),
+            types: Types::AnyToReal,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: |_, x| x[0].magnitude,
+        }
+        .row(),
+
+        /// Whether any part is NaN.
+        IsNan => jumps::Function {
+            name: "isnan",
+            definition: |x| truth(x[0].is_nan()),
+            types: Types::AnyToBool,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: jumps::beyond_rounding,
+        }
+        .row(),
+
+        /// Whether any part is infinite.
+        IsInf => jumps::Function {
+            name: "isinf",
+            definition: |x| truth(x[0].re.is_infinite() || x[0].im.is_infinite()),
+            types: Types::AnyToBool,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: jumps::beyond_rounding,
+        }
+        .row(),
+
+        /// Whether no part is either.
+        IsFinite => jumps::Function {
+            name: "isfinite",
+            definition: |x| truth(x[0].is_finite()),
+            types: Types::AnyToBool,
+            at_zero: AtZero::NotZero,
+            magnitude: jumps::beyond_rounding,
+        }
+        .row(),
+
+        /// Whether it is zero.
+        Not => jumps::Function {
+            name: "logical_not",
+            definition: |x| truth(!is_true(x[0])),
+            types: Types::AnyToBool,
+            at_zero: AtZero::NotZero,
+            magnitude: jumps::at_zero,
+        }
+        .row(),
     }
 }
 
@@ -179,18 +491,20 @@ operations! {
             definition: |x| x[0] + x[1],
             types: Types::AnyToSame,
             at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude + x[1].magnitude,
                 norm: norm_of_sum,
                 algebra: Algebra::Sum,
                 underflow: Underflow::LikeLargest,
+                rounds: true,
             },
-            cost: CHEAP,
-            spelling: Spelling {
+            cost: Cost::CHEAP,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Named { jax: "add", torch: "add", stablehlo: "add" },
                 cuda: Code::Any("{a} + {b}"),
                 triton: Code::Any("{a} + {b}"),
-            },
+            }),
         },
 
         /// `a - b`.
@@ -200,18 +514,20 @@ operations! {
             definition: |x| x[0] - x[1],
             types: Types::AnyToSame,
             at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude + x[1].magnitude,
                 norm: norm_of_sum,
                 algebra: Algebra::Difference,
                 underflow: Underflow::LikeLargest,
+                rounds: true,
             },
-            cost: CHEAP,
-            spelling: Spelling {
+            cost: Cost::CHEAP,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Named { jax: "subtract", torch: "subtract", stablehlo: "subtract" },
                 cuda: Code::Any("{a} - {b}"),
                 triton: Code::Any("{a} - {b}"),
-            },
+            }),
         },
 
         /// `a * b`.
@@ -221,19 +537,21 @@ operations! {
             definition: |x| x[0] * x[1],
             types: Types::AnyToSame,
             at_zero: AtZero::ZeroIfAnyIs,
+            has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude * x[1].magnitude,
                 norm: |norms| Norms::product(norms.arguments[0].bound, norms.arguments[1].bound),
                 algebra: Algebra::Product,
                 underflow: Underflow::LikeProduct,
+                rounds: true,
             },
             // A complex product is four real ones and two sums.
             cost: Cost { real_flops: 1.0, complex_flops: 6.0, is_worth_storing: false },
-            spelling: Spelling {
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Named { jax: "multiply", torch: "multiply", stablehlo: "multiply" },
                 cuda: Code::Any("{a} * {b}"),
                 triton: Code::Any("{a} * {b}"),
-            },
+            }),
         },
 
         /// `a / b`.
@@ -243,18 +561,20 @@ operations! {
             definition: |x| x[0] / x[1],
             types: Types::FloatToSame,
             at_zero: AtZero::ZeroIfDividendIs,
+            has_pole: true,
             error: ErrorBound {
                 magnitude: magnitude_of_quotient,
                 norm: norm_of_quotient,
                 algebra: Algebra::Quotient,
                 underflow: Underflow::LikeQuotient,
+                rounds: true,
             },
-            cost: CHEAP,
-            spelling: Spelling {
+            cost: Cost::CHEAP,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Named { jax: "divide", torch: "divide", stablehlo: "divide" },
                 cuda: Code::Any("{a} / {b}"),
                 triton: Code::Any("{a} / {b}"),
-            },
+            }),
         },
 
         /// `a` to the power `b`.
@@ -264,14 +584,16 @@ operations! {
             definition: |x| x[0].powc(x[1]),
             types: Types::AnyToSame,
             at_zero: AtZero::NotZero,
+            has_pole: true,
             error: ErrorBound {
                 magnitude: magnitude_of_power,
                 norm: norm_of_power,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeFirst,
+                rounds: true,
             },
-            cost: TRANSCENDENTAL,
-            spelling: Spelling {
+            cost: Cost::TRANSCENDENTAL,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Named { jax: "pow", torch: "pow", stablehlo: "power" },
                 cuda: Code::ByType { float: "pow({a}, {b})", integer: "power({a}, {b})" },
                 triton: Code::ByType {
@@ -279,7 +601,7 @@ operations! {
                     integer:
                         "tl.floor(power({a}.to(tl.float64), {b}.to(tl.float64)) + 0.5).to(tl.int64)",
                 },
-            },
+            }),
         },
 
         /// The lesser, or NaN if either is.
@@ -289,18 +611,20 @@ operations! {
             definition: |x| if x[0].is_nan() || comes_before(x[0], x[1]) { x[0] } else { x[1] },
             types: Types::AnyToSame,
             at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude + x[1].magnitude,
                 norm: norm_of_sum,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
+                rounds: false,
             },
-            cost: CHEAP,
-            spelling: Spelling {
+            cost: Cost::CHEAP,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Named { jax: "minimum", torch: "minimum", stablehlo: "minimum" },
                 cuda: Code::Any("minimum({a}, {b})"),
                 triton: Code::Any("tl.where(({a} < {b}) | ({a} != {a}), {a}, {b})"),
-            },
+            }),
         },
 
         /// The greater, or NaN if either is.
@@ -310,27 +634,197 @@ operations! {
             definition: |x| if x[0].is_nan() || comes_before(x[1], x[0]) { x[0] } else { x[1] },
             types: Types::AnyToSame,
             at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude + x[1].magnitude,
                 norm: norm_of_sum,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
+                rounds: false,
             },
-            cost: CHEAP,
-            spelling: Spelling {
+            cost: Cost::CHEAP,
+            spelling: Some(Spelling {
                 arrays: ArrayCall::Named { jax: "maximum", torch: "maximum", stablehlo: "maximum" },
                 cuda: Code::Any("maximum({a}, {b})"),
                 triton: Code::Any("tl.where(({a} > {b}) | ({a} != {a}), {a}, {b})"),
-            },
+            }),
+        },
+
+        /// `a == b`.
+        Equal => jumps::Function {
+            name: "equal",
+            definition: |x| truth(x[0] == x[1]),
+            types: Types::AnyToBool,
+            at_zero: AtZero::NotZero,
+            magnitude: jumps::of_comparison,
+        }
+        .row(),
+
+        /// `a != b`, which holds of a NaN.
+        NotEqual => jumps::Function {
+            name: "not_equal",
+            definition: |x| truth(x[0] != x[1]),
+            types: Types::AnyToBool,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: jumps::of_comparison,
+        }
+        .row(),
+
+        /// `a < b`, and with the arguments swapped `a > b`.
+        Less => jumps::Function {
+            name: "less",
+            definition: |x| truth(x[0].re < x[1].re),
+            types: Types::RealToBool,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: jumps::of_comparison,
+        }
+        .row(),
+
+        /// `a <= b`.
+        LessEqual => jumps::Function {
+            name: "less_equal",
+            definition: |x| truth(x[0].re <= x[1].re),
+            types: Types::RealToBool,
+            at_zero: AtZero::NotZero,
+            magnitude: jumps::of_comparison,
+        }
+        .row(),
+
+        /// Whether neither is zero.
+        And => jumps::Function {
+            name: "logical_and",
+            definition: |x| truth(is_true(x[0]) && is_true(x[1])),
+            types: Types::AnyToBool,
+            at_zero: AtZero::ZeroIfAnyIs,
+            magnitude: jumps::at_zero,
+        }
+        .row(),
+
+        /// Whether either is not zero.
+        Or => jumps::Function {
+            name: "logical_or",
+            definition: |x| truth(is_true(x[0]) || is_true(x[1])),
+            types: Types::AnyToBool,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: jumps::at_zero,
+        }
+        .row(),
+
+        /// Whether just one is zero.
+        Xor => jumps::Function {
+            name: "logical_xor",
+            definition: |x| truth(is_true(x[0]) != is_true(x[1])),
+            types: Types::AnyToBool,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: jumps::at_zero,
+        }
+        .row(),
+
+        /// `a & b`.
+        BitAnd => jumps::Function {
+            name: "bitwise_and",
+            definition: |x| ((integer(x[0]) & integer(x[1])) as f64).into(),
+            types: Types::IntegerToSame,
+            at_zero: AtZero::ZeroIfAnyIs,
+            magnitude: smooth::with_slope_under_one,
+        }
+        .row(),
+
+        /// `a | b`.
+        BitOr => jumps::Function {
+            name: "bitwise_or",
+            definition: |x| ((integer(x[0]) | integer(x[1])) as f64).into(),
+            types: Types::IntegerToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: smooth::with_slope_under_one,
+        }
+        .row(),
+
+        /// `a ^ b`.
+        BitXor => jumps::Function {
+            name: "bitwise_xor",
+            definition: |x| ((integer(x[0]) ^ integer(x[1])) as f64).into(),
+            types: Types::IntegerToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            magnitude: smooth::with_slope_under_one,
+        }
+        .row(),
+
+        /// `a // b`, as in Python. For integers it is 0 where `b` is.
+        FloorDivide => smooth::Function {
+            name: "floor_divide",
+            definition: |x| (x[0].re / x[1].re).floor().into(),
+            types: Types::RealToSame,
+            at_zero: AtZero::ZeroIfDividendIs,
+            has_pole: true,
+            magnitude: |result, x| jumps::at_integers(result, jumps::quotient(x), 0.0),
+        }
+        .row(),
+
+        /// `a % b`, which has the sign of `b`. For integers it is 0 where `b` is.
+        Remainder => smooth::Function {
+            name: "remainder",
+            definition: |x| (x[0].re - x[1].re * (x[0].re / x[1].re).floor()).into(),
+            types: Types::RealToSame,
+            at_zero: AtZero::ZeroIfDividendIs,
+            has_pole: true,
+            magnitude: jumps::of_remainder,
+        }
+        .row(),
+
+        /// The angle of the point (`b`, `a`).
+        Arctan2 => smooth::Function {
+            name: "arctan2",
+            definition: |x| x[0].re.atan2(x[1].re).into(),
+            types: Types::RealFloatToSame,
+            at_zero: AtZero::NotZero,
+            has_pole: false,
+            magnitude: jumps::of_angle,
+        }
+        .row(),
+
+        /// The length of that point.
+        Hypot => smooth::Function {
+            name: "hypot",
+            definition: |x| x[0].re.hypot(x[1].re).into(),
+            types: Types::RealFloatToSame,
+            at_zero: AtZero::ZeroIfAllAre,
+            has_pole: false,
+            magnitude: smooth::with_slope_under_one,
+        }
+        .row(),
+    }
+}
+
+operations! {
+    /// A function of three elements of one type.
+    pub enum Ternary {
+        /// `b` where `a` is not zero, and else `c`.
+        Select => Row {
+            name: "where",
+            is_lazy_ufunc: false,
+            definition: |x| if is_true(x[0]) { x[1] } else { x[2] },
+            types: Types::AnyToSame,
+            at_zero: AtZero::ZeroIfChosenIs,
+            has_pole: false,
+            error: jumps::bound(jumps::of_selection),
+            cost: Cost::CHEAP,
+            spelling: None,
         },
     }
 }
 
-/// One flop for each real part. Computing it again is quicker than storing it and reading it back.
-const CHEAP: Cost = Cost { real_flops: 1.0, complex_flops: 2.0, is_worth_storing: false };
+fn is_true(x: Complex64) -> bool {
+    x != Complex64::ZERO
+}
 
-/// Counted as one flop for each real part too, but it takes many instructions, so it is computed once.
-const TRANSCENDENTAL: Cost = Cost { real_flops: 1.0, complex_flops: 2.0, is_worth_storing: true };
+fn truth(holds: bool) -> Complex64 {
+    f64::from(holds).into()
+}
+
+fn integer(x: Complex64) -> i64 {
+    x.re.round() as i64
+}
 
 /// numpy's order of complex numbers: by their real parts, and then by their imaginary parts.
 fn comes_before(a: Complex64, b: Complex64) -> bool {
@@ -340,14 +834,15 @@ fn comes_before(a: Complex64, b: Complex64) -> bool {
 /// The derivative is the result, but taken where rounding may have moved the argument to. A result
 /// that has underflowed to zero would else pass for exact, however wrong its argument is.
 fn magnitude_of_exponential<'c>(_: Quantity<'c>, arguments: &[Argument<'c>]) -> Quantity<'c> {
-    /// About the most roundings that one sum comes to.
-    const ROUNDINGS: f64 = 1024.0;
     let magnitude = arguments[0].finite_magnitude();
-    let greatest = arguments[0].value.widened() + magnitude * (ROUNDINGS * UNIT_ROUNDOFF);
+    let greatest = arguments[0].value.widened() + magnitude * (MAX_ROUNDINGS * UNIT_ROUNDOFF);
     greatest.unary(Unary::Exp).abs() * (magnitude + 1.0)
 }
 
-fn magnitude_of_quotient<'c>(result: Quantity<'c>, arguments: &[Argument<'c>]) -> Quantity<'c> {
+pub(super) fn magnitude_of_quotient<'c>(
+    result: Quantity<'c>,
+    arguments: &[Argument<'c>],
+) -> Quantity<'c> {
     let dividend = arguments[0];
     let divisor = arguments[1];
     if divisor.value.is_constant() {

@@ -24,16 +24,23 @@ const SLACK: f64 = 1.0 + 1e-4;
 
 /// Every choice of samples for the arguments of `operation`.
 fn argument_lists(operation: Elementwise) -> Vec<Vec<Complex64>> {
+    let types = operation.row().types;
+    let mut samples = SAMPLES.to_vec();
+    samples.retain(|sample| sample.im == 0.0 || types.takes(DType::C128));
+    if !types.takes(DType::F64) {
+        samples.iter_mut().for_each(|sample| sample.re = (10.0 * sample.re).ceil());
+    }
     let mut lists = vec![Vec::new()];
     for _ in 0..operation.arity() {
-        let longer = |list: &Vec<Complex64>| SAMPLES.map(|sample| [list, &[sample][..]].concat());
-        lists = lists.iter().flat_map(longer).collect();
+        for list in std::mem::take(&mut lists) {
+            lists.extend(samples.iter().map(|&sample| [&list, &[sample][..]].concat()));
+        }
     }
     lists
 }
 
 fn is_real(values: &[Complex64]) -> bool {
-    values.iter().all(|value| value.im == 0.0)
+    values.iter().all(|value| value.im == 0.0 && !value.re.is_nan())
 }
 
 /// A calculator whose quantities are plain numbers.
@@ -62,6 +69,10 @@ impl Calculator for Numbers {
 
     fn binary(&self, operation: Binary, a: usize, b: usize) -> usize {
         self.add((operation.row().definition)(&[self.get(a), self.get(b)]))
+    }
+
+    fn ternary(&self, operation: Ternary, arguments: [usize; 3]) -> usize {
+        self.add((operation.row().definition)(&arguments.map(|id| self.get(id))))
     }
 
     fn number(&self, value: f64, _beside: usize) -> usize {
@@ -128,6 +139,7 @@ impl Case {
         let argument = |at: usize| Argument {
             value: Quantity::new(&numbers, at),
             magnitude: Quantity::new(&numbers, numbers.add(self.magnitudes[at].into())),
+            is_exact: self.constant == Some(at),
         };
         let arguments: Vec<_> = (0..self.values.len()).map(argument).collect();
         let result = Quantity::new(&numbers, numbers.add(self.result()));
@@ -159,10 +171,31 @@ fn promised_zeros_are_zeros() {
                     (0..samples.len()).all(|at| with_zeros(at..at + 1) == Complex64::ZERO)
                 }
                 AtZero::ZeroIfDividendIs => with_zeros(0..1) == Complex64::ZERO,
+                AtZero::ZeroIfChosenIs => {
+                    let unchosen =
+                        (row.definition)(&[Complex64::ZERO, samples[1], Complex64::ZERO]);
+                    with_zeros(1..3) == Complex64::ZERO && unchosen == Complex64::ZERO
+                }
+                // The angle of the origin is π if it is reached from the left, as -0 is.
+                AtZero::NotZero if operation == Elementwise::Binary(Binary::Arctan2) => true,
                 AtZero::NotZero => with_zeros(0..samples.len()) != Complex64::ZERO,
             };
             assert!(is_kept, "{} is not {:?} beside {samples:?}", row.name, row.at_zero);
         }
+    }
+}
+
+#[test]
+fn only_a_row_with_a_pole_leaves_the_finite_reals() {
+    const POINTS: [f64; 5] = [-2.0, -1.0, 0.0, 0.5, 1.0];
+    for operation in Elementwise::all() {
+        let row = operation.row();
+        let is_finite_at = |point: usize| {
+            let values = [point % 5, point / 5, point % 3].map(|at| Complex64::from(POINTS[at]));
+            let result = (row.definition)(&values[..operation.arity()]);
+            result.is_finite() && result.im.abs() < 1e-12
+        };
+        assert_eq!(row.has_pole, !(0..25).all(is_finite_at), "{}", row.name);
     }
 }
 
@@ -212,7 +245,8 @@ fn the_magnitude_covers_an_argument_that_has_cancelled() {
                     let case =
                         Case { operation, values: values.clone(), magnitudes, constant: None };
                     // No bound of first order sees a pole from afar. But it must see past an underflow.
-                    if computed < 0.0 && case.result() != Complex64::ZERO {
+                    if !expected.is_finite() || (computed < 0.0 && case.result() != Complex64::ZERO)
+                    {
                         continue;
                     }
                     // An exponent scales the bound, and a small one makes it smaller than the error.
@@ -284,7 +318,7 @@ fn a_result_fits_its_type() {
 #[test]
 fn exported_code_names_every_argument_and_no_other() {
     for operation in Elementwise::all() {
-        let Spelling { cuda, triton, .. } = operation.row().spelling;
+        let Some(Spelling { cuda, triton, .. }) = operation.row().spelling else { continue };
         let names = &["v0", "v1", "v2"][..operation.arity()];
         for dtype in [DType::F32, DType::I64] {
             for code in [cuda.applied_to(names, dtype), triton.applied_to(names, dtype)] {

@@ -24,7 +24,7 @@ use super::netcdf::{
 use super::objects::Header;
 use super::read::Container;
 use crate::formats::dimensions::{Neighbours, Replaced};
-use crate::formats::{OutputArray, cf};
+use crate::formats::{Attribute, OutputArray, cf};
 
 /// A dataset, and by axis the scales that it is attached to. All by their absolute names.
 struct Attached {
@@ -63,6 +63,33 @@ fn text(name: &str, value: &str) -> AttributeEntry {
 fn list(name: &str, datatype: Type, len: usize, data: Vec<u8>) -> AttributeEntry {
     let dataspace = DataspaceMessage::simple(&[len as u64]);
     AttributeMessage { name: name.into(), cset: 0, datatype, dataspace, data }.into()
+}
+
+/// An attribute that the user gives.
+fn given(name: &str, value: &Attribute) -> AttributeEntry {
+    let integers = |numbers: &[i64]| {
+        list(
+            name,
+            Type::i64_type(),
+            numbers.len(),
+            numbers.iter().flat_map(|x| x.to_le_bytes()).collect(),
+        )
+    };
+    let reals = |numbers: &[f64]| {
+        list(
+            name,
+            Type::f64_type(),
+            numbers.len(),
+            numbers.iter().flat_map(|x| x.to_le_bytes()).collect(),
+        )
+    };
+    match value {
+        Attribute::Text(value) => text(name, value),
+        &Attribute::Integer(number) => integers(&[number]),
+        &Attribute::Real(number) => reals(&[number]),
+        Attribute::Integers(numbers) => integers(numbers),
+        Attribute::Reals(numbers) => reals(numbers),
+    }
 }
 
 /// The attributes that make a dataset the scale called `label`.
@@ -121,7 +148,9 @@ impl Attachment {
         let old_attributes = container
             .guarded(location, || old.map(|old| Attributes::read(objects, old)).transpose())?;
         let is_netcdf = container.guarded(location, || container.is_netcdf())?;
-        if !is_netcdf && !old_attributes.as_ref().is_some_and(netcdf::has_scales) {
+        let has_scales = old_attributes.as_ref().is_some_and(netcdf::has_scales);
+        let keeps_scales = has_scales && output.options.labels.is_empty();
+        if !is_netcdf && !keeps_scales {
             return Ok(None);
         }
         let catalogue = container.guarded(location, || container.catalogue())?;
@@ -193,7 +222,7 @@ impl Attachment {
         }
     }
 
-    /// Gives each axis a dimension: one of the file's, or a new one.
+    /// Gives each axis a dimension: one of the file's, or a new one. The result then gets the user's attributes.
     fn name_axes(
         &mut self,
         dimensions: &[Dimension<'_>],
@@ -275,6 +304,10 @@ impl Attachment {
         }
         if self.is_scale {
             self.result.scales.clear();
+        }
+        for (name, value) in &output.options.labels.attributes {
+            self.attributes.retain(|entry| entry.name() != name);
+            self.attributes.push(given(name, value));
         }
         Ok(())
     }

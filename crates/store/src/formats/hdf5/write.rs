@@ -58,6 +58,7 @@ pub fn prepare(output: &OutputArray) -> Result<Prepared> {
         info = big_endian::describe(info);
     }
     Ok(Prepared {
+        has_labels: survey.attachment.is_some(),
         location,
         is_spooled: info.chunks.is_some() && spools(&survey),
         info,

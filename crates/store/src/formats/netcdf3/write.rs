@@ -276,6 +276,7 @@ pub fn prepare(output: &OutputArray) -> Result<Prepared> {
     let name = super::full_name(&rewrite.new.variables[rewrite.result]);
     let info = rewrite.info(output)?;
     Ok(Prepared {
+        has_labels: false,
         location: Location::new(&output.location.path, name.as_deref()),
         copied_bytes: (rewrite.len as u64).saturating_sub(info.bytes() as u64),
         info,

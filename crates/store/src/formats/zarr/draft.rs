@@ -112,6 +112,9 @@ impl Draft {
             Some(old) => kept_attributes(folder, &store, &key, old, output.dtype),
             None => Document::default(),
         };
+        for (name, value) in &output.options.labels.attributes {
+            attributes.set(name, value);
+        }
         let mut array = Document::of(&node.array);
         let files = match version {
             Version::Two => {
@@ -138,7 +141,8 @@ impl Draft {
             |why: Message| Err(Error::request(message!("cannot add to {location}: ", why)));
         let node = Node::read(store, key)?;
         let metadata = Metadata::of(&node)?;
-        if xarray::decoding(&node, &metadata).is_some_and(|decoding| decoding.changes_values()) {
+        let decoding = xarray::decoding(&node, &metadata);
+        if !output.options.is_raw && decoding.is_some_and(|decoding| decoding.changes_values()) {
             return refuse(cf::cannot_add());
         }
         if output.options.chunks.is_some()
@@ -150,6 +154,11 @@ impl Draft {
                 "beta keeps an array's storage, which must be without shards, delta or bitround"
                     .into(),
             );
+        }
+        if output.options.is_raw
+            && (metadata.shape != output.shape || metadata.chunk.dtype != output.dtype)
+        {
+            return refuse("it has another shape or type".into());
         }
         let mut files = Vec::new();
         for name in ["zarr.json", ".zarray", ".zattrs"] {
@@ -251,7 +260,10 @@ fn name_axes(
     old: Option<&Node>,
 ) -> Result<Option<Vec<String>>> {
     let old_dimensions = old.and_then(xarray::dimensions);
-    if key.is_empty() && old_dimensions.as_ref().is_none_or(Vec::is_empty) {
+    if key.is_empty()
+        && output.options.labels.dimensions.is_none()
+        && old_dimensions.as_ref().is_none_or(Vec::is_empty)
+    {
         return Ok(None);
     }
     let mut neighbours = Neighbours::default();

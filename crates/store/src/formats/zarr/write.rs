@@ -41,6 +41,7 @@ fn describe(metadata: &Metadata) -> ArrayInfo {
 pub fn prepare(output: &OutputArray) -> Result<Prepared> {
     let metadata = Draft::new(output)?.metadata;
     Ok(Prepared {
+        has_labels: !output.options.updates,
         location: output.location.clone(),
         info: describe(&metadata),
         adopts: metadata.version == Version::Three && !output.options.updates,

@@ -1,0 +1,90 @@
+"""xarray's datasets, with variables that the engine reads and computes.
+
+Install `einstream[xarray]`. The budget is that of `einstream.config`.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+import xarray
+
+from einstream import _chunk_manager, _native, _streamed  # noqa: F401  (the first keeps flox away)
+from einstream._array import Array
+from einstream._arrays import engine_name
+from einstream._errors import Error, warn_of_detour
+from einstream._native import Node
+
+__all__ = ["open_dataset"]
+
+
+def open_dataset(source: Any, *, concat_dim: str | None = None, **keywords: Any) -> Any:
+    """A `Dataset` whose numeric variables are lazy `einstream.Array`s.
+
+    `source` is a path, a pattern such as `"sst_*.nc"`, or a list of paths. Several files are put in
+    the order of their coordinates; or, with `concat_dim`, joined along that dimension in natural
+    order. Other keywords are those of `xarray.open_dataset`, which reads the metadata.
+    """
+    if keywords.get("chunks") is not None:
+        raise TypeError("open_dataset takes no chunks: the planner chooses its own tiles")
+    given = source if isinstance(source, (list, tuple)) else [source]
+    paths = [path for item in given for path in _paths(item)]
+    datasets = [_open_one(path, len(paths) > 1, keywords) for path in paths]
+    if len(datasets) == 1 and concat_dim is None:
+        return datasets[0]
+    rules = {"coords": "different", "compat": "equals", "join": "exact", "combine_attrs": "override"}
+    if concat_dim is None:
+        combined = xarray.combine_by_coords(datasets, data_vars="minimal", **rules)
+    else:
+        data_vars = "minimal" if concat_dim in datasets[0].dims else "all"
+        combined = xarray.concat(datasets, concat_dim, data_vars=data_vars, **rules)
+    combined.set_close(lambda: [dataset.close() for dataset in datasets])
+    return combined
+
+
+def _paths(source: Any) -> list[str]:
+    text = os.path.expanduser(source)
+    if "://" in text or os.path.exists(text):
+        return [text]
+    return [os.fspath(path) for path in _native.matching_paths(text)]
+
+
+def _open_one(path: str, is_one_of_many: bool, keywords: dict[str, Any]) -> Any:
+    is_zarr = os.path.isdir(path) and "engine" not in keywords
+    dataset = xarray.open_dataset(path, **keywords, **({"engine": "zarr"} if is_zarr else {}))
+    group = (keywords.get("group") or "").strip("/")
+    for name in dataset.data_vars:
+        variable = dataset.variables[name]
+        if engine_name(variable.dtype) is None or variable.ndim == 0 or variable.size == 0:
+            continue
+        try:
+            location = (path, f"{group}/{name}" if group else str(name))
+            stored = Node.open_shelved(location) if is_one_of_many else Node.open(location, True)
+            variable.data = _decoded(Array(stored), variable)
+        except Error as error:
+            warn_of_detour(f"{name} is read through xarray, which is slower: {error}")
+            variable.data = Array(_streamed.from_lazy_xarray(variable.copy(deep=False)))
+    return dataset
+
+
+def _decoded(stored: Array, variable: Any) -> Any:
+    """The stored numbers as xarray decodes them. Its `encoding` says what it would apply."""
+    encoding = variable.encoding
+    values: Any = stored
+    markers = [encoding.get(key) for key in ("_FillValue", "missing_value")]
+    gaps = {gap for marker in markers if marker is not None for gap in np.ravel(marker)}
+    if str(encoding.get("_Unsigned")).lower() in ("true", "false") and stored.dtype.kind in "iu":
+        kind = "u" if str(encoding["_Unsigned"]).lower() == "true" else "i"
+        values = values.astype(f"{kind}{stored.itemsize}")
+        gaps = {np.asarray(gap).astype(values.dtype)[()] for gap in gaps}
+    values = values.astype(variable.dtype)
+    if variable.dtype.kind in "fc":
+        for gap in gaps:
+            if not np.isnan(gap):
+                values = np.where(values == gap, np.nan, values)
+    for key, ufunc in (("scale_factor", np.multiply), ("add_offset", np.add)):
+        if encoding.get(key) is not None:
+            values = ufunc(values, np.asarray(encoding[key]).reshape(())).astype(variable.dtype)
+    return values
