@@ -19,6 +19,7 @@ BUDGET = 128 * MIB
 YEARS = 6
 DAYS = 365
 EOFS = 5
+EOF_TOLERANCE = 0.01
 
 
 def _year(settings: Settings, year: int) -> Any:
@@ -33,20 +34,23 @@ def _year(settings: Settings, year: int) -> Any:
     values = 275 + 25 * np.cos(north) + 4 * season + np.tensordot(strengths, patterns, 1)
     values += 0.3 * rng.standard_normal(values.shape)
     values[:, np.sin(3 * east) * np.cos(2 * north) + 0.3 * np.sin(5 * north) > 0.35] = np.nan
-    time = np.datetime64("2001-01-01", "ns") + np.timedelta64(1, "D") * (year * DAYS + np.arange(DAYS))
+    time = np.datetime64("2001-01-01", "ns") + np.timedelta64(1, "D") * (
+        year * DAYS + np.arange(DAYS)
+    )
     variable = (("time", "lat", "lon"), values.astype(np.float32), {"units": "K"})
     return xr.Dataset({"sst": variable}, {"time": time, "lat": lat, "lon": lon})
 
 
-def _store(settings: Settings) -> Path:
-    """With xarray's default codec, in chunks of 30 days."""
+def _store(settings: Settings, version: int) -> Path:
+    """In chunks of 30 days, with the default codec: zstd in version 3, and Blosc's LZ4 in 2."""
 
     def make(path: Path) -> None:
         whole = xr.concat([_year(settings, year) for year in range(YEARS)], "time")
         chunks = (30, *whole.sst.shape[1:])
-        whole.to_zarr(path, mode="w", encoding={"sst": {"chunks": chunks}}, consolidated=False)
+        encoding = {"sst": {"chunks": chunks}}
+        whole.to_zarr(path, mode="w", encoding=encoding, consolidated=False, zarr_format=version)
 
-    return cached(settings.data / settings.size("sst.zarr", "sst-small.zarr"), make)
+    return cached(settings.data / settings.size(f"sst{version}.zarr", f"sst{version}-small.zarr"), make)
 
 
 def _files(settings: Settings) -> str:
@@ -72,7 +76,9 @@ def _anomalies(sst: Any, out: Path) -> Any:
     return xr.open_zarr(out, consolidated=False, chunks=None).anomaly[::97]
 
 
-def _row(settings: Settings, name: str, job: Callable[[Any], Any], sst: Any, peers: Any, target: float) -> Row:
+def _row(
+    settings: Settings, name: str, job: Callable[[Any], Any], sst: Any, peers: Any, target: float
+) -> Row:
     def result(variable: Any) -> Array:
         return np.nan_to_num(job(variable).values, nan=-1.0)
 
@@ -82,13 +88,15 @@ def _row(settings: Settings, name: str, job: Callable[[Any], Any], sst: Any, pee
     return race(settings, timed(settings, lambda: result(sst)), sides, 0).row(name, target)
 
 
-def _eofs(settings: Settings, sst: Any, peer_sst: Any) -> Row:
+def _eofs(settings: Settings, name: str, sst: Any, peer_sst: Any) -> Row:
     def matrix(variable: Any) -> Any:
         mean = variable.mean("time").compute()
         return (variable - mean).fillna(0).data.reshape(variable.shape[0], -1)
 
     def peer(power_iterations: int) -> Any:
-        parts = dask.array.linalg.svd_compressed(theirs, EOFS, n_power_iter=power_iterations, seed=0)
+        parts = dask.array.linalg.svd_compressed(
+            theirs, EOFS, n_power_iter=power_iterations, seed=0
+        )
         return dask.compute(*parts)
 
     def error(parts: Any) -> float:
@@ -102,24 +110,27 @@ def _eofs(settings: Settings, sst: Any, peer_sst: Any) -> Row:
     squares, vectors = np.linalg.eigh(whole @ whole.T)
     exact_s, exact_u = np.sqrt(squares[::-1][:EOFS]), vectors[:, ::-1][:, :EOFS]
     del whole
-    our_error = error(es.svd(ours, EOFS))
+    our_error = error(es.svd(ours, EOFS, tol=EOF_TOLERANCE))
     # The peer gets the fewest iterations with which its EOFs are right to a percent.
     errors = ((count, error(peer(count))) for count in itertools.count())
-    count, peer_error = next(pair for pair in errors if pair[1] < 0.01)
+    count, peer_error = next(pair for pair in errors if pair[1] < EOF_TOLERANCE)
     if our_error > peer_error:
         raise AssertionError(f"our EOFs are off by {our_error:.1e}, the peer's by {peer_error:.1e}")
     peers = {f"svd_compressed(n_power_iter={count})": timed(settings, lambda: peer(count))}
-    times = race(settings, timed(settings, lambda: es.svd(ours, EOFS)), peers, 0)
-    return times.row("five EOFs", 1.5, note=f"errors {our_error:.1e} and {peer_error:.1e}")
+    times = race(settings, timed(settings, lambda: es.svd(ours, EOFS, tol=EOF_TOLERANCE)), peers, 0)
+    return times.row(name, 1.5, note=f"errors {our_error:.1e} and {peer_error:.1e}")
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    store, files = _store(settings), _files(settings)
+    stores = {f"Zarr {version}": _store(settings, version) for version in (3, 2)}
+    files = _files(settings)
     sources = {
-        "Zarr": (
+        name: (
             einstream.xarray.open_dataset(store, consolidated=False),
             {"xarray + Dask": xr.open_zarr(store, consolidated=False).sst},
-        ),
+        )
+        for name, store in stores.items()
+    } | {
         "six netCDF files": (
             einstream.xarray.open_dataset(files),
             {
@@ -139,6 +150,5 @@ def run(settings: Settings) -> Iterator[Row]:
             for job_name, job, target in jobs:
                 if settings.wants(name := f"{job_name}, {source}"):
                     yield _row(settings, name, job, dataset.sst, peers, target)
-        if settings.wants("five EOFs"):
-            dataset, peers = sources["Zarr"]
-            yield _eofs(settings, dataset.sst, peers["xarray + Dask"])
+            if settings.wants(name := f"five EOFs, {source}"):
+                yield _eofs(settings, name, dataset.sst, list(peers.values())[-1])

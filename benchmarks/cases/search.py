@@ -1,5 +1,6 @@
 """Nearest neighbours, a step of k-means and a Gram matrix of genotypes, beside numpy in blocks."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -131,7 +132,7 @@ def run(settings: Settings) -> Iterator[Row]:
     for narrow, wide in (("float16", "float32"), ("int8", "float16")):
         if settings.wants(name := f"one query, {narrow}"):
             sides = [
-                timed(settings, lambda path=_vectors(settings, dtype): _top(path, queries[0]))
+                timed(settings, functools.partial(_top, _vectors(settings, dtype), queries[0]))
                 for dtype in (narrow, wide)
             ]
             yield race(settings, sides[0], {f"the same in {wide}": sides[1]}, 0).row(name, 1.0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-
-from einstream import _chunking, _dispatch, _elementwise, _functions, _groups, _indexing, _job, _keys, _sources
+from einstream import (
+    _chunking,
+    _dispatch,
+    _elementwise,
+    _functions,
+    _groups,
+    _indexing,
+    _job,
+    _keys,
+    _sources,
+)
 from einstream._arrays import as_dtype, engine_name, name_of
 from einstream._errors import KindError
 from einstream._keywords import Keywords
@@ -60,7 +68,7 @@ class Array(Tensor):
     array([2. , 3.5])
     """
 
-    __slots__ = ("_chunk_shape", "_group")
+    __slots__ = ("_chunk_shape", "_group", "_members")
 
     _stays_lazy = True
     # Above those of numpy's own classes, and below xarray's.
@@ -70,14 +78,25 @@ class Array(Tensor):
         super().__init__(node)
         # The chunks that xarray has been asked for.
         self._chunk_shape: tuple[int, ...] | None = None
+        # What it is known to be, for the sums of groups.
         self._group: _groups.Group | None = None
+        self._members: _groups.Members | None = None
 
     def _derived(self, node: Node, *others: Any) -> Array:
         result = Array(node)
         if node.shape == self._node.shape:
             result._chunk_shape = self._chunk_shape
         if node is self._node:
-            result._group = self._group
+            result._group, result._members = self._group, self._members
+        return result
+
+    def _ufunc_result(self, ufunc: np.ufunc, node: Node, inputs: Sequence[Any]) -> Array:
+        """The result of `ufunc(*inputs)`, which is `node`."""
+        result = self._derived(
+            _groups.product(inputs[0], inputs[1], node) if ufunc is np.matmul else node
+        )
+        if ufunc is np.equal:
+            result._members = _groups.members(*inputs)
         return result
 
     def _reshaped(self, node: Node) -> Array:
@@ -91,18 +110,24 @@ class Array(Tensor):
         self, name: str, node: Node, args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Array:
         """The result of numpy's function `name`, which knows if it is that of a group."""
-        if not args or args[0] is not self:
+        if not args or id(args[0]) != id(self):
             return self._derived(node)
         if name in ("reshape", "expand_dims", "broadcast_to"):
             return self._reshaped(node)
+        if name not in _groups.REDUCTIONS:
+            return self._derived(node)
+        axes = _indexing.axes_in(args[1] if len(args) > 1 else keywords.get("axis"), self.ndim)
+        if name == "sum" and self._members and axes == [self._members.axis]:
+            return self._derived(
+                _elementwise.cast(self._members.sizes(), node.dtype).reshape(node.shape)
+            )
         result = self._derived(node)
-        if name in _groups.REDUCTIONS and node.dtype == self._node.dtype:
-            axis = args[1] if len(args) > 1 else keywords.get("axis")
-            result._group = _groups.reduced(self._group, name, _indexing.axes_in(axis, self.ndim))
+        if node.dtype == self._node.dtype:
+            result._group = _groups.reduced(self._group, name, axes)
         return result
 
     def _assign(self, node: Node) -> None:
-        self._node, self._group = node, None
+        self._node, self._group, self._members = node, None, None
 
     def _operate(self, ufunc: np.ufunc, left: Any, right: Any) -> Any:
         if _dispatch.defers_to(left) or _dispatch.defers_to(right):
@@ -149,6 +174,8 @@ class Array(Tensor):
             return self._reshaped(self._node if node.shape == self._node.shape else node)
         result = self._derived(node)
         result._group = _groups.selection(self._node, items)
+        if all(isinstance(item, range) for item in items):
+            result._chunk_shape = self._chunk_shape
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -167,7 +194,16 @@ class Array(Tensor):
         is_given = bool(axes) and axes[0] is not None
         if is_given and _indexing.integers(axes) == list(range(self.ndim)):
             return self.copy()
-        return super().transpose(*axes)
+        result = self._derived(super().transpose(*axes)._node) if is_given else self.T
+        result._members = self._members and self._members.transposed()
+        return result
+
+    @property
+    def T(self) -> Array:
+        """The array with its axes reversed."""
+        result = self._derived(self._node.transpose(range(self.ndim)[::-1]))
+        result._members = self._members and self._members.transposed()
+        return result
 
     def ravel(self, order: str = "C") -> Array:
         """The elements along one axis."""
@@ -188,7 +224,9 @@ class Array(Tensor):
             raise KindError(f"casting={casting!r} does not allow {self.dtype} to become {dtype}")
         if engine_name(as_dtype(dtype)) is None:
             return _dispatch.on_whole_arrays("astype", np.ndarray.astype, [self, dtype], {})
-        return self._derived(_elementwise.cast(self._node, dtype))
+        result = self._derived(_elementwise.cast(self._node, dtype))
+        result._members = self._members
+        return result
 
     def copy(self, order: str = "C") -> Array:
         """An array that later assignments to this one leave alone. Nothing is computed."""
@@ -212,12 +250,6 @@ class Array(Tensor):
     def fill(self, value: Any) -> None:
         """Makes every element `value`."""
         self._assign(_elementwise.operand(np.full_like(self, value)))
-
-    def item(self, *index: Any) -> Any:
-        """One element, as a number of Python."""
-        if len(index) == 1 and not isinstance(index[0], tuple):
-            return self.ravel()[index[0]].item()
-        return (self[index[0] if len(index) == 1 else index] if index else self)._only_element().item()
 
     def tolist(self) -> Any:
         """The elements, as nested lists."""
@@ -248,6 +280,9 @@ class Array(Tensor):
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
+    def __round__(self, decimals: int | None = None) -> Any:
+        return round(self._only_element(), decimals)
+
     def __index__(self) -> int:
         if self.shape or self.dtype.kind not in "iu":
             raise KindError("only an integer without axes can be used as one")
@@ -273,7 +308,9 @@ def asarray(source: Any, dtype: DTypeLike | None = None) -> Array:
     1.0
     """
     array = source if isinstance(source, Array) else Array(_sources.to_node(source))
-    return array if dtype is None else array._derived(_elementwise.cast(array._node, name_of(dtype)))
+    return (
+        array if dtype is None else array._derived(_elementwise.cast(array._node, name_of(dtype)))
+    )
 
 
 def _result(node: Node, operands: Sequence[Any]) -> Tensor:

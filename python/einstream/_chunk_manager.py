@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint
 
-
 from einstream import _chunking, _dispatch, _job, _native, _sources, _streamed, _together
 from einstream._array import Array, asarray
 from einstream._arrays import engine_name
 from einstream._errors import InputError, RequestError
+from einstream._tensor import Tensor
 
 
 class Manager(ChunkManagerEntrypoint):  # type: ignore[misc]
@@ -25,8 +25,12 @@ class Manager(ChunkManagerEntrypoint):  # type: ignore[misc]
     def __init__(self) -> None:
         self.array_cls = Array
 
-    def chunks(self, data: Array) -> tuple[tuple[int, ...], ...]:
-        return data.chunks
+    def is_chunked_array(self, data: Any) -> bool:
+        """xarray takes a plain `Tensor` for one too, and must be able to compute it."""
+        return isinstance(data, Tensor)
+
+    def chunks(self, data: Tensor) -> tuple[tuple[int, ...], ...]:
+        return asarray(data).chunks
 
     def normalize_chunks(
         self,
@@ -40,14 +44,16 @@ class Manager(ChunkManagerEntrypoint):  # type: ignore[misc]
         return _chunking.extents(shape, _chunking.requested(chunks, shape, itemsize))
 
     def get_auto_chunk_size(self) -> int:
-        return _chunking.CHUNK_BYTES
+        return _chunking.chunk_bytes()
 
     def from_array(self, data: Any, chunks: Any, **_: Any) -> Any:
         if engine_name(data.dtype) is None:
             return np.asarray(data)
         chunk_shape = _chunking.requested(chunks, data.shape, data.dtype.itemsize)
         is_whole = isinstance(data, np.ndarray) or _streamed.is_small(data)
-        array = asarray(np.asarray(data)) if is_whole else Array(_streamed.sliced(data, chunk_shape))
+        array = (
+            asarray(np.asarray(data)) if is_whole else Array(_streamed.sliced(data, chunk_shape))
+        )
         array._chunk_shape = chunk_shape
         return array
 
@@ -64,9 +70,9 @@ class Manager(ChunkManagerEntrypoint):  # type: ignore[misc]
 
     def compute(self, *data: Any, **keywords: Any) -> tuple[Any, ...]:
         """All the arrays among `data` are planned together, and share their passes."""
-        arrays = [item for item in data if isinstance(item, Array)]
+        arrays = [item for item in data if isinstance(item, Tensor)]
         results = iter(_together.compute(*arrays, **keywords))
-        return tuple(np.asarray(next(results)) if isinstance(own, Array) else own for own in data)
+        return tuple(np.asarray(next(results)) if isinstance(own, Tensor) else own for own in data)
 
     def persist(self, *data: Any, **keywords: Any) -> tuple[Any, ...]:
         pairs = zip(data, self.compute(*data, **keywords))
@@ -80,6 +86,10 @@ class Manager(ChunkManagerEntrypoint):  # type: ignore[misc]
         own = ("dtype", "chunks", "drop_axis", "new_axis")
         passed = {key: value for key, value in keywords.items() if key not in own}
         return _dispatch.on_whole_arrays("xarray's map over blocks", func, args, passed)
+
+    def reduction(self, arr: Array, func: Callable[..., Any], **keywords: Any) -> Any:
+        passed = {"axis": keywords.get("axis"), "keepdims": keywords.get("keepdims", False)}
+        return _dispatch.on_whole_arrays("xarray's reduction", func, [arr], passed)
 
     def apply_gufunc(
         self, func: Callable[..., Any], signature: str, *args: Any, **keywords: Any
@@ -111,13 +121,21 @@ def _full(shape: Sequence[int], value: Any, dtype: Any, **_: Any) -> Any:
     return np.full_like(asarray(0), value, dtype, shape=shape)
 
 
+def _request(keywords: Any) -> _job.Request:
+    request = _job.request_for("C", keywords, writes_files=False)
+    # xarray has by now emptied the target. If that was an input, opening it anew would give nothing
+    # but its fill value.
+    request.keeps_versions = True
+    return request
+
+
 def _fill_zarr(source: Array, target: Any, keywords: Any) -> bool:
     """Has the engine write `target`, if that is the whole of a local array that it can encode."""
     if not _sources.is_instance(target, "zarr", "Array") or target.shape != source.shape:
         return False
     if not _sources.is_instance(target.store, "zarr.storage", "LocalStore"):
         return False
-    request = _job.request_for("C", keywords, writes_files=True)
+    request = _request(keywords)
     request.options["fills_array"] = True
     location = (target.store.root, target.path or None)
     node = source.astype(target.dtype)._node
@@ -155,8 +173,7 @@ def _write_boxes(source: Array, target: Any, region: Sequence[slice] | None, key
     stored_chunks = getattr(target, "shards", None) or getattr(target, "chunks", None)
     chunks = _streamed.regular_chunks(stored_chunks, source.ndim)
     chunks = chunks or [extents[0] for extents in source.chunks]
-    request = _job.request_for("C", keywords, writes_files=False)
-    _native.run(source._node, (write, read, chunks), request)
+    _native.run(source._node, (write, read, chunks), _request(keywords))
 
 
 def _keep_flox_away() -> None:

@@ -7,10 +7,12 @@ from typing import Any
 
 from einstream._arrays import dtype_named
 from einstream._errors import RequestError
-from einstream._native import Node
+from einstream._native import Node, budget
 
-# The size of a chunk along axes on which no input has any.
-CHUNK_BYTES = 4 << 20
+
+def chunk_bytes() -> int:
+    """The size of a chunk along axes on which no input has any. Writing one takes several times that."""
+    return min(4 << 20, budget(None) // 32)
 
 
 def completed(known: Sequence[int | None], shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -18,7 +20,7 @@ def completed(known: Sequence[int | None], shape: Sequence[int], itemsize: int) 
     chunk = [max(1, min(own or 1, extent)) for own, extent in zip(known, shape)]
     for axis in reversed(range(len(shape))):
         if known[axis] is None:
-            chunk[axis] = max(1, min(shape[axis], CHUNK_BYTES // (math.prod(chunk) * itemsize)))
+            chunk[axis] = max(1, min(shape[axis], chunk_bytes() // (math.prod(chunk) * itemsize)))
     return tuple(chunk)
 
 

@@ -11,14 +11,18 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
-from einstream import _elementwise, _functions, _native, _reductions, _sources, _tensor
-from einstream._errors import BudgetError, NotLazyError, RequestError, warn_of_memory
+from einstream import _elementwise, _functions, _native, _reductions, _sources, _streamed, _tensor
+from einstream._errors import BudgetError, Error, NotLazyError, RequestError, warn_of_memory
 from einstream._native import Node
+
+if TYPE_CHECKING:
+    from einstream._array import Array
 
 # What gives a `Tensor` for a plain one.
 _TENSOR_UFUNCS = frozenset([*_native.ufuncs(1), *_native.ufuncs(2), "matmul"])
@@ -27,8 +31,22 @@ _TENSOR_REDUCTIONS = {"amin": "min", "amax": "max"} | {
 }
 # numpy's own code for these uses nothing but a tensor's attributes, views and arithmetic.
 _BY_METHODS = frozenset(
-    "shape ndim size result_type can_cast common_type iscomplexobj isrealobj "
-    "flip moveaxis rollaxis transpose unstack linalg.matmul".split()
+    [
+        "shape",
+        "ndim",
+        "size",
+        "result_type",
+        "can_cast",
+        "common_type",
+        "iscomplexobj",
+        "isrealobj",
+        "flip",
+        "moveaxis",
+        "rollaxis",
+        "transpose",
+        "unstack",
+        "linalg.matmul",
+    ]
 )
 _BY_METHODS_OF_ARRAYS = frozenset(["split", "array_split"])
 _UFUNC_REDUCTIONS = {
@@ -39,6 +57,12 @@ _UFUNC_REDUCTIONS = {
     "logical_or": "any",
     "logical_and": "all",
 }
+# These change their first argument, which would be a copy that is then lost.
+_IN_PLACE = ("copyto", "put", "putmask", "place", "put_along_axis", "fill_diagonal")
+# These give an array where there is one element and no axis, and the others a number.
+_KEEP_ARRAYS = re.compile(
+    r"where|reshape|squeeze|broadcast_\w+|copy|tensordot|real|imag|roll|pad|astype|\w+_like"
+)
 
 # A tensor is large if it takes this much, or this share of the budget.
 _LARGE_BYTES = 256 << 20
@@ -54,7 +78,7 @@ _GIVES_ARRAY = (
 )
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: Any) -> TypeGuard[Array]:
     """Whether `value` is an `Array`."""
     return isinstance(value, _tensor.Tensor) and value._stays_lazy
 
@@ -71,6 +95,11 @@ def _tensors_in(values: Any) -> Iterator[_tensor.Tensor]:
     elif isinstance(values, (list, tuple)):
         for value in values:
             yield from _tensors_in(value)
+
+
+def _are_small_and_plain(arguments: Sequence[Any]) -> bool:
+    """numpy then has the last word on a call that the lazy form refuses: it is more lenient."""
+    return all(_streamed.is_small(own) and not is_array(own) for own in _tensors_in(arguments))
 
 
 def announce(name: str, tensors: Sequence[_tensor.Tensor], reason: str = _NO_LAZY_FORM) -> None:
@@ -116,7 +145,8 @@ def _into(out: Any, node: Node) -> Any:
     if not fits or not np.can_cast(_elementwise.type_of(node), out.dtype, "same_kind"):
         raise NotLazyError("out has another shape or kind than the result")
     if isinstance(out, np.ndarray):
-        _elementwise.operand(out)
+        if type(out) not in (np.ndarray, np.memmap):
+            raise NotLazyError(f"a {type(out).__name__} cannot be written to")
         return _tensor.Tensor(_elementwise.cast(node, out.dtype)).compute(out)
     out._assign(_elementwise.cast(node, out.dtype))
     return out
@@ -129,7 +159,7 @@ def _lazy_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: A
     takes = {"axis", "keepdims", *(["dtype"] if name in ("sum", "prod") else [])}
     if method == "reduce" and name and keywords.keys() <= takes:
         return _reductions.reduce(name, _elementwise.operand(inputs[0]), **{"axis": 0, **keywords})
-    raise NotLazyError(f"{method} has no lazy form with {list(keywords)}")
+    raise NotLazyError(f"numpy.{ufunc.__name__}.{method} has no lazy form with {list(keywords)}")
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: Any) -> Any:
@@ -147,14 +177,26 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: An
         result = tensor._unary(ufunc) if ufunc.nin == 1 else tensor._operate(ufunc, *inputs)
         return result if out is None else result.compute(out)
     try:
+        is_masked = is_array(out) and method == "__call__" and "where" in others
+        mask = others.pop("where") if is_masked else None
         node = _lazy_ufunc(ufunc, method, inputs, others)
+        if is_masked:
+            node = _elementwise.where(mask, node, out)
         if out is not None:
             return _into(out, node)
     except NotLazyError:
         if is_array(out) or (method == "at" and is_array(inputs[0])):
             raise
         return on_whole_arrays(name, getattr(ufunc, method), inputs, keywords)
-    return _computed(name, node) if array is None else array._derived(node)
+    except (Error, TypeError):
+        if not _are_small_and_plain(inputs):
+            raise
+        return on_whole_arrays(name, getattr(ufunc, method), inputs, keywords)
+    if array is None:
+        return _computed(name, node)
+    return (
+        array._ufunc_result(ufunc, node, inputs) if method == "__call__" else array._derived(node)
+    )
 
 
 def compare(ufunc: np.ufunc, name: str, tensor: _tensor.Tensor, other: Any) -> Any:
@@ -166,7 +208,9 @@ def compare(ufunc: np.ufunc, name: str, tensor: _tensor.Tensor, other: Any) -> A
         node = _elementwise.apply(ufunc, tensor, other)
     except (NotLazyError, OverflowError):
         return on_whole_arrays("a comparison", getattr(operator, name), [tensor, other], {})
-    return _computed("a comparison", node) if array is None else array._derived(node)
+    if array is None:
+        return _computed("a comparison", node)
+    return array._ufunc_result(ufunc, node, [tensor, other])
 
 
 def contains(tensor: _tensor.Tensor, value: Any) -> bool:
@@ -197,7 +241,8 @@ def call_function(function: Any, args: Sequence[Any], keywords: Mapping[str, Any
     name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
     out = keywords.get("out")
     others = {key: value for key, value in keywords.items() if key != "out"}
-    array = next(filter(is_array, _tensors_in([*args, *keywords.values()])), None)
+    arguments = [*args, *keywords.values()]
+    array = next(filter(is_array, _tensors_in(arguments)), None)
     if name in _BY_METHODS or (array is not None and name in _BY_METHODS_OF_ARRAYS):
         return function._implementation(*args, **keywords)
     if array is None and args and isinstance(args[0], _tensor.Tensor):
@@ -216,21 +261,16 @@ def call_function(function: Any, args: Sequence[Any], keywords: Mapping[str, Any
         if is_array(out) or (name in _IN_PLACE and args and is_array(args[0])):
             raise
         return on_whole_arrays(f"numpy.{name}", function, args, keywords)
+    except (Error, TypeError):
+        if not _are_small_and_plain(arguments):
+            raise
+        return on_whole_arrays(f"numpy.{name}", function, args, keywords)
 
     if name in ("allclose", "array_equal"):
         return bool(_tensor.Tensor(result))
     if array is not None and isinstance(result, Node):
         return array._result_of(name, result, args, others)
-    finish = array._derived if array is not None else functools.partial(_computed, f"numpy.{name}")
-    if isinstance(result, tuple):
-        return tuple(map(finish, result))
-    return _computed(f"numpy.{name}", result, name in _KEEP_ARRAYS)
-
-
-# These change their first argument, which would be a copy that is then lost.
-_IN_PLACE = frozenset(["copyto", "put", "putmask", "place", "put_along_axis", "fill_diagonal"])
-# These give an array where there is one element and no axis, and the others a number.
-_KEEP_ARRAYS = frozenset(
-    "where reshape squeeze broadcast_to copy tensordot real imag "
-    "zeros_like ones_like empty_like full_like".split()
-)
+    is_view = bool(_KEEP_ARRAYS.fullmatch(name))
+    computed = functools.partial(_computed, f"numpy.{name}", is_view=is_view)
+    finish = computed if array is None else array._derived
+    return tuple(map(finish, result)) if isinstance(result, tuple) else finish(result)

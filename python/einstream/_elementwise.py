@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from einstream import _sources, _tensor
+from einstream import _sources, _streamed, _tensor
 from einstream._arrays import as_dtype, dtype_named, engine_name
 from einstream._errors import KindError, NotLazyError, RequestError
 from einstream._native import Node, operations
@@ -62,13 +62,18 @@ def operand(value: Any) -> Node:
         return value._node
     is_plain = type(value) in (np.ndarray, np.memmap, list, tuple, range, *NUMBERS)
     if not is_plain and not isinstance(value, np.generic):
-        raise NotLazyError(f"a {type(value).__name__} is no operand here; pass einstream.asarray(it)")
+        raise NotLazyError(
+            f"a {type(value).__name__} is no operand here; pass einstream.asarray(it)"
+        )
     if isinstance(value, (list, tuple)) and any(isinstance(own, _tensor.Tensor) for own in value):
         parts = [operand(own) for own in value]
         return joined([part.reshape([1, *part.shape]) for part in parts], 0)
     array = np.asarray(value)
     lazy_name(array.dtype)
-    return _sources.array_node(array) if array.ndim else constant(array)
+    if not array.ndim:
+        return constant(array)
+    # A loop may fill the same buffer again before this is computed.
+    return _sources.array_node(array.copy("K") if _streamed.is_small(array) else array)
 
 
 def joined(parts: list[Node], axis: int) -> Node:
@@ -214,7 +219,11 @@ def nan_to_num(node: Node, nan: float, posinf: float | None, neginf: float | Non
     dtype = type_of(node)
     if is_exact(dtype):
         return node
-    if dtype.kind == "V" or not np.isfinite([nan, posinf or 0, neginf or 0]).all() and dtype.kind == "c":
+    if (
+        dtype.kind == "V"
+        or not np.isfinite([nan, posinf or 0, neginf or 0]).all()
+        and dtype.kind == "c"
+    ):
         raise NotLazyError(f"nan_to_num has no lazy form for {dtype} and these values")
     if dtype.kind == "c":
         return _on_parts(lambda own: nan_to_num(own, nan, posinf, neginf), node)

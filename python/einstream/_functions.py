@@ -60,7 +60,9 @@ def _where(condition: Any, x: Any, y: Any, /) -> Node:
 
 
 @_lazy("clip")
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Node:
+def _clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Node:
     return _elementwise.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
@@ -127,7 +129,9 @@ def _filled_like(name: str, a: Any, dtype: Any = None, *, shape: Any = None) -> 
 
 
 @_lazy_family("sum", "prod", "mean", "nansum", "nanprod", "nanmean")
-def _total(name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Node:
+def _total(
+    name: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+) -> Node:
     return _reductions.reduce(name, _node(a), axis, dtype, keepdims)
 
 
@@ -140,7 +144,13 @@ def _extreme(name: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> 
 
 @_lazy_family("var", "std", "nanvar", "nanstd")
 def _spread(
-    name: str, a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+    name: str,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
 ) -> Node:
     return _reductions.reduce(name, _node(a), axis, dtype, keepdims, ddof)
 
@@ -209,7 +219,9 @@ def _dot(name: str, a: Any, b: Any) -> Node:
     left, right = _node(a), _node(b)
     if not left.shape or not right.shape:
         return _elementwise.apply(np.multiply, left, right)
-    return _tensordot(left, right, (-1, -2 if name == "dot" and len(right.shape) > 1 else -1))
+    if name == "inner" or len(right.shape) == 1:
+        return _tensordot(left, right, (-1, -1))
+    return _groups.product(a, b, _tensordot(left, right, (-1, -2)))
 
 
 @_lazy("vdot")
@@ -317,7 +329,9 @@ def _hstack(tup: Sequence[Any]) -> Node:
 def _along(a: Any, axis: int | None) -> tuple[Node, int]:
     """The node and an axis of it; without an axis, all its elements along one."""
     node = _node(a)
-    return (_views.flat(node), 0) if axis is None else (node, _indexing.axis_in(axis, len(node.shape)))
+    return (
+        (_views.flat(node), 0) if axis is None else (node, _indexing.axis_in(axis, len(node.shape)))
+    )
 
 
 @_lazy("take")

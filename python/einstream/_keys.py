@@ -148,6 +148,7 @@ def _is_mesh(arrays: list[NDArray[Any]], common: tuple[int, ...]) -> bool:
 def assigned(node: Node, key: Any, value: Any) -> Node:
     """What `node` is after `node[key] = value`."""
     dtype = _elementwise.type_of(node)
+    value = value.copy() if isinstance(value, np.ndarray) else value
     is_number = type(value) in _elementwise.NUMBERS
     values = _elementwise.constant(value, dtype) if is_number else _elementwise.operand(value)
     values = _elementwise.cast(values, dtype)
@@ -162,7 +163,9 @@ def assigned(node: Node, key: Any, value: Any) -> Node:
         raise NotLazyError("only slices and one index array can be assigned to; use numpy.where")
     picks = [item for item in items if item is not None]
     counts = [len(own) if isinstance(own, range) else own.size for own in picks]
-    values = _views.broadcast_to(values, selected(node, items, are_adjacent).shape).reshape(counts)
+    shape = selected(node, items, are_adjacent).shape
+    values = _views.squeeze(values, range(len(values.shape) - len(shape)))
+    values = _views.broadcast_to(values, shape).reshape(counts)
     if 0 in counts:
         return node
     # The values are spread over the whole shape, and chosen where every axis is picked.

@@ -12,7 +12,6 @@ from einstream import _sources
 from einstream._errors import BudgetError, RequestError, warn_if_inaccurate
 from einstream._keywords import Keywords, check_types
 from einstream._tensor import Tensor
-from einstream._together import compute
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -23,7 +22,9 @@ _MIN_EXTRA_VECTORS = 10
 # The kernels work on so many columns at a time, so fewer take no less time.
 _VECTORS_AT_ONCE = 16
 # Products whose size is further from 1 than this could overflow or vanish when they are squared.
-_SAFE_RANGE = 2.0**30
+_SAFE_RANGE = 2.0**50
+# What rounding leaves of a residual, in units of the last place of the largest square.
+_ROUNDING_STEPS = 16
 
 
 def _matrix(operand: Any, name: str) -> Tensor:
@@ -65,17 +66,16 @@ def linear_operator(operand: Tensor, keywords: Keywords) -> Any:
     )
 
 
-def _products(matrix: Tensor, basis: NDArray[Any]) -> tuple[Tensor, Tensor]:
-    """A Q and Aᴴ A Q. The planner makes both from one reading of each block of rows."""
-    images = matrix @ basis
-    return images, _adjoint(matrix) @ images
+def _there_and_back(matrix: Tensor, basis: NDArray[Any]) -> Tensor:
+    """Aᴴ A Q. The planner makes both products from one reading of each block of rows."""
+    return _adjoint(matrix) @ (matrix @ basis)
 
 
 def _seconds(matrix: Tensor, width: int, keywords: Keywords) -> float:
     """The planned time of a pass."""
     basis = np.empty((matrix.shape[1], width), _float_type(matrix))
     try:
-        return _products(matrix, basis)[1].plan(**keywords).seconds
+        return _there_and_back(matrix, basis).plan(**keywords).seconds
     except BudgetError:
         return np.inf
 
@@ -110,9 +110,10 @@ def svd(
     """The `k` leading singular values and vectors `(u, s, vh)`, by randomised subspace iteration.
 
     Each iteration reads `matrix`, which is any operand, once. They end when, for each triplet, both
-    `‖A v - s u‖` and `‖Aᴴ u - s v‖` are at most `tol * s[0]`. Each value is then that close to a
-    true one, and usually far closer. If `passes` do not suffice, `AccuracyWarning` says how close.
-    Values under `s[0]` times the root of the type's epsilon are not told apart from zero.
+    `‖A v - s u‖` and `‖Aᴴ u - s v‖` are at most `tol * s[0]`, so that each value is that close to
+    a true one. A last pass then gives the vectors of the other side, and takes all a step further.
+    If `passes` iterations do not suffice, `AccuracyWarning` says how close they came. Values under
+    `s[0]` times the root of the type's epsilon are not checked.
 
     Takes `einsum`'s options. A few blocks of some `2 k + 10` vectors are held beside the budget.
 
@@ -137,42 +138,53 @@ def svd(
 
 
 def _iterate(
-    matrix: Tensor, k: int, width: int, seed: int | None, tol: float, passes: int, keywords: Keywords
+    matrix: Tensor,
+    k: int,
+    width: int,
+    seed: int | None,
+    tol: float,
+    passes: int,
+    keywords: Keywords,
 ) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """`u`, `s` and `v`."""
     dtype = _float_type(matrix)
     real = np.finfo(dtype)
     random = np.random.default_rng(seed).standard_normal((matrix.shape[1], width), real.dtype)
     basis = _orthonormal(random.astype(dtype, copy=False))[0]
-    images, returns = compute(*_products(matrix, basis), **keywords)
-    size = float(abs(images).max())
-    if not np.isfinite(size):
-        raise RequestError("the matrix has NaN or infinity; replace them with numpy.nan_to_num")
-    if size > 0 and not 1 / _SAFE_RANGE < size < _SAFE_RANGE:
-        scale = 2.0 ** -np.clip(np.round(np.log2(size)), real.minexp, -real.minexp).item()
-        u, s, v = _iterate(matrix.astype(dtype) * scale, k, width, seed, tol, passes, keywords)
-        return u, s / scale, v
+    returns = _there_and_back(matrix, basis).compute(**keywords)
+    if not 1 / _SAFE_RANGE < abs(returns).max() < _SAFE_RANGE:
+        size = float(abs(matrix.astype(dtype)).max().compute(**keywords))
+        if not np.isfinite(size):
+            raise RequestError("the matrix has NaN or infinity; replace them with numpy.nan_to_num")
+        exponent = np.clip(np.frexp(size)[1], real.minexp, -real.minexp).item()
+        if abs(exponent) > 1 and real.tiny <= size <= 1 / real.tiny:
+            scaled = matrix.astype(dtype) * 2.0**-exponent
+            u, s, v = _iterate(scaled, k, width, seed, tol, passes, keywords)
+            return u, s * 2.0**exponent, v
 
     for done in range(1, passes + 1):
-        # The best triplets within the basis. For them A v = s u holds, and Aᴴ A v is known.
-        left, triangle = _orthonormal(images)
-        turn_left, values, turn_right = np.linalg.svd(triangle)
-        turn = turn_right.conj().T.astype(dtype)
-        s = values[:k].astype(real.dtype)
-        v = basis @ turn[:, :k]
+        # The best vectors within the basis, and how far Aᴴ A turns each from its direction.
+        squares, turn = np.linalg.eigh(basis.conj().T @ returns)
+        squares, turn = np.maximum(squares[::-1][:k], 0), turn[:, ::-1]
         returns = returns @ turn
-        misses = np.linalg.norm(returns[:, :k] - v * s**2, axis=0)
-        rounding = 8 * real.eps * s[0] ** 2
-        is_open = misses > tol * s[0] * s + rounding
+        misses = np.linalg.norm(returns[:, :k] - (basis @ turn[:, :k]) * squares, axis=0)
+        sizes = np.sqrt(squares[0]) * np.sqrt(squares)
+        rounding = _ROUNDING_STEPS * real.eps * squares[0]
+        is_open = misses > tol * sizes + rounding
+        basis = _orthonormal(returns)[0]
         if not is_open.any():
             break
         if done == passes:
-            reached = (misses / np.maximum(s[0] * s, rounding))[is_open].max()
+            reached = (misses / np.maximum(sizes, rounding))[is_open].max()
             warn_if_inaccurate(
                 f"svd reached {reached:.1e} and not tol={tol} in {passes} passes, as singular "
                 "values lie close together; raise passes or k"
             )
             break
-        basis = _orthonormal(returns)[0]
-        images, returns = compute(*_products(matrix, basis), **keywords)
-    return left @ turn_left[:, :k].astype(dtype), s, v
+        returns = _there_and_back(matrix, basis).compute(**keywords)
+
+    left, triangle = _orthonormal((matrix @ basis).compute(**keywords))
+    turn_left, values, turn_right = np.linalg.svd(triangle)
+    u = left @ turn_left[:, :k].astype(dtype)
+    v = basis @ turn_right[:k].conj().T.astype(dtype)
+    return u, values[:k].astype(real.dtype), v

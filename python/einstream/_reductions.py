@@ -133,9 +133,12 @@ def norm(node: Node, order: Any, axis: Axes, keepdims: bool) -> Node:
     sizes = _elementwise.apply(np.absolute, node)
     is_vector = len(axes) == 1 and not isinstance(order, str)
     is_matrix = len(axes) == 2
-    if (order is None and (axis is None or is_matrix)) or (is_matrix and order == "fro"):
-        result = node.reduce("norm", axes)
-    elif is_vector and order in (None, 2):
+    if (
+        (order is None and (axis is None or is_matrix))
+        or (is_matrix and order == "fro")
+        or is_vector
+        and order in (None, 2)
+    ):
         result = node.reduce("norm", axes)
     elif is_vector and order in (np.inf, -np.inf):
         result = sizes.reduce("max" if order > 0 else "min", axes)

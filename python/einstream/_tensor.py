@@ -201,7 +201,9 @@ class Tensor:
         """The tensor with its axes in this order, or reversed."""
         if not axes or axes[0] is None:
             return self.T
-        return self._derived(self._node.transpose(_indexing.axes_in(_indexing.integers(axes), self.ndim)))
+        return self._derived(
+            self._node.transpose(_indexing.axes_in(_indexing.integers(axes), self.ndim))
+        )
 
     @property
     def T(self) -> Tensor:
@@ -321,7 +323,9 @@ class Tensor:
     def _operate(self, ufunc: np.ufunc, left: Any, right: Any) -> Tensor:
         """Arithmetic in the engine's types. A Python number takes the other side's precision."""
         nodes = [
-            self._node.number(item) if type(item) in _elementwise.NUMBERS else _sources.to_node(item)
+            self._node.number(item)
+            if type(item) in _elementwise.NUMBERS
+            else _sources.to_node(item)
             for item in (left, right)
         ]
         return Tensor(nodes[0].binary(ufunc.__name__, nodes[1]))
@@ -450,6 +454,13 @@ class Tensor:
         if self.size != 1:
             raise KindError(f"a tensor of shape {self.shape} is not one number")
         return self.reshape(()).compute()
+
+    def item(self, *index: Any) -> Any:
+        """The only element, or that at an index, as a number of Python."""
+        if len(index) == 1 and not isinstance(index[0], tuple):
+            return self.ravel()[index[0]].item()
+        picked = self[index[0] if len(index) == 1 else index] if index else self
+        return picked._only_element().item()
 
     def __float__(self) -> float:
         return float(self._only_element())

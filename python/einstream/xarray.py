@@ -5,6 +5,7 @@ Install `einstream[xarray]`. The budget is that of `einstream.config`.
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
@@ -14,7 +15,7 @@ import xarray
 from einstream import _chunk_manager, _native, _streamed  # noqa: F401  (the first keeps flox away)
 from einstream._array import Array
 from einstream._arrays import engine_name
-from einstream._errors import Error, warn_of_detour
+from einstream._errors import Error, KindError, warn_of_detour
 from einstream._native import Node
 
 __all__ = ["open_dataset"]
@@ -28,23 +29,35 @@ def open_dataset(source: Any, *, concat_dim: str | None = None, **keywords: Any)
     order. Other keywords are those of `xarray.open_dataset`, which reads the metadata.
     """
     if keywords.get("chunks") is not None:
-        raise TypeError("open_dataset takes no chunks: the planner chooses its own tiles")
+        raise KindError("open_dataset takes no chunks: the planner chooses its own tiles")
     given = source if isinstance(source, (list, tuple)) else [source]
     paths = [path for item in given for path in _paths(item)]
     datasets = [_open_one(path, len(paths) > 1, keywords) for path in paths]
     if len(datasets) == 1 and concat_dim is None:
         return datasets[0]
-    rules = {"coords": "different", "compat": "equals", "join": "exact", "combine_attrs": "override"}
+    rules = {
+        "coords": "different",
+        "compat": "equals",
+        "join": "exact",
+        "combine_attrs": "override",
+    }
     if concat_dim is None:
         combined = xarray.combine_by_coords(datasets, data_vars="minimal", **rules)
     else:
         data_vars = "minimal" if concat_dim in datasets[0].dims else "all"
         combined = xarray.concat(datasets, concat_dim, data_vars=data_vars, **rules)
-    combined.set_close(lambda: [dataset.close() for dataset in datasets])
+    combined.set_close(functools.partial(_close, datasets))
     return combined
 
 
+def _close(datasets: list[Any]) -> None:
+    for dataset in datasets:
+        dataset.close()
+
+
 def _paths(source: Any) -> list[str]:
+    if not isinstance(source, (str, os.PathLike)):
+        raise KindError(f"open_dataset takes paths and patterns, not a {type(source).__name__}")
     text = os.path.expanduser(source)
     if "://" in text or os.path.exists(text):
         return [text]

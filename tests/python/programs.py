@@ -11,17 +11,84 @@ DTYPES = ["float64", "float32", "float32", "int8", "int32", "int64", "uint8", "u
 DTYPES += ["complex128", "float16"]
 
 # These give the same bits in any correct implementation, so anything may follow them.
-EXACT_UNARY = """negative positive absolute sign floor ceil trunc rint isnan isinf isfinite
-logical_not invert square conjugate real imag nan_to_num""".split()
-EXACT_BINARY = """add subtract multiply maximum minimum fmax fmin equal not_equal less less_equal greater
-greater_equal logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor floor_divide
-remainder""".split()
-EXACT_REDUCTIONS = "sum min max any all argmin argmax nansum nanmin nanmax count_nonzero".split()
+EXACT_UNARY = [
+    "negative",
+    "positive",
+    "absolute",
+    "sign",
+    "floor",
+    "ceil",
+    "trunc",
+    "rint",
+    "isnan",
+    "isinf",
+    "isfinite",
+    "logical_not",
+    "invert",
+    "square",
+    "conjugate",
+    "real",
+    "imag",
+    "nan_to_num",
+]
+EXACT_BINARY = [
+    "add",
+    "subtract",
+    "multiply",
+    "maximum",
+    "minimum",
+    "fmax",
+    "fmin",
+    "equal",
+    "not_equal",
+    "less",
+    "less_equal",
+    "greater",
+    "greater_equal",
+    "logical_and",
+    "logical_or",
+    "logical_xor",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "floor_divide",
+    "remainder",
+]
+EXACT_REDUCTIONS = [
+    "sum",
+    "min",
+    "max",
+    "any",
+    "all",
+    "argmin",
+    "argmax",
+    "nansum",
+    "nanmin",
+    "nanmax",
+    "count_nonzero",
+]
 # These round, so they only end a program.
-ROUNDING_UNARY = """exp expm1 log log1p log2 log10 sqrt sin cos tan arcsin arccos arctan sinh cosh tanh
-deg2rad""".split()
+ROUNDING_UNARY = [
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "sqrt",
+    "sin",
+    "cos",
+    "tan",
+    "arcsin",
+    "arccos",
+    "arctan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "deg2rad",
+]
 ROUNDING_BINARY = ["divide", "arctan2", "hypot"]
-ROUNDING_REDUCTIONS = "mean var std nanmean nanvar nanstd prod nanprod".split()
+ROUNDING_REDUCTIONS = ["mean", "var", "std", "nanmean", "nanvar", "nanstd", "prod", "nanprod"]
 
 
 def pick(rng, choices):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import einstream as es
+from climate import sea_temperatures
 from manual import PAGES, snippets
 from references import ROOT
 
@@ -28,6 +29,9 @@ def test_python(rng, text):
     np.save("b.npy", b)
     with h5py.File("a.h5", "w") as file, h5py.File("eri.h5", "w") as integrals:
         file["A"], integrals["eri"] = a, rng.standard_normal((10, 10))
+    if "sst_" in text:
+        for year in (2001, 2002):
+            sea_temperatures(rng, f"{year}-01-01", 60).to_netcdf(f"sst_{year}.nc")
     with contextlib.ExitStack() as stack:
         if "client" in text:
             options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "n_workers": 1}

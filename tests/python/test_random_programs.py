@@ -1,6 +1,7 @@
 """Random programs agree with numpy in values, types and NaN."""
 
 import pytest
+
 from programs import Program
 
 # numpy's, about the NaNs that the programs make on purpose.

@@ -22,6 +22,9 @@ use crate::term::{Label, Step};
 /// matrices, a sweep that vectorises along the batch is better than a product.
 const MAX_TINY_MATRIX_LEN: f64 = 256.0;
 
+/// From this side and depth on, half of a Gram matrix's arithmetic is worth a pass that stores its factor.
+const MIN_GRAM_SIDE: f64 = 256.0;
+
 /// The labels of a pair of values by role, each in the order that its value is stored.
 ///
 /// Here the larger value stands on the left. Swapping the two only swaps rows and columns.
@@ -185,6 +188,16 @@ impl Lowering<'_> {
         } else {
             [batch, rows, columns].concat()
         };
+        let is_wide = size.rows >= MIN_GRAM_SIDE && size.depth >= MIN_GRAM_SIDE;
+        let is_gram = is_wide && size.rows == size.columns && self.are_alike(&left, &right);
+        let takes_bytes =
+            self.is_bytes(&left.program, &left.inputs) && (dtype.is_exact() || rung.is_some());
+        // Only stored factors can be seen to be one matrix, of whose product half is then computed.
+        let (left, right) = if is_gram && !takes_bytes {
+            (self.settled(left), self.settled(right))
+        } else {
+            (left, right)
+        };
         let mut inputs = Dims::new();
         let left = self.factor(left, size.batches, &mut inputs);
         let right = self.factor(right, size.batches, &mut inputs);
@@ -200,6 +213,22 @@ impl Lowering<'_> {
         };
         let term = self.add_step(Step { operation, inputs, reduced: depth }, labels.into(), dtype);
         self.value_of(term)
+    }
+
+    /// Whether two values seem to be the same work on the same arrays, but for one label. Only speed rests on it.
+    fn are_alike(&self, left: &Value, right: &Value) -> bool {
+        let are_alike = |(&a, &b): (&usize, &usize)| {
+            let (a, b) = (&self.forest.terms[a], &self.forest.terms[b]);
+            match (a.as_load(), b.as_load()) {
+                (Some(a), Some(b)) => a.array == b.array && a.views == b.views,
+                (None, None) => a.labels.len() == b.labels.len(),
+                _ => false,
+            }
+        };
+        let differences = left.labels.iter().zip(&right.labels).filter(|(a, b)| a != b);
+        left.program == right.program
+            && differences.count() == 1
+            && left.inputs.iter().zip(&right.inputs).all(are_alike)
     }
 
     /// `value` as a factor of a product, whose `inputs` gain the terms that it reads. Its
