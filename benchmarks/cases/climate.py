@@ -50,7 +50,9 @@ def _store(settings: Settings, version: int) -> Path:
         encoding = {"sst": {"chunks": chunks}}
         whole.to_zarr(path, mode="w", encoding=encoding, consolidated=False, zarr_format=version)
 
-    return cached(settings.data / settings.size(f"sst{version}.zarr", f"sst{version}-small.zarr"), make)
+    return cached(
+        settings.data / settings.size(f"sst{version}.zarr", f"sst{version}-small.zarr"), make
+    )
 
 
 def _files(settings: Settings) -> str:

@@ -63,7 +63,8 @@ def _top(path: Path, queries: Array) -> Any:
     return es.compute(*(queries @ es.asarray(path).T).topk(TOP), **OPTIONS)[0]
 
 
-def _kmeans_in_blocks(path: Path, centres: Array, block: int) -> Array:
+def _kmeans_in_blocks(path: Path, centres: Array, sorts: bool, block: int) -> Array:
+    """The sums are of runs after sorting, or a product with a matrix of members."""
     vectors = np.load(path, mmap_mode="r")
     sums, counts = np.zeros_like(centres), np.zeros(len(centres), np.float32)
     halves = (centres * centres).sum(1) / 2
@@ -72,10 +73,15 @@ def _kmeans_in_blocks(path: Path, centres: Array, block: int) -> Array:
         scores = part @ centres.T
         scores -= halves
         labels = scores.argmax(1)
-        members = np.zeros_like(scores)
-        members[np.arange(len(part)), labels] = 1
-        sums += members.T @ part
-        counts += np.bincount(labels, minlength=len(centres))
+        sizes = np.bincount(labels, minlength=len(centres))
+        counts += sizes
+        if sorts:
+            starts = (np.cumsum(sizes) - sizes)[sizes > 0]
+            sums[sizes > 0] += np.add.reduceat(part[labels.argsort()], starts)
+        else:
+            members = np.zeros_like(scores)
+            members[np.arange(len(part)), labels] = 1
+            sums += members.T @ part
     return sums / counts[:, None]
 
 
@@ -117,7 +123,8 @@ def run(settings: Settings) -> Iterator[Row]:
     if settings.wants(name := "k-means step"):
         path = _vectors(settings, "float32")
         centres = queries
-        peers = in_blocks(_kmeans_in_blocks, path, centres)
+        peers = in_blocks(_kmeans_in_blocks, path, centres, False)
+        peers["numpy, sorting"] = lambda: _kmeans_in_blocks(path, centres, True, BLOCKS[0])
         times = race(
             settings,
             timed(settings, lambda: _kmeans(path, centres)),
@@ -125,7 +132,7 @@ def run(settings: Settings) -> Iterator[Row]:
             0,
         )
         # A vector that is as near to two centres as rounding can tell may go to either.
-        expected = _kmeans_in_blocks(path, centres, BLOCKS[0])
+        expected = _kmeans_in_blocks(path, centres, False, BLOCKS[0])
         check_equal(_kmeans(path, centres), expected, "numpy", rtol=1e-2)
         yield times.row(name, 1.3)
 

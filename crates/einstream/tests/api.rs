@@ -173,3 +173,28 @@ fn triangles_are_unpacked_and_packed() -> einstream::Result<()> {
     assert_eq!(results[2].to_vec::<f64>()?, [1.0, 2.0, 3.0]);
     Ok(())
 }
+
+#[test]
+fn rankings_statistics_and_joins_match_plain_loops() -> einstream::Result<()> {
+    let values = fractions(4 * 25);
+    let x = Tensor::from_slice(&values, &[4, 25])?;
+    let (top, indices) = x.topk(2, 1, true)?;
+    let (top, indices) = (top.to_vec::<f64>()?, indices.to_vec::<i64>()?);
+    let variances = x.var(&[1], 1.0)?.to_vec::<f64>()?;
+    // The logarithms of the negative numbers are NaN.
+    let mean_logs = x.greater(0.0)?.select(x.log()?, f64::NAN)?.nanmean(&[1])?.to_vec::<f64>()?;
+    for (at, row) in values.chunks(25).enumerate() {
+        let mut order: Vec<usize> = (0..25).collect();
+        order.sort_by(|&a, &b| row[b].total_cmp(&row[a]));
+        assert_eq!(indices[2 * at..][..2], [order[0] as i64, order[1] as i64]);
+        assert_eq!(top[2 * at..][..2], [row[order[0]], row[order[1]]]);
+        let mean = row.iter().sum::<f64>() / 25.0;
+        let variance = row.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / 24.0;
+        assert!((variances[at] - variance).abs() < 1e-12);
+        let logs: Vec<f64> = row.iter().filter(|&&value| value > 0.0).map(|v| v.ln()).collect();
+        assert!((mean_logs[at] - logs.iter().sum::<f64>() / logs.len() as f64).abs() < 1e-12);
+    }
+    let joined = Tensor::concatenate(&[x.take(0, &[3, 0])?, x.clone()], 0)?;
+    assert_eq!(joined.to_vec::<f64>()?, [&values[75..], &values[..25], &values].concat());
+    Ok(())
+}

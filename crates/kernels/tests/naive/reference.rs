@@ -90,6 +90,7 @@ impl Case<'_> {
             Operation::Product { left, right, finish, .. } => {
                 (left.times(right), Reduction::Sum, finish.as_ref())
             }
+            Operation::Summary { .. } => unreachable!("summaries are compared with numpy's"),
         };
         let inputs_at = |point: &[usize]| -> Dims<C> {
             self.inputs.iter().map(|input| input.get(point)).collect()
@@ -99,6 +100,7 @@ impl Case<'_> {
         let terms = terms.chain(self.accumulate.then(|| self.output.get(index)));
         let total = match reduction {
             Reduction::Sum => terms.sum(),
+            Reduction::Product => terms.product(),
             Reduction::Min => terms.map(|t| t.re).fold(f64::INFINITY, f64::min).into(),
             Reduction::Max => terms.map(|t| t.re).fold(-f64::INFINITY, f64::max).into(),
         };

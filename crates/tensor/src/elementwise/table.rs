@@ -262,7 +262,7 @@ operations! {
         /// The tangent.
         Tan => smooth::Function {
             name: "tan",
-            definition: |x| x[0].tan(),
+            definition: |x| x[0].sin() / x[0].cos(),
             types: Types::FloatToSame,
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: false,
