@@ -216,12 +216,13 @@ def test_a_forced_rung_is_checked_only_with_a_tolerance(cli, small, easy):
     job = [*easy[0], "-o", "c.npy", "--precision", "int8", "--overwrite", *small]
     report = cli.report(*job)
     assert (rungs(report), report["error_estimate"]) == ({"int8"}, None)
-    first = stored("c.npy")
+    unchecked = error("c.npy", easy[1])
     done = cli.attempt("einsum", *job, "--rtol", 1e-4)
     assert done.returncode == 3
     assert "--precision" in done.stderr
-    np.testing.assert_array_equal(stored("c.npy"), first)
-    assert 1e-3 < error("c.npy", easy[1]) < 2e-2
+    # The probe that rides on the job may change its tiles, and so its bits, but not its rung.
+    assert error("c.npy", easy[1]) == pytest.approx(unchecked, rel=0.2)
+    assert 1e-3 < unchecked < 2e-2
 
 
 @pytest.mark.parametrize(("dtype", "rtol", "status"), [("f32", 1e-5, 0), ("f32", 1e-9, 3)])

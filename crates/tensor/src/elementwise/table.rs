@@ -558,7 +558,8 @@ operations! {
         Divide => Row {
             name: "divide",
             is_lazy_ufunc: true,
-            definition: |x| x[0] / x[1],
+            // A complex quotient squares the divisor, which may underflow.
+            definition: |x| if x[1].im == 0.0 && x[1].re != 0.0 { x[0] / x[1].re } else { x[0] / x[1] },
             types: Types::FloatToSame,
             at_zero: AtZero::ZeroIfDividendIs,
             has_pole: true,

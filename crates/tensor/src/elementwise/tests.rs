@@ -291,6 +291,7 @@ fn the_algebra_is_that_of_the_definition() {
             Algebra::Negation => -x[0],
             Algebra::Conjugation => x[0].conj(),
             Algebra::Product => x[0] * x[1],
+            Algebra::Quotient if x[1].im == 0.0 => x[0] / x[1].re,
             Algebra::Quotient => x[0] / x[1],
             Algebra::Nonlinear => continue,
         };

@@ -77,8 +77,6 @@ impl Reference {
         magnitude: NodeId,
         reducing: impl Fn(Reduction) -> Node,
     ) -> NodeId {
-        // The factors may be integers or truths.
-        let value = self.builder.widened(value);
         let size = self.calculate(|of| {
             Argument { value: of(value), magnitude: of(magnitude), is_exact: false }.nonzero_abs()
         });
