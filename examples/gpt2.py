@@ -35,15 +35,16 @@ Product = Callable[[Array, str], Array]
 
 
 class Variant(NamedTuple):
-    quantizer: es.Quantizer | None
+    # Of `es.quantize`.
+    options: dict[str, Any] | None
     precision: str | None
 
 
 VARIANTS = {
     "f32": Variant(None, None),
-    "int8": Variant(es.Quantizer("int8", per="axis:0"), "int8"),
-    "int4": Variant(es.Quantizer("int4", per="block:32", calibration="mse"), "int8"),
-    "bits=4.5": Variant(es.Quantizer(bits=4.5), None),
+    "int8": Variant({"format": "int8", "per": "axis:0"}, "int8"),
+    "int4": Variant({"format": "int4", "per": "block:32", "calibration": "mse"}, "int8"),
+    "bits=4.5": Variant({"bits": 4.5}, "int8"),
 }
 
 
@@ -68,20 +69,13 @@ def linear_layers(weights: Weights) -> Weights:
 
 def on_einstream(weights: Weights, variant: Variant) -> tuple[Product, int]:
     """Quantizes the matrices once. Returns the product with them, and their size in bytes."""
-    quantizer, precision = variant
+    options, precision = variant
     stored: dict[str, Any] = dict(linear_layers(weights))
-    if quantizer:
-        outliers = np.argsort(weights["ln_f.weight"])[-HEAD_OUTLIERS:]
-        others = np.ones_like(weights["ln_f.weight"])
-        others[outliers] = 0
-        kept = stored["head"][:, outliers]
-        stored["head"] = stored["head"] * others
-        stored = {name: quantizer(matrix) for name, matrix in stored.items()} | {"kept": kept}
+    if options:
+        kept = {"head": np.argsort(weights["ln_f.weight"])[-HEAD_OUTLIERS:]}
+        stored = {name: es.quantize(matrix, keep=kept.get(name, ()), **options) for name, matrix in stored.items()}
 
     def product(x: Array, name: str) -> Array:
-        if quantizer and name == "head":
-            y = es.einsum("ti,oi->to", x * others, stored[name], precision=precision)
-            return np.asarray(es.einsum("ti,oi->to", x[:, outliers], kept, out=y, beta=1))
         return np.asarray(es.einsum("ti,oi->to", x, stored[name], precision=precision))
 
     return product, sum(matrix.nbytes for matrix in stored.values())

@@ -11,11 +11,9 @@ from typing import Any
 
 import einstream as es
 import numpy as np
-import onnx
-import onnxruntime
 from numpy.lib.stride_tricks import sliding_window_view
 
-from benchmarks import machine
+from benchmarks import onnx_peer
 from benchmarks.harness import Array, Call, Settings, checked_error, race, sample_axis, timed
 from benchmarks.inputs import random_array
 from benchmarks.rows import Row
@@ -24,10 +22,6 @@ from benchmarks.rows import Row
 ROUNDED_TOLERANCE = 0.015
 EXACT_TOLERANCE = 1e-6
 PEER_TOLERANCE = 0.25
-
-BLOCK = 32
-# MatMulNBits computes in f32 or in int8. On x86 its other levels fall back to f32.
-ACCURACY_LEVELS = (1, 4)
 
 # Input channels, filters, the image's width, the filter's width and the stride.
 RESNET_18 = [
@@ -63,14 +57,12 @@ def run(settings: Settings) -> Iterator[Row]:
 def _product(settings: Settings, name: str, n: int) -> Row:
     x = random_array((n, n), 0, "float32")
     w = es.quantize(random_array((n, n), 1, "float32"), "int8", per="axis:1")
-    constants = {"w": w.codes, "scales": w.scales}
-    node = _node("DynamicQuantizeMatMul", ["x", *constants], "y", domain="com.microsoft")
     some = sample_axis(n, 2)
     return _contest(
         settings,
         name,
         lambda: es.einsum("ik,kj->ij", x, w, precision="int8"),
-        {"DynamicQuantizeMatMul": _session([node], {"x": x}, constants)},
+        onnx_peer.int8_layer(x, w),
         exact=x[some].astype(np.float64) @ w.dequantize()[:, some],
         tolerance=ROUNDED_TOLERANCE,
         readers=(lambda y: y[some, some], lambda ys: ys[0][some, some]),
@@ -80,24 +72,13 @@ def _product(settings: Settings, name: str, n: int) -> Row:
 
 def _row_product(settings: Settings, name: str, n: int, outputs: int) -> Row:
     x = random_array((1, n), 0, "float32")
-    w = es.quantize(random_array((outputs, n), 1, "float32"), "int4", per=f"block:{BLOCK}")
-    # The peer's codes are unsigned, with zero at 8.
-    constants = {"w": (w.packed ^ 0x88).reshape(outputs, -1, BLOCK // 2), "s": w.scales.ravel()}
-    options = {"domain": "com.microsoft", "K": n, "N": outputs, "bits": 4, "block_size": BLOCK}
-    peers = {
-        f"MatMulNBits, accuracy_level {level}": _session(
-            [_node("MatMulNBits", ["x", *constants], "y", accuracy_level=level, **options)],
-            {"x": x},
-            constants,
-        )
-        for level in ACCURACY_LEVELS
-    }
+    w = es.quantize(random_array((outputs, n), 1, "float32"), "int4", per=f"block:{onnx_peer.BLOCK}")
     some = sample_axis(outputs, 2)
     return _contest(
         settings,
         name,
         lambda: es.einsum("mk,nk->mn", x, w, precision="int8"),
-        peers,
+        onnx_peer.int4_layer(x, w),
         exact=x.astype(np.float64) @ w[some].dequantize().T,
         tolerance=ROUNDED_TOLERANCE,
         readers=(lambda y: y[:, some], lambda ys: ys[0][:, some]),
@@ -124,7 +105,7 @@ def _convolutions(settings: Settings, name: str, layers: Sequence[tuple[int, ...
         named = {f"c{i}.{j}": part for j, part in enumerate(parts)}
         constants |= named
         options = {"strides": [stride] * 2, "pads": [padding] * 4}
-        nodes.append(_node("QLinearConv", [f"x{i}", *named], f"y{i}", **options))
+        nodes.append(onnx_peer.node("QLinearConv", [f"x{i}", *named], f"y{i}", **options))
 
     def joined(results: Sequence[Array]) -> Array:
         return np.concatenate(results, axis=None)
@@ -136,7 +117,7 @@ def _convolutions(settings: Settings, name: str, layers: Sequence[tuple[int, ...
         settings,
         name,
         lambda: [es.conv2d(*arguments, precision="int8") for arguments in calls],
-        {"QLinearConv": _session(nodes, images, constants)},
+        {"QLinearConv": onnx_peer.session(nodes, images, constants)},
         exact=joined(exact),
         tolerance=EXACT_TOLERANCE,
         readers=(joined, decoded),
@@ -171,29 +152,3 @@ def _contest(
     peer_error = errors[times.peer_name]
     row = times.row(name, 1.0, charted=True, note=f"error {error:.1e} vs {peer_error:.1e}")
     return replace(row, error=error, peer_error=peer_error)
-
-
-def _node(operator: str, inputs: Sequence[str], output: str, **options: Any) -> onnx.NodeProto:
-    return onnx.helper.make_node(operator, inputs, [output], **options)
-
-
-def _session(
-    nodes: Sequence[onnx.NodeProto], inputs: Mapping[str, Array], constants: Mapping[str, Any]
-) -> Call:
-    """Runs the nodes and returns their outputs, which are of the inputs' type."""
-    helper = onnx.helper
-    kind = helper.np_dtype_to_tensor_dtype(next(iter(inputs.values())).dtype)
-    graph = helper.make_graph(
-        nodes,
-        "benchmark",
-        [helper.make_tensor_value_info(name, kind, x.shape) for name, x in inputs.items()],
-        [helper.make_tensor_value_info(node.output[0], kind, None) for node in nodes],
-        [onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items()],
-    )
-    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = machine.threads()
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    feed = {name: np.ascontiguousarray(x) for name, x in inputs.items()}
-    return lambda: session.run(None, feed)

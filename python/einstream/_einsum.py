@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from einstream import _indexing, _native, _sources
+from einstream import _indexing, _layers, _native, _sources
 from einstream._array import Array
 from einstream._arrays import as_dtype, dtype_named, engine_name, name_of
 from einstream._errors import KindError, RequestError
@@ -84,14 +84,16 @@ def einsum(
     >>> float(es.einsum(a, [0, 0]))
     5.0
     """
-    is_plain = out is None and dtype is None and casting == "safe" and not (lazy or keywords)
     if (
-        is_plain
-        and client is shards is None
+        out is dtype is client is shards is None
+        and casting == "safe"
+        and not lazy
         and (optimize is None or type(optimize) is bool)
         and order in ("K", "C")
     ):
-        result = _native.quick_einsum(operands, order == "K")
+        result = _layers.einsum(operands, keywords) if len(operands) == 3 else None
+        if result is None and not keywords:
+            result = _native.quick_einsum(operands, order == "K")
         if result is not None:
             return result if result.ndim else result[()]
     call = _Call(operands, out, dtype, order, casting, optimize)

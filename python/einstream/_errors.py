@@ -48,7 +48,7 @@ class StorageError(Error, OSError):
 
 
 class AccuracyWarning(UserWarning):
-    """`rtol` is not known to be met. The result is kept, and is the best that could be had."""
+    """`rtol` is not known to be met, or quantizing went worse than asked. The result is kept."""
 
 
 class BackendWarning(UserWarning):
@@ -82,7 +82,7 @@ def _warn(message: str, category: type[Warning]) -> None:
 
 
 def warn_if_inaccurate(message: str | None) -> None:
-    """Gives the engine's warning about a tolerance, if there is one."""
+    """Gives the engine's warning about accuracy, if there is one."""
     if message is not None:
         _warn(message, AccuracyWarning)
 

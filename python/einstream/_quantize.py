@@ -7,7 +7,7 @@ import dataclasses
 import json
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from einstream import _native, _sources
 from einstream._arrays import name_of
-from einstream._errors import KindError, RequestError
+from einstream._errors import KindError, RequestError, warn_if_inaccurate
 from einstream._keywords import check_types
 from einstream._quantized import QuantizedTensor, location_of
 
@@ -33,18 +33,20 @@ class Calibrator:
 
     `method` is `"minmax"`, `"percentile"` (99.99), `"percentile:X"`, `"entropy"` or `"mse"`, and
     `per` is `"tensor"` or `"axis:N"`. Pass it to `quantize` as `calibration=` or `activations=`.
+    With `covariance`, it also gathers the products of the features along the last axis, which
+    `activations=` needs for error feedback. That takes 4 bytes for each pair of them.
 
     >>> seen = es.Calibrator().update(np.array([[-1.0, 0.5]])).update(np.array([3.0]))
     >>> seen.ranges()
     (-1.0, 3.0)
     """
 
-    def __init__(self, method: str = "minmax", per: str = "tensor") -> None:
-        self._seen = _native.Statistics(_text("method", method), _text("per", per))
+    def __init__(self, method: str = "minmax", per: str = "tensor", *, covariance: bool = False) -> None:
+        self._seen = _native.Statistics(_text("method", method), _text("per", per), bool(covariance))
 
     def update(self, batch: Any) -> Calibrator:
         """Adds a batch, which may be any operand, and returns the calibrator."""
-        self._seen = self._seen.updated(_sources.to_node(batch))
+        self._seen = self._seen.updated(_sources.to_node(batch), {})
         return self
 
     def merge(self, other: Calibrator) -> Calibrator:
@@ -96,6 +98,9 @@ class Scheme:
     zero_points: NDArray[np.int32] | None
     widths: list[int] | None
     given_shapes: list[tuple[int, ...]]
+    # These two have defaults, so that a pickle without them loads.
+    activations: _native.Statistics | None = None
+    keep: Sequence[int] = ()
 
 
 def _text(name: str, value: Any) -> Any:
@@ -122,13 +127,23 @@ def _limits(memory: int | str | None, threads: int | None, overwrite: bool) -> _
     return {"memory": budget, "threads": threads, "overwrite": overwrite}
 
 
+def _calibrated(activations: Any, limits: _native.Options) -> Calibrator:
+    """A calibrator that has seen `activations`, unless that is one."""
+    if isinstance(activations, Calibrator):
+        return activations
+    calibrator = Calibrator(covariance=True)
+    calibrator._seen = calibrator._seen.updated(_sources.to_node(activations), limits)
+    return calibrator
+
+
 class Quantizer:
     """A way to quantize, for any number of tensors. Call it with one.
 
     Args:
         format: `"int8"`, `"uint8"`, `"int16"`, `"uint16"`, `"int4"`, `"uint4"`, `"binary"`,
             `"nf4"`, `"fp8_e4m3"`, `"fp8_e5m2"`, `"mxfp4"`, `"log8"`, `"log4"`, `"mixed"` or
-            `"rotated"`.
+            `"rotated"`. For `write_model` into GGUF: `"q8_0"`, `"q4_0"`, `"q4_1"`, `"q5_0"`,
+            `"q5_1"`, `"q4_k"`, `"q5_k"`, `"q6_k"`, `"iq4_nl"` or `"iq4_xs"`.
         rtol: Pick the smallest format with at most this relative error.
         bits: Pick the most accurate format with at most this many bits for each element, scales
             included; or the size of the mixed or the rotated format.
@@ -138,7 +153,8 @@ class Quantizer:
         calibration: `"minmax"`, `"percentile"`, `"percentile:X"`, `"entropy"` or `"mse"`; or a
             `Calibrator`, whose batches then give the scales.
         activations: A batch, or a `Calibrator` of batches, that the tensor will be multiplied
-            with. The squared error is weighted by their mean square along their last axis.
+            with, along their last axis. It is rounded for the least error in those products.
+        keep: Indices of that axis, in a matrix, whose elements stay floats.
         scales: Scales to use: one, or all of them.
         zero_points: Likewise, zero points.
         widths: The bits of each channel in the mixed format.
@@ -159,6 +175,7 @@ class Quantizer:
         stochastic: int | None = None,
         calibration: str | Calibrator | None = None,
         activations: Any = None,
+        keep: ArrayLike = (),
         scales: ArrayLike | None = None,
         zero_points: ArrayLike | None = None,
         widths: ArrayLike | None = None,
@@ -167,8 +184,8 @@ class Quantizer:
             stochastic is False or stochastic % 1 or not 0 <= stochastic < 2**64
         ):
             raise RequestError(f"stochastic takes a seed from 0 to 2**64, not {stochastic!r}")
-        if activations is not None and not isinstance(activations, Calibrator):
-            activations = Calibrator().update(activations)
+        if activations is not None:
+            activations = _calibrated(activations, {})
         statistics = calibration._seen if isinstance(calibration, Calibrator) else None
         shapes = [np.shape(given) for given in (scales, zero_points) if given is not None]
         if zero_points is not None:
@@ -188,6 +205,8 @@ class Quantizer:
             zero_points=zero_points,
             widths=None if widths is None else _integers("widths", widths, 2, 8).tolist(),
             given_shapes=shapes,
+            activations=None if activations is None else activations._seen,
+            keep=_integers("keep", keep, 0, 2**31 - 1).tolist(),
         )
         self._recipe = _native.Recipe(self._scheme)
 
@@ -209,24 +228,39 @@ class Quantizer:
         """Quantizes any operand: into memory, or within `memory` into the location `out`."""
         node, location = _sources.to_node(values), None if out is None else location_of(out)
         limits = _limits(memory, threads, overwrite)
-        return QuantizedTensor(self._recipe.quantize(node, location, limits))
+        node, advice = self._recipe.quantize(node, location, limits)
+        warn_if_inaccurate(advice)
+        return QuantizedTensor(node)
 
     def write_model(
         self,
         source: str | os.PathLike[str],
         out: str | os.PathLike[str],
         *,
+        rules: Mapping[str, str] | None = None,
+        imatrix: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
         threads: int | None = None,
         overwrite: bool = False,
     ) -> dict[str, dict[str, Any] | None]:
         """Quantizes a file's floats of two axes or more, and copies its other arrays, into `out`.
 
+        `source` may be a model's folder. `rules` maps patterns of names to formats of their own,
+        as in `{"*embed*": "int8:axis:0", "head*": "copy"}`; the first that matches counts.
+        `imatrix` is a file of `llama-imatrix`, for a GGUF model.
+
         Returns each array's format, size and error, or None if it was copied.
         """
         limits = _limits(memory, threads, overwrite)
         source, out = os.path.expanduser(source), os.path.expanduser(out)
-        return dict(json.loads(self._recipe.quantize_model(source, out, limits)))
+        if not isinstance(rules, Mapping | None):
+            raise KindError(f"rules must map patterns to formats, unlike {rules!r}")
+        texts = [f"{pattern}={format}" for pattern, format in (rules or {}).items()]
+        imatrix = None if imatrix is None else os.path.expanduser(imatrix)
+        arrays, warnings = self._recipe.quantize_model(source, out, texts, imatrix, limits)
+        for warning in warnings:
+            warn_if_inaccurate(warning)
+        return dict(json.loads(arrays))
 
     def from_packed(
         self, packed: Any, shape: Sequence[int], dtype: DTypeLike = "float32"
@@ -264,5 +298,8 @@ def quantize(
     >>> es.quantize(weights, rtol=0.05).error <= 0.05
     True
     """
+    if options.get("activations") is not None:
+        limits = _limits(memory, threads, overwrite)
+        options["activations"] = _calibrated(options["activations"], limits)
     quantizer = Quantizer(format, **options)
     return quantizer(values, out, memory=memory, threads=threads, overwrite=overwrite)

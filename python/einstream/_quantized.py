@@ -150,6 +150,20 @@ class QuantizedTensor(_tensor.Tensor):
         """The bits of each channel in the mixed format."""
         return np.frombuffer(self._codes.widths(), np.uint8) if self.format == "mixed" else None
 
+    @property
+    def kept(self) -> list[int]:
+        """The indices of the summed axis whose elements are floats."""
+        return self._codes.kept()
+
+    @property
+    def prepared_bytes(self) -> int:
+        """Bytes of the layout that the first product makes of it, and that it then keeps."""
+        return self._node.prepared_bytes()
+
+    def load(self, **keywords: Unpack[Keywords]) -> QuantizedTensor:
+        """The tensor in memory, still quantized. Nothing is computed, so no option applies."""
+        return QuantizedTensor(Codes(self._node).node())
+
     def dequantize(
         self,
         dtype: DTypeLike | None = None,

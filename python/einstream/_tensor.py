@@ -13,7 +13,7 @@ from einstream import _dispatch, _elementwise, _indexing, _job, _keys, _reductio
 from einstream._arrays import as_dtype, dtype_named, name_of
 from einstream._errors import KindError, RequestError
 from einstream._keywords import Keywords, check_types
-from einstream._native import Node
+from einstream._native import Node, load_blocks
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -144,6 +144,11 @@ class Tensor:
     ) -> Any:
         """Computes the tensor. Takes `einsum`'s options, and returns what that does."""
         return self._job(out, order, keywords).run()[0]
+
+    def load(self, **keywords: Unpack[Keywords]) -> Tensor:
+        """The tensor in memory. One of GGUF's stays quantized, and any other is computed."""
+        blocks = load_blocks(self._node)
+        return type(self)(blocks or _sources.to_node(np.asarray(self.compute(**keywords))))
 
     def plan(
         self, out: _job.Out = None, *, order: str = "C", **keywords: Unpack[Keywords]

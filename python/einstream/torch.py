@@ -1,4 +1,4 @@
-"""`einsum` for PyTorch's autograd."""
+"""`einsum` for PyTorch's autograd, and models with quantized layers."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 import einstream
+from einstream._torch_layers import QuantizedLinear, load_model, quantize_model, save_model
 
-__all__ = ["einsum"]
+__all__ = ["QuantizedLinear", "einsum", "load_model", "quantize_model", "save_model"]
 
 
 def _tensor(result: Any) -> Any:

@@ -104,8 +104,8 @@ def test_a_newer_version_is_refused(stored):
     header, rest = split(stored)
     np.save("same.npy", joined(header, rest))
     np.testing.assert_array_equal(es.open("same.npy"), es.open("q.npy").dequantize())
-    np.save("newer.npy", joined({"version": 2}, rest))
-    with pytest.raises(es.Error, match=r"newer.npy.*version 2"):
+    np.save("newer.npy", joined({"version": 3}, rest))
+    with pytest.raises(es.Error, match=r"newer.npy.*version 3"):
         es.open("newer.npy")
 
 

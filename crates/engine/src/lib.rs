@@ -35,6 +35,7 @@ pub mod config;
 pub mod contraction;
 pub mod convolution;
 pub mod job;
+pub mod layer;
 pub mod limits;
 pub mod listing;
 pub mod options;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each module may use only those before it.
-const LAYERS: [&str; 19] = [
+const LAYERS: [&str; 20] = [
     "options",
     "limits",
     "config",
@@ -22,6 +22,7 @@ const LAYERS: [&str; 19] = [
     "shard",
     "quantize",
     "convolution",
+    "layer",
     "job",
     "listing",
 ];

@@ -122,6 +122,15 @@ impl<'a> Context<'a> {
         lines.expect("the blocks outgrew the workspace")
     }
 
+    /// Takes `bytes` of what the budget has left for memory that outlasts the run, if it has so many.
+    pub fn claim_spare(&mut self, bytes: usize) -> bool {
+        let Some(team) = self.team.as_mut().filter(|team| team.spare_bytes >= bytes) else {
+            return false;
+        };
+        team.spare_bytes -= bytes;
+        true
+    }
+
     /// Calls `work` on each of `items`, on any of the threads.
     pub fn for_each<T>(
         &mut self,

@@ -16,6 +16,7 @@
 //!    `split` shares a long reduction among threads for both.
 //! 6. `isa`: the vectors and the micro-kernels' shapes, a folder for each instruction set.
 //! 7. `convolve`: 8-bit convolutions on the products' micro-kernels.
+//! 8. `weights`: rows of floats times quantized weights, on micro-kernels of their own.
 //!
 //! To add an element-wise function, see `sweep/functions.rs`.
 //!
@@ -99,6 +100,7 @@ mod product;
 mod split;
 mod sweep;
 mod team;
+mod weights;
 pub mod work_log;
 
 use einstream_tensor::{Arithmetic, Encoded, Operation, Program, View, ViewMut};
@@ -109,6 +111,7 @@ pub use convolve::{Convolution, Filters, MAX_FILTER_LEN, convolution_bytes, conv
 pub use isa::{InstructionSet, NarrowSupport, keep_turns_apart};
 pub use sweep::Gauge;
 pub use team::Team;
+pub use weights::{Layer, LineStream, Weights, multiply_layer};
 
 use address::{Address, CACHE_LINE};
 use context::Context;

@@ -5,8 +5,8 @@
 //!
 //! numpy's conventions live in the Python sources, and the work in the engine. Between them, `node` is
 //! a lazy tensor, and `job` runs one with the GIL released; start there. `array`, `function` and `h5py`
-//! turn Python's objects into operands. `error`, `logging` and `progress` carry news back. `config` and
-//! `quantize` wrap the engine's modules of those names, and `work_log` serves a benchmark.
+//! turn Python's objects into operands. `error`, `logging` and `progress` carry news back. `config`,
+//! `quantize` and `layer` wrap the engine's modules of those names, and `work_log` serves a benchmark.
 
 mod array;
 mod config;
@@ -14,6 +14,7 @@ mod error;
 mod function;
 mod h5py;
 mod job;
+mod layer;
 mod logging;
 mod node;
 mod progress;
@@ -34,9 +35,11 @@ mod _native {
     #[pymodule_export]
     use crate::job::{KeptPlan, emit, forecast, quick_einsum, restart, run, run_together, verify};
     #[pymodule_export]
+    use crate::layer::linear_layer;
+    #[pymodule_export]
     use crate::node::{Node, matching_paths, operations, ufuncs};
     #[pymodule_export]
-    use crate::quantize::{Codes, Recipe, Statistics, conv2d};
+    use crate::quantize::{Codes, Recipe, Statistics, conv2d, load_blocks};
     #[pymodule_export]
     use crate::work_log::{start_work_log, stop_work_log};
 

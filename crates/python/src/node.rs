@@ -184,6 +184,10 @@ impl Node {
         quantization_of(&self.0).as_ref().map(crate::job::json).transpose()
     }
 
+    fn prepared_bytes(&self) -> usize {
+        einstream_engine::quantize::codes::prepared_bytes(&self.0)
+    }
+
     fn __repr__(&self) -> String {
         format!("{:?}", self.0)
     }

@@ -10,7 +10,7 @@ use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 
-use crate::error::Result;
+use crate::error::{Result, with_keywords};
 use crate::job::{allocate, json, options_from};
 use crate::node::{Node, PyLocation};
 use crate::progress::Pulse;
@@ -25,6 +25,8 @@ pub struct Scheme<'py> {
     calibration: Option<String>,
     statistics: Option<PyRef<'py, Statistics>>,
     importance: Option<Vec<f64>>,
+    activations: Option<PyRef<'py, Statistics>>,
+    keep: Vec<usize>,
     bits: Option<f64>,
     rtol: Option<f64>,
     scales: Option<PyReadonlyArray1<'py, f64>>,
@@ -50,6 +52,8 @@ impl Recipe {
             seed: scheme.seed,
             statistics: scheme.statistics.map(|statistics| Arc::new(statistics.0.clone())),
             importance: scheme.importance,
+            covariance: scheme.activations.and_then(|statistics| statistics.0.covariance.clone()),
+            kept: scheme.keep,
             bits: scheme.bits,
             scales: scheme.scales.map(|scales| scales.as_array().to_vec()),
             zero_points: scheme.zero_points.map(|points| points.as_array().to_vec()),
@@ -62,29 +66,39 @@ impl Recipe {
         Ok(Self(quantizer))
     }
 
-    /// The quantized tensor's node, in memory or at `out`.
+    /// The quantized tensor's node, in memory or at `out`; and any advice about its error.
     fn quantize(
         &self,
         py: Python<'_>,
         node: &Node,
         out: Option<PyLocation>,
         options: &Bound<'_, PyAny>,
-    ) -> Result<Node> {
-        self.run(py, options, |quantizer| match out {
-            Some(location) => quantizer.write_to((&node.0).into(), &location.into()).map(Node),
-            None => quantizer.quantize((&node.0).into()).map(|codes| node_of(&codes)),
-        })
+    ) -> Result<(Node, Option<String>)> {
+        let tensor = self.run(py, options, |quantizer| match out {
+            Some(location) => quantizer.write_to((&node.0).into(), &location.into()),
+            None => quantizer.quantize((&node.0).into()).map(|codes| codes::tensor_of(&codes)),
+        })?;
+        let advice =
+            codes::quantization_of(&tensor).and_then(|outcome| self.0.advice(&tensor, &outcome));
+        Ok((Node(tensor), advice.as_ref().map(with_keywords)))
     }
 
-    /// Each array's name and quantization, as JSON.
+    /// Each array's name and quantization, as JSON; and the warnings.
     fn quantize_model(
         &self,
         py: Python<'_>,
         source: PathBuf,
         out: PathBuf,
+        rules: Vec<String>,
+        imatrix: Option<PathBuf>,
         options: &Bound<'_, PyAny>,
-    ) -> Result<String> {
-        json(&self.run(py, options, |quantizer| quantizer.write_model(&source, &out))?)
+    ) -> Result<(String, Vec<String>)> {
+        let rules =
+            rules.iter().map(|rule| rule.parse()).collect::<einstream_tensor::Result<_>>()?;
+        let model = self.run(py, options, |quantizer| {
+            Quantizer { rules, importances: imatrix, ..quantizer }.write_model(&source, &out)
+        })?;
+        Ok((json(&model.arrays)?, model.warnings.iter().map(with_keywords).collect()))
     }
 
     fn adopt(&self, codes: &[u8], shape: Vec<usize>, dtype: &str) -> Result<Node> {
@@ -113,6 +127,12 @@ impl Recipe {
 
 fn node_of(codes: &Quantized) -> Node {
     Node(codes::tensor_of(codes))
+}
+
+/// A GGUF tensor's blocks in memory, if `node` is one in its file.
+#[pyfunction]
+pub fn load_blocks(py: Python<'_>, node: &Node) -> Result<Option<Node>> {
+    Ok(py.detach(|| codes::load_blocks(&node.0))?.map(Node))
 }
 
 /// Codes and scales in memory.
@@ -163,6 +183,10 @@ impl Codes {
         self.0.descriptor().widths()
     }
 
+    fn kept(&self) -> Vec<usize> {
+        self.0.descriptor().kept().to_vec()
+    }
+
     fn requantize(&self, py: Python<'_>, value: &Node) -> Result<Node> {
         Ok(node_of(&py.detach(|| codes::requantize(&self.0, (&value.0).into()))?))
     }
@@ -179,8 +203,10 @@ pub struct Statistics(einstream_quant::Statistics);
 #[pymethods]
 impl Statistics {
     #[new]
-    fn new(method: &str, per: &str) -> Result<Self> {
-        Ok(Self(einstream_quant::Statistics::new(method.parse()?, per.parse()?)?))
+    fn new(method: &str, per: &str, covariance: bool) -> Result<Self> {
+        let mut statistics = einstream_quant::Statistics::new(method.parse()?, per.parse()?)?;
+        statistics.gathers_covariance = covariance;
+        Ok(Self(statistics))
     }
 
     #[staticmethod]
@@ -197,9 +223,10 @@ impl Statistics {
         self.0.to_json()
     }
 
-    fn updated(&self, py: Python<'_>, batch: &Node) -> Result<Self> {
+    fn updated(&self, py: Python<'_>, batch: &Node, options: &Bound<'_, PyAny>) -> Result<Self> {
+        let options = options_from(options)?;
         let mut statistics = self.0.clone();
-        py.detach(|| calibration::add_batch(&mut statistics, (&batch.0).into()))?;
+        py.detach(|| calibration::add_batch(&mut statistics, (&batch.0).into(), &options))?;
         Ok(Self(statistics))
     }
 

@@ -63,6 +63,16 @@ pub fn unpack(bytes: &[u8], skip: usize, bits: usize, codes: &mut [u16]) {
     }
 }
 
+/// Fills `into` with the `levels` that the codes of 4 bits in `bytes` pick.
+#[inline(always)]
+pub fn look_up_nibbles(bytes: &[u8], levels: &[u8; 16], into: &mut [u8]) {
+    for (pair, &byte) in into.chunks_mut(2).zip(bytes) {
+        for (to, code) in pair.iter_mut().zip([byte & 15, byte >> 4]) {
+            *to = levels[usize::from(code)];
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,5 +1,7 @@
 //! What calibration remembers of the batches that it has seen.
 
+use std::sync::Arc;
+
 use einstream_tensor::{DType, Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -7,12 +9,13 @@ use crate::descriptor::Descriptor;
 use crate::fit::{BINS, Fit, Fitter};
 use crate::histogram::{Histogram, range_of};
 use crate::survey::not_finite;
-use crate::{Calibration, Format, Input, Per, with_values};
+use crate::{Calibration, Covariance, Format, Input, Per, with_values};
 
 /// Bins for each channel, of which there may be thousands.
 const CHANNEL_BINS: usize = 512;
 
-const VERSION: u32 = 1;
+/// Version 2 adds `gathers_covariance` and `covariance`. Statistics without them are saved as version 1.
+const VERSION: u32 = 2;
 
 /// Histograms of batches of any shapes: one, or one for each index of an axis.
 #[derive(Clone, Debug)]
@@ -21,6 +24,10 @@ pub struct Statistics {
     pub calibration: Calibration,
     /// What shares a histogram.
     pub per: Per,
+    /// Whether batches add to `covariance` too.
+    pub gathers_covariance: bool,
+    /// Along the last axis, if it is gathered and the budget had room.
+    pub covariance: Option<Arc<Covariance>>,
     seen: Seen,
 }
 
@@ -38,6 +45,10 @@ struct Saved {
     schema: u32,
     calibration: String,
     per: String,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    gathers_covariance: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    covariance: Option<Covariance>,
     #[serde(flatten)]
     seen: Seen,
 }
@@ -50,7 +61,13 @@ impl Statistics {
                 "batches are calibrated per tensor or per axis; blocks take their scales from their own values",
             ));
         }
-        Ok(Self { calibration: calibration.check()?, per, seen: Seen::default() })
+        Ok(Self {
+            calibration: calibration.check()?,
+            per,
+            gathers_covariance: false,
+            covariance: None,
+            seen: Seen::default(),
+        })
     }
 
     fn bins(&self) -> usize {
@@ -110,7 +127,20 @@ impl Statistics {
                 self.calibration, self.per, other.calibration, other.per
             )));
         }
-        self.absorb(other.seen.clone())
+        if self.gathers_covariance != other.gathers_covariance {
+            return Err(Error::request("only one of the two calibrators gathers a covariance"));
+        }
+        if let Some((own, more)) = self.covariance.as_ref().zip(other.covariance.as_ref()) {
+            own.check_alike(more)?;
+        }
+        let is_first = self.seen.count == 0;
+        self.absorb(other.seen.clone())?;
+        match (&mut self.covariance, &other.covariance) {
+            (Some(own), Some(more)) => Arc::make_mut(own).merge(more),
+            _ if is_first => self.covariance.clone_from(&other.covariance),
+            _ => {}
+        }
+        Ok(())
     }
 
     fn absorb(&mut self, other: Seen) -> Result<()> {
@@ -230,8 +260,18 @@ impl Statistics {
         let per = self.per.to_string();
         let mut seen = self.seen.clone();
         seen.squares.iter_mut().for_each(|sum| *sum = sum.min(f64::MAX));
-        serde_json::to_string(&Saved { schema: VERSION, calibration, per, seen })
-            .unwrap_or_default()
+        let gathers_covariance = self.gathers_covariance;
+        let schema = if gathers_covariance { VERSION } else { 1 };
+        let covariance = self.covariance.as_deref().cloned();
+        serde_json::to_string(&Saved {
+            schema,
+            calibration,
+            per,
+            gathers_covariance,
+            covariance,
+            seen,
+        })
+        .unwrap_or_default()
     }
 
     /// What [`Self::to_json`] gave.
@@ -239,16 +279,27 @@ impl Statistics {
         let damaged = |why: &dyn std::fmt::Display| {
             Error::input(format!("it is no saved calibration: {why}"))
         };
-        let json: serde_json::Value =
+        /// All that is read of a newer version.
+        #[derive(Deserialize)]
+        struct Versioned {
+            schema: u64,
+        }
+        let Versioned { schema: version } =
             serde_json::from_slice(text).map_err(|error| damaged(&error))?;
-        if let Some(version) = json["schema"].as_u64().filter(|&version| version > VERSION.into()) {
+        if version > VERSION.into() {
             return Err(Error::input(format!(
                 "it has version {version}, but this einstream reads up to {VERSION}; upgrade einstream"
             )));
         }
-        let saved: Saved = serde_json::from_value(json).map_err(|error| damaged(&error))?;
+        let saved: Saved = serde_json::from_slice(text).map_err(|error| damaged(&error))?;
         let empty = || Self::new(saved.calibration.parse()?, saved.per.parse()?);
-        let loaded = Self { seen: saved.seen.clone(), ..empty().map_err(|error| damaged(&error))? };
+        let empty = empty().map_err(|error| damaged(&error))?;
+        if saved.covariance.as_ref().is_some_and(|covariance| !covariance.is_valid()) {
+            return Err(damaged(&"its covariance is malformed"));
+        }
+        let Saved { seen, gathers_covariance, covariance, .. } = saved;
+        let loaded =
+            Self { seen, gathers_covariance, covariance: covariance.map(Arc::new), ..empty };
         let is_valid =
             loaded.seen.histograms.iter().all(|histogram| histogram.is_valid(loaded.bins()));
         is_valid.then_some(loaded).ok_or_else(|| damaged(&"a histogram is malformed"))

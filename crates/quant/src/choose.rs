@@ -77,7 +77,11 @@ impl Chooser<'_> {
 
     fn estimate(&mut self, scheme: &Scheme) -> Result<f64> {
         let descriptor = self.describe(scheme)?;
-        let Some(sample) = &mut self.sample else { return self.error(scheme) };
+        let Some(sample) = &mut self.sample else {
+            // Feedback raises this error, to lower another.
+            let plain = if scheme.covariance.is_some() { &scheme.unweighted() } else { scheme };
+            return self.error(plain);
+        };
         // The sample's rows are runs of the stored order, so every group is a block of them.
         let per = Some(if descriptor.block > SAMPLE[1] {
             Per::Tensor
@@ -85,7 +89,7 @@ impl Chooser<'_> {
             Per::Block { len: descriptor.block, axis: -1 }
         });
         error_of(
-            &Scheme { per, importance: None, statistics: None, ..scheme.clone() },
+            &Scheme { per, statistics: None, kept: Vec::new(), ..scheme.unweighted() },
             sample,
             self.host,
         )
@@ -122,6 +126,7 @@ pub fn choose(base: &Scheme, goal: Goal, input: &mut dyn Input, host: &dyn Host)
     let shape = input.shape().to_vec();
     let dtype = input.dtype();
     let plain = Descriptor::new(Format::Int8, &shape, dtype, base.per.unwrap_or(Per::Tensor))?;
+    plain.clone().set_kept(&base.kept)?;
     // Refuses values that are not finite, before a sample hides where they are.
     crate::survey::ranges(&plain, input, false, host)?;
     let mut sample = None;
@@ -182,7 +187,11 @@ fn most_accurate(
     let best = best.ok_or_else(|| scheme::too_few(limit, &least))?;
     // A sample may miss the outliers that spoil the others, but they do not spoil this.
     match rotated.filter(|_| best.format != Some(Format::Rotated) && chooser.sample.is_some()) {
-        Some(rotated) if chooser.error(&rotated)? < chooser.error(&best)? => Ok(rotated),
+        Some(rotated)
+            if chooser.error(&rotated.unweighted())? < chooser.error(&best.unweighted())? =>
+        {
+            Ok(rotated)
+        }
         _ => Ok(best),
     }
 }

@@ -7,7 +7,7 @@ use einstream_tensor::{DType, Element, Grid};
 
 use crate::descriptor::{Descriptor, Spans};
 use crate::levels::Codebook;
-use crate::{Format, bits, rotated, vectorised};
+use crate::{Format, bits, vectorised};
 
 /// Codes that are unpacked at a time.
 const BUFFER_LEN: usize = 512;
@@ -39,15 +39,37 @@ pub struct Parts<'a> {
     pub codes: &'a [u8],
     pub scales: &'a [u8],
     pub zero_points: &'a [u8],
+    pub kept: &'a [u8],
 }
 
-impl Parts<'_> {
+/// From the order of [`Spans::each`].
+impl<'a> From<[&'a [u8]; 4]> for Parts<'a> {
+    fn from([scales, zero_points, kept, codes]: [&'a [u8]; 4]) -> Self {
+        Self { codes, scales, zero_points, kept }
+    }
+}
+
+impl<'a> Parts<'a> {
+    /// The parts that lie one after another in `bytes`, and are as long as `spans`.
+    pub fn within(mut bytes: &'a [u8], spans: &Spans) -> Self {
+        spans
+            .each()
+            .map(|span| bytes.split_off(..span.len()).expect("the bytes hold the spans"))
+            .into()
+    }
+
+    /// All four, in the order of [`Spans::each`].
+    pub fn each(&self) -> [&'a [u8]; 4] {
+        [self.scales, self.zero_points, self.kept, self.codes]
+    }
+
     /// Some of the parts of a whole tensor.
     pub(crate) fn slice(&self, spans: Spans) -> Self {
         Self {
             codes: &self.codes[spans.codes],
             scales: &self.scales[spans.scales],
             zero_points: &self.zero_points[spans.zero_points],
+            kept: &self.kept[spans.kept],
         }
     }
 }
@@ -80,7 +102,7 @@ impl Descriptor {
         }
     }
 
-    fn exponent(&self) -> i32 {
+    pub(crate) fn exponent(&self) -> i32 {
         (self.factor.to_bits() >> 52) as i32 - 1023
     }
 
@@ -94,7 +116,7 @@ impl Descriptor {
     pub(crate) fn decode_one<T: Real>(&self, whole: &Parts<'_>, index: usize) -> Option<T> {
         let row = index / self.columns;
         let column = index % self.columns;
-        let bits = self.format.is_integer().then(|| self.bits(row));
+        let bits = (self.format.is_integer() && self.kept.is_empty()).then(|| self.bits(row));
         let bits = bits.filter(|bits| !self.is_near_ends() && matches!(bits, 4 | 8))?;
         let bit = self.bit(row, column) as usize;
         let uniform = self.uniform(row);
@@ -123,6 +145,7 @@ impl Descriptor {
                 }
             },
         );
+        self.restore_kept(start, parts.kept, into);
     }
 
     #[inline(always)]
@@ -144,7 +167,7 @@ impl Descriptor {
             let bytes = &parts.codes[bit / 8..];
             let mut run = into.split_off_mut(..len).unwrap_or_default();
             if self.format == Format::Rotated {
-                let block = rotated::decode(bytes, self.rate);
+                let block = self.rotated_block(column).decode(bytes);
                 let scale = T::nearest(self.grid(parts, group, 0).scale * lift);
                 run.iter_mut()
                     .zip(&block[self.block - left..])

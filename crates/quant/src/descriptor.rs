@@ -38,6 +38,20 @@ impl ScaleType {
         }
     }
 
+    /// All the scales in `bytes`, times `factor`.
+    #[inline(always)]
+    pub fn read_all(self, bytes: &[u8], factor: f32, into: &mut [f32]) {
+        if self == Self::F16 {
+            for (to, &half) in into.iter_mut().zip(bytes.as_chunks().0) {
+                *to = widen(u16::from_le_bytes(half)) * factor;
+            }
+        } else {
+            for (index, to) in into.iter_mut().enumerate() {
+                *to = self.read(bytes, index) * factor;
+            }
+        }
+    }
+
     /// Stores the nearest scale as number `index` of `bytes`.
     #[inline(always)]
     pub fn write(self, scale: f32, bytes: &mut [u8], index: usize) {
@@ -64,7 +78,7 @@ impl ScaleType {
 
 /// A finite half-precision number, without a branch.
 #[inline(always)]
-fn widen(half: u16) -> f32 {
+pub fn widen(half: u16) -> f32 {
     let sign = u32::from(half & 0x8000) << 16;
     let size = u32::from(half & 0x7fff);
     let size = if size < 0x400 {
@@ -90,6 +104,8 @@ pub struct Descriptor {
     pub is_asymmetric: bool,
     /// Its error relative to what it was made from, in the Frobenius norm, if that is known.
     pub error: Option<f64>,
+    /// The Frobenius norm of what it was just made from, and else zero. It is not stored.
+    pub norm: f64,
     /// Its axes from slowest to fastest.
     pub order: Vec<usize>,
     pub(crate) rows: usize,
@@ -101,11 +117,16 @@ pub struct Descriptor {
     pub(crate) factor: f64,
     /// For the rotated format, sixteenths of a bit for each code.
     pub(crate) rate: usize,
+    /// For the rotated format, whether a row's last block is filled up only to a multiple of 32.
+    pub(crate) is_trimmed: bool,
+    /// The rising positions in each line whose elements stay floats.
+    pub(crate) kept: Arc<[usize]>,
     /// For the mixed format, by row: its bits, and the byte at which it ends.
     pub(crate) widths: Arc<[(u8, usize)]>,
 }
 
 /// What holds some elements.
+#[derive(Clone, Debug, Default)]
 pub struct Spans {
     /// Bytes of the codes.
     pub codes: Range<usize>,
@@ -113,6 +134,26 @@ pub struct Spans {
     pub scales: Range<usize>,
     /// Bytes of the zero points.
     pub zero_points: Range<usize>,
+    /// Bytes of the elements that stay floats.
+    pub kept: Range<usize>,
+}
+
+impl Spans {
+    /// All four, in the order in which a file has them.
+    pub fn each(&self) -> [Range<usize>; 4] {
+        [&self.scales, &self.zero_points, &self.kept, &self.codes].map(Range::clone)
+    }
+
+    /// Their total length.
+    pub fn bytes(&self) -> usize {
+        self.each().iter().map(Range::len).sum()
+    }
+}
+
+impl From<[Range<usize>; 4]> for Spans {
+    fn from([scales, zero_points, kept, codes]: [Range<usize>; 4]) -> Self {
+        Self { codes, scales, zero_points, kept }
+    }
 }
 
 impl Descriptor {
@@ -122,6 +163,11 @@ impl Descriptor {
         checked_bytes(DType::F64, shape)?;
         if !matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64) {
             return Err(Error::request(format!("only real floats are quantized, not {dtype}")));
+        }
+        if format.is_for_gguf() {
+            return Err(Error::request(format!(
+                "{format} is only for writing a whole GGUF model as a .gguf file; for anything else, use a format such as int4 or int8"
+            )));
         }
         let per = per.resolved(shape.len())?;
         let others = |axis: isize| {
@@ -165,6 +211,7 @@ impl Descriptor {
             per,
             is_asymmetric: false,
             error: None,
+            norm: 0.0,
             order,
             rows,
             columns,
@@ -172,6 +219,8 @@ impl Descriptor {
             scale_type,
             factor: 1.0,
             rate: 0,
+            is_trimmed: false,
+            kept: Arc::default(),
             widths: Arc::default(),
         })
     }
@@ -244,12 +293,28 @@ impl Descriptor {
         usize::from(self.is_asymmetric) * self.format.bits().div_ceil(8).max(1)
     }
 
+    /// For the rotated format, the codes in a row.
+    pub(crate) fn coded_columns(&self) -> usize {
+        self.columns.next_multiple_of(if self.is_trimmed { rotated::UNIT } else { rotated::BLOCK })
+    }
+
+    /// For the rotated format, the block that has `column`.
+    pub(crate) fn rotated_block(&self, column: usize) -> rotated::Block {
+        let start = column / rotated::BLOCK * rotated::BLOCK;
+        rotated::Block { len: rotated::BLOCK.min(self.coded_columns() - start), rate: self.rate }
+    }
+
     /// The bit of the codes at which the element in `row` and `column` begins. In the rotated
     /// format, that of its block.
     pub(crate) fn bit(&self, row: usize, column: usize) -> u128 {
         let (row_start, within) = match self.format {
             Format::Rotated => {
-                (row * self.blocks() * 2 * self.rate, column / self.block * 16 * self.rate)
+                let whole_blocks = self.blocks().saturating_sub(1);
+                let last = self.rotated_block(whole_blocks * rotated::BLOCK);
+                (
+                    row * (whole_blocks * 2 * self.rate + last.bytes()),
+                    column / self.block * 16 * self.rate,
+                )
             }
             Format::Mixed => (
                 row.checked_sub(1).map_or(0, |above| self.widths[above].1),
@@ -265,17 +330,26 @@ impl Descriptor {
     /// What holds the elements `range`.
     pub fn spans(&self, range: Range<usize>) -> Spans {
         if range.is_empty() {
-            return Spans { codes: 0..0, scales: 0..0, zero_points: 0..0 };
+            return Spans::default();
         }
         let last = range.end - 1;
         let columns = self.columns;
-        let last_bits =
-            if self.format == Format::Rotated { 16 * self.rate } else { self.bits(last / columns) };
+        let last_bits = if self.format == Format::Rotated {
+            8 * self.rotated_block(last % columns).bytes()
+        } else {
+            self.bits(last / columns)
+        };
         let end = (self.bit(last / columns, last % columns) + last_bits as u128).div_ceil(8);
         let of = |size: usize| size * self.group_of(range.start)..size * (self.group_of(last) + 1);
         let codes =
             (self.bit(range.start / columns, range.start % columns) / 8) as usize..end as usize;
-        Spans { codes, scales: of(self.scale_type.size()), zero_points: of(self.zero_point_size()) }
+        let kept = self.kept_within(range.clone());
+        Spans {
+            codes,
+            scales: of(self.scale_type.size()),
+            zero_points: of(self.zero_point_size()),
+            kept: kept.start * self.kept_size()..kept.end * self.kept_size(),
+        }
     }
 
     /// Bytes of codes.
@@ -283,10 +357,9 @@ impl Descriptor {
         self.spans(0..self.count()).codes.len()
     }
 
-    /// Bytes of codes, scales, zero points and widths.
+    /// Bytes of codes, scales, zero points, widths and kept elements.
     pub fn bytes(&self) -> usize {
-        let Spans { codes, scales, zero_points } = self.spans(0..self.count());
-        codes.len() + scales.len() + zero_points.len() + self.widths.len()
+        self.spans(0..self.count()).bytes() + self.widths.len()
     }
 
     /// The mean bits of a code.

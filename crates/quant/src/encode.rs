@@ -1,11 +1,14 @@
 //! From numbers to codes, a slab at a time.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use einstream_tensor::{Allocation, Error, OptionName, Result, message};
 
 use crate::descriptor::{Descriptor, Spans};
+use crate::feedback::{self, Covariance, Feedback};
 use crate::fit::{Fit, Fitter};
+use crate::kept::WithoutKept;
 use crate::levels::{Rounder, with_rounder};
 use crate::pieces::PIECE_LEN;
 use crate::{
@@ -18,9 +21,15 @@ pub struct PartsMut<'a> {
     pub codes: &'a mut [u8],
     pub scales: &'a mut [u8],
     pub zero_points: &'a mut [u8],
+    pub kept: &'a mut [u8],
 }
 
-impl PartsMut<'_> {
+impl<'a> PartsMut<'a> {
+    /// All of a tensor's parts, which are in the order of [`Spans::each`].
+    pub fn of([scales, zero_points, kept, codes]: &'a mut [Allocation; 4]) -> Self {
+        Self { codes, scales, zero_points, kept }
+    }
+
     /// Takes off the front as much as `spans` are long.
     pub fn take(&mut self, spans: &Spans) -> Self {
         Self {
@@ -30,6 +39,7 @@ impl PartsMut<'_> {
                 .zero_points
                 .split_off_mut(..spans.zero_points.len())
                 .unwrap_or_default(),
+            kept: self.kept.split_off_mut(..spans.kept.len()).unwrap_or_default(),
         }
     }
 
@@ -54,6 +64,9 @@ pub struct Encoder {
     fits: Option<Vec<Fit>>,
     /// Weights along the fastest axis.
     importance: Option<Vec<f32>>,
+    /// What error feedback is made of when coding begins: a model's encoders all exist at once.
+    covariance: Option<Arc<Covariance>>,
+    feedback: Option<Feedback>,
     /// The sums of the squares of the errors and of the values so far.
     squares: [f64; 2],
     /// For [`Self::table_bytes`].
@@ -92,6 +105,13 @@ impl Encoder {
         let needs_widths = descriptor.format == Format::Mixed && scheme.widths.is_none();
         let needs_group_ranges = needs_widths || descriptor.has_large_groups();
         let room = host.reserve(Self::table_bytes(scheme, &descriptor), "the table of scales")?;
+        let mut without_kept;
+        let input = if descriptor.kept.is_empty() {
+            input
+        } else {
+            without_kept = WithoutKept::new(input, &descriptor, host)?;
+            &mut without_kept
+        };
         let ranges = survey::ranges(&descriptor, input, needs_group_ranges, host)?;
         if needs_widths {
             descriptor.choose_widths(&ranges.by_group, scheme.bits, host)?;
@@ -112,7 +132,22 @@ impl Encoder {
                 Some(survey::fit_large(&descriptor, input, &ranges.by_group, calibration, host)?);
         }
         let seed = scheme.seed;
-        Ok(Self { descriptor, calibration, seed, fits, importance, squares: [0.0; 2], _room: room })
+        let covariance = scheme.covariance.clone().filter(|covariance| {
+            seed.is_none()
+                && descriptor.order.last().map(|&axis| descriptor.shape[axis])
+                    == Some(covariance.features())
+        });
+        Ok(Self {
+            descriptor,
+            calibration,
+            seed,
+            fits,
+            importance,
+            covariance,
+            feedback: None,
+            squares: [0.0; 2],
+            _room: room,
+        })
     }
 
     /// The bytes that an encoder keeps for its life: `fits`, `importance` and the mixed format's widths.
@@ -129,7 +164,10 @@ impl Encoder {
     /// weights, and a sorted copy or a histogram of one group.
     fn thread_bytes(&self, len: usize) -> usize {
         let weight_bytes = if self.importance.is_some() { size_of::<f32>() } else { 0 };
-        len * (size_of::<f32>() + size_of::<u16>() + weight_bytes) + PIECE_LEN * size_of::<f32>()
+        // With feedback also their targets, and for the rotated format a copy that padding may double.
+        let target_bytes = if self.feedback.is_some() { 4 * size_of::<f32>() } else { 0 };
+        len * (size_of::<f32>() + size_of::<u16>() + weight_bytes + target_bytes)
+            + PIECE_LEN * size_of::<f32>()
     }
 
     fn weights(descriptor: &Descriptor, weights: &[f64]) -> Result<Vec<f32>> {
@@ -142,6 +180,12 @@ impl Encoder {
             return Err(Error::request(format!(
                 "the activations have {len} features, but axis {} of the shape {shape} does not; with '{per}' they meet that axis",
                 axis.unwrap_or(0)
+            )));
+        }
+        if descriptor.format == Format::Rotated && descriptor.columns != weights.len() {
+            return Err(Error::request(message!(
+                "with activations, the rotated format needs blocks along their axis; leave out ",
+                OptionName::Per
             )));
         }
         if descriptor.has_large_groups() {
@@ -162,6 +206,7 @@ impl Encoder {
         let error = if errors == 0.0 { 0.0 } else { (errors / values).sqrt() };
         Descriptor {
             error: Some(error).filter(|error| error.is_finite()),
+            norm: values.sqrt() * self.descriptor.factor,
             ..self.descriptor.clone()
         }
     }
@@ -185,6 +230,9 @@ impl Encoder {
         mut into: PartsMut<'_>,
         host: &dyn Host,
     ) -> Result<()> {
+        if let Some(covariance) = self.covariance.take() {
+            self.feedback = Feedback::new(&covariance, &self.descriptor, host)?;
+        }
         let pieces = self.descriptor.pieces(slab.clone());
         let thread_bytes = self.thread_bytes(pieces.iter().map(Range::len).max().unwrap_or(0));
         let mut squares = vec![[0.0; 2]; pieces.len()];
@@ -207,25 +255,75 @@ impl Encoder {
 
     /// Codes a piece. Returns the sums of the squares of its errors and of its values.
     #[inline(always)]
-    fn piece(&self, piece: Range<usize>, values: Values<'_>, mut into: PartsMut<'_>) -> [f64; 2] {
+    fn piece(&self, piece: Range<usize>, values: Values<'_>, into: PartsMut<'_>) -> [f64; 2] {
         let descriptor = &self.descriptor;
         let gain = 1.0 / self.descriptor.factor;
         // The values, which become their errors.
         let mut rest = vec![0.0f32; piece.len()];
         with_values!(values, values => rest.iter_mut().zip(values).for_each(|(to, &x)| *to = (Into::<f64>::into(x) * gain) as f32));
-        let value_squares = sum_of_squares(&rest);
+        descriptor.store_kept(piece.clone(), values, into.kept);
+        // Taken apart, since they may be too large for `rest`.
+        let mut value_squares = 0.0;
+        for place in descriptor.kept_places(piece.clone()) {
+            value_squares +=
+                with_values!(values, values => Into::<f64>::into(values[place]) * gain).powi(2);
+            rest[place] = 0.0;
+        }
+        value_squares += sum_of_squares(&rest);
+        let weights = self.importance.as_ref().map(|weights| {
+            let repeated = weights.iter().copied().cycle();
+            repeated.skip(piece.start % weights.len()).take(piece.len()).collect::<Vec<_>>()
+        });
+        match &self.feedback {
+            Some(feedback) => {
+                self.code_with_feedback(feedback, piece.start, &mut rest, weights.as_deref(), into)
+            }
+            None => self.code(piece.clone(), &mut rest, weights.as_deref(), into),
+        }
+        descriptor.kept_places(piece).for_each(|place| rest[place] = 0.0);
+        [sum_of_squares(&rest), value_squares]
+    }
+
+    /// Codes whole rows, which are the elements from `start` on, and leaves their errors.
+    fn code_with_feedback(
+        &self,
+        feedback: &Feedback,
+        start: usize,
+        values: &mut [f32],
+        weights: Option<&[f32]>,
+        mut into: PartsMut<'_>,
+    ) {
+        let descriptor = &self.descriptor;
+        let fits = if descriptor.format == Format::Rotated {
+            feedback::code_lines(feedback, descriptor, values, into.codes)
+        } else {
+            let mut codes = vec![0; values.len()];
+            let fits =
+                feedback::round_lines(feedback, descriptor, start, weights, values, &mut codes);
+            for (row, codes) in (start / descriptor.columns..).zip(codes.chunks(descriptor.columns))
+            {
+                let bits = descriptor.bits(row);
+                let bytes = into.codes.split_off_mut(..(codes.len() * bits).div_ceil(8));
+                bits::pack(codes, bits, bytes.unwrap_or_default());
+            }
+            fits
+        };
+        fits.into_iter().enumerate().for_each(|(index, fit)| into.set(descriptor, index, fit));
+    }
+
+    /// Codes each of a piece's groups by itself, and leaves their errors in `rest`.
+    #[inline(always)]
+    fn code(
+        &self,
+        piece: Range<usize>,
+        rest: &mut [f32],
+        weights: Option<&[f32]>,
+        mut into: PartsMut<'_>,
+    ) {
+        let descriptor = &self.descriptor;
         let mut codes = vec![0; piece.len().min(descriptor.columns)];
         let mut group = descriptor.group_of(piece.start);
         let mut written = 0;
-        let weights = self.importance.as_ref().map(|weights| {
-            weights
-                .iter()
-                .copied()
-                .cycle()
-                .skip(piece.start % weights.len())
-                .take(piece.len())
-                .collect::<Vec<_>>()
-        });
         for (number, line) in rest.chunks_mut(descriptor.columns).enumerate() {
             let start = piece.start + number * descriptor.columns;
             let row = start / descriptor.columns;
@@ -242,15 +340,11 @@ impl Encoder {
                 let part = at..line.len().min(at + left);
                 let values = &mut line[part.clone()];
                 let fit = if descriptor.format == Format::Rotated {
-                    self.rotate(
-                        values,
-                        &mut bytes[at / rotated::BLOCK * 2 * descriptor.rate..]
-                            [..2 * descriptor.rate],
-                    )
+                    let bytes = &mut bytes[at / rotated::BLOCK * 2 * descriptor.rate..];
+                    self.rotate(descriptor.rotated_block(column + at), values, bytes)
                 } else {
-                    let weights = weights
-                        .as_ref()
-                        .map(|weights| &weights[start - piece.start + at..][..part.len()]);
+                    let weights =
+                        weights.map(|weights| &weights[start - piece.start + at..][..part.len()]);
                     let fit = match &self.fits {
                         Some(fits) => fits[group],
                         None => fitter.of_values(values, weights),
@@ -272,7 +366,6 @@ impl Encoder {
                 bits::pack(&codes[..line.len()], descriptor.bits(row), bytes);
             }
         }
-        [sum_of_squares(&rest), value_squares]
     }
 
     /// Codes the `values` from the element `start` on, and leaves their errors.
@@ -305,15 +398,14 @@ impl Encoder {
     }
 
     /// Codes a block in the rotated format, and leaves its errors.
-    fn rotate(&self, values: &mut [f32], bytes: &mut [u8]) -> Fit {
+    fn rotate(&self, block: rotated::Block, values: &mut [f32], bytes: &mut [u8]) -> Fit {
         vectorised(
             #[inline(always)]
             || {
-                let Descriptor { rate, scale_type, .. } = self.descriptor;
-                let scale = scale_type.rounded(rotated::encode(values, rate, bytes));
+                let scale = self.descriptor.scale_type.rounded(block.encode(values, bytes));
                 values
                     .iter_mut()
-                    .zip(rotated::decode(bytes, rate))
+                    .zip(block.decode(bytes))
                     .for_each(|(value, level)| *value -= level * scale);
                 (scale, 0)
             },
@@ -329,10 +421,7 @@ impl Encoder {
     ) -> Result<Descriptor> {
         let descriptor = self.descriptor.clone();
         let slab_len = input.slab_len();
-        let slab_bytes = descriptor.slabs(slab_len).map(|slab| {
-            let spans = self.spans(slab);
-            spans.codes.len() + spans.scales.len() + spans.zero_points.len()
-        });
+        let slab_bytes = descriptor.slabs(slab_len).map(|slab| self.spans(slab).bytes());
         let largest_bytes = slab_bytes.max().unwrap_or(0);
         let _room = host.reserve(largest_bytes, "a slab's codes")?;
         let mut buffer = Allocation::new(largest_bytes)?;
@@ -340,10 +429,11 @@ impl Encoder {
             let spans = self.spans(slab.clone());
             let (codes, rest) = buffer.split_at_mut(spans.codes.len());
             let (scales, rest) = rest.split_at_mut(spans.scales.len());
-            let zero_points = &mut rest[..spans.zero_points.len()];
+            let (zero_points, rest) = rest.split_at_mut(spans.zero_points.len());
+            let kept = &mut rest[..spans.kept.len()];
             let values = input.read(&descriptor.order, slab.clone())?;
-            self.encode(slab, values, PartsMut { codes, scales, zero_points }, host)?;
-            sink(&spans, &crate::Parts { codes, scales, zero_points })?;
+            self.encode(slab, values, PartsMut { codes, scales, zero_points, kept }, host)?;
+            sink(&spans, &crate::Parts { codes, scales, zero_points, kept })?;
         }
         Ok(self.descriptor())
     }

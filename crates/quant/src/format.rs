@@ -33,12 +33,23 @@ pub enum Format {
     Mixed,
     /// Blocks of 256 in a Hadamard basis, trellis-coded at any rate from 1 to 15 bits.
     Rotated,
+    /// This and the following are GGUF's types of block, and are only for writing a model in that format.
+    Q8_0,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q4K,
+    Q5K,
+    Q6K,
+    IQ4NL,
+    IQ4XS,
 }
 
 use Format::*;
 
 /// Each format with its name and its bits (zero if they vary), in the order of the enum.
-const TABLE: [(Format, &str, usize); 15] = [
+const TABLE: [(Format, &str, usize); 25] = [
     (Int8, "int8", 8),
     (UInt8, "uint8", 8),
     (Int16, "int16", 16),
@@ -54,6 +65,16 @@ const TABLE: [(Format, &str, usize); 15] = [
     (Log4, "log4", 4),
     (Mixed, "mixed", 0),
     (Rotated, "rotated", 0),
+    (Q8_0, "q8_0", 8),
+    (Q4_0, "q4_0", 4),
+    (Q4_1, "q4_1", 4),
+    (Q5_0, "q5_0", 5),
+    (Q5_1, "q5_1", 5),
+    (Q4K, "q4_k", 4),
+    (Q5K, "q5_k", 5),
+    (Q6K, "q6_k", 6),
+    (IQ4NL, "iq4_nl", 4),
+    (IQ4XS, "iq4_xs", 4),
 ];
 
 impl Format {
@@ -62,8 +83,14 @@ impl Format {
         TABLE[self as usize].1
     }
 
-    pub(crate) const fn bits(self) -> usize {
+    /// Bits in a code; zero if they vary.
+    #[doc(hidden)]
+    pub const fn bits(self) -> usize {
         TABLE[self as usize].2
+    }
+
+    pub(crate) const fn is_for_gguf(self) -> bool {
+        self as usize > Rotated as usize
     }
 
     pub(crate) const fn is_signed_integer(self) -> bool {

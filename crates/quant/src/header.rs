@@ -6,7 +6,7 @@ use einstream_tensor::{Error, Result, little_endian};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::descriptor::{Descriptor, ScaleType};
+use crate::descriptor::{Descriptor, ScaleType, Spans};
 use crate::levels::Codebook;
 use crate::{Format, Per, rotated};
 
@@ -14,7 +14,10 @@ use crate::{Format, Per, rotated};
 pub const MAGIC: &[u8; 8] = b"\x89ESQUANT";
 
 /// What brings the JSON of version 1 to version 2, and so on. A change of layout adds one here.
-const MIGRATIONS: &[fn(&mut Value)] = &[];
+const MIGRATIONS: &[fn(&mut Value)] = &[|json| {
+    json["trimmed"] = false.into();
+    json["kept"] = Value::Array(Vec::new());
+}];
 
 const MAX_JSON_BYTES: u64 = 1 << 20;
 const ALIGNMENT: usize = 64;
@@ -32,6 +35,8 @@ struct Header {
     /// The factor is two to this power.
     exponent: i32,
     rate: usize,
+    trimmed: bool,
+    kept: Vec<usize>,
     error: Option<f64>,
     /// What follows is for other readers: einstream works it out, and checks it.
     #[serde(flatten)]
@@ -49,18 +54,13 @@ struct Derived {
     widths: [usize; 2],
     scales: [usize; 2],
     zero_points: [usize; 2],
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kept_values: Option<[usize; 2]>,
     codes: [usize; 2],
 }
 
-/// Where the parts lie among the bytes.
-#[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "the names say it all")]
-pub struct Sections {
-    pub scales: Range<usize>,
-    pub zero_points: Range<usize>,
-    /// These come last.
-    pub codes: Range<usize>,
-}
+/// Where the parts lie among the bytes. The codes come last.
+pub type Sections = Spans;
 
 impl Derived {
     fn of(descriptor: &Descriptor) -> Self {
@@ -70,9 +70,10 @@ impl Derived {
             descriptor.widths.len(),
             spans.scales.len(),
             spans.zero_points.len(),
+            spans.kept.len(),
             spans.codes.len(),
         ];
-        let [widths, scales, zero_points, codes] = lens.map(|len| {
+        let [widths, scales, zero_points, kept_values, codes] = lens.map(|len| {
             let start = end.next_multiple_of(ALIGNMENT);
             end = start + len;
             [start, len]
@@ -87,6 +88,7 @@ impl Derived {
             widths,
             scales,
             zero_points,
+            kept_values: (!descriptor.kept.is_empty()).then_some(kept_values),
             codes,
         }
     }
@@ -96,6 +98,7 @@ impl Derived {
         Sections {
             scales: range(self.scales),
             zero_points: range(self.zero_points),
+            kept: range(self.kept_values.unwrap_or([self.codes[0], 0])),
             codes: range(self.codes),
         }
     }
@@ -115,10 +118,17 @@ pub fn write_header(descriptor: &Descriptor) -> (Vec<u8>, Sections) {
         scale_type,
         exponent: (descriptor.factor.to_bits() >> 52) as i32 - 1023,
         rate,
+        trimmed: descriptor.is_trimmed,
+        kept: descriptor.kept.to_vec(),
         error: None,
         derived: Derived::of(descriptor),
     };
     let mut json = serde_json::to_value(&header).unwrap_or_default();
+    // A tensor that version 1 can hold is written in it, so that every release reads it.
+    if let Some(keys) = json.as_object_mut().filter(|_| !header.trimmed && header.kept.is_empty()) {
+        keys.retain(|key, _| key != "trimmed" && key != "kept");
+        json["version"] = 1.into();
+    }
     json["levels"] = match format {
         Format::Rotated => rotated::CURVES.as_flattened().into(),
         _ if format.is_integer() => Value::Null,
@@ -186,6 +196,8 @@ pub fn read_header(
         && (-1022..=1022).contains(&header.exponent)
         && (format != Format::Rotated || rotated::RATES.contains(&header.rate))
         && (format.is_integer() || !header.asymmetric)
+        && (format == Format::Rotated || !header.trimmed)
+        && header.kept.is_sorted_by(|a, b| a < b)
         // Every group has a byte, and every element a bit, so nothing below can overflow.
         && plain.groups() <= len
         && plain.count() / 8 <= len;
@@ -198,10 +210,12 @@ pub fn read_header(
         order,
         scale_type,
         rate,
+        is_trimmed: header.trimmed,
         error,
         factor: 2f64.powi(header.exponent),
         ..plain
     };
+    descriptor.set_kept(&header.kept).map_err(damaged)?;
     if format == Format::Mixed {
         descriptor.set_widths(&read(base..base + descriptor.rows)?).map_err(damaged)?;
     }

@@ -12,6 +12,9 @@ pub trait Host {
     /// The most threads to use.
     fn threads(&self) -> usize;
 
+    /// The size of the whole budget.
+    fn budget_bytes(&self) -> usize;
+
     /// Calls `work` once, with the compute threads.
     fn with_team(&self, work: &mut dyn FnMut(&mut Team));
 

@@ -9,6 +9,8 @@
 //!
 //! Read `format` and `descriptor` for what is stored, `pieces` for how the work is cut, `survey` and
 //! `fit` for how scales are found, and then `encode` and `decode`. `choose` picks a format for a goal.
+//! `kept` leaves some columns in floats, `feedback` rounds for the least error in a layer's output, and `lines`
+//! hands codes to the kernels for layers. `ggml` stands apart: it has the blocks of GGUF files.
 
 #![forbid(unsafe_code)]
 
@@ -18,12 +20,16 @@ mod choose;
 mod decode;
 mod descriptor;
 mod encode;
+mod feedback;
 mod fit;
 mod format;
+pub mod ggml;
 mod header;
 mod histogram;
 mod host;
+mod kept;
 mod levels;
+mod lines;
 mod pieces;
 mod quantized;
 mod regroup;
@@ -41,9 +47,11 @@ pub use choose::{Goal, choose};
 pub use decode::{Parts, Real};
 pub use descriptor::{Descriptor, Spans};
 pub use encode::Encoder;
+pub use feedback::Covariance;
 pub use format::{Calibration, Format, Per};
 pub use header::{MAGIC, Sections, read_header, write_header};
 pub use host::{Host, Room};
+pub use lines::Excerpt;
 pub use quantized::Quantized;
 pub use scheme::Scheme;
 

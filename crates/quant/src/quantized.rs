@@ -1,34 +1,36 @@
 //! A quantized tensor in memory.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use einstream_kernels::Filters;
 use einstream_tensor::{
-    Allocation, DType, Encoded, Error, Grid, Integers, Layout, Region, Result, View, ViewMut,
+    Allocation, DType, Encoded, Error, Grid, Integers, Layout, LineFormat, LineParts, Region,
+    Result, View, ViewMut,
 };
 
-use crate::descriptor::{Descriptor, ScaleType, Spans};
+use crate::descriptor::Descriptor;
 use crate::encode::PartsMut;
 use crate::levels::Codebook;
-use crate::{Encoder, Format, Host, Input, Parts, Scheme, bits, rotated};
+use crate::{Encoder, Excerpt, Format, Host, Input, Parts, Scheme, bits, rotated};
 
 /// Codes, scales and zero points. Cloning is cheap.
 #[derive(Clone)]
 pub struct Quantized {
     descriptor: Descriptor,
-    /// The three, in that order.
-    bytes: Arc<[Allocation; 3]>,
+    /// In the order of [`Parts::each`].
+    bytes: Arc<[Allocation; 4]>,
+    line_format: Option<LineFormat>,
+    /// The layout that the kernels for layers have made of it.
+    prepared: Arc<OnceLock<Allocation>>,
     filters: Arc<OnceLock<Option<Filters>>>,
 }
 
 /// Room for all of a tensor's parts.
-pub(crate) fn allocate(descriptor: &Descriptor) -> Result<[Allocation; 3]> {
-    let Spans { codes, scales, zero_points } = descriptor.spans(0..descriptor.count());
-    Ok([
-        Allocation::new(codes.len())?,
-        Allocation::new(scales.len())?,
-        Allocation::new(zero_points.len())?,
-    ])
+pub(crate) fn allocate(descriptor: &Descriptor) -> Result<[Allocation; 4]> {
+    let spans = descriptor.spans(0..descriptor.count()).each();
+    let [scales, zero_points, kept, codes] = spans.map(|span| Allocation::new(span.len()));
+    Ok([scales?, zero_points?, kept?, codes?])
 }
 
 /// `values`, which `layout` describes in elements, in row-major order.
@@ -49,7 +51,7 @@ fn row_major<T: bytemuck::Pod>(values: Vec<T>, mut layout: Layout) -> Vec<T> {
 
 impl Quantized {
     /// Takes parts of the lengths that `descriptor` gives, and checks that they decode to numbers.
-    pub fn new(descriptor: Descriptor, bytes: [Allocation; 3]) -> Result<Self> {
+    pub fn new(descriptor: Descriptor, bytes: [Allocation; 4]) -> Result<Self> {
         let tensor = Self::trusted(descriptor, bytes);
         let descriptor = &tensor.descriptor;
         let parts = tensor.parts();
@@ -75,22 +77,27 @@ impl Quantized {
         Ok(tensor)
     }
 
-    pub(crate) fn trusted(descriptor: Descriptor, bytes: [Allocation; 3]) -> Self {
-        Self { descriptor, bytes: Arc::new(bytes), filters: Arc::default() }
+    pub(crate) fn trusted(descriptor: Descriptor, bytes: [Allocation; 4]) -> Self {
+        Self {
+            line_format: descriptor.line_format(),
+            descriptor,
+            bytes: Arc::new(bytes),
+            prepared: Arc::default(),
+            filters: Arc::default(),
+        }
     }
 
     /// Quantizes `input`. The result does not count against the budget of `host`.
     pub fn encode(scheme: &Scheme, input: &mut dyn Input, host: &dyn Host) -> Result<Self> {
         let mut encoder = Encoder::new(scheme, input, host)?;
         let descriptor = encoder.descriptor();
-        let [mut codes, mut scales, mut zero_points] = allocate(&descriptor)?;
-        let mut rest =
-            PartsMut { codes: &mut codes, scales: &mut scales, zero_points: &mut zero_points };
+        let mut bytes = allocate(&descriptor)?;
+        let mut rest = PartsMut::of(&mut bytes);
         for slab in descriptor.slabs(input.slab_len()) {
             let into = rest.take(&encoder.spans(slab.clone()));
             encoder.encode(slab.clone(), input.read(&descriptor.order, slab)?, into, host)?;
         }
-        Ok(Self::trusted(encoder.descriptor(), [codes, scales, zero_points]))
+        Ok(Self::trusted(encoder.descriptor(), bytes))
     }
 
     /// A tensor of `shape` from packed `codes`, with the scales that `scheme` gives.
@@ -104,6 +111,9 @@ impl Quantized {
         if descriptor.format == Format::Mixed && scheme.widths.is_none() {
             return Err(Error::request("codes in the mixed format need their widths"));
         }
+        if !descriptor.kept.is_empty() {
+            return Err(Error::request("packed codes lack the elements that are kept as floats"));
+        }
         let needed = descriptor.code_bytes();
         if codes.len() != needed {
             return Err(Error::request(format!(
@@ -113,12 +123,11 @@ impl Quantized {
         }
         let fits =
             scheme.given(&descriptor)?.ok_or_else(|| Error::request("codes need their scales"))?;
-        let [mut copied, mut scales, mut zero_points] = allocate(&descriptor)?;
-        copied.copy_from_slice(codes);
-        let mut into =
-            PartsMut { codes: &mut [], scales: &mut scales, zero_points: &mut zero_points };
+        let mut bytes = allocate(&descriptor)?;
+        let mut into = PartsMut::of(&mut bytes);
+        into.codes.copy_from_slice(codes);
         fits.into_iter().enumerate().for_each(|(group, fit)| into.set(&descriptor, group, fit));
-        Self::new(descriptor, [copied, scales, zero_points])
+        Self::new(descriptor, bytes)
     }
 
     /// What it is.
@@ -128,15 +137,15 @@ impl Quantized {
 
     /// Its bytes.
     pub fn parts(&self) -> Parts<'_> {
-        Parts { codes: &self.bytes[0], scales: &self.bytes[1], zero_points: &self.bytes[2] }
+        self.bytes.each_ref().map(|part| &part[..]).into()
     }
 
     /// The same codes as the tensor whose axis `i` is this one's `axes[i]`.
     pub fn transposed(&self, axes: &[usize]) -> Self {
         Self {
             descriptor: self.descriptor.transposed(axes),
-            bytes: Arc::clone(&self.bytes),
             filters: Arc::default(),
+            ..self.clone()
         }
     }
 
@@ -146,11 +155,12 @@ impl Quantized {
         let mut all = Vec::with_capacity(self.descriptor.count());
         let mut codes = vec![0; descriptor.columns];
         for row in 0..descriptor.rows {
-            let bytes = |column| &self.bytes[0][(descriptor.bit(row, column) / 8) as usize..];
+            let bytes = |column| &self.parts().codes[(descriptor.bit(row, column) / 8) as usize..];
             if descriptor.format == Format::Rotated {
                 for (block, to) in codes.chunks_mut(rotated::BLOCK).enumerate() {
+                    let column = block * rotated::BLOCK;
                     to.copy_from_slice(
-                        &rotated::codes(bytes(block * rotated::BLOCK), descriptor.rate)[..to.len()],
+                        &descriptor.rotated_block(column).codes(bytes(column))[..to.len()],
                     );
                 }
             } else {
@@ -251,20 +261,15 @@ impl Encoded for Quantized {
     }
 
     fn integers(&self) -> Option<Integers<'_>> {
-        let &Descriptor { format, columns, block, is_asymmetric, scale_type, factor, .. } =
-            &self.descriptor;
-        let has_halves =
-            scale_type == ScaleType::F16 && !is_asymmetric && (factor as f32).is_normal();
-        (format.is_integer() && matches!(format.bits(), 4 | 8) && self.count() > 0).then(|| {
-            Integers {
-                codes: &self.bytes[0],
-                bits: format.bits(),
-                min_code: self.descriptor.uniform(0).min,
-                is_symmetric: !is_asymmetric,
-                columns,
-                block,
-                halves: has_halves.then(|| (self.bytes[1].as_chunks().0, factor as f32)),
-            }
+        let &Descriptor { format, columns, block, is_asymmetric, ref kept, .. } = &self.descriptor;
+        let is_small_integers = format.is_integer() && matches!(format.bits(), 4 | 8);
+        (is_small_integers && kept.is_empty() && self.count() > 0).then(|| Integers {
+            codes: self.parts().codes,
+            bits: format.bits(),
+            min_code: self.descriptor.uniform(0).min,
+            is_symmetric: !is_asymmetric,
+            columns,
+            block,
         })
     }
 
@@ -272,20 +277,16 @@ impl Encoded for Quantized {
         self.group_grid(self.descriptor.group_of(index))
     }
 
-    fn grids(&self, start: usize, step: usize, scales: &mut [f32], zero_points: &mut [f32]) {
-        let descriptor = &self.descriptor;
-        let parts = self.parts();
-        let mut group = descriptor.group_of(start);
-        let mut done = 0;
-        let middle = descriptor.uniform(0).zero_point;
-        let mut count =
-            (descriptor.block - start % descriptor.columns % descriptor.block).div_ceil(step);
-        while done < scales.len() {
-            let grid = descriptor.grid(&parts, group, middle);
-            let run = done..scales.len().min(done + count);
-            scales[run.clone()].fill(grid.scale as f32);
-            zero_points[run.clone()].fill(grid.zero_point as f32);
-            (group, done, count) = (group + 1, run.end, descriptor.block / step);
-        }
+    fn line_format(&self) -> Option<&LineFormat> {
+        self.line_format.as_ref()
+    }
+
+    fn lines(&self, lines: Range<usize>, into: LineParts<'_>) -> Option<&[u8]> {
+        Excerpt::whole(&self.descriptor, self.line_format.as_ref()?, self.parts())
+            .give_lines(lines, into)
+    }
+
+    fn prepared(&self) -> Option<&OnceLock<Allocation>> {
+        Some(&self.prepared)
     }
 }

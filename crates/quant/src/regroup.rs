@@ -35,11 +35,13 @@ fn sharing(shape: &[usize], groups: &[usize]) -> Per {
 
 impl Quantized {
     /// The tensor of `shape` whose elements, in row-major order, are these `indices` of this one as
-    /// it is stored. `None` for the rotated format, whose codes do not belong to single elements.
+    /// it is stored. `None` for the rotated format, whose codes do not belong to single elements,
+    /// and for a tensor that keeps some columns as floats.
     pub fn select(&self, shape: &[usize], indices: &[u64]) -> Option<Result<Self>> {
         let old = self.descriptor();
         let format = match old.format {
             Format::Rotated => return None,
+            _ if !old.kept.is_empty() => return None,
             Format::Mixed => Format::Int8,
             format => format,
         };
@@ -59,23 +61,22 @@ impl Quantized {
                 .map(|index| layout.position(&index))
                 .collect();
             let old_codes = self.stored_codes();
-            let [mut codes, mut scales, mut zero_points] = allocate(&new)?;
+            let mut bytes = allocate(&new)?;
+            let mut into = PartsMut::of(&mut bytes);
             for (row, places) in places.chunks(new.columns.max(1)).enumerate() {
                 let row_codes: Vec<u16> =
                     places.iter().map(|&at| old_codes[indices[at] as usize] as u16).collect();
                 bits::pack(
                     &row_codes,
                     format.bits(),
-                    &mut codes[new.spans(row * new.columns..(row + 1) * new.columns).codes],
+                    &mut into.codes[new.spans(row * new.columns..(row + 1) * new.columns).codes],
                 );
             }
-            let mut into =
-                PartsMut { codes: &mut [], scales: &mut scales, zero_points: &mut zero_points };
             for group in 0..new.groups() {
                 let grid = self.group_grid(groups[places[new.group(group).start]]);
                 into.set(&new, group, ((grid.scale / old.factor) as f32, grid.zero_point));
             }
-            Ok(Self::trusted(new, [codes, scales, zero_points]))
+            Ok(Self::trusted(new, bytes))
         };
         Some(build())
     }

@@ -6,7 +6,7 @@ use einstream_tensor::{DType, Error, OptionName, Result, message};
 
 use crate::descriptor::{Descriptor, ScaleType};
 use crate::fit::Fit;
-use crate::{Calibration, Format, Per, Statistics, rotated};
+use crate::{Calibration, Covariance, Format, Per, Statistics, rotated};
 
 /// With its scales, the rotated format then takes 4.5 bits.
 const DEFAULT_RATE: usize = 71;
@@ -40,6 +40,10 @@ pub struct Scheme {
     pub statistics: Option<Arc<Statistics>>,
     /// How much the error counts at each index of the axis that is stored last.
     pub importance: Option<Vec<f64>>,
+    /// With that: the products of the activations along that axis, for error feedback.
+    pub covariance: Option<Arc<Covariance>>,
+    /// The indices of that axis whose elements stay floats.
+    pub kept: Vec<usize>,
 }
 
 impl Scheme {
@@ -81,8 +85,12 @@ impl Scheme {
             "widths are for the mixed format",
         )?;
         refuse(
-            is_rotated && (self.seed.is_some() || is_given || is_informed),
-            "the rotated format finds its own scales and codes; it takes no scales, statistics, activations or stochastic rounding",
+            is_rotated && (self.seed.is_some() || is_given || self.statistics.is_some()),
+            "the rotated format finds its own scales and codes; it takes no scales, statistics or stochastic rounding",
+        )?;
+        refuse(
+            is_rotated && self.importance.is_some() && self.covariance.is_none(),
+            "the rotated format needs the covariance of its activations: give a batch or a calibrator that gathers one, under a budget with room for it",
         )?;
         refuse(
             self.importance.is_some()
@@ -115,7 +123,7 @@ impl Scheme {
             ))
         })?;
         let implied = self.statistics.as_ref().map(|statistics| statistics.per);
-        let per = self.per.or(implied).unwrap_or(format.default_per());
+        let per = self.per.or(implied).unwrap_or(self.default_per(format, shape));
         let mut descriptor = Descriptor::new(format, shape, dtype, per)?;
         descriptor.is_asymmetric = self.is_asymmetric || self.zero_points.is_some();
         if self.scales.is_some() && descriptor.scale_type == ScaleType::F16 {
@@ -124,7 +132,11 @@ impl Scheme {
         if let Some(widths) = &self.widths {
             descriptor.set_widths(widths)?;
         }
+        descriptor.set_kept(&self.kept)?;
         if format == Format::Rotated {
+            let untrimmed = descriptor.coded_columns();
+            descriptor.is_trimmed =
+                per != Per::Tensor && untrimmed - descriptor.columns >= rotated::UNIT;
             descriptor.set_rate(self.rate.unwrap_or(DEFAULT_RATE));
             if let Some(bits) = self.bits {
                 let limit = bits * descriptor.count() as f64 / 8.0;
@@ -138,6 +150,24 @@ impl Scheme {
             }
         }
         Ok(descriptor)
+    }
+
+    fn default_per(&self, format: Format, shape: &[usize]) -> Per {
+        let Some(&len) = shape.last().filter(|_| format == Format::Rotated) else {
+            return format.default_per();
+        };
+        // Blocks that run on from one row into the next take the least room. But products are quick only if
+        // each row has blocks of its own, which such rows can have at next to no cost.
+        let is_cheap = shape.len() > 1 && len > rotated::BLOCK && len.is_multiple_of(rotated::UNIT);
+        if self.covariance.is_some() || (is_cheap && !len.is_multiple_of(rotated::BLOCK)) {
+            return Per::Block { len: rotated::BLOCK, axis: -1 };
+        }
+        format.default_per()
+    }
+
+    /// The same with no regard to activations.
+    pub(crate) fn unweighted(&self) -> Self {
+        Self { importance: None, covariance: None, ..self.clone() }
     }
 
     /// The scales and the zero points that are given, by group.

@@ -41,6 +41,8 @@ pub struct Execution<'a> {
     pub side_outputs: Vec<ViewMut<'a>>,
     /// What computes.
     pub scheduler: &'a Scheduler,
+    /// What the budget has beyond the plan's peak. The kernels may prepare weights in it, which outlast the run.
+    pub spare_bytes: usize,
     /// The folder for scratch files.
     pub scratch: &'a Path,
     /// Hears what happens, on the calling thread.
@@ -59,6 +61,7 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
         output,
         side_outputs,
         scheduler,
+        spare_bytes,
         scratch,
         observer,
         timeline,
@@ -88,6 +91,7 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
     };
     with_team(|team| {
         team.block_sizes = plan.block_sizes;
+        team.spare_bytes = spare_bytes;
         team.is_crowded = is_crowd(plan.threads);
         run.all_stages(team)
     })?;

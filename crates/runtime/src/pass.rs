@@ -1,5 +1,5 @@
-//! Work that is not a stage of a plan, under a budget all the same: quantizing, and the convolution of
-//! 8-bit integers.
+//! Work that is not a stage of a plan, under a budget all the same: quantizing, the convolution of
+//! 8-bit integers, and a lone linear layer.
 //!
 //! Such work sees its input in *slabs*: runs of consecutive elements, each as long as the budget allows.
 //! The input may be any expression over any files, so each box of a slab is computed by an ordinary
@@ -13,14 +13,16 @@
 
 use std::ops::Range;
 
-use einstream_backend::{Convolution, MIN_WORKSPACE_BYTES, Resources, Scheduler, Team};
+use einstream_backend::{
+    Convolution, Layer, MIN_WORKSPACE_BYTES, Resources, Scheduler, Team, ideal_workspace_bytes,
+};
 use einstream_plan::Plan;
 use einstream_quant::{Host, Room};
 use einstream_store::Sink;
 use einstream_tensor::{DType, Layout, Region, Result, View, ViewMut};
 
 use crate::pool::{Buffer, Pool, Reservation};
-use crate::teams::with_team;
+use crate::teams::{is_crowd, with_team};
 
 /// The workspace in which one thread of a convolution packs its panels, if the budget has room.
 const CONVOLUTION_WORKSPACE_BYTES: usize = 1 << 20;
@@ -109,9 +111,34 @@ impl Pass {
         });
         Ok(())
     }
+
+    /// Computes `layer` into `output`. Returns false if its kernels cannot, or the budget is too small for them.
+    pub fn multiply_layer(
+        &self,
+        scheduler: &Scheduler,
+        layer: &Layer<'_>,
+        output: &mut [f32],
+    ) -> Result<bool> {
+        let free_bytes = self.pool.limit_bytes() - self.pool.used_bytes();
+        let workspace_bytes = ideal_workspace_bytes(self.threads).min(free_bytes / 2);
+        if workspace_bytes < MIN_WORKSPACE_BYTES {
+            return Ok(false);
+        }
+        let workspace = &mut self.pool.take_workspace(workspace_bytes, self.threads)?;
+        Ok(with_team(|team| {
+            team.is_crowded = is_crowd(self.threads);
+            team.spare_bytes = free_bytes - workspace_bytes;
+            let resources = Resources { team, threads: self.threads, workspace, watch: &|_| true };
+            scheduler.multiply_layer(layer, output, resources)
+        }))
+    }
 }
 
 impl Host for Pass {
+    fn budget_bytes(&self) -> usize {
+        self.pool.limit_bytes()
+    }
+
     fn threads(&self) -> usize {
         self.threads
     }

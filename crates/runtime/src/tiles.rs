@@ -8,18 +8,20 @@
 //! (window) -------> waiting ------------------> fetching -------> present --------> cached or freed
 //! ```
 //!
-//! An array in memory needs none of this: its tile is a view of it.
+//! An array in memory needs none of this: its tile is a view of it. A quantized array in a file is decoded as it
+//! is read, unless only products use it and the tile is whole lines. Its buffer then holds the codes.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
 
 use einstream_plan::Stage;
 use einstream_store::{Backing, Source};
-use einstream_tensor::{Dims, Encoded, Layout, Region, Result, View, is_all_zero};
+use einstream_tensor::{Dims, Encoded, Layout, Operation, Region, Result, View, is_all_zero};
 
 use crate::event::{Event, Events};
 use crate::gauge::Gauges;
-use crate::io::{Io, Ticket};
+use crate::io::{Io, Ticket, logged};
 use crate::pool::{Buffer, Filling, Pool};
 use crate::reading::Reader;
 use crate::tile_cache::{Lookup, NextUse, TileCache};
@@ -48,6 +50,8 @@ enum Elements<'a> {
     Encoded(&'a dyn Encoded),
     /// In a buffer of the pool, which cannot be evicted meanwhile.
     Pinned(Buffer),
+    /// In such a buffer, as the codes of these lines of a quantized array.
+    Coded(Buffer, Range<usize>),
     /// In such a buffer, which is remembered for the rest of an orbit.
     Remembered(Rc<Buffer>),
 }
@@ -148,6 +152,44 @@ impl<'a, 'io> Tiles<'a, 'io> {
         &self.slots[self.stage.placements[term].twin.unwrap_or(term)]
     }
 
+    /// The lines that `region` of a load is, if it is to be held as their codes.
+    fn coded_lines(&self, term: usize, region: &Region) -> Option<Range<usize>> {
+        let source = self.source(term);
+        let stored = source.lines()?;
+        let info = source.info();
+        let run = Layout::dense(info.dtype, &info.shape, &info.order).slice(region);
+        let start = run.offset / info.dtype.size();
+        let len = stored.format().len;
+        let is_whole_lines = run.run_bytes() == region.len() * info.dtype.size()
+            && start.is_multiple_of(len)
+            && region.len().is_multiple_of(len);
+
+        let Stage { terms, placements, .. } = self.stage;
+        let mut readers = terms
+            .iter()
+            .filter_map(|term| term.as_step())
+            .filter(|step| step.inputs.contains(&term));
+        let is_plain_factor = readers
+            .all(|step| matches!(step.operation, Operation::Product { .. }))
+            && placements[term].orbit_class.is_none()
+            && placements.iter().all(|placement| placement.twin != Some(term))
+            && self.gauges.for_transfers(term).is_none();
+        let lines = start / len..(start + region.len()) / len;
+        (is_whole_lines
+            && is_plain_factor
+            && stored.bytes(lines.len()) <= placements[term].buffer_bytes)
+            .then_some(lines)
+    }
+
+    /// The tile that `buffer` holds, which is `region` of a load.
+    fn read_tile(&self, term: usize, region: &Region, buffer: Buffer, layout: Layout) -> Tile<'a> {
+        let elements = match self.coded_lines(term, region) {
+            Some(lines) => Elements::Coded(buffer, lines),
+            None => Elements::Pinned(buffer),
+        };
+        Tile { elements, layout }
+    }
+
     /// Notes a read that is coming, and starts it if its term has a buffer free.
     pub fn announce(
         &mut self,
@@ -175,7 +217,7 @@ impl<'a, 'io> Tiles<'a, 'io> {
             let layout = Layout::dense(info.dtype, &read.region.shape, &info.order);
             let fetch = match self.cache.take(term, &read.region, source) {
                 Lookup::Cached(buffer) => {
-                    Fetch::Ready(Tile { elements: Elements::Pinned(buffer), layout })
+                    Fetch::Ready(self.read_tile(term, &read.region, buffer, layout))
                 }
                 Lookup::Zero => Fetch::Ready(Tile::zero(layout)),
                 Lookup::Stored => self.start_reading(term, &read, layout)?,
@@ -190,8 +232,18 @@ impl<'a, 'io> Tiles<'a, 'io> {
         let buffer = self.pool.take(self.stage.placements[term].buffer_bytes, "an input's tile")?;
         let mut filling = Filling::new(buffer);
         let gauge = self.gauges.for_transfers(term).filter(|_| !read.is_repeat);
-        let transfers =
-            Reader { source, gauge }.transfers(&read.region, &layout, &mut filling, self.io);
+        let transfers = match source.lines().zip(self.coded_lines(term, &read.region)) {
+            Some((stored, lines)) => {
+                let bytes = stored.bytes(lines.len());
+                let mut into = filling.next_part(bytes);
+                vec![logged(bytes, move |workspace| {
+                    stored.read_lines(lines, into.bytes(), workspace)
+                })]
+            }
+            None => {
+                Reader { source, gauge }.transfers(&read.region, &layout, &mut filling, self.io)
+            }
+        };
         let ticket = self.io.submit(Activity::Read, transfers);
         Ok(Fetch::Reading { filling, layout, ticket })
     }
@@ -266,12 +318,15 @@ impl<'a, 'io> Tiles<'a, 'io> {
         let bytes_read = ticket.wait(events)?;
         events.emit(Event::Read(bytes_read))?;
         let buffer = filling.finish().expect("a transfer drops its part before it reports");
+        let tile = self.read_tile(term, region, buffer, layout);
         // This costs next to nothing for other tiles: it ends at the first byte that is not zero.
-        if is_all_zero(&buffer[..region.len() * layout.dtype.size()]) {
+        if let Elements::Pinned(buffer) = &tile.elements
+            && is_all_zero(&buffer[..region.len() * tile.layout.dtype.size()])
+        {
             self.cache.note_zero(term, region);
-            return Ok(Tile::zero(layout));
+            return Ok(Tile::zero(tile.layout));
         }
-        Ok(Tile { elements: Elements::Pinned(buffer), layout })
+        Ok(tile)
     }
 
     /// Gives up a term's present tile, which frees its buffer for the next read.
@@ -281,7 +336,7 @@ impl<'a, 'io> Tiles<'a, 'io> {
         let read = slot.present_read.take();
         // In any other case the tile is dropped here, before the next read needs its memory.
         if let (
-            Some(Elements::Pinned(buffer)),
+            Some(Elements::Pinned(buffer) | Elements::Coded(buffer, _)),
             Some(Read { region, next_use: Some(next_use), .. }),
         ) = (tile.map(|tile| tile.elements), read)
         {
@@ -295,7 +350,7 @@ impl<'a, 'io> Tiles<'a, 'io> {
         let tile = self.holder(term).present.as_ref().expect("an earlier task made the tile");
         let bytes = match &tile.elements {
             Elements::Zero => &ZERO[..],
-            Elements::Encoded(_) => &[],
+            Elements::Encoded(_) | Elements::Coded(..) => &[],
             Elements::Borrowed(bytes) => *bytes,
             Elements::Pinned(buffer) => &buffer[..],
             Elements::Remembered(buffer) => &buffer[..],
@@ -309,6 +364,14 @@ impl<'a, 'io> Tiles<'a, 'io> {
             Elements::Encoded(decoder) => Some(decoder),
             _ => None,
         }
+    }
+
+    /// The same for a tile that is codes from a file.
+    pub fn decoder_of_codes(&self, term: usize) -> Option<Box<dyn Encoded + '_>> {
+        let Elements::Coded(buffer, lines) = &self.slots[term].present.as_ref()?.elements else {
+            return None;
+        };
+        Some(self.source(term).lines()?.decoder(lines.clone(), buffer))
     }
 
     /// Whether a load's present tile is zero.

@@ -232,6 +232,7 @@ fn any_budget_gives_the_right_answer() {
             let output = Output::Sink(&*sink, None);
             let context = format!("seed {seed}, {text} on {}", backend.name());
             einstream_runtime::run(Execution {
+                spare_bytes: 0,
                 side_outputs: Vec::new(),
                 plan: &plan,
                 sources,

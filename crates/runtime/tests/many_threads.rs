@@ -90,6 +90,7 @@ fn run(
     let claim = Claim::take(destination.location()).unwrap();
     let sink = destination.begin(&claim, false).unwrap();
     einstream_runtime::run(Execution {
+        spare_bytes: 0,
         side_outputs: Vec::new(),
         plan: &plan,
         sources: &sources.each_ref().map(|source| &**source),

@@ -1,8 +1,12 @@
 //! What the rest of einstream sees of an array: a source to read, or a sink to write.
 
+use std::ops::Range;
 use std::path::Path;
 
-use einstream_tensor::{ArrayInfo, Encoded, Error, Layout, Region, Result, View, ViewMut};
+use einstream_quant::ggml::BlockType;
+use einstream_tensor::{
+    ArrayInfo, Encoded, Error, Layout, LineFormat, Region, Result, View, ViewMut,
+};
 
 use crate::Coded;
 use crate::bytes::Object;
@@ -19,6 +23,11 @@ pub trait Source: Send + Sync {
 
     /// The same array as a quantized tensor, if it is one.
     fn quantized(&self) -> Option<&dyn Coded> {
+        None
+    }
+
+    /// The same array as lines of codes, if it is quantized in a file in a way that the kernels for layers take.
+    fn lines(&self) -> Option<&dyn StoredLines> {
         None
     }
 
@@ -50,6 +59,32 @@ pub trait Source: Send + Sync {
     /// Copies `region` into `into`, which is best laid out in `info().order`. Returns the bytes
     /// that it read from files.
     fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64>;
+}
+
+/// The lines of a quantized array in a file, which are read as they are stored and not as floats. They count
+/// in the array's `info().order`.
+pub trait StoredLines: Sync {
+    /// What they are like.
+    fn format(&self) -> &LineFormat;
+
+    /// The type of their blocks, if they are GGUF's.
+    fn block_type(&self) -> Option<&'static BlockType> {
+        None
+    }
+
+    /// The bytes that so many lines take.
+    fn bytes(&self, count: usize) -> usize;
+
+    /// The workspace that a read needs. `None` if it needs the array's own, to decode whole chunks in: it
+    /// then does not pay to read a few lines at a time.
+    fn workspace_bytes(&self) -> Option<usize>;
+
+    /// Reads `lines` to the start of `into`. Returns the bytes that it read from files.
+    fn read_lines(&self, lines: Range<usize>, into: &mut [u8], workspace: &mut [u8])
+    -> Result<u64>;
+
+    /// A decoder of what that has read, whose elements count from the first of `lines`.
+    fn decoder<'a>(&'a self, lines: Range<usize>, bytes: &'a [u8]) -> Box<dyn Encoded + 'a>;
 }
 
 /// Hears where a whole result lies, just before it is put in place.

@@ -55,6 +55,11 @@ pub fn names(path: &Path) -> Result<Vec<Option<String>>> {
     (Format::of_input(&file)?.names)(&file)
 }
 
+/// Whether the file at `path` is in GGUF, by its content.
+pub fn is_gguf(path: &Path) -> bool {
+    (Format::of_blocks().recognises)(&InputFile::new(&local_folder(), path))
+}
+
 /// One array of a file.
 pub struct Entry {
     /// Where it is.

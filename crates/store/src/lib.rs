@@ -29,14 +29,15 @@ mod scratch;
 mod shelf;
 mod views;
 
-pub use array::{Backing, Seal, Sink, Source, read_to_vec};
+pub use array::{Backing, Seal, Sink, Source, StoredLines, read_to_vec};
 pub use bytes::local::{check_space, content_stamp, followed, strict_stamp};
 pub use bytes::{Origin, changed_error, fingerprint, folder_of};
 pub use commit::{Claim, Dependence, PartNorms, Receipt, Receipts, Site, open_hidden};
 pub use formats::{
-    Attribute, Coded, Compression, FLUSH_IF_HELD, Labels, Member, QuantizedMemory, WriteOptions,
+    Attribute, Coded, Compression, FLUSH_IF_HELD, Labels, LoadedBlocks, Member, MemberBlocks,
+    QuantizedMemory, WriteOptions,
 };
-pub use input::{Entry, Input, list, list_in, names, open, open_in};
+pub use input::{Entry, Input, is_gguf, list, list_in, names, open, open_in};
 pub use location::Location;
 pub use memory::Memory;
 pub use output::{Archive, Destination, Shards};

@@ -113,7 +113,7 @@ fn an_archive_whose_claim_was_taken_over_is_not_put_in_place() {
     for name in ["a.safetensors", "a.h5", "a.zarr"] {
         let folder = tempdir().unwrap();
         let path = folder.path().join(name);
-        let members = vec![Member { name: "x".into(), dtype: DType::U8, shape: vec![3] }];
+        let members = vec![Member::new("x", DType::U8, &[3])];
         let archive = Archive::begin(&path, members, Path::new("none"), false).unwrap();
         archive.fill(0, |_| Ok(())).unwrap();
         // What another run does first, once this one has stalled for too long.

@@ -4,6 +4,11 @@
 //! would lie in memory. So every view of it works, and only the last step, reading a run of
 //! neighbours, goes through the decoder.
 
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use crate::{Allocation, LineFormat, LineParts};
+
 /// Elements that are decoded on demand, and known by their number.
 pub trait Encoded: Send + Sync {
     /// The number of elements.
@@ -16,14 +21,26 @@ pub trait Encoded: Send + Sync {
     fn decode_f64(&self, start: usize, into: &mut [f64]);
 
     /// The codes, if they are integers of at most 8 bits that a kernel can compute on.
-    fn integers(&self) -> Option<Integers<'_>>;
+    fn integers(&self) -> Option<Integers<'_>> {
+        None
+    }
 
-    /// The grid of the integer at `index`.
-    fn grid(&self, index: usize) -> Grid;
+    /// The grid of the integer at `index`, if it has [`integers`](Self::integers).
+    fn grid(&self, _index: usize) -> Grid {
+        Grid::default()
+    }
 
-    /// The scales and the zero points of the integers at `start`, `start + step` and so on, which
-    /// lie in one row.
-    fn grids(&self, start: usize, step: usize, scales: &mut [f32], zero_points: &mut [f32]);
+    /// What its lines are like, if it is whole lines that the kernels for layers can take.
+    fn line_format(&self) -> Option<&LineFormat>;
+
+    /// Gives the parts of some `lines` in that format. Codes that are stored just so are returned, and are
+    /// not copied.
+    fn lines(&self, lines: Range<usize>, into: LineParts<'_>) -> Option<&[u8]>;
+
+    /// Where those kernels keep their own layout of it, if it outlasts a call.
+    fn prepared(&self) -> Option<&OnceLock<Allocation>> {
+        None
+    }
 }
 
 /// An integer code stands for `(code - zero_point) * scale`.
@@ -49,6 +66,4 @@ pub struct Integers<'a> {
     pub columns: usize,
     /// Codes of a row that share a grid.
     pub block: usize,
-    /// If the grids are symmetric and their scales are half-precision floats: those, and their factor.
-    pub halves: Option<(&'a [[u8; 2]], f32)>,
 }

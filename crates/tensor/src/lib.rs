@@ -6,7 +6,7 @@
 //! |---|---|---|
 //! | Numbers | `dtype`, `element`, `precision` | [`DType`] |
 //! | Arrays | `region`, `view`, `info`, `index_map`, `picks` | [`Region`], a box of indices, and [`Layout`], where each lies |
-//! | Memory | `allocation`, `encoding` | [`Allocation`], and [`Encoded`] for quantized arrays |
+//! | Memory | `allocation`, `encoding`, `lines` | [`Allocation`], and [`Encoded`] for quantized arrays |
 //! | Work | [`elementwise`], `program`, `operation`, `summary`, `block_sizes` | [`Operation`], which is all that a kernel is told to do |
 //! | Telling the user | `error`, `message`, `size`, `text` | [`Error`] |
 #![forbid(unsafe_code)]
@@ -20,6 +20,7 @@ mod encoding;
 mod error;
 mod index_map;
 mod info;
+mod lines;
 mod message;
 mod operation;
 mod picks;
@@ -41,6 +42,7 @@ pub use encoding::{Encoded, Grid, Integers};
 pub use error::{Error, ErrorKind, Result};
 pub use index_map::{IndexMap, Stride, reshape_groups};
 pub use info::{ArrayInfo, MAX_RANK, Medium, SIEVE_BYTES, checked_bytes};
+pub use lines::{LineCodes, LineFormat, LineParts, Rotation};
 pub use message::{Mention, Message, OptionName, OptionValue};
 pub use operation::{Arithmetic, Operation, Presence, Role};
 pub use picks::{Picks, Run};

@@ -19,7 +19,7 @@ use std::time::Instant;
 use einstream_tensor::{Arithmetic, Layout, Operation};
 
 use crate::shape::{Matrices, points};
-use crate::{Backend, Convolution, Fallback, Gauge, Resources, Task, cpu, fell_back};
+use crate::{Backend, Convolution, Fallback, Gauge, Layer, Resources, Task, cpu, fell_back};
 use account::Account;
 pub use account::DeviceUse;
 use share::{CostsByMember, SharedProduct};
@@ -166,6 +166,19 @@ impl Scheduler {
             let warning = fell_back(self.members[member], &why);
             self.state().account.add_fallback(warning);
         }
+    }
+
+    /// Computes a lone layer, if the only member is built in. See [`einstream_kernels::multiply_layer`].
+    pub fn multiply_layer(
+        &self,
+        layer: &Layer<'_>,
+        output: &mut [f32],
+        resources: Resources<'_>,
+    ) -> bool {
+        let [member] = self.members[..] else { return false };
+        cpu::as_built_in(member).is_some_and(|cpu| {
+            einstream_kernels::multiply_layer(cpu.instruction_set, layer, output, resources)
+        })
     }
 
     /// The first member that has a convolution. If none has, the first falls back.

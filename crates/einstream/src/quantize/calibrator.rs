@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use einstream_engine::Options;
 use einstream_engine::quantize::calibration;
 use einstream_quant::Statistics;
 
@@ -18,9 +19,17 @@ impl Calibrator {
         Statistics::new(method, per).map(Self)
     }
 
+    /// The same, but it also gathers the products of the features along the batches' last axis, for
+    /// [`Quantizer::feedback`](crate::Quantizer::feedback). That takes 4 bytes for each pair of them.
+    pub fn with_covariance(method: Calibration, per: Per) -> Result<Self> {
+        let mut calibrator = Self::new(method, per)?;
+        calibrator.0.gathers_covariance = true;
+        Ok(calibrator)
+    }
+
     /// Adds a batch: a tensor, or the array at a location.
     pub fn update<'a>(&mut self, batch: impl Into<Operand<'a>>) -> Result<()> {
-        calibration::add_batch(&mut self.0, batch.into().0)
+        calibration::add_batch(&mut self.0, batch.into().0, &Options::default())
     }
 
     /// Adds all that `other` has seen.

@@ -87,6 +87,32 @@ impl Quantizer {
         self
     }
 
+    /// Rounds for the least error in the products with such activations as `calibrator` has seen. It must
+    /// [gather their covariance](Calibrator::with_covariance); if not, this is [`activations`](Self::activations).
+    pub fn feedback(mut self, calibrator: &Calibrator) -> Result<Self> {
+        self.0.scheme.covariance.clone_from(&calibrator.0.covariance);
+        Ok(self.activations(calibrator.mean_squares()?))
+    }
+
+    /// Leaves a matrix's elements at these indices in floats. They count along the axis that activations meet.
+    pub fn keep(mut self, indices: Vec<usize>) -> Self {
+        self.0.scheme.kept = indices;
+        self
+    }
+
+    /// Adds a rule for [`write_model`](Self::write_model): `GLOB=FORMAT`, `GLOB=FORMAT:PER` or `GLOB=copy`.
+    /// The first that matches an array's name counts.
+    pub fn rule(mut self, rule: &str) -> Result<Self> {
+        self.0.rules.push(rule.parse()?);
+        Ok(self)
+    }
+
+    /// The file of `llama-imatrix`, for writing a GGUF model.
+    pub fn imatrix(mut self, path: impl AsRef<Path>) -> Self {
+        self.0.importances = Some(path.as_ref().into());
+        self
+    }
+
     /// Uses these scales: one for all, or each in row-major order.
     pub fn scales(mut self, scales: Vec<f64>) -> Self {
         self.0.scheme.scales = Some(scales);
@@ -158,13 +184,15 @@ impl Quantizer {
         Quantized::from_packed(&self.0.scheme, codes, shape, dtype).map(QuantizedTensor)
     }
 
-    /// Quantizes each array of finite floats with two axes or more in the file `source`, and copies the
+    /// Quantizes each array of finite floats with two axes or more in the file or the folder `source`, and copies the
     /// others, into a new file. A NaN in such an array is an error. Returns each array's name and how it is quantized.
     pub fn write_model(
         &self,
         source: impl AsRef<Path>,
         destination: impl AsRef<Path>,
     ) -> Result<Vec<(String, Option<Quantization>)>> {
-        self.0.write_model(source.as_ref(), destination.as_ref())
+        let model = self.0.write_model(source.as_ref(), destination.as_ref())?;
+        model.log_warnings();
+        Ok(model.arrays)
     }
 }

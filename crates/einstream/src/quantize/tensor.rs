@@ -22,7 +22,8 @@ impl QuantizedTensor {
     }
 
     /// The codes of a quantized tensor, or of a slice, a reshape or a transpose of one. The values
-    /// stay the same, if need be with more scales; only the rotated format is quantized anew.
+    /// stay the same, if need be with more scales; only the rotated format, and a tensor that keeps
+    /// floats, are quantized anew.
     pub fn from_tensor(tensor: &Tensor<'_>) -> Result<Self> {
         codes::from_tensor(&tensor.0).map(Self)
     }

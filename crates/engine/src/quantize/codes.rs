@@ -1,8 +1,10 @@
 //! Quantized tensors in memory: getting them from tensors and bytes, and back.
 
+use std::sync::OnceLock;
+
 use einstream_plan::NodeKind;
-use einstream_quant::{Format, MAGIC, Quantized, Scheme, Sections, read_header, write_header};
-use einstream_store::{Location, QuantizedMemory, Source};
+use einstream_quant::{Format, MAGIC, Per, Quantized, Scheme, read_header, write_header};
+use einstream_store::{Backing, LoadedBlocks, Location, QuantizedMemory, Source};
 use einstream_tensor::{
     Allocation, ArrayInfo, DType, Error, IndexMap, Layout, Medium, Region, Result, ViewMut,
 };
@@ -24,13 +26,23 @@ pub fn quantization_of(tensor: &Tensor<'_>) -> Option<Quantization> {
     Some(Quantization::of(tensor.array()?.source().quantized()?.descriptor()))
 }
 
+/// The memory of the layout that products have made of `tensor`, and that is kept with it.
+pub fn prepared_bytes(tensor: &Tensor<'_>) -> usize {
+    match tensor.array().and_then(|array| array.source().backing()) {
+        Some(Backing::Encoded(decoder)) => {
+            decoder.prepared().and_then(OnceLock::get).map_or(0, |panels| panels.len())
+        }
+        _ => 0,
+    }
+}
+
 /// The format, size and error of `codes`.
 pub fn summary(codes: &Quantized) -> Quantization {
     Quantization::of(codes.descriptor())
 }
 
 /// The codes of a quantized tensor, or of a slice, a reshape or a transpose of one. The values stay the
-/// same, if need be with more scales; only the rotated format is quantized anew.
+/// same, if need be with more scales; only the rotated format, and a tensor that keeps floats, are quantized anew.
 pub fn from_tensor(tensor: &Tensor<'_>) -> Result<Quantized> {
     let tensor = tensor.refreshed()?;
     let mut base = &tensor;
@@ -58,6 +70,15 @@ pub fn from_tensor(tensor: &Tensor<'_>) -> Result<Quantized> {
         Some(selected) => selected,
         None => requantize(&whole, tensor.into()),
     }
+}
+
+/// A GGUF tensor's blocks in memory, if `tensor` is one in its file.
+pub fn load_blocks(tensor: &Tensor<'_>) -> Result<Option<Tensor<'static>>> {
+    let tensor = tensor.refreshed()?;
+    let Some(array) = tensor.array() else { return Ok(None) };
+    let loaded = LoadedBlocks::of(array.source());
+    array.check_unchanged(false)?;
+    Ok(loaded?.map(Tensor::from_source))
 }
 
 /// The order of the axes that `view` gives `codes`, if it does nothing else.
@@ -121,6 +142,15 @@ pub fn requantize(model: &Quantized, value: Operand<'_>) -> Result<Quantized> {
         // Its blocks were chosen to suit the shape.
         scheme.per = scheme.per.filter(|_| is_alike);
     }
+    let descriptor = model.descriptor();
+    if is_alike && !descriptor.kept().is_empty() {
+        scheme.kept = descriptor.kept().to_vec();
+        // A transposed tensor with one scale would be stored anew in another order, and keep the wrong axis.
+        if let (Per::Tensor, [1, 0]) = (per, &descriptor.order[..]) {
+            let value = value.transpose(&[1, 0])?;
+            return Ok(requantize(&model.transposed(&[1, 0]), value.into())?.transposed(&[1, 0]));
+        }
+    }
     if format == Format::Mixed && is_alike {
         scheme.widths = Some(model.descriptor().widths());
     }
@@ -130,12 +160,7 @@ pub fn requantize(model: &Quantized, value: Operand<'_>) -> Result<Quantized> {
 /// The bytes that `codes` have in a file.
 pub fn to_bytes(codes: &Quantized) -> Vec<u8> {
     let (mut bytes, sections) = write_header(codes.descriptor());
-    let parts = codes.parts();
-    for (section, part) in [
-        (sections.scales, parts.scales),
-        (sections.zero_points, parts.zero_points),
-        (sections.codes, parts.codes),
-    ] {
+    for (section, part) in sections.each().into_iter().zip(codes.parts().each()) {
         bytes.resize(section.start, 0);
         bytes.extend_from_slice(part);
     }
@@ -147,15 +172,14 @@ pub fn from_bytes(bytes: &[u8]) -> Result<Quantized> {
     if !bytes.starts_with(MAGIC) {
         return Err(Error::input("these are not the bytes of a quantized tensor"));
     }
-    let (descriptor, Sections { codes, scales, zero_points }) =
-        read_header(bytes.len(), &|range| Ok(bytes[range].into()))?;
+    let (descriptor, sections) = read_header(bytes.len(), &|range| Ok(bytes[range].into()))?;
     let copy = |section: &[u8]| -> Result<Allocation> {
         let mut copied = Allocation::new(section.len())?;
         copied.copy_from_slice(section);
         Ok(copied)
     };
-    let parts = [copy(&bytes[codes])?, copy(&bytes[scales])?, copy(&bytes[zero_points])?];
-    Quantized::new(descriptor, parts)
+    let [scales, zero_points, kept, codes] = sections.each().map(|section| copy(&bytes[section]));
+    Quantized::new(descriptor, [scales?, zero_points?, kept?, codes?])
 }
 
 /// Writes `codes` to a file, where they appear only when they are whole.

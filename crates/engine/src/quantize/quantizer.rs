@@ -1,14 +1,16 @@
 //! Quantizing one tensor, into memory or into a file.
 
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use einstream_quant::{Encoder, Format, Goal, Quantized, Scheme, choose};
+use einstream_quant::{Encoder, Format, Goal, Per, Quantized, Scheme, choose};
 use einstream_store::Location;
 use einstream_tensor::{DType, Error, ErrorKind, Message, OptionName, Result, message};
 
 use super::reader::{Passes, Reader};
 use super::storing::{self, SectionWriter};
+use super::{Quantization, Rule};
 use crate::options::Options;
 use crate::tensor::{Operand, Tensor};
 
@@ -25,6 +27,10 @@ pub struct Quantizer {
     pub scheme: Scheme,
     /// The relative error to stay under, if that is to choose the format.
     pub max_error: Option<f64>,
+    /// For a model: formats for some of its arrays. The first rule that matches counts.
+    pub rules: Vec<Rule>,
+    /// For a GGUF model: llama.cpp's importance matrix.
+    pub importances: Option<PathBuf>,
     /// Of these, `memory`, `threads` and `overwrite` apply.
     pub options: Options,
     /// Who hears how far it is.
@@ -64,6 +70,33 @@ impl Quantizer {
         })
     }
 
+    /// What to tell the user if this has ruined `tensor`, and another setting would not have.
+    pub fn advice(&self, tensor: &Tensor<'_>, outcome: &Quantization) -> Option<Message> {
+        /// An error that no model survives.
+        const RUINOUS_ERROR: f64 = 0.2;
+        /// Normal values in blocks of 32 have about this error times 2 to the minus bits.
+        const BLOCK_ERROR: f64 = 1.4;
+        let Scheme { format, scales, statistics, bits, .. } = &self.scheme;
+        let &Quantization { per, error, .. } = outcome;
+        let with_blocks = BLOCK_ERROR * 0.5f64.powf(outcome.bits);
+        let is_chosen =
+            format.is_some() && scales.is_none() && statistics.is_none() && bits.is_none();
+        let has_short_blocks =
+            outcome.format == Format::Rotated || matches!(per, Per::Block { len: ..=64, .. });
+        let is_matrix = matches!(tensor.shape(), [_, .., columns] if *columns >= 32);
+        let error = error.filter(|&error| error > RUINOUS_ERROR.max(2.0 * with_blocks))?;
+        let percent = 100.0 * error;
+        let format = outcome.format;
+        (is_chosen && is_matrix && !has_short_blocks).then(|| {
+            message!(
+                "{format} per {per} leaves an error of {percent:.0}%; use ",
+                OptionName::Per.set_to("block:32"),
+                ", or in place of the format ",
+                OptionName::Bits.set_to_number(outcome.bits + 0.5)
+            )
+        })
+    }
+
     pub(super) fn passes(&self) -> Result<Passes> {
         let passes = Passes::new(&self.options, self.progress.clone())?;
         if passes.session().budget_bytes() < MIN_BUDGET_MIB << 20 {
@@ -86,6 +119,13 @@ impl Quantizer {
     fn settled_scheme(&self, reader: &mut Reader<'_>, passes: &Passes) -> Result<Scheme> {
         self.scheme.check()?;
         match self.goal()? {
+            // Feedback would raise the very error that is to be met.
+            Some(goal @ Goal::Error(_)) => choose(
+                &Scheme { covariance: None, ..self.scheme.clone() },
+                goal,
+                reader,
+                &passes.pass,
+            ),
             Some(goal) => choose(&self.scheme, goal, reader, &passes.pass),
             None => Ok(self.scheme.clone()),
         }

@@ -85,7 +85,7 @@ impl Passes {
     }
 
     /// Tells the listener the `share` of the present pass that is done. An error if it says to stop.
-    fn tell(&self, share: f64) -> Result<()> {
+    pub fn tell(&self, share: f64) -> Result<()> {
         match &self.progress {
             Some(callback) if callback(share).is_break() => Err(Error::stopped()),
             _ => Ok(()),

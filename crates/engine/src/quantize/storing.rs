@@ -1,11 +1,11 @@
-//! Writing a quantized tensor as an array of bytes: a header, the scales, the zero points, the codes.
+//! Writing a quantized tensor as an array of bytes: a header, the scales, the zero points, any kept floats,
+//! the codes.
 
 use einstream_quant::{Descriptor, Encoder, Parts, Sections, Spans, write_header};
 use einstream_runtime::Pass;
 use einstream_store::{Claim, Destination, Location, Sink, WriteOptions, check_space, folder_of};
 use einstream_tensor::{DType, Layout, Region, Result, View};
 
-use super::Quantization;
 use super::reader::Reader;
 use crate::tensor::Tensor;
 
@@ -60,29 +60,34 @@ impl<'a> SectionWriter<'a> {
         encoder: Encoder,
         reader: &mut Reader<'_>,
         pass: &Pass,
-    ) -> Result<Quantization> {
+    ) -> Result<Descriptor> {
         let mut workspace = pass.pool().take(sink.info().workspace_bytes, "writing")?;
         let mut writer = SectionWriter::new(sink, &encoder.descriptor(), &mut workspace);
         let descriptor =
             encoder.stream(reader, pass, |spans, parts| writer.put_parts(spans, parts))?;
         // The header comes last, because it has the measured error.
         writer.put_header(&descriptor)?;
-        Ok(Quantization::of(&descriptor))
+        Ok(descriptor)
     }
 
     /// Writes `parts`, which are the bytes `spans` of their sections.
     pub fn put_parts(&mut self, spans: &Spans, parts: &Parts<'_>) -> Result<()> {
-        self.put(self.sections.scales.start + spans.scales.start, parts.scales)?;
-        self.put(self.sections.zero_points.start + spans.zero_points.start, parts.zero_points)?;
-        self.put(self.sections.codes.start + spans.codes.start, parts.codes)
+        for ((section, span), part) in
+            self.sections.each().into_iter().zip(spans.each()).zip(parts.each())
+        {
+            self.put(section.start + span.start, part)?;
+        }
+        Ok(())
     }
 
     /// Writes all that comes before the sections, and zeros between them.
     pub fn put_header(&mut self, descriptor: &Descriptor) -> Result<()> {
-        let (mut header, Sections { scales, zero_points, codes }) = write_header(descriptor);
+        let (mut header, Sections { scales, zero_points, kept, codes }) = write_header(descriptor);
         header.resize(scales.start, 0);
         self.put(0, &header)?;
-        for gap in [scales.end..zero_points.start, zero_points.end..codes.start] {
+        for gap in
+            [scales.end..zero_points.start, zero_points.end..kept.start, kept.end..codes.start]
+        {
             self.put(gap.start, &vec![0; gap.len()])?;
         }
         Ok(())

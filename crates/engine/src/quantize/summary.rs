@@ -4,6 +4,8 @@ use einstream_quant::{Descriptor, Format, Per};
 use einstream_tensor::DType;
 use serde::Serialize;
 
+use crate::tensor::Tensor;
+
 /// How a tensor is quantized, and what that gains and costs.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -43,6 +45,26 @@ fn as_text<S: serde::Serializer>(
 }
 
 impl Quantization {
+    /// Of `tensor` in one of GGUF's types.
+    pub(crate) fn of_blocks(format: Format, tensor: &Tensor<'_>, error: f64) -> Self {
+        let kind = format.block_type().expect("the format is one of GGUF's");
+        let count: usize = tensor.shape().iter().product();
+        let bytes = kind.bytes_of(0..count).len();
+        Self {
+            format,
+            per: Per::Block { len: kind.group, axis: -1 },
+            asymmetric: kind.has_offsets,
+            dtype: tensor.dtype(),
+            bits: format.bits() as f64,
+            bits_per_element: 8.0 * kind.bytes as f64 / kind.len as f64,
+            range: if format == Format::Q8_0 { (-128, 127) } else { (0, (1 << format.bits()) - 1) },
+            nbytes: bytes as u64,
+            overhead: (bytes - count / 8 * format.bits()) as u64,
+            compression_ratio: (count * tensor.dtype().size()) as f64 / bytes as f64,
+            error: Some(error),
+        }
+    }
+
     pub(crate) fn of(descriptor: &Descriptor) -> Self {
         let &Descriptor { format, dtype, error, is_asymmetric: asymmetric, .. } = descriptor;
         let bytes = descriptor.bytes();

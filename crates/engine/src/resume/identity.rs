@@ -261,9 +261,11 @@ fn stamp_of(array: &Array<'_>) -> u64 {
             file_stamps.extend(file.origins.iter().map(Origin::stamp));
         }
     } else if let Some(Ok(codes)) = array.source().quantized().map(|coded| coded.load()) {
-        let descriptor = format!("{:?}", codes.descriptor());
+        let (descriptor, _) = einstream_quant::write_header(codes.descriptor());
         let parts = codes.parts();
-        codes_hash = Some(fingerprint(&(descriptor, parts.codes, parts.scales, parts.zero_points)));
+        codes_hash = Some(fingerprint(&(descriptor, parts.each())));
+    } else if array.info().encoded_millibytes.is_some() {
+        codes_hash = hash_values(array).ok();
     }
     fingerprint(&(file_stamps, array.memory(), codes_hash))
 }

@@ -57,6 +57,7 @@ impl Session {
             output,
             side_outputs: side_outputs.iter_mut().map(ViewMut::reborrow).collect(),
             scheduler: &bound.platform.scheduler,
+            spare_bytes: bound.platform.basis.budget_bytes.saturating_sub(bound.plan.peak_bytes),
             scratch: &scratch,
             observer: &mut |event| hear(event, &mut report, monitor),
             timeline: timeline.as_deref(),

@@ -8,13 +8,14 @@ use super::portable::words::{Bf16Pair, Int8Quad, Int16Pair, SignedInt8Quad};
 use super::{Kernels, Portable, TargetFeatures, WordFormat};
 use crate::convolve::Points;
 use crate::product::MicroKernel;
+use crate::weights::{RoundedKernel, WeightKernels};
 
 pub static ALL: [Kernels; 7] = [
     Kernels { name: "like avx", ..AVX },
     Kernels { name: "like avx2", words: |words| without_bytes(&AVX2_WORDS, words), ..AVX2 },
     Kernels { name: "like avxvnni", ..AVX2 },
     Kernels { name: "like avx512", words: |words| without_bytes(&AVX512_WORDS, words), ..AVX512 },
-    Kernels { name: "like avx512 with VNNI and BF16", ..AVX512 },
+    Kernels { name: "like avx512 with VNNI and BF16", weights: AVX512_WEIGHTS, ..AVX512 },
     Kernels { name: "like neon", words: |words| without_bytes(&NEON_WORDS, words), ..NEON },
     Kernels { name: "like neon with dot products", ..NEON },
 ];
@@ -89,6 +90,15 @@ static AVX512_WORDS: WordTable = WordTable {
     quads: Some(MicroKernel::scaled::<Portable, Array<Int8Quad, 16>, true, 8, 4, 3>()),
     bf16_pairs: Some(MicroKernel::scaled::<Portable, Array<Bf16Pair, 16>, false, 8, 4, 3>()),
 };
+
+const AVX512_WEIGHTS: WeightKernels =
+    WeightKernels::new::<Portable, Array<f32, 16>, 1, Array<u32, 8>>(|bits| {
+        static NIBBLES: RoundedKernel =
+            RoundedKernel::new::<Portable, Array<Int8Quad, 16>, 4, 4, 4>();
+        static BYTES: RoundedKernel =
+            RoundedKernel::new::<Portable, Array<Int8Quad, 16>, 8, 4, 4>();
+        if bits == 4 { &NIBBLES } else { &BYTES }
+    });
 
 const NEON: Kernels = Kernels {
     whole: Some(MicroKernel::whole::<Portable, Array<f64, 2>, 8, 4, 3>()),

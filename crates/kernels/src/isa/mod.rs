@@ -21,8 +21,9 @@ use einstream_tensor::DType;
 
 use crate::pack::{Pack, Packer};
 use crate::product::MicroKernel;
-use crate::product::reduced::{self, Grids, Lane, Round, Row};
+use crate::product::reduced::{Lane, Round};
 use crate::sweep::{RowFunction, RowOp, real_row_function, vectorised_cast_function};
+use crate::weights::WeightKernels;
 use portable::Array;
 pub use portable::Portable;
 pub use vector::{
@@ -95,9 +96,6 @@ pub struct NarrowSupport {
 /// The kernel for a kind of words, if the processor has one. All have those for floats and pairs.
 type WordKernels = fn(WordFormat) -> Option<&'static MicroKernel>;
 
-/// A row of bytes times weights of 4 bits, as [`reduced::dot`] defines it.
-type NibbleKernel = unsafe fn(&Row<'_>, &[u8], u8, Grids<'_>) -> f32;
-
 /// One instruction set's compiled loops.
 pub struct Kernels {
     name: &'static str,
@@ -114,7 +112,7 @@ pub struct Kernels {
     /// The kernel for 3 × 3 filters that are transformed, where that pays.
     pub winograd: Option<unsafe fn(&crate::convolve::Strip)>,
     pub round: unsafe fn(&Lane),
-    pub nibbles: NibbleKernel,
+    pub weights: WeightKernels,
     /// The element-wise loops for real numbers.
     pub row_function: fn(RowOp, DType) -> Option<RowFunction>,
     /// The loops that convert from the first type to the second, for the usual pairs.
@@ -153,10 +151,25 @@ impl Kernels {
             has_fast_words: false,
             winograd: None,
             round: T::enter::<Round>,
-            nibbles: reduced::dot,
+            weights: portable::words::WEIGHTS,
             row_function: real_row_function::<T>,
             cast_function: vectorised_cast_function::<T>,
         }
+    }
+
+    /// As [`InstructionSet::vectorised`].
+    #[inline(always)]
+    pub fn vectorised<R>(&self, work: impl FnOnce() -> R) -> R {
+        #[cfg(target_arch = "x86_64")]
+        if self.has_fast_words {
+            #[target_feature(enable = "avx2,fma")]
+            fn enter<R>(work: impl FnOnce() -> R) -> R {
+                work()
+            }
+            // SAFETY: every set with fast words was detected to have these features.
+            return unsafe { enter(work) };
+        }
+        work()
     }
 
     /// The micro-kernel for `words`, which this set must have.
@@ -221,16 +234,7 @@ impl InstructionSet {
     /// `#[inline(always)]`, as must all that it calls.
     #[inline(always)]
     pub fn vectorised<R>(self, work: impl FnOnce() -> R) -> R {
-        #[cfg(target_arch = "x86_64")]
-        if self.0.has_fast_words {
-            #[target_feature(enable = "avx2,fma")]
-            fn enter<R>(work: impl FnOnce() -> R) -> R {
-                work()
-            }
-            // SAFETY: every set with fast words was detected to have these features.
-            return unsafe { enter(work) };
-        }
-        work()
+        self.0.vectorised(work)
     }
 
     /// What it has for products of narrow numbers.

@@ -95,7 +95,7 @@ macro_rules! x86_vector {
      $mask_type:ty = $mask:expr, $load_masked:expr, $store_masked:ident
      $(; $splat:ident, $add:ident, $fma:expr)?) => {
         #[derive(Clone, Copy)]
-        pub struct $name($register);
+        pub struct $name(pub $register);
 
         #[allow(unsafe_op_in_unsafe_fn, reason = "each method is one intrinsic")]
         impl $crate::isa::Vector for $name {

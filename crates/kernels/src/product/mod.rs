@@ -41,6 +41,7 @@ use crate::context::Context;
 use crate::nest::Nest;
 use crate::split::{self, Joining};
 use crate::sweep::{self, Sweep};
+use crate::weights;
 use blocking::{Blocking, Room};
 use form::MatrixForm;
 use reduced::{ExactFactor, MIN_REDUCED_BYTES, WordPacking};
@@ -95,10 +96,20 @@ impl<T> PerMatrix<T> {
 /// # Safety
 /// The nest must be [valid](crate::nest#valid-nests), and the programs pass [`Program::check`] for
 /// its inputs.
-pub unsafe fn run(nest: &Nest<'_>, product: &Product<'_>, context: Context<'_>) -> Arithmetic {
+pub unsafe fn run(nest: &Nest<'_>, product: &Product<'_>, mut context: Context<'_>) -> Arithmetic {
     let dtype = nest.output().dtype;
     assert!(product.left.dtype() == dtype && product.right.dtype() == dtype);
     assert!(product.roles.len() == nest.rank(), "a product needs a role for each axis");
+    let is_rounded = product.arithmetic == Arithmetic::Reduced(Precision::Int8);
+    if is_rounded || product.arithmetic == Arithmetic::Plain {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if weights::run(nest, product, is_rounded, context.reborrow()) {
+                finish(nest, product.finish, context);
+                return product.arithmetic;
+            }
+        }
+    }
     // The plan's arithmetic stands, unless these operands would make it wrong.
     let is_possible = match product.arithmetic {
         Arithmetic::Plain => true,

@@ -86,13 +86,15 @@ pub struct Team {
     /// Whether the run has more threads than cores. Members that wait then sleep at once, since polling
     /// would keep a core from one that has work.
     pub is_crowded: bool,
+    /// What the budget has left for weights that are prepared, and then kept with their tensor.
+    pub spare_bytes: usize,
 }
 
 impl Team {
     /// A team with the same settings, and no helpers yet.
     #[must_use]
     pub fn sibling(&self) -> Self {
-        Self { mailboxes: Vec::new(), is_timed: false, ..*self }
+        Self { mailboxes: Vec::new(), is_timed: false, spare_bytes: 0, ..*self }
     }
 
     /// Starts keeping each helper's time at work.

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use einstream_tensor::{
-    Arithmetic, Binary, DType, Dims, Elementwise, Medium, Operation, Precision, Presence, Program,
+    Arithmetic, Binary, DType, Dims, Elementwise, Operation, Precision, Presence, Program,
     Reduction, Role,
 };
 
@@ -174,7 +174,10 @@ impl Lowering<'_> {
         let is_batch_fastest = fastest.is_some_and(|label| batch.contains(label));
         let is_tiny = is_batch_fastest && size.depth * size.columns <= MAX_TINY_MATRIX_LEN;
         // A vector times codes has no columns, but has a kernel of its own among the products.
-        let multiplies_codes = rung == Some(Precision::Int8) && self.reads_codes(large);
+        let is_plain_layer =
+            rung.is_none() && dtype == DType::F32 && large.program.as_input().is_some();
+        let multiplies_codes =
+            (rung == Some(Precision::Int8) || is_plain_layer) && self.reads_codes(large);
         let has_columns = !columns.is_empty() || multiplies_codes;
         let is_matrix_product = !rows.is_empty() && has_columns && !depth.is_empty();
         if !is_matrix_product || (is_tiny && rung.is_none()) {
@@ -241,12 +244,10 @@ impl Lowering<'_> {
         program
     }
 
-    /// Whether `value` reads a quantized array in memory.
+    /// Whether `value` reads a quantized array.
     fn reads_codes(&self, value: &Value) -> bool {
         let mut loads = value.inputs.iter().filter_map(|&term| self.forest.terms[term].as_load());
-        loads.any(|load| {
-            load.info.encoded_millibytes.is_some() && load.info.medium == Medium::Memory
-        })
+        loads.any(|load| load.info.encoded_millibytes.is_some())
     }
 
     /// Whether `factor` only passes on one of `inputs` that is stored as bytes.

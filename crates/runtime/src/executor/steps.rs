@@ -185,8 +185,11 @@ impl Executor<'_, '_, '_> {
         };
         let input_view = |&input: &usize| view_along(&self.tiles, input, terms, term, region);
         let inputs: SmallVec<[View<'_>; 2]> = step.inputs.iter().map(input_view).collect();
-        let encodings: Dims<_> =
-            step.inputs.iter().map(|&input| self.tiles.encoding(input)).collect();
+        let decoders: SmallVec<[_; 2]> =
+            step.inputs.iter().map(|&input| self.tiles.decoder_of_codes(input)).collect();
+        let encodings: Dims<_> = (step.inputs.iter().zip(&decoders))
+            .map(|(&input, decoder)| decoder.as_deref().or(self.tiles.encoding(input)))
+            .collect();
         let is_symmetric = self.stage.placements[turn.term].is_own_transpose;
         let task = backend::Task {
             inputs: &inputs,
@@ -225,6 +228,8 @@ impl Executor<'_, '_, '_> {
         work_log::mark(Mark::TrafficEnd);
         let seconds = start.elapsed().as_secs_f64();
         drop(inputs);
+        drop(encodings);
+        drop(decoders);
 
         if let Some(timeline) = events.timeline {
             self.note_compute_spans(timeline, turn.term, start, seconds);

@@ -46,6 +46,25 @@ pub struct Member {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<usize>,
+    /// What it stands for, if it is the bytes of a GGUF tensor's blocks.
+    pub blocks: Option<MemberBlocks>,
+}
+
+/// A tensor of ggml's blocks.
+pub struct MemberBlocks {
+    /// Their type.
+    pub kind: &'static einstream_quant::ggml::BlockType,
+    /// The format that was asked for, which may not have suited its rows.
+    pub asked: Option<einstream_quant::Format>,
+    /// The shape of its elements.
+    pub shape: Vec<usize>,
+}
+
+impl Member {
+    /// An array of plain numbers.
+    pub fn new(name: &str, dtype: DType, shape: &[usize]) -> Self {
+        Self { name: name.into(), dtype, shape: shape.into(), blocks: None }
+    }
 }
 
 impl OutputArray {

@@ -2,12 +2,17 @@
 
 use std::ops::Range;
 
-use einstream_quant::{Descriptor, MAGIC, Parts, Quantized, Real, Sections, read_header};
-use einstream_tensor::{Allocation, ArrayInfo, DType, Error, Layout, Region, Result, ViewMut};
+use einstream_quant::{
+    Descriptor, Excerpt, MAGIC, Parts, Quantized, Real, Sections, Spans, read_header,
+};
+use einstream_tensor::{
+    Allocation, ArrayInfo, DType, Encoded, Error, Layout, LineFormat, Medium, Region, Result,
+    ViewMut,
+};
 
 use crate::formats::Opened;
 use crate::formats::decoded::{self, RUN_LEN, read_runs};
-use crate::{Backing, Location, Source};
+use crate::{Backing, Location, Source, StoredLines};
 
 /// Room for the codes and the grids of a run.
 const CODE_BYTES: usize = 3 * RUN_LEN;
@@ -71,6 +76,7 @@ struct Stored {
     bytes: Box<dyn Source>,
     descriptor: Descriptor,
     sections: Sections,
+    line_format: Option<LineFormat>,
     /// What messages call it.
     name: String,
     info: ArrayInfo,
@@ -110,7 +116,8 @@ pub fn interpret(opened: Opened, location: &Location) -> Result<Opened> {
     values.index_bytes += info.index_bytes;
     let info = decoded::describe(values, CODE_BYTES + info.workspace_bytes);
     let name = location.to_string();
-    let stored = Stored { bytes: opened.source, descriptor, sections, name, info };
+    let line_format = descriptor.line_format();
+    let stored = Stored { bytes: opened.source, descriptor, sections, line_format, name, info };
     Ok(Opened { source: Box::new(stored), stored_share: 1.0, ..opened })
 }
 
@@ -118,25 +125,27 @@ impl Stored {
     /// Decodes the elements from `start` on. Returns the bytes read.
     fn decode<T: Real>(&self, start: usize, into: &mut [T], workspace: &mut [u8]) -> Result<u64> {
         let spans = self.descriptor.spans(start..start + into.len());
-        if spans.codes.len() + spans.scales.len() + spans.zero_points.len() > CODE_BYTES {
+        if spans.bytes() > CODE_BYTES {
             // Short rows take a whole block or a scale each.
             let (first, second) = into.split_at_mut(into.len() / 2);
             return Ok(self.decode(start, first, workspace)?
                 + self.decode(start + first.len(), second, workspace)?);
         }
-        let (mut room, workspace) = workspace.split_at_mut(CODE_BYTES);
+        let (room, workspace) = workspace.split_at_mut(CODE_BYTES);
+        let total = self.read_spans(&spans, room, workspace)?;
+        self.descriptor.decode(&Parts::within(room, &spans), start, into);
+        Ok(total)
+    }
+
+    /// Reads `spans` one after another into `room`. Returns the bytes read.
+    fn read_spans(&self, spans: &Spans, mut room: &mut [u8], workspace: &mut [u8]) -> Result<u64> {
         let mut total = 0;
-        let mut fetch = |span: Range<usize>, section: &Range<usize>| {
-            let bytes = room.split_off_mut(..span.len()).unwrap_or_default();
+        for (span, section) in spans.each().into_iter().zip(self.sections.each()) {
+            let bytes = room.split_off_mut(..span.len()).expect("there is room for the spans");
             if !bytes.is_empty() {
                 total += read(&*self.bytes, section.start + span.start, bytes, workspace)?;
             }
-            Ok::<&[u8], Error>(bytes)
-        };
-        let codes = fetch(spans.codes, &self.sections.codes)?;
-        let scales = fetch(spans.scales, &self.sections.scales)?;
-        let zero_points = fetch(spans.zero_points, &self.sections.zero_points)?;
-        self.descriptor.decode(&Parts { codes, scales, zero_points }, start, into);
+        }
         Ok(total)
     }
 
@@ -164,6 +173,10 @@ impl Source for Stored {
         Some(self)
     }
 
+    fn lines(&self) -> Option<&dyn StoredLines> {
+        self.line_format.is_some().then_some(self)
+    }
+
     fn read(&self, region: &Region, into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
         match self.info.dtype {
             DType::F32 => self.read_as::<f32>(region, into, workspace),
@@ -178,10 +191,38 @@ impl Coded for Stored {
     }
 
     fn load(&self) -> Result<Quantized> {
-        let Sections { codes, scales, zero_points } = self.sections.clone();
-        let [codes, scales, zero_points] =
-            [codes, scales, zero_points].map(|range| read_bytes(&*self.bytes, range));
-        Quantized::new(self.descriptor.clone(), [codes?, scales?, zero_points?])
+        let [scales, zero_points, kept, codes] =
+            self.sections.each().map(|range| read_bytes(&*self.bytes, range));
+        Quantized::new(self.descriptor.clone(), [scales?, zero_points?, kept?, codes?])
             .map_err(|error| Error::input(format!("{} is damaged: {error}", self.name)))
+    }
+}
+
+impl StoredLines for Stored {
+    fn format(&self) -> &LineFormat {
+        self.line_format.as_ref().expect("only an array that has lines offers them")
+    }
+
+    fn bytes(&self, count: usize) -> usize {
+        self.descriptor.spans(0..count * self.format().len).bytes()
+    }
+
+    fn workspace_bytes(&self) -> Option<usize> {
+        let info = self.bytes.info();
+        (info.medium == Medium::Plain).then_some(info.workspace_bytes)
+    }
+
+    fn read_lines(
+        &self,
+        lines: Range<usize>,
+        into: &mut [u8],
+        workspace: &mut [u8],
+    ) -> Result<u64> {
+        let len = self.format().len;
+        self.read_spans(&self.descriptor.spans(lines.start * len..lines.end * len), into, workspace)
+    }
+
+    fn decoder<'a>(&'a self, lines: Range<usize>, bytes: &'a [u8]) -> Box<dyn Encoded + 'a> {
+        Box::new(Excerpt::new(&self.descriptor, self.format(), lines, bytes))
     }
 }

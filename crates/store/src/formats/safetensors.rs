@@ -313,7 +313,7 @@ fn lay_out(staged: &StagedFile, members: &[Member], origin: &InputFile) -> Resul
     let mut placed: Vec<_> = members.iter().zip(&mut layouts).collect();
     placed.sort_by_key(|(member, _)| std::cmp::Reverse(member.dtype.size()));
     let mut end = 0;
-    for (Member { name, dtype, shape }, layout) in placed {
+    for (Member { name, dtype, shape, .. }, layout) in placed {
         check_type(*dtype, Some(name))?;
         layout.offset = end;
         end += checked_bytes(*dtype, shape)?;

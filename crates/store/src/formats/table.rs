@@ -51,6 +51,8 @@ pub enum Writing {
     Supported(Writer),
     /// It is only read. This is the error's text.
     Refused(&'static str),
+    /// It is written only as a whole file of many arrays. The text is the error's for a single one.
+    ArchivesOnly(&'static str, Archiver),
 }
 
 /// How a format is written.
@@ -118,15 +120,29 @@ impl Format {
     pub fn writer(&self) -> Result<&Writer> {
         match &self.writing {
             Writing::Supported(writer) => Ok(writer),
-            Writing::Refused(why) => Err(Error::request(*why)),
+            Writing::Refused(why) | Writing::ArchivesOnly(why, _) => Err(Error::request(*why)),
         }
+    }
+
+    /// How a new file of many arrays is begun at `path`, if it can be.
+    pub fn archiver(&self, path: &Path) -> Option<Archiver> {
+        match &self.writing {
+            Writing::Supported(writer) => (writer.archiver)(path),
+            Writing::ArchivesOnly(_, archiver) => Some(*archiver),
+            Writing::Refused(_) => None,
+        }
+    }
+
+    /// The format whose tensors are ggml's blocks.
+    pub fn of_blocks() -> &'static Self {
+        &gguf::FORMAT
     }
 
     /// The formats that are written.
     fn writers() -> impl Iterator<Item = (&'static Self, &'static Writer)> {
         FORMATS.iter().filter_map(|&format| match &format.writing {
             Writing::Supported(writer) => Some((format, writer)),
-            Writing::Refused(_) => None,
+            Writing::Refused(_) | Writing::ArchivesOnly(..) => None,
         })
     }
 

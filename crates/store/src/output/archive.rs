@@ -49,7 +49,7 @@ impl Sink for Section<'_> {
 fn checked_format(path: &Path, overwrite: bool) -> Result<(&'static Format, Archiver)> {
     let folder = local_folder();
     let format = Format::for_output(&folder, path)?;
-    let Some(archiver) = format.writer().ok().and_then(|writer| (writer.archiver)(path)) else {
+    let Some(archiver) = format.archiver(path) else {
         return Err(Error::request(
             "many arrays go into a .safetensors, .h5 or .zarr file; or name one array",
         ));
@@ -80,6 +80,11 @@ impl Archive {
     /// An error unless an archive may be written at `path`.
     pub fn check(path: &Path, overwrite: bool) -> Result<()> {
         checked_format(path, overwrite).map(drop)
+    }
+
+    /// Whether an archive at `path` would be a GGUF model.
+    pub fn is_gguf(path: &Path) -> bool {
+        Format::of_blocks().has_extension_of(path)
     }
 
     /// Starts the file aside. It keeps the notes of the file `origin`, where its format can.
@@ -118,7 +123,7 @@ impl Archive {
                 write(&Section { file: staged.file(), layout, info: file_info(layout.clone()) })
             }
             Draft::Store { root, .. } => {
-                let Member { name, dtype, shape } = &self.members[index];
+                let Member { name, dtype, shape, .. } = &self.members[index];
                 let location = Location::new(root, Some(name));
                 let destination = Destination::in_new_file(&location, *dtype, shape)?;
                 let claim = Claim::take(&location)?;

@@ -8,7 +8,7 @@ mod triangle;
 
 use einstream_tensor::{ArrayInfo, Dims, IndexMap, Layout, Region, Result, ViewMut};
 
-use crate::{Backing, Source};
+use crate::{Backing, Source, StoredLines};
 use triangle::Pair;
 pub use triangle::sink::unpacked;
 
@@ -32,6 +32,10 @@ impl Source for Whole<'_> {
 
     fn backing(&self) -> Option<Backing<'_>> {
         self.0.backing()
+    }
+
+    fn lines(&self) -> Option<&dyn StoredLines> {
+        self.0.lines()
     }
 
     fn is_zero(&self, region: &Region) -> bool {
@@ -60,6 +64,14 @@ impl Source for Viewed<'_> {
 
     fn backing(&self) -> Option<Backing<'_>> {
         self.inner.backing().filter(|_| self.info.layout.is_some())
+    }
+
+    /// A transpose leaves the lines as they are.
+    fn lines(&self) -> Option<&dyn StoredLines> {
+        let IndexMap::Axes(axes) = &self.map else { return None };
+        let is_transpose =
+            axes.len() == self.inner.info().shape.len() && axes.iter().all(Option::is_some);
+        self.inner.lines().filter(|_| is_transpose)
     }
 
     fn is_zero(&self, region: &Region) -> bool {

@@ -1,7 +1,7 @@
 //! AVX2 with FMA: 16 registers of 256 bits. A tile is 6 rows by 2 vectors: one of 4 by 3 would
 //! take every register, and the compiler then spills.
 
-pub mod nibbles;
+pub mod weights;
 mod words;
 
 use std::arch::x86_64::*;
@@ -14,7 +14,7 @@ use crate::product::MicroKernel;
 const PLAIN: Kernels = Kernels {
     has_fast_words: true,
     whole: Some(MicroKernel::whole::<Avx2, F64x4, 6, 3, 2>()),
-    nibbles: nibbles::dot,
+    weights: weights::PLAIN,
     winograd: Some(words::WINOGRAD),
     ..Kernels::new::<Avx2, F32x8, F64x4>(
         "avx2",
@@ -25,7 +25,8 @@ const PLAIN: Kernels = Kernels {
 };
 
 static KERNELS: Kernels = PLAIN;
-static WITH_VNNI: Kernels = Kernels { name: "avxvnni", words: words::with_vnni, ..PLAIN };
+static WITH_VNNI: Kernels =
+    Kernels { name: "avxvnni", words: words::with_vnni, weights: weights::WITH_VNNI, ..PLAIN };
 
 pub fn detect() -> Option<&'static Kernels> {
     (is_x86_feature_detected!("avx2")

@@ -1,5 +1,6 @@
 //! AVX-512: 32 registers of 512 bits, and masks. A tile is 8 rows by 3 vectors.
 
+mod weights;
 mod words;
 
 use std::arch::x86_64::*;
@@ -13,7 +14,7 @@ use crate::product::MicroKernel;
 static KERNELS: Kernels = Kernels {
     has_fast_words: true,
     whole: Some(MicroKernel::whole::<Avx512, F64x8, 8, 4, 3>()),
-    nibbles: super::avx2::nibbles::dot,
+    weights: weights::KERNELS,
     ..Kernels::new::<Avx512, F32x8, F64x8>(
         "avx512",
         MicroKernel::new::<Avx512, F32x16, 8, 4, 3>(),

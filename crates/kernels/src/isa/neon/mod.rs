@@ -1,6 +1,7 @@
 //! NEON, which every 64-bit ARM processor has: 32 registers of 128 bits. A tile is 8 rows by 3
 //! vectors.
 
+mod weights;
 mod words;
 
 use std::arch::aarch64::*;
@@ -12,6 +13,7 @@ use crate::product::MicroKernel;
 
 pub static KERNELS: Kernels = Kernels {
     has_fast_words: true,
+    weights: weights::KERNELS,
     whole: Some(MicroKernel::whole::<Portable, F64x2, 8, 4, 3>()),
     ..Kernels::new::<Portable, F32x4, F64x2>(
         "neon",
@@ -26,7 +28,7 @@ macro_rules! vector {
     ($name:ident($register:ty): [$element:ty; $lanes:expr], $splat:ident, $add:ident,
      $add_product:expr $(, offset $offset:expr)?) => {
         #[derive(Clone, Copy)]
-        pub struct $name($register);
+        pub struct $name(pub $register);
 
         #[allow(unsafe_op_in_unsafe_fn, reason = "each method is one access or one intrinsic")]
         impl Vector for $name {

@@ -4,6 +4,7 @@ use super::{Array, Portable};
 use crate::address::Address;
 use crate::isa::{MultiplyAdd, WordFormat};
 use crate::product::MicroKernel;
+use crate::weights::{RoundedKernel, WeightKernels, Words};
 
 static FLOATS: MicroKernel = MicroKernel::scaled::<Portable, Array<f32, 4>, false, 4, 2, 2>();
 static INT16_PAIRS: MicroKernel =
@@ -12,6 +13,14 @@ static INT8_QUADS: MicroKernel =
     MicroKernel::scaled::<Portable, Array<Int8Quad, 4>, true, 4, 2, 2>();
 static BF16_PAIRS: MicroKernel =
     MicroKernel::scaled::<Portable, Array<Bf16Pair, 4>, false, 4, 2, 2>();
+
+static NIBBLES: RoundedKernel = RoundedKernel::new::<Portable, Array<Int16Pair, 4>, 4, 4, 4>();
+static BYTES: RoundedKernel = RoundedKernel::new::<Portable, Array<Int16Pair, 4>, 8, 4, 4>();
+
+pub const WEIGHTS: WeightKernels =
+    WeightKernels::new::<Portable, Array<f32, 4>, 4, Array<u32, 2>>(|bits| {
+        if bits == 4 { &NIBBLES } else { &BYTES }
+    });
 
 pub fn kernel(words: WordFormat) -> Option<&'static MicroKernel> {
     Some(match words {
@@ -80,4 +89,28 @@ words! {
     Int8Quad: add_int8_quad, offset 0;
     SignedInt8Quad: add_signed_quad, offset 128;
     Bf16Pair: add_bf16_pair, offset 0;
+}
+
+macro_rules! integer_words {
+    ($($name:ident: $products:literal products;)*) => {$(
+        impl<const N: usize> Words for Array<$name, N> {
+            type Floats = Array<f32, N>;
+            const PRODUCTS: usize = $products;
+
+            #[inline(always)]
+            unsafe fn field(self, shift: u32, mask: u32) -> Self {
+                Self(std::array::from_fn(|i| $name(self.0[i].0 >> shift & mask)))
+            }
+
+            #[inline(always)]
+            unsafe fn to_floats(self) -> Array<f32, N> {
+                Array(std::array::from_fn(|i| self.0[i].0 as i32 as f32))
+            }
+        }
+    )*};
+}
+
+integer_words! {
+    Int16Pair: 2 products;
+    Int8Quad: 4 products;
 }

@@ -6,17 +6,14 @@
 //! *lane* is such a row or column.
 //!
 //! This file cuts a product down to single real batches. `balance` readies the summed index of one,
-//! `pack` packs a block, and `round` rounds a lane. `nibbles` is a kernel of its own, for a few rows
-//! times weights of 4 bits.
+//! `pack` packs a block, and `round` rounds a lane.
 
 mod balance;
-mod nibbles;
 mod pack;
 mod round;
 
 use einstream_tensor::{Arithmetic, Binary, DType, Op, Precision, Program, Scalar};
 
-pub use nibbles::{BLOCK, Grids, RUN, Row, dot};
 pub use pack::{ExactFactor, MAX_INTEGER_DEPTH, WordBlock, WordPacking};
 pub use round::{Lane, Round};
 
@@ -40,17 +37,13 @@ pub unsafe fn run(
     nest: &Nest<'_>,
     product: &Product<'_>,
     precision: Precision,
-    mut context: Context<'_>,
+    context: Context<'_>,
 ) -> Arithmetic {
     let (nest, roles) = &simplified(nest, product.roles);
     let product = &Product { roles, ..*product };
     let dtype = nest.output().dtype;
     // SAFETY: each call below is given the valid nest, or one box of it after another.
     unsafe {
-        if precision == Precision::Int8 && nibbles::run(nest, product, context.reborrow()) {
-            finish(nest, product.finish, context);
-            return product.arithmetic;
-        }
         // Twice the least, because balancing takes some of it.
         let threads_with_room = context.workspace_bytes() / (2 * MIN_REDUCED_BYTES);
         let form = MatrixForm::new(nest, product, context.kernels.micro_kernel(DType::F32));

@@ -1,29 +1,38 @@
-//! GGUF, versions 2 and 3, which is only read: keys and values, a table of tensors, then their data.
+//! GGUF, versions 2 and 3: keys and values, a table of tensors, then their data.
 //!
 //! Specification: `docs/gguf.md` in `ggml-org/ggml`. Extents are listed fastest first, so shapes
-//! here are reversed, as the `gguf` package shows its data.
+//! here are reversed, as the `gguf` package shows its data. A model may be split into files that are named
+//! `NAME-00001-of-00003.gguf` and so on. The first stands for all.
 
 mod blocks;
+mod header;
+mod write;
 
-use std::io::{self, BufReader, Read};
 use std::sync::Arc;
 
-use einstream_tensor::{DType, Error, Layout, Result, checked_bytes, little_endian};
+use einstream_quant::ggml;
+use einstream_tensor::{DType, Error, Layout, Result, checked_bytes};
 
 use crate::Location;
-use crate::bytes::{SharedObject, Stream};
+use crate::bytes::SharedObject;
 use crate::formats::contiguous::Contiguous;
-use crate::formats::{Format, InputFile, Opened, Visitor, Writing, damaged, which_array};
-use blocks::{Blocks, KINDS};
+use crate::formats::{Archiver, Format, InputFile, Opened, Visitor, Writing, damaged, which_array};
+use blocks::Blocks;
+pub use blocks::LoadedBlocks;
+use header::{Entry, Header};
+
+/// llama.cpp needs a model's keys and values, which no other format has.
+const ONLY_FROM_GGUF: &str =
+    "GGUF is written only by quantizing a whole GGUF model; write to .safetensors, .h5 or .zarr";
 
 pub static FORMAT: Format = Format {
     name: "GGUF",
     extensions: &["gguf"],
     recognises: |file| file.has_magic(0, b"GGUF"),
-    names: |input| Ok(names(&read_table(input.object()?, None)?)),
+    names,
     open,
     open_each,
-    writing: Writing::Refused("GGUF is only read; write to .safetensors, .h5 or .zarr"),
+    writing: Writing::ArchivesOnly(ONLY_FROM_GGUF, Archiver::File { lay_out: write::lay_out }),
 };
 
 /// The types that are plain numbers, by ggml's number.
@@ -38,151 +47,80 @@ const PLAIN: [(u64, DType); 8] = [
     (30, DType::BF16),
 ];
 
-/// ggml's names for its types from 0 on, for messages.
-const TYPE_NAMES: [&str; 24] = [
-    "F32", "F16", "Q4_0", "Q4_1", "4", "5", "Q5_0", "Q5_1", "Q8_0", "Q8_1", "Q2_K", "Q3_K", "Q4_K",
-    "Q5_K", "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S",
-    "IQ4_XS",
+/// The names of the types that are not read, for messages.
+const UNREAD: [(u64, &str); 10] = [
+    (9, "Q8_1"),
+    (15, "Q8_K"),
+    (16, "IQ2_XXS"),
+    (17, "IQ2_XS"),
+    (18, "IQ3_XXS"),
+    (19, "IQ1_S"),
+    (21, "IQ3_S"),
+    (22, "IQ2_S"),
+    (29, "IQ1_M"),
+    (41, "Q1_0"),
 ];
 
-/// The specification's limit for a key.
-const MAX_NAME_BYTES: u64 = 1 << 16;
-
-/// What the tensors' data begins at a multiple of, unless the file says otherwise.
-const DEFAULT_ALIGNMENT: u64 = 32;
-
-/// Arrays of values may nest. A limit keeps a damaged file from overflowing the stack.
-const MAX_NESTING: usize = 8;
-
-/// GGUF's numbers for some types of values. The others up to 12 are numbers and booleans.
-const UINT32: u64 = 4;
-const STRING: u64 = 8;
-const ARRAY: u64 = 9;
-
-struct Entry {
-    name: String,
-    shape: Vec<usize>,
-    kind: u64,
-    offset: u64,
+/// Goes through the files of the model that `input` is: it alone, unless it is the first of several.
+/// `visit` hears of each, with the tensors that are `wanted`, until it returns something.
+fn search_parts<T>(
+    input: &InputFile,
+    wanted: Option<&str>,
+    mut visit: impl FnMut(&SharedObject, Vec<Entry>) -> Option<T>,
+) -> Result<Option<T>> {
+    let Header { entries, part, parts, .. } = Header::read(input.object()?, wanted)?;
+    let mut found = visit(input.object()?, entries);
+    let later_parts = if part == 0 { 2..parts + 1 } else { 0..0 };
+    for number in later_parts {
+        if found.is_some() {
+            break;
+        }
+        let file = open_part(input, number, parts)?;
+        found = visit(&file, Header::read(&file, wanted)?.entries);
+    }
+    Ok(found)
 }
 
-/// Reads the fields of the header one after another.
-struct Fields<'a> {
-    stream: BufReader<Stream<'a>>,
-    position: u64,
-    len: u64,
+/// The file with a `number`, from 1, among the `parts` of the model that begins with `first`.
+fn open_part(first: &InputFile, number: u64, parts: u64) -> Result<SharedObject> {
+    let ending = |number: u64| format!("-{number:05}-of-{parts:05}.gguf");
+    let name = first.path.file_name().unwrap_or_default().to_string_lossy();
+    let preface = format!("{} is the first of {parts} parts", first.path.display());
+    let Some(stem) = name.strip_suffix(&ending(1)) else {
+        return Err(Error::input(format!("{preface}, so its name must end in {}", ending(1))));
+    };
+    let path = first.path.with_file_name(format!("{stem}{}", ending(number)));
+    first.folder.open(&path).map_err(|error| error.within(preface))
 }
 
-fn invalid<T>(why: &str) -> io::Result<T> {
-    Err(io::Error::other(why))
-}
-
-impl Fields<'_> {
-    fn advance(&mut self, len: u64) -> io::Result<()> {
-        self.position = self.position.saturating_add(len);
-        if self.position > self.len { invalid("its header runs past its end") } else { Ok(()) }
-    }
-
-    fn number(&mut self, len: usize) -> io::Result<u64> {
-        let mut bytes = [0; 8];
-        self.advance(len as u64)?;
-        self.stream.read_exact(&mut bytes[..len]).map(|()| little_endian(&bytes))
-    }
-
-    fn text(&mut self) -> io::Result<String> {
-        let len = self.number(8)?;
-        if len > MAX_NAME_BYTES {
-            return invalid("a name is implausibly long");
-        }
-        let mut bytes = vec![0; len as usize];
-        self.advance(len)?;
-        self.stream.read_exact(&mut bytes).map(|()| String::from_utf8_lossy(&bytes).into())
-    }
-
-    fn skip(&mut self, len: u64) -> io::Result<()> {
-        self.advance(len)?;
-        self.stream.seek_relative(len as i64)
-    }
-
-    /// Passes over `count` values of type `kind`.
-    fn skip_values(&mut self, kind: u64, count: u64, depth: usize) -> io::Result<()> {
-        match kind {
-            0 | 1 | 7 => self.skip(count),
-            2 | 3 => self.skip(count.saturating_mul(2)),
-            4..=6 => self.skip(count.saturating_mul(4)),
-            10..=12 => self.skip(count.saturating_mul(8)),
-            STRING => (0..count).try_for_each(|_| self.number(8).and_then(|len| self.skip(len))),
-            ARRAY if depth < MAX_NESTING => (0..count).try_for_each(|_| {
-                let kind = self.number(4)?;
-                let count = self.number(8)?;
-                self.skip_values(kind, count, depth + 1)
-            }),
-            _ => invalid("a value has an unknown type"),
-        }
-    }
-
-    /// The tensors, or only the one that is `wanted`, which takes no memory for the others.
-    fn table(&mut self, wanted: Option<&str>) -> io::Result<Vec<Entry>> {
-        self.skip(4)?;
-        if !matches!(self.number(4)?, 2 | 3) {
-            return invalid("only little-endian files of versions 2 and 3 are read");
-        }
-        let tensors = self.number(8)?;
-        let keys = self.number(8)?;
-        let mut alignment = DEFAULT_ALIGNMENT;
-        for _ in 0..keys {
-            match (self.text()?.as_str(), self.number(4)?) {
-                ("general.alignment", UINT32) => alignment = self.number(4)?.max(1),
-                (_, kind) => self.skip_values(kind, 1, 0)?,
-            }
-        }
-        let mut entries = Vec::new();
-        for _ in 0..tensors {
-            let name = self.text()?;
-            let rank = self.number(4)?;
-            if rank > einstream_tensor::MAX_RANK as u64 {
-                return invalid("a tensor has too many axes");
-            }
-            let mut shape =
-                (0..rank).map(|_| Ok(self.number(8)? as usize)).collect::<io::Result<Vec<_>>>()?;
-            shape.reverse();
-            let entry = Entry { name, shape, kind: self.number(4)?, offset: self.number(8)? };
-            if wanted.is_none_or(|wanted| wanted == entry.name && entries.is_empty()) {
-                entries.push(entry);
-            }
-        }
-        let start = self.position.next_multiple_of(alignment);
-        entries.iter_mut().for_each(|entry| entry.offset = entry.offset.saturating_add(start));
-        Ok(entries)
-    }
-}
-
-fn read_table(file: &SharedObject, wanted: Option<&str>) -> Result<Vec<Entry>> {
-    let table =
-        Fields { stream: Stream::buffered(&**file, 0), position: 0, len: file.len() }.table(wanted);
-    table.map_err(|cause| damaged(file.path(), cause))
-}
-
-fn names(entries: &[Entry]) -> Vec<Option<String>> {
-    entries.iter().map(|entry| Some(entry.name.clone())).collect()
+fn names(input: &InputFile) -> Result<Vec<Option<String>>> {
+    let mut names = Vec::new();
+    search_parts::<()>(input, None, |_, entries| {
+        names.extend(entries.into_iter().map(|entry| Some(entry.name)));
+        None
+    })?;
+    Ok(names)
 }
 
 fn open(input: &InputFile, location: &Location) -> Result<Opened> {
-    let file = input.object()?;
     let name = location.name().unwrap_or_default();
-    match read_table(file, Some(name))?.first() {
-        Some(entry) => open_entry(file, entry, location),
-        None => Err(which_array(&location.path, Some(name), &names(&read_table(file, None)?))),
+    match search_parts(input, Some(name), |file, entries| {
+        Some(open_entry(file, entries.first()?, location))
+    })? {
+        Some(opened) => opened,
+        None => Err(which_array(&location.path, Some(name), &names(input)?)),
     }
 }
 
 fn open_each(input: &InputFile, visit: Visitor<'_>) -> Result<()> {
-    let file = input.object()?;
-    for entry in read_table(file, None)? {
-        let opened = open_entry(file, &entry, &Location::new(&input.path, Some(&entry.name)));
-        visit(Some(entry.name), opened);
-    }
-    Ok(())
+    let open_all = |file: &SharedObject, entries: Vec<Entry>| {
+        for entry in entries {
+            let opened = open_entry(file, &entry, &Location::new(&input.path, Some(&entry.name)));
+            visit(Some(entry.name), opened);
+        }
+        None::<()>
+    };
+    search_parts(input, None, open_all).map(drop)
 }
 
 fn open_entry(file: &SharedObject, entry: &Entry, location: &Location) -> Result<Opened> {
@@ -193,14 +131,20 @@ fn open_entry(file: &SharedObject, entry: &Entry, location: &Location) -> Result
         let layout = Layout { offset: offset as usize, ..Layout::row_major(dtype, shape) };
         return Contiguous::open(file, layout, false);
     }
-    let type_name = TYPE_NAMES.get(kind as usize).map_or(kind.to_string(), |&name| name.into());
-    let kind = KINDS.iter().find(|known| known.number == kind).ok_or_else(|| {
-        Error::input(format!("{location} has the ggml type {type_name}; einstream reads Q8_0, Q4_0, Q4_K, Q6_K and plain numbers"))
-    })?;
+    let kind =
+        ggml::TYPES.iter().find(|known| u64::from(known.number) == kind).ok_or_else(|| {
+            let name = UNREAD.iter().find(|unread| unread.0 == kind);
+            let name = name.map_or(kind.to_string(), |unread| unread.1.into());
+            let known: Vec<_> = ggml::TYPES.iter().map(|known| known.name).collect();
+            Error::input(format!(
+                "{location} has the ggml type {name}; einstream reads {} and plain numbers",
+                known.join(", ")
+            ))
+        })?;
     if !shape.last().is_some_and(|columns| columns.is_multiple_of(kind.len)) {
         return Err(damaged(&location.path, "a tensor's rows are not whole blocks"));
     }
     file.require(offset.saturating_add((count / kind.len * kind.bytes) as u64))?;
     let blocks = Blocks::new(Arc::clone(file), offset, kind, shape);
-    Ok(Opened { filters: vec![type_name], ..Opened::in_file(blocks, &**file) })
+    Ok(Opened { filters: vec![kind.name.into()], ..Opened::in_file(blocks, &**file) })
 }

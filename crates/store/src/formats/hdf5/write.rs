@@ -278,6 +278,7 @@ fn add_result(
         storage.is_unlimited = &attachment.is_unlimited;
         for dimension in &attachment.new_dimensions {
             let member = Member {
+                blocks: None,
                 name: dimension.name.clone(),
                 dtype: DType::F32,
                 shape: vec![dimension.length],
@@ -287,8 +288,7 @@ fn add_result(
             add(file, &member, Storage { chunks: Some(&[1]), compression: None, is_unlimited })?;
         }
     }
-    let member =
-        Member { name: survey.name.clone(), dtype: output.dtype, shape: output.shape.to_vec() };
+    let member = Member::new(&survey.name, output.dtype, &output.shape);
     add(file, &member, storage)
 }
 
