@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -88,9 +89,17 @@ def write_f16(path: Path) -> None:
     writer.close()
 
 
+def _program(tool: str) -> Path:
+    return Path(os.environ.get("LLAMA_CPP", ""), f"llama-{tool}")
+
+
+def has_llama_cpp() -> bool:
+    return shutil.which(_program("quantize")) is not None
+
+
 def llama_cpp(tool: str, *arguments: object) -> str:
     """Runs one of llama.cpp's tools, from the folder `LLAMA_CPP` or the path. Returns all that it prints."""
-    program = Path(os.environ.get("LLAMA_CPP", ""), f"llama-{tool}")
+    program = _program(tool)
     done = subprocess.run([program, *map(str, arguments)], capture_output=True, check=False)
     output = (done.stdout + done.stderr).decode(errors="replace")
     if done.returncode:

@@ -60,12 +60,20 @@ def decode(raw):
     if header["format"] == "mixed":
         values = _mixed(flags, part("widths").tolist(), header["columns"])
     else:
-        values = _rotated(flags, header["rate"], np.reshape(header["levels"], (-1, 2)))
+        values = _rotated(flags.reshape(header["rows"], -1), header)
     scales = part("scales").view(header["scale_type"]).astype(float) * 2.0 ** header["exponent"]
     rows, columns, order = header["rows"], header["columns"], header["order"]
     scales = scales.reshape(rows, -1).repeat(header["block"], 1)
     values = values.reshape(rows, -1)[:, :columns] * scales[:, :columns]
+    if header.get("kept"):
+        values = values.reshape(-1, header["shape"][order[-1]])
+        floats = part("kept_values").view(_kept_type(header))
+        values[:, header["kept"]] = floats.reshape(len(values), -1)
     return values.reshape([header["shape"][axis] for axis in order]).transpose(np.argsort(order))
+
+
+def _kept_type(header):
+    return "<f8" if header["dtype"] == "float64" else "<f4"
 
 
 def _mixed(flags, widths, columns):
@@ -77,16 +85,28 @@ def _mixed(flags, widths, columns):
     return np.array(rows)
 
 
-def _rotated(flags, rate, pairs):
-    flags, at = flags.reshape(-1, 16 * rate), np.arange(256)
-    b = rate // 16 + (at < 16 * (rate % 16))
+def _rotated(rows, header):
+    columns, blocks = header["columns"], []
+    for start in range(0, columns, 256):
+        length = min(256, -(-(columns - start) // 32) * 32) if header.get("trimmed") else 256
+        rate = header["rate"]
+        widths = rate // 16 + (np.arange(length) < rate % 16 * length // 256 * 16)
+        flags, rows = np.split(rows, [widths.sum()], axis=1)
+        blocks.append(_rotated_block(flags, widths, np.reshape(header["levels"], (-1, 2))))
+    return np.hstack(blocks)
+
+
+def _rotated_block(flags, b, pairs):
+    at = np.arange(len(b))
     codes = np.stack(
         [flags[:, end - n : end] @ 2 ** np.arange(n) for n, end in zip(b, np.cumsum(b))], axis=1
     )
-    t = [np.pad(codes & 1, ((0, 0), (back, 0)))[:, :256] for back in range(4)]
+    t = [np.pad(codes & 1, ((0, 0), (back, 0)))[:, : len(b)] for back in range(4)]
     j = 4 * (codes >> 1) + 2 * (t[0] ^ t[1] ^ t[3]) + t[2]
     u = (2 * j + 1) / 2.0 ** (b + 1) - 1
     p, q = pairs[np.minimum(b, 12) - 1].T
-    hadamard = (-1.0) ** np.bitwise_count(at[:, None] & at)
+    side = len(b) & -len(b)
+    hadamard = (-1.0) ** np.bitwise_count(at[:side, None] & at[:side]) / side**0.5
     signs = (-1.0) ** np.bitwise_count(at & (at >> 4))
-    return (p * u / np.sqrt(1 - q * u**2)) @ hadamard / 16 * signs
+    levels = p * u / np.sqrt(1 - q * u**2)
+    return (levels.reshape(-1, side) @ hadamard).reshape(levels.shape) * signs

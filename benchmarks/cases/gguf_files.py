@@ -22,7 +22,8 @@ CHUNKS = 8
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    if settings.small:
+    if settings.small or not language_model.has_llama_cpp():
+        print("skipped: it needs the real sizes, and llama.cpp's tools in the folder LLAMA_CPP")
         return
     source = cached(settings.data / "smollm2-f16.gguf", language_model.write_f16)
     calibration, test = settings.data / "calibration.txt", settings.data / "test.txt"

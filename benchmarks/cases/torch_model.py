@@ -8,6 +8,7 @@ import copy
 import functools
 import time
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,9 @@ NEW_TOKENS = 48
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    if settings.small:
+    has_packages = all(map(find_spec, ["torch", "transformers"]))
+    if settings.small or not has_packages or not language_model.has_llama_cpp():
+        print("skipped: it needs the real sizes, torch, transformers, and llama.cpp in LLAMA_CPP")
         return
     import torch
     import transformers

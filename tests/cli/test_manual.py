@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from gguf_models import write_gguf
 from manual import snippets
 
 
@@ -24,6 +25,7 @@ def test_commands(cli, rng, text):
     with h5py.File("a.h5", "w") as file, h5py.File("eri.h5", "w") as integrals:
         file["A"], integrals["eri"] = a, rng.standard_normal((4,) * 4)
     safetensors.numpy.save_file({"wte.weight": a.astype("f4")}, "model.safetensors")
+    write_gguf({"token_embd.weight": a.astype("f4")}, path="model.gguf")
     for line in text.replace("\\\n", "").replace("$SLURM_ARRAY_TASK_ID", "0").splitlines():
         words = shlex.split(line, comments=True)
         # What `bench` finds depends on timing, so it is only asked whether it takes these flags.

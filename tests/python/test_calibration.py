@@ -135,10 +135,21 @@ def test_a_file_of_schema_1_is_still_read():
     np.testing.assert_array_equal(seen.ranges(), expected.ranges())
 
 
+def test_a_file_of_schema_2_is_still_read(rng):
+    seen = es.Calibrator.load(ROOT / "tests" / "samples" / "calibrator-2.json")
+    batch = np.cumsum(np.sin(np.arange(1600.0) ** 2).reshape(-1, 8), axis=1)
+    w = rng.standard_normal((50, 8))
+    stored, fresh, without = (
+        es.quantize(w, "int4", per="axis:0", activations=given).codes
+        for given in (seen, batch, es.Calibrator().update(batch))
+    )
+    assert (stored != fresh).mean() < 0.02 < (stored != without).mean()
+
+
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda saved: saved.update(schema=2),
+        lambda saved: saved.update(schema=3),
         lambda saved: saved.update(calibration="magic"),
         lambda saved: saved.pop("histograms"),
         lambda saved: saved["histograms"][0].update(counts=[1]),

@@ -18,7 +18,10 @@ from manual import PAGES, snippets
 from references import ROOT
 
 
-@pytest.mark.parametrize("text", snippets("python"))
+# Those for PyTorch run in tests/models.
+@pytest.mark.parametrize(
+    "text", [own for own in snippets("python") if "einstream.torch" not in own.values[0]]
+)
 def test_python(rng, text):
     a, b, g, w, x, other = rng.standard_normal((6, 64, 64))
     co, cv = rng.standard_normal((4, 2)), rng.standard_normal((4, 2))

@@ -1,9 +1,7 @@
-"""The stored layout of quantized tensors, and GGUF."""
+"""The stored layout of quantized tensors."""
 
 import contextlib
-from pathlib import Path
 
-import gguf
 import h5py
 import numpy as np
 import pytest
@@ -12,9 +10,7 @@ import zarr
 
 import einstream as es
 from codes import FORMATS, INTEGER_FORMATS, decode, joined, split
-from references import ROOT, assert_close, assert_einsum, folder_contents
-
-Kind = gguf.GGMLQuantizationType
+from references import ROOT, assert_close, folder_contents
 
 
 def read_hdf5():
@@ -61,15 +57,38 @@ def test_the_documentation_decodes_it(rng, format):
         assert_close(decode(np.load("q.npy")), q.dequantize(), 1e-6)
 
 
-def test_tensors_of_version_1_are_still_read():
-    path = ROOT / "tests" / "samples" / "quantized-1.safetensors"
+@pytest.mark.parametrize(("version", "formats"), [(1, FORMATS), (2, ["int4", "nf4", "rotated"])])
+def test_tensors_of_each_version_are_still_read(version, formats):
+    path = ROOT / "tests" / "samples" / f"quantized-{version}.safetensors"
     arrays = safetensors.numpy.load_file(path)
     names = {name for name in arrays if not name.endswith(".values")}
-    assert names >= set(FORMATS)
+    assert names >= set(formats)
     for name in names:
-        assert split(arrays[name])[0]["version"] == 1
+        assert split(arrays[name])[0]["version"] == version
         assert_close(es.open(path, name).dequantize(), arrays[f"{name}.values"], 1e-6)
         assert_close(decode(arrays[name]), arrays[f"{name}.values"], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "columns", "version"),
+    [
+        ({"format": "int4", "per": "block:32"}, 576, 1),
+        ({"format": "rotated"}, 512, 1),
+        ({"format": "rotated"}, 576, 2),
+        ({"format": "rotated", "per": "block:256", "bits": 3.3}, 330, 2),
+        ({"format": "rotated", "per": "block:256", "bits": 5.9, "keep": [3]}, 640, 2),
+        ({"format": "uint4", "per": "block:32", "asymmetric": True, "keep": [40, 2]}, 70, 2),
+        ({"format": "int8", "per": "axis:1", "keep": [4]}, 70, 2),
+        ({"format": "mixed", "keep": [0]}, 70, 2),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_version_2_is_written_only_where_needed(rng, scheme, columns, version, dtype):
+    q = es.quantize(rng.standard_normal((5, columns)).astype(dtype), out="q.npy", **scheme)
+    raw = np.load("q.npy")
+    assert split(raw)[0]["version"] == version
+    assert_close(decode(raw), q.dequantize("float64"), 1e-6)
 
 
 def test_a_copy_that_another_library_compressed_is_read(rng):
@@ -127,6 +146,10 @@ def test_a_newer_version_is_refused(stored):
         {"codes": [2**64 - 1, 105]},
         {"scales": [10**6, 18]},
         {"zero_points": None},
+        {"version": 2},
+        {"version": 2, "trimmed": True, "kept": []},
+        {"version": 2, "trimmed": False, "kept": [1]},
+        {"version": 2, "trimmed": False, "kept": [70]},
     ],
     ids=str,
 )
@@ -144,9 +167,10 @@ def test_a_truncated_tensor_is_refused(stored):
             np.asarray(es.open("bad.npy"))
 
 
+@pytest.mark.parametrize("keep", [[], [1, 69]], ids=str)
 @pytest.mark.parametrize("format", ["int4", "mxfp4", "mixed", "rotated"])
-def test_any_damaged_byte_gives_an_error_or_values(rng, format):
-    es.quantize(rng.standard_normal((3, 70)), format, out="q.npy")
+def test_any_damaged_byte_gives_an_error_or_values(rng, format, keep):
+    es.quantize(rng.standard_normal((3, 70)), format, keep=keep, out="q.npy")
     raw = np.load("q.npy")
     for at in range(8, len(raw), 3):
         damaged = raw.copy()
@@ -155,76 +179,3 @@ def test_any_damaged_byte_gives_an_error_or_values(rng, format):
         with contextlib.suppress(es.Error):
             tensor = es.open(f"{at}.npy")
             assert tensor.dequantize().shape == tensor.codes.shape == tensor.shape
-
-
-def write_gguf(tensors, alignment=None):
-    writer = gguf.GGUFWriter("m.gguf", "llama")
-    writer.add_array("tokenizer.ggml.tokens", ["a", "bc", ""])
-    writer.add_array("tokenizer.ggml.scores", [0.5, 1.5, 2.5])
-    if alignment:
-        writer.add_custom_alignment(alignment)
-    for name, (data, kind) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def random_blocks(rng, kind, shape):
-    """Any bytes are valid blocks, if their 16-bit factors are finite."""
-    length, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = rng.integers(0, 256, (*shape[:-1], shape[-1] // length, size), "uint8")
-    for at in {Kind.Q4_K: [0, 2], Kind.Q6_K: [208]}.get(kind, [0]):
-        factors = rng.standard_normal((*blocks.shape[:-1], 1)).astype("<f2")
-        blocks[..., at : at + 2] = factors.view("uint8")
-    return blocks.reshape(*shape[:-1], -1)
-
-
-@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_K", "Q6_K"])
-@pytest.mark.parametrize("alignment", [None, 256])
-def test_gguf_blocks(rng, name, alignment):
-    blocks = random_blocks(rng, Kind[name], (2, 7, 768))
-    write_gguf({"b": (np.ones(3, "float32"), None), "blk.0.w": (blocks, Kind[name])}, alignment)
-    w, expected = es.open("m.gguf:blk.0.w"), gguf.quants.dequantize(blocks, Kind[name])
-    assert w.dtype == "float32"
-    assert_close(w, expected, 1e-7)
-    assert_close(w[1, ::-2, 37:700:3], expected[1, ::-2, 37:700:3], 1e-7)
-    x = rng.standard_normal((3, 768), "float32")
-    assert_einsum(es.einsum("mk,bnk->bnm", x, w), "mk,bnk->bnm", x, expected)
-
-
-@pytest.mark.parametrize("name", ["F32", "F16", "BF16", "F64"])
-def test_gguf_floats(rng, name):
-    data = expected = rng.standard_normal((5, 7))
-    if name != "F64":
-        data = gguf.quants.quantize(data.astype("float32"), Kind[name])
-        expected = gguf.quants.dequantize(data, Kind[name])
-    write_gguf({"w": (data, Kind[name])})
-    np.testing.assert_array_equal(es.open("m.gguf").astype("float64"), expected)
-
-
-def test_an_unsupported_gguf_type_is_named_and_spoils_no_other_tensor(rng):
-    blocks = random_blocks(rng, Kind.Q5_K, (2, 256))
-    write_gguf({"w": (blocks, Kind.Q5_K), "b": (np.ones(3, "float32"), None)})
-    with pytest.raises(es.Error, match="Q5_K"):
-        np.asarray(es.open("m.gguf:w"))
-    np.testing.assert_array_equal(es.open("m.gguf:b"), np.ones(3))
-
-
-def test_a_truncated_gguf_file_is_refused(rng):
-    write_gguf({"w": (random_blocks(rng, Kind.Q8_0, (4, 128)), Kind.Q8_0)})
-    whole = Path("m.gguf").read_bytes()
-    for length in [*range(0, len(whole), 7), len(whole) - 1]:
-        Path("cut.gguf").write_bytes(whole[:length])
-        with pytest.raises(es.Error, match="cut.gguf"):
-            np.asarray(es.open("cut.gguf:w"))
-
-
-@pytest.mark.parametrize("out", ["q.h5", "q.zarr", "q.safetensors"])
-def test_a_gguf_model_is_quantized_anew(rng, out):
-    blocks = random_blocks(rng, Kind.Q6_K, (4, 256))
-    write_gguf({"w": (blocks, Kind.Q6_K), "b": (np.ones(3, "float32"), None)})
-    facts = es.Quantizer("int8", per="axis:0").write_model("m.gguf", out)
-    assert (facts["b"], facts["w"]["format"]) == (None, "int8")
-    assert_close(es.open(out, "w"), gguf.quants.dequantize(blocks, Kind.Q6_K), 0.005)

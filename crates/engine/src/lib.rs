@@ -22,6 +22,7 @@
 //! | | [`resume`] | Writes a file so that a later run can take up the work |
 //! | | [`shard`] | Runs one part of a job that many processes share |
 //! | | [`quantize`], [`convolution`] | Turn tensors into codes, and convolve them |
+//! | | [`layer`] | Multiplies rows with quantized weights, with no plan |
 //! | The whole | [`job`] | A [`Job`] chooses among the above, by its options and its output |
 //! | | [`listing`] | What a file holds |
 #![forbid(unsafe_code)]

@@ -8,7 +8,7 @@ use std::ops::Range;
 use einstream_tensor::{DType, Error, OptionName, Result, message};
 
 use crate::descriptor::Descriptor;
-use crate::{Host, Input, Real, Room, Values, with_values};
+use crate::{Host, Input, Per, Real, Room, Values, with_values};
 
 /// Their list must fit a header.
 const MAX_KEPT: usize = 1 << 16;
@@ -19,11 +19,13 @@ impl Descriptor {
         if positions.is_empty() {
             return Ok(());
         }
-        let [_, axis] = self.order[..] else {
+        // With a scale for each index of one axis, a line is all the other axes together.
+        let is_one_axis = self.shape.len() == 2 || !matches!(self.per, Per::Axis(_));
+        let Some(&axis) = self.order.last().filter(|_| is_one_axis) else {
             let rank = self.shape.len();
             return Err(Error::request(message!(
                 OptionName::Keep,
-                " is for matrices, but this tensor has {rank} axes"
+                " is for matrices, or for blocks along an axis, but this tensor has {rank} axes"
             )));
         };
         let mut kept = positions.to_vec();

@@ -95,14 +95,14 @@ impl Files {
         }
     }
 
-    /// The two locations, and whether they stand for all of a file's arrays.
-    fn locations(&self) -> Result<(Location, Location, bool)> {
+    /// The two locations, and whether they stand for all of a file's arrays. With rules, even a lone array's does.
+    fn locations(&self, has_rules: bool) -> Result<(Location, Location, bool)> {
         let [source, destination] = [&self.source, &self.destination].map(Location::from);
         let file = model_file(source.path())?;
         let is_folder = file != source.path();
         let source = Location::new(file, source.name());
-        let is_whole =
-            source.name().is_none() && (is_folder || Archive::is_gguf(destination.path()));
+        let is_whole = source.name().is_none()
+            && (is_folder || has_rules || Archive::is_gguf(destination.path()));
         let is_model = holds_many(&source)? || is_whole;
         if is_model && destination.name().is_some() {
             return Err(Error::request(format!(
@@ -164,7 +164,7 @@ pub fn quantize(arguments: &Quantize) -> Result<()> {
         quantizer.scheme.covariance = statistics.covariance;
     }
     quantizer.progress = Some(Arc::new(progress::watcher()));
-    let (source, destination, is_model) = arguments.files.locations()?;
+    let (source, destination, is_model) = arguments.files.locations(!arguments.rule.is_empty())?;
     let mut model = WrittenModel::default();
     if is_model {
         model = quantizer.write_model(source.path(), destination.path())?;
@@ -227,7 +227,7 @@ pub fn dequantize(Dequantize { files, dtype }: &Dequantize) -> Result<()> {
             "--dtype must be a float, not {dtype}; in Python, `codes` gives the integers"
         )));
     }
-    let (source, destination, is_model) = files.locations()?;
+    let (source, destination, is_model) = files.locations(false)?;
     let options = files.options();
     if is_model {
         let quantizer = Quantizer {

@@ -16,6 +16,9 @@ use crate::tensor::{Operand, Tensor};
 /// The rotated format's size is counted in sixteenths of a bit.
 const RATE_PER_BIT: f64 = 16.0;
 
+/// Elements in one of its blocks.
+const ROTATED_BLOCK: usize = 256;
+
 /// The values of `codes`, as a lazy tensor.
 pub fn tensor_of(codes: &Quantized) -> Tensor<'static> {
     Tensor::from_source(QuantizedMemory::from(codes.clone()))
@@ -42,7 +45,7 @@ pub fn summary(codes: &Quantized) -> Quantization {
 }
 
 /// The codes of a quantized tensor, or of a slice, a reshape or a transpose of one. The values stay the
-/// same, if need be with more scales; only the rotated format, and a tensor that keeps floats, are quantized anew.
+/// same, if need be with more scales; only the rotated format is quantized anew.
 pub fn from_tensor(tensor: &Tensor<'_>) -> Result<Quantized> {
     let tensor = tensor.refreshed()?;
     let mut base = &tensor;
@@ -66,10 +69,15 @@ pub fn from_tensor(tensor: &Tensor<'_>) -> Result<Quantized> {
         return Ok(whole);
     }
     let positions = stored_positions(&whole, &views, tensor.shape())?;
-    match whole.select(tensor.shape(), &positions) {
-        Some(selected) => selected,
-        None => requantize(&whole, tensor.into()),
+    if let Some(selected) = whole.select(tensor.shape(), &positions) {
+        return selected;
     }
+    let Some(kept) = whole.kept_in(tensor.shape(), &positions)? else {
+        return requantize(&whole, tensor.into());
+    };
+    let per = Per::Block { len: ROTATED_BLOCK, axis: kept.axis as isize };
+    let scheme = Scheme { per: Some(per), kept: kept.indices, ..scheme_of(&whole) };
+    Quantizer { scheme, ..Quantizer::default() }.quantize(tensor.into())
 }
 
 /// A GGUF tensor's blocks in memory, if `tensor` is one in its file.
@@ -126,29 +134,38 @@ impl Source for Positions {
     }
 }
 
-/// `value` in the format and the sizes of `model`, with scales of its own.
-pub fn requantize(model: &Quantized, value: Operand<'_>) -> Result<Quantized> {
-    let Quantization { format, per, asymmetric, bits, dtype, .. } = summary(model);
-    let value = value.resolve(dtype)?;
-    let is_alike = value.shape() == &model.descriptor().shape[..];
-    let mut scheme = Scheme {
+/// The format of `model`, and its way of sharing scales.
+fn scheme_of(model: &Quantized) -> Scheme {
+    let Quantization { format, per, asymmetric, bits, .. } = summary(model);
+    Scheme {
         format: Some(format),
         per: Some(per),
         is_asymmetric: asymmetric,
+        rate: (format == Format::Rotated).then_some((RATE_PER_BIT * bits) as usize),
         ..Scheme::default()
-    };
+    }
+}
+
+/// `value` in the format and the sizes of `model`, with scales of its own.
+pub fn requantize(model: &Quantized, value: Operand<'_>) -> Result<Quantized> {
+    let Quantization { format, per, dtype, .. } = summary(model);
+    let descriptor = model.descriptor();
+    let value = value.resolve(dtype)?;
+    let is_alike = value.shape() == &descriptor.shape[..];
+    let mut scheme = scheme_of(model);
     if format == Format::Rotated {
-        scheme.rate = Some((RATE_PER_BIT * bits) as usize);
         // Its blocks were chosen to suit the shape.
         scheme.per = scheme.per.filter(|_| is_alike);
     }
-    let descriptor = model.descriptor();
     if is_alike && !descriptor.kept().is_empty() {
         scheme.kept = descriptor.kept().to_vec();
         // A transposed tensor with one scale would be stored anew in another order, and keep the wrong axis.
-        if let (Per::Tensor, [1, 0]) = (per, &descriptor.order[..]) {
-            let value = value.transpose(&[1, 0])?;
-            return Ok(requantize(&model.transposed(&[1, 0]), value.into())?.transposed(&[1, 0]));
+        let order = &descriptor.order;
+        if per == Per::Tensor && !order.is_sorted() {
+            let mut back: Vec<usize> = (0..order.len()).collect();
+            back.sort_by_key(|&place| order[place]);
+            let stored = requantize(&model.transposed(order), value.transpose(order)?.into())?;
+            return Ok(stored.transposed(&back));
         }
     }
     if format == Format::Mixed && is_alike {

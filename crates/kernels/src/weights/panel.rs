@@ -247,7 +247,9 @@ impl<P: Transpose> Routine for TransposeWords<P> {
         unsafe {
             let blocks = (0..words).step_by(BLOCK_WORDS);
             let lines = (0..PANEL_LINES).step_by(P::LANES);
-            for (first, line) in blocks.flat_map(|first| lines.clone().map(move |line| (first, line))) {
+            for (first, line) in
+                blocks.flat_map(|first| lines.clone().map(move |line| (first, line)))
+            {
                 for word in (first..words.min(first + BLOCK_WORDS)).step_by(P::LANES) {
                     let mut square = [P::zero(); MAX_TRANSPOSE];
                     for (row, vector) in square.iter_mut().enumerate().take(P::LANES) {

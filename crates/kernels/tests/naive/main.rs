@@ -13,6 +13,7 @@ mod operations;
 mod products;
 mod reference;
 mod sweeps;
+mod weights;
 
 use einstream_kernels::InstructionSet;
 use einstream_tensor::DType;

@@ -17,8 +17,11 @@ const MIN_SHRINKAGE: f32 = 0.01;
 /// If more of them may be chance, feedback would only fit the batches' noise.
 const MAX_SHARE_OF_CHANCE: f32 = 0.9;
 
-/// What is added to the diagonal, as a share of its largest entry. A feature that was never active must not be
-/// rounded anyhow, and a rotation in `f32` leaves errors of nearly this size.
+/// A feature that the batches left idle may be active later, so each counts as at least this share of the median.
+const MIN_ACTIVITY: f32 = 0.1;
+
+/// What is added to the diagonal, as a share of its largest entry. A rotation in `f32` leaves errors of nearly
+/// this size.
 const DAMPING: f32 = 1e-6;
 
 /// Rows of a window that a thread updates at a time.
@@ -52,7 +55,10 @@ impl Feedback {
         let len = if is_rotated { descriptor.coded_columns() } else { features };
         let is_coded = |feature: &usize| descriptor.kept.binary_search(feature).is_err();
         let diagonal = (0..features).filter(is_coded).map(|feature| covariance.diagonal(feature));
-        let largest = diagonal.fold(0.0, f32::max);
+        let mut active: Vec<f32> = diagonal.filter(|&sum| sum > 0.0).collect();
+        active.sort_by(f32::total_cmp);
+        let Some(&largest) = active.last() else { return Ok(None) };
+        let least = MIN_ACTIVITY * active[active.len() / 2];
         let chance = covariance.share_of_chance();
         // Rotating mixes features of unequal size, which then are correlated.
         let is_useful = is_rotated || chance < MAX_SHARE_OF_CHANCE;
@@ -87,7 +93,7 @@ impl Feedback {
                 for (to, sum) in row.iter_mut().zip(&sums[real.start - first..real.end - first]) {
                     *to = sum * gain;
                 }
-                row[feature - range.start] = covariance.diagonal(feature) / largest;
+                row[feature - range.start] = covariance.diagonal(feature).max(least) / largest;
                 for kept in descriptor.kept.iter().filter(|kept| real.contains(kept)) {
                     row[kept - range.start] = 0.0;
                 }

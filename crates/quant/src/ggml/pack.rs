@@ -22,6 +22,9 @@ const MIN_IMPORTANCE: f32 = 1e-4;
 /// plain error.
 const WEIGHT_FLOOR: f32 = 5.0;
 
+/// No type of block holds more: the largest half-precision float, times Q6_K's largest scale and level.
+const MAX_VALUE: f32 = 65504.0 * 128.0 * 32.0;
+
 /// The sums of the squares of some errors, and of the values that have them.
 #[derive(Clone, Copy, Default)]
 #[allow(missing_docs, reason = "the names say it all")]
@@ -129,8 +132,10 @@ impl BlockEncoder<'_> {
             }
             self.kind.decode(bytes, 0, &mut decoded[..singles.len()]);
             for (&value, &decoded) in singles.iter().zip(&decoded) {
+                // The search for a scale overflows on such a value, and may settle on zero.
+                let error = if value.abs() > MAX_VALUE { f32::INFINITY } else { value - decoded };
                 squares.add(Squares {
-                    errors: f64::from(value - decoded).powi(2),
+                    errors: f64::from(error).powi(2),
                     values: f64::from(value).powi(2),
                 });
             }
