@@ -24,6 +24,9 @@ _MAGIC = b"\x89ESQUANT"
 _INT8_BITS = 8
 _MAX_ROTATED_BITS = 7
 
+# A layer with fewer weights stays in int8. Its scales would leave few bits for its codes, and little is saved.
+_MIN_WEIGHTS = 4096
+
 # `rotated` fills rows up to a multiple of 32, which may waste at most this share of them.
 _MAX_PADDING = 1 / 8
 
@@ -203,9 +206,10 @@ def _in_passes(layers: list[Any]) -> Iterator[list[Any]]:
     yield run
 
 
-def _options_for(features: int, bits: float, seen: Calibrator | None) -> dict[str, Any]:
+def _options_for(shape: tuple[int, ...], bits: float, seen: Calibrator | None) -> dict[str, Any]:
     """The most accurate way to quantize a layer in `bits` that the kernels are quick on."""
-    if bits >= _INT8_BITS:
+    outputs, features = shape
+    if bits >= _INT8_BITS or outputs * features < _MIN_WEIGHTS:
         return {"format": "int8", "per": "axis:0", "activations": seen}
     if -features % 32 > _MAX_PADDING * features:
         return {"bits": bits}
@@ -226,7 +230,7 @@ def quantize_model(
 
     Args:
         bits: For each weight, scales included. Under 8 the format is `rotated`. From 8 on it is
-            `int8` with a scale for each output, which is the fastest.
+            `int8` with a scale for each output, which is the fastest. Tiny layers always are.
         batches: Inputs that are like the model's real ones: tensors, tuples of its arguments, or
             dictionaries of its keywords. The weights are then rounded for the least error in each
             layer's output, which takes some thousands of tokens.
@@ -268,7 +272,7 @@ def quantize_model(
             if options.get("format") or options.get("rtol"):
                 chosen = {"activations": seen, **options}
             else:
-                chosen = _options_for(matrix.shape[1], bits, seen) | options
+                chosen = _options_for(matrix.shape, bits, seen) | options
             try:
                 codes = einstream.quantize(matrix, **chosen)
             except RequestError as error:

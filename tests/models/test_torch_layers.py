@@ -77,8 +77,8 @@ def test_the_type_of_the_model_is_kept(dtype):
 
 
 def test_gradients_reach_the_input():
-    layer = quantize_model(nn.Linear(64, 40))
-    x, cotangent = torch.randn(2, 3, 64, requires_grad=True), torch.randn(2, 3, 40)
+    layer = quantize_model(nn.Linear(128, 40))
+    x, cotangent = torch.randn(2, 3, 128, requires_grad=True), torch.randn(2, 3, 40)
     layer(x).backward(cotangent)
     assert error(x.grad, cotangent @ layer.weight) < 1e-5
 

@@ -195,8 +195,10 @@ fn layers() {
         let RandomLines { lines, format: LineFormat { len, .. }, .. } = weights;
         let row_count = if seed % 12 == 0 { rng.usize(85..100) } else { rng.usize(1..14) };
         let mut rows = signed(rng, row_count * len);
-        // An outlier, which stays in floats.
-        rows[rng.usize(..len)] *= 40.0;
+        // An outlier stays in floats. A true rotation would spread it out instead.
+        if !matches!(weights.format.codes, LineCodes::Rotated(_)) {
+            rows[rng.usize(..len)] *= 40.0;
+        }
         let bias = if rng.bool() { signed(rng, lines) } else { Vec::new() };
         let decoded: Vec<Vec<f32>> = (0..lines).map(|line| weights.decoded(line)).collect();
         let exact = |at: usize| {
@@ -226,7 +228,8 @@ fn layers() {
             let bound = (len as f64).sqrt() * if is_rounded { 0.04 } else { 2e-5 };
             for (&found, &expected) in found.iter().zip(&expected) {
                 let is_close = (f64::from(found) - expected).abs() <= bound;
-                assert!(is_close, "seed {seed} on {}: {found} for {expected}", set.name());
+                let name = set.name();
+assert!(is_close, "seed {seed} on {name}, rounded {is_rounded}: {found} for {expected}");
             }
         }
         prepared_count += usize::from(weights.prepared.get().is_some());
