@@ -70,7 +70,9 @@ def write_f16(path: Path) -> None:
     vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
     special = {token["content"] for token in tokenizer["added_tokens"]}
     tokens = sorted(vocabulary, key=vocabulary.get)
-    kinds = [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
+    kinds = [
+        gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens
+    ]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
@@ -82,7 +84,9 @@ def write_f16(path: Path) -> None:
 
     for name, weights in load_file(source / "model.safetensors").items():
         ordered = weights[row_order(name, len(weights), head_size)]
-        writer.add_tensor(gguf_name(name, layers), ordered.astype("f2" if weights.ndim > 1 else "f4"))
+        writer.add_tensor(
+            gguf_name(name, layers), ordered.astype("f2" if weights.ndim > 1 else "f4")
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -134,4 +138,13 @@ def weights_error(quantized: dict[str, gguf.ReaderTensor], exact: dict[str, Arra
 
 def llama_quantize(source: Path, out: Path, kind: str, *options: object) -> None:
     """Every matrix in one type, or in what llama.cpp falls back to. Its `--pure` would not fall back."""
-    llama_cpp("quantize", "--tensor-type", f"weight={kind}", *options, source, out, kind, machine.threads())
+    llama_cpp(
+        "quantize",
+        "--tensor-type",
+        f"weight={kind}",
+        *options,
+        source,
+        out,
+        kind,
+        machine.threads(),
+    )

@@ -1,4 +1,4 @@
-"""GPT-2's forward pass in numpy, with every linear layer on einstream, in f32, int8 and 4 bits.
+"""GPT-2's forward pass in numpy, with every product on einstream and weights in f32, int8 or 4 bits.
 
 Needs huggingface_hub, safetensors and tokenizers 1, and downloads the model (550 MB) once.
 Exits with 1 unless the perplexity in int8 is within 1% of that in f32.
@@ -32,6 +32,8 @@ Array = NDArray[np.float32]
 Weights = dict[str, Array]
 # Multiplies activations by the matrix of the named layer.
 Product = Callable[[Array, str], Array]
+# Multiplies two stacks of matrices.
+Matmul = Callable[[Array, Array], Any]
 
 
 class Variant(NamedTuple):
@@ -73,7 +75,10 @@ def on_einstream(weights: Weights, variant: Variant) -> tuple[Product, int]:
     stored: dict[str, Any] = dict(linear_layers(weights))
     if options:
         kept = {"head": np.argsort(weights["ln_f.weight"])[-HEAD_OUTLIERS:]}
-        stored = {name: es.quantize(matrix, keep=kept.get(name, ()), **options) for name, matrix in stored.items()}
+        stored = {
+            name: es.quantize(matrix, keep=kept.get(name, ()), **options)
+            for name, matrix in stored.items()
+        }
 
     def product(x: Array, name: str) -> Array:
         return np.asarray(es.einsum("ti,oi->to", x, stored[name], precision=precision))
@@ -81,13 +86,17 @@ def on_einstream(weights: Weights, variant: Variant) -> tuple[Product, int]:
     return product, sum(matrix.nbytes for matrix in stored.values())
 
 
-def attention(qkv: Array) -> Array:
+def stacked_product(left: Array, right: Array) -> Any:
+    return es.einsum("hik,hkj->hij", left, right)
+
+
+def attention(qkv: Array, matmul: Matmul) -> Array:
     length = len(qkv)
     q, k, v = qkv.reshape(length, 3, HEADS, -1).transpose(1, 2, 0, 3)
-    scores = q / math.sqrt(q.shape[-1]) @ k.transpose(0, 2, 1)
+    scores = matmul(q / math.sqrt(q.shape[-1]), k.transpose(0, 2, 1))
     scores += np.triu(np.full((length, length), -np.inf, np.float32), 1)
     shares = np.exp(scores - scores.max(-1, keepdims=True))
-    mixed: Array = shares @ v / shares.sum(-1, keepdims=True)
+    mixed: Array = matmul(shares, v) / shares.sum(-1, keepdims=True)
     return mixed.transpose(1, 0, 2).reshape(length, -1)
 
 
@@ -96,7 +105,9 @@ def gelu(x: Array) -> Array:
     return gate * x
 
 
-def forward(weights: Weights, product: Product, tokens: list[int]) -> Array:
+def forward(
+    weights: Weights, product: Product, tokens: list[int], matmul: Matmul = stacked_product
+) -> Array:
     """The logits of the token that follows each of `tokens`."""
 
     def norm(x: Array, name: str) -> Array:
@@ -108,7 +119,8 @@ def forward(weights: Weights, product: Product, tokens: list[int]) -> Array:
 
     x = weights["wte.weight"][tokens] + weights["wpe.weight"][: len(tokens)]
     for h in (f"h.{layer}" for layer in range(LAYERS)):
-        x += linear(attention(linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn")), f"{h}.attn.c_proj")
+        qkv = linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn")
+        x += linear(attention(qkv, matmul), f"{h}.attn.c_proj")
         x += linear(gelu(linear(norm(x, f"{h}.ln_2"), f"{h}.mlp.c_fc")), f"{h}.mlp.c_proj")
     return product(norm(x, "ln_f"), "head")
 

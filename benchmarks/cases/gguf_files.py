@@ -34,7 +34,9 @@ def run(settings: Settings) -> Iterator[Row]:
     llama_cpp("perplexity", "-m", source, "-f", test, "--kl-divergence-base", logits, *common)
     llama_cpp("imatrix", "-m", source, "-f", calibration, "-o", imatrix, *common)
     stored = language_model.tensors(source)
-    exact = {name: language_model.decoded(own) for name, own in stored.items() if len(own.shape) > 1}
+    exact = {
+        name: language_model.decoded(own) for name, own in stored.items() if len(own.shape) > 1
+    }
 
     def quality(path: Path) -> tuple[float, float]:
         options = ["--kl-divergence-base", logits, "--kl-divergence", *common]
@@ -63,4 +65,11 @@ def run(settings: Settings) -> Iterator[Row]:
                 f"{peer_error:.5f}; written in {seconds[0]:.1f} s vs {seconds[1]:.1f} s"
             )
             ratio = divergence / peer_divergence
-            yield Row(f"KL divergence, {name}", "llama-quantize", ratio=ratio, target=1.02, is_cost=True, note=note)
+            yield Row(
+                f"KL divergence, {name}",
+                "llama-quantize",
+                ratio=ratio,
+                target=1.02,
+                is_cost=True,
+                note=note,
+            )

@@ -1,7 +1,9 @@
-"""The example's forward pass of GPT-2, against the same with numpy's f32 in its linear layers."""
+"""The example's forward pass of GPT-2, against the same with numpy's f32 for all its products."""
 
 import functools
 from collections.abc import Iterator
+
+import numpy as np
 
 from benchmarks import model
 from benchmarks.harness import Array, Settings, checked_error, race, timed
@@ -19,7 +21,9 @@ def run(settings: Settings) -> Iterator[Row]:
         return
     weights, tokens = model.weights(settings), model.tokens(settings)[:length]
     matrices = gpt2.linear_layers(weights)
-    peer = functools.partial(gpt2.forward, weights, lambda x, name: x @ matrices[name].T, tokens)
+    peer = functools.partial(
+        gpt2.forward, weights, lambda x, name: x @ matrices[name].T, tokens, np.matmul
+    )
     expected = peer()
     for variant, name in wanted.items():
         product, _ = gpt2.on_einstream(weights, gpt2.VARIANTS[variant])
@@ -32,7 +36,7 @@ def run(settings: Settings) -> Iterator[Row]:
         )
         peers = {"numpy f32": timed(settings, peer)}
         times = race(settings, timed(settings, ours), peers, 2 * logits.nbytes)
-        yield times.row(name, None, note=note)
+        yield times.row(name, 1 if variant == "int8" else None, note=note)
 
 
 def _centred(logits: Array) -> Array:

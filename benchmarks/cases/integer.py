@@ -72,7 +72,9 @@ def _product(settings: Settings, name: str, n: int) -> Row:
 
 def _row_product(settings: Settings, name: str, n: int, outputs: int) -> Row:
     x = random_array((1, n), 0, "float32")
-    w = es.quantize(random_array((outputs, n), 1, "float32"), "int4", per=f"block:{onnx_peer.BLOCK}")
+    w = es.quantize(
+        random_array((outputs, n), 1, "float32"), "int4", per=f"block:{onnx_peer.BLOCK}"
+    )
     some = sample_axis(outputs, 2)
     return _contest(
         settings,

@@ -62,7 +62,8 @@ def _layer(settings: Settings, name: str, x: Array, codes: Any, held: es.Quantiz
     exact = x[:8].astype(np.float64) @ held.dequantize().T
     error = checked_error(ours()[:8], exact, TOLERANCE, "einstream")
     errors = {
-        peer: checked_error(call()[0][:8], exact, PEER_TOLERANCE, peer) for peer, call in peers.items()
+        peer: checked_error(call()[0][:8], exact, PEER_TOLERANCE, peer)
+        for peer, call in peers.items()
     }
     sides = {peer: timed(settings, call) for peer, call in peers.items()}
     times = race(settings, timed(settings, ours), sides, 0)
@@ -78,7 +79,9 @@ def _rotated_codes(shape: tuple[int, ...]) -> es.QuantizedTensor:
     return es.quantize(random_array(shape, 1, "float32"), bits=4.5)
 
 
-def _rotated(settings: Settings, name: str, weights: Array, rows: int, precision: str | None) -> Row:
+def _rotated(
+    settings: Settings, name: str, weights: Array, rows: int, precision: str | None
+) -> Row:
     codes = _rotated_codes(weights.shape)
     x = random_array((rows, weights.shape[1]), 0, "float32")
     ours = functools.partial(es.einsum, EXPRESSION, x, codes, precision=precision)

@@ -91,7 +91,9 @@ def _in_iq4_nl(settings: Settings, model: Any) -> Any:
         if isinstance(layer, torch.nn.Linear):
             # The head is the embeddings' matrix.
             key = "model.embed_tokens.weight" if name == "lm_head" else f"{name}.weight"
-            rows = language_model.decoded(stored[language_model.gguf_name(key, model.config.num_hidden_layers)])
+            rows = language_model.decoded(
+                stored[language_model.gguf_name(key, model.config.num_hidden_layers)]
+            )
             order = language_model.row_order(key, len(rows), model.config.head_dim)
             layer.weight = torch.nn.Parameter(torch.from_numpy(rows[order.argsort()]))
     return peer

@@ -41,8 +41,12 @@ class Calibrator:
     (-1.0, 3.0)
     """
 
-    def __init__(self, method: str = "minmax", per: str = "tensor", *, covariance: bool = False) -> None:
-        self._seen = _native.Statistics(_text("method", method), _text("per", per), bool(covariance))
+    def __init__(
+        self, method: str = "minmax", per: str = "tensor", *, covariance: bool = False
+    ) -> None:
+        self._seen = _native.Statistics(
+            _text("method", method), _text("per", per), bool(covariance)
+        )
 
     def update(self, batch: Any) -> Calibrator:
         """Adds a batch, which may be any operand, and returns the calibrator."""

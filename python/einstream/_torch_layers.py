@@ -42,7 +42,9 @@ class _Product(torch.autograd.Function):  # type: ignore[misc,unused-ignore]
 
     @staticmethod
     def backward(context: Any, cotangent: Any) -> tuple[Any, None]:
-        gradient = einstream.einsum("...n,nk->...k", cotangent.detach().float().numpy(), context.codes)
+        gradient = einstream.einsum(
+            "...n,nk->...k", cotangent.detach().float().numpy(), context.codes
+        )
         return torch.from_numpy(gradient).to(cotangent.dtype), None
 
 
@@ -56,7 +58,9 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
     # Whether it stands for a layer whose weights have a column for each output, and stores them so.
     _is_transposed = False
 
-    def __init__(self, codes: QuantizedTensor, bias: Any = None, precision: str | None = "int8") -> None:
+    def __init__(
+        self, codes: QuantizedTensor, bias: Any = None, precision: str | None = "int8"
+    ) -> None:
         super().__init__()
         if precision not in (None, "int8"):
             raise RequestError(f"a layer's precision is 'int8' or None, not {precision!r}")
@@ -291,7 +295,9 @@ def save_model(model: Any, path: str | os.PathLike[str]) -> None:
     save_file(tensors, os.path.expanduser(path))
 
 
-def load_model(model: Model, path: str | os.PathLike[str], *, precision: str | None = "int8") -> Model:
+def load_model(
+    model: Model, path: str | os.PathLike[str], *, precision: str | None = "int8"
+) -> Model:
     """Loads what `save_model` or `einstream quantize` wrote into `model`, and returns it.
 
     Each linear layer whose weights are quantized in the file becomes a `QuantizedLinear`. Other

@@ -26,7 +26,9 @@ def model(rng):
 def test_the_first_matching_rule_counts(cli, model):
     rules = ["embed*=int8:axis:0", "head*=copy", "h.1.*=rotated", "h.1*=nf4"]
     flags = [word for rule in rules for word in ("--rule", rule)]
-    printed = cli.run("quantize", "hub", "q.safetensors", "--format", "int4", "--per", "block:32", *flags)
+    printed = cli.run(
+        "quantize", "hub", "q.safetensors", "--format", "int4", "--per", "block:32", *flags
+    )
     stored = safetensors.numpy.load_file("q.safetensors")
     np.testing.assert_array_equal(stored["head.weight"], model.pop("head.weight"))
     headers = [split(stored[name])[0] for name in model]
@@ -35,7 +37,9 @@ def test_the_first_matching_rule_counts(cli, model):
 
     error = relative_error([decode(stored[name]) for name in model], list(model.values()))
     bits = 8 * sum(array.nbytes for array in stored.values()) / (4 * 100 * 256)
-    total = re.fullmatch(r"total .* from 400 KiB, (\S+) bits, error (\S+)", printed.splitlines()[-1])
+    total = re.fullmatch(
+        r"total .* from 400 KiB, (\S+) bits, error (\S+)", printed.splitlines()[-1]
+    )
     assert [float(total[1]), float(total[2])] == pytest.approx([bits, error], rel=0.01)
 
 
@@ -81,7 +85,9 @@ def test_a_rule_that_matches_nothing_warns(cli, model):
     ],
 )
 def test_bad_flags_are_refused(cli, model, flags, cause):
-    assert re.search(cause, cli.refusal("quantize", "hub", "q.h5", "--format", "int8", *flags.split()))
+    assert re.search(
+        cause, cli.refusal("quantize", "hub", "q.h5", "--format", "int8", *flags.split())
+    )
 
 
 def test_a_folder_of_two_models_is_refused(cli, model):

@@ -3,9 +3,9 @@
 import types
 
 import pytest
-
 from benchmarks import language_model
 from benchmarks.language_model import figure, llama_cpp
+
 from command import Command
 from references import MIB
 
@@ -22,7 +22,9 @@ def files(smollm2, tmp_path_factory):
         path.write_text(text[:20000], encoding="utf-8")
     llama_cpp("perplexity", "-m", model, "-f", test, "--kl-divergence-base", logits, *RUN)
     llama_cpp("imatrix", "-m", model, "-f", calibration, "-o", imatrix, *RUN)
-    return types.SimpleNamespace(model=model, logits=logits, imatrix=imatrix, calibration=calibration)
+    return types.SimpleNamespace(
+        model=model, logits=logits, imatrix=imatrix, calibration=calibration
+    )
 
 
 def divergence(path, files):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from benchmarks import language_model
 from torch import nn
 
 import einstream as es
-from benchmarks import language_model
 from codes import relative_error
 from einstream.torch import QuantizedLinear, load_model, quantize_model, save_model
 from manual import snippets
@@ -50,7 +50,15 @@ def quantized_names(model):
 
 @pytest.mark.parametrize(
     "options",
-    [{"bits": 3}, {}, {"bits": 7.5}, {"bits": 8}, {"format": "int4"}, {"format": "nf4"}, {"rtol": 0.02}],
+    [
+        {"bits": 3},
+        {},
+        {"bits": 7.5},
+        {"bits": 8},
+        {"format": "int4"},
+        {"format": "nf4"},
+        {"rtol": 0.02},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize(("precision", "most"), [(None, 1e-5), ("int8", 0.03)])

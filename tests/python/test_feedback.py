@@ -137,11 +137,21 @@ def test_kept_indices_are_exact_and_have_no_say_in_scales(rng, format, dtype):
         np.testing.assert_array_equal(codes[3:, 5:9].dequantize(), values[3:, 5:9])
         np.testing.assert_array_equal(codes.T.dequantize(), values.T)
         for precision, most in [(None, 1e-3), ("int8", 0.02)]:
-            got = es.einsum("mk,nk->mn", x, codes, precision=precision, dtype="float32", casting="unsafe")
+            got = es.einsum(
+                "mk,nk->mn", x, codes, precision=precision, dtype="float32", casting="unsafe"
+            )
             assert relative_error(got, x.astype("float64") @ values.T) < most
 
 
-VIEWS = [np.s_[3:], np.s_[:, 5:40], np.s_[::2, ::-1], np.s_[4], np.s_[:, 7], np.s_[:, 8:], np.s_[None]]
+VIEWS = [
+    np.s_[3:],
+    np.s_[:, 5:40],
+    np.s_[::2, ::-1],
+    np.s_[4],
+    np.s_[:, 7],
+    np.s_[:, 8:],
+    np.s_[None],
+]
 
 
 @pytest.mark.parametrize("view", VIEWS, ids=str)

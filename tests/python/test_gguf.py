@@ -213,7 +213,9 @@ def write_importances(path, importances):
         counts = np.full((len(importances), 1), 9, "float32")
         write_gguf({f"{MATRIX}.in_sum2": 9 * importances, f"{MATRIX}.counts": counts}, path=path)
     else:
-        head = struct.pack(f"<2i{len(MATRIX)}s2i", 1, len(MATRIX), MATRIX.encode(), 9, importances.size)
+        head = struct.pack(
+            f"<2i{len(MATRIX)}s2i", 1, len(MATRIX), MATRIX.encode(), 9, importances.size
+        )
         Path(path).write_bytes(head + (9 * importances).tobytes() + struct.pack("<2i", 9, 0))
 
 

@@ -61,7 +61,9 @@ def assert_product(got, x, w, precision):
 def test_every_size(rng, scheme, backend, precision):
     for sizes in SIZES:
         x, q, w = layer(rng, *sizes, scheme)
-        assert_product(es.einsum(LAYER, x, q, precision=precision, backend=backend), x, w, precision)
+        assert_product(
+            es.einsum(LAYER, x, q, precision=precision, backend=backend), x, w, precision
+        )
 
 
 @pytest.mark.parametrize("precision", [None, "int8"])
@@ -122,7 +124,9 @@ def test_weights_are_prepared_once_and_within_the_budget(rng):
 def test_the_largest_sums_do_not_overflow(backend, format):
     least, most = (-128, 127) if format == "int8" else (-8, 7)
     halves = np.resize([1, 1, -1, -1], 512), np.repeat(np.resize([1, -1], 32), 16)
-    signs = np.array([np.ones(512), np.resize([1, -1], 512), np.resize([1] * 4 + [-1] * 4, 512), *halves])
+    signs = np.array(
+        [np.ones(512), np.resize([1, -1], 512), np.resize([1] * 4 + [-1] * 4, 512), *halves]
+    )
     x = 127 * np.concatenate([signs, -signs]).astype("float32")
     w = np.where(x > 0, most, least).astype("float32")
     q = es.quantize(w, format, scales=1)
@@ -174,7 +178,9 @@ def test_what_only_looks_like_a_layer_is_still_an_einsum(rng, expression, shape)
     _, q, w = layer(rng, 1, 64, 64, SCHEMES[0])
     x = rng.standard_normal(shape, "float32")
     for rows in (x, np.asfortranarray(x), x.astype(">f4"), x.astype("float64")):
-        np.testing.assert_allclose(es.einsum(expression, rows, q), np.einsum(expression, x, w), atol=1e-4)
+        np.testing.assert_allclose(
+            es.einsum(expression, rows, q), np.einsum(expression, x, w), atol=1e-4
+        )
 
 
 def test_a_layer_refuses_what_einsum_does(rng):

@@ -15,14 +15,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use einstream_tensor::{Allocation, Encoded, LineCodes, LineFormat};
 
 use super::Weights;
-use super::expand::{self, Levels};
+use super::expand::{self, Levels, OutlierProduct};
 use super::micro::{FloatTile, RoundedKernel, RoundedTile, TILE_ROWS, TOTALS_ROW_BYTES};
 use super::panel::{
     MAX_SEGMENT, PANEL_LINES, PanelLayout, PanelMaker, STEP_BYTES, STRIP_LINES, STRIP_PANELS,
     prepared_bytes,
 };
 use super::rows::{self, RowLayout, RowMaker, SegmentGrid};
-use crate::address::{Address, CACHE_LINE};
+use crate::address::{Address, CACHE_LINE, write};
 use crate::context::{Context, MIN_WORKSPACE_BYTES};
 use crate::isa::Kernels;
 
@@ -418,14 +418,12 @@ impl Worker<'_> {
                     self.add_floats(operands, panel, kept, driver.row.kept_at, driver.panel.kept);
                 }
             }
+            if driver.rounding.is_some() {
+                self.add_outliers(panels, rows);
+            }
             driver.kernels.vectorised(
                 #[inline(always)]
-                || {
-                    if driver.rounding.is_some() {
-                        self.add_outliers(panels, rows);
-                    }
-                    self.store(lines, first_row..first_row + row_count);
-                },
+                || self.store(lines, first_row..first_row + row_count),
             );
         }
     }
@@ -511,24 +509,22 @@ impl Worker<'_> {
         }
     }
 
-    #[inline(always)]
     unsafe fn add_outliers(&mut self, panels: Address, rows: &[u8]) {
-        let Driver { panel: layout, row, .. } = self.driver;
+        let Driver { kernels, panel: layout, row, .. } = *self.driver;
         for (prepared, totals) in rows.chunks(row.bytes).zip(&mut *self.totals) {
-            for outlier in row.outliers(prepared) {
-                for (number, totals) in
-                    totals.as_chunks_mut::<PANEL_LINES>().0.iter_mut().enumerate()
-                {
-                    let panel = panels.add(number * layout.bytes);
-                    // SAFETY: a strip has all its panels, and an outlier lies within their depth.
-                    let weights =
-                        unsafe { expand::weights_at(layout, panel, outlier.position as usize) };
-                    for line in 0..PANEL_LINES {
-                        totals[line] += outlier.value * weights[line];
-                    }
-                    crate::isa::keep_turns_apart();
-                }
+            let outliers = row.outliers(prepared);
+            if outliers.is_empty() {
+                continue;
             }
+            let product = OutlierProduct {
+                layout,
+                panels,
+                outliers: Address::of(outliers),
+                count: outliers.len(),
+                totals: Address::of_mut(totals),
+            };
+            // SAFETY: the kernel was detected, a strip has all its panels, and the row was made for them.
+            unsafe { (kernels.weights.add_outliers)(&product) };
         }
     }
 
@@ -547,6 +543,11 @@ impl Worker<'_> {
             // SAFETY: these are elements of the output, which the caller vouches for.
             unsafe {
                 if line_stride == size_of::<f32>() as isize && !accumulate {
+                    // A copy of a known length is a few moves, and no call.
+                    if let Some(&whole) = totals.first_chunk::<STRIP_LINES>() {
+                        write(to, 0, whole);
+                        continue;
+                    }
                     to.0.copy_from_nonoverlapping(totals.as_ptr().cast(), size_of_val(totals));
                     continue;
                 }

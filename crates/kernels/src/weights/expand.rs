@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use einstream_tensor::Rotation;
 
-use super::panel::{MAX_SEGMENT, NIBBLE_SEGMENT, PANEL_LINES, PanelLayout, STEP_BYTES, WORD_BYTES};
+use super::panel::{MAX_SEGMENT, PANEL_LINES, PanelLayout, STEP_BYTES, STRIP_PANELS, WORD_BYTES};
+use super::rows::Outlier;
 use crate::address::{Address, read, write};
-use crate::isa::{Kernels, keep_turns_apart, prefetch};
+use crate::isa::{Kernels, Routine, keep_turns_apart, prefetch};
 
 /// One number for each line of a panel.
 pub type Across = [f32; PANEL_LINES];
@@ -49,26 +50,65 @@ impl Grids {
     }
 }
 
-/// The weights of a panel of integer codes at one `position` of a prepared row.
-///
-/// # Safety
-/// `panel` must have `layout`, and that the position.
-#[inline(always)]
-pub unsafe fn weights_at(layout: &PanelLayout, panel: Address, position: usize) -> Across {
-    let byte = 8 * (position % WORD_BYTES) as u32;
-    let codes = panel.add(layout.codes_at);
-    // SAFETY: passed on to the caller.
-    unsafe {
-        if layout.bits == 8 {
-            let words = read(codes.add(position / WORD_BYTES * STEP_BYTES), 0);
-            let segment = position as u32 / layout.segment as u32;
-            return Grids::of(layout, panel, segment as usize).weights::<8>(&words, byte);
+/// The values of one row that were not rounded, and the strip of integer codes that they multiply.
+pub struct OutlierProduct {
+    pub layout: PanelLayout,
+    pub panels: Address,
+    /// So many [`Outlier`]s, which lie within the panels' depth.
+    pub outliers: Address,
+    pub count: usize,
+    /// What the products are added to: a number for each line of the strip.
+    pub totals: Address,
+}
+
+/// Does an [`OutlierProduct`].
+pub struct AddOutliers;
+
+impl AddOutliers {
+    #[inline(always)]
+    unsafe fn with_codes_of<const BITS: u32>(product: &OutlierProduct) {
+        let &OutlierProduct { layout, panels, outliers, count, totals } = product;
+        // SAFETY: the caller vouches for the strip, the outliers and the totals.
+        unsafe {
+            for number in 0..STRIP_PANELS {
+                let panel = panels.add(number * layout.bytes);
+                let totals = totals.add(number * STEP_BYTES);
+                let mut sums: Across = read(totals, 0);
+                for index in 0..count {
+                    let [Outlier { position, segment, value }] = read(outliers, index);
+                    // Four bits share a byte with those of the other half of their segment.
+                    let (byte, half) = if BITS == 8 {
+                        (position, 0)
+                    } else {
+                        (16 * segment + position % 16, position / 16 % 2)
+                    };
+                    let step = layout.codes_at + byte as usize / WORD_BYTES * STEP_BYTES;
+                    let shift = 8 * (byte % WORD_BYTES as u32) + 4 * half;
+                    let grids = Grids::of(&layout, panel, segment as usize);
+                    let weights = grids.weights::<BITS>(&read(panel.add(step), 0), shift);
+                    for line in 0..PANEL_LINES {
+                        sums[line] += value * weights[line];
+                    }
+                    keep_turns_apart();
+                }
+                write(totals, 0, sums);
+            }
         }
-        let segment = position / NIBBLE_SEGMENT;
-        let half = (position / 16 % 2) as u32;
-        let step = (16 * segment + position % 16) / WORD_BYTES;
-        let words = read(codes.add(step * STEP_BYTES), 0);
-        Grids::of(layout, panel, segment).weights::<4>(&words, byte + 4 * half)
+    }
+}
+
+impl Routine for AddOutliers {
+    type Arguments = OutlierProduct;
+
+    #[inline(always)]
+    unsafe fn run(product: &OutlierProduct) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match product.layout.bits {
+                8 => Self::with_codes_of::<8>(product),
+                _ => Self::with_codes_of::<4>(product),
+            }
+        }
     }
 }
 
@@ -112,7 +152,7 @@ pub unsafe fn integers_to_floats(
 
 /// The sizes that rotated codes of one width pick from.
 pub struct LevelTable {
-    floats: [f32; MAX_SIZES],
+    pub floats: [f32; MAX_SIZES],
     /// The same, rounded to at most 127.
     bytes: [u8; MAX_SIZES],
     /// For byte shuffles: by page of 16 sizes, the four bytes of the floats and then `bytes`. Each is

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::expand::{self, LevelRun};
+use super::expand::{self, AddOutliers, LevelRun, OutlierProduct};
 use super::panel::{
     FLOAT_STEP, NIBBLE_SEGMENT, PANEL_LINES, STEP_BYTES, STRIP_LINES, TransposeWords,
     Transposition, WORD_BYTES,
@@ -307,6 +307,7 @@ pub struct WeightKernels {
     pub rounded: fn(usize) -> &'static RoundedKernel,
     /// For one row, for two, and so on.
     pub floats: [unsafe fn(&FloatTile); TILE_ROWS],
+    pub add_outliers: unsafe fn(&OutlierProduct),
     pub transpose: unsafe fn(&Transposition),
     /// As [`expand::levels_to_floats`].
     pub levels_to_floats: unsafe fn(&LevelRun<'_>),
@@ -333,6 +334,7 @@ impl WeightKernels {
                 T::enter::<Floats<F, 5, VECTORS>>,
                 T::enter::<Floats<F, 6, VECTORS>>,
             ],
+            add_outliers: T::enter::<AddOutliers>,
             transpose: T::enter::<TransposeWords<P>>,
             levels_to_floats: expand::levels_to_floats,
             levels_times_row: None,

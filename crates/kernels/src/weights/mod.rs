@@ -29,6 +29,8 @@ use einstream_tensor::{DType, Encoded, LineCodes, LineFormat, Program};
 
 pub use expand::LevelRun;
 pub use micro::{RoundedKernel, WeightKernels, Words};
+#[cfg(target_arch = "x86_64")]
+pub use panel::Transposition;
 
 use crate::Resources;
 use crate::address::Address;

@@ -225,12 +225,12 @@ fn transpose(kernels: &Kernels, bytes: &[u8], count: usize, flip: u32, steps: &m
 
 /// The first words of 16 lines, on their way into steps.
 pub struct Transposition {
-    from: Address,
-    line_bytes: usize,
-    to: Address,
+    pub from: Address,
+    pub line_bytes: usize,
+    pub to: Address,
     /// A multiple of [`MAX_TRANSPOSE`].
-    words: usize,
-    flip: u32,
+    pub words: usize,
+    pub flip: u32,
 }
 
 /// Does a [`Transposition`] in squares of the vector `P`, whose lanes have 4 bytes.

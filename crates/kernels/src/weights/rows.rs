@@ -45,6 +45,8 @@ pub struct SegmentGrid {
 #[repr(C)]
 pub struct Outlier {
     pub position: u32,
+    /// The segment that has that position.
+    pub segment: u32,
     pub value: f32,
 }
 
@@ -56,7 +58,9 @@ pub struct RowLayout {
     /// The values that meet the weights' kept floats.
     pub kept_at: usize,
     pub grids_at: usize,
-    pub outliers_at: usize,
+    outliers_at: usize,
+    /// Where the room for the outliers ends.
+    end: usize,
     pub bytes: usize,
 }
 
@@ -73,17 +77,16 @@ impl RowLayout {
         };
         let kept_at = panel.depth * value_bytes;
         let grids_at = kept_at + panel.kept * size_of::<f32>();
-        let outliers_at =
-            (grids_at + segments * size_of::<SegmentGrid>()).next_multiple_of(size_of::<Outlier>());
-        let bytes = odd_lines(outliers_at + outliers * size_of::<Outlier>());
-        Self { value_bytes, kept_at, grids_at, outliers_at, bytes }
+        let outliers_at = grids_at + segments * size_of::<SegmentGrid>();
+        let end = outliers_at + outliers * size_of::<Outlier>();
+        Self { value_bytes, kept_at, grids_at, outliers_at, end, bytes: odd_lines(end) }
     }
 
     /// The outliers of a prepared row.
     #[inline(always)]
-    pub fn outliers<'a>(&self, row: &'a [u8]) -> impl Iterator<Item = &'a Outlier> {
-        let listed: &[Outlier] = bytemuck::cast_slice(&row[self.outliers_at..self.bytes]);
-        listed.iter().take_while(|outlier| outlier.value != 0.0)
+    pub fn outliers<'a>(&self, row: &'a [u8]) -> &'a [Outlier] {
+        let room: &[Outlier] = bytemuck::cast_slice(&row[self.outliers_at..self.end]);
+        &room[..room.iter().take_while(|outlier| outlier.value != 0.0).count()]
     }
 }
 
@@ -99,7 +102,7 @@ impl RowMaker<'_> {
     /// Makes `row` of `values`, which zeros fill up to the panels' depth, and which are spoilt.
     #[inline(always)]
     pub fn make(&self, values: &mut [f32], row: &mut [u8]) {
-        let RowLayout { kept_at, grids_at, outliers_at, .. } = self.layout;
+        let RowLayout { kept_at, grids_at, outliers_at, end, .. } = self.layout;
         let kept: &mut [f32] = bytemuck::cast_slice_mut(&mut row[kept_at..grids_at]);
         kept.fill(0.0);
         for (to, &position) in kept.iter_mut().zip(&*self.format.kept) {
@@ -114,11 +117,11 @@ impl RowMaker<'_> {
             return row[..kept_at].copy_from_slice(bytemuck::cast_slice(values));
         };
 
-        let outliers: &mut [Outlier] = bytemuck::cast_slice_mut(&mut row[outliers_at..]);
+        let outliers: &mut [Outlier] = bytemuck::cast_slice_mut(&mut row[outliers_at..end]);
         outliers[0].value = 0.0;
         // Rotating has spread any outlier over its segment.
         if !matches!(self.format.codes, LineCodes::Rotated(_)) {
-            take_outliers(values, outliers);
+            take_outliers(values, self.panel.segment as u32, outliers);
         }
         let (rounded, rest) = row.split_at_mut(kept_at);
         let grid_bytes = self.panel.segments() * size_of::<SegmentGrid>();
@@ -189,7 +192,7 @@ fn spread_within(values: &[f32], limit: f32) -> (f32, usize) {
 
 /// Moves the values that stand out into `outliers`, and leaves zeros.
 #[inline(always)]
-fn take_outliers(values: &mut [f32], outliers: &mut [Outlier]) {
+fn take_outliers(values: &mut [f32], segment_len: u32, outliers: &mut [Outlier]) {
     let top = largest(values);
     if !top.is_normal() {
         return;
@@ -219,7 +222,8 @@ fn take_outliers(values: &mut [f32], outliers: &mut [Outlier]) {
             for (lane, value) in run.iter_mut().enumerate().filter(|(_, value)| value.abs() > limit)
             {
                 let position = (number * LANES + lane) as u32;
-                outliers[count] = Outlier { position, value: std::mem::take(value) };
+                let segment = position / segment_len;
+                outliers[count] = Outlier { position, segment, value: std::mem::take(value) };
                 count += 1;
             }
         }
@@ -245,8 +249,7 @@ fn half_of_largest_pair(values: &[f32]) -> f32 {
 /// Rounds a segment so that its largest value becomes ±127. For a kernel that saturates, so does its largest
 /// pair, which then cannot make more than 255 × 128 of any codes. That costs normal values a third of a bit.
 ///
-/// Returns its scale, which is not finite if a
-/// value is not, and the sum of the integers.
+/// Returns its scale, which is not finite if a value is not, and the sum of the integers.
 #[inline(always)]
 fn round(values: &[f32], rounded: &mut [u8], kernel: &RoundedKernel) -> (f32, i32) {
     /// The gain for values under this might overflow, so they are first multiplied by its inverse.

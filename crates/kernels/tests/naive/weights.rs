@@ -229,7 +229,10 @@ fn layers() {
             for (&found, &expected) in found.iter().zip(&expected) {
                 let is_close = (f64::from(found) - expected).abs() <= bound;
                 let name = set.name();
-assert!(is_close, "seed {seed} on {name}, rounded {is_rounded}: {found} for {expected}");
+                assert!(
+                    is_close,
+                    "seed {seed} on {name}, rounded {is_rounded}: {found} for {expected}"
+                );
             }
         }
         prepared_count += usize::from(weights.prepared.get().is_some());
