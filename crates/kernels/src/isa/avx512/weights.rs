@@ -74,8 +74,9 @@ unsafe fn transpose(&Transposition { from, line_bytes, to, words, flip }: &Trans
             ];
         }
         // Then the quarters are transposed among the groups.
+        let [top, upper, lower, bottom] = groups;
         for word in 0..4 {
-            let [a, b, c, d] = [groups[0][word], groups[1][word], groups[2][word], groups[3][word]];
+            let [a, b, c, d] = [top[word], upper[word], lower[word], bottom[word]];
             let evens = [_mm512_shuffle_i32x4::<0x88>(a, b), _mm512_shuffle_i32x4::<0x88>(c, d)];
             let odds = [_mm512_shuffle_i32x4::<0xdd>(a, b), _mm512_shuffle_i32x4::<0xdd>(c, d)];
             let steps = [
