@@ -57,6 +57,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
 
     # Whether it stands for a layer whose weights have a column for each output, and stores them so.
     _is_transposed = False
+    _typed: Any
 
     def __init__(
         self, codes: QuantizedTensor, bias: Any = None, precision: str | None = "int8"
@@ -67,12 +68,14 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
         self.codes = codes
         self.precision = precision
         self.out_features, self.in_features = codes.shape
+        # It holds nothing, but `half()` and its kin give it the type that the weights would have.
+        self.register_buffer("_typed", torch.empty(0), persistent=False)
         self.register_buffer("bias", None if bias is None else bias.detach().clone())
 
     @property
     def weight(self) -> Any:
         """The weights as floats, for code that reads them. They are decoded each time."""
-        return torch.from_numpy(self._oriented(self.codes).dequantize("float32"))
+        return torch.from_numpy(self._oriented(self.codes).dequantize("float32")).to(self._typed)
 
     def _oriented(self, codes: QuantizedTensor) -> QuantizedTensor:
         return codes.T.load() if self._is_transposed else codes
@@ -81,12 +84,17 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
     def _like(cls, layer: Any, codes: QuantizedTensor, precision: str | None) -> QuantizedLinear:
         replacement = cls(codes, layer.bias, precision)
         replacement._is_transposed = _is_transposed(layer)
+        replacement._typed = torch.empty(0, dtype=layer.weight.dtype)
+        # The very dictionaries, so that each hook's handle can still remove it.
+        vars(replacement).update(
+            {name: own for name, own in vars(layer).items() if "_hook" in name}
+        )
         return replacement
 
-    def forward(self, inputs: Any) -> Any:
-        if inputs.requires_grad:
-            return _Product.apply(inputs, self)  # type: ignore[no-untyped-call,unused-ignore]
-        return self._multiply(inputs)
+    def forward(self, input: Any) -> Any:
+        if input.requires_grad:
+            return _Product.apply(input, self)  # type: ignore[no-untyped-call,unused-ignore]
+        return self._multiply(input)
 
     def _multiply(self, inputs: Any) -> Any:
         is_single = inputs.dtype is torch.float32
@@ -99,6 +107,9 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
         rows = np.ascontiguousarray(rows)
         result = _native.linear_layer(rows, self.codes._node, 1, bias, is_rounded, None)
         if result is None:
+            if inputs.shape[-1:] != (self.in_features,):
+                shape = tuple(inputs.shape)
+                raise RequestError(f"the layer takes {self.in_features} features, not {shape}")
             result = einstream.einsum("...k,nk->...n", rows, self.codes, precision=self.precision)
             result = result if bias is None else result + bias
         outputs = torch.from_numpy(result)
@@ -151,8 +162,10 @@ def _is_transposed(layer: Any) -> bool:
 
 
 def _is_linear(layer: Any) -> bool:
-    # A subclass may do more than multiply, or be used only for its weights.
-    return type(layer) is torch.nn.Linear or _is_transposed(layer)
+    # A subclass may do more than multiply, or be used only for its weights. And where a hook
+    # computes the weights, as in pruning, they are no parameter.
+    is_plain = type(layer) is torch.nn.Linear or _is_transposed(layer)
+    return is_plain and "weight" in layer._parameters
 
 
 def _matrix_of(layer: Any) -> Any:
@@ -169,12 +182,16 @@ def _swap(model: Any, replacements: Mapping[Any, Any]) -> Any:
     return replacements.get(model, model)
 
 
-def _calibrate(model: Any, layers: list[Any], batches: list[Any]) -> dict[Any, Calibrator]:
+def _calibrate(
+    model: Any, layers: list[Any], names: dict[Any, str], batches: list[Any]
+) -> dict[Any, Calibrator]:
     """Runs the batches, and gathers the inputs of `layers`."""
     calibrators = {layer: Calibrator(covariance=True) for layer in layers}
 
     def gather(layer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         inputs, *_ = *arguments, *keywords.values()
+        if not inputs.isfinite().all():
+            raise RequestError(f"the batches give {names[layer]} inputs that are not finite")
         calibrators[layer].update(inputs.detach().float().numpy())
 
     hooks = [layer.register_forward_pre_hook(gather, with_kwargs=True) for layer in layers]
@@ -216,7 +233,7 @@ def _options_for(shape: tuple[int, ...], bits: float, seen: Calibrator | None) -
     if bits >= _INT8_BITS or outputs * features < _MIN_WEIGHTS:
         return {"format": "int8", "per": "axis:0", "activations": seen}
     if -features % 32 > _MAX_PADDING * features:
-        return {"bits": bits}
+        return {"bits": bits, "activations": seen}
     bits = min(bits, _MAX_ROTATED_BITS)
     return {"format": "rotated", "per": "block:256", "bits": bits, "activations": seen}
 
@@ -233,7 +250,7 @@ def quantize_model(
     """Swaps a model's linear layers for `QuantizedLinear` ones, in place, and returns it.
 
     Args:
-        bits: For each weight, scales included. Under 8 the format is `rotated`. From 8 on it is
+        bits: For each weight, scales included. Under 8 the format is mostly `rotated`. From 8 on it is
             `int8` with a scale for each output, which is the fastest. Tiny layers always are.
         batches: Inputs that are like the model's real ones: tensors, tuples of its arguments, or
             dictionaries of its keywords. The weights are then rounded for the least error in each
@@ -266,7 +283,7 @@ def quantize_model(
 
     inputs = [] if batches is None else list(batches)
     for layers in _in_passes(list(names)):
-        calibrators = _calibrate(model, layers, inputs) if inputs else {}
+        calibrators = _calibrate(model, layers, names, inputs) if inputs else {}
         replacements = {}
         for layer in layers:
             seen = calibrators.pop(layer, None)
@@ -305,10 +322,17 @@ def load_model(
     """
     from safetensors.torch import load_file
 
+    if os.path.isdir(os.path.expanduser(path)):
+        raise InputError(f"{os.fspath(path)} is a folder; give the .safetensors file in it")
     tensors = load_file(os.path.expanduser(path))
     present = model.state_dict(keep_vars=True)
-    # A file may leave out a tensor that is tied to another.
-    stored = {id(value): tensors[name] for name, value in present.items() if name in tensors}
+    if any(value.device.type != "cpu" for value in present.values()):
+        raise RequestError("the model must be on the CPU; for one on 'meta', call to_empty first")
+    # A file may leave out a tensor that is tied to another. Floats serve it better than codes.
+    by_exactness = sorted(
+        present.keys() & tensors.keys(), key=lambda name: (tensors[name].is_floating_point(), name)
+    )
+    stored = {id(present[name]): tensors[name] for name in by_exactness}
     missing = [name for name, value in present.items() if id(value) not in stored]
     unknown = [name for name in tensors if name not in present]
     if missing or unknown:
@@ -321,13 +345,15 @@ def load_model(
         codes = _codes_in(value)
         owner_name, _, leaf = name.rpartition(".")
         owner: Any = model.get_submodule(owner_name)
-        if codes is None or isinstance(owner, QuantizedLinear):
+        is_quantized = isinstance(owner, QuantizedLinear) and leaf == "weight"
+        shape = tuple((value if codes is None else codes).shape)
+        if not is_quantized and shape != present[name].shape:
+            raise InputError(f"{name} is {shape} in {os.fspath(path)}, unlike the model's")
+        if codes is None or is_quantized:
             continue
         if leaf != "weight" or not _is_linear(owner):
             tensors[name] = torch.from_numpy(codes.dequantize("float32"))
             continue
-        if codes.shape != owner.weight.shape:
-            raise InputError(f"{name} is {codes.shape} in {os.fspath(path)}, unlike the model's")
         codes = codes.T.load() if _is_transposed(owner) else codes
         replacements[owner] = QuantizedLinear._like(owner, codes, precision)
     model = _swap(model, replacements)

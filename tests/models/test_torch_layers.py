@@ -84,6 +84,25 @@ def test_the_type_of_the_model_is_kept(dtype):
     assert error(got, exact(x)) < 0.03
 
 
+def test_hooks_stay_and_can_be_removed():
+    model, x = perceptron(), torch.randn(2, 288)
+    handle = model[4].register_forward_hook(lambda layer, inputs, output: 10 * output)
+    hooked = quantize_model(model)(x)
+    handle.remove()
+    assert torch.equal(hooked, 10 * model(x))
+
+
+def test_embeddings_that_were_tied_to_a_quantized_head_load_exactly():
+    sizes = {"d_model": 64, "d_ff": 128, "num_layers": 1, "num_heads": 2, "vocab_size": 100}
+    model, fresh = (
+        transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)) for _ in range(2)
+    )
+    quantize_model(model).save_pretrained("hub")
+    assert torch.equal(
+        load_model(fresh, "hub/model.safetensors").shared.weight, model.shared.weight
+    )
+
+
 def test_gradients_reach_the_input():
     layer = quantize_model(nn.Linear(128, 40))
     x, cotangent = torch.randn(2, 3, 128, requires_grad=True), torch.randn(2, 3, 40)
@@ -92,10 +111,11 @@ def test_gradients_reach_the_input():
 
 
 @pytest.mark.parametrize("options", [{}, {"bits": 8}, {"format": "int4"}], ids=str)
-def test_batches_lower_the_error_of_the_output(options):
-    layer = nn.Linear(256, 100, bias=False)
-    mixing = torch.linalg.qr(torch.randn(256, 256))[0] / torch.arange(1, 257)[:, None]
-    first, second, third, unseen = torch.randn(4, 1000, 256) @ mixing
+@pytest.mark.parametrize("n", [100, 256])
+def test_batches_lower_the_error_of_the_output(options, n):
+    layer = nn.Linear(n, 100, bias=False)
+    mixing = torch.linalg.qr(torch.randn(n, n))[0] / torch.arange(1, n + 1)[:, None]
+    first, second, third, unseen = torch.randn(4, 1000, n) @ mixing
     plain, calibrated = (
         quantize_model(copy.deepcopy(layer), batches=batches, precision=None, **options)
         for batches in (None, iter([first, (second,), {"input": third}]))
@@ -108,8 +128,8 @@ def test_skipped_layers_and_those_read_for_their_weights_still_work():
     leaves = ["self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
     assert quantized_names(model) == [f"model.layers.1.{leaf}" for leaf in leaves]
     # Without gradients, this module goes round its layers' `forward`.
-    exact = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval()
-    x = torch.randn(2, 9, 64)
+    exact = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval().half()
+    x = torch.randn(2, 9, 64).half()
     with torch.no_grad():
         assert 0 < error(quantize_model(copy.deepcopy(exact), bits=8)(x), exact(x)) < 0.01
 
@@ -157,6 +177,7 @@ def test_mistakes_are_named_and_leave_the_model_alone():
     for options, cause in [
         ({"skip": ["head"]}, "no linear layer"),
         ({"batches": torch.ones(2, 288)}, "into a list"),
+        ({"batches": [torch.full((2, 288), torch.inf)]}, "not finite"),
         ({"precision": "bf16"}, "precision"),
         ({"format": "int5"}, "int5"),
         ({"bits": 0.1}, "bits"),
@@ -167,8 +188,19 @@ def test_mistakes_are_named_and_leave_the_model_alone():
     save_model(quantize_model(model), "q.safetensors")
     with pytest.raises(es.Error, match="another model"):
         load_model(llama(), "q.safetensors")
-    with pytest.raises(es.Error):
-        model(torch.ones(2, 287))
+    narrower = perceptron()
+    narrower[4].bias.data = torch.ones(2)
+    for other, path, cause in [
+        (narrower, "q.safetensors", "4.bias"),
+        (perceptron(), ".", "folder"),
+        (perceptron().to("meta"), "q.safetensors", "CPU"),
+    ]:
+        with pytest.raises(es.Error, match=cause):
+            load_model(other, path)
+        assert quantized_names(other) == []
+    for features in (1, 287):
+        with pytest.raises(es.Error, match="288 features"):
+            model(torch.ones(2, features))
 
 
 def test_smollm2_writes_the_same_text_in_int8(smollm2):

@@ -190,10 +190,16 @@ def test_rows_of_other_lengths_fall_back_with_a_warning(rng, asked, taken):
     write_gguf(tensors)
     with pytest.warns(es.AccuracyWarning) as warnings:
         es.Quantizer(asked.lower()).write_model("m.gguf", "q.gguf")
-    assert list(kinds_in("q.gguf").values()) == [asked, taken, "F16"]
+    assert list(kinds_in("q.gguf").values()) == [asked, taken, "F32"]
     said = " ".join(str(warning.message) for warning in warnings)
-    for name, kind in [("576.weight", taken), ("70.weight", "f16")]:
+    for name, kind in [("576.weight", taken), ("70.weight", "a copy")]:
         assert name in said and f"{kind.lower()} stands in for {asked.lower()}" in said
+
+
+def test_values_too_small_for_the_scales_warn(rng):
+    write_gguf({MATRIX: 1e-5 * rng.standard_normal((4, 256), "float32")})
+    with pytest.warns(es.AccuracyWarning, match="copy it by a rule"):
+        es.Quantizer("q6_k").write_model("m.gguf", "q.gguf")
 
 
 def test_rules_pick_types_and_blocks_are_copied(rng):

@@ -44,6 +44,12 @@ const UNQUANTIZED_NAMES: [&str; 24] = [
     ".patch_embd",
 ];
 
+/// What stands in for every type of block, where rows fit none.
+const COPY: &str = "a copy";
+
+/// No type of block leaves such an error, unless its scales of 16 bits are too coarse for the values.
+const RUINOUS_ERROR: f64 = 0.25;
+
 /// Blocks that are copied go in pieces of about this size.
 const COPIED_BYTES: usize = 256 << 10;
 
@@ -134,7 +140,8 @@ impl Quantizer {
                 return Ok(Treatment::Encoded { format, asked });
             }
         }
-        Ok(Treatment::Plain(DType::F16))
+        // llama.cpp would take f16, in which a large value becomes an infinity.
+        Ok(unchanged(None))
     }
 
     pub(super) fn write_gguf(
@@ -157,7 +164,7 @@ impl Quantizer {
             let asked = rule_for(&self.rules, name).and_then(|rule| rule.format).unwrap_or(usual);
             let taken = match treatment {
                 Treatment::Encoded { format, .. } => format.name(),
-                Treatment::Plain(_) if self.falls_back_to_floats(name, &tensor) => "f16",
+                Treatment::Plain(_) if self.falls_back_to_floats(name, &tensor) => COPY,
                 _ => asked.name(),
             };
             if taken != asked.name() {
@@ -167,10 +174,10 @@ impl Quantizer {
             treatments.push(treatment);
         }
         for ((asked, taken), (count, first)) in fallbacks {
-            let len = if taken == "f16" { 32 } else { 256 };
+            let len = if taken == COPY { 32 } else { 256 };
+            let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
             model.warnings.push(Message::from(format!(
-                "{taken} stands in for {asked} where rows do not divide by {len}: in {first} and {} more",
-                count - 1
+                "{taken} stands in for {asked} where rows do not divide by {len}: in {first}{others}"
             )));
         }
 
@@ -192,6 +199,12 @@ impl Quantizer {
                     has_used_importances |= !importance.is_empty();
                     let squares = encode(&tensor, format, &importance, sink, &passes)?;
                     model.squares.add(squares);
+                    if squares.error() > RUINOUS_ERROR {
+                        model.warnings.push(Message::from(format!(
+                            "{name}: {format} leaves an error of {:.0}%, as its values are too small for 16-bit scales; copy it by a rule",
+                            100.0 * squares.error()
+                        )));
+                    }
                     Ok(Some(Quantization::of_blocks(format, &tensor, squares.error())))
                 }
             })?;
