@@ -10,6 +10,8 @@ NAMES = (
     "awkward",
     "fused",
     "networks",
+    "einsum_benchmark",
+    "inner_loops",
     "outofcore",
     "sparse",
     "climate",

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from einstream._array import Array, asarray, concatenate, stack, where
     from einstream._config import config
     from einstream._convolution import conv2d
-    from einstream._einsum import einsum, matmul, plan, tensordot
+    from einstream._einsum import einsum, matmul, plan, tensordot, transpose
     from einstream._gradient import vjp
     from einstream._job import Plan
     from einstream._linalg import svd
+    from einstream._many import einsum_many
     from einstream._quantize import Calibrator, Quantizer, quantize
     from einstream._quantized import QuantizedTensor
     from einstream._sources import from_function, open
@@ -49,6 +50,7 @@ __all__ = [
     "config",
     "conv2d",
     "einsum",
+    "einsum_many",
     "from_function",
     "matmul",
     "open",
@@ -58,6 +60,7 @@ __all__ = [
     "stack",
     "svd",
     "tensordot",
+    "transpose",
     "verify",
     "vjp",
     "where",
@@ -70,6 +73,7 @@ _PARTS = (
     "_tensor",
     "_array",
     "_einsum",
+    "_many",
     "_linalg",
     "_quantize",
     "_convolution",

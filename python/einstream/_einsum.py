@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from einstream import _indexing, _layers, _native, _sources
+from einstream import _indexing, _layers, _native, _orders, _sources
 from einstream._array import Array
 from einstream._arrays import as_dtype, dtype_named, engine_name, name_of
 from einstream._errors import KindError, RequestError
@@ -40,7 +40,8 @@ def einsum(
 
     An operand is a location such as `"a.h5:/A"`, a `Tensor`, or any array that numpy, DLPack or
     h5py can describe. `dtype`, `order` and `casting` are numpy's. The contraction order is always
-    optimised, unless `optimize` gives a path. `config` changes the defaults.
+    optimised, unless `optimize` gives a path, or an optimiser or a tree of opt_einsum or cotengra.
+    `config` changes the defaults.
 
     Args:
         out: An array to fill and return; or a location to write, for which a `Tensor` is returned.
@@ -88,12 +89,19 @@ def einsum(
         out is dtype is client is shards is None
         and casting == "safe"
         and not lazy
-        and (optimize is None or type(optimize) is bool)
         and order in ("K", "C")
     ):
-        result = _layers.einsum(operands, keywords) if len(operands) == 3 else None
-        if result is None and not keywords:
-            result = _native.quick_einsum(operands, order == "K")
+        result = None
+        is_free = optimize is None or type(optimize) is bool
+        if not keywords and (is_free or type(optimize) is list):
+            path = None if is_free else _orders.given_path(optimize)
+            result = (
+                _native.direct_einsum(operands, order == "K", path) if is_free or path else None
+            )
+        if result is None and is_free:
+            result = _layers.einsum(operands, keywords) if len(operands) == 3 else None
+            if result is None and not keywords:
+                result = _native.quick_einsum(operands, order == "K")
         if result is not None:
             return result if result.ndim else result[()]
     call = _Call(operands, out, dtype, order, casting, optimize)
@@ -120,15 +128,92 @@ def plan(
     optimize: Any = None,
     client: Any = None,
     shards: int | None = None,
+    shapes: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Plan:
     """The `Plan` for `einsum` with the same arguments. Reads no data and changes no file.
 
+    With `shapes=True`, a shape stands for each operand: a row-major array of `dtype`, or else of
+    `float64`. Such a plan is run by calling it.
+
     >>> es.plan("ij,jk,k->i", np.ones((9, 9)), np.ones((9, 9)), np.ones(9)).flops
     324.0
+    >>> plan = es.plan("ij,jk,k->i", (2, 9), (9, 9), (9,), shapes=True)
+    >>> plan.path
+    [(1, 2), (0, 1)]
+    >>> plan(np.ones((2, 9)), np.ones((9, 9)), np.ones(9))
+    array([81., 81.])
     """
+    if shapes:
+        places = _places(operands)
+        operands = tuple(
+            _placeholder(own, dtype) if place in places else own
+            for place, own in enumerate(operands)
+        )
+        dtype = None
     call = _Call(operands, out, dtype, order, casting, optimize)
-    return Plan(call.job(keywords, client, shards))
+    job = call.job(keywords, client, shards)
+    return Plan(job, _Repetition(call, job, keywords, client, shards, has_values=not shapes))
+
+
+def _places(arguments: tuple[Any, ...]) -> range:
+    """Where the operands are among einsum's arguments."""
+    is_text = bool(arguments) and isinstance(arguments[0], (str, bytes))
+    return range(1, len(arguments)) if is_text else range(0, len(arguments) - 1, 2)
+
+
+def _placeholder(shape: Any, dtype: DTypeLike | None) -> NDArray[Any]:
+    """An array that is never read, and so takes addresses but no memory."""
+    try:
+        extents = tuple(map(operator.index, shape))
+    except TypeError:
+        raise KindError(f"with shapes=True each operand is a shape, unlike {shape!r}") from None
+    if any(extent < 0 for extent in extents):
+        raise RequestError(f"the shape {extents} cannot be negative")
+    kind = as_dtype("float64" if dtype is None else dtype)
+    try:
+        return np.empty(extents, kind)
+    except MemoryError:
+        return np.broadcast_to(np.zeros((), kind), extents)
+
+
+class _Repetition:
+    """A planned call, to be made again on other operands of the same shapes."""
+
+    def __init__(
+        self,
+        call: _Call,
+        job: Job,
+        keywords: Keywords,
+        client: Any,
+        shards: int | None,
+        *,
+        has_values: bool,
+    ) -> None:
+        self._call, self._job, self._options = call, job, (keywords, client, shards)
+        self.has_values = has_values
+        self.operand_count = len(call.shapes)
+
+    def prepared(self, path: _orders.Path) -> _native.Prepared | None:
+        """What runs it with no job, if it is small and has no options."""
+        call = self._call
+        keywords, client, _ = self._options
+        kind = call.plain_type()
+        if keywords or client is not None or kind is None:
+            return None
+        inputs, output, _ = _orders.numbered(call.expression, call.shapes)
+        expression = f"{','.join(inputs)}->{output}"
+        return _native.Prepared.of(expression, call.shapes, kind, path, call.order == "F")
+
+    def job_on(self, operands: tuple[Any, ...]) -> Job:
+        """The job on `operands`. It plans anew only if they are stored in another way."""
+        if len(operands) != self.operand_count:
+            raise RequestError(f"the plan takes {self.operand_count} operands, not {len(operands)}")
+        call = self._call.on(operands)
+        for number, (shape, planned) in enumerate(zip(call.shapes, self._call.shapes)):
+            if shape != planned:
+                raise RequestError(f"operand {number} is {shape}, but the plan is for {planned}")
+        return call.job(*self._options).following(self._job)
 
 
 def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
@@ -139,6 +224,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
     >>> float(es.tensordot(np.eye(3), np.eye(3)))
     3.0
     """
+    if not keywords and (result := _native.direct_tensordot(a, b, axes)) is not None:
+        return result if result.ndim else result[()]
     operands = [_described(a), _described(b)]
     shapes = [operand.shape for operand in operands]
     if isinstance(axes, (int, np.integer)):
@@ -152,6 +239,16 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
     second = [paired.get(axis, len(first) + axis) for axis in range(len(shapes[1]))]
     output = [label for label in first + second if label not in left]
     return einsum(operands[0], first, operands[1], second, output, **{"order": "C", **keywords})
+
+
+def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
+    """A view with permuted axes, as `numpy.transpose`. That of a numpy array is one too.
+
+    >>> es.transpose(np.ones((2, 3, 4)), (2, 0, 1)).shape
+    (4, 2, 3)
+    """
+    operand: Any = a if type(a) is np.ndarray else _described(a)
+    return operand.transpose() if axes is None else operand.transpose(axes)
 
 
 def matmul(a: Any, b: Any, out: Out = None, **keywords: Any) -> Any:
@@ -176,31 +273,29 @@ def _described(operand: Any) -> Tensor | NDArray[Any]:
     return Tensor(found) if isinstance(found, Node) else found
 
 
-def _term(labels: Any) -> _native.Term:
-    """Labels of the interleaved form, with None for an ellipsis."""
+def _terms(all_labels: Sequence[Any]) -> list[_native.Term]:
+    """The lists of labels of the interleaved form as numbers, with None for an ellipsis."""
     try:
-        term = [None if label is Ellipsis else operator.index(label) for label in labels]
+        terms = [list(labels) for labels in all_labels]
+        found = dict.fromkeys(label for term in terms for label in term)
     except TypeError:
-        raise KindError(f"{labels!r} is not a list of integers and ellipses") from None
-    if any(label is not None and not 0 <= label < 2**63 for label in term):
-        raise RequestError(f"labels must be from 0 to 2**63, unlike {labels!r}")
-    return term
-
-
-def _path(optimize: Any) -> Sequence[Sequence[int]] | None:
-    """The explicit path in `optimize`, if there is one. Any search is left to the planner."""
-    if optimize is None or isinstance(optimize, (bool, str)) or callable(optimize):
-        return None
-    if not isinstance(optimize, (list, tuple)):
-        raise KindError(f"optimize must be a bool, a name or a path, not {optimize!r}")
-    steps = list(optimize)
-    if steps[:1] == ["einsum_path"]:
-        del steps[0]
-    elif steps and isinstance(steps[0], str):
-        return None
-    if not all(isinstance(step, (list, tuple)) and min(step, default=0) >= 0 for step in steps):
-        raise KindError(f"each step of a path lists positions of operands, unlike {optimize!r}")
-    return steps
+        raise KindError("each operand needs a list of labels that can be hashed") from None
+    found.pop(Ellipsis, None)
+    try:
+        numbers = {label: operator.index(label) for label in found}
+    except TypeError:
+        # An implicit output has its labels in their own order, if they have one.
+        try:
+            ordered = sorted(found)
+        except TypeError:
+            ordered = list(found)
+        numbers = {label: number for number, label in enumerate(ordered)}
+    for label, number in numbers.items():
+        if not 0 <= number < 2**63:
+            raise RequestError(
+                f"labels that are integers must be from 0 to 2**63, unlike {label!r}"
+            )
+    return [[numbers.get(label) for label in term] for term in terms]
 
 
 class _Call:
@@ -223,19 +318,22 @@ class _Call:
             casting,
             optimize,
         )
-        self._expression: _native.Expression
+        self.expression: _native.Expression
         if isinstance(arguments[0], bytes):
             arguments = (arguments[0].decode(), *arguments[1:])
         if isinstance(arguments[0], str):
-            self._expression, operands = arguments[0], arguments[1:]
+            self.expression, operands = arguments[0], arguments[1:]
         else:
-            output = _term(arguments[-1]) if len(arguments) % 2 else None
-            self._expression = ([_term(labels) for labels in arguments[1::2]], output)
+            has_output = len(arguments) % 2
+            terms = _terms([*arguments[1::2], *([arguments[-1]] if has_output else [])])
+            self.expression = (terms[:-1], terms[-1]) if has_output else (terms, None)
             operands = arguments[:-1:2]
         # An object that is given twice is one array, and can be read once.
         distinct = {id(operand): operand for operand in operands}
         found = {key: _sources.to_node_or_array(operand) for key, operand in distinct.items()}
         self._operands = [found[id(operand)] for operand in operands]
+        self.shapes = [tuple(operand.shape) for operand in self._operands]
+        self._path = _orders.path_for(optimize, self.expression, self.shapes)
         self._dtype = None if dtype is None else as_dtype(dtype)
 
         if casting not in _CASTINGS:
@@ -256,6 +354,22 @@ class _Call:
         if not is_in_memory or not all(array.flags.f_contiguous for array in arrays):
             return "C"
         return "C" if letter == "K" and all(array.flags.c_contiguous for array in arrays) else "F"
+
+    def on(self, operands: Sequence[Any]) -> _Call:
+        """The same call, by the same path, on other operands."""
+        arguments = list(self._arguments)
+        for place, operand in zip(_places(self._arguments), operands):
+            arguments[place] = operand
+        return _Call(
+            tuple(arguments), self._out, self._dtype, self.order, self._casting, self._path
+        )
+
+    def plain_type(self) -> str | None:
+        """The type of all its operands, if they are arrays of one, and nothing is converted."""
+        kinds = {own.dtype if isinstance(own, np.ndarray) else None for own in self._operands}
+        kind = kinds.pop()
+        is_plain = not kinds and self._dtype is self._out is None
+        return engine_name(kind) if is_plain and kind is not None else None
 
     def through_numpy(self) -> Any:
         """Objects and extended precision have no kernels here, so numpy computes with them."""
@@ -281,10 +395,8 @@ class _Call:
             return Job(self.node(keywords), self._out, self.order, keywords)
         from einstream._cluster import ClusterJob
 
-        is_text = isinstance(self._arguments[0], (str, bytes))
-        count = len(self._arguments)
-        places = range(1, count) if is_text else range(0, count - 1, 2)
-        call = (self._dtype, self.order, self._casting, _path(self._optimize))
+        places = _places(self._arguments)
+        call = (self._dtype, self.order, self._casting, self._path)
         cluster = (client, shards, list(self._arguments), places, call)
         return ClusterJob(self.node(keywords), self._out, self.order, keywords, cluster)
 
@@ -308,7 +420,7 @@ class _Call:
         nodes = [made[id(operand)] for operand in self._operands]
         out = self._out if isinstance(self._out, np.ndarray) else None
         if self._dtype is None and out is None and self._casting not in ("no", "equiv"):
-            return Node.einsum(self._expression, nodes, None, _path(self._optimize))
+            return Node.einsum(self.expression, nodes, None, self._path)
 
         types = [
             operand.dtype if isinstance(operand, np.ndarray) else dtype_named(operand.dtype)
@@ -336,6 +448,4 @@ class _Call:
         is_exact = [np.can_cast(own, common, keeps) for own in types]
         nodes = [node if exact else node.astype(name) for node, exact in zip(nodes, is_exact)]
         is_free = self._dtype is None and out is None
-        return Node.einsum(
-            self._expression, nodes, None if is_free else name, _path(self._optimize)
-        )
+        return Node.einsum(self.expression, nodes, None if is_free else name, self._path)

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ from einstream import _native, _sources, _tensor
 from einstream._arrays import name_of
 from einstream._errors import BudgetError, KindError, RequestError, warn_if_inaccurate
 from einstream._keywords import Keywords, check_keywords
+
+if TYPE_CHECKING:
+    from einstream._einsum import _Repetition
 
 Out: TypeAlias = str | os.PathLike[str] | NDArray[Any] | None
 
@@ -135,11 +138,16 @@ class Job:
         self._request.keeps_versions = True
         return self
 
-    def forecast(self) -> tuple[dict[str, Any], str]:
-        """The plan's figures, and its text. From now on, the job runs by that plan."""
-        figures, text, kept = _native.forecast(self._node, self._target(False), self._request)
+    def following(self, earlier: Job) -> Job:
+        """The job by the plan that `earlier` has shown."""
+        self._request.kept_plan = earlier._request.kept_plan
+        return self
+
+    def forecast(self) -> tuple[dict[str, Any], str, list[list[int]]]:
+        """The plan's figures, its text and its order. From now on, the job runs by that plan."""
+        figures, text, kept, path = _native.forecast(self._node, self._target(False), self._request)
         self._request.kept_plan = kept
-        return json.loads(figures), text
+        return json.loads(figures), text, path
 
     def run_shard(self) -> str:
         """The report as JSON, and no warning of accuracy."""
@@ -203,10 +211,17 @@ class Plan:
     """Each step's `expr`, `precision`, `flops` and `stage`."""
     report: dict[str, Any] | None
     """What the last `run` cost, with the keys of the command's `--report`."""
+    path: list[tuple[int, ...]] | None
+    """The order of an einsum's operands, as `optimize=` takes it here, in opt_einsum and in cotengra.
+    None for a tensor's plan, and where the planner has merged the einsum with another."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        figures, self._text = job.forecast()
+    def __init__(self, job: Job, repetition: _Repetition | None = None) -> None:
+        self._job, self._repetition = job, repetition
+        figures, self._text, path = job.forecast()
+        self.path = self._prepared = None
+        if repetition is not None and repetition.operand_count == len(path) + 1:
+            self.path = [tuple(step) for step in path] or [(0,)]
+            self._prepared = repetition.prepared(self.path)
         self.seconds = figures["seconds"]
         self.flops = figures["flops"]
         self.bytes_read = figures["bytes_read"]
@@ -221,9 +236,22 @@ class Plan:
         A later change of `config` has no effect on it. Only if an input file has been replaced by
         one that is stored differently is the job planned anew, for the same budget and threads.
         """
+        if self._repetition is not None and not self._repetition.has_values:
+            raise RequestError("the plan was made from shapes; call it with operands")
         result, report = self._job.run()
         self.report = json.loads(report)
         return result
+
+    def __call__(self, *operands: Any) -> Any:
+        """Computes the einsum on other operands of the same shapes, and leaves `report` as it is.
+
+        Nothing is planned, unless they are large and of another type or layout.
+        """
+        if self._prepared is not None and (result := self._prepared.run(operands)) is not None:
+            return result if result.ndim else result[()]
+        if self._repetition is None:
+            raise RequestError("only a plan from es.plan can be called; this one has run()")
+        return self._repetition.job_on(operands).run()[0]
 
     def emit(self, target: str) -> str:
         """The plan as a program for operands in memory.

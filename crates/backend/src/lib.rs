@@ -35,8 +35,9 @@ pub use cache::{CACHE, Cache};
 pub use capabilities::{Capabilities, DeviceKind};
 pub use conformance::self_test;
 pub use einstream_kernels::{
-    CacheSizes, Convolution, Gauge, Layer, LineStream, MAX_FILTER_LEN, MIN_REDUCED_WORKSPACE_BYTES,
-    MIN_WORKSPACE_BYTES, Resources, Task, Team, Weights, ideal_workspace_bytes, work_log,
+    CacheSizes, Convolution, Factor, Gauge, InstructionSet, Layer, LineStream, Loop,
+    MAX_FILTER_LEN, MIN_REDUCED_WORKSPACE_BYTES, MIN_WORKSPACE_BYTES, Pair, Resources, Task, Team,
+    Weights, ideal_workspace_bytes, multiply_pair, work_log,
 };
 pub use registry::{Choice, Entry, Registry, register};
 pub use scheduler::{DeviceUse, Scheduler};

@@ -23,6 +23,7 @@
 //! | | [`shard`] | Runs one part of a job that many processes share |
 //! | | [`quantize`], [`convolution`] | Turn tensors into codes, and convolve them |
 //! | | [`layer`] | Multiplies rows with quantized weights, with no plan |
+//! | | [`direct`] | Computes small einsums in memory, with no plan |
 //! | The whole | [`job`] | A [`Job`] chooses among the above, by its options and its output |
 //! | | [`listing`] | What a file holds |
 #![forbid(unsafe_code)]
@@ -35,6 +36,7 @@ pub mod computation;
 pub mod config;
 pub mod contraction;
 pub mod convolution;
+pub mod direct;
 pub mod job;
 pub mod layer;
 pub mod limits;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each module may use only those before it.
-const LAYERS: [&str; 20] = [
+const LAYERS: [&str; 21] = [
     "options",
     "limits",
     "config",
@@ -23,6 +23,7 @@ const LAYERS: [&str; 20] = [
     "quantize",
     "convolution",
     "layer",
+    "direct",
     "job",
     "listing",
 ];

@@ -17,6 +17,7 @@
 //! 6. `isa`: the vectors and the micro-kernels' shapes, a folder for each instruction set.
 //! 7. `convolve`: 8-bit convolutions on the products' micro-kernels.
 //! 8. `weights`: rows of floats times quantized weights, on micro-kernels of their own.
+//! 9. `pair`: two whole arrays with no plan, and loops for the smallest of those.
 //!
 //! To add an element-wise function, see `sweep/functions.rs`.
 //!
@@ -95,6 +96,7 @@ mod isa;
 mod nest;
 mod offsets;
 mod pack;
+mod pair;
 mod peak;
 mod product;
 mod split;
@@ -109,6 +111,7 @@ pub use caches::CacheSizes;
 pub use context::MIN_WORKSPACE_BYTES;
 pub use convolve::{Convolution, Filters, MAX_FILTER_LEN, convolution_bytes, convolve};
 pub use isa::{InstructionSet, NarrowSupport, keep_turns_apart};
+pub use pair::{Factor, Loop, Pair, multiply_pair};
 pub use sweep::Gauge;
 pub use team::Team;
 pub use weights::{Layer, LineStream, Weights, multiply_layer};

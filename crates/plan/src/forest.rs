@@ -2,6 +2,7 @@
 
 use einstream_tensor::{ArrayInfo, Dims, IndexMap};
 
+use crate::order::Path;
 use crate::plan::ArrayId;
 use crate::term::{Label, Term, points};
 
@@ -34,6 +35,8 @@ pub struct Forest {
     pub roots: Vec<Root>,
     /// By term: the first of its [class](crate::classes).
     pub classes: Vec<usize>,
+    /// The order of the einsum that was lowered last.
+    pub path: Path,
 }
 
 impl Forest {

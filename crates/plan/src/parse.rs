@@ -11,7 +11,7 @@ use einstream_tensor::{Error, Result};
 pub enum Subscript {
     /// `...`: any number of axes, which broadcast.
     Ellipsis,
-    /// A letter.
+    /// A letter, or any other character that can be an index.
     Letter(char),
     /// A number, from the interleaved form.
     Number(usize),
@@ -53,6 +53,7 @@ impl Expression {
             Some((inputs, output)) => (inputs, Some(output)),
             None => (text, None),
         };
+        let parse_subscripts = |part| parse_subscripts(part, text);
         let inputs = inputs.split(',').map(parse_subscripts).collect::<Result<_>>()?;
         let output = output.map(parse_subscripts).transpose()?;
         Self::new(inputs, output)
@@ -110,8 +111,8 @@ fn check_output(output: &[Subscript], used: &[Subscript]) -> Result<()> {
     Ok(())
 }
 
-/// Parses the subscripts of one operand, or of the output.
-fn parse_subscripts(text: &str) -> Result<Vec<Subscript>> {
+/// Parses the subscripts of one operand, or of the output, which are a part of `whole`.
+fn parse_subscripts(text: &str, whole: &str) -> Result<Vec<Subscript>> {
     let mut subscripts = Vec::with_capacity(text.len());
     let mut rest = text;
     while let Some(character) = rest.chars().next() {
@@ -121,23 +122,30 @@ fn parse_subscripts(text: &str) -> Result<Vec<Subscript>> {
             continue;
         }
         rest = &rest[character.len_utf8()..];
-        if !character.is_whitespace() {
+        let is_sign = character.is_whitespace() || matches!(character, '…' | '→');
+        if is_sign && is_counted_to(character, whole) {
+            subscripts.push(Subscript::Letter(character));
+        } else if !character.is_whitespace() {
             subscripts.push(parse_letter(character)?);
         }
     }
     Ok(subscripts)
 }
 
+/// Whether `whole` seems to have reached `character` by counting. Generators of large networks count through
+/// all of Unicode from `À` on, and so pass its spaces, its ellipsis and its arrow.
+fn is_counted_to(character: char, whole: &str) -> bool {
+    let before = char::from_u32(u32::from(character).wrapping_sub(1));
+    character > 'À' && before.is_some_and(|before| whole.contains(before))
+}
+
 fn parse_letter(character: char) -> Result<Subscript> {
-    // Generators of large networks count through all of Unicode, not only its letters.
-    let is_letter =
-        character.is_ascii_alphabetic() || !(character.is_ascii() || character.is_control());
     let advice = match character {
         '.' | '…' => "an ellipsis is three dots, '...'",
         '-' | '>' | '→' => "the output follows a single '->'",
         ',' => "there is only one output",
-        _ if is_letter => return Ok(Subscript::Letter(character)),
-        _ => "indices are letters",
+        _ if character.is_control() => "indices are letters, digits or signs",
+        _ => return Ok(Subscript::Letter(character)),
     };
     Err(Error::request(format!("unexpected '{}': {advice}", character.escape_debug())))
 }

@@ -287,6 +287,8 @@ pub struct Plan {
     pub scratch_bytes: f64,
     /// Predicted costs.
     pub totals: Totals,
+    /// The order of its last einsum.
+    pub path: crate::Path,
     /// Whether no other cut or order could be much faster.
     pub(crate) is_near_ideal: bool,
 }

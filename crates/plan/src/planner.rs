@@ -173,7 +173,8 @@ impl<'a> Form<'a> {
     }
 
     fn attempt(self, forest: &Forest, request: &Request, effort: &mut Effort) -> Attempt<'a> {
-        Attempt { plan: schedule(forest, self.manner, request, effort), form: self }
+        let plan = schedule(forest, self.manner, request, effort);
+        Attempt { plan: plan.map(|plan| Plan { path: forest.path.clone(), ..plan }), form: self }
     }
 }
 

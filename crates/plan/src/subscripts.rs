@@ -81,8 +81,11 @@ impl Subscripts {
 }
 
 impl IndexName {
+    /// Printed plans and exported code name an index by it, where a digit, a sign or a space would mislead.
     fn letter(&self) -> Option<char> {
-        if let Subscript::Letter(letter) = self.subscript { Some(letter) } else { None }
+        let Subscript::Letter(letter) = self.subscript else { return None };
+        (letter.is_ascii_alphabetic() || !(letter.is_ascii() || letter.is_whitespace()))
+            .then_some(letter)
     }
 }
 

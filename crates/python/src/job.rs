@@ -17,15 +17,13 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
 use crate::array::{self, Borrowed, native_dtype};
+use crate::direct::MAX_QUICK_OPERANDS;
 use crate::error::{Result, with_keywords};
 use crate::function::Function;
 use crate::logging::relayed;
 use crate::node::{Node, PyLocation, PyNumber};
 use crate::progress::Pulse;
 use crate::receiver::Receiver;
-
-/// With more operands than this, planning may be slow enough to want Ctrl-C and other threads.
-const MAX_QUICK_OPERANDS: usize = 7;
 
 /// The attributes of `einstream._job.Request`.
 #[derive(FromPyObject)]
@@ -155,17 +153,17 @@ fn run_into_new<'py, 'a, T: Send>(
     Ok((array, pulse.finish(py, outcome)?))
 }
 
-/// The plan as JSON, as text, and as something to run.
+/// The plan as JSON, as text, and as something to run; and its order.
 #[pyfunction]
 pub fn forecast(
     py: Python<'_>,
     node: &Node,
     out: Option<Out<'_>>,
     request: Request<'_>,
-) -> Result<(String, String, KeptPlan)> {
+) -> Result<(String, String, KeptPlan, Vec<[usize; 2]>)> {
     with_plan(py, node, out, request, |planned, _| {
         let kept = KeptPlan(planned.session_that_repeats_it());
-        Ok((json(&planned.forecast())?, planned.to_string(), kept))
+        Ok((json(&planned.forecast())?, planned.to_string(), kept, planned.path()))
     })
 }
 

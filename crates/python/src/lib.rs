@@ -6,10 +6,11 @@
 //! numpy's conventions live in the Python sources, and the work in the engine. Between them, `node` is
 //! a lazy tensor, and `job` runs one with the GIL released; start there. `array`, `function` and `h5py`
 //! turn Python's objects into operands. `error`, `logging` and `progress` carry news back. `config`,
-//! `quantize` and `layer` wrap the engine's modules of those names, and `work_log` serves a benchmark.
+//! `quantize`, `direct` and `layer` wrap the engine's modules of those names, and `work_log` serves a benchmark.
 
 mod array;
 mod config;
+mod direct;
 mod error;
 mod function;
 mod h5py;
@@ -33,11 +34,13 @@ mod _native {
     #[pymodule_export]
     use crate::config::{backends, budget, configure, locate, register_backend};
     #[pymodule_export]
+    use crate::direct::{Prepared, direct_einsum, direct_many, direct_tensordot};
+    #[pymodule_export]
     use crate::job::{KeptPlan, emit, forecast, quick_einsum, restart, run, run_together, verify};
     #[pymodule_export]
     use crate::layer::linear_layer;
     #[pymodule_export]
-    use crate::node::{Node, matching_paths, operations, ufuncs};
+    use crate::node::{Node, bind, matching_paths, operations, ufuncs};
     #[pymodule_export]
     use crate::quantize::{Codes, Recipe, Statistics, conv2d, load_blocks};
     #[pymodule_export]

@@ -6,7 +6,7 @@ use einstream_engine::array::function;
 use einstream_engine::quantize::codes::quantization_of;
 use einstream_engine::tensor::{Nan, matching};
 use einstream_engine::{Array, Contraction, Number, Tensor};
-use einstream_plan::{Expression, Subscript};
+use einstream_plan::{Expression, Subscript, Subscripts};
 use einstream_store::Location;
 use einstream_tensor::types::Complex64;
 use einstream_tensor::{Elementwise, Error, Picks, Reduction, Run, Scalar, Stride};
@@ -65,9 +65,35 @@ impl From<PyLocation> for Location {
 type Term = Vec<Option<usize>>;
 
 #[derive(FromPyObject)]
-enum PyExpression {
+pub enum PyExpression {
     Text(String),
     Interleaved(Vec<Term>, Option<Term>),
+}
+
+impl PyExpression {
+    fn parsed(self) -> einstream_tensor::Result<Expression> {
+        match self {
+            Self::Text(text) => Expression::parse(&text),
+            Self::Interleaved(inputs, output) => Expression::new(
+                inputs.into_iter().map(subscripts).collect(),
+                output.map(subscripts),
+            ),
+        }
+    }
+}
+
+/// Numbers the indices of `expression` on operands of `shapes`. Returns those of each operand and then of the
+/// result, and the extent of each.
+#[pyfunction]
+pub fn bind(
+    expression: PyExpression,
+    shapes: Vec<Vec<usize>>,
+) -> Result<(Vec<Vec<usize>>, Vec<usize>)> {
+    let shapes: Vec<&[usize]> = shapes.iter().map(Vec::as_slice).collect();
+    let bound =
+        Subscripts::bind(&expression.parsed()?, &shapes, &|number| format!("operand {number}"))?;
+    let terms = bound.inputs.iter().chain([&bound.output]).map(|labels| labels.to_vec()).collect();
+    Ok((terms, bound.extents))
 }
 
 fn subscripts(term: Term) -> Vec<Subscript> {
@@ -139,15 +165,8 @@ impl Node {
         dtype: Option<&str>,
         path: Option<Vec<Vec<usize>>>,
     ) -> Result<Self> {
-        let expression = match expression {
-            PyExpression::Text(text) => Expression::parse(&text)?,
-            PyExpression::Interleaved(inputs, output) => Expression::new(
-                inputs.into_iter().map(subscripts).collect(),
-                output.map(subscripts),
-            )?,
-        };
         let contraction = Contraction {
-            expression: Some(expression),
+            expression: Some(expression.parsed()?),
             operands: operands.iter().map(|node| (&node.0).into()).collect(),
             path,
             dtype: dtype.map(str::parse).transpose()?,

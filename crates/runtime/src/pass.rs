@@ -1,5 +1,5 @@
 //! Work that is not a stage of a plan, under a budget all the same: quantizing, the convolution of
-//! 8-bit integers, and a lone linear layer.
+//! 8-bit integers, a lone linear layer, and small einsums in memory.
 //!
 //! Such work sees its input in *slabs*: runs of consecutive elements, each as long as the budget allows.
 //! The input may be any expression over any files, so each box of a slab is computed by an ordinary
@@ -19,7 +19,7 @@ use einstream_backend::{
 use einstream_plan::Plan;
 use einstream_quant::{Host, Room};
 use einstream_store::Sink;
-use einstream_tensor::{DType, Layout, Region, Result, View, ViewMut};
+use einstream_tensor::{BlockSizes, DType, Layout, Region, Result, View, ViewMut};
 
 use crate::pool::{Buffer, Pool, Reservation};
 use crate::teams::{is_crowd, with_team};
@@ -124,13 +124,34 @@ impl Pass {
         if workspace_bytes < MIN_WORKSPACE_BYTES {
             return Ok(false);
         }
+        self.lend(workspace_bytes, |resources| scheduler.multiply_layer(layer, output, resources))
+    }
+
+    /// Lends `work` the threads, and a workspace of `workspace_bytes`.
+    pub fn lend<T>(
+        &self,
+        workspace_bytes: usize,
+        work: impl FnOnce(Resources<'_>) -> T,
+    ) -> Result<T> {
         let workspace = &mut self.pool.take_workspace(workspace_bytes, self.threads)?;
         Ok(with_team(|team| {
             team.is_crowded = is_crowd(self.threads);
-            team.spare_bytes = free_bytes - workspace_bytes;
-            let resources = Resources { team, threads: self.threads, workspace, watch: &|_| true };
-            scheduler.multiply_layer(layer, output, resources)
+            team.block_sizes = BlockSizes::default();
+            team.spare_bytes = self.pool.limit_bytes().saturating_sub(self.pool.used_bytes());
+            work(Resources { team, threads: self.threads, workspace, watch: &|_| true })
         }))
+    }
+
+    /// Calls `work` on each of `items`, on any of the threads.
+    pub fn for_each<T>(
+        &self,
+        items: impl ExactSizeIterator<Item = T> + Send,
+        work: impl Fn(T) + Sync,
+    ) {
+        with_team(|team| {
+            team.is_crowded = is_crowd(self.threads);
+            team.par_for_each(self.threads, items, work);
+        });
     }
 }
 

@@ -19,7 +19,9 @@ use std::time::Instant;
 use einstream_tensor::{Arithmetic, Layout, Operation};
 
 use crate::shape::{Matrices, points};
-use crate::{Backend, Convolution, Fallback, Gauge, Layer, Resources, Task, cpu, fell_back};
+use crate::{
+    Backend, Convolution, Fallback, Gauge, InstructionSet, Layer, Resources, Task, cpu, fell_back,
+};
 use account::Account;
 pub use account::DeviceUse;
 use share::{CostsByMember, SharedProduct};
@@ -175,10 +177,14 @@ impl Scheduler {
         output: &mut [f32],
         resources: Resources<'_>,
     ) -> bool {
-        let [member] = self.members[..] else { return false };
-        cpu::as_built_in(member).is_some_and(|cpu| {
-            einstream_kernels::multiply_layer(cpu.instruction_set, layer, output, resources)
-        })
+        self.instruction_set()
+            .is_some_and(|set| einstream_kernels::multiply_layer(set, layer, output, resources))
+    }
+
+    /// The kernels of its only member, if that is built in.
+    pub fn instruction_set(&self) -> Option<InstructionSet> {
+        let [member] = self.members[..] else { return None };
+        Some(cpu::as_built_in(member)?.instruction_set)
     }
 
     /// The first member that has a convolution. If none has, the first falls back.

@@ -181,6 +181,11 @@ impl<'a> PlannedJob<'a> {
         self.session.repeating(self.bound())
     }
 
+    /// The order of its last einsum, in numpy's notation.
+    pub fn path(&self) -> Vec<[usize; 2]> {
+        einstream_plan::positions_of_path(&self.bound().plan.path)
+    }
+
     /// What the run is predicted to cost.
     pub fn forecast(&self) -> Forecast {
         let BoundPlan { plan, platform, computation, .. } = self.bound();

@@ -25,6 +25,7 @@ use super::store::{Columns, Place, Plain, Scaled, Scales, Store, Whole};
 use crate::address::Address;
 use crate::isa::{MultiplyAdd, Routine, TargetFeatures, prefetch_far};
 use crate::offsets::OffsetTable;
+use crate::pair::{SmallProduct, SmallTiles};
 use crate::peak::Peak;
 
 /// Steps of the sum in one turn of its loop, where rows of A are contiguous.
@@ -48,6 +49,8 @@ pub struct MicroKernel {
     pub multiply: unsafe fn(&BlockProduct),
     /// The kernel for many products of one vector's width, which words lack.
     pub narrow: Option<unsafe fn(&Batches)>,
+    /// The kernel for products that need no blocks, which words lack too.
+    pub small: Option<unsafe fn(&SmallProduct<'static>)>,
     /// The same arithmetic with no memory traffic.
     pub peak: unsafe fn(&usize),
 }
@@ -61,6 +64,7 @@ impl MicroKernel {
     {
         Self {
             narrow: Some(T::enter::<Narrow<V>>),
+            small: Some(T::enter::<SmallTiles<V>>),
             ..Self::with_store::<T, V, Plain, MR, HALF, NV>()
         }
     }
@@ -99,7 +103,7 @@ impl MicroKernel {
     {
         let multiply = T::enter::<Multiply<T, V, S, MR, HALF, NV>>;
         let peak = T::enter::<Peak<V>>;
-        Self { rows: MR, lanes: V::LANES, vectors: NV, multiply, narrow: None, peak }
+        Self { rows: MR, lanes: V::LANES, vectors: NV, multiply, narrow: None, small: None, peak }
     }
 
     /// Real numbers across a panel of B: NR.

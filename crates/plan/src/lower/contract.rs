@@ -95,7 +95,7 @@ impl Lowering<'_> {
             let network = Network { inputs, output: &kept, extents: &self.forest.extents };
             self.orders.find(&network)
         };
-        for (first, second) in path {
+        for &(first, second) in &path {
             let left = values[first].take().expect("a path uses each operand once");
             let right = values[second].take().expect("a path uses each operand once");
             // Two holders of a label become one.
@@ -104,6 +104,7 @@ impl Lowering<'_> {
             }
             values.push(Some(self.pair(left, right, |label| holders[&label] > 1)));
         }
+        self.forest.path = path;
         Ok(values.pop().flatten().expect("a path ends with one value"))
     }
 

@@ -24,9 +24,10 @@ use std::collections::HashMap;
 
 use einstream_tensor::Dims;
 
-pub use positions::path_from_positions;
+pub use positions::{path_from_positions, positions_of_path};
 
 use crate::interrupt::Interrupt;
+use crate::subscripts::Subscripts;
 use crate::term::Label;
 
 /// Up to this many operands, the exhaustive search is cheap enough for any job.
@@ -146,6 +147,33 @@ impl Orders {
         };
         self.found.entry(network.key()).or_insert_with_key(ask_cache).clone()
     }
+}
+
+/// The best order for an einsum on its own, or `None` if the search is interrupted.
+pub fn best_path(
+    subscripts: &Subscripts,
+    cache: OrderCache,
+    interrupt: &Interrupt,
+) -> Option<Path> {
+    let Subscripts { inputs, output, extents, .. } = subscripts;
+    let mut inputs = inputs.clone();
+    let mut holders = vec![0; extents.len()];
+    for labels in &mut inputs {
+        let all = std::mem::take(labels);
+        for label in all.into_iter().filter(|&label| extents[label] > 1) {
+            if !labels.contains(&label) {
+                labels.push(label);
+                holders[label] += 1;
+            }
+        }
+    }
+    let output: Dims<Label> = output.iter().copied().filter(|&label| extents[label] > 1).collect();
+    for labels in &mut inputs {
+        labels.retain(|label| holders[*label] > 1 || output.contains(label));
+    }
+    let path =
+        Orders::new(cache, interrupt.clone()).find(&Network { inputs, output: &output, extents });
+    (!interrupt.is_raised()).then_some(path)
 }
 
 /// The flops of the best order of a small network.

@@ -41,3 +41,20 @@ pub fn path_from_positions(steps: &[Vec<usize>], operands: usize) -> Result<Path
     }
     Ok(path)
 }
+
+/// The inverse of [`path_from_positions`].
+pub fn positions_of_path(path: &Path) -> Vec<[usize; 2]> {
+    let operands = path.len() + 1;
+    // It stays sorted, since each result has a higher number than all before it.
+    let mut list: Vec<usize> = (0..operands).collect();
+    let mut steps = Vec::with_capacity(path.len());
+    for (result, &(a, b)) in (operands..).zip(path) {
+        let positions =
+            [a.min(b), a.max(b)].map(|tensor| list.partition_point(|&other| other < tensor));
+        list.remove(positions[1]);
+        list.remove(positions[0]);
+        list.push(result);
+        steps.push(positions);
+    }
+    steps
+}

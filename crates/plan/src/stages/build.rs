@@ -263,6 +263,7 @@ impl<'a> Builder<'a> {
             peak_bytes: outside_bytes + threads.bytes() + tally.peak_bytes as usize,
             scratch_bytes,
             totals: tally.totals,
+            path: Vec::new(),
             is_near_ideal: tally.totals.seconds <= NEAR_IDEAL * tally.ideal_seconds,
         }
     }
