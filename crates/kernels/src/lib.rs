@@ -17,7 +17,7 @@
 //! 6. `isa`: the vectors and the micro-kernels' shapes, a folder for each instruction set.
 //! 7. `convolve`: 8-bit convolutions on the products' micro-kernels.
 //! 8. `weights`: rows of floats times quantized weights, on micro-kernels of their own.
-//! 9. `pair`: two whole arrays with no plan, and loops for the smallest of those.
+//! 9. `pair`: two whole arrays with no plan, and loops for those that are small or thin.
 //!
 //! To add an element-wise function, see `sweep/functions.rs`.
 //!

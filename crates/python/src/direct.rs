@@ -1,6 +1,7 @@
 //! Einsums of plain numpy arrays that need no plan, at the least cost per call. Each function gives `None`
 //! for what it leaves to a job.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use einstream_engine::direct::{Chain, Direct, PairLabels, Work, chain_for, pair_labels};
@@ -71,7 +72,7 @@ impl<'a> Operands<'a> {
     }
 
     fn through<'s>(&'s self, chain: &'s Chain) -> Option<Work<'s>> {
-        chain.takes(&self.views).then(|| Work::Chain(chain, &self.views, self.order))
+        chain.takes(&self.views).then(|| Work::Chain(chain, &self.views))
     }
 
     fn chain_by(
@@ -82,11 +83,12 @@ impl<'a> Operands<'a> {
     ) -> Result<Option<Arc<Chain>>> {
         let views = &self.views[..];
         if views.len() <= MAX_QUICK_OPERANDS {
-            return Ok(chain_for(expression, views, path, &Interrupt::default()));
+            return Ok(chain_for(expression, views, path, self.order, &Interrupt::default()));
         }
         let pulse = Pulse::default();
         let interrupt = Interrupt::new(pulse.interrupt());
-        pulse.check(py, Ok(py.detach(|| chain_for(expression, views, path, &interrupt))))
+        pulse
+            .check(py, Ok(py.detach(|| chain_for(expression, views, path, self.order, &interrupt))))
     }
 }
 
@@ -102,9 +104,11 @@ fn run<'py>(py: Python<'py>, work: Option<Work<'_>>, order: Order) -> Outcome<'p
         let output = memory.bytes_mut();
         // Getting the interpreter's lock back can take longer than the work does.
         let is_done = if work.is_instant() {
-            direct.run(&work, output)?
+            direct.run(&work, output, &|_| ControlFlow::Continue(()))?
         } else {
-            py.detach(|| direct.run(&work, output))?
+            let pulse = Pulse::default();
+            let progress = pulse.callback(None);
+            pulse.finish(py, py.detach(|| direct.run(&work, output, &progress)))?
         };
         Ok(is_done.then_some(result))
     })
@@ -234,7 +238,11 @@ fn run_round<'py>(
     let outputs = memories.iter_mut().map(|(_, memory)| memory.bytes_mut());
     let mut runs: Vec<_> =
         admitted.into_iter().zip(outputs).map(|(work, output)| (work, output, false)).collect();
-    py.detach(|| direct.run_all(&mut runs))?;
+    let pulse = Pulse::default();
+    let is_interrupted = pulse.interrupt();
+    let progress =
+        |_| if is_interrupted() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+    pulse.check(py, py.detach(|| direct.run_all(&mut runs, &progress)))?;
     let flags: Vec<bool> = runs.into_iter().map(|(.., is_done)| is_done).collect();
     for ((place, _), _) in memories.iter().zip(flags).filter(|(_, is_done)| !is_done) {
         results[*place] = None;
@@ -246,7 +254,6 @@ fn run_round<'py>(
 #[pyclass(frozen, module = "einstream._native")]
 pub struct Prepared {
     chain: Arc<Chain>,
-    order: Order,
 }
 
 #[pymethods]
@@ -264,15 +271,14 @@ impl Prepared {
         let view =
             |shape: &Vec<usize>| View { bytes: &[], layout: Layout::row_major(dtype, shape) };
         let views: Vec<View<'_>> = shapes.iter().map(view).collect();
-        let chain = chain_for(expression, &views, Some(&path), &Interrupt::default());
         let order = if is_column_major { Order::ColumnMajor } else { Order::RowMajor };
-        Ok(chain.filter(|_| Direct::has_kernels_for(dtype)).map(|chain| Self { chain, order }))
+        let chain = chain_for(expression, &views, Some(&path), order, &Interrupt::default());
+        Ok(chain.filter(|_| Direct::has_kernels_for(dtype)).map(|chain| Self { chain }))
     }
 
     fn run<'py>(&self, py: Python<'py>, operands: &Bound<'py, PyTuple>) -> Outcome<'py> {
         let items = items_of(operands);
         let Some(operands) = Operands::of(&items, false) else { return Ok(None) };
-        let operands = Operands { order: self.order, ..operands };
-        run(py, operands.through(&self.chain), self.order)
+        run(py, operands.through(&self.chain), self.chain.order)
     }
 }

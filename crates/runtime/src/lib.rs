@@ -58,7 +58,7 @@ mod tiles;
 mod timeline;
 mod unit_set;
 
-pub use event::{Event, Observer};
+pub use event::{Event, Observer, PULSE};
 pub use execution::{Execution, Output, run};
 pub use gauge::{Norms, sum_of_squares};
 pub use journal::Journal;

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use einstream_plan::{Expression, Interrupt, Subscripts, best_path, path_from_positions};
-use einstream_tensor::{Dims, View};
+use einstream_tensor::{Dims, Order, View};
 use rustc_hash::FxHashMap;
 
 use super::{Chain, PairLabels};
@@ -13,14 +13,11 @@ use crate::cache;
 /// When so many pairs are known, alone or in chains, all are forgotten. Each takes under a kilobyte.
 const MAX_PAIRS: usize = 8192;
 
-/// A longer chain takes long enough to want Ctrl-C, whatever its sizes.
-const MAX_OPERANDS: usize = 4096;
-
 #[derive(Default)]
 struct Known {
     /// By expression: its labels for each pair of ranks, which differ only if it has an ellipsis.
     pairs: FxHashMap<String, Vec<Arc<PairLabels>>>,
-    /// By expression, and then by the type, the shapes and any given path, all as numbers.
+    /// By expression, and then by the type, the order, the shapes and any given path, all as numbers.
     chains: FxHashMap<(String, Vec<usize>), Option<Arc<Chain>>>,
     pair_count: usize,
 }
@@ -65,11 +62,13 @@ pub fn chain_for(
     expression: &str,
     operands: &[View<'_>],
     given: Option<&[Vec<usize>]>,
+    order: Order,
     interrupt: &Interrupt,
 ) -> Option<Arc<Chain>> {
-    let dtype = operands.first().filter(|_| operands.len() <= MAX_OPERANDS)?.layout.dtype;
+    let dtype = operands.first()?.layout.dtype;
     let shapes: Dims<&[usize]> = operands.iter().map(|view| &view.layout.shape[..]).collect();
-    let mut numbers = vec![dtype as usize, operands.len(), usize::from(given.is_some())];
+    let mut numbers =
+        vec![dtype as usize, order as usize, operands.len(), usize::from(given.is_some())];
     for list in shapes.iter().copied().chain(given.into_iter().flatten().map(Vec::as_slice)) {
         numbers.push(list.len());
         numbers.extend_from_slice(list);
@@ -84,9 +83,9 @@ pub fn chain_for(
         Some(steps) => path_from_positions(steps, operands.len()).ok()?,
         None => best_path(&subscripts, cache::order, interrupt)?,
     };
-    let chain = Chain::new(&subscripts, &shapes, &path, dtype).map(Arc::new);
+    let chain = Chain::new(&subscripts, &shapes, &path, dtype, order).map(Arc::new);
     KNOWN.with_borrow_mut(|known| {
-        known.make_room(chain.as_ref().map_or(operands.len(), |chain| chain.len()));
+        known.make_room(operands.len());
         known.chains.insert(key, chain.clone());
     });
     chain

@@ -1,24 +1,27 @@
 //! Whether work may run directly, and on which threads and workspace.
 
 use std::cell::RefCell;
+use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
 
 use einstream_backend::{
     Factor, InstructionSet, Pair, Resources, Team, ideal_workspace_bytes, multiply_pair,
 };
-use einstream_runtime::Pass;
-use einstream_tensor::{DType, Order, Result, View};
+use einstream_runtime::{PULSE, Pass};
+use einstream_tensor::{DType, Error, Result, View};
 
-use super::chain::MAX_ARENA_BYTES;
 use super::{Chain, PairLoops};
 use crate::config;
 use crate::options::Options;
 use crate::session::Session;
 
-/// Work of more multiply-adds takes long enough to want a plan, with its tuning, progress and Ctrl-C.
+/// Up to this many operands, the planner may find more than an order: a Gram matrix, equal parts, or sweeps to
+/// fuse. It therefore gets their work if that has more multiply-adds than this, or more bytes.
+const MAX_PLANNED_OPERANDS: usize = 10;
 const MAX_POINTS: f64 = 2e9;
-
-/// The same in bytes of a result.
 const MAX_RESULT_BYTES: usize = 32 << 20;
+const MAX_ARENA_BYTES: usize = 8 << 20;
 
 /// Work of at most this many multiply-adds is over before a second thread could help.
 const MAX_INSTANT_POINTS: f64 = 3e5;
@@ -42,8 +45,8 @@ thread_local! {
 pub enum Work<'a> {
     /// Two operands, and their loops.
     Pair(PairLoops, [Factor<'a>; 2], DType),
-    /// A chain, operands that it [takes](Chain::takes), and the order of the result.
-    Chain(&'a Chain, &'a [View<'a>], Order),
+    /// A chain, and operands that it [takes](Chain::takes).
+    Chain(&'a Chain, &'a [View<'a>]),
 }
 
 impl<'a> Work<'a> {
@@ -81,9 +84,12 @@ impl<'a> Work<'a> {
         }
     }
 
+    fn arena_bytes(&self, threads: usize) -> usize {
+        if let Self::Chain(chain, _) = self { chain.arena_bytes(threads) } else { 0 }
+    }
+
     fn fits_one_thread(&self, max_points: f64) -> bool {
-        let arena_bytes = if let Self::Chain(chain, ..) = self { chain.arena_bytes } else { 0 };
-        self.points() <= max_points && arena_bytes <= OWN_WORKSPACE_BYTES / 2
+        self.points() <= max_points && self.arena_bytes(1) <= OWN_WORKSPACE_BYTES / 2
     }
 
     /// Whether it takes only microseconds.
@@ -91,28 +97,34 @@ impl<'a> Work<'a> {
         self.fits_one_thread(MAX_INSTANT_POINTS)
     }
 
-    /// Returns false if it needs a plan after all.
-    fn run(&self, set: InstructionSet, output: &mut [u8], resources: Resources<'_>) -> bool {
+    fn run(
+        &self,
+        set: InstructionSet,
+        output: &mut [u8],
+        arenas: &mut [u8],
+        resources: Resources<'_>,
+    ) {
         match *self {
             Self::Pair(ref pair, factors, dtype) => {
                 multiply_pair(set, &Pair { dtype, loops: &pair.loops, factors }, output, resources);
-                true
             }
-            Self::Chain(chain, operands, order) => {
-                chain.run(set, operands, (output, order), resources)
-            }
+            Self::Chain(chain, operands) => chain.run(set, operands, output, arenas, resources),
         }
     }
 
-    fn run_alone(&self, output: &mut [u8]) -> bool {
+    fn run_alone(&self, output: &mut [u8]) {
         OWN.with_borrow_mut(|(team, memory)| {
             let skip = memory.as_ptr().align_offset(64);
-            let workspace = &mut memory[skip..skip + OWN_WORKSPACE_BYTES];
+            let (arenas, workspace) =
+                memory[skip..skip + OWN_WORKSPACE_BYTES].split_at_mut(self.arena_bytes(1));
             let resources = Resources { team, threads: 1, workspace, watch: &|_| true };
-            self.run(InstructionSet::available()[0], output, resources)
-        })
+            self.run(InstructionSet::available()[0], output, arenas, resources);
+        });
     }
 }
+
+/// Hears the share of some work that is done, now and then, on the thread that began it.
+pub type Progress<'a> = &'a (dyn Fn(f64) -> ControlFlow<()> + Sync);
 
 /// The limits that direct work keeps to.
 #[derive(Clone, Copy)]
@@ -143,35 +155,73 @@ impl Direct {
         matches!(dtype, DType::F32 | DType::F64 | DType::C64 | DType::C128)
     }
 
-    /// Whether `work` is small enough. If so, its result counts against the budget from now on.
+    /// Whether `work` is better off with no plan, and fits. If so, its result counts against the budget from now on.
     pub fn admits(&mut self, work: &Work<'_>) -> bool {
+        let arena_bytes = work.arena_bytes(self.threads);
+        let is_network =
+            matches!(work, Work::Chain(chain, _) if chain.operand_count() > MAX_PLANNED_OPERANDS);
         let is_small = work.points() <= MAX_POINTS
-            && work.result_bytes() <= MAX_RESULT_BYTES.min(self.spare_bytes);
-        if is_small {
+            && work.result_bytes() <= MAX_RESULT_BYTES
+            && arena_bytes <= MAX_ARENA_BYTES;
+        let is_admitted =
+            (is_network || is_small) && work.result_bytes() + arena_bytes <= self.spare_bytes;
+        if is_admitted {
             self.spare_bytes -= work.result_bytes();
         }
-        is_small
+        is_admitted
     }
 
     /// Computes `work` into `output`. Returns false if it needs a plan after all.
-    pub fn run(&self, work: &Work<'_>, output: &mut [u8]) -> Result<bool> {
+    pub fn run(&self, work: &Work<'_>, output: &mut [u8], progress: Progress<'_>) -> Result<bool> {
         if work.is_instant() {
-            return Ok(work.run_alone(output));
+            work.run_alone(output);
+            return Ok(true);
         }
         // A plugin may be the fastest back end for such work.
         let session = Session::new(Options { threads: Some(self.threads), ..Options::default() })?;
         let Some(set) = session.scheduler(work.dtype())?.instruction_set() else {
             return Ok(false);
         };
+
+        let (owner, start) = (std::thread::current().id(), Instant::now());
+        let (done_points, pulses, is_stopped) =
+            (AtomicU64::new(0), AtomicU64::new(0), AtomicBool::new(false));
+        let watch = |points: f64| {
+            let done = done_points.fetch_add(points as u64, Relaxed);
+            if std::thread::current().id() == owner {
+                let pulse = start.elapsed().div_duration_f64(PULSE) as u64;
+                if pulses.swap(pulse, Relaxed) < pulse
+                    && progress((done as f64 / work.points()).min(1.0)).is_break()
+                {
+                    is_stopped.store(true, Relaxed);
+                }
+            }
+            !is_stopped.load(Relaxed)
+        };
         let workspace_bytes = ideal_workspace_bytes(self.threads);
-        debug_assert!(workspace_bytes > MAX_ARENA_BYTES);
-        Pass::new(workspace_bytes, self.threads)
-            .lend(workspace_bytes, |resources| work.run(set, output, resources))
+        let arena_bytes = work.arena_bytes(self.threads);
+        let pass = Pass::new(workspace_bytes + arena_bytes, self.threads);
+        // The workspace is kept between calls, so arenas in it need no fresh pages.
+        let is_apart = arena_bytes > MAX_ARENA_BYTES;
+        let mut apart =
+            is_apart.then(|| pass.pool().take(arena_bytes, "results between steps")).transpose()?;
+        pass.lend(workspace_bytes, |mut resources| {
+            let arenas = match &mut apart {
+                Some(buffer) => buffer,
+                None => resources.workspace.split_off_mut(..arena_bytes).unwrap_or_default(),
+            };
+            work.run(set, output, arenas, Resources { watch: &watch, ..resources });
+        })?;
+        if is_stopped.into_inner() { Err(Error::stopped()) } else { Ok(true) }
     }
 
     /// Computes each item's work into its output: the small ones side by side, and the others in turn. Sets each
     /// item's flag to what [`run`](Self::run) would return.
-    pub fn run_all(&self, items: &mut [(Work<'_>, &mut [u8], bool)]) -> Result<()> {
+    pub fn run_all(
+        &self,
+        items: &mut [(Work<'_>, &mut [u8], bool)],
+        progress: Progress<'_>,
+    ) -> Result<()> {
         let total_points: f64 = items.iter().map(|(work, ..)| work.points() + START_POINTS).sum();
         // One that would keep its thread busy long after the others have finished is shared too.
         let max_points =
@@ -181,7 +231,7 @@ impl Direct {
         for item in items {
             let (work, output, is_done) = item;
             if !work.fits_one_thread(max_points) {
-                *is_done = self.run(work, output)?;
+                *is_done = self.run(work, output, progress)?;
                 continue;
             }
             if points >= TURN_POINTS {
@@ -194,7 +244,8 @@ impl Direct {
         }
         Pass::new(0, self.threads).for_each(turns.into_iter(), |turn| {
             for (work, output, is_done) in turn {
-                *is_done = work.run_alone(output);
+                work.run_alone(output);
+                *is_done = true;
             }
         });
         Ok(())

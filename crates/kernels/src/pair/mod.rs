@@ -1,23 +1,35 @@
 //! The product of two whole arrays in memory, for callers that have no plan.
 //!
-//! A tensor network's inner loop makes thousands of products of a few microseconds each. The general product
-//! takes about that long to choose its blocks, so `small` has loops that need next to no setting up. Larger
-//! pairs become an ordinary task.
+//! A tensor network has thousands of products that take a few microseconds, which is what the general product
+//! needs to choose its blocks. Most of its larger ones apply a small matrix to a large tensor, and would spend
+//! their time packing. Both kinds run `unpacked`, in a `form` that suits their strides, on the micro-kernel in
+//! `tiles`. The others become an ordinary task.
 
-mod small;
+mod form;
+mod tiles;
+mod unpacked;
 
 use einstream_tensor::{
     Arithmetic, DType, Dims, Layout, Operation, Presence, Program, Reduction, Role, View, ViewMut,
 };
 
-pub use small::{SmallProduct, SmallTiles};
+pub use tiles::{TileProducts, Tiles};
 
+use crate::context::Context;
 use crate::{InstructionSet, Resources, Task};
+use form::Lens;
 
 /// The places of the three arrays wherever there is something for each.
 const LEFT: usize = 0;
 const RIGHT: usize = 1;
 const OUTPUT: usize = 2;
+static FORCE: std::sync::OnceLock<f64> = std::sync::OnceLock::new();
+
+/// Offsets in bytes in A, B and C. Either factor may be A, and C is the output.
+type Offsets = [isize; 3];
+const A: usize = 0;
+const B: usize = 1;
+const C: usize = 2;
 
 /// If the batch is the fastest axis of matrices with at most this many elements, vectors run along the batch.
 const MAX_TINY_MATRIX_LEN: usize = 256;
@@ -67,16 +79,8 @@ impl Pair<'_> {
         }
     }
 
-    /// The number of indices that the loops of one role have together.
-    fn len_of(&self, role: Role) -> usize {
-        let loops = self.loops.iter().filter(|own| own.role() == role);
-        loops.fold(1, |len, own| len.saturating_mul(own.extent))
-    }
-
     /// Whether a sweep does it better than the blocked product.
-    fn suits_sweep(&self) -> bool {
-        let [rows, columns, depth] =
-            [Role::Row, Role::Column, Role::Depth].map(|role| self.len_of(role));
+    fn suits_sweep(&self, Lens { rows, columns, depth, .. }: Lens) -> bool {
         let larger = if rows >= columns { LEFT } else { RIGHT };
         let moving = self.loops.iter().filter(|own| own.strides[larger] != 0);
         let fastest = moving.min_by_key(|own| own.strides[larger].unsigned_abs());
@@ -86,7 +90,7 @@ impl Pair<'_> {
     }
 }
 
-/// Computes `pair` into `output`, whose first element is at its start.
+/// Computes `pair` into `output`, which is dense from its start.
 ///
 /// # Panics
 /// If an array leaves its memory, or the type is not one that a pair may have.
@@ -94,14 +98,16 @@ pub fn multiply_pair(
     set: InstructionSet,
     pair: &Pair<'_>,
     output: &mut [u8],
-    resources: Resources<'_>,
+    mut resources: Resources<'_>,
 ) {
-    if small::run(set.kernels(), pair, output, resources.workspace) {
+    assert!(matches!(pair.dtype.real(), DType::F32 | DType::F64), "a pair must be of floats");
+    let lens = Lens::of(pair);
+    if unpacked::run(pair, lens, output, Context::new(set, resources.reborrow())) {
         return;
     }
     let left = Program::input(LEFT, pair.dtype);
     let right = Program::input(RIGHT, pair.dtype);
-    let operation = if pair.suits_sweep() {
+    let operation = if pair.suits_sweep(lens) {
         Operation::Sweep { program: left.times(&right), reduction: Reduction::Sum }
     } else {
         let roles: Dims<Role> = pair.loops.iter().map(Loop::role).collect();

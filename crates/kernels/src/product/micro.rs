@@ -25,7 +25,7 @@ use super::store::{Columns, Place, Plain, Scaled, Scales, Store, Whole};
 use crate::address::Address;
 use crate::isa::{MultiplyAdd, Routine, TargetFeatures, prefetch_far};
 use crate::offsets::OffsetTable;
-use crate::pair::{SmallProduct, SmallTiles};
+use crate::pair::{TileProducts, Tiles};
 use crate::peak::Peak;
 
 /// Steps of the sum in one turn of its loop, where rows of A are contiguous.
@@ -50,7 +50,7 @@ pub struct MicroKernel {
     /// The kernel for many products of one vector's width, which words lack.
     pub narrow: Option<unsafe fn(&Batches)>,
     /// The kernel for products that need no blocks, which words lack too.
-    pub small: Option<unsafe fn(&SmallProduct<'static>)>,
+    pub unpacked: Option<unsafe fn(&TileProducts<'static>)>,
     /// The same arithmetic with no memory traffic.
     pub peak: unsafe fn(&usize),
 }
@@ -64,7 +64,7 @@ impl MicroKernel {
     {
         Self {
             narrow: Some(T::enter::<Narrow<V>>),
-            small: Some(T::enter::<SmallTiles<V>>),
+            unpacked: Some(T::enter::<Tiles<V>>),
             ..Self::with_store::<T, V, Plain, MR, HALF, NV>()
         }
     }
@@ -103,7 +103,15 @@ impl MicroKernel {
     {
         let multiply = T::enter::<Multiply<T, V, S, MR, HALF, NV>>;
         let peak = T::enter::<Peak<V>>;
-        Self { rows: MR, lanes: V::LANES, vectors: NV, multiply, narrow: None, small: None, peak }
+        Self {
+            rows: MR,
+            lanes: V::LANES,
+            vectors: NV,
+            multiply,
+            narrow: None,
+            unpacked: None,
+            peak,
+        }
     }
 
     /// Real numbers across a panel of B: NR.

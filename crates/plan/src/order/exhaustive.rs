@@ -28,11 +28,12 @@ pub struct RankedOrder {
     pub flops: f64,
 }
 
-/// The order of this rank, or the best if that rank is not on offer.
-pub fn order(network: &Network<'_>, rank: usize) -> RankedOrder {
+/// The order of this rank, or the best if that rank is not on offer. Each element of a result counts as
+/// `element_flops`.
+pub fn order(network: &Network<'_>, rank: usize, element_flops: f64) -> RankedOrder {
     let operands = network.inputs.len();
     let ranks = if rank > 0 && operands <= MAX_OPERANDS_WITH_RANKS { RANKS } else { 1 };
-    let table = Table::fill(&Sizes::of_subsets(network), operands, ranks);
+    let table = Table::fill(&Sizes::of_subsets(network), operands, ranks, element_flops);
 
     let all: Subset = (1 << operands) - 1;
     let ways = &table.ways[all];
@@ -107,14 +108,15 @@ struct Way {
 
 struct Table {
     operands: usize,
+    element_flops: f64,
     /// By subset: its best ways, the cheapest first.
     ways: Vec<Vec<Way>>,
 }
 
 impl Table {
     /// Finds up to `ranks` ways for every subset.
-    fn fill(sizes: &[Sizes], operands: usize, ranks: usize) -> Self {
-        let mut table = Self { operands, ways: vec![Vec::new(); sizes.len()] };
+    fn fill(sizes: &[Sizes], operands: usize, ranks: usize, element_flops: f64) -> Self {
+        let mut table = Self { operands, element_flops, ways: vec![Vec::new(); sizes.len()] };
         for subset in 1..sizes.len() {
             table.ways[subset] = table.best_ways(subset, sizes, ranks);
         }
@@ -128,12 +130,14 @@ impl Table {
             return vec![Way::default()];
         }
         let mut best: Vec<Way> = Vec::with_capacity(ranks + 1);
+        let result_flops = self.element_flops * sizes[subset].touched / sizes[subset].summed;
         // The lowest operand always goes with the rest, so that each split is met once.
         let all_but_lowest = subset & (subset - 1);
         let mut part = all_but_lowest;
         while part > 0 {
             let rest = subset ^ part;
-            let joining_flops = sizes[subset].joining_flops(&sizes[part], &sizes[rest]);
+            let joining_flops =
+                sizes[subset].joining_flops(&sizes[part], &sizes[rest]) + result_flops;
             for (part_rank, part_way) in self.ways[part].iter().enumerate() {
                 for (rest_rank, rest_way) in self.ways[rest].iter().enumerate() {
                     let flops = joining_flops + part_way.flops + rest_way.flops;

@@ -1,4 +1,4 @@
-//! The order in which an einsum's operands are contracted, chosen for the fewest flops.
+//! The order in which an einsum's operands are contracted.
 //!
 //! For `ij,jk,k->i` with all extents 1000, `(A·B)·v` takes 2·10⁹ flops and `A·(B·v)` takes 4·10⁶.
 //! The method depends on the number of operands:
@@ -10,8 +10,12 @@
 //! | up to 2048 | `greedy`, improved by `anneal` |
 //! | more | `greedy` |
 //!
-//! An order's *rank* is its place when orders are sorted by flops: 0 for the best. The planner also
-//! asks for the next few ranks of a small einsum, and compares their plans by predicted time.
+//! Up to 10 operands, orders are sorted by flops, and an order's *rank* is its place: 0 for the best. The
+//! planner also asks for the next few ranks, and compares their plans by predicted time.
+//!
+//! More operands have too many orders for that, so the search itself predicts time. An order's *cost* is
+//! its multiply-adds, and [`ELEMENT_COST`] for each element of each result. So two gates that act on a large
+//! state are first multiplied with each other, if that saves more traffic than it adds arithmetic.
 //!
 //! Search is counted in *ticks* of about a nanosecond, and not timed, so that orders repeat.
 
@@ -38,6 +42,10 @@ const MAX_EXHAUSTIVE: usize = 16;
 
 /// Annealing takes memory for each pair of an operand and a label, so more keep their greedy order.
 const MAX_ANNEALED: usize = 2048;
+
+/// Writing an element of a large result and reading it again takes as long as this many multiply-adds. A core
+/// does 8 to 16 of them a cycle in `f64`, and moves about 4 bytes a cycle to and from memory.
+const ELEMENT_COST: f64 = 48.0;
 
 /// A job gets a tick of search for this many of its flops, which is about a tenth of its time.
 const FLOPS_PER_TICK: f64 = 300.0;
@@ -76,7 +84,7 @@ pub struct Network<'a> {
 }
 
 /// What identifies a network: for each operand and then the output, its labels with their extents.
-/// Its `Debug` text is the key of an [`OrderCache`], which may outlive the process.
+/// Its `Debug` text is in the key of an [`OrderCache`], which may outlive the process.
 type NetworkKey = Vec<Dims<(Label, usize)>>;
 
 impl Network<'_> {
@@ -131,7 +139,7 @@ impl Orders {
             0 | 1 => Path::new(),
             2 => vec![(0, 1)],
             3..=ALWAYS_EXHAUSTIVE => {
-                let order = exhaustive::order(network, self.rank);
+                let order = exhaustive::order(network, self.rank, 0.0);
                 self.has_found_rank |= order.rank == self.rank;
                 order.path
             }
@@ -141,7 +149,9 @@ impl Orders {
 
     fn find_large(&mut self, network: &Network<'_>) -> Path {
         let ask_cache = |key: &NetworkKey| {
-            let path = (self.cache)(&format!("{key:?}"), &|| search(network, &self.interrupt));
+            let path = (self.cache)(&format!("{ELEMENT_COST} {key:?}"), &|| {
+                search(network, &self.interrupt)
+            });
             // After an interrupt the plan is thrown away, but lowering needs an order to get to its end.
             path.unwrap_or_else(|| greedy::order(network))
         };
@@ -178,7 +188,7 @@ pub fn best_path(
 
 /// The flops of the best order of a small network.
 pub fn least_flops(network: &Network<'_>) -> f64 {
-    if network.inputs.len() < 2 { 0.0 } else { exhaustive::order(network, 0).flops }
+    if network.inputs.len() < 2 { 0.0 } else { exhaustive::order(network, 0, 0.0).flops }
 }
 
 /// The best order found for a large network, or `None` if the search is interrupted.
@@ -198,7 +208,7 @@ fn search(network: &Network<'_>, interrupt: &Interrupt) -> Option<Path> {
     let annealing_ticks = |flops| allowed_ticks(flops).min(exhaustive_ticks * ANNEALING_SHARE);
     let annealed = anneal::improve(network, &start, annealing_ticks, interrupt)?;
     if exhaustive_ticks <= allowed_ticks(annealed.flops) {
-        return Some(exhaustive::order(network, 0).path);
+        return Some(exhaustive::order(network, 0, 2.0 * ELEMENT_COST).path);
     }
     Some(annealed.path)
 }

@@ -46,6 +46,7 @@ type Thresholds = [f64; THRESHOLDS];
 /// The best order that annealing found.
 pub struct Annealed {
     pub path: Path,
+    /// The flops that would take as long as it does.
     pub flops: f64,
 }
 
@@ -81,7 +82,7 @@ pub fn improve(
 /// What lasts from one run to the next.
 struct Annealer<'a> {
     best: ContractionTree<'a>,
-    /// The multiply-adds of `best`.
+    /// That of `best`.
     least_cost: f64,
     rng: fastrand::Rng,
 }

@@ -4,7 +4,7 @@
 
 use super::label_sets::LabelBits;
 use super::{THRESHOLDS, Thresholds};
-use crate::order::{Network, Path};
+use crate::order::{ELEMENT_COST, Network, Path};
 
 /// A binary tree of contractions. The operands are the first nodes, and the root is the last.
 #[derive(Clone)]
@@ -17,6 +17,8 @@ pub struct ContractionTree<'a> {
     labels: SetsByNode,
     /// By node: the multiply-adds of its contraction.
     costs: Vec<f64>,
+    /// By node: the cost of writing and reading its result.
+    traffic: Vec<f64>,
 }
 
 /// A set of labels for each node, side by side in one vector.
@@ -59,12 +61,15 @@ impl<'a> ContractionTree<'a> {
         let labels = result_labels(network, bits, &children);
         let mut costs = vec![0.0; operands];
         costs.extend(path.iter().map(|&(a, b)| bits.union_points(labels.of(a), labels.of(b))));
-        Self { bits, operands, children, labels, costs }
+        let mut traffic = vec![0.0; operands];
+        let results = (operands..children.len()).map(|node| labels.of(node));
+        traffic.extend(results.map(|set| ELEMENT_COST * bits.union_points(set, set)));
+        Self { bits, operands, children, labels, costs, traffic }
     }
 
-    /// The multiply-adds of all its contractions.
+    /// The cost of all its contractions.
     pub fn cost(&self) -> f64 {
-        self.costs.iter().sum()
+        self.costs.iter().chain(&self.traffic).sum()
     }
 
     /// Room for one set of labels, which [`round`](Self::round) needs.
@@ -115,7 +120,9 @@ impl<'a> ContractionTree<'a> {
     fn try_move(&mut self, change: Move, threshold: f64, inner_labels: &mut [u64]) {
         let Move { parent, inner, stays, leaves, enters } = change;
         let labels = &self.labels;
-        let allowed_cost = (self.costs[inner] + self.costs[parent]) * threshold;
+        // The parent's result stays as it is, and so does its traffic.
+        let allowed_cost =
+            (self.costs[inner] + self.traffic[inner] + self.costs[parent]) * threshold;
         let inner_cost = self.bits.union_points(labels.of(stays), labels.of(enters));
         if inner_cost > allowed_cost {
             return;
@@ -127,7 +134,12 @@ impl<'a> ContractionTree<'a> {
             *word = (below.0 | below.1) & (above.0 | above.1);
         }
         let parent_cost = self.bits.union_points(inner_labels, labels.of(leaves));
-        if inner_cost + parent_cost <= allowed_cost {
+        if inner_cost + parent_cost > allowed_cost {
+            return;
+        }
+        let traffic = ELEMENT_COST * self.bits.union_points(inner_labels, inner_labels);
+        if inner_cost + traffic + parent_cost <= allowed_cost {
+            self.traffic[inner] = traffic;
             self.labels.of_mut(inner).copy_from_slice(inner_labels);
             self.children[inner] = [stays, enters];
             self.children[parent] = [inner, leaves];
