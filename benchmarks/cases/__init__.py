@@ -11,6 +11,7 @@ NAMES = (
     "fused",
     "networks",
     "einsum_benchmark",
+    "circuit",
     "inner_loops",
     "outofcore",
     "sparse",

@@ -268,9 +268,14 @@ impl Form {
         };
         loops.extend(pair.loops.iter().enumerate().filter(is_outer).map(|(_, own)| *own));
         // What shares a cache line with the last product comes next.
-        loops[1..].sort_by_key(|own| {
-            own.strides[self.arrays[B]].unsigned_abs().min(own.strides[OUTPUT].unsigned_abs())
-        });
+        let least_stride = |own: &Loop| {
+            own.strides
+                .iter()
+                .filter(|&&stride| stride != 0)
+                .map(|stride| stride.unsigned_abs())
+                .min()
+        };
+        loops[1..].sort_by_key(least_stride);
         loops
     }
 }

@@ -4,7 +4,7 @@
 //! then contract the two results. A subset is a bit mask, so its parts are smaller numbers, and one
 //! loop over all masks meets the parts before the whole.
 
-use super::{Network, Path};
+use super::{Network, Path, step_cost};
 
 /// How many of the best orders are on offer. The planner makes a whole plan for each that it tries.
 const RANKS: usize = 8;
@@ -21,6 +21,14 @@ const TIE_BREAK: f64 = 1e-12;
 /// A set of operands: bit `n` stands for operand `n`.
 type Subset = usize;
 
+/// What orders are compared by.
+#[derive(Clone, Copy)]
+pub enum Measure {
+    Flops,
+    /// The flops that would take as long.
+    Time,
+}
+
 /// An order, and its place among the best.
 pub struct RankedOrder {
     pub path: Path,
@@ -28,12 +36,11 @@ pub struct RankedOrder {
     pub flops: f64,
 }
 
-/// The order of this rank, or the best if that rank is not on offer. Each element of a result counts as
-/// `element_flops`.
-pub fn order(network: &Network<'_>, rank: usize, element_flops: f64) -> RankedOrder {
+/// The order of this rank, or the best if that rank is not on offer.
+pub fn order(network: &Network<'_>, rank: usize, measure: Measure) -> RankedOrder {
     let operands = network.inputs.len();
     let ranks = if rank > 0 && operands <= MAX_OPERANDS_WITH_RANKS { RANKS } else { 1 };
-    let table = Table::fill(&Sizes::of_subsets(network), operands, ranks, element_flops);
+    let table = Table::fill(&Sizes::of_subsets(network), operands, ranks, measure);
 
     let all: Subset = (1 << operands) - 1;
     let ways = &table.ways[all];
@@ -86,6 +93,12 @@ impl Sizes {
         all_sizes
     }
 
+    /// The [`step_cost`] of the last contraction of this subset.
+    fn joining_cost(&self, part: &Self, rest: &Self) -> f64 {
+        let len = |sizes: &Self| sizes.touched / sizes.summed;
+        step_cost(self.touched / (part.summed * rest.summed), [len(part), len(rest)], len(self))
+    }
+
     /// The flops of the last contraction of this subset, which joins the results of two parts.
     fn joining_flops(&self, part: &Self, rest: &Self) -> f64 {
         let summed_before = part.summed * rest.summed;
@@ -108,15 +121,15 @@ struct Way {
 
 struct Table {
     operands: usize,
-    element_flops: f64,
+    measure: Measure,
     /// By subset: its best ways, the cheapest first.
     ways: Vec<Vec<Way>>,
 }
 
 impl Table {
     /// Finds up to `ranks` ways for every subset.
-    fn fill(sizes: &[Sizes], operands: usize, ranks: usize, element_flops: f64) -> Self {
-        let mut table = Self { operands, element_flops, ways: vec![Vec::new(); sizes.len()] };
+    fn fill(sizes: &[Sizes], operands: usize, ranks: usize, measure: Measure) -> Self {
+        let mut table = Self { operands, measure, ways: vec![Vec::new(); sizes.len()] };
         for subset in 1..sizes.len() {
             table.ways[subset] = table.best_ways(subset, sizes, ranks);
         }
@@ -130,14 +143,15 @@ impl Table {
             return vec![Way::default()];
         }
         let mut best: Vec<Way> = Vec::with_capacity(ranks + 1);
-        let result_flops = self.element_flops * sizes[subset].touched / sizes[subset].summed;
         // The lowest operand always goes with the rest, so that each split is met once.
         let all_but_lowest = subset & (subset - 1);
         let mut part = all_but_lowest;
         while part > 0 {
             let rest = subset ^ part;
-            let joining_flops =
-                sizes[subset].joining_flops(&sizes[part], &sizes[rest]) + result_flops;
+            let joining_flops = match self.measure {
+                Measure::Flops => sizes[subset].joining_flops(&sizes[part], &sizes[rest]),
+                Measure::Time => 2.0 * sizes[subset].joining_cost(&sizes[part], &sizes[rest]),
+            };
             for (part_rank, part_way) in self.ways[part].iter().enumerate() {
                 for (rest_rank, rest_way) in self.ways[rest].iter().enumerate() {
                     let flops = joining_flops + part_way.flops + rest_way.flops;

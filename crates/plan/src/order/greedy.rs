@@ -16,14 +16,28 @@ const MAX_PARTNERS: usize = 16;
 
 /// A greedy order for `network`.
 pub fn order(network: &Network<'_>) -> Path {
+    first_steps(network, usize::MAX).0
+}
+
+/// The first steps of that order; and the tensors that are left, with their labels. Each stands where its last
+/// operand did.
+pub fn first_steps(network: &Network<'_>, count: usize) -> (Path, Vec<(usize, Dims<Label>)>) {
     let mut state = Greedy::new(network);
     let mut path = Path::new();
+    // By tensor.
+    let mut last_operands: Vec<usize> = (0..network.inputs.len()).collect();
     // Tensors that share no label are joined last, by outer products.
-    while let Some((a, b)) = state.best_connected_pair().or_else(|| state.smallest_pair()) {
+    while path.len() < count
+        && let Some((a, b)) = state.best_connected_pair().or_else(|| state.smallest_pair())
+    {
         state.contract(a, b);
         path.push((a, b));
+        last_operands.push(last_operands[a].max(last_operands[b]));
     }
-    path
+    let tensors = state.tensors.into_iter().enumerate();
+    let mut left: Vec<_> = tensors.filter_map(|(tensor, labels)| Some((tensor, labels?))).collect();
+    left.sort_by_key(|&(tensor, _)| last_operands[tensor]);
+    (path, left)
 }
 
 /// Two tensors that share a label. Pairs sort by growth, and then by their tensors.

@@ -8,16 +8,16 @@
 //! | up to 10 | `exhaustive`, which finds the best order |
 //! | up to 16 | `greedy` and `anneal`; then `exhaustive`, if the job proves to be worth it |
 //! | up to 2048 | `greedy`, improved by `anneal` |
-//! | more | `greedy` |
+//! | more | `greedy` until 2048 tensors are left |
 //!
 //! Up to 10 operands, orders are sorted by flops, and an order's *rank* is its place: 0 for the best. The
 //! planner also asks for the next few ranks, and compares their plans by predicted time.
 //!
-//! More operands have too many orders for that, so the search itself predicts time. An order's *cost* is
-//! its multiply-adds, and [`ELEMENT_COST`] for each element of each result. So two gates that act on a large
-//! state are first multiplied with each other, if that saves more traffic than it adds arithmetic.
+//! More operands have too many orders for that, so the search itself predicts time. See [`step_cost`].
+//! Two gates that act on a large state are thus first multiplied with each other, if that saves more traffic than it
+//! adds arithmetic.
 //!
-//! Search is counted in *ticks* of about a nanosecond, and not timed, so that orders repeat.
+//! Search is counted in *ticks* of a few nanoseconds, and not timed, so that orders repeat.
 
 mod anneal;
 mod exhaustive;
@@ -28,6 +28,7 @@ use std::collections::HashMap;
 
 use einstream_tensor::Dims;
 
+use exhaustive::Measure;
 pub use positions::{path_from_positions, positions_of_path};
 
 use crate::interrupt::Interrupt;
@@ -40,16 +41,15 @@ const ALWAYS_EXHAUSTIVE: usize = 10;
 /// It is never used for more than this many: its time triples with each operand.
 const MAX_EXHAUSTIVE: usize = 16;
 
-/// Annealing takes memory for each pair of an operand and a label, so more keep their greedy order.
+/// Annealing takes memory for each pair of an operand and a label, so it gets no more.
 const MAX_ANNEALED: usize = 2048;
 
-/// Writing an element of a large result and reading it again takes as long as this many multiply-adds. A core
-/// does 8 to 16 of them a cycle in `f64`, and moves about 4 bytes a cycle to and from memory.
-const ELEMENT_COST: f64 = 48.0;
+/// Part of an [`OrderCache`]'s keys, which changes whenever the search does.
+const SEARCH_VERSION: u32 = 2;
 
-/// A job gets a tick of search for this many of its flops, which is about a tenth of its time.
-const FLOPS_PER_TICK: f64 = 300.0;
-/// Any job gets this many, which is about 3 ms.
+/// A job gets a tick of search for this many of its flops, which is about a quarter of its time.
+const FLOPS_PER_TICK: f64 = 1000.0;
+/// Any job gets this many, which is under 10 ms.
 const MIN_TICKS: f64 = 3e6;
 /// No job gets more than this, which is a few seconds.
 const MAX_TICKS: f64 = 2.4e9;
@@ -139,7 +139,7 @@ impl Orders {
             0 | 1 => Path::new(),
             2 => vec![(0, 1)],
             3..=ALWAYS_EXHAUSTIVE => {
-                let order = exhaustive::order(network, self.rank, 0.0);
+                let order = exhaustive::order(network, self.rank, Measure::Flops);
                 self.has_found_rank |= order.rank == self.rank;
                 order.path
             }
@@ -149,7 +149,7 @@ impl Orders {
 
     fn find_large(&mut self, network: &Network<'_>) -> Path {
         let ask_cache = |key: &NetworkKey| {
-            let path = (self.cache)(&format!("{ELEMENT_COST} {key:?}"), &|| {
+            let path = (self.cache)(&format!("{SEARCH_VERSION} {key:?}"), &|| {
                 search(network, &self.interrupt)
             });
             // After an interrupt the plan is thrown away, but lowering needs an order to get to its end.
@@ -157,6 +157,20 @@ impl Orders {
         };
         self.found.entry(network.key()).or_insert_with_key(ask_cache).clone()
     }
+}
+
+/// The time of one step, in multiply-adds: its own `points`, and some for each element of its two factors and of
+/// its result. A core does 8 to 16 multiply-adds a cycle in `f64`.
+fn step_cost(points: f64, factor_lens: [f64; 2], result_len: f64) -> f64 {
+    /// A small factor is applied to a large tensor where that lies, and several in a row while it is in the cache.
+    const THIN_COST: f64 = 10.0;
+    /// Two large factors come from memory, and one of the three arrays is seldom in an order that suits the step.
+    const WIDE_COST: f64 = 60.0;
+    /// From this many elements on, a factor is large.
+    const LARGE_LEN: f64 = 32768.0;
+    let [left, right] = factor_lens;
+    let width = (left.min(right) / LARGE_LEN).min(1.0);
+    points + (THIN_COST + (WIDE_COST - THIN_COST) * width) * (left + right + result_len)
 }
 
 /// The best order for an einsum on its own, or `None` if the search is interrupted.
@@ -188,16 +202,25 @@ pub fn best_path(
 
 /// The flops of the best order of a small network.
 pub fn least_flops(network: &Network<'_>) -> f64 {
-    if network.inputs.len() < 2 { 0.0 } else { exhaustive::order(network, 0, 0.0).flops }
+    if network.inputs.len() < 2 { 0.0 } else { exhaustive::order(network, 0, Measure::Flops).flops }
 }
 
 /// The best order found for a large network, or `None` if the search is interrupted.
 fn search(network: &Network<'_>, interrupt: &Interrupt) -> Option<Path> {
     let operands = network.inputs.len();
-    let start = greedy::order(network);
     if operands > MAX_ANNEALED {
-        return Some(start);
+        let (mut path, left) = greedy::first_steps(network, operands - MAX_ANNEALED);
+        let (mut numbers, inputs): (Vec<usize>, Vec<Dims<Label>>) = left.into_iter().unzip();
+        for (a, b) in search(&Network { inputs, ..*network }, interrupt)? {
+            numbers.push(operands + path.len());
+            path.push((numbers[a], numbers[b]));
+        }
+        return Some(path);
     }
+    // Circuits and chains are written down in an order that makes sense, which a greedy search does not see.
+    let as_written =
+        (1..operands).map(|next| (if next == 1 { 0 } else { operands + next - 2 }, next));
+    let starts = [greedy::order(network), as_written.collect()];
     let exhaustive_ticks = if operands <= MAX_EXHAUSTIVE {
         TICKS_PER_SPLIT * 3f64.powi(operands as i32)
     } else {
@@ -206,9 +229,9 @@ fn search(network: &Network<'_>, interrupt: &Interrupt) -> Option<Path> {
     // A greedy order can overstate a job's flops, and so its worth, many times. Annealing comes first
     // to give a fair figure.
     let annealing_ticks = |flops| allowed_ticks(flops).min(exhaustive_ticks * ANNEALING_SHARE);
-    let annealed = anneal::improve(network, &start, annealing_ticks, interrupt)?;
+    let annealed = anneal::improve(network, &starts, annealing_ticks, interrupt)?;
     if exhaustive_ticks <= allowed_ticks(annealed.flops) {
-        return Some(exhaustive::order(network, 0, 2.0 * ELEMENT_COST).path);
+        return Some(exhaustive::order(network, 0, Measure::Time).path);
     }
     Some(annealed.path)
 }

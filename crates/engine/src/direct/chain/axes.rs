@@ -120,17 +120,27 @@ pub fn order(step: usize, slowest: &[Label], tree: &Tree<'_>, axes: &[Dims<Label
         chosen_anew([true, false]),
         handed_on(factors[1]),
         chosen_anew([false, true]),
-        chosen_anew([true, true]),
     ];
     let ample = candidates.into_iter().find(|lanes| tree.span(lanes) >= MIN_LANES);
-    // If none last, they should at least suit this step.
+    // If none last, they should at least suit this step: scattered reads cost less than scattered writes.
     let mut labels = ample.unwrap_or_else(|| {
-        let own_role = by_fate.iter().copied().find(|&label| tree.has(factors[0], label)).map(role);
-        first_lanes(
+        let is_batch = |&label: &Label| role(label) == [true, true];
+        let is_kept = |&label: &Label| tree.has(step, label);
+        let batch = first_lanes(
             tree,
-            by_fate.iter().copied().filter(|&label| Some(role(label)) == own_role),
+            fastest_first(factors[0]).take_while(is_batch).filter(is_kept),
             AMPLE_LANES,
-        )
+        );
+        if tree.span(&batch) >= MIN_LANES {
+            return batch;
+        }
+        let own = |factor: usize| {
+            by_fate
+                .iter()
+                .copied()
+                .filter(move |label| tree.has(factor, *label) && !is_batch(label))
+        };
+        first_lanes(tree, factors.into_iter().flat_map(own), AMPLE_LANES)
     });
     by_fate.retain(|label| !labels.contains(label));
     labels.extend(by_fate);

@@ -50,18 +50,19 @@ pub struct Annealed {
     pub flops: f64,
 }
 
-/// Improves the order `start`. `allowed_ticks` gives the search that a job of so many flops is worth,
+/// Improves the best of the orders `starts`. `allowed_ticks` gives the search that a job of so many flops is worth,
 /// which shrinks as the order improves. Returns `None` if it is interrupted.
 pub fn improve(
     network: &Network<'_>,
-    start: &Path,
+    starts: &[Path],
     allowed_ticks: impl Fn(f64) -> f64,
     interrupt: &Interrupt,
 ) -> Option<Annealed> {
     let bits = LabelBits::new(network);
-    let mut annealer = Annealer::new(ContractionTree::new(network, &bits, start));
+    let trees = starts.iter().map(|start| ContractionTree::new(network, &bits, start));
+    let mut annealer = Annealer::new(trees.min_by(|a, b| a.cost().total_cmp(&b.cost()))?);
     // What one more round at every temperature adds to a run.
-    let ticks_per_round = (TEMPERATURES * start.len() * (bits.words() + TICKS_PER_MOVE)) as f64;
+    let ticks_per_round = (TEMPERATURES * starts[0].len() * (bits.words() + TICKS_PER_MOVE)) as f64;
     let preparing_ticks = (TICKS_PER_THRESHOLD * TEMPERATURES * THRESHOLDS) as f64;
 
     let mut spent_ticks = 0.0;

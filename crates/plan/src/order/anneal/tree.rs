@@ -4,7 +4,7 @@
 
 use super::label_sets::LabelBits;
 use super::{THRESHOLDS, Thresholds};
-use crate::order::{ELEMENT_COST, Network, Path};
+use crate::order::{Network, Path, step_cost};
 
 /// A binary tree of contractions. The operands are the first nodes, and the root is the last.
 #[derive(Clone)]
@@ -15,10 +15,10 @@ pub struct ContractionTree<'a> {
     children: Vec<[usize; 2]>,
     /// By node: the labels of its result.
     labels: SetsByNode,
-    /// By node: the multiply-adds of its contraction.
+    /// By node: the elements of its result.
+    lens: Vec<f64>,
+    /// By node: the cost of its contraction.
     costs: Vec<f64>,
-    /// By node: the cost of writing and reading its result.
-    traffic: Vec<f64>,
 }
 
 /// A set of labels for each node, side by side in one vector.
@@ -59,17 +59,22 @@ impl<'a> ContractionTree<'a> {
         let mut children = vec![[0, 0]; operands];
         children.extend(path.iter().map(|&(a, b)| [a, b]));
         let labels = result_labels(network, bits, &children);
+        let len_of = |node: usize| bits.union_points(labels.of(node), labels.of(node));
+        let lens: Vec<f64> = (0..children.len()).map(len_of).collect();
         let mut costs = vec![0.0; operands];
-        costs.extend(path.iter().map(|&(a, b)| bits.union_points(labels.of(a), labels.of(b))));
-        let mut traffic = vec![0.0; operands];
-        let results = (operands..children.len()).map(|node| labels.of(node));
-        traffic.extend(results.map(|set| ELEMENT_COST * bits.union_points(set, set)));
-        Self { bits, operands, children, labels, costs, traffic }
+        for (node, &(a, b)) in (operands..).zip(path) {
+            costs.push(step_cost(
+                bits.union_points(labels.of(a), labels.of(b)),
+                [lens[a], lens[b]],
+                lens[node],
+            ));
+        }
+        Self { bits, operands, children, labels, lens, costs }
     }
 
     /// The cost of all its contractions.
     pub fn cost(&self) -> f64 {
-        self.costs.iter().chain(&self.traffic).sum()
+        self.costs.iter().sum()
     }
 
     /// Room for one set of labels, which [`round`](Self::round) needs.
@@ -119,12 +124,10 @@ impl<'a> ContractionTree<'a> {
     /// Makes the move, unless its two contractions would cost over `threshold` times what they do.
     fn try_move(&mut self, change: Move, threshold: f64, inner_labels: &mut [u64]) {
         let Move { parent, inner, stays, leaves, enters } = change;
-        let labels = &self.labels;
-        // The parent's result stays as it is, and so does its traffic.
-        let allowed_cost =
-            (self.costs[inner] + self.traffic[inner] + self.costs[parent]) * threshold;
-        let inner_cost = self.bits.union_points(labels.of(stays), labels.of(enters));
-        if inner_cost > allowed_cost {
+        let Self { labels, lens, .. } = &*self;
+        let allowed_cost = (self.costs[inner] + self.costs[parent]) * threshold;
+        let inner_points = self.bits.union_points(labels.of(stays), labels.of(enters));
+        if inner_points > allowed_cost {
             return;
         }
         // The new inner node keeps those of its children's labels that are still needed above it.
@@ -133,13 +136,15 @@ impl<'a> ContractionTree<'a> {
         for ((word, below), above) in inner_labels.iter_mut().zip(below).zip(above) {
             *word = (below.0 | below.1) & (above.0 | above.1);
         }
-        let parent_cost = self.bits.union_points(inner_labels, labels.of(leaves));
-        if inner_cost + parent_cost > allowed_cost {
+        let parent_points = self.bits.union_points(inner_labels, labels.of(leaves));
+        if inner_points + parent_points > allowed_cost {
             return;
         }
-        let traffic = ELEMENT_COST * self.bits.union_points(inner_labels, inner_labels);
-        if inner_cost + traffic + parent_cost <= allowed_cost {
-            self.traffic[inner] = traffic;
+        let inner_len = self.bits.union_points(inner_labels, inner_labels);
+        let inner_cost = step_cost(inner_points, [lens[stays], lens[enters]], inner_len);
+        let parent_cost = step_cost(parent_points, [inner_len, lens[leaves]], lens[parent]);
+        if inner_cost + parent_cost <= allowed_cost {
+            self.lens[inner] = inner_len;
             self.labels.of_mut(inner).copy_from_slice(inner_labels);
             self.children[inner] = [stays, enters];
             self.children[parent] = [inner, leaves];
