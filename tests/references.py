@@ -86,6 +86,11 @@ def shared_cases(name, select):
     return select(json.loads(path.read_text()))
 
 
+def still_rejected(cases):
+    """The expressions that numpy rejects, but for those with digits, which are labels here."""
+    return [case for case in cases["rejected"] if not any(map(str.isdigit, case["expr"]))]
+
+
 def folder_contents(folder):
     """The bytes of every file under `folder`, hidden ones too, but for a killed run's locks."""
     return {

@@ -82,6 +82,10 @@ _PARTS = (
     "_together",
 )
 
+# cotengra and quimb ask the back end that they were given for these too, through autoray. Our results
+# are numpy's arrays, so these are numpy's functions.
+_FOR_AUTORAY = {"abs", "array", "conj", "log10", "max", "multiply", "reshape", "sum", "zeros"}
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
@@ -92,6 +96,8 @@ if not TYPE_CHECKING:
                 found = getattr(importlib.import_module(f"{__name__}.{part}"), name, None)
                 if found is not None:
                     return globals().setdefault(name, found)
+        if name in _FOR_AUTORAY:
+            return getattr(importlib.import_module("numpy"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

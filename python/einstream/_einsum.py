@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
+# An einsum of more operands is a network, which in memory runs faster with no job.
+_MAX_PLANNED_OPERANDS = 10
+
 
 def einsum(
     *operands: Any,
@@ -116,6 +119,8 @@ def einsum(
         return Tensor(scaled(call.node(keywords), keywords.get("alpha", 1)))
     if call.needs_numpy and not keywords:
         return call.through_numpy()
+    if client is shards is None and (result := call.directly(keywords)) is not None:
+        return result if result.ndim else result[()]
     return call.job(keywords, client, shards).run()[0]
 
 
@@ -359,7 +364,8 @@ class _Call:
         """The same call, by the same path, on other operands."""
         arguments = list(self._arguments)
         for place, operand in zip(_places(self._arguments), operands):
-            arguments[place] = operand
+            # A location that comes first must not pass for the expression.
+            arguments[place] = _described(operand) if isinstance(operand, str) else operand
         return _Call(
             tuple(arguments), self._out, self._dtype, self.order, self._casting, self._path
         )
@@ -370,6 +376,20 @@ class _Call:
         kind = kinds.pop()
         is_plain = not kinds and self._dtype is self._out is None
         return engine_name(kind) if is_plain and kind is not None else None
+
+    def directly(self, keywords: Keywords) -> NDArray[Any] | None:
+        """The result with no job, if its operands are in memory and it can do without one."""
+        limits = {"memory", "threads"} if len(self.shapes) > _MAX_PLANNED_OPERANDS else set()
+        if keywords.keys() - limits or self.order != "C" or self.plain_type() is None:
+            return None
+        check_keywords(keywords)
+        memory, threads = keywords.get("memory"), keywords.get("threads")
+        if threads is not None and threads < 1:
+            return None
+        budget = None if memory is None else _native.budget(str(memory))
+        inputs, output, _ = _orders.numbered(self.expression, self.shapes)
+        arguments = (f"{','.join(inputs)}->{output}", *self._operands)
+        return _native.direct_einsum(arguments, False, self._path, budget, threads)
 
     def through_numpy(self) -> Any:
         """Objects and extended precision have no kernels here, so numpy computes with them."""

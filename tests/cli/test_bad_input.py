@@ -13,7 +13,7 @@ from references import MIB, folder_contents, sample
 
 # By name: what follows `einstream einsum`, and what the message has to mention.
 REQUESTS = {
-    "stray character": ("ik,k$j->ij a.npy b.npy -o c.npy", ["'$'"]),
+    "stray character": ("ik,k>j->ij a.npy b.npy -o c.npy", ["'>'"]),
     "two arrows": ("ik,kj->ij->i a.npy b.npy -o c.npy", ["->"]),
     "short ellipsis": ("i..,kj a.npy b.npy -o c.npy", ["..."]),
     "unknown output index": ("ik,kj->iz a.npy b.npy -o c.npy", ["'z'"]),

@@ -9,7 +9,7 @@ import pytest
 
 from expressions import random_chunks, random_expression, shapes_for
 from layouts import HDF5_LAYOUTS, NPY_LAYOUTS, load, save_all, store
-from references import DTYPES, assert_close, assert_einsum, sample, shared_cases
+from references import DTYPES, assert_close, assert_einsum, sample, shared_cases, still_rejected
 
 COMMON_DTYPES = ["float64", "float32", "complex128", "complex64"]
 
@@ -76,7 +76,7 @@ def test_expression_that_numpy_accepts(cli, rng, expr):
     assert_einsum(load("out.npy"), expr, *operands)
 
 
-@pytest.mark.parametrize("case", shared_cases("exprs/exprs.json", lambda all: all["rejected"]))
+@pytest.mark.parametrize("case", shared_cases("exprs/exprs.json", still_rejected))
 def test_expression_that_numpy_rejects(cli, rng, case):
     locations = save_all([sample(rng, shape) for shape in case["shapes"]])
     assert "Usage" not in cli.refusal("einsum", "-o", "out.npy", "--", case["expr"], *locations)

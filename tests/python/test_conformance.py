@@ -12,10 +12,10 @@ import pytest
 
 import einstream as es
 from expressions import shapes_for
-from references import assert_einsum, sample, shared_cases
+from references import assert_einsum, sample, shared_cases, still_rejected
 
 ACCEPTED = shared_cases("exprs/exprs.json", lambda cases: cases["accepted"])
-REJECTED = shared_cases("exprs/exprs.json", lambda cases: cases["rejected"])
+REJECTED = shared_cases("exprs/exprs.json", still_rejected)
 
 
 @pytest.mark.parametrize(

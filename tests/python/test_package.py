@@ -14,6 +14,7 @@ import einstream as es
 
 def test_the_examples_in_docstrings():
     names = [module.name for module in pkgutil.walk_packages(es.__path__, "einstream.")]
+    names.remove("einstream._torch_layers")  # It needs PyTorch, and has no examples.
     modules = [
         es,
         *(importlib.import_module(name) for name in names if name.startswith("einstream._")),
@@ -100,7 +101,7 @@ def test_a_keyword_of_the_wrong_type_is_named(name, value):
         (lambda a: es.einsum("i", a, lazy=True, memory=1), "computes nothing"),
         (lambda a: es.einsum("i,i", a, a, optimize=[(0, 0)]), "distinct operands"),
         (lambda a: es.einsum("i,i", a, a, optimize=3), "optimize must be"),
-        (lambda a: es.einsum(a, ["i"]), "not a list of integers"),
+        (lambda a: es.einsum(a, [["i"]]), "can be hashed"),
         (lambda a: es.open(a.astype(int)) ** -1, "no negative powers"),
         (lambda a: es.from_function(len, [6], "f8", chunks=[2, 2]), "do not suit the shape"),
         (lambda a: es.Calibrator().update(a).ranges("rotated"), "no such range"),

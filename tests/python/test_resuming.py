@@ -161,8 +161,11 @@ def test_a_long_sum_goes_on_from_its_partial_sum(rng, damage):
 
 
 def test_a_lazy_expression_with_a_spill(a, b):
+    # From memory, a fast processor would rather compute the middle again.
+    np.save("b.npy", b)
+
     def expression(function):
-        middle = abs(es.open(b) @ b)
+        middle = abs(es.open("b.npy") @ es.open("b.npy"))
         return function.tensor @ middle + middle.T
 
     whole = Function(a)

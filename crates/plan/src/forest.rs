@@ -2,7 +2,7 @@
 
 use einstream_tensor::{ArrayInfo, Dims, IndexMap};
 
-use crate::order::Path;
+use crate::order::{Path, Slices};
 use crate::plan::ArrayId;
 use crate::term::{Label, Term, points};
 
@@ -37,6 +37,8 @@ pub struct Forest {
     pub classes: Vec<usize>,
     /// The order of the einsum that was lowered last.
     pub path: Path,
+    /// Those that the orders of its einsums were found for.
+    pub slices: Slices,
 }
 
 impl Forest {

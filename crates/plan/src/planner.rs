@@ -46,6 +46,12 @@ const PRESUMED_SLOWDOWN: f64 = 2.0;
 /// A quicker job than this would get no longer a search the second time.
 const MIN_SECONDS_TO_PLAN_AGAIN: f64 = 2e-3;
 
+/// A quicker job than this is not worth the search for another order that suits its slices.
+const MIN_SECONDS_TO_SLICE: f64 = 0.2;
+
+/// That search allows a result one element for this much of the budget: room for a few, in `f64`.
+const BUDGET_BYTES_PER_SLICE_ELEMENT: f64 = 32.0;
+
 /// One way to go about a job.
 #[derive(Clone, Copy)]
 struct Form<'a> {
@@ -101,6 +107,15 @@ pub fn plan_with(request: &Request, cache: OrderCache, interrupt: &Interrupt) ->
             break;
         }
         best.keep_better(best.form.attempt(&forest, request, &mut effort));
+    }
+    let max_len = (request.budget_bytes as f64 / BUDGET_BYTES_PER_SLICE_ELEMENT) as usize;
+    if best.plan.as_ref().is_ok_and(wants_slices) && orders.ask_for_slices(max_len) {
+        orders.ask_for_rank(0);
+        let forest = best.form.lower(request, &mut orders);
+        if !forest.slices.is_empty() {
+            effort.start_over(f64::INFINITY);
+            best.keep_better(best.form.attempt(&forest, request, &mut effort));
+        }
     }
     if interrupt.is_raised() { Err(Error::stopped()) } else { best.plan }
 }
@@ -193,6 +208,11 @@ impl Attempt<'_> {
             *self = other;
         }
     }
+}
+
+/// Whether the budget makes `plan` so slow that an order which is found for slices might do better.
+fn wants_slices(plan: &Plan) -> bool {
+    (!plan.is_near_ideal || plan.scratch_bytes > 0.0) && plan.totals.seconds >= MIN_SECONDS_TO_SLICE
 }
 
 fn is_good_enough(plan: &Plan, effort: &Effort) -> bool {

@@ -27,6 +27,13 @@ const ITEMS_PER_ROUND: usize = 256;
 /// An array, or `None` for work that is left to a job.
 type Outcome<'py> = Result<Option<Bound<'py, PyAny>>>;
 
+/// What a call sets in place of the configuration.
+#[derive(Clone, Copy, Default)]
+struct Limits {
+    memory: Option<usize>,
+    threads: Option<usize>,
+}
+
 fn items_of<'py>(tuple: &Bound<'py, PyTuple>) -> SmallVec<[Bound<'py, PyAny>; 4]> {
     tuple.iter().collect()
 }
@@ -93,10 +100,10 @@ impl<'a> Operands<'a> {
 }
 
 /// Computes `work`, if there is any and it is small enough, into a new array.
-fn run<'py>(py: Python<'py>, work: Option<Work<'_>>, order: Order) -> Outcome<'py> {
+fn run<'py>(py: Python<'py>, work: Option<Work<'_>>, order: Order, limits: Limits) -> Outcome<'py> {
     let Some(work) = work else { return Ok(None) };
     relayed(py, || {
-        let Some(mut direct) = Direct::new(None, None)? else { return Ok(None) };
+        let Some(mut direct) = Direct::new(limits.memory, limits.threads)? else { return Ok(None) };
         if !direct.admits(&work) {
             return Ok(None);
         }
@@ -116,12 +123,16 @@ fn run<'py>(py: Python<'py>, work: Option<Work<'_>>, order: Order) -> Outcome<'p
 
 /// The einsum of `arguments`, which are text and then the operands. `path` is in numpy's notation.
 #[pyfunction]
+#[pyo3(signature = (arguments, keeps_order, path, memory=None, threads=None))]
 pub fn direct_einsum<'py>(
     py: Python<'py>,
     arguments: &Bound<'py, PyTuple>,
     keeps_order: bool,
     path: Option<Vec<Vec<usize>>>,
+    memory: Option<usize>,
+    threads: Option<usize>,
 ) -> Outcome<'py> {
+    let limits = Limits { memory, threads };
     let arguments = items_of(arguments);
     let [first, items @ ..] = &arguments[..] else { return Ok(None) };
     let Some(expression) = first.cast::<PyString>().ok().and_then(|text| text.to_cow().ok()) else {
@@ -131,10 +142,10 @@ pub fn direct_einsum<'py>(
         return Ok(None);
     };
     if items.len() == 2 && path.is_none() {
-        return run(py, operands.pair_by(&expression), operands.order);
+        return run(py, operands.pair_by(&expression), operands.order, limits);
     }
     let chain = operands.chain_by(py, &expression, path.as_deref())?;
-    run(py, chain.as_ref().and_then(|chain| operands.through(chain)), operands.order)
+    run(py, chain.as_ref().and_then(|chain| operands.through(chain)), operands.order, limits)
 }
 
 /// The axes that an integer, a list or a tuple names in an array of `rank`.
@@ -182,7 +193,7 @@ pub fn direct_tensordot<'py>(
         let [left, right] = summed_axes(axes, ranks)?;
         operands.pair(&PairLabels::of_tensordot(ranks, [&left, &right])?)
     });
-    run(py, work, Order::RowMajor)
+    run(py, work, Order::RowMajor, Limits::default())
 }
 
 /// The einsum of each tuple of operands in `items`, within `memory` and `threads`.
@@ -279,6 +290,6 @@ impl Prepared {
     fn run<'py>(&self, py: Python<'py>, operands: &Bound<'py, PyTuple>) -> Outcome<'py> {
         let items = items_of(operands);
         let Some(operands) = Operands::of(&items, false) else { return Ok(None) };
-        run(py, operands.through(&self.chain), self.chain.order)
+        run(py, operands.through(&self.chain), self.chain.order, Limits::default())
     }
 }

@@ -23,7 +23,6 @@ use form::Lens;
 const LEFT: usize = 0;
 const RIGHT: usize = 1;
 const OUTPUT: usize = 2;
-static FORCE: std::sync::OnceLock<f64> = std::sync::OnceLock::new();
 
 /// Offsets in bytes in A, B and C. Either factor may be A, and C is the output.
 type Offsets = [isize; 3];

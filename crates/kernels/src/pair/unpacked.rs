@@ -80,10 +80,8 @@ pub fn run(pair: &Pair<'_>, lens: Lens, output: &mut [u8], mut context: Context<
     let parts = size / pair.dtype.real().size();
     let threads = context.threads().min((form.cycles / THREAD_CYCLES) as usize).max(1);
     let waves = count.div_ceil(threads);
-    let force =
-        super::FORCE.get_or_init(|| std::env::var("FORCE").map_or(1.0, |v| v.parse().unwrap()));
     if form.cycles * waves as f64 / count as f64
-        > force * lens.general_cycles(parts, kernel.lanes) / threads as f64
+        > lens.general_cycles(parts, kernel.lanes) / threads as f64
     {
         return false;
     }

@@ -58,7 +58,7 @@ const POINTS_PER_TURN: usize = 16 * THREAD_GRAIN;
 
 /// Threads cut the reduced range only if each then has this many terms for each element of the
 /// output. With fewer, joining their copies of the output would cost too large a share.
-const MIN_TERMS_PER_THREAD: usize = 1024;
+const MIN_TERMS_PER_THREAD: usize = 256;
 
 /// With this many indices of a kept axis for each thread, that axis shares out evenly enough.
 const MIN_ROWS_PER_THREAD: usize = 128;
@@ -155,7 +155,9 @@ pub unsafe fn run_unsplit(nest: &Nest<'_>, sweep: &Sweep<'_>, context: Context<'
     let slots = &Slots::assign(nest, sweep);
     let capacity = slots.capacity(context.bytes_per_thread());
     assert!(capacity > 0, "the program has too many values for the workspace");
-    let patches = &Patches::new(nest, sweep, slots, capacity);
+    let mut patches = Patches::new(nest, sweep, slots, capacity);
+    patches.share_lanes(context.threads(), slots.element_bytes);
+    let patches = &patches;
 
     let Some(direction) = patches.direction else {
         let lane_blocks = patches.lanes.blocks();

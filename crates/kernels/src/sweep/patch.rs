@@ -44,6 +44,9 @@ const GAUGED_PATCH_VALUES: usize = 4;
 /// chains of at most 1024 additions, so a fresh subtotal begins after this many rows.
 pub const MAX_ROWS_IN_SUBTOTAL: usize = 2048;
 
+/// Threads that share the rows of a sum down them each read at least so many bytes of a row.
+const MIN_SHARED_ROW_BYTES: usize = 1024;
+
 /// A patch of fewer points does not repay its fixed cost.
 const MIN_PATCH_LEN: usize = 1024;
 
@@ -130,6 +133,15 @@ impl Patches {
             patches.cut_first_axes(value_len, value_len);
         }
         patches
+    }
+
+    /// Cuts the lanes of a sum down the rows so finely that each of `threads` has a block of the output.
+    pub fn share_lanes(&mut self, threads: usize, element_bytes: usize) {
+        let is_one_axis = self.direction == Some(Direction::Down) && self.lanes.axes.len() == 1;
+        let share = self.lanes.len().div_ceil(threads).max(MIN_SHARED_ROW_BYTES / element_bytes);
+        if is_one_axis && share < self.lanes.block_len() {
+            self.lanes.cut_first(share, LANE_MULTIPLE);
+        }
     }
 
     /// Cuts the nest of a summary into patches of one axis by one, which `threads` threads share by their kept

@@ -93,7 +93,9 @@ impl Lowering<'_> {
         } else {
             let inputs = values.iter().flatten().map(|value| value.labels.clone()).collect();
             let network = Network { inputs, output: &kept, extents: &self.forest.extents };
-            self.orders.find(&network)
+            let (path, slices) = self.orders.find(&network);
+            self.forest.slices.extend(slices);
+            path
         };
         for &(first, second) in &path {
             let left = values[first].take().expect("a path uses each operand once");

@@ -17,6 +17,9 @@
 //! Two gates that act on a large state are thus first multiplied with each other, if that saves more traffic than it
 //! adds arithmetic.
 //!
+//! If the budget makes the plan of such an order repeat work or spill, the planner also asks for one that is found
+//! together with its slices.
+//!
 //! Search is counted in *ticks* of a few nanoseconds, and not timed, so that orders repeat.
 
 mod anneal;
@@ -63,6 +66,9 @@ const ANNEALING_SHARE: f64 = 0.25;
 /// Pairs to contract. The operands are numbered from 0, and each result gets the next number. So
 /// `A·(B·v)` is `[(1, 2), (0, 3)]`.
 pub type Path = Vec<(usize, usize)>;
+
+/// Some labels, each with a tile that is shorter than it.
+pub type Slices = Vec<(Label, usize)>;
 
 /// Gives the order of the network that `key` describes, from an earlier search or by calling
 /// `search`. A search that is interrupted gives none.
@@ -113,13 +119,22 @@ pub struct Orders {
     has_found_rank: bool,
     /// The orders of large networks. They are costly, and a graph may be lowered several times.
     found: HashMap<NetworkKey, Path>,
+    /// The most elements that a result within a large network should have, once that is asked for.
+    max_len: Option<usize>,
     cache: OrderCache,
     interrupt: Interrupt,
 }
 
 impl Orders {
     pub fn new(cache: OrderCache, interrupt: Interrupt) -> Self {
-        Self { rank: 0, has_found_rank: false, found: HashMap::new(), cache, interrupt }
+        Self {
+            rank: 0,
+            has_found_rank: false,
+            found: HashMap::new(),
+            max_len: None,
+            cache,
+            interrupt,
+        }
     }
 
     /// From now on, every einsum that has an order of this rank gets it. The others get their best.
@@ -133,9 +148,17 @@ impl Orders {
         self.has_found_rank
     }
 
-    /// The order for `network`: of the rank asked for if there is one, and else the best.
-    pub fn find(&mut self, network: &Network<'_>) -> Path {
-        match network.inputs.len() {
+    /// From now on, a large network gets an order for slices of at most `max_len` elements. Returns whether there has
+    /// been one.
+    pub fn ask_for_slices(&mut self, max_len: usize) -> bool {
+        self.max_len = Some(max_len.max(1));
+        !self.found.is_empty()
+    }
+
+    /// The order for `network`: of the rank asked for if there is one, and else the best. If it was found for
+    /// slices, they come with it.
+    pub fn find(&mut self, network: &Network<'_>) -> (Path, Slices) {
+        let path = match network.inputs.len() {
             0 | 1 => Path::new(),
             2 => vec![(0, 1)],
             3..=ALWAYS_EXHAUSTIVE => {
@@ -143,8 +166,30 @@ impl Orders {
                 self.has_found_rank |= order.rank == self.rank;
                 order.path
             }
-            _ => self.find_large(network),
-        }
+            _ => {
+                let whole = self.find_large(network);
+                return self.find_sliced(network, &whole).unwrap_or((whole, Slices::new()));
+            }
+        };
+        (path, Slices::new())
+    }
+
+    fn find_sliced(&self, network: &Network<'_>, whole: &Path) -> Option<(Path, Slices)> {
+        let max_len = self.max_len.filter(|_| network.inputs.len() <= MAX_ANNEALED)?;
+        let key = format!("{SEARCH_VERSION} {max_len} {:?}", network.key());
+        // The cache keeps one list of pairs, in which the slices follow the path.
+        let mut path = (self.cache)(&key, &|| {
+            let (path, slices) = anneal::improve_in_slices(
+                network,
+                whole.clone(),
+                max_len as f64,
+                allowed_ticks,
+                &self.interrupt,
+            )?;
+            Some([path, slices].concat())
+        })?;
+        let slices = path.split_off(whole.len());
+        Some((path, slices))
     }
 
     fn find_large(&mut self, network: &Network<'_>) -> Path {
@@ -195,7 +240,7 @@ pub fn best_path(
     for labels in &mut inputs {
         labels.retain(|label| holders[*label] > 1 || output.contains(label));
     }
-    let path =
+    let (path, _) =
         Orders::new(cache, interrupt.clone()).find(&Network { inputs, output: &output, extents });
     (!interrupt.is_raised()).then_some(path)
 }

@@ -99,7 +99,7 @@ impl IndexSpace {
         let inputs = self.operands.iter().map(keep_shared).collect();
         let output = keep_shared(&self.output);
         let network = Network { inputs, output: &output, extents: &self.extents };
-        Orders::new(cache, interrupt.clone()).find(&network)
+        Orders::new(cache, interrupt.clone()).find(&network).0
     }
 
     /// By step of `path`: the indices that it runs over.

@@ -8,6 +8,7 @@ use super::threads::Threads;
 use crate::effort::Effort;
 use crate::forest::Forest;
 use crate::machine::Machine;
+use crate::order::Slices;
 use crate::plan::{ArrayId, Plan, Stage, Totals};
 use crate::print;
 use crate::request::Request;
@@ -208,7 +209,11 @@ impl<'a> Builder<'a> {
         if !fits_whole && model.budget_bytes() < self.request.machine.min_tile_bytes as f64 {
             return None;
         }
-        let tiling = tiling::optimise(model, effort)?;
+        let in_this_tree = |&(sliced, tile)| {
+            Some((extracted.forest_labels.iter().position(|&label| label == sliced)?, tile))
+        };
+        let slices: Slices = self.forest.slices.iter().filter_map(in_this_tree).collect();
+        let tiling = tiling::optimise(model, &slices, effort)?;
         let estimate = model.estimate(&tiling);
         // Where everything fits at once, what is repeated was chosen freely, and no cut can help.
         let ideal_seconds =

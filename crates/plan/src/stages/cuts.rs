@@ -19,6 +19,12 @@ const WINNING_SHARE: f64 = 0.9;
 /// A step is *oversize* if all of it takes more than this share of the budget.
 const OVERSIZE_SHARE: f64 = 0.25;
 
+/// A plan that takes this long is always compared with one that stores its oversize steps.
+const LONG_SECONDS: f64 = 60.0;
+
+/// No cut is made for speed alone if it takes more scratch than this, which few machines have.
+const MAX_SCRATCH_BYTES: f64 = 1e14;
+
 /// Of the steps that are needed several times, those within this factor of the largest are recomputed.
 const RECOMPUTED_SIZE_FACTOR: f64 = 4.0;
 
@@ -190,10 +196,20 @@ pub fn improve(builder: &Builder<'_>, mut best: Candidate, effort: &mut Effort) 
     if may_have_orbits(builder.forest) && effort.allows_more(best.seconds()) {
         trials.push(with_final_sums(builder.forest, &best.cuts));
     }
+    // The tiles of a large network can use up all the effort, and it may repeat its work a billion times.
+    if !best.plan.is_near_ideal
+        && best.seconds() >= LONG_SECONDS
+        && !effort.allows_more(best.seconds())
+    {
+        let mut cuts = best.cuts.clone();
+        oversize_steps(builder, &best).into_iter().for_each(|step| cuts[step] = true);
+        trials.push(cuts);
+    }
     trials.retain(|cuts| *cuts != best.cuts);
     for cuts in trials {
         if let Some(next) = builder.build(&cuts, effort)
             && next.seconds() < WINNING_SHARE * best.seconds()
+            && may_fit_a_disk(&next, &best)
         {
             best = next;
         }
@@ -205,6 +221,10 @@ pub fn improve(builder: &Builder<'_>, mut best: Candidate, effort: &mut Effort) 
         }
     }
     best
+}
+
+fn may_fit_a_disk(next: &Candidate, present: &Candidate) -> bool {
+    next.plan.scratch_bytes <= present.plan.scratch_bytes.max(MAX_SCRATCH_BYTES)
 }
 
 /// Whether some array is unpacked, or is read under several sets of labels.
@@ -239,6 +259,7 @@ fn best_with_more_cuts(
             cuts[term] = true;
         }
         if let Some(trial) = builder.build(&cuts, effort)
+            && may_fit_a_disk(&trial, present)
             && best.as_ref().is_none_or(|best| trial.seconds() < best.seconds())
         {
             best = Some(trial);

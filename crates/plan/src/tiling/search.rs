@@ -3,7 +3,7 @@
 //! It has two moves. *Fitting* halves tiles until the stage fits the budget. *Improving* then changes
 //! one label's tile at a time, and shrinks another's to make room if it must. That finds a local
 //! optimum, so both are run from several starts: the untiled stage, each label pinned whole or thin,
-//! the chunks of sparse inputs, the rows of the largest file, and the best so far with its result written
+//! the slices of its order, the chunks of sparse inputs, the rows of the largest file, and the best so far with its result written
 //! behind, or on lanes.
 //!
 //! Some labels are *tied*, and always have equal tiles: those that the steps of one class reduce. If the tree
@@ -64,7 +64,12 @@ const MIN_LOG_CHANGE: f64 = 1e-3;
 const JUMPS: [isize; 11] = [isize::MIN, -11, -5, -2, -1, 1, 2, 5, 11, 23, 47];
 
 /// The best tiling found that fits the model's budget. What the search cost is added to `effort`.
-pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
+/// `slices` are those that the tree's order was found for, if any.
+pub fn optimise(
+    model: &mut Model<'_>,
+    slices: &[(Label, usize)],
+    effort: &mut Effort,
+) -> Option<Tiling> {
     if effort.is_interrupted() {
         return None;
     }
@@ -87,7 +92,7 @@ pub fn optimise(model: &mut Model<'_>, effort: &mut Effort) -> Option<Tiling> {
     let mut best: Option<Judged> = None;
     for (start, ties) in starts {
         let mut search = Search::new(model, effort, &ties);
-        let found = search.try_all_starts(&start);
+        let found = search.try_all_starts(&start, slices);
         let spent = search.spent;
         effort.spend(spent);
         best = best.into_iter().chain(found).reduce(|a, b| if b.beats(&a) { b } else { a });
@@ -218,12 +223,16 @@ impl<'a, 'b> Search<'a, 'b> {
     }
 
     /// The best tiling from all starts, or `None` if not even the smallest tiles fit.
-    fn try_all_starts(&mut self, whole: &Judged) -> Option<Judged> {
+    fn try_all_starts(&mut self, whole: &Judged, slices: &[(Label, usize)]) -> Option<Judged> {
         let first = self.fit(whole.clone(), None)?;
         let limit = self.spent + self.effort.stage_allowance(first.seconds());
         let mut best = self.improve(first, limit);
         if !self.fits(whole) {
             self.try_pinned_labels(whole, limit, &mut best);
+        }
+        if !slices.is_empty() {
+            let sliced = self.with_slices(whole, slices);
+            self.restart(sliced.tiling, &mut best);
         }
         // Tiles like the chunks of a sparse input skip the most, but no path of small changes leads there.
         let like_chunks = like_chunks_of(self.tree, &whole.tiling, ArrayInfo::is_sparse);
@@ -239,6 +248,18 @@ impl<'a, 'b> Search<'a, 'b> {
         }
         self.try_lanes(&mut best);
         Some(best)
+    }
+
+    /// `whole` with the choices that come nearest to `slices`.
+    fn with_slices(&mut self, whole: &Judged, slices: &[(Label, usize)]) -> Judged {
+        let mut sliced = whole.clone();
+        for &(label, most) in slices {
+            let label = self.leaders[label];
+            if let Some(&tile) = self.choices[label].iter().find(|&&tile| tile <= most) {
+                sliced = self.with_tile(&sliced, label, tile);
+            }
+        }
+        sliced
     }
 
     /// `present` with tiles that are one run of the largest plain file, and no larger than before; `None` if

@@ -45,7 +45,8 @@ impl Slicing {
             candidates.sort_by_cached_key(|label| {
                 let place = input_axes.iter().position(|own| own == label);
                 (
-                    place.is_none() || fastest.contains(label),
+                    group.len_without(*label, tree),
+                    fastest.contains(label),
                     tree.fate(group.steps[0], *label),
                     place,
                 )

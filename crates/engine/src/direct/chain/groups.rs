@@ -63,6 +63,32 @@ impl Group {
         factors.filter(|factor| self.steps.binary_search(factor).is_err())
     }
 
+    /// The elements of the large inputs that lack `label`. They are read again for each slice of it.
+    pub fn len_without(&self, label: Label, tree: &Tree<'_>) -> u64 {
+        let lens =
+            self.inputs(tree).filter(|&input| !tree.has(input, label)).map(|input| tree.len(input));
+        lens.filter(|&len| len > SMALL_LEN).sum::<f64>() as u64
+    }
+
+    /// The elements of its inputs that so many slices read once more, or several times.
+    fn read_again(&self, slices: f64, tree: &Tree<'_>) -> f64 {
+        let mut labels = self.sliceable.clone();
+        if self.result() != tree.root() {
+            labels.sort_by_cached_key(|&label| self.len_without(label, tree));
+        }
+        let of_input = |input: usize| {
+            let mut wanted = slices;
+            let mut reads = 1.0;
+            for &label in &labels {
+                let pieces = wanted.min(tree.extents[label] as f64);
+                reads *= if tree.has(input, label) { 1.0 } else { pieces };
+                wanted /= pieces;
+            }
+            tree.len(input) * (reads - 1.0)
+        };
+        self.inputs(tree).filter(|&input| tree.len(input) > SMALL_LEN).map(of_input).sum()
+    }
+
     /// The same group with `step` too, if slices of at most `max_len` elements would then save traffic.
     fn with(&self, step: usize, tree: &Tree<'_>, max_len: f64) -> Option<Self> {
         let mut steps = self.steps.clone();
@@ -87,15 +113,9 @@ impl Group {
         let saved = 2.0 * inner_lens.sum::<f64>();
         let points: f64 = steps.iter().map(|&step| tree.points(step)).sum();
         let group = Self { steps, sliceable, slices: needed };
-        // An input that lacks a sliced label is read again for each index of it.
-        let read_again = |slices: f64| -> f64 {
-            let large = group.inputs(tree).filter(|&input| tree.len(input) > SMALL_LEN);
-            let lacked =
-                |input| tree.span(group.sliceable.iter().filter(|&&label| !tree.has(input, label)));
-            large.map(|input| tree.len(input) * (lacked(input).min(slices) - 1.0)).sum()
-        };
         let ample = (points / AMPLE_SLICE_POINTS).clamp(needed, most).floor();
-        let slices = [ample, needed].into_iter().find(|&slices| read_again(slices) <= saved)?;
+        let slices =
+            [ample, needed].into_iter().find(|&slices| group.read_again(slices, tree) <= saved)?;
         Some(Self { slices, ..group })
     }
 

@@ -13,7 +13,6 @@ use super::arena::{ALIGNMENT, Around};
 use super::{Chain, Group, Place};
 
 /// The number 1 in each type: a real one is the start of a complex one.
-static DEBUG: std::sync::OnceLock<bool> = std::sync::OnceLock::new(); //DBG
 static SINGLE_ONE: [f32; 2] = [1.0, 0.0];
 static DOUBLE_ONE: [f64; 2] = [1.0, 0.0];
 
@@ -174,27 +173,7 @@ impl Chain {
                 Factor { bytes, offset: offset.wrapping_add_signed(starts[side]) }
             });
             let pair = Pair { dtype: self.dtype, loops: &merged(&nest), factors };
-            let t0 = std::time::Instant::now(); //DBG
             multiply_pair(sources.set, &pair, result, resources.reborrow());
-            if *DEBUG.get_or_init(|| std::env::var("STEPS").is_ok()) && number == 0 {
-                let n: usize = group
-                    .slicing
-                    .labels
-                    .iter()
-                    .map(|&l| self.extents[l])
-                    .product::<usize>()
-                    .div_ceil(group.slicing.piece.max(1));
-                eprintln!(
-                    "{:.1} us step {step} group {} x{n} each {:.1} {:?}",
-                    t0.elapsed().as_secs_f64() * 1e6 * n as f64,
-                    group.result(),
-                    t0.elapsed().as_secs_f64() * 1e6,
-                    pair.loops
-                        .iter()
-                        .map(|l| (l.extent, l.strides.map(|s| s / self.dtype.size() as isize)))
-                        .collect::<Vec<_>>()
-                );
-            } //DBG
         }
     }
 

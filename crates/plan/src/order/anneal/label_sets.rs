@@ -57,6 +57,11 @@ impl LabelBits {
         }
     }
 
+    pub fn contains(&self, set: &[u64], label: Label) -> bool {
+        let Place { word, bit } = self.places[label];
+        set[word] >> bit & 1 == 1
+    }
+
     /// The number of points that two sets span together: the multiply-adds of contracting two
     /// tensors with those labels.
     pub fn union_points(&self, a: &[u64], b: &[u64]) -> f64 {

@@ -9,11 +9,13 @@
 //! first, since they soon show whether the job is worth long ones.
 
 mod label_sets;
+mod slices;
 mod tree;
 
 use super::{Network, Path};
 use crate::interrupt::Interrupt;
 use label_sets::LabelBits;
+pub use slices::improve_in_slices;
 use tree::ContractionTree;
 
 /// The inverse temperatures between which a run cools. At inverse temperature β, a move that
@@ -61,14 +63,13 @@ pub fn improve(
     let bits = LabelBits::new(network);
     let trees = starts.iter().map(|start| ContractionTree::new(network, &bits, start));
     let mut annealer = Annealer::new(trees.min_by(|a, b| a.cost().total_cmp(&b.cost()))?);
-    // What one more round at every temperature adds to a run.
-    let ticks_per_round = (TEMPERATURES * starts[0].len() * (bits.words() + TICKS_PER_MOVE)) as f64;
+    let ticks_per_round = ticks_per_round(&starts[0], &bits);
     let preparing_ticks = (TICKS_PER_THRESHOLD * TEMPERATURES * THRESHOLDS) as f64;
 
     let mut spent_ticks = 0.0;
     let mut rounds: f64 = 1.0;
     loop {
-        annealer.run(rounds as usize, interrupt)?;
+        annealer.run(rounds as usize, 0, interrupt)?;
         spent_ticks += rounds * ticks_per_round + preparing_ticks;
         let flops = 2.0 * annealer.least_cost;
         let allowance = allowed_ticks(flops);
@@ -78,6 +79,11 @@ pub fn improve(
             return Some(Annealed { path: annealer.best.path(), flops });
         }
     }
+}
+
+/// What one more round at every temperature adds to a run.
+fn ticks_per_round(path: &Path, bits: &LabelBits) -> f64 {
+    (TEMPERATURES * path.len() * (bits.words() + TICKS_PER_MOVE)) as f64
 }
 
 /// What lasts from one run to the next.
@@ -94,11 +100,11 @@ impl<'a> Annealer<'a> {
         Self { least_cost: start.cost(), best: start, rng: fastrand::Rng::with_seed(0) }
     }
 
-    /// One run, with so many rounds at each temperature. Returns `None` if it is interrupted.
-    fn run(&mut self, rounds: usize, interrupt: &Interrupt) -> Option<()> {
+    /// One run, with so many rounds at each temperature from the `first`. Returns `None` if it is interrupted.
+    fn run(&mut self, rounds: usize, first: usize, interrupt: &Interrupt) -> Option<()> {
         let mut tree = self.best.clone();
         let mut spare_set = tree.empty_set();
-        for temperature in 0..TEMPERATURES {
+        for temperature in first..TEMPERATURES {
             if interrupt.is_raised() {
                 return None;
             }

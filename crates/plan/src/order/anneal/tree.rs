@@ -5,6 +5,7 @@
 use super::label_sets::LabelBits;
 use super::{THRESHOLDS, Thresholds};
 use crate::order::{Network, Path, step_cost};
+use crate::term::Label;
 
 /// A binary tree of contractions. The operands are the first nodes, and the root is the last.
 #[derive(Clone)]
@@ -19,6 +20,8 @@ pub struct ContractionTree<'a> {
     lens: Vec<f64>,
     /// By node: the cost of its contraction.
     costs: Vec<f64>,
+    /// No move makes a result larger than this.
+    pub max_len: f64,
 }
 
 /// A set of labels for each node, side by side in one vector.
@@ -69,12 +72,30 @@ impl<'a> ContractionTree<'a> {
                 lens[node],
             ));
         }
-        Self { bits, operands, children, labels, lens, costs }
+        Self { bits, operands, children, labels, lens, costs, max_len: f64::INFINITY }
     }
 
     /// The cost of all its contractions.
     pub fn cost(&self) -> f64 {
         self.costs.iter().sum()
+    }
+
+    /// The node with the largest result that another contraction reads, and that result's elements.
+    pub fn largest(&self) -> (usize, f64) {
+        let inner = self.operands..self.children.len() - 1;
+        let lens = inner.map(|node| (node, self.lens[node]));
+        lens.max_by(|a, b| a.1.total_cmp(&b.1)).expect("a large network has several steps")
+    }
+
+    pub fn has(&self, node: usize, label: Label) -> bool {
+        self.bits.contains(self.labels.of(node), label)
+    }
+
+    /// The cost of the contractions that run over `label`. Slicing it repeats only the others.
+    pub fn cost_over(&self, label: Label) -> f64 {
+        let runs_over =
+            |&node: &usize| self.children[node].iter().any(|&child| self.has(child, label));
+        (self.operands..self.children.len()).filter(runs_over).map(|node| self.costs[node]).sum()
     }
 
     /// Room for one set of labels, which [`round`](Self::round) needs.
@@ -143,7 +164,7 @@ impl<'a> ContractionTree<'a> {
         let inner_len = self.bits.union_points(inner_labels, inner_labels);
         let inner_cost = step_cost(inner_points, [lens[stays], lens[enters]], inner_len);
         let parent_cost = step_cost(parent_points, [inner_len, lens[leaves]], lens[parent]);
-        if inner_cost + parent_cost <= allowed_cost {
+        if inner_cost + parent_cost <= allowed_cost && inner_len <= self.max_len {
             self.lens[inner] = inner_len;
             self.labels.of_mut(inner).copy_from_slice(inner_labels);
             self.children[inner] = [stays, enters];
