@@ -50,7 +50,9 @@ def random_circuit(count: int, cycles: int) -> Any:
 def as_einsum(circuit: Any) -> tuple[str, list[Array]]:
     import cirq
 
-    wires = {qubit: opt_einsum.get_symbol(n) for n, qubit in enumerate(sorted(circuit.all_qubits()))}
+    wires = {
+        qubit: opt_einsum.get_symbol(n) for n, qubit in enumerate(sorted(circuit.all_qubits()))
+    }
     terms = list(wires.values())
     operands = [np.array([1, 0], np.complex64) for _ in wires]
     label_count = len(wires)
@@ -78,9 +80,15 @@ def _measure(settings: Settings, name: str, circuit: Any) -> Row:
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, XDG_CACHE_HOME=cache):
         start = time.perf_counter()
         state = ours().ravel()
-        note = f"the first call, which searches for an order, took {time.perf_counter() - start:.1f} s"
+        note = (
+            f"the first call, which searches for an order, took {time.perf_counter() - start:.1f} s"
+        )
     check_equal(state[::1021], simulate(4)[::1021], "qsim")
     state_bytes = state.nbytes
     del state
-    peers = {f"qsim, fusing {n}": timed(settings, functools.partial(simulate, n)) for n in (3, 4, 5)}
-    return race(settings, timed(settings, ours), peers, 3 * state_bytes).cost_row(name, 1.5, note=note)
+    peers = {
+        f"qsim, fusing {n}": timed(settings, functools.partial(simulate, n)) for n in (3, 4, 5)
+    }
+    return race(settings, timed(settings, ours), peers, 3 * state_bytes).cost_row(
+        name, 1.5, note=note
+    )

@@ -374,7 +374,7 @@ class _Call:
         """The type of all its operands, if they are arrays of one, and nothing is converted."""
         kinds = {own.dtype if isinstance(own, np.ndarray) else None for own in self._operands}
         kind = kinds.pop()
-        is_plain = not kinds and self._dtype is self._out is None
+        is_plain = not kinds and self._dtype is None and self._out is None
         return engine_name(kind) if is_plain and kind is not None else None
 
     def directly(self, keywords: Keywords) -> NDArray[Any] | None:

@@ -86,9 +86,9 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
         replacement._is_transposed = _is_transposed(layer)
         replacement._typed = torch.empty(0, dtype=layer.weight.dtype)
         # The very dictionaries, so that each hook's handle can still remove it.
-        vars(replacement).update(
-            {name: own for name, own in vars(layer).items() if "_hook" in name}
-        )
+        for name, hooks in vars(layer).items():
+            if "_hook" in name:
+                setattr(replacement, name, hooks)
         return replacement
 
     def forward(self, input: Any) -> Any:

@@ -1,5 +1,6 @@
 """Small einsums that run with no plan, plans that are called, and `einsum_many`."""
 
+import itertools
 import string
 import threading
 
@@ -84,9 +85,9 @@ def test_tensordot_refuses_bad_axes(axes):
 
 def test_a_long_chain_reuses_its_memory_rightly(rng):
     extents = rng.integers(1, 40, 61)
-    matrices = [rng.random(shape) / shape[0] for shape in zip(extents, extents[1:])]
+    matrices = [rng.random(shape) / shape[0] for shape in itertools.pairwise(extents)]
     letters = [opt_einsum.get_symbol(n) for n in range(61)]
-    expression = ",".join(map("".join, zip(letters, letters[1:]))) + f"->a{letters[-1]}"
+    expression = ",".join(map("".join, itertools.pairwise(letters))) + f"->a{letters[-1]}"
     halves = [(0, 1)] * 59
     for optimize in (None, halves):
         got = es.einsum(expression, *matrices, optimize=optimize)
@@ -199,7 +200,9 @@ def test_any_character_is_a_label(rng, expression):
 def test_labels_that_count_through_unicodes_spaces(rng):
     letters = [chr(code) for code in range(0x1FFF, 0x2030)]
     matrices = list(rng.random((len(letters) - 1, 2, 2)))
-    expression = ",".join(map("".join, zip(letters, letters[1:]))) + f"->{letters[0]}{letters[-1]}"
+    expression = (
+        ",".join(map("".join, itertools.pairwise(letters))) + f"->{letters[0]}{letters[-1]}"
+    )
     np.testing.assert_allclose(es.einsum(expression, *matrices), np.linalg.multi_dot(matrices))
     assert es.einsum("i\u2009,\u00a0i", np.ones(3), np.ones(3)) == 3
 

@@ -10,6 +10,7 @@ mod guarded;
 mod many_threads;
 mod misuse;
 mod operations;
+mod pairs;
 mod products;
 mod reference;
 mod sweeps;

@@ -153,3 +153,27 @@ fn patches_of_a_sweep() {
     check(&sum_of_products(), Size { batches: 1, rows: 1501, columns: 1499, depth: 1 }, 0.0);
     check(&sum_of_products(), Size { batches: 1, rows: 9001, columns: 1, depth: 251 }, 0.0);
 }
+
+#[test]
+fn columns_of_a_sum_down_a_matrix() {
+    let shape = [1500, 4096];
+    let values = eighths(&mut Rng::with_seed(1), shape[0] * shape[1]);
+    let column_sum = |column: usize| values[column..].iter().step_by(shape[1]).sum();
+    let expected: Vec<f64> = (0..shape[1]).map(column_sum).collect();
+
+    let layout = Layout::row_major(DType::F64, &shape);
+    let inputs = &[View { bytes: bytemuck::cast_slice(&values), layout }];
+    let mut found = vec![f64::NAN; shape[1]];
+    let layout = Layout::row_major(DType::F64, &shape[1..]).along([Some(1)], &shape);
+    let task = Task::whole(inputs, ViewMut { bytes: bytemuck::cast_slice_mut(&mut found), layout });
+    let program = Program::input(0, DType::F64);
+    let operation = &Operation::Sweep { program, reduction: Reduction::Sum };
+    let team = &mut Team::default();
+    let workspace = &mut Guarded::filled(ideal_workspace_bytes(THREADS), 0xff, Flush::End);
+    let meeting = Meeting::default();
+    let watch = &|points| points == 0.0 || meeting.attend();
+    let resources = Resources { team, threads: THREADS, workspace, watch };
+    run(InstructionSet::available()[0], operation, task, resources);
+    assert!(meeting.arrived.into_inner().unwrap().len() >= QUORUM);
+    assert_eq!(found, expected);
+}

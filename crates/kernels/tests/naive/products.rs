@@ -14,7 +14,7 @@ use crate::guarded::{Flush, Guarded};
 use crate::reference::{Case, combine};
 use crate::{ARITHMETIC, seeds, sets};
 
-const ROLES: [Role; 4] = [Role::Row, Role::Column, Role::Depth, Role::Batch];
+pub const ROLES: [Role; 4] = [Role::Row, Role::Column, Role::Depth, Role::Batch];
 
 /// A row, a column and a depth, and then any roles.
 fn random_roles(rng: &mut Rng, rank: usize) -> Dims<Role> {
@@ -22,7 +22,7 @@ fn random_roles(rng: &mut Rng, rank: usize) -> Dims<Role> {
 }
 
 /// The axes of the matrix that lacks `role`.
-fn axes_without(roles: &[Role], role: Role) -> Vec<usize> {
+pub fn axes_without(roles: &[Role], role: Role) -> Vec<usize> {
     (0..roles.len()).filter(|&axis| roles[axis] != role).collect()
 }
 
