@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from einstream import _indexing, _layers, _native, _orders, _sources
+from einstream import _indexing, _labels, _layers, _native, _orders, _sources
 from einstream._array import Array
 from einstream._arrays import as_dtype, dtype_named, engine_name, name_of
 from einstream._errors import KindError, RequestError
@@ -180,6 +180,8 @@ def _placeholder(shape: Any, dtype: DTypeLike | None) -> NDArray[Any]:
         return np.empty(extents, kind)
     except MemoryError:
         return np.broadcast_to(np.zeros((), kind), extents)
+    except ValueError as error:
+        raise RequestError(f"no array can have the shape {extents}: {error}") from None
 
 
 class _Repetition:
@@ -235,6 +237,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
     shapes = [operand.shape for operand in operands]
     if isinstance(axes, (int, np.integer)):
         axes = (range(-axes, 0), range(axes))
+    if not isinstance(axes, Iterable) or len(axes := tuple(axes)) != 2:
+        raise RequestError(f"axes must be a count, or the axes of each of the two, not {axes!r}")
     left, right = (_indexing.axes_in(own, len(shape)) for own, shape in zip(axes, shapes))
     is_repeated = len(set(left)) < len(left) or len(set(right)) < len(right)
     if is_repeated or [shapes[0][axis] for axis in left] != [shapes[1][axis] for axis in right]:
@@ -278,31 +282,6 @@ def _described(operand: Any) -> Tensor | NDArray[Any]:
     return Tensor(found) if isinstance(found, Node) else found
 
 
-def _terms(all_labels: Sequence[Any]) -> list[_native.Term]:
-    """The lists of labels of the interleaved form as numbers, with None for an ellipsis."""
-    try:
-        terms = [list(labels) for labels in all_labels]
-        found = dict.fromkeys(label for term in terms for label in term)
-    except TypeError:
-        raise KindError("each operand needs a list of labels that can be hashed") from None
-    found.pop(Ellipsis, None)
-    try:
-        numbers = {label: operator.index(label) for label in found}
-    except TypeError:
-        # An implicit output has its labels in their own order, if they have one.
-        try:
-            ordered = sorted(found)
-        except TypeError:
-            ordered = list(found)
-        numbers = {label: number for number, label in enumerate(ordered)}
-    for label, number in numbers.items():
-        if not 0 <= number < 2**63:
-            raise RequestError(
-                f"labels that are integers must be from 0 to 2**63, unlike {label!r}"
-            )
-    return [[numbers.get(label) for label in term] for term in terms]
-
-
 class _Call:
     """The arguments that `numpy.einsum` has too, checked as it checks them."""
 
@@ -326,11 +305,14 @@ class _Call:
         self.expression: _native.Expression
         if isinstance(arguments[0], bytes):
             arguments = (arguments[0].decode(), *arguments[1:])
+        names: list[Any] = []
         if isinstance(arguments[0], str):
             self.expression, operands = arguments[0], arguments[1:]
         else:
             has_output = len(arguments) % 2
-            terms = _terms([*arguments[1::2], *([arguments[-1]] if has_output else [])])
+            terms, names = _labels.numbered(
+                [*arguments[1::2], *([arguments[-1]] if has_output else [])]
+            )
             self.expression = (terms[:-1], terms[-1]) if has_output else (terms, None)
             operands = arguments[:-1:2]
         # An object that is given twice is one array, and can be read once.
@@ -338,6 +320,8 @@ class _Call:
         found = {key: _sources.to_node_or_array(operand) for key, operand in distinct.items()}
         self._operands = [found[id(operand)] for operand in operands]
         self.shapes = [tuple(operand.shape) for operand in self._operands]
+        if names:
+            _labels.check(self.expression, self.shapes, names)
         self._path = _orders.path_for(optimize, self.expression, self.shapes)
         self._dtype = None if dtype is None else as_dtype(dtype)
 
@@ -394,12 +378,13 @@ class _Call:
     def through_numpy(self) -> Any:
         """Objects and extended precision have no kernels here, so numpy computes with them."""
         function: Any = np.einsum
+        optimize = self._optimize if self._path is None else ["einsum_path", *self._path]
         result = function(
             *self._arguments,
             out=self._out,
             order=self.order,
             casting=self._casting,
-            optimize=self._optimize or False,
+            optimize=optimize or False,
             **({} if self._dtype is None else {"dtype": self._dtype}),
         )
         if self._out is not None or not isinstance(result, np.ndarray):

@@ -213,7 +213,8 @@ class Plan:
     """What the last `run` cost, with the keys of the command's `--report`."""
     path: list[tuple[int, ...]] | None
     """The order of an einsum's operands, as `optimize=` takes it here, in opt_einsum and in cotengra.
-    None for a tensor's plan, and where the planner has merged the einsum with another."""
+    None for a tensor's plan, for empty operands, and where the planner has merged the einsum
+    with another."""
 
     def __init__(self, job: Job, repetition: _Repetition | None = None) -> None:
         self._job, self._repetition = job, repetition

@@ -33,7 +33,7 @@ def einsum_many(
     if threads is not None and threads < 0:
         raise RequestError("threads cannot be negative")
     items = [item if type(item) is tuple else _as_tuple(item) for item in operands]
-    budget = _native.budget(None if memory is None else str(memory))
+    whole_budget = budget = _native.budget(None if memory is None else str(memory))
     results: list[Any] = _native.direct_many(expression, items, budget, threads)
     left = [place for place, result in enumerate(results) if result is None or not result.ndim]
     if left:
@@ -46,8 +46,11 @@ def einsum_many(
             raise BudgetError(f"the results before item {place} fill the budget; raise memory=")
         try:
             results[place] = einsum(expression, *items[place], memory=budget, threads=threads)
-        except (RequestError, BudgetError) as error:
-            raise type(error)(f"item {place}: {error}") from None
+        except RequestError as error:
+            raise RequestError(f"item {place}: {error}") from None
+        except BudgetError as error:
+            taken = f"{whole_budget - budget} bytes that other results take"
+            raise BudgetError(f"item {place}, beside the {taken}: {error}") from None
         budget -= results[place].nbytes
     return results
 

@@ -31,6 +31,11 @@ def numbered(
     return inputs, output, dict(zip(letters, extents))
 
 
+def _is_step(step: Any) -> bool:
+    is_list = isinstance(step, (list, tuple))
+    return is_list and all(hasattr(place, "__index__") and place >= 0 for place in step)
+
+
 def given_path(optimize: Any) -> Path | None:
     """The path that `optimize` is or holds. None if it names a search, or is one."""
     if hasattr(optimize, "get_path"):
@@ -46,7 +51,7 @@ def given_path(optimize: Any) -> Path | None:
         del steps[0]
     elif steps and isinstance(steps[0], str):
         return None
-    if not all(isinstance(step, (list, tuple)) and min(step, default=0) >= 0 for step in steps):
+    if not all(map(_is_step, steps)):
         raise KindError(f"each step of a path lists positions of operands, unlike {optimize!r}")
     return steps
 

@@ -234,3 +234,55 @@ def test_an_optimiser_is_asked_and_an_unknown_name_warns(rng):
         assert es.plan(*operands, optimize=optimize).path == [(1, 2), (0, 1)]
     with pytest.warns(es.BackendWarning, match="'gredy'"):
         assert_einsum(es.einsum(*operands, optimize="gredy"), *operands)
+
+
+def test_integer_labels_may_be_negative_huge_or_numpys(rng):
+    a, b = rng.random((2, 3)), rng.random((3, 4))
+    np.testing.assert_allclose(es.einsum(a, [-1, 1], b, [1, -2], [-1, -2]), a @ b)
+    np.testing.assert_allclose(es.einsum(a, [2**70, 1], b, [1, -2]), (a @ b).T)
+    np.testing.assert_allclose(es.einsum(a, [np.array(0), 1], b, np.array([1, 2])), a @ b)
+
+
+def test_errors_name_the_labels_that_were_given():
+    a = np.ones((3, 4))
+    with pytest.raises(es.Error, match="'rihgt' is in no operand"):
+        es.einsum(a, ["left", "right"], ["rihgt"])
+    with pytest.raises(es.Error, match=r"\('bond', 1\) is 4"):
+        es.einsum(a, ["left", ("bond", 1)], a, [("bond", 1), "right"])
+
+
+def test_a_result_of_too_many_axes_is_refused():
+    a = np.ones((1,) * 33)
+    letters = "".join(map(opt_einsum.get_symbol, range(66)))
+    with pytest.raises(es.Error, match="66 axes"):
+        es.tensordot(a, a, 0)
+    with pytest.raises(es.Error, match="66 axes"):
+        es.einsum_many(f"{letters[:33]},{letters[33:]}", [(a, a)])
+    assert es.tensordot(a, a, 1).shape == (1,) * 64
+
+
+def test_a_called_plan_keeps_the_precision_that_it_was_made_with(rng):
+    a = rng.standard_normal((64, 64), np.float32)
+    with es.config(precision="bf16"):
+        plan = es.plan("ij,jk", a, a)
+    np.testing.assert_array_equal(plan(a, a), plan.run())
+    assert abs(plan(a, a) - a @ a).max() > 1e-3
+
+
+def test_a_path_serves_types_that_numpy_computes():
+    a = np.arange(4, dtype=object).reshape(2, 2)
+    got = es.einsum("ij,jk,kl", a, a, a, optimize=[(0, 1), (0, 1)])
+    np.testing.assert_array_equal(got, a @ a @ a)
+
+
+def test_malformed_paths_axes_and_shapes_are_our_errors():
+    a = np.ones((2, 2))
+    for call in [
+        lambda: es.einsum("ij,jk,kl", a, a, a, optimize=np.einsum_path("ij,jk,kl", a, a, a)),
+        lambda: es.einsum("ij,jk", a, a, optimize=[(0.0, 1.0)]),
+        lambda: es.tensordot(a, a, None),
+        lambda: es.tensordot(a, a, ([0], [0], [1])),
+        lambda: es.plan("ij->", (10**10, 10**10), shapes=True),
+    ]:
+        with pytest.raises(es.Error):
+            call()

@@ -86,6 +86,8 @@ def test_twenty_thousand_operands(rng):
         arguments += [matrix, [n, n + 1]]
         expected = expected @ matrix
     np.testing.assert_allclose(es.einsum(*arguments), expected, atol=1e-10)
+    with pytest.raises(MemoryError, match="so many operations"):
+        es.einsum(*arguments, memory="18MiB", threads=2)
 
 
 def test_a_tight_budget_adds_little_work(rng):

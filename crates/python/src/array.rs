@@ -122,8 +122,10 @@ pub fn new_floats<'py>(
 ) -> crate::error::Result<(Bound<'py, PyAny>, Borrowed)> {
     /// From this size on, the time that it takes to start a result on a cache line is repaid.
     const MIN_ALIGNED_BYTES: usize = 1 << 18;
+    /// Every version of numpy allows so many axes. With more, the quick way could panic.
+    const MAX_SURE_RANK: usize = 32;
     let len = shape.iter().product::<usize>() * dtype.size();
-    if len >= MIN_ALIGNED_BYTES {
+    if len >= MIN_ALIGNED_BYTES || shape.len() > MAX_SURE_RANK {
         return crate::job::allocate(py, &Layout::dense(dtype, shape, &order.axes(shape.len())));
     }
     let is_column_major = order == Order::ColumnMajor;

@@ -269,7 +269,7 @@ pub struct Prepared {
 
 #[pymethods]
 impl Prepared {
-    /// For operands of `shapes` and `dtype`, if they can have a chain.
+    /// For operands of `shapes` and `dtype`, if they can have a chain and the configuration asks for no more.
     #[staticmethod]
     fn of(
         expression: &str,
@@ -278,6 +278,9 @@ impl Prepared {
         path: Vec<Vec<usize>>,
         is_column_major: bool,
     ) -> Result<Option<Self>> {
+        if Direct::new(None, None)?.is_none() {
+            return Ok(None);
+        }
         let dtype: DType = dtype.parse()?;
         let view =
             |shape: &Vec<usize>| View { bytes: &[], layout: Layout::row_major(dtype, shape) };

@@ -9,7 +9,7 @@ use einstream_backend::{
     Factor, InstructionSet, Pair, Resources, Team, ideal_workspace_bytes, multiply_pair,
 };
 use einstream_runtime::{PULSE, Pass};
-use einstream_tensor::{DType, Error, Result, View};
+use einstream_tensor::{DType, Error, MAX_RANK, Result, View};
 
 use super::{Chain, PairLoops};
 use crate::config;
@@ -22,6 +22,10 @@ const MAX_PLANNED_OPERANDS: usize = 10;
 const MAX_POINTS: f64 = 2e9;
 const MAX_RESULT_BYTES: usize = 32 << 20;
 const MAX_ARENA_BYTES: usize = 8 << 20;
+
+/// What a chain and the search for its order take for each operand. As for a graph, the first 8 MiB are not counted.
+const OPERAND_BYTES: usize = 3 << 9;
+const UNCOUNTED_BYTES: usize = 8 << 20;
 
 /// Work of at most this many multiply-adds is over before a second thread could help.
 const MAX_INSTANT_POINTS: f64 = 3e5;
@@ -158,13 +162,15 @@ impl Direct {
     /// Whether `work` is better off with no plan, and fits. If so, its result counts against the budget from now on.
     pub fn admits(&mut self, work: &Work<'_>) -> bool {
         let arena_bytes = work.arena_bytes(self.threads);
-        let is_network =
-            matches!(work, Work::Chain(chain, _) if chain.operand_count() > MAX_PLANNED_OPERANDS);
+        let operands = if let Work::Chain(chain, _) = work { chain.operand_count() } else { 2 };
+        let is_network = operands > MAX_PLANNED_OPERANDS;
+        let chain_bytes = (operands * OPERAND_BYTES).saturating_sub(UNCOUNTED_BYTES);
         let is_small = work.points() <= MAX_POINTS
             && work.result_bytes() <= MAX_RESULT_BYTES
             && arena_bytes <= MAX_ARENA_BYTES;
-        let is_admitted =
-            (is_network || is_small) && work.result_bytes() + arena_bytes <= self.spare_bytes;
+        let is_admitted = (is_network || is_small)
+            && work.shape().len() <= MAX_RANK
+            && work.result_bytes() + arena_bytes + chain_bytes <= self.spare_bytes;
         if is_admitted {
             self.spare_bytes -= work.result_bytes();
         }

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use einstream_backend::{
-    Factor, InstructionSet, Loop, MIN_WORKSPACE_BYTES, Pair, Resources, multiply_pair,
+    Factor, InstructionSet, Loop, MIN_WORKSPACE_BYTES, Pair, Resources, Team, multiply_pair,
 };
 use einstream_plan::Label;
 use einstream_tensor::{DType, View};
@@ -11,6 +11,9 @@ use smallvec::SmallVec;
 
 use super::arena::{ALIGNMENT, Around};
 use super::{Chain, Group, Place};
+
+/// A long group asks whether to go on after so many steps.
+const STEPS_PER_LOOK: usize = 16;
 
 /// The number 1 in each type: a real one is the start of a complex one.
 static SINGLE_ONE: [f32; 2] = [1.0, 0.0];
@@ -119,7 +122,7 @@ impl Chain {
             .collect();
         let slices = Mutex::new(slices);
         let next = || slices.lock().unwrap_or_else(PoisonError::into_inner).next();
-        team.par_for_each(threads, members.into_iter(), |(workspace, arena, mut team)| {
+        let work = |(workspace, arena, mut team): (&mut [u8], &mut [u8], Team)| {
             while let Some(slice) = next().filter(|_| watch(0.0)) {
                 self.run_slice(
                     slice,
@@ -128,7 +131,8 @@ impl Chain {
                     Resources { team: &mut team, threads: 1, workspace, watch },
                 );
             }
-        });
+        };
+        team.par_for_each_watched(threads, members.into_iter(), work, &|| _ = watch(0.0));
     }
 
     fn run_slice(
@@ -149,7 +153,10 @@ impl Chain {
             ranges.push((label, start, piece.min(self.extents[label] - start)));
             rest /= pieces;
         }
-        for &step in &group.steps {
+        for (count, &step) in (1usize..).zip(&group.steps) {
+            if count.is_multiple_of(STEPS_PER_LOOK) && !(resources.watch)(0.0) {
+                return;
+            }
             let tensor = &self.tensors[step];
             let (own, result) = match &tensor.place {
                 Place::Own(part) => Around::split(arena, part.clone()),
