@@ -54,13 +54,11 @@ def widened(original, args, kwargs, dtype):
 def check_refusal(args, our_error, their_error):
     labels = interleaved_labels(args)
     if our_error is None:
-        # On purpose: there is no limit at 52 labels.
-        is_past_limit = any(isinstance(label, int) and label >= NUMPY_LABELS for label in labels)
+        # On purpose: any integer is a label.
+        is_past_limit = any(type(own) is int and not 0 <= own < NUMPY_LABELS for own in labels)
         assert is_past_limit, f"accepted, but the original raised {their_error!r}"
     elif their_error is None:
-        # opt_einsum takes any object as a label; numpy refuses all but integers.
-        has_objects = any(not isinstance(label, (int, np.integer)) for label in labels)
-        assert has_objects and isinstance(our_error, TypeError), f"raised {our_error!r}"
+        raise AssertionError(f"raised {our_error!r}")
     else:
         is_refusal = isinstance(our_error, (ValueError, TypeError, type(their_error)))
         assert is_refusal, f"raised {our_error!r} for {their_error!r}"

@@ -69,6 +69,25 @@ def test_random_networks_with_batches_and_lone_sums(rng, seed):
         assert_near(es.einsum(expression, *operands, **options), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_labels_that_many_operands_share(rng, dtype):
+    """As in a quantum Fourier transform, each summed label is tied to all the outputs so far."""
+    count = 17
+    arguments = []
+    expected = np.ones((), dtype)
+    for summed in range(count):
+        factor = np.ones(2, dtype)
+        for kept in range(summed + 1):
+            tie = (0.5 + rng.random((2, 2))).astype(dtype)
+            arguments += [tie, [kept, count + summed]]
+            factor = factor[..., None, :] * tie
+        expected = expected[..., None] * factor.sum(-1)
+    arguments.append(list(range(count)))
+    assert es.plan(*arguments).flops < (100 if "x" in dtype else 25) * expected.size
+    for options in OPTIONS:
+        assert_near(es.einsum(*arguments, **options), expected)
+
+
 def test_a_wide_tree_has_the_same_bits_on_every_call(rng):
     matrices = list(rng.random((64, 48, 48)) / 24)
     arguments = [own for n, matrix in enumerate(matrices) for own in (matrix, [n, n + 1])]

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | up to 10 | `exhaustive`, which finds the best order |
 //! | up to 16 | `greedy` and `anneal`; then `exhaustive`, if the job proves to be worth it |
-//! | up to 2048 | `greedy`, improved by `anneal` |
+//! | up to 2048 | `greedy` or `elimination`, improved by `anneal` |
 //! | more | `greedy` until 2048 tensors are left |
 //!
 //! Up to 10 operands, orders are sorted by flops, and an order's *rank* is its place: 0 for the best. The
@@ -23,6 +23,7 @@
 //! Search is counted in *ticks* of a few nanoseconds, and not timed, so that orders repeat.
 
 mod anneal;
+mod elimination;
 mod exhaustive;
 mod greedy;
 mod positions;
@@ -48,7 +49,7 @@ const MAX_EXHAUSTIVE: usize = 16;
 const MAX_ANNEALED: usize = 2048;
 
 /// Part of an [`OrderCache`]'s keys, which changes whenever the search does.
-const SEARCH_VERSION: u32 = 2;
+const SEARCH_VERSION: u32 = 3;
 
 /// A job gets a tick of search for this many of its flops, which is about a quarter of its time.
 const FLOPS_PER_TICK: f64 = 1000.0;
@@ -211,11 +212,15 @@ fn step_cost(points: f64, factor_lens: [f64; 2], result_len: f64) -> f64 {
     const THIN_COST: f64 = 10.0;
     /// Two large factors come from memory, and one of the three arrays is seldom in an order that suits the step.
     const WIDE_COST: f64 = 60.0;
+    /// If they are multiplied element by element, all three can have one order.
+    const ELEMENT_WISE_COST: f64 = 25.0;
     /// From this many elements on, a factor is large.
     const LARGE_LEN: f64 = 32768.0;
     let [left, right] = factor_lens;
     let width = (left.min(right) / LARGE_LEN).min(1.0);
-    points + (THIN_COST + (WIDE_COST - THIN_COST) * width) * (left + right + result_len)
+    let sums_nothing = points < 1.5 * result_len;
+    let wide_cost = if sums_nothing { ELEMENT_WISE_COST } else { WIDE_COST };
+    points + (THIN_COST + (wide_cost - THIN_COST) * width) * (left + right + result_len)
 }
 
 /// The best order for an einsum on its own, or `None` if the search is interrupted.
@@ -265,7 +270,8 @@ fn search(network: &Network<'_>, interrupt: &Interrupt) -> Option<Path> {
     // Circuits and chains are written down in an order that makes sense, which a greedy search does not see.
     let as_written =
         (1..operands).map(|next| (if next == 1 { 0 } else { operands + next - 2 }, next));
-    let starts = [greedy::order(network), as_written.collect()];
+    let mut starts = vec![greedy::order(network), as_written.collect()];
+    starts.extend(elimination::order(network));
     let exhaustive_ticks = if operands <= MAX_EXHAUSTIVE {
         TICKS_PER_SPLIT * 3f64.powi(operands as i32)
     } else {

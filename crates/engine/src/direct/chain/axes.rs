@@ -3,8 +3,11 @@
 //! A step is fastest if vectors can run along labels that are the fastest both in its larger factor and in its
 //! result. So those are handed on from step to step for as long as they last. When too few are left, one step
 //! gathers its factor, and gives its result the labels that will last longest.
+//!
+//! Large tensors that are multiplied element by element all get one order instead.
 
 use std::cmp::Reverse;
+use std::iter::successors;
 
 use einstream_plan::Label;
 use einstream_tensor::Dims;
@@ -17,6 +20,9 @@ const MIN_LANES: f64 = 16.0;
 
 /// ...and more than this many gain nothing.
 const AMPLE_LANES: f64 = 64.0;
+
+/// A series of element-wise steps is followed this far.
+const MAX_ELEMENT_WISE_STEPS: usize = 64;
 
 /// A label is cut into pieces of a multiple of this, if they are longer.
 const PIECE_UNIT: usize = 16;
@@ -101,6 +107,12 @@ pub fn order(step: usize, slowest: &[Label], tree: &Tree<'_>, axes: &[Dims<Label
         if tree.has(step, label) && !by_fate.contains(&label) {
             by_fate.push(label);
         }
+    }
+    let readers = successors(tree.element_wise_reader(step), |&own| tree.element_wise_reader(own));
+    if let Some(last) = readers.take(MAX_ELEMENT_WISE_STEPS).last() {
+        // The other factors of those steps come to the same order, since it depends on `last` alone.
+        by_fate.sort_by_cached_key(|&label| (tree.fate(last, label), label));
+        return slowest.iter().copied().chain(by_fate).collect();
     }
     by_fate.sort_by_cached_key(|&label| Reverse(tree.fate(step, label)));
 

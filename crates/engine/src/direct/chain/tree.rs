@@ -9,6 +9,9 @@ const LONG_EXTENT: usize = 16;
 /// A label's fate is followed for at most this many steps.
 const HORIZON: usize = 16;
 
+/// Two tensors are both large if the labels that they share have this many indices.
+const LARGE_SHARED_SPAN: f64 = 4096.0;
+
 /// The tensors are numbered: the operands, then the number 1, and then the result of each step.
 pub struct Tree<'a> {
     pub extents: &'a [usize],
@@ -122,6 +125,15 @@ impl<'a> Tree<'a> {
         let [large, small] = self.factors_of(step);
         self.len(large)
             * self.span(self.labels[small].iter().filter(|&&label| !self.has(large, label)))
+    }
+
+    /// The step that reads `tensor`, if it multiplies two large tensors element by element.
+    pub fn element_wise_reader(&self, tensor: usize) -> Option<usize> {
+        let reader = self.readers[tensor]?;
+        let [large, small] = self.factors_of(reader);
+        let shared = self.labels[small].iter().filter(|&&label| self.has(large, label));
+        let sums_nothing = self.points(reader) == self.len(reader);
+        (sums_nothing && self.span(shared) >= LARGE_SHARED_SPAN).then_some(reader)
     }
 
     /// That of one of `tensor`'s labels.
