@@ -206,7 +206,8 @@ impl Direct {
         };
         let workspace_bytes = ideal_workspace_bytes(self.threads);
         let arena_bytes = work.arena_bytes(self.threads);
-        let pass = Pass::new(workspace_bytes + arena_bytes, self.threads);
+        // A pool with no room to spare would free the workspace that the last call has left.
+        let pass = Pass::new(workspace_bytes + arena_bytes.max(self.spare_bytes), self.threads);
         // The workspace is kept between calls, so arenas in it need no fresh pages.
         let is_apart = arena_bytes > MAX_ARENA_BYTES;
         let mut apart =
