@@ -94,17 +94,7 @@ def einsum(
         and not lazy
         and order in ("K", "C")
     ):
-        result = None
-        is_free = optimize is None or type(optimize) is bool
-        if not keywords and (is_free or type(optimize) is list):
-            path = None if is_free else _orders.given_path(optimize)
-            result = (
-                _native.direct_einsum(operands, order == "K", path) if is_free or path else None
-            )
-        if result is None and is_free:
-            result = _layers.einsum(operands, keywords) if len(operands) == 3 else None
-            if result is None and not keywords:
-                result = _native.quick_einsum(operands, order == "K")
+        result = _quickly(operands, order == "K", optimize, keywords)
         if result is not None:
             return result if result.ndim else result[()]
     call = _Call(operands, out, dtype, order, casting, optimize)
@@ -122,6 +112,21 @@ def einsum(
     if client is shards is None and (result := call.directly(keywords)) is not None:
         return result if result.ndim else result[()]
     return call.job(keywords, client, shards).run()[0]
+
+
+def _quickly(
+    arguments: tuple[Any, ...], keeps_order: bool, optimize: Any, keywords: Keywords
+) -> NDArray[Any] | None:
+    """The result by one of the ways that need no `_Call`, if any takes these arguments."""
+    if optimize is not None and type(optimize) is not bool:
+        path = _orders.given_path(optimize) if type(optimize) is list and not keywords else None
+        return _native.direct_einsum(arguments, keeps_order, path) if path else None
+    result = None if keywords else _native.direct_einsum(arguments, keeps_order, None)
+    if result is None and len(arguments) == 3:
+        result = _layers.einsum(arguments, keywords)
+    if result is None and not keywords:
+        result = _native.quick_einsum(arguments, keeps_order)
+    return result
 
 
 def plan(
@@ -152,8 +157,8 @@ def plan(
     if shapes:
         places = _places(operands)
         operands = tuple(
-            _placeholder(own, dtype) if place in places else own
-            for place, own in enumerate(operands)
+            _placeholder(argument, dtype) if place in places else argument
+            for place, argument in enumerate(operands)
         )
         dtype = None
     call = _Call(operands, out, dtype, order, casting, optimize)
@@ -208,9 +213,7 @@ class _Repetition:
         kind = call.plain_type()
         if keywords or client is not None or kind is None:
             return None
-        inputs, output, _ = _orders.numbered(call.expression, call.shapes)
-        expression = f"{','.join(inputs)}->{output}"
-        return _native.Prepared.of(expression, call.shapes, kind, path, call.order == "F")
+        return _native.Prepared.of(call.as_text(), call.shapes, kind, path, call.order == "F")
 
     def job_on(self, operands: tuple[Any, ...]) -> Job:
         """The job on `operands`. It plans anew only if they are stored in another way."""
@@ -296,12 +299,10 @@ class _Call:
     ) -> None:
         if len(arguments) < 2:
             raise RequestError("einsum needs subscripts and at least one operand")
-        self._arguments, self._out, self._casting, self._optimize = (
-            arguments,
-            out,
-            casting,
-            optimize,
-        )
+        self._arguments = arguments
+        self._out = out
+        self._casting = casting
+        self._optimize = optimize
         self.expression: _native.Expression
         if isinstance(arguments[0], bytes):
             arguments = (arguments[0].decode(), *arguments[1:])
@@ -354,9 +355,16 @@ class _Call:
             tuple(arguments), self._out, self._dtype, self.order, self._casting, self._path
         )
 
+    def as_text(self) -> str:
+        """The expression with letters for labels, and no ellipsis."""
+        inputs, output, _ = _orders.numbered(self.expression, self.shapes)
+        return f"{','.join(inputs)}->{output}"
+
     def plain_type(self) -> str | None:
         """The type of all its operands, if they are arrays of one, and nothing is converted."""
-        kinds = {own.dtype if isinstance(own, np.ndarray) else None for own in self._operands}
+        kinds = {
+            operand.dtype if isinstance(operand, np.ndarray) else None for operand in self._operands
+        }
         kind = kinds.pop()
         is_plain = not kinds and self._dtype is None and self._out is None
         return engine_name(kind) if is_plain and kind is not None else None
@@ -371,8 +379,7 @@ class _Call:
         if threads is not None and threads < 1:
             return None
         budget = None if memory is None else _native.budget(str(memory))
-        inputs, output, _ = _orders.numbered(self.expression, self.shapes)
-        arguments = (f"{','.join(inputs)}->{output}", *self._operands)
+        arguments = (self.as_text(), *self._operands)
         return _native.direct_einsum(arguments, False, self._path, budget, threads)
 
     def through_numpy(self) -> Any:

@@ -89,7 +89,7 @@ pub use parse::{Expression, Subscript};
 pub use plan::{ArrayId, Placement, Plan, Rider, Stage, Temporary, Totals};
 pub use planner::{plan, plan_with};
 pub use print::StepSummary;
-pub use request::{Request, Restrictions};
+pub use request::{Request, Restrictions, UNCHARGED_PLANNING_BYTES};
 pub use rungs::Rungs;
 pub use shards::{IndexSpace, Sharding};
 pub use subscripts::Subscripts;

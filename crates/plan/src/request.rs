@@ -8,7 +8,7 @@ use crate::rungs::Rungs;
 
 /// The planner's own memory is not charged to the budget up to this size, which fits in what a
 /// command may take beside its budget.
-const UNCHARGED_PLANNING_BYTES: usize = 8 << 20;
+pub const UNCHARGED_PLANNING_BYTES: usize = 8 << 20;
 
 /// A job with a tolerance holds about this many graphs and plans, since its check has its own.
 const GRAPHS_UNDER_TOLERANCE: usize = 3;

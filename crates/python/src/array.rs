@@ -6,9 +6,7 @@
 
 use einstream_engine::Tensor;
 use einstream_tensor::{DType, Error, Layout, Order, View, ViewMut};
-use numpy::{
-    PyArrayDescrMethods, PyArrayDyn, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods,
-};
+use numpy::{PyArrayDescrMethods, PyArrayDyn, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
 /// The bytes that an array's elements span, and the array, which keeps them alive.
@@ -100,17 +98,6 @@ pub fn tensor(
 ) -> einstream_tensor::Result<Tensor<'static>> {
     let (bytes, layout) = Borrowed::new(array, dtype)?;
     Tensor::from_bytes(bytes, layout)
-}
-
-/// A new row-major array of `float32` whose elements hold anything, with its bytes and their layout.
-pub fn new_singles<'py>(
-    py: Python<'py>,
-    shape: &[usize],
-) -> einstream_tensor::Result<(Bound<'py, PyArrayDyn<f32>>, Borrowed, Layout)> {
-    // SAFETY: any bits are an `f32`, and the caller writes them all before Python sees the array.
-    let array = unsafe { PyArrayDyn::<f32>::new(py, shape, false) };
-    let (bytes, layout) = Borrowed::new(array.as_untyped(), DType::F32)?;
-    Ok((array, bytes, layout))
 }
 
 /// A new array of floats, real or complex, whose elements hold anything; and its bytes.

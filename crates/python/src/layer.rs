@@ -2,7 +2,7 @@
 
 use einstream_engine::layer::LinearLayer;
 use einstream_engine::{Options, Session};
-use einstream_tensor::Precision;
+use einstream_tensor::{DType, Order, Precision};
 use numpy::{PyArrayDyn, PyArrayMethods, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
@@ -19,7 +19,7 @@ fn dense_singles<'a, 'py>(
     let array = value.cast::<PyArrayDyn<f32>>().ok()?;
     let is_dense =
         array::is_plain(array.as_untyped()) && array.is_c_contiguous() && !array.is_empty();
-    let (bytes, _) = Borrowed::new(array.as_untyped(), einstream_tensor::DType::F32).ok()?;
+    let (bytes, _) = Borrowed::new(array.as_untyped(), DType::F32).ok()?;
     (is_dense && array.data().is_aligned()).then_some((array, bytes))
 }
 
@@ -34,7 +34,7 @@ pub fn linear_layer<'py>(
     bias: Option<&Bound<'py, PyAny>>,
     is_rounded: bool,
     limits: Option<&Bound<'py, PyAny>>,
-) -> Result<Option<Bound<'py, PyArrayDyn<f32>>>> {
+) -> Result<Option<Bound<'py, PyAny>>> {
     let Some((array, rows)) = dense_singles(rows) else { return Ok(None) };
     let Some((&len, leading)) = array.shape().split_last() else { return Ok(None) };
     let bias = match bias.map(dense_singles) {
@@ -55,8 +55,8 @@ pub fn linear_layer<'py>(
         };
         let Some(layer) = layer.filter(fits) else { return Ok(None) };
         let shape = [leading, &[layer.shape[0]]].concat();
-        let (result, mut bytes, layout) = array::new_singles(py, &shape)?;
-        let output = bytemuck::cast_slice_mut(bytes.view_mut(layout).bytes);
+        let (result, mut memory) = array::new_floats(py, DType::F32, &shape, Order::RowMajor)?;
+        let output = bytemuck::cast_slice_mut(memory.bytes_mut());
         Ok(py.detach(|| layer.multiply(rows, bias, output))?.then_some(result))
     })
 }

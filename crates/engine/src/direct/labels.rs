@@ -61,29 +61,29 @@ impl PairLabels {
                     loops.push(Loop { extent: 0, strides: [0; 3] });
                     labels.len() - 1
                 });
-                let own = &mut loops[at];
-                if extent == 0 || (own.extent != 0 && own.extent != extent) {
+                let axis = &mut loops[at];
+                if extent == 0 || (axis.extent != 0 && axis.extent != extent) {
                     return None;
                 }
-                own.extent = extent;
+                axis.extent = extent;
                 // The stride of a single index may be anything.
-                own.strides[operand] += if extent > 1 { stride } else { 0 };
+                axis.strides[operand] += if extent > 1 { stride } else { 0 };
             }
         }
 
         let kept = &mut loops[..self.output.len()];
-        let shape = kept.iter().map(|own| own.extent).collect();
+        let shape = kept.iter().map(|axis| axis.extent).collect();
         if order == Order::RowMajor {
             kept.reverse();
         }
         let mut stride = layouts[0].dtype.size() as isize;
-        for own in kept {
-            own.strides[2] = stride;
-            stride = stride.checked_mul(own.extent as isize)?;
+        for axis in kept {
+            axis.strides[2] = stride;
+            stride = stride.checked_mul(axis.extent as isize)?;
         }
-        loops.retain(|own| own.extent > 1);
-        let points = loops.iter().map(|own| own.extent as f64).product();
-        let is_lone_sum = |own: &Loop| matches!(own.strides, [0, _, 0] | [_, 0, 0]);
+        loops.retain(|axis| axis.extent > 1);
+        let points = loops.iter().map(|axis| axis.extent as f64).product();
+        let is_lone_sum = |axis: &Loop| matches!(axis.strides, [0, _, 0] | [_, 0, 0]);
         if points > MAX_POINTS_WITH_LONE_SUM && loops.iter().any(is_lone_sum) {
             return None;
         }

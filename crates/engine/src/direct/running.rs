@@ -8,6 +8,7 @@ use std::time::Instant;
 use einstream_backend::{
     Factor, InstructionSet, Pair, Resources, Team, ideal_workspace_bytes, multiply_pair,
 };
+use einstream_plan::UNCHARGED_PLANNING_BYTES;
 use einstream_runtime::{PULSE, Pass};
 use einstream_tensor::{DType, Error, MAX_RANK, Result, View};
 
@@ -23,9 +24,8 @@ const MAX_POINTS: f64 = 2e9;
 const MAX_RESULT_BYTES: usize = 32 << 20;
 const MAX_ARENA_BYTES: usize = 8 << 20;
 
-/// What a chain and the search for its order take for each operand. As for a graph, the first 8 MiB are not counted.
+/// What a chain and the search for its order take for each operand. It is charged as a graph is.
 const OPERAND_BYTES: usize = 3 << 9;
-const UNCOUNTED_BYTES: usize = 8 << 20;
 
 /// Work of at most this many multiply-adds is over before a second thread could help.
 const MAX_INSTANT_POINTS: f64 = 3e5;
@@ -164,7 +164,7 @@ impl Direct {
         let arena_bytes = work.arena_bytes(self.threads);
         let operands = if let Work::Chain(chain, _) = work { chain.operand_count() } else { 2 };
         let is_network = operands > MAX_PLANNED_OPERANDS;
-        let chain_bytes = (operands * OPERAND_BYTES).saturating_sub(UNCOUNTED_BYTES);
+        let chain_bytes = (operands * OPERAND_BYTES).saturating_sub(UNCHARGED_PLANNING_BYTES);
         let is_small = work.points() <= MAX_POINTS
             && work.result_bytes() <= MAX_RESULT_BYTES
             && arena_bytes <= MAX_ARENA_BYTES;
@@ -189,9 +189,11 @@ impl Direct {
             return Ok(false);
         };
 
-        let (owner, start) = (std::thread::current().id(), Instant::now());
-        let (done_points, pulses, is_stopped) =
-            (AtomicU64::new(0), AtomicU64::new(0), AtomicBool::new(false));
+        let owner = std::thread::current().id();
+        let start = Instant::now();
+        let done_points = AtomicU64::new(0);
+        let pulses = AtomicU64::new(0);
+        let is_stopped = AtomicBool::new(false);
         let watch = |points: f64| {
             let done = done_points.fetch_add(points as u64, Relaxed);
             if std::thread::current().id() == owner {

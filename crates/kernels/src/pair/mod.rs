@@ -2,12 +2,12 @@
 //!
 //! A tensor network has thousands of products that take a few microseconds, which is what the general product
 //! needs to choose its blocks. Most of its larger ones apply a small matrix to a large tensor, and would spend
-//! their time packing. Both kinds run `unpacked`, in a `form` that suits their strides, on the micro-kernel in
+//! their time packing. Both kinds run `unpacked`, in a `variant` that suits their strides, on the micro-kernel in
 //! `tiles`. The others become an ordinary task.
 
-mod form;
 mod tiles;
 mod unpacked;
+mod variant;
 
 use einstream_tensor::{
     Arithmetic, DType, Dims, Layout, Operation, Presence, Program, Reduction, Role, View, ViewMut,
@@ -17,7 +17,7 @@ pub use tiles::{TileProducts, Tiles};
 
 use crate::context::Context;
 use crate::{InstructionSet, Resources, Task};
-use form::Lens;
+use variant::MatrixSizes;
 
 /// The places of the three arrays wherever there is something for each.
 const LEFT: usize = 0;
@@ -72,18 +72,18 @@ impl Pair<'_> {
     fn layout(&self, array: usize, offset: usize) -> Layout {
         Layout {
             dtype: self.dtype,
-            shape: self.loops.iter().map(|own| own.extent).collect(),
-            strides: self.loops.iter().map(|own| own.strides[array]).collect(),
+            shape: self.loops.iter().map(|axis| axis.extent).collect(),
+            strides: self.loops.iter().map(|axis| axis.strides[array]).collect(),
             offset,
         }
     }
 
     /// Whether a sweep does it better than the blocked product.
-    fn suits_sweep(&self, Lens { rows, columns, depth, .. }: Lens) -> bool {
+    fn suits_sweep(&self, MatrixSizes { rows, columns, depth, .. }: MatrixSizes) -> bool {
         let larger = if rows >= columns { LEFT } else { RIGHT };
-        let moving = self.loops.iter().filter(|own| own.strides[larger] != 0);
-        let fastest = moving.min_by_key(|own| own.strides[larger].unsigned_abs());
-        let is_tiny = fastest.is_some_and(|own| own.role() == Role::Batch)
+        let moving = self.loops.iter().filter(|axis| axis.strides[larger] != 0);
+        let fastest = moving.min_by_key(|axis| axis.strides[larger].unsigned_abs());
+        let is_tiny = fastest.is_some_and(|axis| axis.role() == Role::Batch)
             && depth.saturating_mul(rows.min(columns)) <= MAX_TINY_MATRIX_LEN;
         is_tiny || rows == 1 || columns == 1 || depth == 1
     }
@@ -100,13 +100,13 @@ pub fn multiply_pair(
     mut resources: Resources<'_>,
 ) {
     assert!(matches!(pair.dtype.real(), DType::F32 | DType::F64), "a pair must be of floats");
-    let lens = Lens::of(pair);
-    if unpacked::run(pair, lens, output, Context::new(set, resources.reborrow())) {
+    let sizes = MatrixSizes::of(pair);
+    if unpacked::run(pair, sizes, output, Context::new(set, resources.reborrow())) {
         return;
     }
     let left = Program::input(LEFT, pair.dtype);
     let right = Program::input(RIGHT, pair.dtype);
-    let operation = if pair.suits_sweep(lens) {
+    let operation = if pair.suits_sweep(sizes) {
         Operation::Sweep { program: left.times(&right), reduction: Reduction::Sum }
     } else {
         let roles: Dims<Role> = pair.loops.iter().map(Loop::role).collect();

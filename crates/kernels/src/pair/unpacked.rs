@@ -1,14 +1,14 @@
 //! Products that are small, or in which one factor is: they have no blocks, and pack nothing.
 //!
 //! The loops of each role are flattened into a table of offsets, so any number of axes at any strides costs the
-//! same. A [`Form`] says which loops the vectors run along. The threads share the loops that are left.
+//! same. A [`Variant`] says which loops the vectors run along. The threads share the loops that are left.
 
 use std::ops::Range;
 
 use einstream_tensor::Role;
 
-use super::form::{Form, Lens, Loops, Reading, Target};
 use super::tiles::TileProducts;
+use super::variant::{Loops, MatrixSizes, Processor, Reading, Variant};
 use super::{A, B, C, Loop, OUTPUT, Offsets, Pair};
 use crate::address::{Address, CACHE_LINE, odd_lines, read, write};
 use crate::context::Context;
@@ -27,9 +27,9 @@ fn fill<'a>(table: &mut [Offsets], loops: impl Iterator<Item = &'a Loop>, arrays
     let Some(first) = table.first_mut() else { return };
     *first = [0; 3];
     let mut len = 1;
-    for own in loops {
-        let steps = arrays.map(|array| own.strides[array]);
-        let end = (len * own.extent).min(table.len());
+    for axis in loops {
+        let steps = arrays.map(|array| axis.strides[array]);
+        let end = (len * axis.extent).min(table.len());
         if len == 1 {
             for (index, offsets) in (0..).zip(&mut table[..end]) {
                 *offsets = steps.map(|step| index * step);
@@ -48,9 +48,10 @@ fn fill<'a>(table: &mut [Offsets], loops: impl Iterator<Item = &'a Loop>, arrays
 fn fits(pair: &Pair<'_>, array: usize, offset: usize, len: usize) -> bool {
     let mut first = offset as i128;
     let mut end = first + pair.dtype.size() as i128;
-    for own in pair.loops {
-        let span = (own.extent as i128 - 1) * own.strides[array] as i128;
-        *if span < 0 { &mut first } else { &mut end } += span;
+    for axis in pair.loops {
+        let span = (axis.extent as i128 - 1) * axis.strides[array] as i128;
+        first += span.min(0);
+        end += span.max(0);
     }
     first >= 0 && end <= len as i128
 }
@@ -58,9 +59,9 @@ fn fits(pair: &Pair<'_>, array: usize, offset: usize, len: usize) -> bool {
 /// Whether the output is dense, so that no two points write one element.
 fn has_dense_output(pair: &Pair<'_>) -> bool {
     let mut stride = pair.dtype.size();
-    pair.loops.iter().filter(|own| own.role() != Role::Depth).all(|own| {
-        let follows = own.strides[OUTPUT] as usize == stride;
-        stride = stride.saturating_mul(own.extent);
+    pair.loops.iter().filter(|axis| axis.role() != Role::Depth).all(|axis| {
+        let follows = axis.strides[OUTPUT] as usize == stride;
+        stride = stride.saturating_mul(axis.extent);
         follows
     })
 }
@@ -69,44 +70,50 @@ fn has_dense_output(pair: &Pair<'_>) -> bool {
 ///
 /// # Panics
 /// As [`super::multiply_pair`].
-pub fn run(pair: &Pair<'_>, lens: Lens, output: &mut [u8], mut context: Context<'_>) -> bool {
+pub fn run(
+    pair: &Pair<'_>,
+    sizes: MatrixSizes,
+    output: &mut [u8],
+    mut context: Context<'_>,
+) -> bool {
     let kernel = context.kernels.micro_kernel(pair.dtype);
     let Some(multiply) = kernel.unpacked else { return false };
-    let target = Target { vector_lanes: kernel.lanes, caches: context.caches };
-    let Some(form) = Form::best(pair, lens, target) else { return false };
-    let outer = form.outer_loops(pair);
-    let count: usize = outer.iter().map(|own| own.extent).product();
+    let processor = Processor { vector_lanes: kernel.lanes, caches: context.caches };
+    let Some(variant) = Variant::best(pair, sizes, processor) else { return false };
+    let outer = variant.outer_loops(pair);
+    let count: usize = outer.iter().map(|axis| axis.extent).product();
     let size = pair.dtype.size();
     let parts = size / pair.dtype.real().size();
-    let threads = context.threads().min((form.cycles / THREAD_CYCLES) as usize).max(1);
+    let threads = context.threads().min((variant.cycles / THREAD_CYCLES) as usize).max(1);
     let waves = count.div_ceil(threads);
-    if form.cycles * waves as f64 / count as f64
-        > lens.general_cycles(parts, kernel.lanes) / threads as f64
-    {
+    let unpacked_cycles = variant.cycles * waves as f64 / count as f64;
+    let general_cycles = sizes.general_cycles(parts, kernel.lanes) / threads as f64;
+    if unpacked_cycles > general_cycles {
         return false;
     }
 
-    let Lens { rows, columns, depth, .. } = form.lens;
-    let copy_rows = if form.scatters_c { rows } else { 0 };
-    let copy_depth = if form.reading == Reading::InPlace { 0 } else { depth };
-    let columns = if form.is_along_batch { columns } else { 0 };
-    let lanes = if form.scatters_c || form.reading == Reading::Gathered { form.piece } else { 0 };
+    let MatrixSizes { rows, columns, depth, .. } = variant.sizes;
+    let copy_rows = if variant.scatters_c { rows } else { 0 };
+    let copy_depth = if variant.reading == Reading::InPlace { 0 } else { depth };
+    let columns = if variant.is_along_batch { columns } else { 0 };
+    let lanes =
+        if variant.scatters_c || variant.reading == Reading::Gathered { variant.piece } else { 0 };
     let table_lens = [rows, depth, columns, lanes, copy_rows, copy_depth];
     let table_len = table_lens.iter().fold(0usize, |sum, &len| sum.saturating_add(len));
-    let line_bytes = odd_lines(form.piece * size);
+    let line_bytes = odd_lines(variant.piece * size);
     let copy_bytes = (copy_rows + copy_depth) * line_bytes;
     let table_bytes = table_len.saturating_mul(size_of::<Offsets>()).saturating_add(CACHE_LINE);
     if table_bytes.saturating_add(threads * (copy_bytes + CACHE_LINE)) > context.workspace_bytes() {
         return false;
     }
 
-    assert!(pair.loops.iter().all(|own| own.extent > 0), "a pair is empty");
+    assert!(pair.loops.iter().all(|axis| axis.extent > 0), "a pair is empty");
     assert!(
         has_dense_output(pair) && fits(pair, OUTPUT, 0, output.len()),
         "the output is not dense in its memory"
     );
     let [a, b] = [A, B].map(|side| {
-        let array = form.arrays[side];
+        let array = variant.arrays[side];
         let factor = pair.factors[array];
         assert!(fits(pair, array, factor.offset, factor.bytes.len()), "a factor leaves its memory");
         Address::of(factor.bytes).add(factor.offset)
@@ -114,17 +121,17 @@ pub fn run(pair: &Pair<'_>, lens: Lens, output: &mut [u8], mut context: Context<
     let mut tables: &mut [Offsets] = context.take_slice(table_len);
     let [rows, depth, columns, lanes, copy_rows, copy_depth] =
         table_lens.map(|len| tables.split_off_mut(..len).unwrap_or_default());
-    let with_role = |role: Role| pair.loops.iter().filter(move |own| own.role() == role);
-    let [row_role, column_role] = form.roles();
-    fill(rows, with_role(row_role), form.arrays);
-    fill(depth, with_role(Role::Depth), form.arrays);
-    fill(columns, with_role(column_role), form.arrays);
-    fill(lanes, form.lane_loops.iter().map(|&at| &pair.loops[at]), form.arrays);
-    for (number, (copy, own)) in copy_rows.iter_mut().zip(&*rows).enumerate() {
-        *copy = [own[A], 0, (number * line_bytes) as isize];
+    let with_role = |role: Role| pair.loops.iter().filter(move |axis| axis.role() == role);
+    let [row_role, column_role] = variant.roles();
+    fill(rows, with_role(row_role), variant.arrays);
+    fill(depth, with_role(Role::Depth), variant.arrays);
+    fill(columns, with_role(column_role), variant.arrays);
+    fill(lanes, variant.lane_loops.iter().map(|&at| &pair.loops[at]), variant.arrays);
+    for (number, (copy, row)) in copy_rows.iter_mut().zip(&*rows).enumerate() {
+        *copy = [row[A], 0, (number * line_bytes) as isize];
     }
-    for (number, (copy, own)) in copy_depth.iter_mut().zip(&*depth).enumerate() {
-        *copy = [own[A], (number * line_bytes) as isize, 0];
+    for (number, (copy, term)) in copy_depth.iter_mut().zip(&*depth).enumerate() {
+        *copy = [term[A], (number * line_bytes) as isize, 0];
     }
 
     let starts = [a, b, Address::of_mut(output)];
@@ -132,7 +139,7 @@ pub fn run(pair: &Pair<'_>, lens: Lens, output: &mut [u8], mut context: Context<
     let in_place =
         TileProducts { starts, corners: &[], rows, depth, columns, lanes: 0, is_complex };
     let driver = Driver {
-        form: &form,
+        variant: &variant,
         outer,
         in_place,
         lanes,
@@ -142,8 +149,8 @@ pub fn run(pair: &Pair<'_>, lens: Lens, output: &mut [u8], mut context: Context<
         size,
         multiply,
     };
-    let points_each = lens.points() / count as f64;
-    let turn = ((TURN_CYCLES * count as f64 / form.cycles) as usize).max(1);
+    let points_each = sizes.points() / count as f64;
+    let turn = ((TURN_CYCLES * count as f64 / variant.cycles) as usize).max(1);
     context.with_at_most(threads).share(count, |mut solo, queue| {
         let copies = solo.take(copy_bytes);
         while let Some(numbers) = queue.take(turn) {
@@ -161,7 +168,7 @@ pub fn run(pair: &Pair<'_>, lens: Lens, output: &mut [u8], mut context: Context<
 
 /// What all the threads share.
 struct Driver<'a> {
-    form: &'a Form,
+    variant: &'a Variant,
     outer: Loops,
     /// The tables of the arrays themselves.
     in_place: TileProducts<'a>,
@@ -180,19 +187,19 @@ struct Driver<'a> {
 impl Driver<'_> {
     /// Computes the products with these numbers.
     unsafe fn run(&self, numbers: Range<usize>, copies: Address) {
-        let Form { arrays, lanes, piece, .. } = *self.form;
+        let Variant { arrays, lanes, piece, .. } = *self.variant;
         let mut indices = smallvec::SmallVec::<[usize; 8]>::new();
         let mut corner: Offsets = [0; 3];
-        let advance = |corner: &mut Offsets, own: &Loop, turns: isize| {
+        let advance = |corner: &mut Offsets, axis: &Loop, turns: isize| {
             for (offset, array) in corner.iter_mut().zip(arrays) {
-                *offset += turns * own.strides[array];
+                *offset += turns * axis.strides[array];
             }
         };
         let mut rest = numbers.start;
-        for own in &self.outer {
-            indices.push(rest % own.extent);
-            advance(&mut corner, own, (rest % own.extent) as isize);
-            rest /= own.extent;
+        for axis in &self.outer {
+            indices.push(rest % axis.extent);
+            advance(&mut corner, axis, (rest % axis.extent) as isize);
+            rest /= axis.extent;
         }
 
         let has_copy = !(self.copy_rows.is_empty() && self.copy_depth.is_empty());
@@ -205,14 +212,14 @@ impl Driver<'_> {
                 unsafe { self.products(&corners, piece.min(lanes - indices[0] * piece), copies) };
                 corners.clear();
             }
-            for (index, own) in indices.iter_mut().zip(&self.outer) {
+            for (index, axis) in indices.iter_mut().zip(&self.outer) {
                 *index += 1;
-                if *index < own.extent {
-                    advance(&mut corner, own, 1);
+                if *index < axis.extent {
+                    advance(&mut corner, axis, 1);
                     break;
                 }
                 *index = 0;
-                advance(&mut corner, own, 1 - own.extent as isize);
+                advance(&mut corner, axis, 1 - axis.extent as isize);
             }
         }
     }
@@ -226,11 +233,11 @@ impl Driver<'_> {
         let c = starts[C].offset(corners[0][C]);
         let c_copy = copies.add(self.copy_depth.len() * self.line_bytes);
         // The micro-kernel adds the corner's offset, which a copy does not have.
-        if self.form.reading != Reading::InPlace {
+        if self.variant.reading != Reading::InPlace {
             products.starts[B] = copies.offset(-corners[0][B]);
             products.depth = self.copy_depth;
         }
-        if self.form.scatters_c {
+        if self.variant.scatters_c {
             products.starts[C] = c_copy.offset(-corners[0][C]);
             products.rows = self.copy_rows;
         }
@@ -238,7 +245,7 @@ impl Driver<'_> {
         unsafe {
             for (line, copy) in depth.iter().zip(self.copy_depth) {
                 let [from, to] = [b.offset(line[B]), copies.offset(copy[B])];
-                match (self.form.reading, self.size) {
+                match (self.variant.reading, self.size) {
                     (Reading::Lines, size) => {
                         std::ptr::copy_nonoverlapping(from.0, to.0, len * size)
                     }

@@ -1,4 +1,4 @@
-//! Products of two whole arrays, in each of the forms that they can take.
+//! Products of two whole arrays, in each of their variants.
 
 use einstream_kernels::{Factor, Loop, MIN_WORKSPACE_BYTES, Pair, Resources, Team, multiply_pair};
 use einstream_tensor::types::Complex64 as C;
@@ -29,10 +29,11 @@ fn check(seed: u64, shape: &[usize], rng: &mut Rng) {
     }
     let loop_along = |axis: usize| Loop {
         extent: shape[axis],
-        strides: [&left.layout, &right.layout, &layout].map(|own| own.strides[axis]),
+        strides: [&left.layout, &right.layout, &layout].map(|layout| layout.strides[axis]),
     };
     let loops: Vec<Loop> = (0..shape.len()).map(loop_along).collect();
-    let factors = [left, right].map(|own| Factor { bytes: &own.bytes, offset: own.layout.offset });
+    let factors =
+        [left, right].map(|array| Factor { bytes: &array.bytes, offset: array.layout.offset });
     let pair = &Pair { dtype, loops: &loops, factors };
 
     let kept = Region::whole(&kept_shape(&layout));

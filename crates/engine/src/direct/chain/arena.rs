@@ -53,8 +53,8 @@ impl<'a> Around<'a> {
     /// `memory` around `part`, and that part.
     pub fn split(memory: &'a mut [u8], part: Range<usize>) -> (Self, &'a mut [u8]) {
         let (before, rest) = memory.split_at_mut(part.start);
-        let (own, after) = rest.split_at_mut(part.len());
-        (Self { before, after, after_start: part.end }, own)
+        let (written, after) = rest.split_at_mut(part.len());
+        (Self { before, after, after_start: part.end }, written)
     }
 
     /// The bytes from `start` on.

@@ -49,7 +49,7 @@ impl Slicing {
             let fastest = first_lanes(tree, input_axes.iter().rev().copied(), AMPLE_LANES);
             // Slicing the fastest labels would waste cache lines, and those that last are the best lanes.
             candidates.sort_by_cached_key(|label| {
-                let place = input_axes.iter().position(|own| own == label);
+                let place = input_axes.iter().position(|other| other == label);
                 (
                     group.len_without(*label, tree),
                     fastest.contains(label),
@@ -108,7 +108,8 @@ pub fn order(step: usize, slowest: &[Label], tree: &Tree<'_>, axes: &[Dims<Label
             by_fate.push(label);
         }
     }
-    let readers = successors(tree.element_wise_reader(step), |&own| tree.element_wise_reader(own));
+    let readers =
+        successors(tree.element_wise_reader(step), |&reader| tree.element_wise_reader(reader));
     if let Some(last) = readers.take(MAX_ELEMENT_WISE_STEPS).last() {
         // The other factors of those steps come to the same order, since it depends on `last` alone.
         by_fate.sort_by_cached_key(|&label| (tree.fate(last, label), label));
@@ -147,13 +148,13 @@ pub fn order(step: usize, slowest: &[Label], tree: &Tree<'_>, axes: &[Dims<Label
         if tree.span(&batch) >= MIN_LANES {
             return batch;
         }
-        let own = |factor: usize| {
+        let unshared_labels = |factor: usize| {
             by_fate
                 .iter()
                 .copied()
                 .filter(move |label| tree.has(factor, *label) && !is_batch(label))
         };
-        first_lanes(tree, factors.into_iter().flat_map(own), AMPLE_LANES)
+        first_lanes(tree, factors.into_iter().flat_map(unshared_labels), AMPLE_LANES)
     });
     by_fate.retain(|label| !labels.contains(label));
     labels.extend(by_fate);

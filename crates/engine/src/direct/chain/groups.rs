@@ -177,9 +177,9 @@ fn branches(tree: &Tree<'_>, is_taken: &[bool], max_len: f64) -> Vec<Group> {
         let is_small =
             tree.points(step) <= MAX_BRANCH_STEP_POINTS && tree.len(step) <= 2.0 * max_len;
         let below: Option<f64> = tree.factors_of(step).iter().map(|&factor| work[factor]).sum();
-        let own = below.filter(|_| is_small && !is_taken[step] && step != tree.root());
-        work.push(own.map(|below| below + tree.points(step) + START_POINTS));
-        if own.is_none() {
+        let small_work_below = below.filter(|_| is_small && !is_taken[step] && step != tree.root());
+        work.push(small_work_below.map(|below| below + tree.points(step) + START_POINTS));
+        if small_work_below.is_none() {
             tops.extend(small_steps_below(step, &work));
         }
     }

@@ -191,7 +191,7 @@ fn lay_out(
     axes: &mut [Dims<Label>],
     places: &mut [Place],
 ) -> usize {
-    let mut own = Arena::default();
+    let mut thread_arena = Arena::default();
     for &step in group.steps.iter().filter(|&&step| step != tree.root()) {
         // A slice of the last result is one piece of memory, so that each thread can have its own.
         if step == group.result() {
@@ -202,13 +202,13 @@ fn lay_out(
         let bytes = (tree.len(step) / tree.span(&slicing.labels)) as usize
             * slicing.piece.max(1)
             * dtype.size();
-        let start = own.take(&[bytes])[0];
+        let start = thread_arena.take(&[bytes])[0];
         places[step] = Place::Own(start..start + bytes);
         for factor in tree.factors_of(step) {
             if let Place::Own(part) = &places[factor] {
-                own.free(part.start);
+                thread_arena.free(part.start);
             }
         }
     }
-    own.len
+    thread_arena.len
 }

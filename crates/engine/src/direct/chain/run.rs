@@ -158,7 +158,7 @@ impl Chain {
                 return;
             }
             let tensor = &self.tensors[step];
-            let (own, result) = match &tensor.place {
+            let (thread_arena, result) = match &tensor.place {
                 Place::Own(part) => Around::split(arena, part.clone()),
                 _ => (Around::split(arena, 0..0).0, &mut *output),
             };
@@ -170,7 +170,7 @@ impl Chain {
                         (sources.operands[factor].bytes, sources.operands[factor].layout.offset)
                     }
                     Place::Shared(part) => (sources.shared.from(part.start), 0),
-                    Place::Own(part) => (own.from(part.start), 0),
+                    Place::Own(part) => (thread_arena.from(part.start), 0),
                     Place::One if self.dtype.real() == DType::F32 => {
                         (bytemuck::bytes_of(&SINGLE_ONE), 0)
                     }
@@ -238,14 +238,14 @@ impl Group {
 /// The loops of `nest`, with neighbours made one where all three arrays go on at the same pace.
 fn merged(nest: &Nest) -> SmallVec<[Loop; 8]> {
     let mut loops = SmallVec::<[Loop; 8]>::new();
-    for &(_, own) in nest {
+    for &(_, axis) in nest {
         match loops.last_mut() {
             Some(last)
-                if last.strides.map(|stride| stride * last.extent as isize) == own.strides =>
+                if last.strides.map(|stride| stride * last.extent as isize) == axis.strides =>
             {
-                last.extent *= own.extent;
+                last.extent *= axis.extent;
             }
-            _ => loops.push(own),
+            _ => loops.push(axis),
         }
     }
     loops

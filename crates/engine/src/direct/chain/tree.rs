@@ -140,7 +140,7 @@ impl<'a> Tree<'a> {
     pub fn fate(&self, mut tensor: usize, label: Label) -> Fate {
         for steps in 0..HORIZON {
             let Some(reader) = self.readers[tensor] else {
-                let place = self.labels[tensor].iter().position(|&own| own == label);
+                let place = self.labels[tensor].iter().position(|&other| other == label);
                 return Fate { steps: HORIZON, place_in_output: place.unwrap_or(0) };
             };
             let is_in_both =

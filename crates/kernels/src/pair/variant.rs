@@ -35,26 +35,34 @@ const GENERAL_SHARE: f64 = 0.85;
 /// Cycles to copy one element from or to a place of its own.
 const COPY_CYCLES: f64 = 1.2;
 
+/// Cycles that a sum waits for its last addition.
+const ADDITION_CYCLES: f64 = 4.0;
+
+/// Cycles to begin a micro-tile, and a product; and to fill in one entry of a table of offsets.
+const TILE_START_CYCLES: f64 = 6.0;
+const PRODUCT_START_CYCLES: f64 = 15.0;
+const OFFSET_CYCLES: f64 = 2.0;
+
 pub type Loops = SmallVec<[Loop; 8]>;
 
 /// The numbers of indices that the loops of each role have together.
 #[derive(Clone, Copy)]
-pub struct Lens {
+pub struct MatrixSizes {
     pub batches: usize,
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
 }
 
-impl Lens {
+impl MatrixSizes {
     pub fn of(pair: &Pair<'_>) -> Self {
-        let mut lens = [1usize; 4];
-        for own in pair.loops {
-            let len = &mut lens[own.role() as usize];
-            *len = len.saturating_mul(own.extent);
+        let mut sizes = [1usize; 4];
+        for axis in pair.loops {
+            let len = &mut sizes[axis.role() as usize];
+            *len = len.saturating_mul(axis.extent);
         }
         let [batches, rows, columns, depth] =
-            [Role::Batch, Role::Row, Role::Column, Role::Depth].map(|role| lens[role as usize]);
+            [Role::Batch, Role::Row, Role::Column, Role::Depth].map(|role| sizes[role as usize]);
         Self { batches, rows, columns, depth }
     }
 
@@ -87,11 +95,11 @@ pub enum Reading {
 }
 
 /// One way to run a pair.
-pub struct Form {
+pub struct Variant {
     /// The arrays of the pair that are A, B and C.
     pub arrays: [usize; 3],
     /// With A as the left factor.
-    pub lens: Lens,
+    pub sizes: MatrixSizes,
     pub is_along_batch: bool,
     /// By position in the pair, the fastest first: the loops that make the lanes.
     pub lane_loops: SmallVec<[usize; 8]>,
@@ -104,68 +112,68 @@ pub struct Form {
     pub cycles: f64,
 }
 
-/// What a form is judged for.
+/// What a variant is judged for.
 #[derive(Clone, Copy)]
-pub struct Target {
+pub struct Processor {
     /// Real numbers in a vector.
     pub vector_lanes: usize,
     pub caches: CacheSizes,
 }
 
-impl Form {
+impl Variant {
     /// The fastest, if any has its factors in the cache.
-    pub fn best(pair: &Pair<'_>, lens: Lens, target: Target) -> Option<Self> {
-        let swapped = Lens { rows: lens.columns, columns: lens.rows, ..lens };
+    pub fn best(pair: &Pair<'_>, sizes: MatrixSizes, processor: Processor) -> Option<Self> {
+        let swapped = MatrixSizes { rows: sizes.columns, columns: sizes.rows, ..sizes };
         let mut best: Option<Self> = None;
-        let mut offer = |form: Option<Self>| {
-            if let Some(form) =
-                form.filter(|form| best.as_ref().is_none_or(|best| form.cycles < best.cycles))
+        let mut offer = |variant: Option<Self>| {
+            if let Some(variant) = variant
+                .filter(|variant| best.as_ref().is_none_or(|best| variant.cycles < best.cycles))
             {
-                best = Some(form);
+                best = Some(variant);
             }
         };
         let sides = [
-            ([LEFT, RIGHT, OUTPUT], lens, Role::Column),
+            ([LEFT, RIGHT, OUTPUT], sizes, Role::Column),
             ([RIGHT, LEFT, OUTPUT], swapped, Role::Row),
         ];
-        for (arrays, lens, role) in sides {
+        for (arrays, sizes, role) in sides {
             let mut loops: SmallVec<[usize; 8]> =
                 (0..pair.loops.len()).filter(|&at| pair.loops[at].role() == role).collect();
-            offer(Self::new(pair, arrays, lens, &loops, false, target));
+            offer(Self::new(pair, arrays, sizes, &loops, false, processor));
             let stride_in_b = |&at: &usize| pair.loops[at].strides[arrays[B]].unsigned_abs();
             if !loops.is_sorted_by_key(stride_in_b) {
                 loops.sort_by_key(stride_in_b);
-                offer(Self::new(pair, arrays, lens, &loops, false, target));
+                offer(Self::new(pair, arrays, sizes, &loops, false, processor));
             }
         }
         let batch: SmallVec<[usize; 8]> =
             (0..pair.loops.len()).take_while(|&at| pair.loops[at].role() == Role::Batch).collect();
         if !batch.is_empty() {
-            let (arrays, lens, _) = sides[usize::from(lens.rows < lens.columns)];
-            offer(Self::new(pair, arrays, lens, &batch, true, target));
+            let (arrays, sizes, _) = sides[usize::from(sizes.rows < sizes.columns)];
+            offer(Self::new(pair, arrays, sizes, &batch, true, processor));
         }
         best
     }
 
-    /// The form whose lanes are the first few of `loops`.
+    /// The variant whose lanes are the first few of `loops`.
     fn new(
         pair: &Pair<'_>,
         arrays: [usize; 3],
-        lens: Lens,
+        sizes: MatrixSizes,
         loops: &[usize],
         is_along_batch: bool,
-        target: Target,
+        processor: Processor,
     ) -> Option<Self> {
         let size = pair.dtype.size();
         let parts = size / pair.dtype.real().size();
-        let vector_len = target.vector_lanes / parts;
+        let vector_len = processor.vector_lanes / parts;
         let mut lane_loops = SmallVec::new();
         let mut lanes = 1;
         let mut is_dense = [true; 3];
         for &at in loops {
-            let own = &pair.loops[at];
+            let axis = &pair.loops[at];
             let stays_dense =
-                |side: usize| is_dense[side] && own.strides[arrays[side]] as usize == lanes * size;
+                |side: usize| is_dense[side] && axis.strides[arrays[side]] as usize == lanes * size;
             let next = [0, 1, 2].map(stays_dense);
             let needs_another_copy = next[B..] != is_dense[B..];
             let is_ample = lanes >= AMPLE_VECTORS * vector_len;
@@ -176,17 +184,17 @@ impl Form {
                 break;
             }
             is_dense = next;
-            lanes *= own.extent;
+            lanes *= axis.extent;
             lane_loops.push(at);
         }
 
-        let row_tiles = (lens.rows.saturating_mul(parts)).div_ceil(ROWS);
-        let is_strided_widely = |own: &Loop| {
-            own.role() == Role::Depth
-                && own.strides[arrays[B]].unsigned_abs().is_multiple_of(16 * CACHE_LINE)
+        let row_tiles = (sizes.rows.saturating_mul(parts)).div_ceil(ROWS);
+        let is_strided_widely = |axis: &Loop| {
+            axis.role() == Role::Depth
+                && axis.strides[arrays[B]].unsigned_abs().is_multiple_of(16 * CACHE_LINE)
         };
         let evicts_itself =
-            lens.depth > CACHE_WAYS && row_tiles > 2 && pair.loops.iter().any(is_strided_widely);
+            sizes.depth > CACHE_WAYS && row_tiles > 2 && pair.loops.iter().any(is_strided_widely);
         let reading = match (is_dense[B], evicts_itself && !is_along_batch) {
             (false, _) => Reading::Gathered,
             (true, true) => Reading::Lines,
@@ -200,16 +208,16 @@ impl Form {
 
         // A is read again for each strip, and a strip of B for each tile of rows.
         let strip_len = if is_along_batch { piece } else { piece.min(VECTORS * vector_len) };
-        let a_len = lens.rows.saturating_mul(if is_along_batch { piece } else { 1 });
+        let a_len = sizes.rows.saturating_mul(if is_along_batch { piece } else { 1 });
         let reused_bytes =
-            a_len.saturating_add(strip_len).saturating_mul(lens.depth).saturating_mul(size);
-        if reused_bytes > target.caches.l2_bytes {
+            a_len.saturating_add(strip_len).saturating_mul(sizes.depth).saturating_mul(size);
+        if reused_bytes > processor.caches.l2_bytes {
             return None;
         }
         let scatters_c = !is_dense[C];
-        let form = Self {
+        let variant = Self {
             arrays,
-            lens,
+            sizes,
             is_along_batch,
             lane_loops,
             lanes,
@@ -218,12 +226,12 @@ impl Form {
             scatters_c,
             cycles: 0.0,
         };
-        Some(Self { cycles: form.estimate(parts, vector_len), ..form })
+        Some(Self { cycles: variant.estimate(parts, vector_len), ..variant })
     }
 
-    /// Roughly: two multiply-adds of vectors take a cycle, as does storing one or filling in an offset.
+    /// Roughly: two multiply-adds of vectors take a cycle, as does storing one.
     fn estimate(&self, parts: usize, vector_len: usize) -> f64 {
-        let Lens { batches, rows, columns, depth } = self.lens;
+        let MatrixSizes { batches, rows, columns, depth } = self.sizes;
         let [batches, rows, columns, depth, piece, parts] =
             [batches, rows, columns, depth, self.piece, parts].map(|len| len as f64);
         let vectors = (piece / vector_len as f64).ceil();
@@ -235,15 +243,16 @@ impl Form {
         let tiles =
             (rows * parts / ROWS as f64).ceil() * (across / VECTORS as f64).ceil() * repeats;
         let sums = rows * parts * across * repeats;
-        // A sum waits four cycles for its last addition.
-        let arithmetic = depth * (sums / 2.0).max(4.0 * tiles) + sums + 6.0 * tiles;
+        let arithmetic =
+            depth * (sums / 2.0).max(ADDITION_CYCLES * tiles) + sums + TILE_START_CYCLES * tiles;
         let copy_of_b = match self.reading {
             Reading::InPlace => 0.0,
             Reading::Lines => depth * vectors,
             Reading::Gathered => COPY_CYCLES * depth * piece,
         };
         let copy_of_c = if self.scatters_c { COPY_CYCLES * rows * piece } else { 0.0 };
-        products * (arithmetic + copy_of_b + copy_of_c + 15.0) + 2.0 * (rows + depth)
+        products * (arithmetic + copy_of_b + copy_of_c + PRODUCT_START_CYCLES)
+            + OFFSET_CYCLES * (rows + depth)
     }
 
     /// The roles in the pair of A's rows and of B's columns.
@@ -261,15 +270,15 @@ impl Form {
         let strides = last.strides.map(|stride| stride * turns);
         let mut loops =
             Loops::from_elem(Loop { extent: self.lanes.div_ceil(self.piece), strides }, 1);
-        let is_outer = |(at, own): &(usize, &Loop)| {
+        let is_outer = |(at, axis): &(usize, &Loop)| {
             !self.lane_loops.contains(at)
-                && (own.role() == Role::Batch
-                    || (own.role() == self.roles()[1] && !self.is_along_batch))
+                && (axis.role() == Role::Batch
+                    || (axis.role() == self.roles()[1] && !self.is_along_batch))
         };
-        loops.extend(pair.loops.iter().enumerate().filter(is_outer).map(|(_, own)| *own));
+        loops.extend(pair.loops.iter().enumerate().filter(is_outer).map(|(_, axis)| *axis));
         // What shares a cache line with the last product comes next.
-        let least_stride = |own: &Loop| {
-            own.strides
+        let least_stride = |axis: &Loop| {
+            axis.strides
                 .iter()
                 .filter(|&&stride| stride != 0)
                 .map(|stride| stride.unsigned_abs())
