@@ -43,6 +43,8 @@ pub struct Execution<'a> {
     pub scheduler: &'a Scheduler,
     /// What the budget has beyond the plan's peak. The kernels may prepare weights in it, which outlast the run.
     pub spare_bytes: usize,
+    /// The most threads that any run of the job has. A small plan uses fewer.
+    pub job_threads: usize,
     /// The folder for scratch files.
     pub scratch: &'a Path,
     /// Hears what happens, on the calling thread.
@@ -61,7 +63,8 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
         output,
         side_outputs,
         scheduler,
-        spare_bytes,
+        mut spare_bytes,
+        job_threads,
         scratch,
         observer,
         timeline,
@@ -69,7 +72,7 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
     } = execution;
     let events = Events::new(plan, observer, timeline);
     let pool = Pool::for_plan(plan.peak_bytes - plan.outside_bytes);
-    let workspace = pool.take_workspace(plan.workspace_bytes, plan.threads)?;
+    let workspace = pool.take_workspace(plan.workspace_bytes, job_threads, &mut spare_bytes)?;
     let mut io_workspaces = Vec::with_capacity(plan.io_threads);
     for _ in 0..plan.io_threads {
         io_workspaces.push(pool.take(plan.io_workspace_bytes, "reading and writing")?);

@@ -133,11 +133,14 @@ impl Pass {
         workspace_bytes: usize,
         work: impl FnOnce(Resources<'_>) -> T,
     ) -> Result<T> {
-        let workspace = &mut self.pool.take_workspace(workspace_bytes, self.threads)?;
+        let free_bytes = self.pool.limit_bytes().saturating_sub(self.pool.used_bytes());
+        let mut spare_bytes = free_bytes.saturating_sub(workspace_bytes);
+        let workspace =
+            &mut self.pool.take_workspace(workspace_bytes, self.threads, &mut spare_bytes)?;
         Ok(with_team(|team| {
             team.is_crowded = is_crowd(self.threads);
             team.block_sizes = BlockSizes::default();
-            team.spare_bytes = self.pool.limit_bytes().saturating_sub(self.pool.used_bytes());
+            team.spare_bytes = spare_bytes;
             work(Resources { team, threads: self.threads, workspace, watch: &|_| true })
         }))
     }

@@ -124,15 +124,29 @@ impl Pool {
         Ok(Buffer { allocation: Some(allocation), pool: self.clone() })
     }
 
-    /// `len` bytes for the kernels of a plan with `threads` threads to pack blocks in. If the buffer is the
+    /// `len` bytes for the kernels of a job on `threads` threads to pack blocks in. If the buffer is the
     /// last to be dropped, the next run gets it again. On 64 cores, freeing it would take a sixth of a
     /// 10 ms job.
-    pub(crate) fn take_workspace(&self, len: usize, threads: usize) -> Result<Buffer> {
+    ///
+    /// A small run between two large ones, such as a check, keeps their workspace too, if the job's
+    /// `spare_bytes` have room for it. They are lessened by that room.
+    pub(crate) fn take_workspace(
+        &self,
+        len: usize,
+        threads: usize,
+        spare_bytes: &mut usize,
+    ) -> Result<Buffer> {
+        let kept_bytes = stash::bytes_for(threads);
+        let borrowed_bytes = (kept_bytes - stash::USUAL_BYTES).min(*spare_bytes);
+        *spare_bytes -= borrowed_bytes;
         let mut ledger = self.ledger();
         self.make_room(&mut ledger, len, "packing")?;
-        let allocation = stash::take_workspace(len).map_or_else(|| Allocation::new(len), Ok)?;
+        let allocation = match stash::take_workspace(len, stash::USUAL_BYTES + borrowed_bytes) {
+            Some(allocation) => allocation,
+            None => Allocation::new(len)?,
+        };
         ledger.add(len);
-        ledger.kept_bytes = len.min(einstream_backend::ideal_workspace_bytes(threads));
+        ledger.kept_bytes = kept_bytes;
         Ok(Buffer { allocation: Some(allocation), pool: self.clone() })
     }
 

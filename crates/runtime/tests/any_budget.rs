@@ -233,6 +233,7 @@ fn any_budget_gives_the_right_answer() {
             let context = format!("seed {seed}, {text} on {}", backend.name());
             einstream_runtime::run(Execution {
                 spare_bytes: 0,
+                job_threads: plan.threads,
                 side_outputs: Vec::new(),
                 plan: &plan,
                 sources,

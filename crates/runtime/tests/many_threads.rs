@@ -91,6 +91,7 @@ fn run(
     let sink = destination.begin(&claim, false).unwrap();
     einstream_runtime::run(Execution {
         spare_bytes: 0,
+        job_threads: plan.threads,
         side_outputs: Vec::new(),
         plan: &plan,
         sources: &sources.each_ref().map(|source| &**source),

@@ -58,6 +58,7 @@ impl Session {
             side_outputs: side_outputs.iter_mut().map(ViewMut::reborrow).collect(),
             scheduler: &bound.platform.scheduler,
             spare_bytes: bound.platform.basis.budget_bytes.saturating_sub(bound.plan.peak_bytes),
+            job_threads: bound.platform.basis.machine.threads,
             scratch: &scratch,
             observer: &mut |event| hear(event, &mut report, monitor),
             timeline: timeline.as_deref(),

@@ -1,5 +1,5 @@
 //! Memory that outlives its pool, so that a small job that is repeated does not fault the same pages in
-//! each time. That is [`USUAL_BYTES`], or after a run on many threads their workspace: 109 MiB for 64.
+//! each time. That is [`USUAL_BYTES`], or after a run on many threads a little over their workspace: 110 MiB for 64.
 //!
 //! The stash's lock is only ever tried, never waited for: a fork may have copied it while another
 //! thread held it. Whoever misses the lock does without the stash.
@@ -13,7 +13,7 @@ use super::remove_sized;
 /// The least recently used first.
 static STASH: Mutex<Vec<Allocation>> = Mutex::new(Vec::new());
 
-/// What is kept while a run lasts, and usually between runs. It has room for the kernels' workspace on two threads, which is
+/// What may be kept outside any budget. It has room for the kernels' workspace on two threads, which is
 /// 16 MiB, and a few small tiles.
 pub const USUAL_BYTES: usize = 17 << 20;
 
@@ -26,16 +26,22 @@ pub fn take(len: usize) -> Option<Allocation> {
     remove_sized(&mut stash, len)
 }
 
+/// What is kept between the runs of a job on `threads` threads: their workspace, and a few small tiles.
+pub fn bytes_for(threads: usize) -> usize {
+    const SMALL_TILES_BYTES: usize = 1 << 20;
+    USUAL_BYTES.max(einstream_backend::ideal_workspace_bytes(threads) + SMALL_TILES_BYTES)
+}
+
 /// Stashed memory for a workspace of `len` bytes. It may be the start of a larger one: the runs of one job
 /// differ in their workspaces, and would otherwise push each other's out. Whatever is then left or unused
-/// is outside the run's budget, so no more than [`USUAL_BYTES`] is.
-pub fn take_workspace(len: usize) -> Option<Allocation> {
+/// is outside the run's pool, so no more than `max_unused_bytes` is.
+pub fn take_workspace(len: usize, max_unused_bytes: usize) -> Option<Allocation> {
     let mut stash = STASH.try_lock().ok()?;
-    let suits = |&at: &usize| (len..=len.max(USUAL_BYTES)).contains(&stash[at].len());
+    let suits = |&at: &usize| (len..=len.max(max_unused_bytes)).contains(&stash[at].len());
     let best = (0..stash.len()).filter(suits).min_by_key(|&at| stash[at].len());
     let mut workspace = best.map(|at| stash.remove(at));
     let surplus = workspace.as_ref().map_or(0, |workspace| workspace.len() - len);
-    free_oldest(&mut stash, USUAL_BYTES - surplus);
+    free_oldest(&mut stash, max_unused_bytes - surplus);
     if let Some(workspace) = &mut workspace {
         workspace.set_len(len);
     }
