@@ -15,6 +15,7 @@ use einstream_tensor::{
 
 pub use tiles::{TileProducts, Tiles};
 
+use crate::caches::CacheSizes;
 use crate::context::Context;
 use crate::{InstructionSet, Resources, Task};
 use variant::MatrixSizes;
@@ -32,6 +33,9 @@ const C: usize = 2;
 
 /// If the batch is the fastest axis of matrices with at most this many elements, vectors run along the batch.
 const MAX_TINY_MATRIX_LEN: usize = 256;
+
+/// The hardware fetches ahead in so many rows of a matrix at once.
+const MAX_STREAMED_ROWS: usize = 32;
 
 /// One loop of a [`Pair`].
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +82,15 @@ impl Pair<'_> {
         }
     }
 
+    /// Whether it is a vector times a matrix that no cache holds. Unpacked, each strip would go down all the
+    /// rows, a few cache lines from each, where a sweep streams the rows one after another.
+    fn streams_a_matrix(&self, sizes: MatrixSizes, caches: CacheSizes) -> bool {
+        let MatrixSizes { rows, columns, depth, .. } = sizes;
+        let matrix_bytes =
+            rows.max(columns).saturating_mul(depth).saturating_mul(self.dtype.size());
+        rows.min(columns) == 1 && depth > MAX_STREAMED_ROWS && matrix_bytes > caches.l2_bytes
+    }
+
     /// Whether a sweep does it better than the blocked product.
     fn suits_sweep(&self, MatrixSizes { rows, columns, depth, .. }: MatrixSizes) -> bool {
         let larger = if rows >= columns { LEFT } else { RIGHT };
@@ -101,7 +114,9 @@ pub fn multiply_pair(
 ) {
     assert!(matches!(pair.dtype.real(), DType::F32 | DType::F64), "a pair must be of floats");
     let sizes = MatrixSizes::of(pair);
-    if unpacked::run(pair, sizes, output, Context::new(set, resources.reborrow())) {
+    let context = Context::new(set, resources.reborrow());
+    if !pair.streams_a_matrix(sizes, context.caches) && unpacked::run(pair, sizes, output, context)
+    {
         return;
     }
     let left = Program::input(LEFT, pair.dtype);

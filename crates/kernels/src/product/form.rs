@@ -16,6 +16,9 @@ const MULTIPLY_CYCLES: f64 = 0.5;
 /// Cycles, roughly, to store one run of neighbours into C.
 const STORE_CYCLES: f64 = 3.0;
 
+/// Cycles, roughly, that transposing adds to the packing of one element.
+const TRANSPOSING_CYCLES: f64 = 0.4;
+
 /// What the cycles of the transposed product are weighed by, if it puts the vectors along the faster
 /// or along the slower axis of C. In a near tie, the one that writes whole cache lines wins.
 const FASTER_AXIS_BIAS: f64 = 0.9;
@@ -148,10 +151,20 @@ impl<'a> MatrixForm<'a> {
             vectors as f64 * depth * MULTIPLY_CYCLES
                 + STORE_CYCLES * (rows.len() * columns.len()) as f64 / run as f64
         };
+        // B is packed along its columns, so one that lies along the depth is transposed. That counts if the
+        // other factor is narrow.
+        let packing_cycles = |side_as_b: Side| {
+            let lead = self.factor(side_as_b).lead;
+            let lies_along_depth = depth_axes.iter().any(|&axis| lead.is_contiguous(axis));
+            let elements = self.outer(side_as_b).len() as f64 * depth;
+            if lies_along_depth { TRANSPOSING_CYCLES * elements } else { 0.0 }
+        };
+        let as_it_is = cycles(&self.rows, &self.columns) + packing_cycles(Side::B);
+        let transposed = cycles(&self.columns, &self.rows) + packing_cycles(Side::A);
         let stride = |group: &Group| output.strides[group.axes[0]].unsigned_abs();
         let are_rows_faster = stride(&self.rows) < stride(&self.columns);
         let bias = if are_rows_faster { FASTER_AXIS_BIAS } else { SLOWER_AXIS_BIAS };
-        cycles(&self.columns, &self.rows) * bias < cycles(&self.rows, &self.columns)
+        transposed * bias < as_it_is
     }
 
     /// The operand in whose order the summed axes are taken: that of the larger factor, unless only

@@ -25,9 +25,12 @@ const MIN_DEPTH_PER_SIDE: usize = 16;
 /// packing...
 const MIN_CELL_LEN: usize = 64 * 64;
 
-/// ...provided that there are this many threads, and that each has this depth.
+/// ...provided that there are this many threads, and that each has this depth...
 const MANY_THREADS: usize = 8;
 const MIN_THREAD_DEPTH: usize = 512;
+
+/// ...or this many times the result's longer side.
+const MIN_THREAD_DEPTH_PER_SIDE: usize = 2;
 
 /// With this many batches for each thread, whole batches share out evenly enough.
 const MIN_BATCHES_PER_THREAD: usize = 8;
@@ -104,10 +107,11 @@ impl Size {
 
     /// Whether the threads should cut the sum.
     pub fn is_deep(self, threads: usize) -> bool {
-        let has_long_sum = self.depth >= MIN_DEPTH_PER_SIDE * threads * self.rows.max(self.columns);
+        let side = self.rows.max(self.columns);
+        let has_long_sum = self.depth >= MIN_DEPTH_PER_SIDE * threads * side;
         let has_tiny_cells = threads >= MANY_THREADS
             && self.batches * self.rows * self.columns < MIN_CELL_LEN * threads
-            && self.depth >= MIN_THREAD_DEPTH * threads;
+            && self.depth >= MIN_THREAD_DEPTH.min(MIN_THREAD_DEPTH_PER_SIDE * side) * threads;
         self.batches < threads && (has_long_sum || has_tiny_cells)
     }
 
@@ -187,6 +191,12 @@ mod tests {
         assert!(matches!(sharing(cubes(16, 256), 128), Sharing::BatchParts(8..)));
         assert_eq!(sharing(cubes(3, 4096), 64), Sharing::Cells);
         assert_eq!(sharing(cubes(1, 256), 64), Sharing::Cells);
+    }
+
+    #[test]
+    fn many_threads_cut_the_sum_of_a_small_square_but_not_of_a_narrow_result() {
+        assert!(Size { depth: 2048, ..cubes(1, 48) }.is_deep(16));
+        assert!(!Size { columns: 12, ..cubes(1, 2048) }.is_deep(16));
     }
 
     #[test]

@@ -17,9 +17,6 @@ use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// How long a waiting thread polls before it sleeps: a few times the cost of waking it.
-const SPIN: Duration = Duration::from_micros(200);
-
 /// Polls between two looks at the clock. More would delay threads that wait for the core.
 const POLLS_PER_YIELD: usize = 64;
 
@@ -66,8 +63,8 @@ impl<T> Mailbox<T> {
     }
 
     /// Waits for the helper to finish, for about `patience` at most. Returns whether it has.
-    pub fn await_idle(&self, polls: bool, patience: Duration) -> bool {
-        self.wait(polls, Some(patience), || self.state.load(Acquire) == Self::IDLE)
+    pub fn await_idle(&self, polling: Duration, patience: Duration) -> bool {
+        self.wait(polling, Some(patience), || self.state.load(Acquire) == Self::IDLE)
     }
 
     /// Tells an idle helper to end.
@@ -81,9 +78,9 @@ impl<T> Mailbox<T> {
 impl<T> Mailbox<T> {
     /// Waits for an offer, and accepts it. The owner then keeps it alive until [`Self::finish`].
     /// Returns `None` once the helper is dismissed.
-    pub fn accept(&self, polls: bool) -> Option<*const T> {
+    pub fn accept(&self, polling: Duration) -> Option<*const T> {
         loop {
-            self.wait(polls, None, || self.state.load(Relaxed) != Self::IDLE);
+            self.wait(polling, None, || self.state.load(Relaxed) != Self::IDLE);
             let offer = self.state.load(Relaxed);
             if offer == Self::DISMISSED {
                 return None;
@@ -117,10 +114,15 @@ impl<T> Mailbox<T> {
         }
     }
 
-    /// Waits until `is_done`, or for about `patience`: first by polling if it `polls`, then asleep.
+    /// Waits until `is_done`, or for about `patience`: first by `polling` for so long, then asleep.
     /// Returns the last answer.
-    fn wait(&self, polls: bool, patience: Option<Duration>, is_done: impl Fn() -> bool) -> bool {
-        if is_done() || (polls && spin_until(&is_done)) {
+    fn wait(
+        &self,
+        polling: Duration,
+        patience: Option<Duration>,
+        is_done: impl Fn() -> bool,
+    ) -> bool {
+        if is_done() || poll_until(&is_done, polling) {
             return true;
         }
         let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
@@ -135,11 +137,11 @@ impl<T> Mailbox<T> {
     }
 }
 
-/// Polls `is_done` for at most [`SPIN`], offering the core to I/O threads meanwhile. Returns its
+/// Polls `is_done` for at most `time`, offering the core to I/O threads meanwhile. Returns its
 /// last answer.
-fn spin_until(is_done: &impl Fn() -> bool) -> bool {
+fn poll_until(is_done: &impl Fn() -> bool, time: Duration) -> bool {
     let start = Instant::now();
-    while start.elapsed() < SPIN {
+    while start.elapsed() < time {
         for _ in 0..POLLS_PER_YIELD {
             if is_done() {
                 return true;

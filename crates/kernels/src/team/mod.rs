@@ -23,6 +23,10 @@ use mailbox::Mailbox;
 /// How many sleepers each member wakes. With four, 128 threads are awake after four steps.
 const WAKES_PER_MEMBER: usize = 4;
 
+/// How long a waiting member polls before it sleeps, for each doubling of the team: a few times what it takes
+/// to wake them all. For 16 virtual cores that was 0.5 ms.
+const POLLING_PER_DOUBLING: Duration = Duration::from_micros(250);
+
 /// How often an owner that waits for its helpers looks up, so that a request to stop is heard.
 const PATIENCE: Duration = Duration::from_millis(5);
 
@@ -34,7 +38,8 @@ struct Offer<'a> {
     work: MemberWork<'a>,
     /// Those of the helpers that it is posted to, from member 1 on.
     mailboxes: &'a [Arc<Mailbox<Posted>>],
-    polls: bool,
+    /// How long a member that waits polls before it sleeps.
+    polling: Duration,
     is_timed: bool,
     group: GroupId,
     panicked: AtomicBool,
@@ -57,11 +62,11 @@ impl Offer<'_> {
 
 /// The whole life of a helper.
 fn help(member: usize, mailbox: &Mailbox<Posted>) {
-    let mut polls = false;
-    while let Some(posted) = mailbox.accept(polls) {
+    let mut polling = Duration::ZERO;
+    while let Some(posted) = mailbox.accept(polling) {
         // SAFETY: the owner keeps an accepted offer alive until `finish`.
         let Posted(offer) = unsafe { &*posted };
-        polls = offer.polls;
+        polling = offer.polling;
         let start = offer.is_timed.then(Instant::now);
         if catch_unwind(AssertUnwindSafe(|| offer.take_part(member))).is_err() {
             offer.panicked.store(true, Relaxed);
@@ -174,7 +179,11 @@ impl Team {
         let offer = Offer {
             work,
             mailboxes: &self.mailboxes[..self.mailboxes.len().min(members - 1)],
-            polls: !self.is_crowded,
+            polling: if self.is_crowded {
+                Duration::ZERO
+            } else {
+                POLLING_PER_DOUBLING * members.ilog2()
+            },
             is_timed: self.is_timed,
             group,
             panicked: AtomicBool::new(false),
@@ -226,7 +235,7 @@ impl Withdrawal<'_> {
             mailbox.withdraw(self.0);
         }
         for mailbox in offer.mailboxes {
-            while !mailbox.await_idle(offer.polls, PATIENCE) {
+            while !mailbox.await_idle(offer.polling, PATIENCE) {
                 while_waiting();
             }
         }

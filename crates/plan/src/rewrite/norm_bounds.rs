@@ -74,13 +74,24 @@ impl Reference {
             let is_telling = !is_number && (!is_sliced || sharers[&source] == 1);
             norms_read.get(&source).map(|norm| growth * norm).filter(|_| is_telling)
         };
+        let len = |id: NodeId| self.builder.node(id).shape.iter().product::<usize>();
         let mut norms = vec![None; count];
+        // By the node of a source: its norm, once that is measured.
+        let mut source_norms: BTreeMap<NodeId, f64> = BTreeMap::new();
         for &id in &operands {
             let norm = match (norm_read(id), self.origin_of(id)) {
                 (Some(norm), _) => norm,
-                // A triangle is measured as it is stored, which is many times quicker than unpacking it.
-                (None, Some(Origin { node, is_sliced: false, growth, .. })) if growth > 1.0 => {
-                    growth * norm_of(self.exact_value_of(node))?
+                // A source is measured as it is stored, and once for all operands that are the whole of it,
+                // as `x` and `x.T` are. For a triangle that is many times quicker than unpacking it.
+                (None, Some(Origin { node, is_sliced: false, growth, .. }))
+                    if growth > 1.0 || len(id) == len(node) =>
+                {
+                    let norm = match source_norms.get(&node) {
+                        Some(&norm) => norm,
+                        None => norm_of(self.exact_value_of(node))?,
+                    };
+                    source_norms.insert(node, norm);
+                    growth * norm
                 }
                 (None, _) => norm_of(self.exact_value_of(id))?,
             };
