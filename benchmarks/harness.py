@@ -68,7 +68,7 @@ class Race:
             note=note,
         )
 
-    def cost_row(self, name: str, target: float, *, note: str = "") -> Row:
+    def cost_row(self, name: str, target: float | None, *, note: str = "") -> Row:
         """A row whose ratios are our time over the peer's."""
         row = Race(self.peer, self.ours, self.peer_name).row(name, target, note=note)
         return replace(row, ours=row.peer, peer=row.ours, is_cost=True)

@@ -24,14 +24,14 @@ UNEVEN: list[Shape] = [(2000, 2000, 2000), (3001, 2999, 3003), (2000, 4096, 3000
 
 def run(settings: Settings) -> Iterator[Row]:
     n = settings.size(4096, 128)
-    if not mkl_peer.library():
+    if not mkl_peer.is_available():
         print("MKL is not installed, so OpenBLAS is the only peer")
     cube = (n, n, n)
     for shape in [cube, *settings.size(UNEVEN, [(65, 63, 67)])]:
         size = f"{n}³" if shape == cube else "×".join(map(str, shape))
         for label, dtype in DTYPES.items():
             if settings.wants(name := f"{size} {label}"):
-                race = _race(settings, shape, dtype, "numpy", with_mkl=bool(mkl_peer.library()))
+                race = _race(settings, shape, dtype, "numpy", with_mkl=mkl_peer.is_available())
                 yield race.row(name, 1.0, charted=shape == cube, note=_rates(race, shape, dtype))
 
     if not machine.has_feature("avx2"):

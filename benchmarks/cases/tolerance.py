@@ -1,6 +1,7 @@
 """What a tolerance costs on jobs where it cannot gain much: the time with it over that without."""
 
 import functools
+import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from benchmarks.inputs import cached, random_array
 from benchmarks.rows import Row
 
 TARGET = 1.15
+# Planning and starting a check take a millisecond or two, so a quicker job than this has no target.
+LEAST_SECONDS = 0.01
 
 # Makes the lazy tensor to compute.
 Job = Callable[[Settings], Any]
@@ -113,4 +116,5 @@ def _measure(settings: Settings, name: str, tensor: Any, rtol: float) -> Row:
     result, expected = (sample(np.atleast_1d(call())) for call in (checked, tensor.compute))
     check_equal(result, expected, "no tolerance", max(3 * rtol, 1e-10))
     peers = {"no rtol": timed(settings, tensor.compute)}
-    return race(settings, timed(settings, checked), peers, 2 * result.nbytes).cost_row(name, TARGET)
+    times = race(settings, timed(settings, checked), peers, 2 * result.nbytes)
+    return times.cost_row(name, TARGET if statistics.median(times.peer) > LEAST_SECONDS else None)
