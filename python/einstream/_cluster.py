@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import dask.base
 import distributed
 import numpy as np
-from dask.delayed import delayed
 
-from einstream import _einsum, _masks, _native, _sources
+from einstream import _einsum, _native, _sources
 from einstream._errors import RequestError, warn_if_inaccurate
 from einstream._job import Job, Out
 from einstream._keywords import Keywords
 from einstream._progress import Bar
-from einstream._tensor import Tensor
+from einstream._staging import staging_for
 
 _RETRIES = 3
 _PULSE_SECONDS = 0.5
@@ -59,54 +56,17 @@ class _Shards:
         return report
 
 
-def _digest(tensor: Tensor, client: Any) -> str:
-    """A hash of a stored tensor, which the workers compute."""
-    blocks = tensor.to_dask().to_delayed().ravel()
-    hashes = client.compute([delayed(dask.base.tokenize)(block) for block in blocks], sync=True)
-    return str(dask.base.tokenize(hashes, tensor.shape, tensor.chunks))
-
-
-def _staged(operand: Any, folder: Path, client: Any) -> Tensor:
-    """The operand in a file that the workers can read.
-
-    The file is named for its values, by which the engine tells whether a run that is resumed has the
-    same ones. Only those of a numpy array are known before they are written.
-    """
-    tensor = _sources.open(operand)
-    if tensor._node.place() is not None:
-        return tensor
-    folder.mkdir(exist_ok=True)
-    if type(operand) is np.ndarray:
-        path = folder / f"{dask.base.tokenize(operand)}.h5"
-        if not path.exists():
-            tensor.compute(path, progress=False)
-        return _sources.open(path)
-    drafts = folder / uuid.uuid4().hex
-    drafts.mkdir()
-    try:
-        if _sources.is_instance(operand, "dask.array", "Array"):
-            draft = drafts / "draft.zarr"
-            plain = operand.map_blocks(_masks.filled_as, tensor.dtype, dtype=tensor.dtype)
-            regular = plain.rechunk(operand.chunksize)
-            client.compute(regular.to_zarr(str(draft), compute=False), sync=True)
-        else:
-            draft = drafts / "draft.h5"
-            tensor.compute(draft, progress=False)
-        path = (folder / _digest(_sources.open(draft), client)).with_suffix(draft.suffix)
-        if not path.exists():
-            draft.rename(path)
-    finally:
-        shutil.rmtree(drafts, ignore_errors=True)
-    return _sources.open(path)
-
-
 class ClusterJob(Job):
     """A job whose plan is that for one machine, and whose run is on many."""
 
     def __init__(
         self, node: _native.Node, out: Out, order: str, keywords: Keywords, cluster: Any
     ) -> None:
-        super().__init__(node, out, order, keywords)
+        # A folder in a bucket is for staging alone. Each machine spills to its own disk.
+        is_in_bucket = _sources.is_url(keywords.get("scratch"))
+        super().__init__(
+            node, out, order, {**keywords, "scratch": None} if is_in_bucket else keywords
+        )
         report = os.fspath(keywords.get("report") or ".json")
         if (
             isinstance(out, np.ndarray)
@@ -147,23 +107,22 @@ class ClusterJob(Job):
         if location is not None and not self._keywords.get("resume"):
             # Refuses an output that exists, which to a shard may look like its own finished job.
             self.forecast()
-        path, name = _native.locate(location or f"{uuid.uuid4().hex}.zarr")
-        folder = Path(self._request.scratch or Path(path).parent).absolute()
-        folder /= f".einstream-staged-{dask.base.tokenize(str(path), name)}"
-        out = _sources.Place(path if location else folder / "result.zarr", name)
-        if location is None:
-            folder.mkdir(exist_ok=True)
+        options = self._keywords.get("storage_options")
+        place = _sources.Place(*_native.locate(location or f"{uuid.uuid4().hex}.zarr"))
+        scratch = _sources.reached(self._keywords.get("scratch") or None, options, self._node)
+        staging = staging_for(place, scratch, client)
+        out = place if location else staging.place("result.zarr")
 
         # What the workers' own configuration says of accuracy must not count.
         configured = {own["key"]: own["value"] for own in json.loads(_native.configure([]))}
         keywords = {key: configured[key] for key in ("rtol", "atol", "precision")}
         keywords |= {key: own for key, own in self._keywords.items() if own is not None}
-        for key in ("progress", "report", "scratch"):
+        for key in ("progress", "report", "scratch", "storage_options"):
             keywords.pop(key, None)
         try:
             arguments = [
-                _staged(own, folder, client) if at in places else own
-                for at, own in enumerate(arguments)
+                staging.stored(_sources.reached(argument, options)) if at in places else argument
+                for at, argument in enumerate(arguments)
             ]
             count = max(1, sum(client.nthreads().values())) if count is None else count
             shards = _Shards(arguments, out, call, keywords, count)
@@ -171,13 +130,15 @@ class ClusterJob(Job):
             first.forecast() if self._keywords.get("resume") else first.restart()
             reports = [own for own in self._follow(client, shards) if not own["missing_shards"]]
             if not reports:
-                raise RequestError(f"another run is writing {path}; wait for it, then resume=True")
+                raise RequestError(
+                    f"another run is writing {out.path}; wait for it, then resume=True"
+                )
             result = _sources.open(out) if location else _sources.open(out).compute()
         except BaseException:
             if location is None:
-                shutil.rmtree(folder, ignore_errors=True)
+                staging.remove()
             raise
-        shutil.rmtree(folder, ignore_errors=True)
+        staging.remove()
         report = max(reports, key=lambda own: (own["flops"], own["bytes_read"]))
         text = json.dumps(
             {**report, "seconds": time.perf_counter() - start, "shards": count}, indent=2

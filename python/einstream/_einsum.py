@@ -50,8 +50,8 @@ def einsum(
         out: An array to fill and return; or a location to write, for which a `Tensor` is returned.
         lazy: Return a `Tensor` that is not computed yet. If an operand is an `Array`, and there
             is no `out` and no option, the result is an `Array` in any case.
-        client: A `dask.distributed.Client`, whose workers then share the job through a file system.
-            `memory` is then each worker's, and by default half of its limit.
+        client: A `dask.distributed.Client`, whose workers then share the job through a file system
+            or a bucket. `memory` is then each worker's, and by default half of its limit.
         shards: How many pieces the job is cut into for them; by default one for each thread.
         shard: `(index, count)`, to compute one piece alone. The call that finishes the last returns
             the result, and the others `None`.
@@ -67,7 +67,10 @@ def einsum(
             `"bf16"`, `"int8"`, `"fp8"` or `"int4"`.
         scratch: The folder for tensors that are spilled; or `False`, to compute again what does not
             fit, and to refuse the job if that cannot be done.
+        storage_options: The endpoint and the credentials for locations that are URLs, by fsspec's
+            names. Without them, `out` is reached like an operand in the same bucket.
         chunks: The shape of the chunks in which a file's array is stored.
+        shard_shape: The shape of a Zarr array's shards: files that hold many chunks each.
         compress: `True`, `"gzip"` or `"zstd"`, to compress them.
         drop_below: Chunks whose Frobenius norm is under this are left out, and read as zeros.
         dims: The names of the result's axes, in Zarr or netCDF-4.
@@ -97,12 +100,12 @@ def einsum(
         result = _quickly(operands, order == "K", optimize, keywords)
         if result is not None:
             return result if result.ndim else result[()]
-    call = _Call(operands, out, dtype, order, casting, optimize)
+    call = _Call(operands, out, dtype, order, casting, optimize, keywords.get("storage_options"))
     has_array = any(isinstance(operand, Array) for operand in operands)
     is_bare = out is None and not keywords and client is shards is None
     if lazy or (has_array and is_bare and not call.needs_numpy):
         check_keywords(keywords)
-        if out is not None or keywords.keys() - {"alpha"} or client is not None:
+        if out is not None or keywords.keys() - {"alpha", "storage_options"} or client is not None:
             raise RequestError("a lazy einsum computes nothing; give its options to compute()")
         if has_array:
             return Array(scaled(call.node_in_numpys_type(), keywords.get("alpha", 1)))
@@ -161,7 +164,7 @@ def plan(
             for place, argument in enumerate(operands)
         )
         dtype = None
-    call = _Call(operands, out, dtype, order, casting, optimize)
+    call = _Call(operands, out, dtype, order, casting, optimize, keywords.get("storage_options"))
     job = call.job(keywords, client, shards)
     return Plan(job, _Repetition(call, job, keywords, client, shards, has_values=not shapes))
 
@@ -236,7 +239,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2, **keywords: Any) -> Any:
     """
     if not keywords and (result := _native.direct_tensordot(a, b, axes)) is not None:
         return result if result.ndim else result[()]
-    operands = [_described(a), _described(b)]
+    operands = [_described(operand, keywords.get("storage_options")) for operand in (a, b)]
     shapes = [operand.shape for operand in operands]
     if isinstance(axes, (int, np.integer)):
         axes = (range(-axes, 0), range(axes))
@@ -269,7 +272,7 @@ def matmul(a: Any, b: Any, out: Out = None, **keywords: Any) -> Any:
     >>> es.matmul(np.array([[1.0, 2.0], [3.0, 4.0]]), np.array([0.5, 2.0]))
     array([4.5, 9.5])
     """
-    a, b = _described(a), _described(b)
+    a, b = (_described(operand, keywords.get("storage_options")) for operand in (a, b))
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(-2, -b.ndim)]:
         raise RequestError(f"shapes {a.shape} and {b.shape} do not fit a matrix product")
     rows, columns = "i" * (a.ndim > 1), "j" * (b.ndim > 1)
@@ -277,11 +280,13 @@ def matmul(a: Any, b: Any, out: Out = None, **keywords: Any) -> Any:
     return einsum(expression, a, b, out=out, **{"order": "C", **keywords})
 
 
-def _described(operand: Any) -> Tensor | NDArray[Any]:
+def _described(
+    operand: Any, storage_options: Mapping[str, Any] | None = None
+) -> Tensor | NDArray[Any]:
     """The operand as something that has a shape."""
     if isinstance(operand, Tensor):
         return operand
-    found = _sources.to_node_or_array(operand)
+    found = _sources.to_node_or_array(_sources.reached(operand, storage_options))
     return Tensor(found) if isinstance(found, Node) else found
 
 
@@ -296,6 +301,7 @@ class _Call:
         order: str | None,
         casting: str,
         optimize: Any,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if len(arguments) < 2:
             raise RequestError("einsum needs subscripts and at least one operand")
@@ -303,6 +309,7 @@ class _Call:
         self._out = out
         self._casting = casting
         self._optimize = optimize
+        self._storage_options = storage_options
         self.expression: _native.Expression
         if isinstance(arguments[0], bytes):
             arguments = (arguments[0].decode(), *arguments[1:])
@@ -318,6 +325,10 @@ class _Call:
             operands = arguments[:-1:2]
         # An object that is given twice is one array, and can be read once.
         distinct = {id(operand): operand for operand in operands}
+        if storage_options is not None:
+            distinct = {
+                key: _sources.reached(item, storage_options) for key, item in distinct.items()
+            }
         found = {key: _sources.to_node_or_array(operand) for key, operand in distinct.items()}
         self._operands = [found[id(operand)] for operand in operands]
         self.shapes = [tuple(operand.shape) for operand in self._operands]
@@ -350,9 +361,16 @@ class _Call:
         arguments = list(self._arguments)
         for place, operand in zip(_places(self._arguments), operands):
             # A location that comes first must not pass for the expression.
-            arguments[place] = _described(operand) if isinstance(operand, str) else operand
+            is_text = isinstance(operand, str)
+            arguments[place] = _described(operand, self._storage_options) if is_text else operand
         return _Call(
-            tuple(arguments), self._out, self._dtype, self.order, self._casting, self._path
+            tuple(arguments),
+            self._out,
+            self._dtype,
+            self.order,
+            self._casting,
+            self._path,
+            self._storage_options,
         )
 
     def as_text(self) -> str:

@@ -55,12 +55,13 @@ def _attribute(value: Any) -> Any:
 
 
 def request_for(order: str, keywords: Keywords, *, writes_files: bool) -> Request:
-    """The request that `keywords` make, but for `alpha`."""
+    """The request that `keywords` make, but for `alpha` and `storage_options`."""
     check_keywords(keywords)
     if order not in ("C", "F"):
         raise RequestError(f"order must be 'C' or 'F', not {order!r}")
     given: dict[str, Any] = dict(keywords)
     given.pop("alpha", None)
+    given.pop("storage_options", None)
     if given.get("memory") is not None:
         given["memory"] = _native.budget(str(given["memory"]))
     if isinstance(given.get("backend"), (list, tuple)):
@@ -77,6 +78,7 @@ def request_for(order: str, keywords: Keywords, *, writes_files: bool) -> Reques
     counts = [
         given.get("threads") or 0,
         *(given.get("chunks") or ()),
+        *(given.get("shard_shape") or ()),
         *(given.get("shard") or ()),
     ]
     if any(count < 0 for count in counts):
@@ -101,7 +103,7 @@ class Job:
         writes_file = not isinstance(out, np.ndarray) and _sources.as_location(out) is not None
         self._request = request_for(order, keywords, writes_files=writes_file)
         self._node = scaled(node, keywords.get("alpha", 1))
-        self._out = out
+        self._out = _sources.reached(out, keywords.get("storage_options"), node)
         if isinstance(out, np.ndarray):
             self._check_array(out)
         elif out is not None and not writes_file:
@@ -111,7 +113,8 @@ class Job:
         if not out.flags.writeable:
             raise RequestError("the out array is read-only")
         options = self._request.options
-        if any(options.get(key) is not None for key in ("chunks", "compress", "drop_below")):
+        for_files = ("chunks", "shard_shape", "compress", "drop_below")
+        if any(options.get(key) is not None for key in for_files):
             raise RequestError("chunks and compression need an output file")
         # An array that the engine cannot write in place gets the result by way of a copy.
         self._is_indirect = not out.dtype.isnative or self._node.reads(out, name_of(out.dtype))
@@ -205,6 +208,12 @@ class Plan:
     """Bytes read from files and functions, scratch included."""
     bytes_written: int
     """Bytes written to files, scratch included."""
+    requests: int
+    """Requests to buckets and web servers."""
+    bytes_downloaded: int
+    """Bytes that those fetch."""
+    bytes_uploaded: int
+    """Bytes that those send."""
     peak_memory: int
     """The most memory in use at one time, in bytes. A run never exceeds it."""
     steps: list[dict[str, Any]]
@@ -227,6 +236,9 @@ class Plan:
         self.flops = figures["flops"]
         self.bytes_read = figures["bytes_read"]
         self.bytes_written = figures["bytes_written"]
+        self.requests = figures.get("requests", 0)
+        self.bytes_downloaded = figures.get("bytes_downloaded", 0)
+        self.bytes_uploaded = figures.get("bytes_uploaded", 0)
         self.peak_memory = figures["peak_memory"]
         self.steps = figures["steps"]
         self.report = None

@@ -23,7 +23,9 @@ class Keywords(TypedDict, total=False):
     rtol: float | None
     atol: float | None
     scratch: str | os.PathLike[str] | Literal[False] | None
+    storage_options: Mapping[str, Any] | None
     chunks: Sequence[int] | None
+    shard_shape: Sequence[int] | None
     compress: str | bool | None
     drop_below: float | None
     dims: Sequence[str] | None
@@ -70,7 +72,7 @@ _PATH: _Kind = ("a path", lambda own: isinstance(own, (str, os.PathLike)))
 
 _KINDS: dict[str, _Kind] = {
     **dict.fromkeys(["threads", "shards", "groups", "concat", "k", "passes"], _INTEGER),
-    **dict.fromkeys(["chunks", "shard", "shape"], _INTEGERS),
+    **dict.fromkeys(["chunks", "shard_shape", "shard", "shape"], _INTEGERS),
     **dict.fromkeys(["rtol", "atol", "bits", "drop_below"], _REAL),
     **dict.fromkeys(["alpha", "beta"], _NUMBER),
     **dict.fromkeys(["rebalance", "overwrite", "resume"], _TRUTH),
@@ -81,6 +83,7 @@ _KINDS: dict[str, _Kind] = {
         "a dict from names to text, numbers or lists of numbers",
         lambda own: isinstance(own, Mapping) and all(map(_is_attribute, own.items())),
     ),
+    "storage_options": ("a dict", lambda value: isinstance(value, Mapping)),
     "sign": ("1 or -1", lambda own: _is_integer(own) and abs(own) < 2**63),
     "symmetry": ('"s4" or "s8"', lambda own: isinstance(own, str)),
     "memory": ('bytes, or text such as "1GiB"', lambda own: isinstance(own, str) or _is_real(own)),
@@ -104,7 +107,9 @@ def check_types(**values: Any) -> None:
     for name, value in values.items():
         wanted, test = _KINDS[name]
         if (value is not None or name in _NEVER_NONE) and not test(value):
-            raise KindError(f"{name} must be {wanted}, not {value!r}")
+            # Storage options may hold secrets.
+            shown = f"a {type(value).__name__}" if name == "storage_options" else repr(value)
+            raise KindError(f"{name} must be {wanted}, not {shown}")
 
 
 def check_keywords(keywords: Mapping[str, Any]) -> None:

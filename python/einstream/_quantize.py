@@ -261,7 +261,7 @@ class Quantizer:
             raise KindError(f"rules must map patterns to formats, unlike {rules!r}")
         texts = [f"{pattern}={format}" for pattern, format in (rules or {}).items()]
         imatrix = None if imatrix is None else os.path.expanduser(imatrix)
-        arrays, warnings = self._recipe.quantize_model(source, out, texts, imatrix, limits)
+        arrays, warnings = self._recipe.quantize_model((source, None), out, texts, imatrix, limits)
         for warning in warnings:
             warn_if_inaccurate(warning)
         return dict(json.loads(arrays))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ from einstream import _h5py, _masks, _streamed, _tensor
 from einstream._arrays import name_of
 from einstream._errors import KindError, RequestError
 from einstream._keywords import check_types
-from einstream._native import Node
+from einstream._native import Node, locate
 
 if TYPE_CHECKING:
     from einstream._native import Location
@@ -33,6 +34,7 @@ def open(
     raw: bool = False,
     symmetry: str | None = None,
     concat: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> _tensor.Tensor:
     """An array in a file or in memory, as a lazy `Tensor`. No data is read or copied.
 
@@ -47,16 +49,20 @@ def open(
     With `concat`, `source` is a pattern such as `"sst_*.nc:/sst"`, or a list of locations. The
     arrays are joined along that axis, those of a pattern in natural order: 2 comes before 10.
 
+    A location may be a URL, such as `"s3://bucket/a.zarr"`. `storage_options` then holds the
+    endpoint and the credentials, by fsspec's names, and the tensor keeps them.
+
     >>> es.open(np.eye(3)).shape
     (3, 3)
     """
     check_types(symmetry=symmetry, concat=concat)
     if concat is None:
-        location = _named(source, name)
+        location = _named(source, name, storage_options)
         node = to_node(source) if location is None else Node.open(location, raw)
     else:
         sources = source if isinstance(source, (list, tuple)) else [source]
-        patterns = [found for item in sources if (found := _named(item, name)) is not None]
+        locations = [_named(item, name, storage_options) for item in sources]
+        patterns = [location for location in locations if location is not None]
         if len(patterns) < len(sources):
             raise KindError("concat= joins files; join other arrays with einstream.concatenate")
         node = Node.open_many(patterns, concat, raw)
@@ -70,8 +76,9 @@ def open(
     return QuantizedTensor(node)
 
 
-def _named(source: Any, name: str | None) -> Location | None:
-    return as_location(source) if name is None else (os.path.expanduser(source), name)
+def _named(source: Any, name: str | None, options: Mapping[str, Any] | None) -> Location | None:
+    place = source if name is None else Place(os.path.expanduser(source), name)
+    return as_location(reached(place, options))
 
 
 def from_function(
@@ -96,18 +103,22 @@ def from_function(
 
 
 class Place(os.PathLike[str]):
-    """A path with an array's name in it, which is never parsed."""
+    """A path, which is never parsed, with an array's name in it and storage options in JSON."""
 
-    def __init__(self, path: os.PathLike[str], name: str | None) -> None:
-        self.path, self.name = path, name
+    def __init__(self, path: str | os.PathLike[str], name: str | None, options: str = "{}") -> None:
+        self.path = path
+        self.name = name
+        self.options = options
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
 
 
-def reopen(path: os.PathLike[str], name: str | None, raw: bool) -> _tensor.Tensor:
+def reopen(
+    path: str | os.PathLike[str], name: str | None, raw: bool, options: str = "{}"
+) -> _tensor.Tensor:
     """A stored tensor, in another process."""
-    return open(Place(path, name), raw=raw)
+    return open(Place(path, name, options), raw=raw)
 
 
 def as_location(place: object) -> Location | None:
@@ -115,8 +126,33 @@ def as_location(place: object) -> Location | None:
     if isinstance(place, str):
         return os.path.expanduser(place)
     if isinstance(place, Place):
-        return place.path, place.name
+        return place.path, place.name, place.options
     return (os.path.expanduser(place), None) if isinstance(place, os.PathLike) else None
+
+
+def is_url(place: object) -> bool:
+    """Whether `place` is a location that begins with a scheme."""
+    if not isinstance(place, (str, os.PathLike)):
+        return False
+    scheme, separator, _ = os.fsdecode(place).partition("://")
+    return bool(separator) and len(scheme) > 1 and scheme.isalnum()
+
+
+def reached(place: Any, options: Mapping[str, Any] | None, result: Node | None = None) -> Any:
+    """A URL as a `Place` with these storage options. Anything else is returned as it is.
+
+    With no options, it gets those of an array of `result` that lies in the same bucket.
+    """
+    if options is not None:
+        check_types(storage_options=options)
+    location = as_location(place) if is_url(place) else None
+    if location is None:
+        return place
+    try:
+        text = json.dumps(dict(options or {}), default=os.fspath)
+    except (TypeError, ValueError):
+        raise KindError("storage_options must hold text, numbers, and dicts of those") from None
+    return Place(*locate(location, text, result))
 
 
 def to_node(operand: Any) -> Node:

@@ -55,7 +55,10 @@ def compute(
     if not tensors:
         return ()
     alpha = keywords.get("alpha", 1)
-    results = [Tensor(scaled(_sources.to_node(tensor), alpha)) for tensor in tensors]
+    options = keywords.get("storage_options")
+    operands = [_sources.to_node(_sources.reached(tensor, options)) for tensor in tensors]
+    results = [Tensor(scaled(operand, alpha)) for operand in operands]
+    out = [_sources.reached(place, options, operand) for place, operand in zip(out, operands)]
     _check_arrays(results, out)
 
     nodes = [result._node for result in results]

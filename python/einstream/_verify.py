@@ -7,7 +7,7 @@ from typing import Any
 
 from einstream._einsum import einsum
 from einstream._job import Job
-from einstream._sources import to_node
+from einstream._sources import reached, to_node
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,8 +41,10 @@ def verify(*operands: Any, result: Any, **keywords: Any) -> Verification:
     >>> bool(es.verify("i,i->i", [1.0, 2.0], [3.0, 5.0], result=[3.0, 10.0]))
     True
     """
-    job = Job(einsum(*operands, lazy=True)._node, None, "C", keywords)  # type: ignore[arg-type]
-    found, text = job.verify(to_node(result))
+    options = keywords.get("storage_options")
+    expected = einsum(*operands, lazy=True, storage_options=options)._node
+    job = Job(expected, None, "C", keywords)  # type: ignore[arg-type]
+    found, text = job.verify(to_node(reached(result, options, expected)))
     return Verification(
         **{key: found[key] for key in ("passed", "error_estimate", "allowed_error", "flops")},
         mismatches=[

@@ -7,32 +7,41 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import xarray
 
-from einstream import _chunk_manager, _native, _streamed  # noqa: F401  (the first keeps flox away)
+from einstream import _chunk_manager, _native, _served, _sources, _streamed  # noqa: F401  (the first keeps flox away)
 from einstream._array import Array
 from einstream._arrays import engine_name
 from einstream._errors import Error, KindError, warn_of_detour
 from einstream._native import Node
+from einstream._sources import Place
 
 __all__ = ["open_dataset"]
 
 
-def open_dataset(source: Any, *, concat_dim: str | None = None, **keywords: Any) -> Any:
+def open_dataset(
+    source: Any,
+    *,
+    concat_dim: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **keywords: Any,
+) -> Any:
     """A `Dataset` whose numeric variables are lazy `einstream.Array`s.
 
     `source` is a path, a pattern such as `"sst_*.nc"`, or a list of paths. Several files are put in
     the order of their coordinates; or, with `concat_dim`, joined along that dimension in natural
-    order. Other keywords are those of `xarray.open_dataset`, which reads the metadata.
+    order. A path may be a URL, which is reached with `storage_options`, as in `einstream.open`.
+    Other keywords are those of `xarray.open_dataset`, which reads the metadata.
     """
     if keywords.get("chunks") is not None:
         raise KindError("open_dataset takes no chunks: the planner chooses its own tiles")
     given = source if isinstance(source, (list, tuple)) else [source]
-    paths = [path for item in given for path in _paths(item)]
-    datasets = [_open_one(path, len(paths) > 1, keywords) for path in paths]
+    places = [place for item in given for place in _places(item, storage_options)]
+    datasets = [_open_one(place, len(places) > 1, keywords) for place in places]
     if len(datasets) == 1 and concat_dim is None:
         return datasets[0]
     rules = {
@@ -55,25 +64,32 @@ def _close(datasets: list[Any]) -> None:
         dataset.close()
 
 
-def _paths(source: Any) -> list[str]:
+def _places(source: Any, storage_options: Mapping[str, Any] | None) -> list[Place]:
     if not isinstance(source, (str, os.PathLike)):
         raise KindError(f"open_dataset takes paths and patterns, not a {type(source).__name__}")
     text = os.path.expanduser(source)
-    if "://" in text or os.path.exists(text):
-        return [text]
-    return [os.fspath(path) for path in _native.matching_paths(text)]
+    if os.path.exists(text):
+        return [Place(text, None)]
+    pattern = _sources.reached(Place(text, None), storage_options)
+    if _sources.is_url(pattern) and not any(sign in pattern.path for sign in "*?["):
+        return [pattern]
+    paths = _native.matching_paths((pattern.path, None, pattern.options))
+    return [Place(path, None, pattern.options) for path in paths]
 
 
-def _open_one(path: str, is_one_of_many: bool, keywords: dict[str, Any]) -> Any:
-    is_zarr = os.path.isdir(path) and "engine" not in keywords
-    dataset = xarray.open_dataset(path, **keywords, **({"engine": "zarr"} if is_zarr else {}))
+def _open_one(place: Place, is_one_of_many: bool, keywords: dict[str, Any]) -> Any:
+    if _sources.is_url(place):
+        source, usual = _served.for_xarray(place)
+    else:
+        source, usual = place.path, {"engine": "zarr"} if os.path.isdir(place) else {}
+    dataset = xarray.open_dataset(source, **{**usual, **keywords})
     group = (keywords.get("group") or "").strip("/")
     for name in dataset.data_vars:
         variable = dataset.variables[name]
         if engine_name(variable.dtype) is None or variable.ndim == 0 or variable.size == 0:
             continue
         try:
-            location = (path, f"{group}/{name}" if group else str(name))
+            location = (place.path, f"{group}/{name}" if group else str(name), place.options)
             stored = Node.open_shelved(location) if is_one_of_many else Node.open(location, True)
             variable.data = _decoded(Array(stored), variable)
         except Error as error:

@@ -57,7 +57,7 @@ def files(folder):
         ("convert f.h5:/wide c.npy", "non-standard"),
         ("convert f.h5:/circle c.npy", "in a circle"),
         ("convert f.h5:/zfp c.npy", "filter 32013"),
-        ("convert s3://bucket/a.npy c.npy", "is a URL"),
+        ("convert ftp://127.0.0.1/a.npy c.npy", "kind of URL is not supported"),
         ("plan ij a.npy --workers 2 --bandwidth 0", "more than zero"),
         ("quantize two.safetensors q.h5:/q --format int8", "holds several arrays"),
         ("quantize a.npy q.npy --format int8 --bits 4", "choose the format"),

@@ -1,11 +1,12 @@
 //! The progress bar, and the signals that stop a run.
 
 use std::ops::ControlFlow;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use einstream_engine::{Job, Monitor, PlannedJob};
+use einstream_store::bytes::add_interrupt_check;
 use einstream_tensor::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -18,7 +19,9 @@ const STEPS: u64 = 1_000_000;
 /// Catches Ctrl-C and SIGTERM from now on. The result says whether to go on. A second signal ends
 /// the process at once.
 pub fn until_signalled() -> impl Fn() -> ControlFlow<()> + Send + Sync {
-    let is_signalled = Arc::new(AtomicBool::new(false));
+    static IS_SIGNALLED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+    add_interrupt_check(|| IS_SIGNALLED.load(Relaxed));
+    let is_signalled = Arc::clone(&IS_SIGNALLED);
     for signal in [SIGINT, SIGTERM] {
         // Without a handler the signal kills the run, which loses nothing either.
         _ = signal_hook::flag::register_conditional_default(signal, Arc::clone(&is_signalled));

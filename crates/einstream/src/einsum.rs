@@ -177,6 +177,12 @@ impl<'a> Einsum<'a> {
         self
     }
 
+    /// Gathers those chunks into Zarr's shards, each a file of this shape.
+    pub fn shard_shape(mut self, shape: &[usize]) -> Self {
+        self.options.shard_shape = Some(shape.into());
+        self
+    }
+
     /// Names the result's axes, in Zarr or netCDF-4.
     pub fn dims(mut self, names: &[&str]) -> Self {
         self.options.dims = Some(names.iter().map(|&name| name.into()).collect());

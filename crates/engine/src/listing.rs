@@ -64,13 +64,12 @@ pub fn list(location: &Location) -> Result<Vec<ArrayEntry>> {
 /// For each sharded job that is under way on the file at `location`: its number of shards, and those
 /// that are not done.
 pub fn missing_shards(location: &Location) -> Vec<(usize, Vec<usize>)> {
-    einstream_store::Shards::unfinished(location.path())
-        .iter()
-        .map(|shards| (shards.count, shards.missing()))
-        .collect()
+    // A server that cannot be listed has none to tell of.
+    let jobs = einstream_store::Shards::unfinished(location).unwrap_or_default();
+    jobs.iter().filter_map(|shards| Some((shards.count, shards.missing().ok()?))).collect()
 }
 
 /// Whether `location` names no array, in a file that has several.
 pub fn holds_many(location: &Location) -> Result<bool> {
-    Ok(location.name().is_none() && einstream_store::names(location.path())?.len() > 1)
+    Ok(location.name().is_none() && einstream_store::names(location)?.len() > 1)
 }

@@ -46,6 +46,9 @@ pub struct Options {
     pub order: Order,
     /// The shape of the chunks in which a file stores the result.
     pub chunks: Option<Vec<usize>>,
+    /// The shape of the shards in which Zarr gathers those chunks, each in one file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shard_shape: Option<Vec<usize>>,
     /// How those chunks are compressed.
     #[serde(serialize_with = "text::from_compression", deserialize_with = "text::parsed")]
     pub compress: Option<Compression>,
@@ -97,6 +100,7 @@ impl Options {
         WriteOptions {
             overwrite: self.overwrite,
             chunks: self.chunks.clone(),
+            shard_shape: self.shard_shape.clone(),
             compression: self.compress,
             order: self.order,
             drop_below: self.drop_below,
@@ -115,7 +119,7 @@ impl Options {
                 " needs an output file in chunks"
             )));
         }
-        if self.chunks.is_some() || self.compress.is_some() {
+        if self.chunks.is_some() || self.shard_shape.is_some() || self.compress.is_some() {
             return Err(Error::request("chunks and compression need an output file"));
         }
         if self.dims.is_some() || !self.attrs.is_empty() {

@@ -2,6 +2,7 @@
 
 use einstream_backend::DeviceUse;
 use einstream_plan::{Plan, StepSummary};
+use einstream_store::Traffic;
 use einstream_tensor::{Arithmetic, DType, Message};
 use serde::Serialize;
 
@@ -44,6 +45,12 @@ pub struct Forecast {
     pub bytes_written: u64,
     /// Bytes of the output file that are copied, to keep its other arrays safe.
     pub bytes_copied: u64,
+    /// Requests to servers for the arrays' elements. Metadata takes a few more.
+    pub requests: u64,
+    /// Bytes that come from servers. Compressed chunks count at their full size.
+    pub bytes_downloaded: u64,
+    /// Bytes that go to servers.
+    pub bytes_uploaded: u64,
     /// The most scratch space in use at one time.
     pub scratch_bytes: u64,
     /// The most memory in use at one time. A run never exceeds it.
@@ -76,6 +83,12 @@ pub struct Report {
     pub bytes_read: u64,
     /// Bytes written to files, scratch included.
     pub bytes_written: u64,
+    /// Requests to servers, with those that were sent again.
+    pub requests: u64,
+    /// Bytes of files that were received from servers.
+    pub bytes_downloaded: u64,
+    /// Bytes that were sent to servers.
+    pub bytes_uploaded: u64,
     /// The most memory that the run held at one time.
     pub peak_memory: u64,
     /// Compute threads.
@@ -160,6 +173,27 @@ impl Report {
         Self { schema: SCHEMA, ..Self::default() }
     }
 
+    pub(crate) fn traffic(&self) -> Traffic {
+        let Self { requests, bytes_downloaded, bytes_uploaded, .. } = *self;
+        Traffic { requests, bytes_downloaded, bytes_uploaded }
+    }
+
+    pub(crate) fn add_traffic(&mut self, traffic: Traffic) {
+        self.requests += traffic.requests;
+        self.bytes_downloaded += traffic.bytes_downloaded;
+        self.bytes_uploaded += traffic.bytes_uploaded;
+    }
+
+    /// The report that `run` gives, with all the traffic of that.
+    pub(crate) fn with_traffic_of(
+        run: impl FnOnce() -> einstream_tensor::Result<Self>,
+    ) -> einstream_tensor::Result<Self> {
+        let (report, traffic) = Traffic::of(run);
+        let mut report = report?;
+        report.add_traffic(traffic);
+        Ok(report)
+    }
+
     pub(crate) fn step_run(&mut self, step: usize) -> &mut StepRun {
         if step >= self.step_runs.len() {
             self.step_runs.resize(step + 1, StepRun::default());
@@ -174,6 +208,7 @@ impl Report {
         self.flops += later.flops;
         self.bytes_read += later.bytes_read;
         self.bytes_written += later.bytes_written;
+        self.add_traffic(later.traffic());
         self.peak_memory = self.peak_memory.max(later.peak_memory);
         self.threads = self.threads.max(later.threads);
         if self.backend.is_empty() {

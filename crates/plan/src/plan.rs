@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! peak_bytes = outside_bytes
-//!            + workspace_bytes + io_threads × io_workspace_bytes
+//!            + workspace_bytes + io_threads × io_workspace_bytes + window_bytes
 //!            + the most, over the stages, of tile_bytes and the temporaries that are in memory
 //! ```
 //!
@@ -49,6 +49,12 @@ pub struct Totals {
     pub bytes_read: f64,
     /// Bytes written to files, scratch included.
     pub bytes_written: f64,
+    /// The part of `bytes_read` that comes from servers.
+    pub bytes_downloaded: f64,
+    /// The part of `bytes_written` that goes to them.
+    pub bytes_uploaded: f64,
+    /// The requests that this takes.
+    pub requests: f64,
     /// The time, in which I/O counts although it overlaps arithmetic.
     pub seconds: f64,
     /// The same time, split by what it goes into.
@@ -67,6 +73,9 @@ impl Totals {
             flops: self.flops * share,
             bytes_read: self.bytes_read * share,
             bytes_written: self.bytes_written * share,
+            bytes_downloaded: self.bytes_downloaded * share,
+            bytes_uploaded: self.bytes_uploaded * share,
+            requests: self.requests * share,
             seconds: self.seconds * share,
             seconds_by_resource: self.seconds_by_resource.map(|seconds| seconds * share),
         }
@@ -84,6 +93,9 @@ impl std::ops::AddAssign for Totals {
         self.flops += other.flops;
         self.bytes_read += other.bytes_read;
         self.bytes_written += other.bytes_written;
+        self.bytes_downloaded += other.bytes_downloaded;
+        self.bytes_uploaded += other.bytes_uploaded;
+        self.requests += other.requests;
         self.seconds += other.seconds;
         for (seconds, more) in self.seconds_by_resource.iter_mut().zip(other.seconds_by_resource) {
             *seconds += more;
@@ -278,6 +290,8 @@ pub struct Plan {
     pub io_threads: usize,
     /// Bytes of working memory for each I/O thread.
     pub io_workspace_bytes: usize,
+    /// Bytes for the requests to servers that are in flight; none if all arrays are local.
+    pub window_bytes: usize,
     /// The part of `peak_bytes` outside the pool: indexes of chunks, a long graph, and a result in
     /// memory.
     pub outside_bytes: usize,

@@ -31,13 +31,6 @@ pub fn configure(py: Python<'_>, changes: Vec<(String, Option<String>)>) -> Resu
     })
 }
 
-/// The absolute path and the name that `text` stands for.
-#[pyfunction]
-pub fn locate(location: crate::node::PyLocation) -> PyResult<(PathBuf, Option<String>)> {
-    let location = einstream_store::Location::from(location);
-    Ok((std::path::absolute(location.path())?, location.name().map(String::from)))
-}
-
 /// The size that `text` gives, or else the configured budget.
 #[pyfunction]
 pub fn budget(py: Python<'_>, text: Option<&str>) -> Result<usize> {

@@ -25,6 +25,9 @@ impl From<Failure> for PyErr {
 impl From<einstream_tensor::Error> for Failure {
     /// An exception from a callback comes back as itself.
     fn from(error: einstream_tensor::Error) -> Self {
+        if let Some(raised) = crate::progress::take_raised_while_waiting() {
+            return Self(raised);
+        }
         Python::attach(|py| {
             if let Some(original) = error.source().and_then(|cause| cause.downcast_ref::<PyErr>()) {
                 return Self(original.clone_ref(py));

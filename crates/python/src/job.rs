@@ -20,8 +20,9 @@ use crate::array::{self, Borrowed, native_dtype};
 use crate::direct::MAX_QUICK_OPERANDS;
 use crate::error::{Result, with_keywords};
 use crate::function::Function;
+use crate::location::PyLocation;
 use crate::logging::relayed;
-use crate::node::{Node, PyLocation, PyNumber};
+use crate::node::{Node, PyNumber};
 use crate::progress::Pulse;
 use crate::receiver::Receiver;
 

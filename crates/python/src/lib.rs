@@ -4,7 +4,7 @@
 //! # How to read it
 //!
 //! numpy's conventions live in the Python sources, and the work in the engine. Between them, `node` is
-//! a lazy tensor, and `job` runs one with the GIL released; start there. `array`, `function` and `h5py`
+//! a lazy tensor, and `job` runs one with the GIL released; start there. `array`, `function`, `location` and `h5py`
 //! turn Python's objects into operands. `error`, `logging` and `progress` carry news back. `config`,
 //! `quantize`, `direct` and `layer` wrap the engine's modules of those names, and `work_log` serves a benchmark.
 
@@ -16,6 +16,7 @@ mod function;
 mod h5py;
 mod job;
 mod layer;
+mod location;
 mod logging;
 mod node;
 mod progress;
@@ -32,7 +33,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::config::{backends, budget, configure, locate, register_backend};
+    use crate::config::{backends, budget, configure, register_backend};
     #[pymodule_export]
     use crate::direct::{Prepared, direct_einsum, direct_many, direct_tensordot};
     #[pymodule_export]
@@ -40,7 +41,9 @@ mod _native {
     #[pymodule_export]
     use crate::layer::linear_layer;
     #[pymodule_export]
-    use crate::node::{Node, bind, matching_paths, operations, ufuncs};
+    use crate::location::{Server, locate, matching_paths};
+    #[pymodule_export]
+    use crate::node::{Node, bind, operations, ufuncs};
     #[pymodule_export]
     use crate::quantize::{Codes, Recipe, Statistics, conv2d, load_blocks};
     #[pymodule_export]
@@ -52,6 +55,7 @@ mod _native {
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
         _ = einstream_store::FLUSH_IF_HELD.set(crate::h5py::flush_if_held);
+        crate::progress::hear_signals_while_waiting();
         Ok(())
     }
 

@@ -1,10 +1,10 @@
 //! The native half of `einstream.Tensor`.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
 
 use einstream_engine::array::function;
 use einstream_engine::quantize::codes::quantization_of;
-use einstream_engine::tensor::{Nan, matching};
+use einstream_engine::tensor::Nan;
 use einstream_engine::{Array, Contraction, Number, Tensor};
 use einstream_plan::{Expression, Subscript, Subscripts};
 use einstream_store::Location;
@@ -16,6 +16,7 @@ use pyo3::prelude::*;
 use crate::array::{self, Borrowed};
 use crate::error::{Failure, Result};
 use crate::function::Function;
+use crate::location::{PyLocation, parts_of};
 
 #[pyclass(frozen, module = "einstream._native")]
 pub struct Node(pub Tensor<'static>);
@@ -41,22 +42,6 @@ impl From<PyNumber> for Number {
             PyNumber::Int(value) => value.into(),
             PyNumber::Real(value) => value.into(),
             PyNumber::Complex(value) => value.into(),
-        }
-    }
-}
-
-/// A location as text, or a path and a name that need no parsing.
-#[derive(FromPyObject)]
-pub enum PyLocation {
-    Text(String),
-    Parts(PathBuf, Option<String>),
-}
-
-impl From<PyLocation> for Location {
-    fn from(location: PyLocation) -> Self {
-        match location {
-            PyLocation::Text(text) => text.into(),
-            PyLocation::Parts(path, name) => Self::new(path, name.as_deref()),
         }
     }
 }
@@ -190,9 +175,10 @@ impl Node {
         self.0.chunks()
     }
 
-    fn place(&self) -> Option<(PathBuf, Option<&str>, bool)> {
+    fn place(&self) -> Option<(OsString, Option<String>, bool, String)> {
         let file = self.0.array()?.file()?;
-        Some((file.absolute.path().into(), file.absolute.name(), file.is_raw))
+        let (path, name, options) = parts_of(&file.absolute);
+        Some((path, name, file.is_raw, options))
     }
 
     fn refreshed(&self, py: Python<'_>) -> Result<Self> {
@@ -350,10 +336,4 @@ pub fn ufuncs(arity: usize) -> Vec<&'static str> {
 #[pyfunction]
 pub fn operations() -> Vec<&'static str> {
     Elementwise::all().map(|operation| operation.row().name).collect()
-}
-
-/// The paths that `pattern` matches, in natural order.
-#[pyfunction]
-pub fn matching_paths(pattern: PathBuf) -> Result<Vec<PathBuf>> {
-    Ok(matching(&pattern.into())?.iter().map(|location| location.path().into()).collect())
 }

@@ -1,12 +1,35 @@
 //! What happens many times a second in a run: Python's signal handlers, and the progress bar.
 
+use std::cell::RefCell;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use einstream_store::bytes::add_interrupt_check;
 use pyo3::prelude::*;
 
 use crate::error::Result;
+
+thread_local! {
+    /// What a signal's handler has raised while this thread waited for a server.
+    static RAISED_WHILE_WAITING: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+}
+
+/// Has a thread that waits for a server run Python's signal handlers. Once one has raised, each later wait ends
+/// too, until the call returns with that exception.
+pub fn hear_signals_while_waiting() {
+    add_interrupt_check(|| {
+        if RAISED_WHILE_WAITING.with_borrow(Option::is_none) {
+            RAISED_WHILE_WAITING.set(Python::try_attach(|py| py.check_signals().err()).flatten());
+        }
+        RAISED_WHILE_WAITING.with_borrow(Option::is_some)
+    });
+}
+
+/// That exception, if there is one.
+pub fn take_raised_while_waiting() -> Option<PyErr> {
+    RAISED_WHILE_WAITING.take()
+}
 
 #[derive(Default)]
 struct State {
@@ -65,6 +88,9 @@ impl Pulse {
 
     /// The outcome of planning, or the exception that stopped it.
     pub fn check<T>(&self, py: Python<'_>, outcome: einstream_tensor::Result<T>) -> Result<T> {
+        if let Some(raised) = take_raised_while_waiting() {
+            return Err(raised.into());
+        }
         match self.0.raised.get() {
             Some(raised) => Err(raised.clone_ref(py).into()),
             None => Ok(outcome?),

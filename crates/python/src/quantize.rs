@@ -12,7 +12,8 @@ use pyo3::types::PyBool;
 
 use crate::error::{Result, with_keywords};
 use crate::job::{allocate, json, options_from};
-use crate::node::{Node, PyLocation};
+use crate::location::PyLocation;
+use crate::node::Node;
 use crate::progress::Pulse;
 
 /// The attributes of `einstream._quantize.Scheme`.
@@ -87,7 +88,7 @@ impl Recipe {
     fn quantize_model(
         &self,
         py: Python<'_>,
-        source: PathBuf,
+        source: PyLocation,
         out: PathBuf,
         rules: Vec<String>,
         imatrix: Option<PathBuf>,
@@ -96,7 +97,7 @@ impl Recipe {
         let rules =
             rules.iter().map(|rule| rule.parse()).collect::<einstream_tensor::Result<_>>()?;
         let model = self.run(py, options, |quantizer| {
-            Quantizer { rules, importances: imatrix, ..quantizer }.write_model(&source, &out)
+            Quantizer { rules, importances: imatrix, ..quantizer }.write_model(&source.into(), &out)
         })?;
         Ok((json(&model.arrays)?, model.warnings.iter().map(with_keywords).collect()))
     }

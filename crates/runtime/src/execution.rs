@@ -4,7 +4,7 @@ use std::path::Path;
 
 use einstream_backend::{Scheduler, Team};
 use einstream_plan::{ArrayId, Plan, Stage};
-use einstream_store::{Sink, Source, unpacked};
+use einstream_store::{Caller, Sink, Source, unpacked};
 use einstream_tensor::{Result, ViewMut};
 
 use crate::event::{Event, Events, Observer};
@@ -73,6 +73,7 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
     let events = Events::new(plan, observer, timeline);
     let pool = Pool::for_plan(plan.peak_bytes - plan.outside_bytes);
     let workspace = pool.take_workspace(plan.workspace_bytes, job_threads, &mut spare_bytes)?;
+    let _window = pool.reserve(plan.window_bytes, "requests in flight")?;
     let mut io_workspaces = Vec::with_capacity(plan.io_threads);
     for _ in 0..plan.io_threads {
         io_workspaces.push(pool.take(plan.io_workspace_bytes, "reading and writing")?);
@@ -92,12 +93,17 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
         steps_done: 0,
         norms,
     };
-    with_team(|team| {
+    let stages = |team: &mut Team| {
         team.block_sizes = plan.block_sizes;
         team.spare_bytes = spare_bytes;
         team.is_crowded = is_crowd(plan.threads);
         run.all_stages(team)
-    })?;
+    };
+    if plan.window_bytes == 0 {
+        with_team(stages)?;
+    } else {
+        Caller::current().with_window(plan.window_bytes).enter(|| with_team(stages))?;
+    }
     run.events.emit(Event::PeakMemory(run.pool.peak_bytes() + plan.outside_bytes))
 }
 

@@ -82,16 +82,16 @@ struct State {
 pub struct Journal<'a> {
     file: &'a File,
     path: PathBuf,
-    sums_path: PathBuf,
+    /// `None` where partial sums are not saved.
+    sums_path: Option<PathBuf>,
     /// Where in the file the records begin.
     records_start: u64,
     state: Mutex<State>,
 }
 
 impl<'a> Journal<'a> {
-    /// The header of the journal at `path`, if there is one.
-    pub fn header_at(path: &Path) -> Option<Vec<u8>> {
-        let mut file = File::open(path).ok()?;
+    /// The header of the journal in `file`, if it has one.
+    pub fn header_in(mut file: impl Read) -> Option<Vec<u8>> {
         let mut length = [0; LENGTH_BYTES];
         file.read_exact(&mut length).ok()?;
         let mut header = vec![0; u64::from_le_bytes(length).min(MAX_HEADER_BYTES) as usize];
@@ -162,12 +162,13 @@ impl<'a> Journal<'a> {
     /// Whether enough work is at stake to save a partial sum of `bytes`.
     pub(crate) fn is_sum_due(&self, bytes: usize) -> bool {
         let interval = Duration::from_secs_f64(bytes as f64 / SUM_BYTES_PER_SECOND);
-        self.state().last_saved.elapsed() >= interval.max(MIN_SUM_INTERVAL)
+        self.sums_path.is_some()
+            && self.state().last_saved.elapsed() >= interval.max(MIN_SUM_INTERVAL)
     }
 
     /// The file of sums, at the slot for the sum `number`. Each sum has `bytes`.
     fn open_slot(&self, number: u64, bytes: usize) -> io::Result<File> {
-        let mut file = open_hidden(&self.sums_path)?;
+        let mut file = open_hidden(self.sums_path.as_deref().ok_or(io::ErrorKind::Unsupported)?)?;
         file.seek(SeekFrom::Start(number % 2 * bytes as u64))?;
         Ok(file)
     }

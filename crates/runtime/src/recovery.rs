@@ -5,7 +5,7 @@
 
 use einstream_plan::Stage;
 use einstream_store::Sink;
-use einstream_tensor::{Layout, Region, Result, View, ViewMut};
+use einstream_tensor::{ErrorKind, Layout, Region, Result, View, ViewMut};
 
 use crate::event::{Event, Events, work_of};
 use crate::io::{Cuts, parts};
@@ -76,8 +76,10 @@ impl Recovery<'_, '_> {
         {
             let layout = Layout::dense(info.dtype, &part.shape, &info.order);
             let into = ViewMut { bytes: buffer, layout: layout.clone() };
-            let Ok(bytes_read) = self.sink.read_back(part, into, self.io_workspace) else {
-                return Ok(None);
+            let bytes_read = match self.sink.read_back(part, into, self.io_workspace) {
+                Ok(bytes_read) => bytes_read,
+                Err(error) if error.kind() == ErrorKind::Stopped => return Err(error),
+                Err(_) => return Ok(None),
             };
             self.events.advance(0.0);
             self.events.emit(Event::Read(bytes_read))?;

@@ -87,8 +87,17 @@ pub trait StoredLines: Sync {
     fn decoder<'a>(&'a self, lines: Range<usize>, bytes: &'a [u8]) -> Box<dyn Encoded + 'a>;
 }
 
-/// Hears where a whole result lies, just before it is put in place.
-pub type Seal<'a> = &'a dyn Fn(&Path) -> Result<()>;
+/// A whole result that is not in its place yet.
+#[derive(Clone, Copy)]
+pub enum Built<'a> {
+    /// It lies at this path of a file system.
+    At(&'a Path),
+    /// It is in a bucket, and its content will have this stamp.
+    Stamped(u64),
+}
+
+/// Hears of a whole result, just before it is put in place.
+pub type Seal<'a> = &'a dyn Fn(Built<'_>) -> Result<()>;
 
 /// An array that is being written, from several threads at once.
 pub trait Sink: Send + Sync {

@@ -1,11 +1,10 @@
 //! Opening and listing the arrays in a file of any format.
 
-use std::path::Path;
-
 use einstream_tensor::{ArrayInfo, Result};
 
-use crate::bytes::{SharedFolder, local_folder};
+use crate::bytes::{Refusals, SharedFolder, inquire};
 use crate::formats::{Format, InputFile, Opened, which_array};
+use crate::linked::Linked;
 use crate::{Location, Origin, Source};
 
 /// An array in a file, open to be read.
@@ -27,21 +26,43 @@ pub struct Input {
 /// Opens the array at `location`. If `is_raw`, it is its stored numbers: packing and masks are not
 /// applied, and a quantized tensor is its bytes.
 pub fn open(location: &Location, is_raw: bool) -> Result<Input> {
-    open_in(&local_folder(), location, is_raw)
+    open_in(&location.folder()?, location, is_raw)
 }
 
 /// [`open`], for a location in `folder`.
 pub fn open_in(folder: &SharedFolder, location: &Location, is_raw: bool) -> Result<Input> {
-    let file = InputFile::new(folder, &location.path);
-    let format = Format::of_input(&file)?;
+    let mut input =
+        with_format(folder, location, |file, format| open_as(format, file, location, is_raw))?;
+    if let Some(bucket) = folder.bucket() {
+        input.source = Box::new(Linked::new(input.source, bucket.link()));
+    }
+    Ok(input)
+}
+
+/// Has `read` read the metadata of the file at `location`, whose format it is given.
+fn with_format<T>(
+    folder: &SharedFolder,
+    location: &Location,
+    read: impl FnOnce(&InputFile, &Format) -> Result<T>,
+) -> Result<T> {
+    inquire(&**folder, Refusals::Explain, || {
+        if let Some(bucket) = folder.bucket() {
+            bucket.look_ahead(&Format::first_files(location), &[]);
+        }
+        let file = InputFile::new(folder, &location.path);
+        read(&file, Format::of_input(&file)?)
+    })
+}
+
+fn open_as(format: &Format, file: &InputFile, location: &Location, is_raw: bool) -> Result<Input> {
     let mut location = location.clone();
     if location.name.is_none() {
-        match &(format.names)(&file)?[..] {
+        match &(format.names)(file)?[..] {
             [only] => location.name.clone_from(only),
             names => return Err(which_array(&location.path, None, names)),
         }
     }
-    let opened = (format.open)(&file, &location)?;
+    let opened = (format.open)(file, &location)?;
     let Opened { source, dimensions, origins, is_indirect, header_bytes, .. } =
         if is_raw { opened } else { opened.interpreted(&location)? };
     let dimensions =
@@ -50,14 +71,15 @@ pub fn open_in(folder: &SharedFolder, location: &Location, is_raw: bool) -> Resu
 }
 
 /// The names of a file's arrays; one `None` if its format has no names.
-pub fn names(path: &Path) -> Result<Vec<Option<String>>> {
-    let file = InputFile::new(&local_folder(), path);
-    (Format::of_input(&file)?.names)(&file)
+pub fn names(location: &Location) -> Result<Vec<Option<String>>> {
+    with_format(&location.folder()?, location, |file, format| (format.names)(file))
 }
 
-/// Whether the file at `path` is in GGUF, by its content.
-pub fn is_gguf(path: &Path) -> bool {
-    (Format::of_blocks().recognises)(&InputFile::new(&local_folder(), path))
+/// Whether the file at `location` is in GGUF, by its content.
+pub fn is_gguf(location: &Location) -> bool {
+    let is_gguf =
+        |folder| (Format::of_blocks().recognises)(&InputFile::new(&folder, &location.path));
+    location.folder().is_ok_and(is_gguf)
 }
 
 /// One array of a file.
@@ -80,21 +102,22 @@ pub struct Entry {
 
 /// The array at `location`, or all the arrays of its file if it names none. Reads no data.
 pub fn list(location: &Location) -> Result<Vec<Entry>> {
-    list_in(&local_folder(), location)
+    list_in(&location.folder()?, location)
 }
 
 /// [`list`], for a location in `folder`.
 pub fn list_in(folder: &SharedFolder, location: &Location) -> Result<Vec<Entry>> {
-    let file = InputFile::new(folder, &location.path);
-    let format = Format::of_input(&file)?;
+    with_format(folder, location, |file, format| list_as(format, file, location))
+}
+
+fn list_as(format: &Format, file: &InputFile, location: &Location) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
-    let mut add = |name, opened| {
-        let location = Location { path: location.path.clone(), name };
-        entries.push(Entry::new(location, format, opened));
+    let mut add = |name: Option<String>, opened| {
+        entries.push(Entry::new(location.at(&location.path, name.as_deref()), format, opened));
     };
     match &location.name {
-        Some(_) => add(location.name.clone(), (format.open)(&file, location)),
-        None => (format.open_each)(&file, &mut add)?,
+        Some(_) => add(location.name.clone(), (format.open)(file, location)),
+        None => (format.open_each)(file, &mut add)?,
     }
     match &entries[..] {
         [Entry { info: Err(error), .. }] => Err(error.clone()),

@@ -26,14 +26,13 @@ fn shelf() -> MutexGuard<'static, Shelf> {
 pub fn open_shelved(location: &Location, is_raw: bool) -> Result<Input> {
     static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
     let mut input = crate::open(location, is_raw)?;
-    if input.source.quantized().is_some() {
+    // An array on a server holds no file, and would take requests to open again.
+    if input.source.quantized().is_some() || location.is_remote() {
         return Ok(input);
     }
-    let path =
-        std::path::absolute(&input.location.path).unwrap_or_else(|_| input.location.path.clone());
     let shelved = Shelved {
         number: NEXT_NUMBER.fetch_add(1, Relaxed),
-        location: Location { path, ..input.location.clone() },
+        location: input.location.absolute(),
         is_raw,
         stamps: input.origins.iter().map(Origin::stamp).collect(),
         // Strides are of no use without the open file.

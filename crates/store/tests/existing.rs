@@ -114,7 +114,7 @@ fn an_archive_whose_claim_was_taken_over_is_not_put_in_place() {
         let folder = tempdir().unwrap();
         let path = folder.path().join(name);
         let members = vec![Member::new("x", DType::U8, &[3])];
-        let archive = Archive::begin(&path, members, Path::new("none"), false).unwrap();
+        let archive = Archive::begin(&path, members, &"none".into(), false).unwrap();
         archive.fill(0, |_| Ok(())).unwrap();
         // What another run does first, once this one has stalled for too long.
         for entry in folder.path().read_dir().unwrap() {

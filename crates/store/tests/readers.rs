@@ -261,7 +261,7 @@ fn an_object_that_is_put_again_has_changed() {
     ] {
         let (samples, memory) = Samples::in_memory();
         let origins = samples.open(array).origins;
-        let has_changed = || origins.iter().any(|origin| origin.has_changed(true));
+        let has_changed = || origins.iter().any(|origin| origin.has_changed(true).unwrap());
         memory.put(&samples.root.join("unrelated"), b"").unwrap();
         assert!(!has_changed(), "{array}");
         memory.put(&samples.root.join(object), b"").unwrap();

@@ -1,6 +1,6 @@
 //! What is known of an array without reading its data.
 
-use crate::{DType, Dims, Error, Layout, Order, Result, format_shape};
+use crate::{DType, Dims, Error, Layout, Link, Order, Result, format_shape};
 
 /// The most axes that a stored array may have.
 pub const MAX_RANK: usize = 64;
@@ -34,6 +34,8 @@ pub struct ArrayInfo {
     pub chunks: Option<Dims<usize>>,
     /// How the elements are reached.
     pub medium: Medium,
+    /// What reaching them costs, if they are on a server.
+    pub link: Option<Link>,
     /// How many in a million of its chunks are not stored, and are known to be zero.
     pub absent_millionths: u32,
     /// Bytes that are stored for a thousand elements, if they are codes with scales.
@@ -56,6 +58,7 @@ impl ArrayInfo {
             layout: None,
             chunks: None,
             medium,
+            link: None,
             absent_millionths: 0,
             encoded_millibytes: None,
             workspace_bytes: 0,

@@ -148,11 +148,16 @@ impl Layout {
     pub fn spans(&self) -> (Dims<usize>, usize) {
         /// Reading a gap of this size costs as much as another system call.
         const MAX_GAP_BYTES: usize = 2048;
+        self.spans_with_gaps(MAX_GAP_BYTES)
+    }
+
+    /// The same where gaps of up to `max_gap_bytes` are read along.
+    pub fn spans_with_gaps(&self, max_gap_bytes: usize) -> (Dims<usize>, usize) {
         let mut axes = self.order();
         axes.retain(|axis| self.shape[*axis] > 1);
         let mut span = self.dtype.size();
         while let Some(&axis) = axes.last()
-            && self.strides[axis].unsigned_abs() <= span + MAX_GAP_BYTES
+            && self.strides[axis].unsigned_abs() <= span + max_gap_bytes
         {
             span += (self.shape[axis] - 1) * self.strides[axis].unsigned_abs();
             axes.pop();

@@ -16,8 +16,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let jobs = missing_shards(&(&arguments.location).into());
-    let arrays = match einstream_engine::listing::list(&(&arguments.location).into()) {
+    let location = einstream_store::Location::parse(&arguments.location);
+    let jobs = missing_shards(&location);
+    let arrays = match einstream_engine::listing::list(&location) {
         Err(error) if error.kind() == ErrorKind::NotFound && !jobs.is_empty() => Vec::new(),
         arrays => arrays?,
     };
@@ -31,7 +32,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         )?);
     }
     if arrays.is_empty() && jobs.is_empty() {
-        return output::print(format_args!("{} holds no arrays", arguments.location));
+        return output::print(format_args!("{location} holds no arrays"));
     }
     let job = |(count, missing): &(usize, Vec<usize>)| match &missing[..] {
         [] => {

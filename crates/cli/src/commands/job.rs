@@ -18,7 +18,7 @@ pub struct EinsumFlags {
     /// The expression, in numpy's language: 'ik,kj->ij'
     #[arg(allow_hyphen_values = true)]
     expression: String,
-    /// The operands: a.npy, a.h5:/group/name
+    /// The operands: a.npy, a.h5:/group/name, s3://bucket/a.zarr:/name
     #[arg(value_name = "LOCATION")]
     operands: Vec<String>,
     /// Where the result goes; its extension gives the format
@@ -82,6 +82,9 @@ pub struct OutputFlags {
     /// Store the result in chunks of this shape: 512,512
     #[arg(long, value_name = "SHAPE", value_delimiter = ',')]
     chunks: Option<Vec<usize>>,
+    /// Gather those chunks into Zarr's shards, each a file of this shape: 4096,4096
+    #[arg(long, value_name = "SHAPE", value_delimiter = ',')]
+    shard_shape: Option<Vec<usize>>,
     /// Compress the result's chunks: gzip, zstd
     #[arg(long, value_name = "CODEC", num_args = 0..=1, default_missing_value = "default")]
     compress: Option<Compression>,
@@ -185,7 +188,8 @@ impl EinsumFlags {
                 )));
             };
             let packed = Contraction::of(contraction.operands.remove(*number)).lazy()?;
-            let unpacked = pairs.unpack(&packed).map_err(|error| error.within(location))?;
+            let unpacked =
+                pairs.unpack(&packed).map_err(|error| error.within(Location::from(location)))?;
             contraction.operands.insert(*number, unpacked.into());
         }
         contraction.dtype = self.flags.dtype;
@@ -207,6 +211,7 @@ impl OutputFlags {
             scratch: self.scratch.clone(),
             forbids_scratch: self.no_scratch,
             chunks: self.chunks.clone(),
+            shard_shape: self.shard_shape.clone(),
             compress: self.compress,
             overwrite: self.overwrite,
             resume: self.resume,

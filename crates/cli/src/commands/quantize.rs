@@ -98,9 +98,9 @@ impl Files {
     /// The two locations, and whether they stand for all of a file's arrays. With rules, even a lone array's does.
     fn locations(&self, has_rules: bool) -> Result<(Location, Location, bool)> {
         let [source, destination] = [&self.source, &self.destination].map(Location::from);
-        let file = model_file(source.path())?;
-        let is_folder = file != source.path();
-        let source = Location::new(file, source.name());
+        let file = model_file(&source)?;
+        let is_folder = file.path() != source.path();
+        let source = file;
         let is_whole = source.name().is_none()
             && (is_folder || has_rules || Archive::is_gguf(destination.path()));
         let is_model = holds_many(&source)? || is_whole;
@@ -115,7 +115,7 @@ impl Files {
             && source.path().extension() == destination.path().extension()
         {
             let name = list(&source)?.pop().and_then(|entry| entry.name);
-            return Ok((source, Location::new(destination.path(), name.as_deref()), false));
+            return Ok((source, destination.at(destination.path(), name.as_deref()), false));
         }
         Ok((source, destination, is_model))
     }
@@ -167,7 +167,7 @@ pub fn quantize(arguments: &Quantize) -> Result<()> {
     let (source, destination, is_model) = arguments.files.locations(!arguments.rule.is_empty())?;
     let mut model = WrittenModel::default();
     if is_model {
-        model = quantizer.write_model(source.path(), destination.path())?;
+        model = quantizer.write_model(&source, destination.path())?;
     } else if !arguments.rule.is_empty() || arguments.imatrix.is_some() {
         return Err(Error::request(format!(
             "--rule and --imatrix are for a whole model, but {source} is one array"
@@ -235,7 +235,7 @@ pub fn dequantize(Dequantize { files, dtype }: &Dequantize) -> Result<()> {
             progress: Some(Arc::new(progress::watcher())),
             ..Quantizer::default()
         };
-        return quantizer.dequantize_model(source.path(), destination.path(), *dtype);
+        return quantizer.dequantize_model(&source, destination.path(), *dtype);
     }
     let contraction = Contraction { dtype: *dtype, ..Contraction::of(source) };
     let job = Job::new(contraction, Session::new(options)?);

@@ -191,7 +191,7 @@ impl Quantizer {
         source: impl AsRef<Path>,
         destination: impl AsRef<Path>,
     ) -> Result<Vec<(String, Option<Quantization>)>> {
-        let model = self.0.write_model(source.as_ref(), destination.as_ref())?;
+        let model = self.0.write_model(&source.as_ref().into(), destination.as_ref())?;
         model.log_warnings();
         Ok(model.arrays)
     }

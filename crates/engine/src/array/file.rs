@@ -33,8 +33,13 @@ pub struct InFile {
 }
 
 impl InFile {
-    fn changed_origin(&self, is_thorough: bool) -> Option<&Origin> {
-        self.origins.iter().find(|origin| origin.has_changed(is_thorough))
+    fn changed_origin(&self, is_thorough: bool) -> Result<Option<&Origin>> {
+        for origin in &self.origins {
+            if origin.has_changed(is_thorough)? {
+                return Ok(Some(origin));
+            }
+        }
+        Ok(None)
     }
 }
 
@@ -63,9 +68,8 @@ impl Array<'_> {
 
     fn of_input(input: Input, is_raw: bool, is_shelved: bool) -> Self {
         let Input { source, location, dimensions, origins, is_indirect, header_bytes } = input;
-        let path = std::path::absolute(location.path()).unwrap_or_else(|_| location.path().into());
         let file = InFile {
-            absolute: Location::new(path, location.name()),
+            absolute: location.absolute(),
             location,
             is_shelved,
             is_raw,
@@ -80,7 +84,8 @@ impl Array<'_> {
 
     /// An error if it is in a file that is no longer as it was opened.
     pub fn check_unchanged(&self, is_thorough: bool) -> Result<()> {
-        match self.file().and_then(|file| file.changed_origin(is_thorough)) {
+        let Some(file) = self.file() else { return Ok(()) };
+        match file.changed_origin(is_thorough)? {
             Some(origin) => Err(changed_error(origin.path())),
             None => Ok(()),
         }
@@ -95,13 +100,13 @@ impl Array<'_> {
         let slot = || file.successor.lock().unwrap_or_else(PoisonError::into_inner);
         let known = slot().clone();
         let latest = known.as_ref().and_then(Array::file).unwrap_or(file);
-        if let Some(flush) = FLUSH_IF_HELD.get() {
+        if let Some(flush) = FLUSH_IF_HELD.get().filter(|_| !file.absolute.is_remote()) {
             flush(file.absolute.path());
         }
         // A file that was opened just after it was written may change again within one tick of the
         // file system's clock, and look the same.
         let may_have_changed = latest.origins.iter().any(Origin::is_young);
-        let has_changed = latest.changed_origin(false).is_some();
+        let has_changed = latest.changed_origin(false)?.is_some();
         if !has_changed && !may_have_changed {
             return Ok(known);
         }

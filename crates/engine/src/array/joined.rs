@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use einstream_store::bytes::visit_together;
 use einstream_store::{Source, view};
 use einstream_tensor::{ArrayInfo, IndexMap, Medium, Region, Result, ViewMut};
 
@@ -87,6 +88,7 @@ fn describe(parts: &[ArrayInfo], axis: usize) -> ArrayInfo {
         parts.iter().map(|part| f64::from(part.absent_millionths) * part.shape[axis] as f64).sum();
     info.shape[axis] = extent;
     info.layout = None;
+    info.link = parts.iter().find_map(|part| part.link);
     info.medium = if info.medium == Medium::Memory { Medium::Plain } else { info.medium };
     info.absent_millionths = (absent / extent as f64).ceil() as u32;
     info.workspace_bytes = parts.iter().map(|part| part.workspace_bytes).max().unwrap_or(0);
@@ -116,8 +118,10 @@ impl<'a> Joined<'a> {
     pub(super) fn successor(&self) -> Result<Option<Array<'a>>> {
         let mut parts = self.parts.clone();
         let mut has_changed = false;
-        for part in &mut parts {
-            if let Some(successor) = part.array.successor()? {
+        let successors =
+            visit_together(&parts, self.info.link.is_some(), |part| part.array.successor())?;
+        for (part, successor) in parts.iter_mut().zip(successors) {
+            if let Some(successor) = successor {
                 part.array = successor;
                 has_changed = true;
             }

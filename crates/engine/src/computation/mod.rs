@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use einstream_plan::Graph;
 use einstream_plan::rewrite::{self, Rewritten};
+use einstream_store::bytes::visit_together;
 use einstream_tensor::{DType, Result};
 
 use crate::array::Array;
@@ -62,9 +63,17 @@ impl<'a> Computation<'a> {
         self.graph.nominal_type(self.graph.result_id())
     }
 
-    /// An error if one of the arrays is in a file that is no longer as it was opened. A thorough
+    /// An error if one of the arrays is in a local file that is no longer as it was opened. A thorough
     /// look costs more, and is for when a read has failed.
     pub fn check_unchanged(&self, is_thorough: bool) -> Result<()> {
-        self.leaves().try_for_each(|array| array.check_unchanged(is_thorough))
+        let mut local = self.leaves().filter(|array| array.info().link.is_none());
+        local.try_for_each(|array| array.check_unchanged(is_thorough))
+    }
+
+    /// The same for the arrays on servers. That takes requests, and is needed only once, after a run: each read
+    /// has checked the version that it got.
+    pub fn check_unchanged_on_servers(&self) -> Result<()> {
+        let remote: Vec<_> = self.leaves().filter(|array| array.info().link.is_some()).collect();
+        visit_together(&remote, true, |array| array.check_unchanged(false)).map(drop)
     }
 }

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use einstream_backend::warn_once;
+use einstream_store::bytes::OPTIONS_VARIABLE;
 use einstream_tensor::Result;
 use log::LevelFilter;
 use serde::Serialize;
@@ -164,7 +165,9 @@ impl Config {
     fn read_variables(&mut self) -> Result<()> {
         for (name, text) in std::env::vars_os().filter(|(_, text)| !text.is_empty()) {
             let name = name.to_string_lossy();
-            let Some(key) = name.strip_prefix("EINSTREAM_") else { continue };
+            // Storage options are no key, so that no file can set them and no listing shows them.
+            let key = name.strip_prefix("EINSTREAM_").filter(|_| name != OPTIONS_VARIABLE);
+            let Some(key) = key else { continue };
             match keys::known(&key.to_lowercase()) {
                 Ok(key) => {
                     let outcome = self.set(key, &text.to_string_lossy(), &name, None);

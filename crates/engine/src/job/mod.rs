@@ -192,7 +192,7 @@ impl<'a> Job<'a> {
                     self.planned(checked, OutputKind::FinishedFile(Box::new(existing), finished))
                 );
             }
-            self.session = resume::following_journal(self.session, &result, &existing);
+            self.session = resume::following_journal(self.session, &result, &existing)?;
         }
         let file = destination(storage.overwrite)?;
         let checked =

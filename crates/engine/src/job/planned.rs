@@ -4,7 +4,7 @@ use std::fmt;
 
 use einstream_plan::{ArrayId, Machine, Rungs};
 use einstream_runtime::Output;
-use einstream_store::{Destination, Sink};
+use einstream_store::{Destination, Sink, Traffic};
 use einstream_tensor::{
     Allocation, Error, ErrorKind, Layout, Message, OptionName, Result, ViewMut, checked_bytes,
     format_shape, format_size, message, printable,
@@ -94,11 +94,13 @@ impl<'a> PlannedJob<'a> {
         match &mut self.output_kind {
             OutputKind::CallersMemory(view) => {
                 let view = ViewMut { bytes: view.bytes, layout: view.layout.clone() };
-                checked.run(session, Output::Memory(view), None, monitor)
+                Report::with_traffic_of(|| {
+                    checked.run(session, Output::Memory(view), None, monitor)
+                })
             }
-            OutputKind::Sink(sink) => {
+            OutputKind::Sink(sink) => Report::with_traffic_of(|| {
                 checked.run(session, Output::Sink(&**sink, None), None, monitor)
-            }
+            }),
             OutputKind::File(file) => resume::run(session, checked, file, monitor),
             OutputKind::FinishedFile(file, finished) => {
                 resume::confirm(session.options(), &checked.bound, file, *finished)
@@ -129,7 +131,7 @@ impl<'a> PlannedJob<'a> {
     /// Runs a job for new memory into `bytes`, which the caller has allocated as [`Self::layout`] says.
     pub fn run_into(&mut self, bytes: &mut [u8]) -> Result<Report> {
         let output = Output::Memory(ViewMut { bytes, layout: self.layout()?.clone() });
-        self.checked.run(&self.session, output, None, &mut self.monitor)
+        Report::with_traffic_of(|| self.checked.run(&self.session, output, None, &mut self.monitor))
     }
 
     /// The same for a caller who wants no report, whose making costs as much as a small job.
@@ -193,6 +195,18 @@ impl<'a> PlannedJob<'a> {
             OutputKind::File(file) => file.copied_bytes(),
             _ => 0,
         };
+        let totals = &plan.totals;
+        let mut traffic = Traffic {
+            requests: totals.requests.round() as u64,
+            bytes_downloaded: totals.bytes_downloaded.round() as u64,
+            bytes_uploaded: totals.bytes_uploaded.round() as u64,
+        };
+        if let OutputKind::File(file) = &self.output_kind {
+            let of_commit = file.commit_traffic();
+            traffic.requests += of_commit.requests;
+            traffic.bytes_downloaded += of_commit.bytes_downloaded;
+            traffic.bytes_uploaded += of_commit.bytes_uploaded;
+        }
         // The checks, and the rungs above, have plans of their own, which may use the whole budget.
         let peak_bytes =
             if self.checked.has_check() { platform.basis.budget_bytes } else { plan.peak_bytes };
@@ -205,6 +219,9 @@ impl<'a> PlannedJob<'a> {
             bytes_read: plan.totals.bytes_read.round() as u64,
             bytes_written: (plan.totals.bytes_written.round() as u64).saturating_add(bytes_copied),
             bytes_copied,
+            requests: traffic.requests,
+            bytes_downloaded: traffic.bytes_downloaded,
+            bytes_uploaded: traffic.bytes_uploaded,
             scratch_bytes: plan.scratch_bytes as u64,
             peak_memory: peak_bytes as u64,
             memory: self.session.budget_bytes() as u64,
@@ -289,6 +306,11 @@ impl fmt::Display for PlannedJob<'_> {
         if forecast.bytes_copied > 0 {
             let copied = size(forecast.bytes_copied);
             write!(f, ", of which {copied} copy the output file to keep its contents safe")?;
+        }
+        if self.bound().plan.window_bytes > 0 {
+            let down = size(forecast.bytes_downloaded);
+            let up = size(forecast.bytes_uploaded);
+            write!(f, "\nnetwork  {} requests, {down} down and {up} up", forecast.requests)?;
         }
         writeln!(f, "\nscratch  {}", size(forecast.scratch_bytes))?;
         let peak = size(forecast.peak_memory);

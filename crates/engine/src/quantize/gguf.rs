@@ -5,7 +5,7 @@ use std::path::Path;
 
 use einstream_quant::ggml::{self, BlockType, Squares};
 use einstream_quant::{Format, Scheme};
-use einstream_store::{Archive, Member, MemberBlocks, Sink, StoredLines};
+use einstream_store::{Archive, Location, Member, MemberBlocks, Sink, StoredLines};
 use einstream_tensor::{DType, Error, Layout, Message, OptionName, Region, Result, View, message};
 
 use super::importance::Importances;
@@ -146,7 +146,7 @@ impl Quantizer {
 
     pub(super) fn write_gguf(
         &self,
-        source: &Path,
+        source: &Location,
         entries: &[Entry],
         destination: &Path,
     ) -> Result<WrittenModel> {

@@ -64,8 +64,9 @@ impl Importances {
                 &cause,
             )
         })?;
-        let entries = if einstream_store::is_gguf(path) {
-            let names = einstream_store::names(path)?.into_iter().flatten();
+        let location = Location::from(path);
+        let entries = if einstream_store::is_gguf(&location) {
+            let names = einstream_store::names(&location)?.into_iter().flatten();
             names.filter_map(|name| Some((name.strip_suffix(SUMS_SUFFIX)?.into(), None))).collect()
         } else {
             older_entries(BufReader::new(file)).unwrap_or_default()

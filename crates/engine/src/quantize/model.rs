@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use einstream_quant::ggml::Squares;
 use einstream_quant::{Encoder, Format, Scheme};
+use einstream_store::bytes::Kind;
 use einstream_store::{Archive, Location, Member};
 use einstream_tensor::{
     DType, Error, ErrorKind, Layout, Message, OptionName, Reduction, Result, Unary, ViewMut,
@@ -24,21 +25,22 @@ pub(super) struct Entry {
     pub name: String,
 }
 
-fn entries(path: &Path) -> Result<Vec<Entry>> {
+fn entries(file: &Location) -> Result<Vec<Entry>> {
     let entry = |name: Option<String>| Entry {
-        location: Location::new(path, name.as_deref()),
+        location: file.at(file.path(), name.as_deref()),
         name: name.as_deref().map_or("result", |name| name.trim_start_matches('/')).to_owned(),
     };
-    Ok(einstream_store::names(path)?.into_iter().map(entry).collect())
+    Ok(einstream_store::names(file)?.into_iter().map(entry).collect())
 }
 
-/// What stands for the model at `path`: that itself, unless it is a folder such as a hub's, with the model in it.
-pub fn model_file(path: &Path) -> Result<PathBuf> {
-    let Ok(listing) = std::fs::read_dir(path) else { return Ok(path.into()) };
-    let mut files: Vec<PathBuf> = listing.flatten().map(|entry| entry.path()).collect();
-    files.retain(|file| {
-        file.is_file()
-            && !file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+/// What stands for the model at `location`: that itself, unless it is a folder such as a hub's, with the model in it.
+pub fn model_file(location: &Location) -> Result<Location> {
+    let path = location.path();
+    let mut files: Vec<PathBuf> = Vec::new();
+    // What cannot be listed is no folder, or says why it cannot be read when it is opened.
+    _ = location.folder()?.list(path, &mut |name, kind| {
+        files.extend((kind == Kind::Object && !name.starts_with('.')).then(|| path.join(name)));
+        Ok(())
     });
     files.sort();
     // An index stands for its files, and the first part of a GGUF model for the others.
@@ -50,7 +52,7 @@ pub fn model_file(path: &Path) -> Result<PathBuf> {
         };
         match files.iter().filter(matches).collect::<Vec<_>>()[..] {
             [] => {}
-            [only] => return Ok(only.clone()),
+            [only] => return Ok(location.at(only, location.name())),
             [first, second, ..] => {
                 let [path, first, second] = [path, first, second].map(Path::display);
                 return Err(Error::request(format!(
@@ -59,7 +61,7 @@ pub fn model_file(path: &Path) -> Result<PathBuf> {
             }
         }
     }
-    Ok(path.into())
+    Ok(location.clone())
 }
 
 /// What became of a model.
@@ -112,7 +114,7 @@ impl WrittenModel {
 impl Quantizer {
     /// Quantizes each array of finite floats with two axes or more in the file or the folder `source`, and copies
     /// the others, into a new file.
-    pub fn write_model(&self, source: &Path, destination: &Path) -> Result<WrittenModel> {
+    pub fn write_model(&self, source: &Location, destination: &Path) -> Result<WrittenModel> {
         self.check()?;
         Archive::check(destination, self.options.overwrite)?;
         let source = &model_file(source)?;
@@ -153,7 +155,7 @@ impl Quantizer {
 
     fn write_own_layout(
         &self,
-        source: &Path,
+        source: &Location,
         entries: &[Entry],
         destination: &Path,
     ) -> Result<WrittenModel> {
@@ -234,7 +236,7 @@ impl Quantizer {
     /// the floats that they were made from. The scheme plays no part.
     pub fn dequantize_model(
         &self,
-        source: &Path,
+        source: &Location,
         destination: &Path,
         dtype: Option<DType>,
     ) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The header of a journal, which says what its units are of. It is stored as JSON.
 
 use einstream_runtime::Journal;
-use einstream_store::{Location, Site, content_stamp, fingerprint};
+use einstream_store::{Location, Site, fingerprint};
 use einstream_tensor::{Error, OptionName, Result, message};
 use serde::{Deserialize, Serialize};
 
@@ -31,15 +31,16 @@ impl Header {
             witness: Witness::of(&bound.computation.arrays)?,
             job: identity.job,
             inputs: identity.inputs.clone(),
-            output: content_stamp(site.place()),
+            output: site.content_stamp()?,
             basis: bound.platform.basis.clone(),
             plan: fingerprint(&(env!("CARGO_PKG_VERSION"), format!("{:?}", bound.plan))),
         })
     }
 
     /// The header of the unfinished run on the output at `site`, if there is one.
-    pub fn read(site: &Site) -> Option<Self> {
-        serde_json::from_slice(&Journal::header_at(&site.journal())?).ok()
+    pub fn read(site: &Site) -> Result<Option<Self>> {
+        let text = site.read_journal()?.and_then(Journal::header_in);
+        Ok(text.and_then(|text| serde_json::from_slice(&text).ok()))
     }
 
     /// Whether the run that this describes can go on as the run of `result` that `new` describes.

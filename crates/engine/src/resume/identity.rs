@@ -2,7 +2,6 @@
 //!
 //! The hashes here are stored in journals and receipts, so what goes into them must not change.
 
-use std::cell::LazyCell;
 use std::path::PathBuf;
 
 use einstream_store::{
@@ -57,7 +56,7 @@ impl Identity {
         result: &Computation<'_>,
         site: &Site,
         destination: &Destination,
-    ) -> Self {
+    ) -> Result<Self> {
         let output_name = name_of(destination.location());
         let places: Vec<_> = result.arrays.iter().map(place_of).collect();
         let WriteOptions { chunks, compression, order, drop_below, .. } = destination.options();
@@ -71,6 +70,9 @@ impl Identity {
         if !destination.options().labels.is_empty() {
             job = fingerprint(&(job, format!("{:?}", destination.options().labels)));
         }
+        if let Some(shard_shape) = &destination.options().shard_shape {
+            job = fingerprint(&(job, shard_shape));
+        }
         for array in result.arrays.iter().filter(|array| array.joined().is_some()) {
             job = fingerprint(&(job, makeup_of(array)));
         }
@@ -83,14 +85,14 @@ impl Identity {
                 None => leaves.push((array, stamp)),
             }
         }
-        let versions = InputVersions::of(&leaves, site, output_name);
+        let versions = InputVersions::of(&leaves, site, output_name)?;
         let receipt = Receipt {
             job: fingerprint(&(job, versions.stamps)),
             array: output_name,
             dependence: versions.dependence,
         };
         let is_certain = !result.arrays.iter().any(Array::is_function);
-        Self { job, inputs, is_certain, receipt }
+        Ok(Self { job, inputs, is_certain, receipt })
     }
 
     /// The same with a receipt that covers the values of the functions in `result`, if they are small
@@ -136,14 +138,14 @@ impl Identity {
 
     /// What the output's receipt for this job says, if it has one. Unless the identity is certain, the
     /// receipt may be for other values.
-    pub fn find_receipt(&self, site: &Site) -> Option<Finished> {
-        let receipts = site.receipts();
-        Finished::ALL.into_iter().find(|&finished| receipts.has(self.receipt(finished)))
+    pub fn find_receipt(&self, site: &Site) -> Result<Option<Finished>> {
+        let receipts = site.receipts()?;
+        Ok(Finished::ALL.into_iter().find(|&finished| receipts.has(self.receipt(finished))))
     }
 
     /// How the job ended, if the output is known to hold its result.
-    pub fn finished(&self, site: &Site) -> Option<Finished> {
-        if self.is_certain { self.find_receipt(site) } else { None }
+    pub fn finished(&self, site: &Site) -> Result<Option<Finished>> {
+        if self.is_certain { self.find_receipt(site) } else { Ok(None) }
     }
 
     /// An error if the job adds to `output`, and may or may not have done so already.
@@ -151,9 +153,9 @@ impl Identity {
         if !self.adds_to_output() {
             return Ok(());
         }
-        let why = if site.receipts().is_lost() {
+        let why = if site.receipts()?.is_lost() {
             "the hidden file with its receipts is gone"
-        } else if !self.is_certain && self.find_receipt(site).is_some() {
+        } else if !self.is_certain && self.find_receipt(site)?.is_some() {
             "one like it has, but the values of an operand that is computed on demand cannot be compared"
         } else {
             return Ok(());
@@ -188,7 +190,7 @@ struct InputVersions {
 
 impl InputVersions {
     /// Of `arrays`, each with its plain stamp, for the array `output_name` at `site`.
-    fn of(arrays: &[(&Array<'_>, u64)], site: &Site, output_name: u64) -> Self {
+    fn of(arrays: &[(&Array<'_>, u64)], site: &Site, output_name: u64) -> Result<Self> {
         let mut stamps = Vec::new();
         // The inputs in the output's file, each with the stamp that the file had when it was opened.
         let mut inside: Vec<(&InFile, u64)> = Vec::new();
@@ -205,7 +207,7 @@ impl InputVersions {
             }
         }
         if inside.is_empty() {
-            return Self { stamps, dependence: Dependence::None };
+            return Ok(Self { stamps, dependence: Dependence::None });
         }
 
         let is_neighbour = |file: &InFile| name_of(&file.absolute) != output_name;
@@ -213,10 +215,10 @@ impl InputVersions {
             // A tensor may hold a version of the file that has been replaced since.
             let present = strict_stamp(site.place());
             stamps.extend(inside.iter().map(|&(_, stamp)| stamp).filter(|&stamp| stamp != present));
-            return Self { stamps, dependence: Dependence::Neighbours };
+            return Ok(Self { stamps, dependence: Dependence::Neighbours });
         }
         // The job reads the array that it writes. Its neighbours go by the jobs that have written them.
-        let receipts = LazyCell::new(|| site.receipts());
+        let receipts = site.receipts()?;
         for (file, _) in inside.iter().filter(|(file, _)| is_neighbour(file)) {
             stamps.push(if file.is_indirect {
                 receipts.history_besides(output_name)
@@ -224,7 +226,7 @@ impl InputVersions {
                 receipts.history(name_of(&file.absolute))
             });
         }
-        Self { stamps, dependence: Dependence::Itself }
+        Ok(Self { stamps, dependence: Dependence::Itself })
     }
 }
 

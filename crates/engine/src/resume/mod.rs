@@ -12,7 +12,7 @@ mod witness;
 use std::time::Instant;
 
 use einstream_runtime::{Activity, Journal, Output, Track};
-use einstream_store::{Claim, Destination, Location, Sink, Site, check_space, folder_of};
+use einstream_store::{Caller, Claim, Destination, Location, Sink, Site, check_space, folder_of};
 use einstream_tensor::{Error, ErrorKind, Message, OptionName, Result, format_size, message};
 
 use crate::accuracy::{self, CheckedPlan};
@@ -43,14 +43,14 @@ pub(crate) fn finished(
     destination: &Destination,
 ) -> Result<Option<Finished>> {
     let site = Site::of(destination.location())?;
-    let identity = Identity::of(options, result, &site, destination);
+    let identity = Identity::of(options, result, &site, destination)?;
     let can_be_repeated = options.overwrite && !identity.reads_output();
-    if can_be_repeated || site.receipts().is_empty() {
+    if can_be_repeated || site.receipts()?.is_empty() {
         return Ok(None);
     }
     let identity = identity.with_values(result)?;
     identity.check_decidable(&site, destination.location())?;
-    Ok(identity.finished(&site))
+    identity.finished(&site)
 }
 
 /// `session`, made to plan as this job's unfinished run did, if there is one.
@@ -58,14 +58,16 @@ pub(crate) fn following_journal(
     session: Session,
     result: &Computation<'_>,
     destination: &Destination,
-) -> Session {
-    let Ok(site) = Site::of(destination.location()) else { return session };
-    match Header::read(&site) {
-        Some(old) if old.job == Identity::of(session.options(), result, &site, destination).job => {
+) -> Result<Session> {
+    let site = Site::of(destination.location())?;
+    Ok(match Header::read(&site)? {
+        Some(old)
+            if old.job == Identity::of(session.options(), result, &site, destination)?.job =>
+        {
             session.following(old.basis)
         }
         _ => session,
-    }
+    })
 }
 
 /// The report for a job that an earlier run has finished.
@@ -77,8 +79,8 @@ pub(crate) fn confirm(
 ) -> Result<Report> {
     // That run may have been killed just after it put its result in place, and left its journal.
     let claim = Claim::take(destination.location())?;
-    let identity = Identity::of(options, &bound.computation, claim.site(), destination);
-    if Header::read(claim.site()).is_none_or(|header| header.job == identity.job) {
+    let identity = Identity::of(options, &bound.computation, claim.site(), destination)?;
+    if Header::read(claim.site())?.is_none_or(|header| header.job == identity.job) {
         claim.clear();
     }
     let mut report = Report::new();
@@ -102,6 +104,17 @@ pub(crate) fn warning_about(finished: Finished, location: &Location) -> Option<M
 
 /// Runs `checked` into `destination`, taking up an unfinished run if the options ask for that.
 pub(crate) fn run(
+    session: &Session,
+    checked: &CheckedPlan<'_>,
+    destination: &Destination,
+    monitor: &mut Monitor<'_>,
+) -> Result<Report> {
+    // Putting a result in place in a bucket may move much, and has the run's own window for that.
+    let caller = Caller::current().with_window(checked.bound.plan.window_bytes);
+    caller.enter(|| Report::with_traffic_of(|| attempt(session, checked, destination, monitor)))
+}
+
+fn attempt(
     session: &Session,
     checked: &CheckedPlan<'_>,
     destination: &Destination,
@@ -153,12 +166,14 @@ fn identify(
 ) -> Result<Option<Identity>> {
     let result = &bound.computation;
     if options.resume {
-        return Identity::of(options, result, site, destination).with_values(result).map(Some);
+        return Identity::of(options, result, site, destination)?.with_values(result).map(Some);
     }
     let hashed_bytes: f64 = result.leaves().map(bytes_to_hash).sum();
     let affordable_bytes =
         FREELY_HASHED_BYTES + HASHED_BYTES_PER_SECOND * bound.plan.totals.seconds;
-    Ok((hashed_bytes <= affordable_bytes).then(|| Identity::of(options, result, site, destination)))
+    (hashed_bytes <= affordable_bytes)
+        .then(|| Identity::of(options, result, site, destination))
+        .transpose()
 }
 
 /// The bytes that must be read to tell whether `array` has changed. A file has a stamp; a function
@@ -196,8 +211,8 @@ impl Attempt<'_> {
     fn can_take_up(&self, new: Option<&Header>) -> Result<bool> {
         let location = self.destination.location();
         let Some(new) = new.filter(|_| self.session.options().resume) else { return Ok(false) };
-        let Some(old) = Header::read(self.claim.site()) else { return Ok(false) };
-        if !old.goes_on_as(new, &self.bound.computation, location)? || !self.claim.has_part() {
+        let Some(old) = Header::read(self.claim.site())? else { return Ok(false) };
+        if !old.goes_on_as(new, &self.bound.computation, location)? || !self.claim.has_part()? {
             return Ok(false);
         }
         // The plan is the earlier run's, and so was made for that run's budget.

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use einstream_runtime::{Event, Execution, Output};
+use einstream_store::bytes::is_url;
 use einstream_store::{Source, check_space};
-use einstream_tensor::{Dims, ErrorKind, OptionName, Result, ViewMut, message};
+use einstream_tensor::{Dims, Error, ErrorKind, OptionName, Result, ViewMut, message};
 
 use super::{BoundPlan, Monitor, Session};
 use crate::array::Array;
@@ -72,7 +73,10 @@ impl Session {
             source.rest();
         }
         match &outcome {
-            Ok(()) => computation.check_unchanged(false)?,
+            Ok(()) => {
+                computation.check_unchanged(false)?;
+                computation.check_unchanged_on_servers()?;
+            }
             Err(error) if error.kind() == ErrorKind::Stopped => {}
             // A file that changes under a read may well look damaged. The change is the real cause.
             Err(_) => computation.check_unchanged(true)?,
@@ -114,7 +118,13 @@ impl Session {
         if needed_bytes == 0.0 && self.chosen_scratch().is_none() {
             return Ok(PathBuf::new());
         }
-        let folder = self.chosen_scratch().or(output_folder);
+        if self.chosen_scratch().is_some_and(is_url) {
+            return Err(Error::request(message!(
+                OptionName::Scratch,
+                " must be a folder on a disk, not a URL"
+            )));
+        }
+        let folder = self.chosen_scratch().or(output_folder.filter(|folder| !is_url(folder)));
         let folder = folder.map_or_else(std::env::temp_dir, PathBuf::from);
         check_space(&folder, needed_bytes, message!("scratch (see ", OptionName::Scratch, ")"))?;
         Ok(folder)
@@ -133,6 +143,7 @@ impl Session {
         let did_all_work = report.tiles_reused + report.tiles_skipped == 0;
         if Observation::is_telling(report.seconds)
             && did_all_work
+            && bound.plan.window_bytes == 0
             && self.trial_tuning.is_none()
             && bound.computation.arrays.iter().all(has_known_cost)
         {

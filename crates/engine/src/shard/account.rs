@@ -3,6 +3,7 @@
 //! A note is JSON, which shards of another build may read. Its groups of numbers are stored as arrays.
 //! serde reads a struct from an array too, so each group only says how it is written.
 
+use einstream_store::Traffic;
 use einstream_tensor::Precision;
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -23,6 +24,8 @@ pub struct Account {
     chunks_dropped: u64,
     #[serde(default, skip_serializing_if = "is_zero")]
     dropped_norm: f64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    traffic: Traffic,
     /// Of the whole job's operands, as this shard saw them.
     #[serde(default)]
     pub witness: Witness,
@@ -110,6 +113,7 @@ impl Account {
             },
             chunks_dropped: run.chunks_dropped,
             dropped_norm: run.dropped_norm,
+            traffic: run.traffic(),
             witness,
         }
     }
@@ -125,6 +129,7 @@ impl Account {
         whole.tiles_skipped += self.counts.tiles_skipped;
         whole.tiles_reused += self.counts.tiles_reused;
         whole.retries += self.counts.retries;
+        whole.add_traffic(self.traffic);
         whole.add_dropped(self.chunks_dropped, self.dropped_norm);
         for fallback in &self.fallbacks {
             if !whole.fallbacks.contains(fallback) {

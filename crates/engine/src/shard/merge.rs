@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use einstream_plan::Rungs;
 use einstream_runtime::Output;
+use einstream_store::bytes::visit_together;
 use einstream_store::{Claim, folder_of};
 use einstream_tensor::{
     ArrayInfo, DType, Layout, Medium, Precision, Region, Result, SIEVE_BYTES, ViewMut,
@@ -35,8 +36,10 @@ impl Shard<'_> {
         let start = Instant::now();
         let session = self.merging_session();
         monitor.held_share = Some(1.0);
-        let accounts = (0..self.parts.count).map(|shard| self.account(shard));
-        let accounts = accounts.collect::<Result<Vec<_>>>()?;
+        let shards = Vec::from_iter(0..self.parts.count);
+        let accounts = visit_together(&shards, self.output.location().is_remote(), |&shard| {
+            self.account(shard)
+        })?;
         let mut report = Report::new();
         for account in &accounts {
             account.add_to(&mut report);
@@ -68,7 +71,8 @@ impl Shard<'_> {
         }
         let receipt = self.identity.receipt(Finished::of(&report));
         claim.publish_with_receipt(sink, receipt, true, None)?;
-        self.parts.clear(true);
+        // The result is in place, and parts that stay do it no harm.
+        _ = self.parts.clear(true);
         report.seconds += start.elapsed().as_secs_f64();
         Ok(report)
     }
@@ -83,6 +87,7 @@ impl Shard<'_> {
                 workspace_bytes: SIEVE_BYTES.min(chunk_bytes),
                 index_bytes: INDEX_BYTES_PER_CHUNK * chunk_count,
                 chunks: Some(chunks.clone()),
+                link: self.output.info().link,
                 ..ArrayInfo::new(self.part_type, &region.shape, Medium::Plain)
             }))
         };

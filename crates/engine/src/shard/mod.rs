@@ -1,4 +1,4 @@
-//! One shard of a job that many processes share through a file system.
+//! One shard of a job that many processes share through a file system or a bucket.
 //!
 //! Every process cuts the job in the same way, into [`Shares`]. Its own part is then an ordinary job,
 //! whose output is a hidden Zarr array. That gives it a journal, a claim and an atomic commit for
@@ -11,7 +11,7 @@ mod mosaic;
 mod shares;
 
 use einstream_store::{
-    Claim, Destination, Labels, Shards, Site, WriteOptions, content_stamp, fingerprint,
+    Caller, Claim, Destination, Labels, Shards, Site, WriteOptions, fingerprint,
 };
 use einstream_tensor::{DType, Error, ErrorKind, Precision, Result};
 
@@ -20,7 +20,7 @@ use crate::computation::Computation;
 use crate::options::{Options, Tolerance};
 use crate::report::Report;
 use crate::resume::{self, Finished, Identity, Witness};
-use crate::session::{Monitor, OutputSpec, Session};
+use crate::session::{BoundPlan, Monitor, OutputSpec, Session};
 use crate::tensor::Number;
 use account::Account;
 
@@ -84,21 +84,22 @@ impl<'a> Shard<'a> {
         let options = session.options();
         let output = destination(true)?;
         let site = Site::of(output.location())?;
-        let identity = Identity::of(options, result, &site, &output);
+        let identity = Identity::of(options, result, &site, &output)?;
         let shares = Shares::new(result, &output.chunks(), number.count, session.interrupt());
         if options.resume || identity.is_certain {
             identity.check_decidable(&site, output.location())?;
         }
         // An output that exists is in the way, unless the other shards of this job have just made it.
         if let Err(refusal) = destination(options.overwrite)
-            && identity.finished(&site).is_none()
+            && identity.finished(&site)?.is_none()
         {
             return Err(refusal);
         }
         let boxes = shares.index_ranges().iter().map(Option::as_ref);
         let boxes: Vec<_> =
             boxes.map(|region| region.map(|region| (&region.start, &region.shape))).collect();
-        let parts = Shards::of(&site, fingerprint(&(identity.hash(), boxes)), number.count);
+        let job = fingerprint(&(identity.hash(), boxes));
+        let parts = Shards::of(output.location(), &site, job, number.count)?;
 
         let arithmetic = PartArithmetic::new(options, result.dtype(), &shares, number.count);
         let mut part_session = session.with_options(arithmetic.options);
@@ -111,7 +112,7 @@ impl<'a> Shard<'a> {
                 let location = parts.part(number.index);
                 let file = Destination::new(&location, part_type, computation.shape(), &storage)?;
                 if options.resume {
-                    part_session = resume::following_journal(part_session, &computation, &file);
+                    part_session = resume::following_journal(part_session, &computation, &file)?;
                 }
                 (computation, part.insert(file).info().clone())
             }
@@ -148,7 +149,7 @@ impl<'a> Shard<'a> {
     /// Forgets all earlier runs of the job, finished or not.
     pub fn restart(&self) -> Result<()> {
         let site = Site::of(self.output.location())?;
-        self.parts.clear(true);
+        self.parts.clear(true)?;
         self.identity.revoke_receipts(&site)
     }
 
@@ -163,10 +164,13 @@ impl<'a> Shard<'a> {
         let finished = match &outcome {
             Ok(Some(merged)) => Some(*merged),
             // If the job is done, whatever went wrong here came of another shard's finishing first.
-            _ => run.finished(),
+            Err(error) if error.kind() == ErrorKind::Stopped => None,
+            Err(_) => run.finished().unwrap_or(None),
+            Ok(None) => run.finished()?,
         };
         if let Some(finished) = finished {
-            self.parts.clear(false);
+            // The result is in place, and parts that stay do it no harm.
+            _ = self.parts.clear(false);
             if report.warning.is_none() {
                 report.set_warning(resume::warning_about(finished, self.output.location()));
             }
@@ -178,7 +182,7 @@ impl<'a> Shard<'a> {
         {
             return Err(error);
         }
-        let mut missing = run.missing();
+        let mut missing = run.missing()?;
         if missing.is_empty() {
             // Until the merge is done, this shard stands for what is left.
             missing.push(self.index);
@@ -186,10 +190,14 @@ impl<'a> Shard<'a> {
         Ok(Report { missing_shards: Some(missing), ..report })
     }
 
+    /// What a shard has noted, unless it is not done or its note is damaged.
+    fn readable_account(&self, shard: usize) -> Result<Option<Account>> {
+        Ok(self.parts.note(shard)?.and_then(|note| serde_json::from_slice(&note).ok()))
+    }
+
     /// What a shard that is done has noted.
     fn account(&self, shard: usize) -> Result<Account> {
-        let account = self.parts.note(shard).and_then(|note| serde_json::from_slice(&note).ok());
-        account.ok_or_else(|| {
+        self.readable_account(shard)?.ok_or_else(|| {
             let note = self.parts.part(shard).path().with_extension("done");
             let damage = format!("the note of shard {shard} is damaged; remove {}", note.display());
             Error::new(ErrorKind::Io, damage)
@@ -253,28 +261,33 @@ impl<'r> ShardRun<'r> {
     fn begin(shard: &'r Shard<'r>, checked: &'r CheckedPlan<'r>) -> Result<Self> {
         let site = Site::of(shard.output.location())?;
         let witness = Witness::of(&shard.shares.whole.arrays)?;
-        let stamp_before = (!shard.identity.is_certain).then(|| content_stamp(site.place()));
+        let stamp_before =
+            (!shard.identity.is_certain).then(|| site.content_stamp()).transpose()?;
         Ok(Self { shard, checked, site, witness, stamp_before })
     }
 
     /// How the whole job ended, if any shard has put its result in place.
-    fn finished(&self) -> Option<Finished> {
-        let is_old =
-            self.stamp_before.is_some_and(|stamp| stamp == content_stamp(self.site.place()));
-        if is_old { None } else { self.shard.identity.find_receipt(&self.site) }
+    fn finished(&self) -> Result<Option<Finished>> {
+        if self.stamp_before.is_some() && self.stamp_before == Some(self.site.content_stamp()?) {
+            return Ok(None);
+        }
+        self.shard.identity.find_receipt(&self.site)
     }
 
     /// The shards that have left no part, or one of other values than this run sees.
-    fn missing(&self) -> Vec<usize> {
+    fn missing(&self) -> Result<Vec<usize>> {
         let Shard { identity, parts, .. } = self.shard;
         if identity.is_certain {
             return parts.missing();
         }
-        let is_there = |shard: usize| {
-            let account = self.shard.account(shard);
-            account.is_ok_and(|account| account.witness.agrees_with(&self.witness))
-        };
-        (0..parts.count).filter(|&shard| !is_there(shard)).collect()
+        let mut missing = Vec::new();
+        for shard in 0..parts.count {
+            let account = self.shard.readable_account(shard)?;
+            if !account.is_some_and(|account| account.witness.agrees_with(&self.witness)) {
+                missing.push(shard);
+            }
+        }
+        Ok(missing)
     }
 
     /// Does what is left for this shard to do. Returns how the job ended, if this run merged it.
@@ -284,19 +297,21 @@ impl<'r> ShardRun<'r> {
         report: &mut Report,
         monitor: &mut Monitor<'_>,
     ) -> Result<Option<Finished>> {
-        if self.finished().is_some() {
+        if self.finished()?.is_some() {
             return Ok(None);
         }
         *report = self.compute_part(monitor)?;
-        if !self.missing().is_empty() {
+        if !self.missing()?.is_empty() {
             return Ok(None);
         }
         let claim = Claim::take(self.shard.output.location())?;
         // Before the claim was taken, another shard may have merged the parts, or withdrawn its own.
-        if self.finished().is_some() || !self.missing().is_empty() {
+        if self.finished()?.is_some() || !self.missing()?.is_empty() {
             return Ok(None);
         }
-        *report = self.shard.merge(&self.checked.bound.platform, &claim, monitor)?;
+        let BoundPlan { plan, platform, .. } = &self.checked.bound;
+        let merge = || Report::with_traffic_of(|| self.shard.merge(platform, &claim, monitor));
+        *report = Caller::current().with_window(plan.window_bytes).enter(merge)?;
         Ok(Some(Finished::of(report)))
     }
 
@@ -310,13 +325,13 @@ impl<'r> ShardRun<'r> {
             );
         }
         let _turn = parts.claim(*index)?;
-        if !identity.is_certain && parts.note(*index).is_some() {
+        if !identity.is_certain && parts.note(*index)?.is_some() {
             // The part may be of other values, so it goes; but not while another shard is merging it.
             let _merge = Claim::take(location)?;
             parts.withdraw(*index)?;
         }
         let mut report = Report::new();
-        if parts.note(*index).is_some() || self.finished().is_some() {
+        if parts.note(*index)?.is_some() || self.finished()?.is_some() {
             return Ok(report);
         }
         if let Some(part) = part {

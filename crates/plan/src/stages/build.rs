@@ -44,6 +44,8 @@ pub struct Candidate {
     pub regrets: Vec<f64>,
     /// Whether two steps of one class are both computed in full.
     pub has_equal_steps: bool,
+    /// By class of the forest: how many times over it is downloaded, if it is an array on a server.
+    pub downloads: Vec<f64>,
 }
 
 impl Candidate {
@@ -143,6 +145,7 @@ impl<'a> Builder<'a> {
         let mut regrets = vec![0.0; cuts.len()];
         let mut is_computed = vec![false; cuts.len()];
         let mut has_equal_steps = false;
+        let mut downloads = vec![0.0; cuts.len()];
         // Stages are tiled in order, because the tiles of one become the chunks that later ones read.
         for (number, resident_bytes) in
             outline.bytes_by_stage(Medium::Memory).into_iter().enumerate()
@@ -162,6 +165,13 @@ impl<'a> Builder<'a> {
             for at in stage.live_steps().filter(|&at| stage.placements[at].orbit_class.is_none()) {
                 has_equal_steps |= std::mem::replace(&mut is_computed[class_of(at)], true);
             }
+            for (at, (term, placement)) in stage.terms.iter().zip(&stage.placements).enumerate() {
+                if let Some(load) =
+                    term.as_load().filter(|load| load.info.link.is_some() && placement.buffers > 0)
+                {
+                    downloads[class_of(at)] += model.bytes_read(at) / load.info.bytes();
+                }
+            }
             outline.chunk_like_tiles(&tiled.stage, tiled.stored_share);
             tally.add(tiled, resident_bytes);
         }
@@ -170,6 +180,7 @@ impl<'a> Builder<'a> {
             cuts: cuts.to_vec(),
             regrets,
             has_equal_steps,
+            downloads,
         })
     }
 
@@ -264,6 +275,7 @@ impl<'a> Builder<'a> {
             block_sizes: self.request.machine.block_sizes,
             io_threads: threads.io,
             io_workspace_bytes: threads.io_workspace_bytes,
+            window_bytes: threads.window_bytes,
             outside_bytes,
             peak_bytes: outside_bytes + threads.bytes() + tally.peak_bytes as usize,
             scratch_bytes,
@@ -299,8 +311,15 @@ fn plan_cache(stage: &mut Stage, spare_bytes: f64) -> f64 {
         cache_bytes += cached_tiles * tile_bytes;
         // Every pass but the first finds the cached tiles in memory.
         let pass_bytes = load.info.bytes().min(tiles * tile_bytes);
-        stage.totals.bytes_read -=
+        let saved_bytes =
             cached_tiles / tiles * (placement.passes - 1.0) * pass_bytes * load.info.stored_ratio();
+        let totals = &mut stage.totals;
+        totals.bytes_read -= saved_bytes;
+        if load.info.link.is_some() && saved_bytes > 0.0 {
+            totals.requests *=
+                1.0 - saved_bytes / (totals.bytes_downloaded + totals.bytes_uploaded);
+            totals.bytes_downloaded -= saved_bytes;
+        }
     }
     cache_bytes
 }

@@ -34,6 +34,9 @@ const RIDER_SHARE: f64 = 0.3;
 /// A sum of at most this size costs next to nothing to store.
 const MAX_FINAL_SUM_BYTES: f64 = 65536.0;
 
+/// An array that is downloaded this many times over is needed again, and not just read with some gaps.
+const MIN_DOWNLOADS_TO_STAGE: f64 = 1.5;
+
 pub fn none(forest: &Forest) -> Vec<bool> {
     vec![false; forest.terms.len()]
 }
@@ -185,6 +188,7 @@ pub fn at_all_steps(forest: &Forest) -> Vec<bool> {
 
 /// Adds the cuts that save the most, for as long as some do and the job is worth the search.
 pub fn improve(builder: &Builder<'_>, mut best: Candidate, effort: &mut Effort) -> Candidate {
+    best = with_downloads_staged(builder, best, effort);
     // A plan does not know of the work that it would share or save by these cuts, so it may seem ideal.
     let mut trials = Vec::new();
     if best.has_equal_steps {
@@ -221,6 +225,35 @@ pub fn improve(builder: &Builder<'_>, mut best: Candidate, effort: &mut Effort) 
         }
     }
     best
+}
+
+/// `best`, with each array that it would download again and again stored at the first time. A server charges for
+/// every byte, so any predicted gain is enough for that.
+fn with_downloads_staged(
+    builder: &Builder<'_>,
+    mut best: Candidate,
+    effort: &mut Effort,
+) -> Candidate {
+    loop {
+        let is_repeated = |&class: &usize| {
+            // A copy of a quantized array would be much larger.
+            let is_plain = builder.forest.terms[class]
+                .as_load()
+                .is_some_and(|load| load.info.encoded_millibytes.is_none());
+            is_plain && best.downloads[class] >= MIN_DOWNLOADS_TO_STAGE && !best.cuts[class]
+        };
+        let mut cuts = best.cuts.clone();
+        (0..cuts.len()).filter(is_repeated).for_each(|class| cuts[class] = true);
+        if cuts == best.cuts {
+            return best;
+        }
+        match builder.build(&cuts, effort) {
+            Some(next) if next.seconds() < best.seconds() && may_fit_a_disk(&next, &best) => {
+                best = next
+            }
+            _ => return best,
+        }
+    }
 }
 
 fn may_fit_a_disk(next: &Candidate, present: &Candidate) -> bool {

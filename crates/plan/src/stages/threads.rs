@@ -30,6 +30,21 @@ const MIN_THREADS_TO_STAGE: usize = 4;
 /// The I/O threads' workspaces take at most the budget divided by this.
 const IO_BUDGET_DIVISOR: usize = 3;
 
+/// A job on a server has up to this many, within that share of the budget. They mostly wait, each for the many
+/// requests of one part of a tile.
+const REMOTE_IO_THREADS: usize = 16;
+const REMOTE_IO_BUDGET_DIVISOR: usize = 8;
+
+/// The requests in flight may take this share of the budget. They land in tiles, which must be about as large.
+const WINDOW_SHARE: f64 = 0.4;
+
+/// The same in a job with products, which need their tiles to be large, and read less for each second.
+const WINDOW_SHARE_WITH_PRODUCTS: f64 = 0.125;
+
+/// They take at least this much, and gain nothing from more than that.
+const MIN_WINDOW_BYTES: usize = 1 << 20;
+const MAX_WINDOW_BYTES: usize = 512 << 20;
+
 /// The kernels have no use for more workspace than this for each element of the largest term.
 const USEFUL_BYTES_PER_ELEMENT: f64 = 64.0;
 
@@ -48,6 +63,8 @@ pub struct Threads {
     pub io: usize,
     /// Bytes of working memory for each I/O thread.
     pub io_workspace_bytes: usize,
+    /// Bytes for the requests to servers that are in flight.
+    pub window_bytes: usize,
 }
 
 impl Threads {
@@ -62,6 +79,11 @@ impl Threads {
             workspace_bytes: request.machine.min_workspace_bytes,
             io: 1,
             io_workspace_bytes: most_wanted.unwrap_or(0) + SCRATCH_SIEVE_BYTES,
+            window_bytes: if remote_bytes(forest, request).is_some() {
+                MIN_WINDOW_BYTES
+            } else {
+                0
+            },
         }
     }
 
@@ -72,7 +94,8 @@ impl Threads {
         let budget_bytes = request.budget_bytes.saturating_sub(request.reserved_bytes);
         let usual_bytes = budget_bytes as f64 * machine.workspace_percent as f64 / 100.0;
         let is_product = |term: &Term| matches!(term.operation(), Some(Operation::Product { .. }));
-        let packing_threads = if forest.terms.iter().any(is_product) { machine.threads } else { 0 };
+        let has_products = forest.terms.iter().any(is_product);
+        let packing_threads = if has_products { machine.threads } else { 0 };
         let extra_bytes = packing_threads.saturating_sub(2) as f64 * WORKSPACE_BYTES_PER_THREAD;
         let most_bytes = usual_bytes.max(budget_bytes as f64 * MAX_WORKSPACE_SHARE);
         let affordable_bytes = most_bytes.min(usual_bytes + extra_bytes);
@@ -82,17 +105,29 @@ impl Threads {
             .max(least.workspace_bytes);
         let io_workspace_bytes = least.io_workspace_bytes + staging_bytes(forest, request);
         let affordable_io_threads = budget_bytes / IO_BUDGET_DIVISOR / io_workspace_bytes;
+        let mut io = useful_io_threads(forest, request).min(affordable_io_threads).max(1);
+        let mut window_bytes = 0;
+        if let Some(bytes) = remote_bytes(forest, request) {
+            let share = if has_products { WINDOW_SHARE_WITH_PRODUCTS } else { WINDOW_SHARE };
+            // A request takes up to twice its length, with its connection's buffer.
+            let useful_bytes = (share * budget_bytes as f64).min(2.0 * bytes) as usize;
+            window_bytes = useful_bytes.clamp(MIN_WINDOW_BYTES, MAX_WINDOW_BYTES);
+            let affordable = budget_bytes / REMOTE_IO_BUDGET_DIVISOR / io_workspace_bytes;
+            io = io.max(affordable.min(REMOTE_IO_THREADS).min(window_bytes / MIN_WINDOW_BYTES));
+        }
         Self {
             compute: machine.threads.min(workspace_bytes / least.workspace_bytes),
             workspace_bytes,
-            io: useful_io_threads(forest, request).min(affordable_io_threads).max(1),
+            io,
             io_workspace_bytes,
+            window_bytes,
         }
     }
 
     /// All their working memory.
     pub fn bytes(&self) -> usize {
-        self.workspace_bytes.saturating_add(self.io.saturating_mul(self.io_workspace_bytes))
+        let io_bytes = self.io.saturating_mul(self.io_workspace_bytes);
+        self.workspace_bytes.saturating_add(io_bytes).saturating_add(self.window_bytes)
     }
 }
 
@@ -110,6 +145,12 @@ fn useful_workspace_bytes(forest: &Forest, request: &Request) -> usize {
     let for_packing = USEFUL_BYTES_PER_ELEMENT * largest_term;
     let for_threads = USEFUL_WORKSPACES_PER_THREAD * machine.threads * machine.min_workspace_bytes;
     for_packing.max(largest_nest.min(for_threads as f64)) as usize
+}
+
+/// The size of the arrays that are on servers, if any is.
+fn remote_bytes(forest: &Forest, request: &Request) -> Option<f64> {
+    let remote = arrays(forest, request).filter(|info| info.link.is_some());
+    remote.map(ArrayInfo::bytes).reduce(|sum, bytes| sum + bytes)
 }
 
 fn useful_io_threads(forest: &Forest, request: &Request) -> usize {

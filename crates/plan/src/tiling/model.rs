@@ -249,7 +249,9 @@ impl<'a> Model<'a> {
                 passes * HANDOVER_COST * pass.thread_seconds / self.machine.threads as f64,
             );
         }
-        Totals { bytes_read: passes * pass.bytes, ..totals }
+        let bytes_read = passes * pass.bytes;
+        let bytes_downloaded = if load.info.link.is_some() { bytes_read } else { 0.0 };
+        Totals { bytes_read, bytes_downloaded, requests: passes * pass.requests, ..totals }
     }
 
     fn write_cost(&mut self, grid: Grid<'_>) -> Totals {
@@ -265,7 +267,8 @@ impl<'a> Model<'a> {
                 MIRRORING_TRAFFIC * mirrored_bytes / self.machine.memory_bandwidth(),
             );
         }
-        Totals { bytes_written: pass.bytes, ..totals }
+        let bytes_uploaded = if tree.target.link.is_some() { pass.bytes } else { 0.0 };
+        Totals { bytes_written: pass.bytes, bytes_uploaded, requests: pass.requests, ..totals }
     }
 
     /// One pass over the array of the term at `at`: the target's for the result, and else a load's.
@@ -391,6 +394,12 @@ impl Model<'_> {
     /// The I/O workspaces that its lanes need beyond the plan's.
     pub fn workspace_bytes(&self) -> f64 {
         (self.parallelism.lanes.extra_workspaces(self.io.count) * self.io.workspace_bytes) as f64
+    }
+
+    /// The bytes that the load at `at` reads in all its passes.
+    pub fn bytes_read(&self, at: usize) -> f64 {
+        let pass = self.last_passes[at].as_ref().filter(|_| self.placements[at].is_live());
+        pass.map_or(0.0, |pass| pass.cost.bytes * self.placements[at].passes)
     }
 
     /// The share of the result's tiles that are not known to be zero.

@@ -115,7 +115,10 @@ pub fn lanes_to_try(tree: &Tree, uses_orbits: bool, machine: &Machine) -> Vec<La
     });
     let unpacks = tree.loads().any(|load| load.packed.is_some());
     let min_threads = if unpacks || uses_orbits { 2 } else { MIN_THREADS_FOR_LANES };
-    if !machine.is_built_in || machine.threads < min_threads || needs_order {
+    // A lane's few threads would spend their time waiting for a server.
+    let has_server =
+        tree.target.link.is_some() || tree.loads().any(|load| load.info.link.is_some());
+    if !machine.is_built_in || machine.threads < min_threads || needs_order || has_server {
         return Vec::new();
     }
     let result = &tree.terms[tree.result()];

@@ -4,9 +4,12 @@
 //! of a tile matters. In a row-major file of 1000 × 1000 `f64`, a tile of whole rows is one access,
 //! while a tile of 500 × 250 is 500 accesses of 2,000 bytes each.
 //!
+//! On a server an access is a request, which costs a thousand times as much. The requests of a tile are in flight
+//! together, so its latency is waited for once a tile, and that calls for large tiles.
+//!
 //! A *piece* is a part of the array that lies within one tile and within one chunk.
 
-use einstream_tensor::{ArrayInfo, Dims, Layout, Medium};
+use einstream_tensor::{ArrayInfo, Dims, Layout, Link, Medium};
 
 use crate::machine::Machine;
 
@@ -21,6 +24,9 @@ const ACCESSES_PER_CODED_CHUNK: f64 = 4.0;
 
 /// Each run of quantized codes takes this many more accesses, since its scales are read apart.
 const ACCESSES_FOR_SCALES: f64 = 3.0;
+
+/// So many tiles of an array on a server are usually in flight.
+const TILES_IN_FLIGHT: f64 = 2.0;
 
 /// No I/O thread is given less than this of a tile: it would take longer to wake than to move it.
 pub const MIN_PART_BYTES: usize = 256 << 10;
@@ -46,6 +52,8 @@ pub struct Transfer {
     pub thread_seconds: f64,
     /// How many threads can work on one tile.
     pub parts: f64,
+    /// The requests that it takes, if the array is on a server.
+    pub requests: f64,
 }
 
 impl Transfer {
@@ -55,6 +63,7 @@ impl Transfer {
             bytes: self.bytes * passes,
             seconds: self.seconds * passes,
             thread_seconds: self.thread_seconds * passes,
+            requests: self.requests * passes,
             ..self
         }
     }
@@ -65,6 +74,7 @@ impl std::ops::AddAssign for Transfer {
         self.bytes += other.bytes;
         self.seconds += other.seconds;
         self.thread_seconds += other.thread_seconds;
+        self.requests += other.requests;
     }
 }
 
@@ -79,10 +89,11 @@ pub fn transfer(
     let pieces_by_axis =
         (0..tile.len()).map(|axis| count_pieces(info.shape[axis], tile[axis], chunk[axis]));
     let pass = Pass { info, tile, direction, machine, pieces_by_axis: pieces_by_axis.collect() };
-    match info.medium {
-        Medium::Memory => pass.in_memory(),
-        Medium::Plain => pass.in_plain_file(),
-        Medium::Coded => pass.in_coded_file(),
+    match (info.medium, info.link) {
+        (Medium::Memory, _) => pass.in_memory(),
+        (Medium::Plain, None) => pass.in_plain_file(),
+        (Medium::Coded, None) => pass.in_coded_file(),
+        (Medium::Plain | Medium::Coded, Some(link)) => pass.on_server(link),
     }
 }
 
@@ -120,10 +131,34 @@ impl Pass<'_> {
         let seconds = bytes / self.disk_rate()
             + thread_seconds / self.machine.threads as f64
             + ACCESSES_PER_CODED_CHUNK * pieces * self.access_seconds();
+        Transfer { bytes, seconds, thread_seconds, parts: pieces / self.tiles(), requests: 0.0 }
+    }
+
+    fn tiles(&self) -> f64 {
         let tiles_by_axis = self.info.shape.iter().zip(self.tile);
-        let tiles: f64 =
-            tiles_by_axis.map(|(extent, &tile)| extent.div_ceil(tile) as f64).product();
-        Transfer { bytes, seconds, thread_seconds, parts: pieces / tiles }
+        tiles_by_axis.map(|(extent, &tile)| extent.div_ceil(tile) as f64).product()
+    }
+
+    /// As in a file, but with far wider gaps read along, and at the costs of `link`.
+    fn on_server(&self, link: Link) -> Transfer {
+        let (local, stored_bytes, spans) = if self.info.medium == Medium::Coded {
+            let local = self.in_coded_file();
+            (local, local.bytes, product(&self.pieces_by_axis))
+        } else {
+            let traffic = self.read_traffic(|piece| piece.spans_with_gaps(Link::MAX_GAP_BYTES));
+            (self.in_plain_file(), traffic.bytes * self.info.stored_ratio(), traffic.accesses)
+        };
+        let is_split = self.direction == Direction::Read;
+        let long_requests =
+            if is_split { stored_bytes / Link::MAX_REQUEST_BYTES as f64 } else { 0.0 };
+        let requests = spans.max(long_requests);
+        let round_trips =
+            (self.tiles() / TILES_IN_FLIGHT).max(requests / Link::MAX_IN_FLIGHT as f64);
+        let seconds = stored_bytes / link.bytes_per_second as f64
+            + round_trips.max(1.0) * link.latency_microseconds as f64 * 1e-6
+            + requests * link.request_microseconds as f64 * 1e-6
+            + local.thread_seconds / self.machine.threads as f64;
+        Transfer { bytes: stored_bytes, seconds, requests, ..local }
     }
 
     fn in_plain_file(&self) -> Transfer {
@@ -139,21 +174,26 @@ impl Pass<'_> {
         let thread_seconds = traffic.bytes / self.machine.memory_bytes_per_second as f64;
         let parts =
             (product(self.tile) * self.info.dtype.size() as f64 / MIN_PART_BYTES as f64).max(1.0);
-        Transfer { bytes: stored_bytes, seconds, thread_seconds, parts }
+        Transfer { bytes: stored_bytes, seconds, thread_seconds, parts, requests: 0.0 }
     }
 
     /// A write takes an access for each run of neighbouring elements. A read takes one for each
     /// *span*, which is several runs with the small gaps between them.
     fn file_traffic(&self) -> FileTraffic {
+        if self.direction == Direction::Read {
+            return self.read_traffic(Layout::spans);
+        }
+        let bytes = self.info.bytes();
+        FileTraffic { bytes, accesses: bytes / self.piece_layout().run_bytes() as f64 }
+    }
+
+    /// That of reading each piece in the spans that `spans_of` gives for it.
+    fn read_traffic(&self, spans_of: fn(&Layout) -> (Dims<usize>, usize)) -> FileTraffic {
         let piece = self.piece_layout();
         let array_bytes = self.info.bytes();
-        if self.direction == Direction::Write {
-            let accesses = array_bytes / piece.run_bytes() as f64;
-            return FileTraffic { bytes: array_bytes, accesses };
-        }
         let element_bytes = self.info.dtype.size() as f64;
         let piece_len = product(&piece.shape);
-        let (slower_axes, span_bytes) = piece.spans();
+        let (slower_axes, span_bytes) = spans_of(&piece);
         let piece_spans: f64 = slower_axes.iter().map(|&axis| piece.shape[axis] as f64).product();
         FileTraffic {
             bytes: array_bytes * piece_spans * span_bytes as f64 / (piece_len * element_bytes),

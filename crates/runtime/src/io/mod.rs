@@ -8,10 +8,13 @@ mod queue;
 
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Instant;
 
 use einstream_backend::work_log::{self, GroupId, Mark};
+use einstream_store::Caller;
 use einstream_tensor::{Error, ErrorKind, Result};
 
 use crate::event::{Event, Events, PULSE};
@@ -71,11 +74,16 @@ pub struct Ticket {
 }
 
 /// Closes a queue when it is dropped, which ends its threads, also after a panic.
-struct Closer<'q, T>(&'q Queue<T>);
+struct Closer<'q, T> {
+    queue: &'q Queue<T>,
+    /// Set for those that are waiting for a server.
+    is_closed: Arc<AtomicBool>,
+}
 
 impl<T> Drop for Closer<'_, T> {
     fn drop(&mut self) {
-        self.0.close();
+        self.queue.close();
+        self.is_closed.store(true, Relaxed);
     }
 }
 
@@ -98,13 +106,18 @@ impl IoSetup<'_> {
         }
         let threads = workspaces.len();
         let queue = &Queue::new();
+        let is_closed = Arc::new(AtomicBool::new(false));
+        let caller = &Caller::current().stopped_by(Arc::clone(&is_closed));
         std::thread::scope(|scope| {
-            let _closer = Closer(queue);
+            let _closer = Closer { queue, is_closed };
             for (thread, workspace) in workspaces.iter_mut().enumerate() {
                 // One thread in four keeps the disk writing, however much there is to read.
                 let preferred = if thread % 4 == 1 { Activity::Write } else { Activity::Read };
-                let life =
-                    move || serve(queue, preferred, workspace, timeline, first_track + thread);
+                let life = move || {
+                    caller.enter(|| {
+                        serve(queue, preferred, workspace, timeline, first_track + thread)
+                    })
+                };
                 let builder = std::thread::Builder::new().name("einstream-io".into());
                 if let Err(cause) = builder.spawn_scoped(scope, life) {
                     return Err(Error::new(

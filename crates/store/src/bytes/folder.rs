@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use einstream_tensor::Result;
 
-use super::{Origin, SharedObject};
+use super::{Origin, SharedBucket, SharedObject};
 
 /// A folder that several arrays and threads may hold.
 pub type SharedFolder = Arc<dyn Folder>;
@@ -42,6 +42,11 @@ pub trait Folder: Send + Sync {
 
     /// What tells later whether anything in the folder at `path` has changed since now.
     fn origin(&self, path: &Path) -> Origin;
+
+    /// The same folder as a bucket, if it is on a server.
+    fn bucket(&self) -> Option<SharedBucket> {
+        None
+    }
 
     /// Whether `path` itself is a link.
     fn is_link(&self, _path: &Path) -> bool {

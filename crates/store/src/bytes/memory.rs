@@ -126,8 +126,8 @@ struct MemoryWitness {
 }
 
 impl Witness for MemoryWitness {
-    fn differs(&self, path: &Path, _is_thorough: bool) -> bool {
-        self.folder.versions_under(path) != self.seen
+    fn differs(&self, path: &Path, _is_thorough: bool) -> Result<bool> {
+        Ok(self.folder.versions_under(path) != self.seen)
     }
 }
 

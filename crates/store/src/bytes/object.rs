@@ -73,6 +73,9 @@ pub trait Object: Send + Sync {
         consume: &mut dyn FnMut(Fetch<'_>) -> Result<()>,
     ) -> Result<()>;
 
+    /// Hears that a little metadata at each of `offsets` is about to be read, one after another.
+    fn look_ahead(&self, _offsets: &[u64]) {}
+
     /// Whether another program holds a writer's lock on it.
     fn is_locked(&self) -> bool {
         false

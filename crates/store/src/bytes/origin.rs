@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
-use einstream_tensor::{Error, ErrorKind};
+use einstream_tensor::{Error, ErrorKind, Result};
 use xxhash_rust::xxh3::Xxh3Default;
 
 /// One state of an object, or of all the objects in a folder.
@@ -25,7 +25,7 @@ pub struct Version {
 pub trait Witness: Send + Sync {
     /// Whether what lies at `path` is no longer as it was. Unless the look `is_thorough`, one that
     /// takes long may be left out.
-    fn differs(&self, path: &Path, is_thorough: bool) -> bool;
+    fn differs(&self, path: &Path, is_thorough: bool) -> Result<bool>;
 
     /// Whether it was seen so soon after a write that the next might have left no trace.
     fn is_young(&self, _path: &Path) -> bool {
@@ -76,12 +76,12 @@ impl Origin {
     }
 
     /// Whether it is no longer as it was opened. Unless the look `is_thorough`, the files of a large
-    /// folder are looked at only now and then.
-    pub fn has_changed(&self, is_thorough: bool) -> bool {
-        if !self.is_known_changed.load(Relaxed) && self.witness.differs(&self.path, is_thorough) {
+    /// folder are looked at only now and then. It is an error if a server cannot be asked.
+    pub fn has_changed(&self, is_thorough: bool) -> Result<bool> {
+        if !self.is_known_changed.load(Relaxed) && self.witness.differs(&self.path, is_thorough)? {
             self.is_known_changed.store(true, Relaxed);
         }
-        self.is_known_changed.load(Relaxed)
+        Ok(self.is_known_changed.load(Relaxed))
     }
 }
 

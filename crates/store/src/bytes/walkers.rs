@@ -4,7 +4,13 @@
 //! and a round trip on a network's. With many cores, or over a network, one thread would take longer to
 //! look through the array than all of them take to read it.
 
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
 use einstream_kernels::Team;
+use einstream_tensor::{ErrorKind, Result};
+
+use super::Caller;
 
 /// They mostly wait, so their number does not follow the cores.
 const THREADS: usize = 8;
@@ -43,6 +49,47 @@ impl Walkers {
         });
         found.into_iter().flatten().collect()
     }
+}
+
+/// What `visit` gives for each of `items`, in their order, or the first error. If they `are_remote`, each visit
+/// mostly waits for a server, so many are made at once.
+pub fn visit_together<Item: Sync, Found: Send>(
+    items: &[Item],
+    are_remote: bool,
+    visit: impl Fn(&Item) -> Result<Found> + Sync,
+) -> Result<Vec<Found>> {
+    const REMOTE_THREADS: usize = 16;
+    if !are_remote || items.len() < 2 {
+        return items.iter().map(visit).collect();
+    }
+    let next = AtomicUsize::new(0);
+    let has_failed = Arc::new(AtomicBool::new(false));
+    let outcomes = Mutex::new(Vec::new());
+    let work = || {
+        let numbers = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
+        for number in
+            numbers.take_while(|&number| number < items.len() && !has_failed.load(Relaxed))
+        {
+            let outcome = visit(&items[number]);
+            has_failed.fetch_or(outcome.is_err(), Relaxed);
+            outcomes.lock().unwrap_or_else(PoisonError::into_inner).push((number, outcome));
+        }
+    };
+    let caller = Caller::current().stopped_by(Arc::clone(&has_failed));
+    std::thread::scope(|scope| {
+        for _ in 1..REMOTE_THREADS.min(items.len()) {
+            // This thread does what a helper that cannot be started would have.
+            _ = std::thread::Builder::new().spawn_scoped(scope, || caller.enter(work));
+        }
+        work();
+    });
+    let mut outcomes = outcomes.into_inner().unwrap_or_else(PoisonError::into_inner);
+    // Visits that were stopped by another's failure come last, so that the cause is what is reported.
+    let was_stopped = |outcome: &Result<Found>| {
+        outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Stopped)
+    };
+    outcomes.sort_by_key(|(number, outcome)| (was_stopped(outcome), *number));
+    outcomes.into_iter().map(|(_, outcome)| outcome).collect()
 }
 
 #[test]

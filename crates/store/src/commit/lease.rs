@@ -12,16 +12,9 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
+use super::holder::{BEAT, Holder, LEASE};
 use crate::bytes::fingerprint;
 use crate::bytes::local::os;
-
-/// The time between two counts of a holder.
-const BEAT: Duration = Duration::from_secs(1);
-
-/// A holder elsewhere whose count stands still for this long is dead.
-const LEASE: Duration = Duration::from_secs(30);
 
 /// The same for a file with nothing in it yet, which its creator fills at once.
 const EMPTY_LEASE: Duration = Duration::from_secs(3);
@@ -33,50 +26,12 @@ const PATIENCE: Duration = LEASE.saturating_mul(4);
 /// The time between two looks at a holder.
 const GLANCE: Duration = Duration::from_millis(20);
 
-/// A process, told apart from every other that ever had its number.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Process {
-    /// The running kernel, and the namespace that the number counts in.
-    machine: String,
-    number: u32,
-    /// In ticks since the machine started.
-    start: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Holder {
-    /// Drawn afresh for each lease.
-    token: u64,
-    process: Option<Process>,
-    count: u64,
-}
-
 /// The lock, held until it is dropped.
 pub struct Lease {
     path: PathBuf,
-    token: u64,
+    holder: Holder,
     /// The thread that counts, which ends when its sender is dropped.
     heart: Option<(Sender<()>, JoinHandle<()>)>,
-}
-
-impl Process {
-    /// The process `number` of this machine, unless it has ended or the system does not tell.
-    fn find(number: u32) -> Option<Self> {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-        let namespace = fs::read_link("/proc/self/ns/pid").ok()?;
-        let status = fs::read_to_string(format!("/proc/{number}/stat")).ok()?;
-        // After the name come the state, and 19 fields later the start.
-        let mut fields = status.rsplit_once(')')?.1.split_whitespace();
-        fields.next().filter(|state| !matches!(*state, "Z" | "X"))?;
-        let start = fields.nth(18)?.parse().ok()?;
-        Some(Self { machine: format!("{} {}", boot.trim(), namespace.display()), number, start })
-    }
-
-    /// Whether it is running; `None` if it is not of this machine.
-    fn is_alive(&self) -> Option<bool> {
-        let this = Self::find(std::process::id())?;
-        (this.machine == self.machine).then(|| Self::find(self.number).as_ref() == Some(self))
-    }
 }
 
 /// What is in the file at `path`; `None` if there is no file. It is opened anew each time, which makes
@@ -105,8 +60,8 @@ enum Fate {
 
 /// Watches the holder whose file holds `seen`, until its fate is known.
 fn watch(path: &Path, seen: &[u8]) -> io::Result<Fate> {
-    let holder = serde_json::from_slice::<Holder>(seen).ok();
-    if let Some(is_alive) = holder.as_ref().and_then(|holder| holder.process.as_ref()?.is_alive()) {
+    let holder = Holder::read(seen);
+    if let Some(is_alive) = holder.as_ref().and_then(Holder::is_running) {
         return Ok(if is_alive { Fate::Alive } else { Fate::Dead });
     }
     let deadline = Instant::now() + if holder.is_some() { LEASE } else { EMPTY_LEASE };
@@ -174,12 +129,9 @@ impl Lease {
     }
 
     fn hold(path: &Path, file: File) -> io::Result<Self> {
-        // Not the thread's generator, whose state a forked child shares.
-        let token =
-            fingerprint(&(fastrand::u64(..), std::process::id(), std::time::SystemTime::now()));
-        let mut holder = Holder { token, process: Process::find(std::process::id()), count: 0 };
-        let write =
-            |file: &File, holder: &Holder| os::write_all_at(file, &serde_json::to_vec(holder)?, 0);
+        let mut holder = Holder::new();
+        let as_it_began = holder.clone();
+        let write = |file: &File, holder: &Holder| os::write_all_at(file, &holder.to_bytes(), 0);
         let start = || {
             write(&file, &holder)?;
             let (sender, stopped) = mpsc::channel();
@@ -191,17 +143,14 @@ impl Lease {
                 }
             };
             let thread = std::thread::Builder::new().name("einstream-lease".into()).spawn(beat)?;
-            Ok(Self { path: path.into(), token, heart: Some((sender, thread)) })
+            Ok(Self { path: path.into(), holder: as_it_began, heart: Some((sender, thread)) })
         };
         start().inspect_err(|_| _ = fs::remove_file(path))
     }
 
     /// Whether it is still this one's. Another run takes it over from one that stalls.
     pub fn is_held(&self) -> bool {
-        // The count may be rewritten under the read, but the token before it never changes.
-        let beginning = format!("{{\"token\":{},", self.token);
-        look(&self.path)
-            .is_ok_and(|seen| seen.is_some_and(|seen| seen.starts_with(beginning.as_bytes())))
+        look(&self.path).is_ok_and(|seen| seen.is_some_and(|seen| self.holder.has_written(&seen)))
     }
 }
 
@@ -226,10 +175,7 @@ mod tests {
     /// The file of a holder on this machine that has died.
     #[cfg(target_os = "linux")]
     fn abandon(path: &Path) {
-        let this = Process::find(std::process::id()).unwrap();
-        let process = Some(Process { start: this.start + 1, ..this });
-        let holder = Holder { token: fastrand::u64(..), process, count: 0 };
-        fs::write(path, serde_json::to_vec(&holder).unwrap()).unwrap();
+        fs::write(path, Holder::dead().to_bytes()).unwrap();
     }
 
     #[cfg(target_os = "linux")]
@@ -270,9 +216,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("lease");
         let _lease = Lease::take(&path).unwrap().unwrap();
-        let mut holder: Holder = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-        holder.process = None;
-        fs::write(&path, serde_json::to_vec(&holder).unwrap()).unwrap();
+        let holder = Holder::read(&fs::read(&path).unwrap()).unwrap();
+        fs::write(&path, holder.elsewhere().to_bytes()).unwrap();
         assert!(Lease::take(&path).unwrap().is_none());
     }
 

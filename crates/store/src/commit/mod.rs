@@ -8,9 +8,15 @@
 //!    any [`Receipt`] and [`PartNorms`], and has the result renamed into place.
 //!
 //! For the output `c.npy`, the hidden files are `.c.npy.einstream-lease`, `.c.npy.einstream-part` and
-//! so on. All of this needs a file system: it relies on exclusive creation and on renaming.
+//! so on.
+//!
+//! A file system has exclusive creation and renaming. A bucket has conditional puts in their place, so there the
+//! claim rests on a [`BucketLease`], and the format stages and publishes in a way of its own; see [`BucketSite`].
 
+mod bucket_lease;
+mod bucket_site;
 mod claim;
+mod holder;
 mod lease;
 mod norms;
 mod receipt;
@@ -18,10 +24,12 @@ mod site;
 mod staged_file;
 mod staged_folder;
 
+pub use bucket_lease::BucketLease;
+pub use bucket_site::{BucketSite, Upkeep};
 pub use claim::Claim;
 pub use lease::Lease;
 pub use norms::PartNorms;
 pub use receipt::{Dependence, Receipt, Receipts};
 pub use site::{Site, open_hidden};
 pub use staged_file::{StagedFile, is_occupied};
-pub use staged_folder::{ReplaceableFile, StagedFolder};
+pub use staged_folder::{Replaceable, StagedFolder};

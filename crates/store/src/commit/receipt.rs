@@ -1,15 +1,15 @@
 //! Which jobs an output holds the results of, so that a finished one is not done again.
 //!
 //! Receipts lie in an extended attribute, which is renamed into place with the result in one step.
-//! Where there are none, or too many for one, those that matter go into a hidden file before the
+//! Where there are none, as in a bucket, or too many for one, those that matter go into a hidden file before the
 //! rename. Each names the content that it is about, so it is void once another program has written
 //! there.
 
 use std::io::Write;
-use std::path::Path;
 
 use einstream_tensor::{Error, ErrorKind, Result};
 
+use crate::Built;
 use crate::bytes::fingerprint;
 use crate::bytes::local::{content_stamp, os};
 use crate::commit::{Site, open_hidden};
@@ -152,7 +152,15 @@ fn stored(content: u64, rows: &[Row]) -> Vec<Stored> {
 
 impl Site {
     /// The output's receipts.
-    pub fn receipts(&self) -> Receipts {
+    pub fn receipts(&self) -> Result<Receipts> {
+        if let Some(site) = self.in_bucket() {
+            let filed = match site.bucket.get(&self.hidden(FILE))? {
+                Some((bytes, _)) => about(self.content_stamp()?, &bytes),
+                None => Vec::new(),
+            };
+            let rows = filed.iter().map(|stored| stored.row()).collect();
+            return Ok(Receipts { rows, filed, is_lost: false });
+        }
         let file = || std::fs::read(self.hidden(FILE)).unwrap_or_default();
         let attribute = os::attribute(&self.place, ATTRIBUTE);
         let mut is_filed = attribute.is_none();
@@ -168,23 +176,27 @@ impl Site {
             is_lost = found.is_empty();
         }
         let rows = found.iter().map(|stored| stored.row()).collect();
-        Receipts { rows, filed: if is_filed { found } else { Vec::new() }, is_lost }
+        Ok(Receipts { rows, filed: if is_filed { found } else { Vec::new() }, is_lost })
     }
 
     /// Forgets that the output holds the result that `receipt` is for.
     pub fn revoke(&self, receipt: Receipt) -> Result<()> {
-        let mut receipts = self.receipts();
+        let mut receipts = self.receipts()?;
         if !receipts.has(receipt) {
             return Ok(());
         }
         receipts.rows.retain(|&row| row != receipt.row());
-        self.attach(&self.place, &receipts.rows, &[], true)
+        let present = match self.in_bucket() {
+            Some(_) => Built::Stamped(self.content_stamp()?),
+            None => Built::At(&self.place),
+        };
+        self.attach(present, &receipts.rows, &[], true)
     }
 
-    /// Gives the whole result at `aside` its receipt, and those of the present output that still hold.
+    /// Gives the result that is `built` its receipt, and those of the present output that still hold.
     /// A receipt is vital if it is worth a hidden file.
-    pub fn issue(&self, aside: &Path, receipt: Receipt, is_vital: bool) -> Result<()> {
-        let old = self.receipts();
+    pub fn issue(&self, built: Built<'_>, receipt: Receipt, is_vital: bool) -> Result<()> {
+        let old = self.receipts()?;
         let mut rows = vec![receipt.row()];
         if receipt.dependence == Dependence::Neighbours {
             // For the array's history, which outlasts the receipt.
@@ -204,12 +216,24 @@ impl Site {
         if !has_cumulative {
             rows.truncate(ATTRIBUTE_ROWS);
         }
-        self.attach(aside, &rows, &old.filed, is_vital || has_cumulative)
+        self.attach(built, &rows, &old.filed, is_vital || has_cumulative)
     }
 
-    /// Makes `rows` the receipts of the content at `path`. The `earlier` ones stay in the hidden file,
+    /// Makes `rows` the receipts of what is `built`. The `earlier` ones stay in the hidden file,
     /// for a run that is killed before its rename.
-    fn attach(&self, path: &Path, rows: &[Row], earlier: &[Stored], is_vital: bool) -> Result<()> {
+    fn attach(
+        &self,
+        built: Built<'_>,
+        rows: &[Row],
+        earlier: &[Stored],
+        is_vital: bool,
+    ) -> Result<()> {
+        let path = match built {
+            Built::At(path) => path,
+            Built::Stamped(content) => {
+                return self.write_file(&[earlier, &stored(content, rows)].concat());
+            }
+        };
         let content = content_stamp(path);
         let set = |rows: &[Row]| {
             os::set_attribute(path, ATTRIBUTE, bytemuck::cast_slice(&stored(content, rows)))
@@ -231,6 +255,9 @@ impl Site {
 
     fn write_file(&self, rows: &[Stored]) -> Result<()> {
         let path = self.hidden(FILE);
+        if let Some(site) = self.in_bucket() {
+            return site.bucket.replace(&path, bytemuck::cast_slice(rows));
+        }
         let draft = self.hidden(DRAFT);
         let write = || {
             let mut file = open_hidden(&draft)?;

@@ -5,10 +5,16 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use crate::bytes::WorkFile;
+use einstream_tensor::Result;
+
+use super::{BucketSite, Upkeep};
+use crate::bytes::local::content_stamp;
+use crate::bytes::url::root_of;
+use crate::bytes::{SharedBucket, WorkFile};
 
 /// The result while it is built: a file, or a folder.
 pub const PART: &str = "part";
@@ -33,7 +39,7 @@ const INFIX: &str = ".einstream-";
 const ARRAY_TAG_LEN: usize = 9;
 
 /// Where an output and its hidden files are.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Site {
     /// The file or the store that the output is in. Through a link, it is not the link.
     root: PathBuf,
@@ -43,10 +49,15 @@ pub struct Site {
     stem: PathBuf,
     /// The lock that the arrays of a store share.
     pub(super) shared_lease: Option<PathBuf>,
+    pub(super) in_bucket: Option<BucketSite>,
 }
 
 /// What the paths of the hidden files of `path` begin with.
 fn stem_of(path: &Path) -> PathBuf {
+    // Nothing lies beside a bucket.
+    if root_of(path).is_some_and(|root| Path::new(root) == path) {
+        return path.join(INFIX);
+    }
     let mut name = OsString::from(".");
     name.push(path.file_name().unwrap_or_default());
     name.push(INFIX);
@@ -56,7 +67,13 @@ fn stem_of(path: &Path) -> PathBuf {
 impl Site {
     /// The site of a result that replaces all of `root`.
     pub(crate) fn beside(root: &Path) -> Self {
-        Self { root: root.into(), place: root.into(), stem: stem_of(root), shared_lease: None }
+        Self {
+            root: root.into(),
+            place: root.into(),
+            stem: stem_of(root),
+            shared_lease: None,
+            in_bucket: None,
+        }
     }
 
     /// The site of a result that replaces `folder` in the store at `root`. `top_group` is the highest
@@ -75,7 +92,43 @@ impl Site {
             place: folder.canonicalize().unwrap_or_else(|_| folder.into()),
             stem: stem_of(&tagged),
             shared_lease: top_group.map(Self::lease_on_groups),
+            in_bucket: None,
         }
+    }
+
+    /// The same site in `bucket`, for a format with this `upkeep`.
+    pub(crate) fn within(self, bucket: SharedBucket, upkeep: Upkeep) -> Self {
+        let place = self.place.clone();
+        let part = self.hidden(PART);
+        let in_bucket =
+            BucketSite { bucket, upkeep, place, part, tenure: None, is_tidy: Arc::default() };
+        Self { in_bucket: Some(in_bucket), ..self }
+    }
+
+    /// What it has besides if it is in a bucket.
+    pub(crate) fn in_bucket(&self) -> Option<&BucketSite> {
+        self.in_bucket.as_ref()
+    }
+
+    /// A number that changes with the output's content, but not with a rename. Zero if nothing is there.
+    pub fn content_stamp(&self) -> Result<u64> {
+        self.in_bucket.as_ref().map_or_else(|| Ok(content_stamp(&self.place)), BucketSite::stamp)
+    }
+
+    /// The journal that a run has left, if any has.
+    pub fn read_journal(&self) -> Result<Option<Box<dyn Read>>> {
+        Ok(match &self.in_bucket {
+            Some(site) => site
+                .bucket
+                .get(&self.journal())?
+                .map(|(bytes, _)| Box::new(io::Cursor::new(bytes)) as _),
+            None => File::open(self.journal()).ok().map(|file| Box::new(file) as _),
+        })
+    }
+
+    /// The hidden folder for what is built aside.
+    pub(crate) fn part(&self) -> PathBuf {
+        self.hidden(PART)
     }
 
     /// The lock on the metadata of `top_group` and of the groups below it.
@@ -104,9 +157,9 @@ impl Site {
         self.hidden(JOURNAL)
     }
 
-    /// The file for a unit's partial sums.
-    pub fn sums(&self) -> PathBuf {
-        self.hidden(SUMS)
+    /// The file for a unit's partial sums. None are saved to a bucket.
+    pub fn sums(&self) -> Option<PathBuf> {
+        self.in_bucket.is_none().then(|| self.hidden(SUMS))
     }
 
     /// The folder for the parts of shards.

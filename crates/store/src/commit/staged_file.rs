@@ -9,11 +9,11 @@ use einstream_tensor::{Error, ErrorKind, Result};
 
 use super::site::PART;
 use super::{Site, open_hidden};
-use crate::Seal;
 use crate::bytes::local::{is_locked, os};
 use crate::bytes::{
     Object, SharedObject, WorkFile, folder_of, local_folder, open_for_writing_error,
 };
+use crate::{Built, Seal};
 
 /// A result in one file, while it is built.
 pub struct StagedFile {
@@ -146,7 +146,7 @@ impl StagedFile {
         if let Ok(old) = File::open(&self.place) {
             refuse_if_locked(&old, self.path())?;
         }
-        seal(&self.aside)?;
+        seal(Built::At(&self.aside))?;
         fs::rename(&self.aside, &self.place).map_err(|cause| self.write_error(&cause))?;
         os::sync_folder(folder_of(&self.place));
         Ok(())

@@ -9,9 +9,9 @@ use einstream_tensor::{Error, ErrorKind, Result};
 
 use super::Site;
 use super::site::{PART, SPOOL};
-use crate::Seal;
 use crate::bytes::folder_of;
 use crate::bytes::local::os;
+use crate::{Built, Seal};
 
 /// A result in a folder of files, while it is built. The format puts the files there itself.
 pub struct StagedFolder {
@@ -88,9 +88,9 @@ impl StagedFolder {
     }
 
     /// The file outside it at `path`, if there is one, to be changed along with it.
-    pub fn file_outside(&self, path: &Path) -> Option<ReplaceableFile> {
+    pub fn file_outside(&self, path: &Path) -> Option<Box<dyn Replaceable>> {
         let found = path.metadata().ok()?;
-        Some(ReplaceableFile { path: path.into(), found, draft: self.draft.clone() })
+        Some(Box::new(ReplaceableFile { path: path.into(), found, draft: self.draft.clone() }))
     }
 
     /// Exchanges it with the old folder, which ends up aside and goes with the claim. It must be
@@ -101,34 +101,43 @@ impl StagedFolder {
 
     /// The same for a result that is only the folder `inner` within it.
     pub fn commit_inner(&self, inner: &Path, seal: Seal<'_>) -> Result<()> {
-        seal(inner)?;
+        seal(Built::At(inner))?;
         os::replace_folder(inner, &self.place).map_err(|cause| self.write_error(&cause))?;
         os::sync_folder(folder_of(&self.place));
         Ok(())
     }
 }
 
-/// A small file that is replaced in one step, and keeps the owner and the permissions that it was found
-/// with, also if it was removed in between.
-pub struct ReplaceableFile {
+/// A small file that is removed or replaced in one step.
+pub trait Replaceable {
+    fn remove(&self) -> Result<()>;
+
+    fn replace(&self, bytes: &[u8]) -> Result<()>;
+}
+
+/// One in a file system. It keeps the owner and the permissions that it was found with, also if it was
+/// removed in between.
+struct ReplaceableFile {
     path: PathBuf,
     found: Metadata,
     draft: PathBuf,
 }
 
-impl ReplaceableFile {
-    pub fn remove(&self) -> Result<()> {
+impl Replaceable for ReplaceableFile {
+    fn remove(&self) -> Result<()> {
         fs::remove_file(&self.path).map_err(|cause| self.write_error(&cause))
     }
 
-    pub fn replace(&self, bytes: &[u8]) -> Result<()> {
+    fn replace(&self, bytes: &[u8]) -> Result<()> {
         write_draft(&self.draft, bytes, Some(&self.found))
             .and_then(|()| fs::rename(&self.draft, &self.path))
             .map_err(|cause| self.write_error(&cause))?;
         os::sync_folder(folder_of(&self.path));
         Ok(())
     }
+}
 
+impl ReplaceableFile {
     fn write_error(&self, cause: &io::Error) -> Error {
         Error::io(ErrorKind::Io, "write", &self.path, cause)
     }

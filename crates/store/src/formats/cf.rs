@@ -234,6 +234,10 @@ struct Decoded {
 }
 
 impl Source for Decoded {
+    fn rest(&self) {
+        self.stored.rest();
+    }
+
     fn info(&self) -> &ArrayInfo {
         &self.info
     }

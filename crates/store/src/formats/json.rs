@@ -83,7 +83,12 @@ pub struct Document(BTreeMap<String, Box<RawValue>>);
 
 impl Document {
     pub fn read(folder: &dyn Folder, path: &Path) -> Result<Self> {
-        let text = quoted(&as_text(&read_bytes(folder, path)?), WAS_BARE);
+        Self::parse(&read_bytes(folder, path)?, path)
+    }
+
+    /// The object in `bytes`, which messages call `path`.
+    pub fn parse(bytes: &[u8], path: &Path) -> Result<Self> {
+        let text = quoted(&as_text(bytes), WAS_BARE);
         serde_json::from_str(&text).map_err(|error| damaged(path, error))
     }
 
@@ -95,6 +100,11 @@ impl Document {
     /// The member `key`, if it is an object too.
     pub fn inner(&self, key: &str) -> Option<Self> {
         serde_json::from_str(self.0.get(key)?.get()).ok()
+    }
+
+    /// The names of its members.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
     }
 
     pub fn has(&self, key: &str) -> bool {

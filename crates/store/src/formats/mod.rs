@@ -51,5 +51,5 @@ use opened::{Visitor, header_charge};
 pub use options::{Compression, WriteOptions};
 pub use output_array::{Member, MemberBlocks, OutputArray, Prepared};
 pub use quantized::{Coded, QuantizedMemory};
-pub use table::{Archiver, Format};
+pub use table::{Archiver, FileStart, Format, InBucket};
 use table::{Writer, Writing};

@@ -10,10 +10,11 @@ use einstream_tensor::{
 };
 
 use crate::bytes::Stream;
-use crate::commit::{StagedFile, is_occupied};
+use crate::commit::StagedFile;
 use crate::formats::contiguous::{Contiguous, ContiguousSink, file_info};
 use crate::formats::{
-    Format, InputFile, Opened, OutputArray, Prepared, Writer, Writing, exists_error,
+    FileStart, Format, InBucket, InputFile, Opened, OutputArray, Prepared, Writer, Writing,
+    exists_error,
 };
 use crate::{Location, Sink, Site};
 
@@ -45,7 +46,10 @@ pub static FORMAT: Format = Format {
         visit(None, open(input, &Location::new(&input.path, None)));
         Ok(())
     },
-    writing: Writing::Supported(Writer::new(prepare)),
+    writing: Writing::Supported(Writer {
+        in_bucket: Some(InBucket::OneObject(encode_header)),
+        ..Writer::new(prepare)
+    }),
 };
 
 fn refuse_name(location: &Location) -> Result<()> {
@@ -140,8 +144,7 @@ fn parse_header(header: &str) -> Result<Header> {
     Ok(Header { layout, is_big_endian: descr.starts_with('>') })
 }
 
-/// The bytes before the data, and the data's layout.
-fn encode_header(output: &OutputArray) -> Result<(Vec<u8>, Layout)> {
+fn encode_header(output: &OutputArray) -> Result<FileStart> {
     let OutputArray { dtype, shape, options, .. } = output;
     let kind = dtype.numpy_kind().ok_or_else(|| {
         Error::request(message!(
@@ -170,8 +173,9 @@ fn encode_header(output: &OutputArray) -> Result<(Vec<u8>, Layout)> {
     let offset = (PREFIX_BYTES + dict.len() + 1).next_multiple_of(alignment);
     let len = offset - PREFIX_BYTES;
     let padded = format!("{dict:0$}\n", len - 1);
-    let bytes = [MAGIC, &[1, 0], &(len as u16).to_le_bytes(), padded.as_bytes()].concat();
-    Ok((bytes, Layout { offset, ..Layout::dense(*dtype, shape, &order.axes(shape.len())) }))
+    let header = [MAGIC, &[1, 0], &(len as u16).to_le_bytes(), padded.as_bytes()].concat();
+    let layout = Layout { offset, ..Layout::dense(*dtype, shape, &order.axes(shape.len())) };
+    Ok(FileStart { header, layout })
 }
 
 fn prepare(output: &OutputArray) -> Result<Prepared> {
@@ -181,13 +185,13 @@ fn prepare(output: &OutputArray) -> Result<Prepared> {
             "npy has no chunks or compression; write to .h5 or .zarr for those",
         ));
     }
-    if is_occupied(&output.location.path)? && !output.options.overwrite && !output.options.updates {
+    if output.is_occupied()? && !output.options.overwrite && !output.options.updates {
         return Err(exists_error(&output.location));
     }
     Ok(Prepared {
         has_labels: false,
         location: output.location.clone(),
-        info: file_info(encode_header(output)?.1),
+        info: file_info(encode_header(output)?.layout),
         copied_bytes: 0,
         begin,
         is_spooled: false,
@@ -199,7 +203,7 @@ fn begin(output: &OutputArray, site: &Site, _resumes: bool) -> Result<Box<dyn Si
     let staged = StagedFile::begin(&output.location.path, site)?;
     // Again, now that no other run can make the file.
     prepare(output)?;
-    let (header, layout) = encode_header(output)?;
+    let FileStart { header, layout } = encode_header(output)?;
     staged.file().write_at(0, &header)?;
     ContiguousSink::begin(staged, layout, true)
 }

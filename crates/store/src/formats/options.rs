@@ -42,6 +42,8 @@ pub struct WriteOptions {
     pub updates: bool,
     /// The shape of a chunk.
     pub chunks: Option<Vec<usize>>,
+    /// The shape of a shard: a file of many chunks.
+    pub shard_shape: Option<Vec<usize>>,
     /// How chunks are compressed.
     pub compression: Option<Compression>,
     /// The order of the elements.

@@ -4,6 +4,7 @@ use einstream_tensor::{ArrayInfo, DType, Dims, Error, Result, format_shape};
 
 use super::{InputFile, WriteOptions};
 use crate::bytes::SharedFolder;
+use crate::commit::is_occupied;
 use crate::{Location, Sink, Site};
 
 /// The most bytes in a chunk whose shape the user did not choose. Larger chunks compress better and
@@ -71,6 +72,12 @@ impl OutputArray {
     /// What is at its path now, to be read.
     pub fn existing(&self) -> InputFile {
         InputFile::new(&self.folder, &self.location.path)
+    }
+
+    /// Whether there is a file at its path that writing would destroy.
+    pub fn is_occupied(&self) -> Result<bool> {
+        let path = &self.location.path;
+        if self.location.is_remote() { Ok(self.folder.has_object(path)) } else { is_occupied(path) }
     }
 
     /// Near-cubes of about a mebibyte: the longest axis is halved until the chunk fits.

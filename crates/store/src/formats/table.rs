@@ -4,7 +4,7 @@
 //! All that differs between formats is a field of a row. No code outside a format's own module asks
 //! which row it has.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use einstream_tensor::{ArrayInfo, Dims, Error, Layout, Result};
 
@@ -13,7 +13,7 @@ use super::{
     npz, safetensors, zarr,
 };
 use crate::bytes::{Folder, SharedFolder};
-use crate::commit::StagedFile;
+use crate::commit::{StagedFile, Upkeep};
 use crate::{Location, Site};
 
 /// The order counts. An input is of the first format that recognises it, and a new file is of the first
@@ -70,6 +70,26 @@ pub struct Writer {
     /// Whether the shards of a job can leave their parts in it: each array is a folder of its own, whose
     /// chunks a sink can [adopt](crate::Sink::adopt).
     pub holds_parts: bool,
+    /// Whether it can gather chunks into shards.
+    pub has_shards: bool,
+    /// How it is written in a bucket, if it can be.
+    pub in_bucket: Option<InBucket>,
+}
+
+/// How a format is written where nothing can be renamed, or written at an offset.
+#[derive(Clone, Copy)]
+pub enum InBucket {
+    /// As many objects, by the format's own sink.
+    Objects(Upkeep),
+    /// As one object, which is this start and then the elements.
+    OneObject(fn(&OutputArray) -> Result<FileStart>),
+}
+
+/// What stands in a file before the elements of its one array.
+pub struct FileStart {
+    pub header: Vec<u8>,
+    /// Where the elements lie, which is right after it.
+    pub layout: Layout,
 }
 
 type SiteOfArray = fn(&dyn Folder, &Location) -> Result<Site>;
@@ -100,6 +120,8 @@ impl Writer {
             archiver: |_| None,
             describe_chunked: None,
             holds_parts: false,
+            has_shards: false,
+            in_bucket: None,
         }
     }
 }
@@ -122,6 +144,28 @@ impl Format {
             Writing::Supported(writer) => Ok(writer),
             Writing::Refused(why) | Writing::ArchivesOnly(why, _) => Err(Error::request(*why)),
         }
+    }
+
+    /// How it is written to `path` in a bucket; an error if it cannot be.
+    pub fn in_bucket(&self, path: &Path) -> Result<InBucket> {
+        self.writer()?.in_bucket.ok_or_else(|| {
+            Error::request(format!(
+                "cannot write {}: only .zarr and .npy are written in a bucket; write {} to a disk and upload it",
+                path.display(),
+                self.name
+            ))
+        })
+    }
+
+    /// The objects that opening `location` is likely to begin with, whatever its format turns out to be.
+    pub fn first_files(location: &Location) -> Vec<PathBuf> {
+        let mut paths = vec![location.path.clone()];
+        if zarr::FORMAT.has_extension_of(&location.path)
+            || !Self::is_known_extension(&location.path)
+        {
+            paths.extend(zarr::first_files(location));
+        }
+        paths
     }
 
     /// How a new file of many arrays is begun at `path`, if it can be.
@@ -177,6 +221,9 @@ impl Format {
                 known.join(" or ")
             )));
         };
+        if folder.bucket().is_some() {
+            return Ok(first);
+        }
         let existing = InputFile::new(folder, path);
         Ok(candidates.find(|format| (format.recognises)(&existing)).unwrap_or(first))
     }

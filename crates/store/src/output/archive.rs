@@ -6,11 +6,11 @@ use einstream_tensor::{
     ArrayInfo, Error, ErrorKind, Layout, OptionName, Region, Result, View, message,
 };
 
-use crate::bytes::{WorkFile, local_folder};
+use crate::bytes::{Refusals, WorkFile, inquire, is_url, local_folder};
 use crate::commit::{StagedFile, StagedFolder, is_occupied};
 use crate::formats::boxes::write_box;
 use crate::formats::{Archiver, Format, InputFile, file_info};
-use crate::{Claim, Destination, Location, Member, Sink, check_space, folder_of};
+use crate::{Built, Claim, Destination, Location, Member, Sink, check_space, folder_of};
 
 /// A file of arrays that is being written.
 pub struct Archive {
@@ -47,6 +47,11 @@ impl Sink for Section<'_> {
 
 /// The format of an archive at `path` and its way of writing one; an error unless it may be written.
 fn checked_format(path: &Path, overwrite: bool) -> Result<(&'static Format, Archiver)> {
+    if is_url(path) {
+        let refusal =
+            "a file of many arrays cannot be written in a bucket; write it to a disk and upload it";
+        return Err(Error::request(refusal));
+    }
     let folder = local_folder();
     let format = Format::for_output(&folder, path)?;
     let Some(archiver) = format.archiver(path) else {
@@ -91,7 +96,7 @@ impl Archive {
     pub fn begin(
         path: &Path,
         members: Vec<Member>,
-        origin: &Path,
+        origin: &Location,
         overwrite: bool,
     ) -> Result<Self> {
         let claim = Claim::take(&Location::new(path, None))?;
@@ -100,7 +105,10 @@ impl Archive {
         let draft = match archiver {
             Archiver::File { lay_out } => {
                 let staged = StagedFile::begin(path, claim.site())?;
-                let layouts = lay_out(&staged, &members, &InputFile::new(&local_folder(), origin))?;
+                let origin = InputFile::new(&origin.folder()?, &origin.path);
+                let layouts = inquire(&*origin.folder, Refusals::Explain, || {
+                    lay_out(&staged, &members, &origin)
+                })?;
                 let end_of =
                     |layout: &Layout| layout.offset + layout.reach().unwrap_or_default().len();
                 staged.file().reserve(layouts.iter().map(end_of).max().unwrap_or(0) as u64)?;
@@ -137,7 +145,7 @@ impl Archive {
 
     /// Syncs the file and puts it in place, unless another run has taken the claim over.
     pub fn commit(self) -> Result<()> {
-        let seal = |_: &Path| self.claim.check();
+        let seal = |_: Built<'_>| self.claim.check();
         match self.draft {
             Draft::File { staged, .. } => staged.commit(&seal),
             // Each array was made durable when it was published within the store.

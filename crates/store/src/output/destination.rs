@@ -1,17 +1,26 @@
 //! An output that has been checked, but not begun.
 
 use einstream_tensor::{
-    ArrayInfo, DType, Dims, Error, Layout, OptionName, Result, checked_bytes, message,
+    ArrayInfo, DType, Dims, Error, Layout, OptionName, Order, Result, checked_bytes, message,
 };
 
-use crate::bytes::local_folder;
-use crate::formats::{Format, OutputArray, Prepared, file_info};
-use crate::{Claim, Location, Sink, WriteOptions};
+use super::upload::{UploadSink, chunks_aside, sending_bytes, traffic_of_upload};
+use crate::bytes::{Refusals, Traffic, inquire};
+use crate::formats::{FileStart, Format, InBucket, OutputArray, Prepared, file_info};
+use crate::{Claim, Location, Sink, Site, WriteOptions};
 
 /// A place to which an array can be written.
 pub struct Destination {
     output: OutputArray,
     prepared: Prepared,
+    /// How it is written if it is one object in a bucket.
+    upload: Option<Box<PreparedUpload>>,
+}
+
+struct PreparedUpload {
+    file_start: fn(&OutputArray) -> Result<FileStart>,
+    /// The hidden array that is written first.
+    chunks: Destination,
 }
 
 fn output_array(
@@ -19,15 +28,15 @@ fn output_array(
     dtype: DType,
     shape: &[usize],
     options: &WriteOptions,
-) -> OutputArray {
-    OutputArray {
-        folder: local_folder(),
+) -> Result<OutputArray> {
+    Ok(OutputArray {
+        folder: location.folder()?,
         location: location.clone(),
         dtype,
         shape: shape.into(),
         options: options.clone(),
         has_neighbours: true,
-    }
+    })
 }
 
 /// An error if small chunks are to be dropped from `output`, but cannot be when it is stored as `info`.
@@ -56,13 +65,13 @@ impl Destination {
         shape: &[usize],
         options: &WriteOptions,
     ) -> Result<Self> {
-        Self::of(output_array(location, dtype, shape, options))
+        Self::of(output_array(location, dtype, shape, options)?)
     }
 
     /// The same for an array in a file that only this run writes, which has no other program's arrays
     /// to agree with.
     pub(super) fn in_new_file(location: &Location, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let output = output_array(location, dtype, shape, &WriteOptions::default());
+        let output = output_array(location, dtype, shape, &WriteOptions::default())?;
         Self::of(OutputArray { has_neighbours: false, ..output })
     }
 
@@ -70,7 +79,19 @@ impl Destination {
         checked_bytes(output.dtype, &output.shape)?;
         let format = Format::for_output(&output.folder, &output.location.path)?;
         output.options.labels.check(output.shape.len())?;
-        let prepared = (format.writer()?.prepare)(&output)?;
+        let writer = format.writer()?;
+        if output.options.shard_shape.is_some() && !writer.has_shards {
+            return Err(Error::request(format!(
+                "{} has no shards; write to .zarr for those",
+                format.name
+            )));
+        }
+        let mut in_bucket = None;
+        if let Some(bucket) = output.folder.bucket() {
+            bucket.check_writable()?;
+            in_bucket = Some(format.in_bucket(&output.location.path)?);
+        }
+        let mut prepared = inquire(&*output.folder, Refusals::Fail, || (writer.prepare)(&output))?;
         if !prepared.has_labels && !output.options.labels.is_empty() {
             return Err(Error::request(format!(
                 "{} cannot take dimensions and attributes; write a new variable to Zarr or to netCDF-4",
@@ -79,13 +100,33 @@ impl Destination {
         }
         check_drop_below(&output, &prepared.info)?;
         output.location = prepared.location.clone();
-        Ok(Self { output, prepared })
+        let mut upload = None;
+        if let Some(InBucket::OneObject(file_start)) = in_bucket {
+            let chunks = Self::for_chunks_aside(&output, &prepared.info)?;
+            let index_bytes =
+                chunks.info().index_bytes + sending_bytes(prepared.info.bytes() as usize);
+            prepared.info = ArrayInfo { index_bytes, ..chunks.info().clone() };
+            upload = Some(Box::new(PreparedUpload { file_start, chunks }));
+        }
+        Ok(Self { output, prepared, upload })
+    }
+
+    /// The hidden array from which `output` is uploaded, as a file that is like `in_file`.
+    fn for_chunks_aside(output: &OutputArray, in_file: &ArrayInfo) -> Result<Self> {
+        let name = format!("chunks.{}", Format::for_parts().extensions[0]);
+        let location = output.location.at(Site::of(&output.location)?.part().join(name), None);
+        let options = WriteOptions {
+            chunks: Some(chunks_aside(output, &in_file.order)),
+            order: if in_file.is_row_major() { Order::RowMajor } else { Order::ColumnMajor },
+            ..WriteOptions::default()
+        };
+        Self::of(OutputArray { location, options, has_neighbours: false, ..output.clone() })
     }
 
     /// How an array would be stored in a new file of a format that has these options.
     pub fn describe(dtype: DType, shape: &[usize], options: &WriteOptions) -> Result<ArrayInfo> {
         checked_bytes(dtype, shape)?;
-        let output = output_array(&Location::new("", None), dtype, shape, options);
+        let output = output_array(&Location::new("", None), dtype, shape, options)?;
         match output.chunks()? {
             Some(chunks) => Format::describe_chunked(&output, chunks),
             None => Ok(file_info(Layout::dense(dtype, shape, &options.order.axes(shape.len())))),
@@ -105,6 +146,11 @@ impl Destination {
     /// Bytes of an existing file that are copied, to keep its other arrays safe.
     pub fn copied_bytes(&self) -> u64 {
         self.prepared.copied_bytes
+    }
+
+    /// What putting it in place adds to the traffic of writing it.
+    pub fn commit_traffic(&self) -> Traffic {
+        self.upload.as_ref().map_or_else(Traffic::default, |_| traffic_of_upload(self.info()))
     }
 
     /// Bytes of disk that writing certainly takes. `is_sparse` if many chunks may be zero.
@@ -148,8 +194,21 @@ impl Destination {
     /// Starts the array aside. If it `resumes`, what an earlier run of the same job wrote stays.
     pub fn begin(&self, claim: &Claim, resumes: bool) -> Result<Box<dyn Sink>> {
         if !resumes {
-            claim.clear();
+            claim.clear_now()?;
         }
-        (self.prepared.begin)(&self.output, claim.site(), resumes)
+        let Self { output, prepared, upload } = self;
+        let site = claim.site();
+        inquire(&*output.folder, Refusals::Fail, || match (upload, site.in_bucket()) {
+            (Some(upload), Some(in_bucket)) => {
+                // Again, now that no other run can make the object.
+                (Format::for_output(&output.folder, &output.location.path)?.writer()?.prepare)(
+                    output,
+                )?;
+                let PreparedUpload { file_start, chunks } = &**upload;
+                let aside = (chunks.prepared.begin)(&chunks.output, site, resumes)?;
+                UploadSink::begin(aside, &prepared.info, file_start(output)?, in_bucket, output)
+            }
+            _ => (prepared.begin)(output, site, resumes),
+        })
     }
 }

@@ -14,6 +14,7 @@
 mod archive;
 mod destination;
 mod shards;
+mod upload;
 
 use einstream_tensor::Result;
 
@@ -21,20 +22,25 @@ pub use archive::Archive;
 pub use destination::Destination;
 pub use shards::Shards;
 
-use crate::bytes::local_folder;
-use crate::formats::Format;
+use crate::commit::Upkeep;
+use crate::formats::{Format, InBucket};
 use crate::{Claim, Location, Site, followed};
 
 impl Site {
     /// The site of the output at `location`.
     pub fn of(location: &Location) -> Result<Self> {
-        let folder = local_folder();
+        let folder = location.folder()?;
         let format = Format::for_output(&folder, &location.path)?;
         let root = followed(&location.path);
-        match format.writer().ok().and_then(|writer| writer.site_of_array) {
-            Some(site_of_array) => site_of_array(&*folder, &Location::new(root, location.name())),
-            None => Ok(Self::beside(&root)),
-        }
+        let site = match format.writer().ok().and_then(|writer| writer.site_of_array) {
+            Some(site_of_array) => site_of_array(&*folder, &Location::new(root, location.name()))?,
+            None => Self::beside(&root),
+        };
+        let Some(bucket) = folder.bucket() else { return Ok(site) };
+        Ok(match format.in_bucket(&location.path)? {
+            InBucket::Objects(upkeep) => site.within(bucket, upkeep),
+            InBucket::OneObject(_) => site.within(bucket, Upkeep::OF_OBJECT),
+        })
     }
 }
 

@@ -142,6 +142,13 @@ impl<'a> Run<'a> {
             ("written", size(report.bytes_written)),
             ("peak memory", size(report.peak_memory)),
         ]);
+        if report.requests > 0 {
+            page.facts.extend([
+                ("requests", report.requests.to_string()),
+                ("downloaded", size(report.bytes_downloaded)),
+                ("uploaded", size(report.bytes_uploaded)),
+            ]);
+        }
         page.facts
             .extend(report.error_estimate.map(|error| ("relative error", format!("{error:.1e}"))));
         page.facts.extend(

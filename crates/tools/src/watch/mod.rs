@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use einstream_engine::{PlannedJob, Report};
 use einstream_runtime::Timeline;
+use einstream_store::bytes::is_url;
 use einstream_tensor::{Error, Result};
 
 use crate::energy::Meter;
@@ -35,6 +36,9 @@ fn has_extension(path: &Path, wanted: &str) -> bool {
 
 /// Finds out before a run, not after it, that a file has nowhere to go.
 pub fn check_place(path: &Path, what: &str, extensions: &[&str]) -> Result<()> {
+    if is_url(path) {
+        return Err(Error::request(format!("the {what} must be a local file, and not a URL")));
+    }
     if !extensions.iter().any(|wanted| has_extension(path, wanted)) {
         return Err(Error::request(format!(
             "end the name of the {what}, {}, in .{}",

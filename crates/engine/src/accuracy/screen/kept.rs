@@ -24,7 +24,7 @@ pub fn norms_to_keep(norms: Vec<f64>, location: &Location, info: &ArrayInfo) -> 
 
 /// The norms that were kept with `array`, if they still hold.
 pub fn kept_norms(array: &Array<'_>) -> Option<Vec<f64>> {
-    let file = array.file().filter(|file| !file.is_indirect)?;
+    let file = array.file().filter(|file| !file.is_indirect && !file.absolute.is_remote())?;
     let count = Cells::of(array.info()).count();
     Site::of(&file.absolute).ok()?.part_norms(
         &file.origins,

@@ -55,8 +55,14 @@ impl LocalFile {
 fn open_error(path: &Path, cause: &io::Error) -> Error {
     let shown = path.display();
     let message = match cause.kind() {
-        io::ErrorKind::NotFound if path.to_string_lossy().contains("://") => {
-            format!("{shown} is a URL; download it or mount it first")
+        // Python's `pathlib` drops one of the two slashes.
+        io::ErrorKind::NotFound
+            if ["s3:/", "gs:/", "az:/", "http:/", "https:/"]
+                .iter()
+                .any(|start| path.to_string_lossy().starts_with(start)) =>
+        {
+            "a URL has two slashes after its scheme; give it as text, since a path object drops one"
+                .into()
         }
         io::ErrorKind::NotFound => format!("there is no file {shown}"),
         io::ErrorKind::NotADirectory => {

@@ -10,7 +10,7 @@ use einstream_tensor::{Error, ErrorKind, Message, Result, format_size, message};
 use super::file::LocalFile;
 use super::os;
 use super::witness::origin_of_folder;
-use crate::bytes::{Folder, Kind, Origin, SharedFolder, SharedObject, folder_of};
+use crate::bytes::{Folder, Kind, Origin, SharedFolder, SharedObject, folder_of, is_url};
 
 /// The working folder. Through absolute paths it reaches all of the file system.
 pub struct LocalFolder;
@@ -108,8 +108,12 @@ pub fn followed(path: &Path) -> PathBuf {
     }
 }
 
-/// An error if `folder` is missing or has less than `bytes` free. `purpose` says what they are for.
+/// An error if `folder` is missing or has less than `bytes` free. `purpose` says what they are for. A
+/// bucket has room for anything.
 pub fn check_space(folder: &Path, bytes: f64, purpose: impl Into<Message>) -> Result<()> {
+    if is_url(folder) {
+        return Ok(());
+    }
     let refuse = |why: Message| Err(Error::of_kind(ErrorKind::Output, why));
     let place = folder.display();
     let purpose = purpose.into();

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
+use einstream_tensor::Result;
+
 use super::os;
 use super::stamp::Stamps;
 use crate::bytes::{Origin, Witness};
@@ -74,17 +76,17 @@ impl FileWitness {
 }
 
 impl Witness for FileWitness {
-    fn differs(&self, path: &Path, _is_thorough: bool) -> bool {
+    fn differs(&self, path: &Path, _is_thorough: bool) -> Result<bool> {
         let named = self.named(path);
         let keeps_its_name = named.is_some();
         let now = match &self.handle {
             Some(handle) => handle.metadata().ok(),
             None => named,
         };
-        let Some(now) = now else { return true };
-        now.len() != self.seen.len()
+        let Some(now) = now else { return Ok(true) };
+        Ok(now.len() != self.seen.len()
             || now.modified().ok() != self.seen.modified().ok()
-            || (keeps_its_name && os::was_backdated(&self.seen, &now))
+            || (keeps_its_name && os::was_backdated(&self.seen, &now)))
     }
 
     /// Nothing writes to a file that has lost its name.
@@ -119,18 +121,18 @@ struct FolderWitness {
 }
 
 impl Witness for FolderWitness {
-    fn differs(&self, path: &Path, is_thorough: bool) -> bool {
+    fn differs(&self, path: &Path, is_thorough: bool) -> Result<bool> {
         if !path.metadata().is_ok_and(|named| os::identity(&named) == self.identity) {
-            return true;
+            return Ok(true);
         }
         let mut last_walk = self.last_walk.lock().unwrap_or_else(PoisonError::into_inner);
         let is_due = last_walk.ended.elapsed() >= REST_BETWEEN_WALKS * last_walk.took;
         if !(is_thorough || is_due || self.stamps.files <= FEW_FILES) {
-            return false;
+            return Ok(false);
         }
         let (now, walk) = Walk::through(path);
         *last_walk = walk;
-        now.content != self.stamps.content
+        Ok(now.content != self.stamps.content)
     }
 
     fn is_young(&self, _path: &Path) -> bool {

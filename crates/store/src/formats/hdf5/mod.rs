@@ -39,7 +39,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use einstream_tensor::{Error, ErrorKind, Result};
 use rust_hdf5::Hdf5Error;
 
-use crate::bytes::Object;
+use crate::bytes::{Object, is_url};
 use crate::formats::netcdf3::has_netcdf_extension;
 use crate::formats::{Archiver, Format, Writer, Writing};
 pub use writers::FLUSH_IF_HELD;
@@ -71,7 +71,16 @@ pub static FORMAT: Format = Format {
 /// The superblock follows a user block, whose size is 0 or a power of two from 512.
 fn superblock_offset(file: &dyn Object) -> Option<u64> {
     let offsets = [0].into_iter().chain((9..48).map(|power| 1 << power));
-    offsets.take_while(|&offset| offset < file.len()).find(|&offset| file.has_magic(offset, MAGIC))
+    // On a server each further place is a request, which a file of another format should not wait for.
+    let path = file.path();
+    let is_of_other_format =
+        is_url(path) && Format::is_known_extension(path) && !FORMAT.has_extension_of(path);
+    let end = if is_of_other_format { file.len().min(1) } else { file.len() };
+    let offsets: Vec<u64> = offsets.take_while(|&offset| offset < end).collect();
+    if !file.has_magic(0, MAGIC) {
+        file.look_ahead(&offsets);
+    }
+    offsets.into_iter().find(|&offset| file.has_magic(offset, MAGIC))
 }
 
 /// Runs a call into the library on a file that may be damaged, for which even a panic is an error.

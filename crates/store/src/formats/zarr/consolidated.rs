@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use einstream_tensor::{ErrorKind, Result};
 
 use super::has_metadata;
-use crate::bytes::Folder;
-use crate::commit::{ReplaceableFile, StagedFolder};
+use super::store::child_key;
+use crate::bytes::{Folder, Refusals, inquire};
+use crate::commit::Replaceable;
 use crate::formats::json::Document;
 
 /// The member of a version 3 group's metadata that holds the copy.
@@ -23,7 +24,7 @@ const BESIDE: &str = ".zmetadata";
 pub struct Consolidation<'a> {
     folder: &'a dyn Folder,
     group: PathBuf,
-    file: ReplaceableFile,
+    file: Box<dyn Replaceable>,
     document: Document,
     /// Whether the copy is a member of the document, rather than all of it.
     is_inline: bool,
@@ -36,18 +37,33 @@ pub fn groups_above<'a>(folder: &dyn Folder, array: &'a Path, root: &Path) -> Ve
     array.ancestors().skip(1).take_while(is_group).collect()
 }
 
+/// The names of the nodes in the group `key` of the store at `root`, as its consolidated metadata has them. That is
+/// all there is to go by on a server that cannot list.
+pub fn children(folder: &dyn Folder, root: &Path, key: &str) -> Vec<String> {
+    let inline =
+        Document::read(folder, &root.join("zarr.json")).ok().and_then(|group| group.inner(INLINE));
+    let copy = inline.or_else(|| Document::read(folder, &root.join(BESIDE)).ok());
+    let entries = copy.and_then(|copy| copy.inner("metadata")).unwrap_or_default();
+    let prefix = child_key(key, "");
+    let names = entries.keys().filter_map(|entry| entry.strip_prefix(&prefix)?.split('/').next());
+    let mut names: Vec<String> = names.map(String::from).collect();
+    names.sort();
+    names.dedup();
+    names
+}
+
 impl<'a> Consolidation<'a> {
-    /// Those of `groups` that have any, to be changed along with `staged`.
+    /// Those of `groups` that have any, to be changed through the files that `open` gives.
     pub fn find(
         folder: &'a dyn Folder,
         groups: &[&Path],
-        staged: &StagedFolder,
+        open: &dyn Fn(&Path) -> Option<Box<dyn Replaceable>>,
     ) -> Result<Vec<Self>> {
         let mut all = Vec::new();
         for &group in groups {
             for (name, is_inline) in [("zarr.json", true), (BESIDE, false)] {
                 let path = group.join(name);
-                let Some(file) = staged.file_outside(&path) else { continue };
+                let Some(file) = open(&path) else { continue };
                 let document = match Document::read(folder, &path) {
                     // No reader can use a copy in a group that is damaged.
                     Err(error) if error.kind() == ErrorKind::Input && is_inline => continue,
@@ -61,8 +77,23 @@ impl<'a> Consolidation<'a> {
         Ok(all)
     }
 
+    /// Has `commit` replace the folder `array`, while `copies` are away.
+    pub fn around(
+        copies: &[Self],
+        array: &Path,
+        commit: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let committed = copies.iter().try_for_each(Self::withdraw).and_then(|()| commit());
+        // Also after a failure, when the copies come back as they were.
+        let restore = |copy: &Self| {
+            inquire(copy.folder, Refusals::Fail, || copy.mended(array))
+                .and_then(|bytes| copy.file.replace(&bytes))
+        };
+        committed.and(copies.iter().try_for_each(restore))
+    }
+
     /// Takes the copy away.
-    pub fn withdraw(&self) -> Result<()> {
+    fn withdraw(&self) -> Result<()> {
         if !self.is_inline {
             return self.file.remove();
         }
@@ -71,9 +102,9 @@ impl<'a> Consolidation<'a> {
         self.file.replace(&document.to_bytes())
     }
 
-    /// Puts the copy back, with the present metadata of the folder `array` and of the groups on the way
+    /// The file with the copy back in it, with the present metadata of the folder `array` and of the groups on the way
     /// there.
-    pub fn restore(&self, array: &Path) -> Result<()> {
+    fn mended(&self, array: &Path) -> Result<Vec<u8>> {
         let mut document = self.document.clone();
         if self.is_inline {
             let mut copy = document.inner(INLINE).unwrap_or_default();
@@ -82,7 +113,7 @@ impl<'a> Consolidation<'a> {
         } else {
             self.mend(&mut document, array)?;
         }
-        self.file.replace(&document.to_bytes())
+        Ok(document.to_bytes())
     }
 
     fn mend(&self, copy: &mut Document, array: &Path) -> Result<()> {

@@ -3,20 +3,24 @@
 
 use std::path::Path;
 
-use einstream_tensor::{DType, Error, ErrorKind, Message, OptionName, Order, Result, message};
+use einstream_tensor::{
+    DType, Error, ErrorKind, Message, OptionName, Order, Result, format_shape, message,
+};
 use serde_json::{Value, json};
 
 use super::metadata::{Metadata, Node, Version};
-use super::store::{Store, child_key};
+use super::remote::metadata_paths;
+use super::store::{ARRAY_FILES, Store, UNFINISHED, child_key};
 use super::{folder_at, key_at, xarray};
 use crate::bytes::Folder;
 use crate::formats::dimensions::{Neighbours, Replaced};
 use crate::formats::json::{self, Document};
 use crate::formats::{Compression, OutputArray, cf, exists_error};
 
+#[derive(Clone)]
 pub struct Draft {
     pub metadata: Metadata,
-    /// The name and the text of each file of metadata.
+    /// The name and the text of each file of metadata, the one that makes it an array first.
     pub files: Vec<(&'static str, Vec<u8>)>,
 }
 
@@ -36,6 +40,17 @@ pub fn check_place(output: &OutputArray) -> Result<()> {
     let folder = &*output.folder;
     let store = Store::in_folder(&output.folder, &output.location.path);
     let key = key_at(&output.location)?;
+    let place = folder_at(&output.location)?;
+    if let Some(bucket) = folder.bucket() {
+        let nodes = place
+            .ancestors()
+            .flat_map(|node| Vec::from_iter(metadata_paths(node).chain([node.into()])));
+        let objects: Vec<_> = nodes
+            .chain([place.join(UNFINISHED)])
+            .filter(|path| path.starts_with(&output.location.path))
+            .collect();
+        bucket.look_ahead(&objects, std::slice::from_ref(&place));
+    }
     let refuse = |path: &Path, why: &str| {
         let message = format!("{} {why}; choose another output", path.display());
         Err(Error::new(ErrorKind::Exists, message))
@@ -47,11 +62,16 @@ pub fn check_place(output: &OutputArray) -> Result<()> {
             return refuse(&path, "is not a group");
         }
     }
-    let place = folder_at(&output.location)?;
     let is_array = store.is_array(&key);
+    // In a bucket, the chunks of a run that has not finished lie there.
+    let is_unfinished = || folder.has_object(&place.join(UNFINISHED)) && !store.has_metadata(&key);
     if is_array && !output.options.overwrite && !output.options.updates {
         Err(exists_error(&output.location))
-    } else if !is_array && folder.has(&place) && !is_empty_folder(folder, &place) {
+    } else if !is_array
+        && folder.has(&place)
+        && !is_empty_folder(folder, &place)
+        && !is_unfinished()
+    {
         let arrays = store.arrays(&key).len();
         refuse(&place, &format!("exists and is not an array (it holds {arrays})"))
     } else {
@@ -99,6 +119,10 @@ impl Draft {
             _ => Version::Three,
         };
         let array = match version {
+            Version::Two if output.options.shard_shape.is_some() => {
+                let store = output.location.path.display();
+                return Err(Error::request(format!("{store} is in Zarr 2, which has no shards")));
+            }
             Version::Two => version_2(output)?,
             Version::Three => version_3(output)?,
         };
@@ -134,6 +158,26 @@ impl Draft {
         Ok(Self { metadata, files })
     }
 
+    /// Has the indices in the names of its chunks stand apart by `separator`.
+    pub fn set_separator(&mut self, separator: char) -> Result<()> {
+        let (name, text) = &mut self.files[0];
+        let mut array = Document::parse(text, Path::new(name))?;
+        match self.metadata.version {
+            Version::Two => array.set("dimension_separator", &separator),
+            Version::Three => {
+                let encoding = if self.metadata.has_prefix { "default" } else { "v2" };
+                let configuration = json!({ "separator": separator });
+                array.set(
+                    "chunk_key_encoding",
+                    &json!({ "name": encoding, "configuration": configuration }),
+                );
+            }
+        }
+        *text = array.to_bytes();
+        self.metadata.separator = separator;
+        Ok(())
+    }
+
     /// The metadata of an array that is added to, letter for letter.
     fn unchanged(store: &Store, key: &str, output: &OutputArray) -> Result<Self> {
         let location = &output.location;
@@ -147,12 +191,11 @@ impl Draft {
         }
         if output.options.chunks.is_some()
             || output.options.compression.is_some()
-            || metadata.shards.is_some()
+            || output.options.shard_shape.is_some()
             || !metadata.codecs.can_encode()
         {
             return refuse(
-                "beta keeps an array's storage, which must be without shards, delta or bitround"
-                    .into(),
+                "beta keeps an array's storage, which must be without delta or bitround".into(),
             );
         }
         if output.options.is_raw
@@ -161,7 +204,7 @@ impl Draft {
             return refuse("it has another shape or type".into());
         }
         let mut files = Vec::new();
-        for name in ["zarr.json", ".zarray", ".zattrs"] {
+        for name in ARRAY_FILES {
             if store.has_file(&child_key(key, name)) {
                 files.push((
                     name,
@@ -176,6 +219,36 @@ impl Draft {
 fn chunks(output: &OutputArray) -> Result<Vec<usize>> {
     let chunks = output.chunks()?.unwrap_or_else(|| output.default_chunks());
     Ok(chunks.iter().map(|&extent| extent.max(1)).collect())
+}
+
+/// The shapes of the chunks and of the shards of `output`, which was asked to have shards of `wanted`.
+fn sharded_chunks(output: &OutputArray, wanted: &[usize]) -> Result<[Vec<usize>; 2]> {
+    let usual = chunks(output)?;
+    let longest_divisor = |(&shard, &most): (&usize, &usize)| {
+        (1..=most.min(shard)).rfind(|&chunk| shard.is_multiple_of(chunk)).unwrap_or(1)
+    };
+    let chunks = output
+        .options
+        .chunks
+        .clone()
+        .unwrap_or_else(|| wanted.iter().zip(&usual).map(longest_divisor).collect());
+    let holds_whole_chunks =
+        |(&shard, &chunk): (&usize, &usize)| shard > 0 && shard.is_multiple_of(chunk);
+    if wanted.len() != output.shape.len() || !wanted.iter().zip(&chunks).all(holds_whole_chunks) {
+        return Err(Error::request(format!(
+            "shards of {} do not suit an array of shape {} in chunks of {}; give a multiple of the chunk for each axis",
+            format_shape(wanted),
+            format_shape(&output.shape),
+            format_shape(&chunks)
+        )));
+    }
+    // Neither is longer than the array needs.
+    let extent = |axis: usize| output.shape[axis].max(1);
+    let axes = 0..wanted.len();
+    let chunks: Vec<usize> = axes.clone().map(|axis| chunks[axis].min(extent(axis))).collect();
+    let shards =
+        axes.map(|axis| wanted[axis].min(extent(axis).next_multiple_of(chunks[axis]))).collect();
+    Ok([chunks, shards])
 }
 
 fn version_2(output: &OutputArray) -> Result<Value> {
@@ -210,6 +283,19 @@ fn version_3(output: &OutputArray) -> Result<Value> {
         Compression::Gzip => json!({ "name": "gzip", "configuration": { "level": 1 } }),
         _ => json!({ "name": "zstd", "configuration": { "level": 1, "checksum": true } }),
     }));
+    let mut file_shape = chunks(output)?;
+    if let Some(wanted) = options.shard_shape.as_deref().filter(|wanted| !wanted.is_empty()) {
+        let chunk_shape;
+        [chunk_shape, file_shape] = sharded_chunks(output, wanted)?;
+        let little_endian = json!({ "name": "bytes", "configuration": { "endian": "little" } });
+        let configuration = json!({
+            "chunk_shape": chunk_shape,
+            "codecs": codecs,
+            "index_codecs": [little_endian, { "name": "crc32c" }],
+            "index_location": "end",
+        });
+        codecs = vec![json!({ "name": "sharding_indexed", "configuration": configuration })];
+    }
     let zero = match dtype {
         DType::Bool => json!(false),
         DType::C64 | DType::C128 => json!([0, 0]),
@@ -220,7 +306,7 @@ fn version_3(output: &OutputArray) -> Result<Value> {
         "node_type": "array",
         "shape": &shape[..],
         "data_type": dtype.name(),
-        "chunk_grid": { "name": "regular", "configuration": { "chunk_shape": chunks(output)? } },
+        "chunk_grid": { "name": "regular", "configuration": { "chunk_shape": file_shape } },
         "chunk_key_encoding": { "name": "default", "configuration": { "separator": "/" } },
         "fill_value": zero,
         "codecs": codecs,
@@ -275,8 +361,7 @@ fn name_axes(
     };
     // xarray's trees inherit the dimensions of the groups above.
     for (height, group) in parent_keys(key).enumerate().filter(|_| output.has_neighbours) {
-        for name in store.children(group) {
-            let child = child_key(group, &name);
+        for child in store.child_keys(group) {
             if height == 0 && !store.is_array(&child) {
                 neighbours.below.extend(
                     store.arrays(&child).iter().filter_map(|array| axes_of(array)).flatten(),
@@ -286,7 +371,7 @@ fn name_axes(
             for (dimension, extent) in axes {
                 neighbours.lengths.entry(dimension).or_insert(extent);
             }
-            neighbours.variables.insert(name);
+            neighbours.variables.insert(child.rsplit('/').next().unwrap_or_default().into());
         }
     }
     let old_shape = old.and_then(|old| json::numbers(&old.array, "shape").ok());

@@ -26,30 +26,33 @@ struct Walk<'a> {
 }
 
 /// The numbers in a name that looks like a chunk's key, or like its beginning, in any spelling.
-fn position_in(key: &str) -> Option<Dims<usize>> {
+pub fn position_in(key: &str) -> Option<Dims<usize>> {
     let mut parts = key.split(['.', '/']).peekable();
     parts.next_if_eq(&"c");
     let number = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit()).then(|| part.parse());
     parts.map(|part| number(part)?.ok()).collect()
 }
 
+/// The number in `grid` of the file `key`, unless that is no chunk of the array.
+pub fn file_number(metadata: &Metadata, grid: &Layout, key: &str) -> Result<Option<usize>> {
+    let Some(mut position) = position_in(key) else { return Ok(None) };
+    position.resize(grid.shape.len(), 0);
+    if metadata.key(&position) != key {
+        return Err(Error::input(format!(
+            "it has a chunk file '{key}', but its metadata calls for names like '{}'; mend the dimension_separator or the chunk_key_encoding there",
+            metadata.key(&position)
+        )));
+    }
+    // An array that has shrunk may keep chunks outside its shape.
+    let is_within = position.iter().zip(&grid.shape).all(|(at, count)| at < count);
+    Ok(is_within.then(|| grid.position(&position)))
+}
+
 impl Walk<'_> {
     /// Notes the file `key`, unless it is no chunk.
     fn add(&mut self, key: &str) -> Result<()> {
-        let Some(mut position) = position_in(key) else { return Ok(()) };
-        let rank = self.grid.shape.len();
-        position.resize(rank, 0);
-        if self.metadata.key(&position) != key {
-            return Err(Error::input(format!(
-                "it has a chunk file '{key}', but its metadata calls for names like '{}'; mend the dimension_separator or the chunk_key_encoding there",
-                self.metadata.key(&position)
-            )));
-        }
-        // An array that has shrunk may keep chunks outside its shape.
-        if position.iter().zip(&self.grid.shape).all(|(at, count)| at < count) {
-            let number = self.grid.position(&position);
-            self.listing.runs.push(number..number + 1);
-        }
+        let number = file_number(self.metadata, self.grid, key)?;
+        self.listing.runs.extend(number.map(|number| number..number + 1));
         Ok(())
     }
 
@@ -117,11 +120,17 @@ impl Listing {
                 }
             }
         }
-        let runs = &mut walk.listing.runs;
+        let Self { runs, longest_deflated } = walk.listing;
+        Ok(Self { longest_deflated, ..Self::of(runs.into_iter()) })
+    }
+
+    /// The files with the numbers in `runs`.
+    pub fn of(runs: impl Iterator<Item = Range<usize>>) -> Self {
+        let mut runs: Vec<Range<usize>> = runs.collect();
         runs.sort_unstable_by_key(|run| run.start);
         runs.dedup_by(|next, run| (run.end == next.start).then(|| run.end = next.end).is_some());
         runs.shrink_to_fit();
-        Ok(walk.listing)
+        Self { runs, longest_deflated: 0 }
     }
 
     pub fn count(&self) -> usize {

@@ -1,9 +1,12 @@
 //! An array's metadata, of either version.
 
-use einstream_tensor::{DType, Dims, Error, Layout, Order, Result, Scalar, checked_bytes};
+use einstream_tensor::{
+    DType, Dims, Error, ErrorKind, Layout, Order, Result, Scalar, checked_bytes,
+};
 use serde_json::Value;
 
 use super::codecs::Pipeline;
+use super::listing::position_in;
 use super::store::{Store, child_key};
 use crate::formats::json::numbers;
 
@@ -11,6 +14,16 @@ use crate::formats::json::numbers;
 pub enum Version {
     Two,
     Three,
+}
+
+impl Version {
+    /// The files of an array's metadata, the one that makes it an array first.
+    pub fn array_files(self) -> &'static [&'static str] {
+        match self {
+            Self::Two => &[".zarray", ".zattrs"],
+            Self::Three => &["zarr.json"],
+        }
+    }
 }
 
 /// An array's JSON, as it is stored.
@@ -31,8 +44,11 @@ impl Node {
         }
         let (array, array_bytes) = store.json(&child_key(key, ".zarray"))?;
         let attributes = child_key(key, ".zattrs");
-        let (attributes, attribute_bytes) =
-            if store.has_file(&attributes) { store.json(&attributes)? } else { (Value::Null, 0) };
+        // They may hold a scale, so only their absence will do in their place.
+        let (attributes, attribute_bytes) = match store.json(&attributes) {
+            Err(error) if error.kind() == ErrorKind::NotFound => (Value::Null, 0),
+            found => found?,
+        };
         Ok(Self {
             version: Version::Two,
             array,
@@ -43,6 +59,7 @@ impl Node {
 }
 
 /// How chunks are gathered into files.
+#[derive(Clone)]
 pub struct Sharding {
     /// The chunks in a shard along each axis.
     pub grid: Dims<usize>,
@@ -50,6 +67,7 @@ pub struct Sharding {
     pub index_has_checksum: bool,
 }
 
+#[derive(Clone)]
 pub struct Metadata {
     pub version: Version,
     pub shape: Dims<usize>,
@@ -236,6 +254,29 @@ impl Metadata {
     /// Bytes in the index of a shard; none if there are no shards.
     pub fn shard_index_bytes(&self) -> usize {
         self.shards.as_ref().map_or(0, Sharding::index_bytes)
+    }
+
+    /// The part of the array that one file holds: a chunk or a shard.
+    pub fn file_shape(&self) -> Dims<usize> {
+        let per_file = |axis: usize| self.shards.as_ref().map_or(1, |shards| shards.grid[axis]);
+        (0..self.shape.len()).map(|axis| self.chunk.shape[axis] * per_file(axis)).collect()
+    }
+
+    /// The most bytes that one file has, if it has no gaps.
+    pub fn longest_file_bytes(&self) -> usize {
+        let chunks = self.shards.as_ref().map_or(1, |shards| shards.grid.iter().product());
+        self.codecs
+            .longest_encoding(self.chunk_bytes())
+            .saturating_mul(chunks)
+            .saturating_add(self.shard_index_bytes())
+    }
+
+    /// Whether `key` is spelled as the names of its files are.
+    pub fn names_file(&self, key: &str) -> bool {
+        position_in(key).is_some_and(|mut position| {
+            position.resize(self.shape.len(), 0);
+            self.key(&position) == key
+        })
     }
 
     /// The name of the file at `position` in the grid of files.

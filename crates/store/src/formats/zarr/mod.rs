@@ -6,14 +6,18 @@
 //! writers leave out the metadata of parent groups; version 2 writes `null` for no fill value.
 //!
 //! To read, `store` finds files by their keys, `metadata` says what they hold, `listing` which exist, and
-//! `read` turns a box into chunks. To write, `draft` makes the metadata and `write` the chunks.
+//! `read` turns a box into chunks; on a server, by way of `remote`. To write, `draft` makes the metadata and
+//! `chunks` the other files, and `write` puts them in place; in a bucket, `bucket_write` does.
 
+mod bucket_write;
+mod chunks;
 mod codecs;
 mod consolidated;
 mod draft;
 mod listing;
 mod metadata;
 mod read;
+mod remote;
 mod store;
 mod write;
 mod xarray;
@@ -24,7 +28,7 @@ use einstream_tensor::{Error, Result};
 
 use crate::bytes::Folder;
 use crate::formats::zipped::Zipped;
-use crate::formats::{Archiver, Format, InputFile, Writer, Writing};
+use crate::formats::{Archiver, Format, InBucket, InputFile, Writer, Writing};
 use crate::{Location, Site};
 use store::{METADATA_FILES, Store};
 
@@ -39,6 +43,8 @@ pub static FORMAT: Format = Format {
         site_of_array: Some(site_of_array),
         archiver: |_| Some(Archiver::Folder { is_store: has_metadata }),
         holds_parts: true,
+        has_shards: true,
+        in_bucket: Some(InBucket::Objects(bucket_write::UPKEEP)),
         ..Writer::new(write::prepare)
     }),
 };
@@ -52,8 +58,18 @@ fn has_metadata(folder: &dyn Folder, path: &Path) -> bool {
 fn is_folder_store(input: &InputFile) -> bool {
     let InputFile { folder, path, .. } = input;
     let is_named_so = path.extension().is_some_and(|extension| extension == "zarr");
-    input.object().is_err()
-        && (has_metadata(&**folder, path) || (is_named_so && folder.has_folder(path)))
+    let may_be_folder =
+        || folder.has_folder(path) || folder.bucket().is_some_and(|bucket| !bucket.can_list(path));
+    input.object().is_err() && (has_metadata(&**folder, path) || (is_named_so && may_be_folder()))
+}
+
+/// The files of metadata that the store at `location`, and the array that it names, may have.
+pub fn first_files(location: &Location) -> Vec<PathBuf> {
+    let mut paths: Vec<PathBuf> = remote::metadata_paths(&location.path).collect();
+    if let Some(array) = folder_at(location).ok().filter(|array| *array != location.path) {
+        paths.extend(remote::metadata_paths(&array));
+    }
+    paths
 }
 
 fn is_zipped_store(input: &InputFile) -> bool {
@@ -64,7 +80,11 @@ fn is_zipped_store(input: &InputFile) -> bool {
 /// A result replaces only its own array's folder, but may change the metadata of the groups above.
 fn site_of_array(folder: &dyn Folder, location: &Location) -> Result<Site> {
     let array = folder_at(location)?;
-    let groups = consolidated::groups_above(folder, &array, &location.path);
+    // In a bucket, a dead run's lock on the groups is left to the next that needs it.
+    let groups = match folder.bucket() {
+        Some(_) => Vec::new(),
+        None => consolidated::groups_above(folder, &array, &location.path),
+    };
     Ok(Site::in_store(&location.path, &array, groups.last().copied()))
 }
 

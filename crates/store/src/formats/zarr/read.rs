@@ -13,13 +13,17 @@ use einstream_tensor::{
 
 use super::listing::Listing;
 use super::metadata::{Metadata, Node, Sharding};
+use super::remote::RemoteFiles;
 use super::store::{Store, StoredFile, child_key};
 use super::{key_at, name_of, names, xarray};
-use crate::bytes::{Fetch, Ranges, SharedObject};
+use crate::bytes::{Fetch, Ranges, SharedObject, visit_together};
 use crate::formats::boxes::{ChunkPart, Spans, is_scattered_in_chunks};
 use crate::formats::codec::{CODEC_BYTES, Checksum};
 use crate::formats::{InputFile, Opened, Visitor, damaged, header_charge, json, which_array};
 use crate::{Location, Origin, Source, changed_error};
+
+/// What `info` says of an array on a server whose files are not listed.
+const UNLISTED_NOTE: &str = "not listed, so absent chunks are found only as they are read";
 
 pub struct Array {
     store: Store,
@@ -27,10 +31,12 @@ pub struct Array {
     pub metadata: Metadata,
     info: ArrayInfo,
     /// The part of the array that one file holds: a chunk or a shard.
-    file_shape: Dims<usize>,
+    pub file_shape: Dims<usize>,
     /// The grid of files, as a layout of bytes so that a position in it is a file's number.
-    grid: Layout,
+    pub grid: Layout,
     listing: Listing,
+    /// Its files, if they are on a server.
+    pub remote: Option<RemoteFiles>,
     /// The last write to its folder before it was listed. A later file is of another version.
     last_written: Option<SystemTime>,
 }
@@ -45,6 +51,8 @@ pub fn open(input: &InputFile, location: &Location) -> Result<Opened> {
     // Before the metadata is read, or a change in between would go unseen. So this walk through the
     // folder cannot be the one that lists the chunks, which needs the metadata.
     let origin = match &store {
+        // On a server, one listing does for both.
+        Store::Folder { .. } if store.bucket().is_some() => None,
         Store::Folder { folder, root } => Some(folder.origin(&root.join(&key))),
         Store::Zip { archive, .. } => archive.file.origin(),
     };
@@ -52,16 +60,24 @@ pub fn open(input: &InputFile, location: &Location) -> Result<Opened> {
 }
 
 pub fn open_each(input: &InputFile, visit: Visitor<'_>) -> Result<()> {
+    /// Each is open until it is visited.
+    const ARRAYS_AT_ONCE: usize = 32;
     let store = Store::open(input)?;
-    for key in store.arrays("") {
-        let name = name_of(&key);
-        let location = Location::new(&input.path, name.as_deref());
-        visit(name, open_array(store.clone(), key, None).map_err(|error| error.within(location)));
+    let path = &input.path;
+    let is_remote = store.bucket().is_some();
+    let open = |key: &String| {
+        let location = Location::new(path, name_of(key).as_deref());
+        Ok(open_array(store.clone(), key.clone(), None).map_err(|error| error.within(location)))
+    };
+    for keys in store.arrays("").chunks(if is_remote { ARRAYS_AT_ONCE } else { 1 }) {
+        for (key, opened) in keys.iter().zip(visit_together(keys, is_remote, open)?) {
+            visit(name_of(key), opened);
+        }
     }
     Ok(())
 }
 
-fn open_array(store: Store, key: String, origin: Option<Origin>) -> Result<Opened> {
+fn open_array(store: Store, key: String, mut origin: Option<Origin>) -> Result<Opened> {
     let node = Node::read(&store, &key)?;
     let metadata = Metadata::of(&node)?;
     let decoding = xarray::decoding(&node, &metadata);
@@ -74,10 +90,22 @@ fn open_array(store: Store, key: String, origin: Option<Origin>) -> Result<Opene
         Store::Folder { .. } => array.last_written = origin.as_ref().and_then(Origin::last_written),
         Store::Zip { archive, .. } => header_bytes += archive.header_bytes(),
     }
-    array.listing = Listing::read(&array.store, &array.key, &array.metadata, &array.grid)?;
     let files = array.grid.shape.iter().product::<usize>();
+    let mut note = None;
+    if let Some(bucket) = array.store.bucket() {
+        let folder = array.store.path(&array.key).components().as_path().to_owned();
+        let (remote, its_origin) =
+            RemoteFiles::open(&bucket, &folder, &array.metadata, &array.grid)?;
+        origin = Some(its_origin);
+        note = (!remote.is_listed()).then_some(UNLISTED_NOTE);
+        array.listing = remote.listing(files);
+        array.info.index_bytes = remote.bytes(&array.metadata, files);
+        array.remote = Some(remote);
+    } else {
+        array.listing = Listing::read(&array.store, &array.key, &array.metadata, &array.grid)?;
+    }
     let stored_share = if files == 0 { 1.0 } else { array.listing.count() as f64 / files as f64 };
-    array.info.index_bytes = array.listing.bytes();
+    array.info.index_bytes += array.listing.bytes();
     array.info.set_stored_share(stored_share, &array.metadata.fill);
     if array.listing.longest_deflated > 0 {
         array.info.medium = Medium::Coded;
@@ -86,6 +114,7 @@ fn open_array(store: Store, key: String, origin: Option<Origin>) -> Result<Opene
     Ok(Opened {
         filters,
         stored_share,
+        note,
         decoding,
         dimensions: xarray::dimensions(&node).unwrap_or_default(),
         origins: origin.into_iter().collect(),
@@ -136,16 +165,14 @@ impl Contents<'_> {
 }
 
 /// In a shard's index, both the offset and the length of a chunk that is not stored.
-const ABSENT: u64 = u64::MAX;
+pub const ABSENT: u64 = u64::MAX;
 
 impl Array {
     /// The array `key` of `store`, with none of its files listed.
     pub fn new(store: Store, key: String, metadata: Metadata) -> Self {
         let chunk = &metadata.chunk;
         let bytes = metadata.chunk_bytes();
-        let per_file = |axis: usize| metadata.shards.as_ref().map_or(1, |shards| shards.grid[axis]);
-        let file_shape: Dims<usize> =
-            (0..chunk.shape.len()).map(|axis| chunk.shape[axis] * per_file(axis)).collect();
+        let file_shape = metadata.file_shape();
         let grid = Region::whole(&metadata.shape).cells(&file_shape).shape;
         let (medium, workspace_bytes) = if metadata.codecs.is_plain() {
             (Medium::Plain, SIEVE_BYTES.min(bytes))
@@ -167,6 +194,7 @@ impl Array {
             grid: Layout::row_major(DType::U8, &grid),
             metadata,
             listing: Listing::default(),
+            remote: None,
             last_written: None,
         }
     }
@@ -296,10 +324,38 @@ impl Array {
         if region.is_empty() {
             return Ok(0);
         }
-        let Metadata { chunk, shards, codecs, .. } = &self.metadata;
         let (room, workspace) = workspace.split_at_mut(self.listing.longest_deflated);
+        let file = self.open_file(child_key(&self.key, &self.metadata.key(position)), room)?;
+        self.read_open_file(file, region, into, workspace)
+    }
+
+    /// Reads `part` of the file that `object` is.
+    pub fn read_object(
+        &self,
+        object: SharedObject,
+        part: &ChunkPart,
+        into: &mut ViewMut<'_>,
+        workspace: &mut [u8],
+    ) -> Result<u64> {
+        let key = child_key(&self.key, &self.metadata.key(&part.position));
+        let file = ChunkFile {
+            key,
+            len: object.len(),
+            contents: Contents::InObject { object, start: 0 },
+            index: &[],
+        };
+        self.read_open_file(file, &part.region, into, workspace)
+    }
+
+    fn read_open_file<'a>(
+        &self,
+        mut file: ChunkFile<'a>,
+        region: &Region,
+        into: &mut ViewMut<'_>,
+        workspace: &'a mut [u8],
+    ) -> Result<u64> {
+        let Metadata { chunk, shards, codecs, .. } = &self.metadata;
         let (index, workspace) = workspace.split_at_mut(self.metadata.shard_index_bytes());
-        let mut file = self.open_file(child_key(&self.key, &self.metadata.key(position)), room)?;
         if let Some(shards) = shards {
             self.read_index(&file, shards, index)?;
             file.index = index;
@@ -407,7 +463,14 @@ impl Source for Array {
                 .holds_any(&|first, last| self.has_file_between(first, last))
     }
 
+    fn rest(&self) {
+        self.remote.iter().for_each(RemoteFiles::rest);
+    }
+
     fn read(&self, region: &Region, mut into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
+        if let Some(remote) = self.remote.as_ref().filter(|_| !region.is_empty()) {
+            return remote.read(self, region, into, workspace);
+        }
         let mut total = 0;
         for part in ChunkPart::all(region, &self.file_shape) {
             let mut into = into.slice(&part.region.relative_to(region));

@@ -7,12 +7,20 @@ use std::sync::Arc;
 use einstream_tensor::{Error, ErrorKind, Result};
 use serde_json::Value;
 
-use crate::bytes::{Kind, SharedFolder, SharedObject, Trail};
+use super::consolidated;
+use super::remote::metadata_paths;
+use crate::bytes::{Kind, SharedBucket, SharedFolder, SharedObject, Trail};
 use crate::formats::zipped::{ZipMember, Zipped};
 use crate::formats::{InputFile, foreign, json};
 
 /// The files that make a folder an array or a group, in either version.
 pub const METADATA_FILES: [&str; 3] = ["zarr.json", ".zarray", ".zgroup"];
+
+/// The files that an array's metadata may be in.
+pub const ARRAY_FILES: [&str; 3] = ["zarr.json", ".zarray", ".zattrs"];
+
+/// The file in an array's folder in a bucket which says that a run is writing chunks there, or has been.
+pub const UNFINISHED: &str = ".einstream-unfinished";
 
 #[derive(Clone)]
 pub enum Store {
@@ -74,6 +82,22 @@ impl Store {
         Self::Folder { folder: Arc::clone(folder), root: root.into() }
     }
 
+    /// The bucket that it is in, unless it is local or zipped.
+    pub fn bucket(&self) -> Option<SharedBucket> {
+        match self {
+            Self::Folder { folder, .. } => folder.bucket(),
+            Self::Zip { .. } => None,
+        }
+    }
+
+    /// In a bucket: asks at once for any metadata that the folders `keys` have.
+    pub fn look_ahead<'a>(&self, keys: impl Iterator<Item = &'a str>) {
+        if let Some(bucket) = self.bucket() {
+            let paths = keys.flat_map(|key| Vec::from_iter(metadata_paths(&self.path(key))));
+            bucket.look_ahead(&Vec::from_iter(paths), &[]);
+        }
+    }
+
     /// What messages call the file `key`.
     pub fn path(&self, key: &str) -> PathBuf {
         match self {
@@ -120,6 +144,11 @@ impl Store {
     pub fn children(&self, key: &str) -> Vec<String> {
         let mut names: Vec<String> = Vec::new();
         match self {
+            Self::Folder { folder, root }
+                if self.bucket().is_some_and(|bucket| !bucket.can_list(&self.path(key))) =>
+            {
+                names = consolidated::children(&**folder, root, key);
+            }
             Self::Folder { folder, root } => {
                 // A folder that cannot be listed has no children that could be read.
                 _ = folder.list(&root.join(key), &mut |name, kind| {
@@ -142,6 +171,16 @@ impl Store {
         names.retain(|name| !name.is_empty() && !name.starts_with('.'));
         names.sort();
         names
+    }
+
+    /// The keys of the [children](Self::children) of the folder `key`, for a caller that will read their metadata.
+    pub fn child_keys(&self, key: &str) -> Vec<String> {
+        /// A bucket remembers the metadata of only so many.
+        const MAX_AHEAD: usize = 200;
+        let keys: Vec<String> =
+            self.children(key).iter().map(|child| child_key(key, child)).collect();
+        self.look_ahead(keys.iter().take(MAX_AHEAD).map(String::as_str));
+        keys
     }
 
     /// Whether the folder `key` has the metadata of an array or of a group.
@@ -195,8 +234,7 @@ impl Store {
             if self.is_array(&key) {
                 arrays.push(key);
             } else if let Some(trail) = self.enter(&trail, &key) {
-                let children = self.children(&key).into_iter();
-                open.extend(children.map(|child| (child_key(&key, &child), trail.clone())));
+                open.extend(self.child_keys(&key).into_iter().map(|child| (child, trail.clone())));
             }
         }
         arrays.sort();

@@ -22,6 +22,10 @@ impl Walk<'_> {
             return invalid("a chunk index runs in a circle");
         }
         self.allowance -= 1;
+        if node.level > 0 {
+            let offsets = node.children.iter().map(|child| child.saturating_add(self.objects.base));
+            self.objects.file.look_ahead(&Vec::from_iter(offsets));
+        }
         for (key, &child) in node.keys.iter().zip(&node.children) {
             if let Some(below) = node.level.checked_sub(1) {
                 self.old_tree(child, Some(below))?;
