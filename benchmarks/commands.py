@@ -25,6 +25,22 @@ RSS_ALLOWANCE_BYTES = 32 * MIB
 _HERE = Path(__file__).parent
 
 
+def program() -> str | Path:
+    """Our command."""
+    target = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
+    return os.environ.get("EINSTREAM") or target / "release" / "einstream"
+
+
+def launch(*command: str | Path) -> tuple[float, int, str]:
+    """Runs a command. Returns its seconds, its peak resident bytes and its standard output."""
+    launcher = [sys.executable, "-I", "-S", _HERE / "launcher.py", *command]
+    child = subprocess.run(list(map(str, launcher)), capture_output=True, text=True, check=False)
+    if child.returncode:
+        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{child.stderr}")
+    *printed, seconds, rss_bytes = child.stdout.rsplit(maxsplit=2)
+    return float(seconds), int(rss_bytes), "".join(printed)
+
+
 @dataclass(frozen=True)
 class Job:
     expr: str
@@ -65,15 +81,9 @@ class Command(ABC):
 
     def _launch(self, *command: str | Path) -> tuple[float, str]:
         """Returns the command's seconds and its standard output."""
-        launcher = [sys.executable, "-I", "-S", _HERE / "launcher.py", *command]
-        child = subprocess.run(
-            list(map(str, launcher)), capture_output=True, text=True, check=False
-        )
-        if child.returncode:
-            raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{child.stderr}")
-        *printed, seconds, rss_bytes = child.stdout.rsplit(maxsplit=2)
-        self.peak_rss_bytes = max(self.peak_rss_bytes, int(rss_bytes))
-        return float(seconds), "".join(printed)
+        seconds, rss_bytes, printed = launch(*command)
+        self.peak_rss_bytes = max(self.peak_rss_bytes, rss_bytes)
+        return seconds, printed
 
     def rss_note(self) -> str:
         return f"its peak RSS {quantity(self.peak_rss_bytes, 'bytes')}"
@@ -96,15 +106,13 @@ class Einstream(Command):
         return seconds
 
     def _call(self, command: Sequence[str], *after_operands: str) -> float:
-        target = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
-        program = os.environ.get("EINSTREAM") or target / "release" / "einstream"
         operands = [f"{self.job.source}:/{name}" for name in self.job.names]
         options = [f"--memory={self.memory_bytes}"]
         if self.job.result_chunks:
             options.append("--chunks={},{}".format(*self.job.result_chunks))
         if self.job.rtol:
             options.append(f"--rtol={self.job.rtol}")
-        seconds, _ = self._launch(program, *command, *operands, *after_operands, *options)
+        seconds, _ = self._launch(program(), *command, *operands, *after_operands, *options)
         return seconds
 
     def rss_row(self, name: str) -> Row:

@@ -20,6 +20,7 @@ NAMES = (
     "screening",
     "rechunk",
     "cluster",
+    "buckets",
     "weights",
     "integer",
     "layers",

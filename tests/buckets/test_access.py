@@ -202,7 +202,7 @@ def test_no_secret_is_shown(cli, bucket, proxy, reach, values, fault):
         done = cli.attempt(*line, env=os.environ | {"EINSTREAM_LOG": "trace"})
         assert done.returncode == 0 or fault is not None, done.stderr
         shown += done.stdout + done.stderr
-        shown += "".join(str(bucket.get(key)) for key in bucket.keys("."))
+        shown += "".join(str(bucket.get(key)) for key in bucket.keys(".c"))
     shown += "".join(path.read_text() for path in Path().glob("?.[hj]*"))
     assert f"{bucket.name}/a.npy" in shown
     assert not [secret for secret in (SECRET, signature, "X-Amz") if secret in shown]

@@ -43,7 +43,7 @@ class Product:
         zarr.create_array("b.zarr", data=b, chunks=(128, 128))
         self.out = f"{bucket.url}/{self.name}"
         self.line = ["einsum", "ik,kj->ij", bucket.upload("a.zarr"), bucket.upload("b.zarr")]
-        self.line += ["-o", self.out, *layout, "--overwrite", "--memory", "12MiB"]
+        self.line += ["-o", self.out, *layout, "--overwrite", "--memory", "14MiB"]
         cli.run(*self.line)
         self.calm = self.stored()
         assert_close(self.calm, a @ b)

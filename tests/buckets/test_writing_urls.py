@@ -65,7 +65,7 @@ def test_local_shards(rng, dtype, compress):
 def test_shards_must_hold_whole_chunks_of_zarr(rng):
     tensor = es.open(sample(rng, SHAPE))
     for out, shard_shape in [("c.zarr", (15, 20)), ("c.zarr", (20,)), ("c.h5", (20, 20))]:
-        with pytest.raises(es.RequestError, match="shard"):
+        with pytest.raises(ValueError, match="shard"):
             tensor.compute(out, chunks=(10, 10), shard_shape=shard_shape)
 
 
@@ -217,13 +217,13 @@ def test_shards_of_a_sum_are_added_up(rng, bucket, stored):
     ("keywords", "message"),
     [
         ({"out": "{bucket}/c.h5"}, r"\.zarr"),
-        ({"out": "{web}/c.zarr"}, "only be read|cannot write"),
+        ({"out": "{web}/c.zarr"}, "only read"),
         ({"report": "{bucket}/r.json"}, "local file"),
-        ({"scratch": "{bucket}/scratch"}, "local folder"),
+        ({"scratch": "{bucket}/scratch"}, "folder on a disk"),
     ],
 )
 def test_what_cannot_be_written_is_refused(bucket, web, keywords, message):
     given = {key: text.format(bucket=bucket.url, web=web.url) for key, text in keywords.items()}
-    with pytest.raises(es.RequestError, match=message):
+    with pytest.raises(ValueError, match=message):
         es.einsum("i->i", np.ones(3), **given)
     assert not bucket.keys()

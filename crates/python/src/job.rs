@@ -176,7 +176,7 @@ pub fn restart(
     out: Option<Out<'_>>,
     request: Request<'_>,
 ) -> Result<()> {
-    with_plan(py, node, out, request, |planned, _| Ok(planned.restart()?))
+    with_plan(py, node, out, request, |planned, _| Ok(py.detach(move || planned.restart())?))
 }
 
 /// The plan as a program for `target`.
