@@ -8,7 +8,7 @@ use einstream_store::Source;
 use einstream_tensor::{Layout, Region, Result, View, ViewMut};
 
 use crate::gauge::TransferGauge;
-use crate::io::{Cuts, Io, Transfer, logged, parts};
+use crate::io::{Cuts, Io, Transfer, logged, parts, parts_on_server};
 use crate::pool::Filling;
 
 /// Staging costs a copy, so it must give at least this many times as many parts.
@@ -31,6 +31,9 @@ impl<'a> Reader<'a> {
         io: &Io<'_, '_>,
     ) -> Vec<Transfer<'a>> {
         let info = self.source.info();
+        if info.link.is_some() {
+            return self.direct(region, parts_on_server(region, info, io.threads), layout, filling);
+        }
         let contiguous = parts(region, info, io.threads, Cuts::Contiguous);
         let has_room =
             info.staged_workspace_bytes().is_some_and(|bytes| bytes <= io.workspace_bytes);

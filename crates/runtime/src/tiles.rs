@@ -99,6 +99,8 @@ struct Slot<'a> {
     fetching: VecDeque<(Read, Fetch<'a>)>,
     /// The reads after those, which wait for buffers.
     waiting: VecDeque<Read>,
+    /// How many of the first of those its server has been asked for.
+    expected: usize,
     /// If it is the first of an orbit class: the tiles that the class has made in the present orbit.
     remembered: Vec<(Option<Rc<Buffer>>, Layout)>,
 }
@@ -207,11 +209,26 @@ impl<'a, 'io> Tiles<'a, 'io> {
         self.fetch_ahead(term)
     }
 
+    /// Has the server of a term's array asked for its waiting reads. That takes no buffer, and so hides more
+    /// latency than all the buffers could. A box that was read before may be in the cache.
+    fn ask_ahead(&mut self, term: usize) {
+        let source = self.source(term);
+        let slot = &mut self.slots[term];
+        while source.info().link.is_some()
+            && let Some(read) = slot.waiting.get(slot.expected)
+            && (read.is_repeat || source.expect(&read.region))
+        {
+            slot.expected += 1;
+        }
+    }
+
     /// Starts as many of a term's waiting reads as it has buffers free.
     fn fetch_ahead(&mut self, term: usize) -> Result<()> {
+        self.ask_ahead(term);
         while self.slots[term].buffers_in_use() < self.stage.placements[term].buffers
             && let Some(read) = self.slots[term].waiting.pop_front()
         {
+            self.slots[term].expected = self.slots[term].expected.saturating_sub(1);
             let source = self.source(term);
             let info = source.info();
             let layout = Layout::dense(info.dtype, &read.region.shape, &info.order);

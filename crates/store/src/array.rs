@@ -42,6 +42,12 @@ pub trait Source: Send + Sync {
         false
     }
 
+    /// Hears that `region` will be read, and may ask its server for it now. Returns whether it has asked for all;
+    /// if not, it may be told again later.
+    fn expect(&self, _region: &Region) -> bool {
+        false
+    }
+
     /// Hears that a run has ended, and drops what it kept from one read to the next.
     fn rest(&self) {}
 

@@ -36,6 +36,10 @@ impl Source for Linked {
         self.source.is_slow_to_start()
     }
 
+    fn expect(&self, region: &Region) -> bool {
+        self.source.expect(region)
+    }
+
     fn rest(&self) {
         self.source.rest();
     }

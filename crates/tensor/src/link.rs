@@ -25,6 +25,9 @@ impl Link {
     /// A longer range is split, since one connection has only a part of the bandwidth.
     pub const MAX_REQUEST_BYTES: usize = 4 << 20;
 
+    /// So many tiles of an array are read at a time, so that requests stay in flight while one is used.
+    pub const TILES_IN_FLIGHT: usize = 8;
+
     /// The most requests of one run that are in flight. Each has a socket, and macOS allows a process 256.
     pub const MAX_IN_FLIGHT: usize = 128;
 }

@@ -110,7 +110,7 @@ pub(crate) fn run(
     monitor: &mut Monitor<'_>,
 ) -> Result<Report> {
     // Putting a result in place in a bucket may move much, and has the run's own window for that.
-    let caller = Caller::current().with_window(checked.bound.plan.window_bytes);
+    let caller = Caller::current().with_window(checked.bound.plan.window_bytes, 1);
     caller.enter(|| Report::with_traffic_of(|| attempt(session, checked, destination, monitor)))
 }
 

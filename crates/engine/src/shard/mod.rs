@@ -311,7 +311,7 @@ impl<'r> ShardRun<'r> {
         }
         let BoundPlan { plan, platform, .. } = &self.checked.bound;
         let merge = || Report::with_traffic_of(|| self.shard.merge(platform, &claim, monitor));
-        *report = Caller::current().with_window(plan.window_bytes).enter(merge)?;
+        *report = Caller::current().with_window(plan.window_bytes, 1).enter(merge)?;
         Ok(Some(Finished::of(report)))
     }
 

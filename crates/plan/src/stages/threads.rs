@@ -1,6 +1,6 @@
 //! The threads, and the part of the budget that they need before any tile.
 
-use einstream_tensor::{ArrayInfo, Medium, Operation, SIEVE_BYTES};
+use einstream_tensor::{Link, ArrayInfo, Medium, Operation, SIEVE_BYTES};
 
 use crate::forest::Forest;
 use crate::request::Request;
@@ -31,15 +31,18 @@ const MIN_THREADS_TO_STAGE: usize = 4;
 const IO_BUDGET_DIVISOR: usize = 3;
 
 /// A job on a server has up to this many, within that share of the budget. They mostly wait, each for the many
-/// requests of one part of a tile.
-const REMOTE_IO_THREADS: usize = 16;
+/// requests of one tile.
+const REMOTE_IO_THREADS: usize = Link::TILES_IN_FLIGHT;
 const REMOTE_IO_BUDGET_DIVISOR: usize = 8;
 
 /// The requests in flight may take this share of the budget. They land in tiles, which must be about as large.
-const WINDOW_SHARE: f64 = 0.4;
+const WINDOW_SHARE: f64 = 0.5;
 
 /// The same in a job with products, which need their tiles to be large, and read less for each second.
 const WINDOW_SHARE_WITH_PRODUCTS: f64 = 0.125;
+
+/// With less of that for each I/O thread, chunks of the usual sizes would take several requests.
+const WINDOW_BYTES_PER_THREAD: usize = 6 << 20;
 
 /// They take at least this much, and gain nothing from more than that.
 const MIN_WINDOW_BYTES: usize = 1 << 20;
@@ -113,7 +116,7 @@ impl Threads {
             let useful_bytes = (share * budget_bytes as f64).min(2.0 * bytes) as usize;
             window_bytes = useful_bytes.clamp(MIN_WINDOW_BYTES, MAX_WINDOW_BYTES);
             let affordable = budget_bytes / REMOTE_IO_BUDGET_DIVISOR / io_workspace_bytes;
-            io = io.max(affordable.min(REMOTE_IO_THREADS).min(window_bytes / MIN_WINDOW_BYTES));
+            io = io.max(affordable.min(REMOTE_IO_THREADS).min((window_bytes / WINDOW_BYTES_PER_THREAD).max(2)));
         }
         Self {
             compute: machine.threads.min(workspace_bytes / least.workspace_bytes),

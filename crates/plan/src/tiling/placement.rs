@@ -15,7 +15,7 @@
 
 use std::cell::OnceCell;
 
-use einstream_tensor::{Dims, Medium};
+use einstream_tensor::{Link, Dims, Medium};
 
 use super::groups::{ByNest, Group};
 use super::sharing::{Holders, leave_out_turns};
@@ -297,7 +297,11 @@ impl<'a> Placer<'a> {
             Some(load) => {
                 // A kept tile is seldom read, so its room is better spent on making it large.
                 let is_read_ahead = !is_kept && !around.is_empty() && self.lanes.reads_ahead();
-                let buffers = if is_read_ahead { 1 + self.prefetch_depth } else { 1 };
+                let buffers = match load.info.link {
+                    _ if !is_read_ahead => 1,
+                    Some(_) => Link::TILES_IN_FLIGHT,
+                    None => 1 + self.prefetch_depth,
+                };
                 // Axes and not labels, since a diagonal is read as the square around it.
                 (points(load.axes.iter().flatten(), grid.tiles), buffers)
             }

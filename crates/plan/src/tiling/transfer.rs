@@ -4,8 +4,8 @@
 //! of a tile matters. In a row-major file of 1000 × 1000 `f64`, a tile of whole rows is one access,
 //! while a tile of 500 × 250 is 500 accesses of 2,000 bytes each.
 //!
-//! On a server an access is a request, which costs a thousand times as much. The requests of a tile are in flight
-//! together, so its latency is waited for once a tile, and that calls for large tiles.
+//! On a server an access is a request, which costs a thousand times as much. The requests of a few tiles are in
+//! flight together, so the latency is waited for once for those, and that calls for large tiles.
 //!
 //! A *piece* is a part of the array that lies within one tile and within one chunk.
 
@@ -24,9 +24,6 @@ const ACCESSES_PER_CODED_CHUNK: f64 = 4.0;
 
 /// Each run of quantized codes takes this many more accesses, since its scales are read apart.
 const ACCESSES_FOR_SCALES: f64 = 3.0;
-
-/// So many tiles of an array on a server are usually in flight.
-const TILES_IN_FLIGHT: f64 = 2.0;
 
 /// No I/O thread is given less than this of a tile: it would take longer to wake than to move it.
 pub const MIN_PART_BYTES: usize = 256 << 10;
@@ -153,7 +150,7 @@ impl Pass<'_> {
             if is_split { stored_bytes / Link::MAX_REQUEST_BYTES as f64 } else { 0.0 };
         let requests = spans.max(long_requests);
         let round_trips =
-            (self.tiles() / TILES_IN_FLIGHT).max(requests / Link::MAX_IN_FLIGHT as f64);
+            (self.tiles() / Link::TILES_IN_FLIGHT as f64).max(requests / Link::MAX_IN_FLIGHT as f64);
         let seconds = stored_bytes / link.bytes_per_second as f64
             + round_trips.max(1.0) * link.latency_microseconds as f64 * 1e-6
             + requests * link.request_microseconds as f64 * 1e-6

@@ -33,7 +33,7 @@ use std::collections::VecDeque;
 use einstream_backend::{Scheduler, Team};
 use einstream_plan::{Label, Stage, Task, Tasks, Term};
 use einstream_store::Sink;
-use einstream_tensor::{Dims, Region, Result, ViewMut};
+use einstream_tensor::{Link, Dims, Region, Result, ViewMut};
 
 use crate::event::Events;
 use crate::gauge::Gauges;
@@ -173,7 +173,9 @@ impl<'a, 'io, 'observer> Executor<'a, 'io, 'observer> {
     /// Does `tasks` in order. The last writes may still be under way afterwards.
     pub fn perform_all(&mut self, mut tasks: Tasks<'_>) -> Result<()> {
         let mut window = VecDeque::new();
-        let window_len = WINDOW_PER_TERM * self.stage.terms.len();
+        let has_server = self.stage.terms.iter().filter_map(|term| term.as_load()).any(|load| load.info.link.is_some());
+        let per_term = if has_server { Link::MAX_IN_FLIGHT } else { WINDOW_PER_TERM };
+        let window_len = per_term * self.stage.terms.len();
         loop {
             for task in tasks.by_ref().take(window_len - window.len()) {
                 if let Task::Read { term, region, next_use, is_repeat } = &task {

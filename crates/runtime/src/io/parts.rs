@@ -1,7 +1,7 @@
 //! How a box is cut into parts, so that several I/O threads can move it together.
 
 use einstream_plan::MIN_PART_BYTES;
-use einstream_tensor::{ArrayInfo, Medium, Region};
+use einstream_tensor::{ArrayInfo, Link, Medium, Region};
 
 /// A tile is moved in parts of at most about this size. A run can stop only between parts, and a disk
 /// moves this much in some tens of milliseconds.
@@ -20,7 +20,17 @@ pub enum Cuts {
 pub fn parts(region: &Region, info: &ArrayInfo, threads: usize, cuts: Cuts) -> Vec<Region> {
     let bytes = region.len() * info.dtype.size();
     let wanted = bytes.div_ceil(PART_BYTES).next_multiple_of(threads.max(1));
-    let mut count = wanted.min(bytes / MIN_PART_BYTES);
+    cut(region, info, wanted, cuts)
+}
+
+/// The same for reading from a server. A thread has many requests in flight, and can be stopped while it waits.
+/// So the threads had better be spread over the tiles.
+pub fn parts_on_server(region: &Region, info: &ArrayInfo, threads: usize) -> Vec<Region> {
+    cut(region, info, threads.div_ceil(Link::TILES_IN_FLIGHT), Cuts::Contiguous)
+}
+
+fn cut(region: &Region, info: &ArrayInfo, wanted: usize, cuts: Cuts) -> Vec<Region> {
+    let mut count = wanted.min(region.len() * info.dtype.size() / MIN_PART_BYTES);
     if count <= 1 {
         return vec![region.clone()];
     }

@@ -15,7 +15,7 @@ use super::{Folder, SharedObject};
 pub type SharedBucket = Arc<dyn Bucket>;
 
 /// The bytes of an object that are fetched along with opening it.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Portion {
     /// All, of which there are at most so many.
     Whole(u64),
@@ -24,6 +24,9 @@ pub enum Portion {
     /// So many at its end.
     Last(u64),
 }
+
+/// Waits for an object that has been asked for, and gives it unless it is absent.
+pub type Expected = Box<dyn FnOnce() -> Result<Option<SharedObject>> + Send>;
 
 /// An object in a listing.
 pub struct Listed<'a> {
@@ -114,6 +117,9 @@ pub trait Bucket: Folder {
         wanted: &mut dyn Iterator<Item = (PathBuf, Portion)>,
         visit: &mut dyn FnMut(Option<SharedObject>) -> Result<()>,
     ) -> Result<()>;
+
+    /// Asks for one object as [`open_many`](Self::open_many) does, if the caller's window has room.
+    fn expect(&self, path: PathBuf, portion: &Portion) -> Option<Expected>;
 
     /// All of the small object at `path` as it is now, if there is one.
     fn get(&self, path: &Path) -> Result<Option<(Vec<u8>, Tag)>>;

@@ -4,10 +4,10 @@
 //! with the thread: how much memory its requests may hold, when to stop waiting, and where they are counted.
 
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock};
 
-use einstream_tensor::Link;
+use super::window::{Room, Window};
 
 /// Each tells whether the user has interrupted the program.
 static INTERRUPT_CHECKS: RwLock<Vec<fn() -> bool>> = RwLock::new(Vec::new());
@@ -24,18 +24,6 @@ fn is_interrupted() -> bool {
 
 /// The window of work that has no plan, such as reading a header.
 const DEFAULT_WINDOW_BYTES: usize = 4 << 20;
-
-/// A window has room for this many of its longest requests.
-const LONG_REQUESTS_PER_WINDOW: usize = 16;
-
-/// However small the window, a request may be this long.
-const MIN_REQUEST_BYTES: usize = 64 << 10;
-
-/// What a connection takes with no body: its task, its headers and its records of TLS.
-const CONNECTION_BYTES: usize = 32 << 10;
-
-/// A connection also buffers the body that it receives, up to this much.
-const CONNECTION_BUFFER_BYTES: usize = 408 << 10;
 
 /// What has gone to and from servers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -82,46 +70,6 @@ impl Meter {
     }
 }
 
-/// The memory for requests that are in flight, which all the threads of a run share.
-pub struct Window {
-    limit_bytes: usize,
-    used_bytes: AtomicUsize,
-}
-
-/// The room of one request in a window. It is given back when this is dropped.
-pub struct Room {
-    window: Arc<Window>,
-    bytes: usize,
-}
-
-impl Window {
-    fn new(limit_bytes: usize) -> Arc<Self> {
-        Arc::new(Self { limit_bytes, used_bytes: AtomicUsize::new(0) })
-    }
-
-    /// The most bytes that one request should ask for.
-    pub fn request_bytes(&self) -> usize {
-        (self.limit_bytes / LONG_REQUESTS_PER_WINDOW)
-            .clamp(MIN_REQUEST_BYTES, Link::MAX_REQUEST_BYTES)
-    }
-
-    /// Room for a request with a body of `len` bytes, if there is any. One that `is_awaited` always gets it,
-    /// or threads could wait for each other. An eighth of the window is left free for those.
-    pub fn take(self: &Arc<Self>, len: usize, is_awaited: bool) -> Option<Room> {
-        let bytes = (len + len.min(CONNECTION_BUFFER_BYTES) + CONNECTION_BYTES)
-            .max(self.limit_bytes / Link::MAX_IN_FLIGHT);
-        let used_bytes = self.used_bytes.fetch_add(bytes, Relaxed) + bytes;
-        let room = Room { window: Arc::clone(self), bytes };
-        (is_awaited || used_bytes <= self.limit_bytes - self.limit_bytes / 8).then_some(room)
-    }
-}
-
-impl Drop for Room {
-    fn drop(&mut self) {
-        self.window.used_bytes.fetch_sub(self.bytes, Relaxed);
-    }
-}
-
 /// What ends a wait for a server, besides its answer.
 #[derive(Clone)]
 enum Ending {
@@ -138,13 +86,16 @@ enum Ending {
 pub struct Caller {
     pub(crate) meter: Arc<Meter>,
     pub(crate) window: Arc<Window>,
+    /// That of the request which is being started, if it has one.
+    pub(crate) room: Option<Arc<Room>>,
     ending: Ending,
 }
 
 thread_local! {
     static CURRENT: RefCell<Caller> = RefCell::new(Caller {
         meter: Arc::default(),
-        window: Window::new(DEFAULT_WINDOW_BYTES),
+        window: Window::new(DEFAULT_WINDOW_BYTES, 1),
+        room: None,
         ending: Ending::Interrupt,
     });
 }
@@ -155,10 +106,15 @@ impl Caller {
         CURRENT.with_borrow(Self::clone)
     }
 
-    /// The same, with a window of its own for requests in flight.
+    /// The same, with a window of its own for the requests that so many `threads` have in flight.
     #[must_use]
-    pub fn with_window(self, bytes: usize) -> Self {
-        Self { window: Window::new(bytes), ..self }
+    pub fn with_window(self, bytes: usize, threads: usize) -> Self {
+        Self { window: Window::new(bytes, threads), ..self }
+    }
+
+    /// Has `start` start a request whose response is to wait for `room`.
+    pub(crate) fn start_in<T>(room: &Arc<Room>, start: impl FnOnce() -> T) -> T {
+        Self { room: Some(Arc::clone(room)), ..Self::current() }.enter(start)
     }
 
     /// The same, which stops waiting once `flag` is set.
@@ -196,21 +152,5 @@ impl Caller {
             Ending::Flag(flag) => flag.load(Relaxed),
             Ending::Haste => false,
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_window_holds_only_awaited_requests_beyond_its_limit() {
-        let window = Window::new(16 << 20);
-        let rooms: Vec<Room> = std::iter::from_fn(|| window.take(1 << 20, false)).collect();
-        assert_eq!(rooms.len(), 9);
-        assert!(window.take(1 << 20, true).is_some());
-        drop(rooms);
-        let tiny: Vec<Room> = std::iter::from_fn(|| window.take(1, false)).collect();
-        assert!((64..=Link::MAX_IN_FLIGHT).contains(&tiny.len()));
     }
 }

@@ -23,12 +23,13 @@ mod stream;
 mod trail;
 pub(crate) mod url;
 mod walkers;
+mod window;
 
 use std::path::Path;
 
 use einstream_tensor::Result;
 
-pub use bucket::{Bucket, Change, Listed, Portion, Refusals, SharedBucket, Tag, Upload, inquire};
+pub use bucket::{Bucket, Change, Expected, Listed, Portion, Refusals, SharedBucket, Tag, Upload, inquire};
 pub use caller::{Caller, Traffic, add_interrupt_check};
 pub use folder::{Folder, Kind, SharedFolder, folder_of};
 pub use local::local_folder;

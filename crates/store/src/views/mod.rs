@@ -42,6 +42,10 @@ impl Source for Whole<'_> {
         self.0.is_zero(region)
     }
 
+    fn expect(&self, region: &Region) -> bool {
+        self.0.expect(region)
+    }
+
     fn weight(&self, region: &Region) -> f64 {
         self.0.weight(region)
     }
@@ -72,6 +76,16 @@ impl Source for Viewed<'_> {
         let is_transpose =
             axes.len() == self.inner.info().shape.len() && axes.iter().all(Option::is_some);
         self.inner.lines().filter(|_| is_transpose)
+    }
+
+    fn expect(&self, region: &Region) -> bool {
+        // Any other view reads its source in boxes of its own choosing.
+        let is_one_box = match &self.map {
+            IndexMap::Axes(_) => true,
+            IndexMap::Slice(strides) => strides.iter().all(|stride| stride.step == 1),
+            _ => false,
+        };
+        is_one_box && !region.is_empty() && self.inner.expect(&self.map.around(region, &self.inner.info().shape))
     }
 
     fn is_zero(&self, region: &Region) -> bool {

@@ -223,7 +223,7 @@ impl Client {
             loop {
                 let patience = client.patience(&caller, attempts, upload_bytes);
                 attempts += 1;
-                let attempt = Arc::new(Attempt::new(Arc::clone(&caller.meter)));
+                let attempt = Arc::new(Attempt::new(&caller));
                 let sending =
                     ATTEMPT.scope(Arc::clone(&attempt), send(client.store(region.clone())?));
                 let outcome = unless_silent(sending, &attempt, patience).await;

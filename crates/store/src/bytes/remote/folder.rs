@@ -19,7 +19,8 @@ use super::object::{BLOCK_BYTES, Opening, RemoteObject};
 use super::requests::{Multipart, stamp_of};
 use super::tasks::Pending;
 use crate::bytes::bucket::StartChange;
-use crate::bytes::caller::{Room, Window};
+use crate::bytes::Expected;
+use crate::bytes::window::{Body, Room, Window};
 use crate::bytes::{
     Bucket, Caller, Change, Folder, Kind, Listed, Object, Origin, Portion, Refusals, RemoteWitness,
     SharedBucket, SharedObject, Tag, Upload, fingerprint,
@@ -41,7 +42,7 @@ pub struct RemoteFolder {
 /// Requests that are in flight, the oldest first, each with its room in the caller's window.
 struct InFlight<T> {
     window: Arc<Window>,
-    requests: VecDeque<(T, Room)>,
+    requests: VecDeque<(T, Arc<Room>)>,
 }
 
 impl<T> InFlight<T> {
@@ -49,27 +50,28 @@ impl<T> InFlight<T> {
         Self { window: Caller::current().window, requests: VecDeque::new() }
     }
 
-    /// Has `start` start a request of `len` bytes, once `finish` has waited for enough of the earlier ones.
+    /// Has `start` start a request with `body`, once `finish` has waited for enough of the earlier ones.
     fn add(
         &mut self,
-        len: usize,
+        body: Body,
         start: impl FnOnce() -> T,
         finish: &mut dyn FnMut(T) -> Result<()>,
     ) -> Result<()> {
         let room = loop {
-            if let Some(room) = self.window.take(len, self.requests.is_empty()) {
+            if let Some(room) = self.window.take(body, self.requests.is_empty()) {
                 break room;
             }
-            if let Some((oldest, _room)) = self.requests.pop_front() {
+            if let Some((oldest, room)) = self.requests.pop_front() {
+                room.hurry();
                 finish(oldest)?;
             }
         };
-        self.requests.push_back((start(), room));
+        self.requests.push_back((Caller::start_in(&room, start), room));
         Ok(())
     }
 
     fn finish_all(self, finish: &mut dyn FnMut(T) -> Result<()>) -> Result<()> {
-        self.requests.into_iter().try_for_each(|(request, _room)| finish(request))
+        self.requests.into_iter().try_for_each(|(request, room)| { room.hurry(); finish(request) })
     }
 }
 
@@ -100,6 +102,29 @@ impl RemoteFolder {
         self.check_writable()?;
         self.inquiry().forget(path);
         self.key(path)
+    }
+
+    /// The most bytes that opening an object with `portion` may fetch.
+    fn max_len_of(&self, portion: &Portion) -> u64 {
+        // A web server may send nothing but whole files. The reader's workspace is as large as one.
+        if matches!(portion, Portion::Whole(_)) && !self.client.is_cloud() {
+            return u64::MAX;
+        }
+        Caller::current().window.request_bytes() as u64
+    }
+
+    fn body_of(&self, portion: &Portion) -> Body {
+        Body::Download(Opening::len_of(portion, self.max_len_of(portion)) as usize)
+    }
+
+    fn start_opening(&self, path: PathBuf, key: Key, portion: &Portion) -> Expected {
+        let client = Arc::clone(&self.client);
+        let opening = Opening::start(&client, key, portion, self.max_len_of(portion));
+        Box::new(move || match opening.wait(&client, &path, Weak::new()) {
+            Ok(object) => Ok(Some(Arc::new(object))),
+            Err(failure) if failure.is_absent() => Ok(None),
+            Err(failure) => Err(failure.error("read", &path, &client.settings)),
+        })
     }
 
     fn error(&self, failure: &Failure, action: &str, path: &Path) -> Error {
@@ -247,7 +272,7 @@ impl RemoteFolder {
         for (number, part) in (&mut *upload.parts).enumerate() {
             let part = part?;
             bytes += part.len();
-            in_flight.add(part.len(), || multipart.put_part(number, part), &mut finish)?;
+            in_flight.add(Body::Upload(part.len()), || multipart.put_part(number, part), &mut finish)?;
         }
         in_flight.finish_all(&mut finish)?;
         (upload.seal)()?;
@@ -411,26 +436,25 @@ impl Bucket for RemoteFolder {
         wanted: &mut dyn Iterator<Item = (PathBuf, Portion)>,
         visit: &mut dyn FnMut(Option<SharedObject>) -> Result<()>,
     ) -> Result<()> {
-        let mut finish = |(path, opening): (PathBuf, Opening)| match opening.wait(
-            &self.client,
-            &path,
-            Weak::new(),
-        ) {
-            Ok(object) => visit(Some(Arc::new(object))),
-            Err(failure) if failure.is_absent() => visit(None),
-            Err(failure) => Err(self.error(&failure, "read", &path)),
-        };
+        let mut finish = |expected: Expected| visit(expected()?);
         let mut in_flight = InFlight::new();
-        let max_len = in_flight.window.request_bytes() as u64;
         for (path, portion) in wanted {
             let key = self.key(&path)?;
-            // A web server may send nothing but whole files. The reader's workspace is as large as one.
-            let is_whole = matches!(portion, Portion::Whole(_)) && !self.client.is_cloud();
-            let max_len = if is_whole { u64::MAX } else { max_len };
-            let start = || (path, Opening::start(&self.client, key, &portion, max_len));
-            in_flight.add(Opening::len_of(&portion, max_len) as usize, start, &mut finish)?;
+            let start = || self.start_opening(path, key, &portion);
+            in_flight.add(self.body_of(&portion), start, &mut finish)?;
         }
         in_flight.finish_all(&mut finish)
+    }
+
+    fn expect(&self, path: PathBuf, portion: &Portion) -> Option<Expected> {
+        let key = self.key(&path).ok()?;
+        let room = Caller::current().window.take(self.body_of(portion), false)?;
+        let expected = Caller::start_in(&room, || self.start_opening(path, key, portion));
+        Some(Box::new(move || {
+            room.hurry();
+            // The caller reads the object before it waits for another, so that is as if it had its room still.
+            expected()
+        }))
     }
 
     fn get(&self, path: &Path) -> Result<Option<(Vec<u8>, Tag)>> {
@@ -476,12 +500,12 @@ impl Bucket for RemoteFolder {
                 let key = self.key_to_change(&path)?;
                 let len = bytes.len();
                 in_flight.add(
-                    len,
+                    Body::Upload(len),
                     || (path, self.client.put(key, bytes, PutMode::Overwrite, None)),
                     &mut finish,
                 )?;
                 // What the window cannot hold is within the writer's workspace, which must be free for the next.
-                if len > 2 * in_flight.window.request_bytes() {
+                if len > in_flight.window.request_bytes() {
                     std::mem::replace(&mut in_flight, InFlight::new()).finish_all(&mut finish)?;
                 }
                 Ok(())
@@ -489,7 +513,7 @@ impl Bucket for RemoteFolder {
             Change::Copy(from, to) => {
                 let from = self.key(&from)?;
                 let key = self.key_to_change(&to)?;
-                in_flight.add(0, || (to, self.client.copy(from, key)), &mut finish)
+                in_flight.add(Body::Upload(0), || (to, self.client.copy(from, key)), &mut finish)
             }
         })?;
         in_flight.finish_all(&mut finish)

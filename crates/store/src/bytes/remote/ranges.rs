@@ -18,7 +18,7 @@ use einstream_tensor::{Error, ErrorKind, Link, Result};
 use super::object::RemoteObject;
 use super::requests::Fetched;
 use super::tasks::Pending;
-use crate::bytes::caller::{Room, Window};
+use crate::bytes::window::{Body, Room, Window};
 use crate::bytes::{Caller, Object};
 
 /// Adds `range` to `requests`, none of which is to have more than `max_len` bytes.
@@ -45,7 +45,7 @@ struct Held {
     number: usize,
     pending: Option<Pending<Fetched>>,
     bytes: Vec<u8>,
-    _room: Room,
+    room: Arc<Room>,
 }
 
 pub struct ReadAhead<'a> {
@@ -90,6 +90,7 @@ impl<'a> ReadAhead<'a> {
         }
         let held = self.held.iter_mut().find(|held| held.number == number).expect("it is started");
         if let Some(pending) = held.pending.take() {
+            held.room.hurry();
             held.bytes = self.object.await_range(pending)?.bytes;
         }
         let rest = held.bytes.get((offset - self.requests[number].start) as usize..);
@@ -103,9 +104,9 @@ impl<'a> ReadAhead<'a> {
     fn try_start(&mut self, number: usize) -> bool {
         let range = self.requests[number].clone();
         let len = (range.end - range.start) as usize;
-        let Some(room) = self.window.take(len, self.held.is_empty()) else { return false };
-        let pending = Some(self.object.start_range(range));
-        self.held.push_back(Held { number, pending, bytes: Vec::new(), _room: room });
+        let Some(room) = self.window.take(Body::Download(len), self.held.is_empty()) else { return false };
+        let pending = Some(Caller::start_in(&room, || self.object.start_range(range)));
+        self.held.push_back(Held { number, pending, bytes: Vec::new(), room });
         true
     }
 }

@@ -75,6 +75,7 @@ impl Client {
             let options = GetOptions { range: range.clone(), ..GetOptions::default() };
             async move {
                 let result = store.objects.get_opts(&key, options).await?;
+                Attempt::await_room().await;
                 let attribute = |name| result.attributes.get(&name).map(|value| value.to_string());
                 let whole_len = result.range.end - result.range.start;
                 let len = whole_len.min(kept.end).saturating_sub(kept.start) as usize;

@@ -6,6 +6,7 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use http::HeaderMap;
@@ -15,14 +16,20 @@ use object_store::client::{
     ReqwestConnector,
 };
 
+use crate::bytes::Caller;
 use crate::bytes::caller::Meter;
+use crate::bytes::window::Room;
 
 /// The header in which S3 names a bucket's region.
 const REGION_HEADER: &str = "x-amz-bucket-region";
 
+/// How often a response that has no room looks for some.
+const GLANCE: Duration = Duration::from_millis(1);
+
 /// One attempt at a request.
 pub struct Attempt {
     pub meter: Arc<Meter>,
+    room: Option<Arc<Room>>,
     /// Grows whenever something arrives.
     pub progress: AtomicU64,
     heard: Mutex<Heard>,
@@ -42,12 +49,22 @@ tokio::task_local! {
 }
 
 impl Attempt {
-    pub fn new(meter: Arc<Meter>) -> Self {
-        Self { meter, progress: AtomicU64::new(0), heard: Mutex::default() }
+    pub fn new(caller: &Caller) -> Self {
+        Self { meter: Arc::clone(&caller.meter), room: caller.room.clone(), progress: AtomicU64::new(0), heard: Mutex::default() }
     }
 
     pub fn heard(&self) -> MutexGuard<'_, Heard> {
         self.heard.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns once there is room for the body of this task's response.
+    pub async fn await_room() {
+        let attempt = ATTEMPT.get();
+        while attempt.room.as_ref().is_some_and(|room| !room.admits_body()) {
+            // It is not the server that is silent.
+            attempt.progress.fetch_add(1, Relaxed);
+            tokio::time::sleep(GLANCE).await;
+        }
     }
 
     /// Notes that `bytes` of an object have arrived for this task.

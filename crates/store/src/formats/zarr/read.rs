@@ -463,6 +463,10 @@ impl Source for Array {
                 .holds_any(&|first, last| self.has_file_between(first, last))
     }
 
+    fn expect(&self, region: &Region) -> bool {
+        self.remote.as_ref().is_some_and(|remote| region.is_empty() || remote.expect(self, region))
+    }
+
     fn rest(&self) {
         self.remote.iter().for_each(RemoteFiles::rest);
     }

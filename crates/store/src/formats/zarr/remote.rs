@@ -4,7 +4,8 @@
 //! which files exist and the version of each. A vast one, or one whose server cannot list, is not: any file may
 //! then exist, and is absent only if the server says so.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -15,7 +16,7 @@ use super::metadata::Metadata;
 use super::read::Array;
 use super::store::{ARRAY_FILES, UNFINISHED};
 use crate::bytes::{
-    Caller, Listed, Origin, Portion, Refusals, RemoteWitness, SharedBucket, SharedObject,
+    Caller, Expected, Listed, Origin, Portion, Refusals, RemoteWitness, SharedBucket, SharedObject,
     changed_error, fingerprint, inquire,
 };
 use crate::formats::boxes::ChunkPart;
@@ -58,6 +59,8 @@ pub struct RemoteFiles {
     known: Known,
     /// The shards that were read last, each with its index. The newest is at the back.
     open_shards: Mutex<VecDeque<(usize, SharedObject)>>,
+    /// The files that have been asked for ahead of their reads.
+    expected: Mutex<HashMap<(usize, Portion), Expected>>,
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -140,6 +143,7 @@ impl RemoteFiles {
             folder: folder.into(),
             known,
             open_shards: Mutex::default(),
+            expected: Mutex::default(),
         }
     }
 
@@ -237,6 +241,7 @@ impl RemoteFiles {
     /// Forgets what a run has read, so that the next may see later versions of files that are not listed.
     pub fn rest(&self) {
         locked(&self.open_shards).clear();
+        locked(&self.expected).clear();
         if let Known::Seen(seen) = &self.known {
             locked(seen).clear();
         }
@@ -281,6 +286,38 @@ impl RemoteFiles {
         open_shards.push_back((number, Arc::clone(shard)));
     }
 
+    /// Asks for the files of `region`, as far as there is room. Returns whether there was for all.
+    pub fn expect(&self, array: &Array, region: &Region) -> bool {
+        let metadata = &array.metadata;
+        for part in ChunkPart::all(region, &array.file_shape) {
+            let number = array.grid.position(&part.position);
+            if !self.may_have(number) || self.open_shard(number).is_some() {
+                continue;
+            }
+            if let Entry::Vacant(entry) = locked(&self.expected).entry((number, first_portion(metadata, &part))) {
+                let path = self.folder.join(metadata.key(&part.position));
+                let Some(expected) = self.bucket.expect(path, &entry.key().1) else { return false };
+                entry.insert(expected);
+            }
+        }
+        true
+    }
+
+    /// An error unless `file`, which has just come for `part`, is as it was known. A shard is kept open.
+    fn take_note(&self, array: &Array, part: &ChunkPart, file: Option<&SharedObject>) -> Result<()> {
+        let metadata = &array.metadata;
+        let number = array.grid.position(&part.position);
+        if !self.is_as_known(number, file.map(|file| file.version().stamp)) {
+            return Err(changed_error(&self.folder.join(metadata.key(&part.position))));
+        }
+        let is_index =
+            metadata.shards.is_some() && !matches!(first_portion(metadata, part), Portion::Whole(_));
+        if let Some(shard) = file.filter(|_| is_index) {
+            self.keep_open(metadata, number, shard);
+        }
+        Ok(())
+    }
+
     /// Reads `region` of `array`, whose files these are.
     pub fn read(
         &self,
@@ -305,6 +342,13 @@ impl RemoteFiles {
             let mut wanted = Vec::new();
             for part in parts.by_ref().take(BATCH_LEN) {
                 let number = array.grid.position(&part.position);
+                let expected = locked(&self.expected).remove(&(number, first_portion(metadata, &part)));
+                if let Some(expected) = expected {
+                    let file = expected()?;
+                    self.take_note(array, &part, file.as_ref())?;
+                    copy(&part, file)?;
+                    continue;
+                }
                 match self.open_shard(number) {
                     None if self.may_have(number) => wanted.push(part),
                     file => copy(&part, file)?,
@@ -315,15 +359,7 @@ impl RemoteFiles {
             let mut answered = wanted.iter();
             self.bucket.open_many(&mut requests, &mut |file| {
                 let part = answered.next().expect("each answer is to a request");
-                let number = array.grid.position(&part.position);
-                if !self.is_as_known(number, file.as_ref().map(|file| file.version().stamp)) {
-                    return Err(changed_error(&path_of(part)));
-                }
-                let is_index = metadata.shards.is_some()
-                    && !matches!(first_portion(metadata, part), Portion::Whole(_));
-                if let Some(shard) = file.as_ref().filter(|_| is_index) {
-                    self.keep_open(metadata, number, shard);
-                }
+                self.take_note(array, part, file.as_ref())?;
                 copy(part, file)
             })?;
         }
