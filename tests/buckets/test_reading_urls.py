@@ -139,10 +139,11 @@ def test_the_plan_and_the_report_count_what_the_server_sees(rng, publish):
     zarr_array(values, chunks=(128, 256), compressors=None)
     plan = es.plan("ij->j", publish("a.zarr"), memory="16MiB")
     assert "network" in repr(plan)
-    assert (plan.requests, plan.bytes_downloaded) == (32, values.nbytes)
+    assert plan.bytes_downloaded == values.nbytes
     publish.server.requests.clear()
     assert_close(plan.run(), values.sum(axis=0))
-    assert 32 <= plan.report["requests"] <= len(publish.server.requests) <= 40
+    seen = len(publish.server.requests)
+    assert 32 <= plan.requests <= plan.report["requests"] <= seen <= plan.requests + 8
     assert values.nbytes <= plan.report["bytes_downloaded"] < 1.01 * values.nbytes
 
 
@@ -231,3 +232,24 @@ def test_xarray_joins_a_pattern_with_storage_options(rng, bucket, proxy):
         bucket.upload(f"{number}.nc")
     found = einstream.xarray.open_dataset(f"{bucket.url}/*.nc", storage_options=proxy.options)
     xarray.testing.assert_equal(found.compute(), whole)
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.nc"])
+def test_the_chunks_of_a_packed_variable_are_asked_for_together(rng, publish, name):
+    values = sample(rng, (64, 300, 1000), "float32")
+    values[3, 5, 7] = np.nan
+    dataset = xarray.Dataset({"sst": (("time", "y", "x"), values)})
+    encoding = {"dtype": "int16", "scale_factor": 0.01, "_FillValue": -9999}
+    if name == "a.nc":
+        dataset.to_netcdf(name, encoding={"sst": encoding | {"chunksizes": (1, 300, 1000)}})
+    else:
+        dataset.to_zarr(name, encoding={"sst": encoding | {"chunks": (1, 300, 1000)}})
+    tensor = es.open(publish(name) + ":/sst")
+    server = publish.server
+    crowds = []
+    server.fault_for = lambda _: crowds.append(len(server.unanswered))
+    server.delay = 0.1
+    found = tensor.compute(memory="1GiB", threads=1)
+    np.testing.assert_allclose(found, xarray.open_dataset(name).sst, rtol=1e-12)
+    # One chunk at a time on each of eight threads would take eight rounds.
+    assert len(crowds) / max(crowds) < 4

@@ -212,6 +212,9 @@ impl<'a, 'io> Tiles<'a, 'io> {
     /// Has the server of a term's array asked for its waiting reads. That takes no buffer, and so hides more
     /// latency than all the buffers could. A box that was read before may be in the cache.
     fn ask_ahead(&mut self, term: usize) {
+        if self.slots[term].waiting.is_empty() {
+            return;
+        }
         let source = self.source(term);
         let slot = &mut self.slots[term];
         while source.info().link.is_some()

@@ -62,7 +62,11 @@ fn open_as(format: &Format, file: &InputFile, location: &Location, is_raw: bool)
             names => return Err(which_array(&location.path, None, names)),
         }
     }
-    let opened = (format.open)(file, &location)?;
+    let mut opened = (format.open)(file, &location)?;
+    // What decodes the stored numbers reads them in larger boxes if they are on a server.
+    if let Some(bucket) = file.folder.bucket() {
+        opened.source = Box::new(Linked::new(opened.source, bucket.link()));
+    }
     let Opened { source, dimensions, origins, is_indirect, header_bytes, .. } =
         if is_raw { opened } else { opened.interpreted(&location)? };
     let dimensions =

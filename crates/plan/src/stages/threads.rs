@@ -68,6 +68,8 @@ pub struct Threads {
     pub io_workspace_bytes: usize,
     /// Bytes for the requests to servers that are in flight.
     pub window_bytes: usize,
+    /// Bytes that the allocator keeps from downloads, and does not give to the other threads that upload.
+    pub idle_bytes: usize,
 }
 
 impl Threads {
@@ -87,6 +89,7 @@ impl Threads {
             } else {
                 0
             },
+            idle_bytes: 0,
         }
     }
 
@@ -124,13 +127,14 @@ impl Threads {
             io,
             io_workspace_bytes,
             window_bytes,
+            idle_bytes: if request.output.link.is_some() { window_bytes / 2 } else { 0 },
         }
     }
 
     /// All their working memory.
     pub fn bytes(&self) -> usize {
         let io_bytes = self.io.saturating_mul(self.io_workspace_bytes);
-        self.workspace_bytes.saturating_add(io_bytes).saturating_add(self.window_bytes)
+        self.workspace_bytes.saturating_add(io_bytes).saturating_add(self.window_bytes + self.idle_bytes)
     }
 }
 
