@@ -286,7 +286,10 @@ class WebServer(_Server):
         if not path.is_file():
             return 404, {}, b""
         content = path.read_bytes()
-        headers = {"etag": f'"{hash(content)}"', "last-modified": handler.date_time_string(path.stat().st_mtime)}
+        headers = {
+            "etag": f'"{hash(content)}"',
+            "last-modified": handler.date_time_string(path.stat().st_mtime),
+        }
         if request.headers.get("if-match", headers["etag"]) != headers["etag"]:
             return 412, {}, b""
         if "range" not in request.headers or not self.has_ranges:

@@ -218,7 +218,9 @@ def test_wrong_options_are_refused_without_their_values():
 
 @pytest.mark.parametrize("during", ["zarr.json", "/c/1/1", "c.zarr/c/"])
 @pytest.mark.parametrize("is_python", [False, True])
-def test_an_interrupt_ends_a_wait_for_the_server(cli, bucket, proxy, reach, values, during, is_python):
+def test_an_interrupt_ends_a_wait_for_the_server(
+    cli, bucket, proxy, reach, values, during, is_python
+):
     reach(read_timeout=10 * TIMEOUT_SECONDS)
     is_waiting = threading.Event()
 
@@ -230,7 +232,11 @@ def test_an_interrupt_ends_a_wait_for_the_server(cli, bucket, proxy, reach, valu
     proxy.fault_for = stall
     url, out = bucket.upload("a.zarr"), f"{bucket.url}/c.zarr"
     script = f"import einstream; einstream.einsum('ij->ji', {url!r}, out={out!r})"
-    line = [sys.executable, "-c", script] if is_python else cli.line("einsum", "ij->ji", url, "-o", out)
+    line = (
+        [sys.executable, "-c", script]
+        if is_python
+        else cli.line("einsum", "ij->ji", url, "-o", out)
+    )
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert is_waiting.wait(60)
@@ -238,4 +244,4 @@ def test_an_interrupt_ends_a_wait_for_the_server(cli, bucket, proxy, reach, valu
             assert process.wait(60) in (STOPPED, -signal.SIGINT), process.stderr.read()
         finally:
             process.kill()
-    assert "c.zarr/zarr.json" not in bucket.keys()
+    assert "c.zarr/zarr.json" not in bucket.keys("c.zarr")

@@ -182,7 +182,9 @@ def client(tmp_path_factory):
             os.environ["TMPDIR"] = worker.local_directory
 
     with (
-        distributed.LocalCluster(**options, local_directory=tmp_path_factory.mktemp("cluster")) as cluster,
+        distributed.LocalCluster(
+            **options, local_directory=tmp_path_factory.mktemp("cluster")
+        ) as cluster,
         distributed.Client(cluster) as client,
     ):
         client.register_plugin(Apart())

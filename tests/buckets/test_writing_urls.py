@@ -36,7 +36,8 @@ def stored(bucket, tmp_path_factory):
 
 def leftovers(bucket):
     """The hidden objects, but for the receipts that say which job wrote an output."""
-    return [key for key in bucket.keys() if ".einstream" in key and "-receipts" not in key]
+    keys = bucket.keys()
+    return [key for key in keys if ".einstream" in key and "-receipts" not in key]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -208,7 +209,9 @@ def test_shards_of_a_sum_are_added_up(rng, bucket, stored):
     values = sample(rng, (2000, 600))
     zarr.create_array("a.zarr", data=values, chunks=(250, 600))
     url = bucket.upload("a.zarr")
-    results = [es.einsum("ij,ij->", url, url, out=f"{bucket.url}/s.zarr", shard=(at, 3)) for at in range(3)]
+    results = [
+        es.einsum("ij,ij->", url, url, out=f"{bucket.url}/s.zarr", shard=(at, 3)) for at in range(3)
+    ]
     assert results[:2] == [None, None]
     assert_close(stored("s.zarr")[...], (values**2).sum())
 

@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! peak_bytes = outside_bytes
-//!            + workspace_bytes + io_threads × io_workspace_bytes + window_bytes (1.5 times, with uploads)
+//!            + workspace_bytes + io_threads × io_workspace_bytes + window_bytes and the allocator's slack on those
 //!            + the most, over the stages, of tile_bytes and the temporaries that are in memory
 //! ```
 //!

@@ -102,7 +102,9 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
     if plan.window_bytes == 0 {
         with_team(stages)?;
     } else {
-        Caller::current().with_window(plan.window_bytes, plan.io_threads).enter(|| with_team(stages))?;
+        Caller::current()
+            .with_window(plan.window_bytes, plan.io_threads)
+            .enter(|| with_team(stages))?;
     }
     run.events.emit(Event::PeakMemory(run.pool.peak_bytes() + plan.outside_bytes))
 }

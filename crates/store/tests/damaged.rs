@@ -155,5 +155,8 @@ fn links_in_a_circle_in_a_zarr_group_are_not_followed() {
         std::os::unix::fs::symlink("..", folder.path().join("inner").join(name)).unwrap();
     }
     std::os::unix::fs::symlink(array.path(), folder.path().join("inner/x")).unwrap();
-    assert_eq!(einstream_store::names(&folder.path().into()).unwrap(), [Some("/inner/x".to_owned())]);
+    assert_eq!(
+        einstream_store::names(&folder.path().into()).unwrap(),
+        [Some("/inner/x".to_owned())]
+    );
 }

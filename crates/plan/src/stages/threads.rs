@@ -1,6 +1,6 @@
 //! The threads, and the part of the budget that they need before any tile.
 
-use einstream_tensor::{Link, ArrayInfo, Medium, Operation, SIEVE_BYTES};
+use einstream_tensor::{ArrayInfo, Link, Medium, Operation, SIEVE_BYTES};
 
 use crate::forest::Forest;
 use crate::request::Request;
@@ -68,7 +68,8 @@ pub struct Threads {
     pub io_workspace_bytes: usize,
     /// Bytes for the requests to servers that are in flight.
     pub window_bytes: usize,
-    /// Bytes that the allocator keeps from downloads, and does not give to the other threads that upload.
+    /// Bytes that the allocator keeps beyond those: a quarter as much in gaps between responses, and half as much
+    /// again if other threads upload, since each has a heap of its own.
     pub idle_bytes: usize,
 }
 
@@ -119,7 +120,11 @@ impl Threads {
             let useful_bytes = (share * budget_bytes as f64).min(2.0 * bytes) as usize;
             window_bytes = useful_bytes.clamp(MIN_WINDOW_BYTES, MAX_WINDOW_BYTES);
             let affordable = budget_bytes / REMOTE_IO_BUDGET_DIVISOR / io_workspace_bytes;
-            io = io.max(affordable.min(REMOTE_IO_THREADS).min((window_bytes / WINDOW_BYTES_PER_THREAD).max(2)));
+            io = io.max(
+                affordable
+                    .min(REMOTE_IO_THREADS)
+                    .min((window_bytes / WINDOW_BYTES_PER_THREAD).max(2)),
+            );
         }
         Self {
             compute: machine.threads.min(workspace_bytes / least.workspace_bytes),
@@ -127,14 +132,16 @@ impl Threads {
             io,
             io_workspace_bytes,
             window_bytes,
-            idle_bytes: if request.output.link.is_some() { window_bytes / 2 } else { 0 },
+            idle_bytes: window_bytes / 4 * if request.output.link.is_some() { 3 } else { 1 },
         }
     }
 
     /// All their working memory.
     pub fn bytes(&self) -> usize {
         let io_bytes = self.io.saturating_mul(self.io_workspace_bytes);
-        self.workspace_bytes.saturating_add(io_bytes).saturating_add(self.window_bytes + self.idle_bytes)
+        self.workspace_bytes
+            .saturating_add(io_bytes)
+            .saturating_add(self.window_bytes + self.idle_bytes)
     }
 }
 

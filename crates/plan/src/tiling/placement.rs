@@ -15,7 +15,7 @@
 
 use std::cell::OnceCell;
 
-use einstream_tensor::{Link, Dims, Medium};
+use einstream_tensor::{Dims, Link, Medium};
 
 use super::groups::{ByNest, Group};
 use super::sharing::{Holders, leave_out_turns};

@@ -149,8 +149,8 @@ impl Pass<'_> {
         let long_requests =
             if is_split { stored_bytes / Link::MAX_REQUEST_BYTES as f64 } else { 0.0 };
         let requests = spans.max(long_requests);
-        let round_trips =
-            (self.tiles() / Link::TILES_IN_FLIGHT as f64).max(requests / Link::MAX_IN_FLIGHT as f64);
+        let round_trips = (self.tiles() / Link::TILES_IN_FLIGHT as f64)
+            .max(requests / Link::MAX_IN_FLIGHT as f64);
         let seconds = stored_bytes / link.bytes_per_second as f64
             + round_trips.max(1.0) * link.latency_microseconds as f64 * 1e-6
             + requests * link.request_microseconds as f64 * 1e-6

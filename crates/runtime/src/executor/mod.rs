@@ -33,7 +33,7 @@ use std::collections::VecDeque;
 use einstream_backend::{Scheduler, Team};
 use einstream_plan::{Label, Stage, Task, Tasks, Term};
 use einstream_store::Sink;
-use einstream_tensor::{Link, Dims, Region, Result, ViewMut};
+use einstream_tensor::{Dims, Link, Region, Result, ViewMut};
 
 use crate::event::Events;
 use crate::gauge::Gauges;
@@ -173,7 +173,12 @@ impl<'a, 'io, 'observer> Executor<'a, 'io, 'observer> {
     /// Does `tasks` in order. The last writes may still be under way afterwards.
     pub fn perform_all(&mut self, mut tasks: Tasks<'_>) -> Result<()> {
         let mut window = VecDeque::new();
-        let has_server = self.stage.terms.iter().filter_map(|term| term.as_load()).any(|load| load.info.link.is_some());
+        let has_server = self
+            .stage
+            .terms
+            .iter()
+            .filter_map(|term| term.as_load())
+            .any(|load| load.info.link.is_some());
         let per_term = if has_server { Link::MAX_IN_FLIGHT } else { WINDOW_PER_TERM };
         let window_len = per_term * self.stage.terms.len();
         loop {

@@ -29,7 +29,9 @@ use std::path::Path;
 
 use einstream_tensor::Result;
 
-pub use bucket::{Bucket, Change, Expected, Listed, Portion, Refusals, SharedBucket, Tag, Upload, inquire};
+pub use bucket::{
+    Bucket, Change, Expected, Listed, Portion, Refusals, SharedBucket, Tag, Upload, inquire,
+};
 pub use caller::{Caller, Traffic, add_interrupt_check};
 pub use folder::{Folder, Kind, SharedFolder, folder_of};
 pub use local::local_folder;

@@ -77,7 +77,8 @@ impl Part {
 impl Window {
     pub(super) fn new(limit_bytes: usize, threads: usize) -> Arc<Self> {
         let useful_bytes = Link::MAX_IN_FLIGHT * (CONNECTION_BYTES + CONNECTION_BUFFER_BYTES);
-        let connection_bytes = (limit_bytes - USUAL_BODY_BYTES.min(limit_bytes / 2)).min(useful_bytes);
+        let connection_bytes =
+            (limit_bytes - USUAL_BODY_BYTES.min(limit_bytes / 2)).min(useful_bytes);
         Arc::new(Self {
             threads: threads.clamp(1, MAX_THREADS),
             connections: Part::new(connection_bytes),
@@ -123,7 +124,11 @@ impl Room {
     pub fn admits_body(&self) -> bool {
         let Window { threads, bodies, .. } = &*self.window;
         let is_admitted = self.has_body.load(Relaxed)
-            || bodies.take(self.body_bytes, threads * self.body_bytes, self.is_awaited.load(Relaxed));
+            || bodies.take(
+                self.body_bytes,
+                threads * self.body_bytes,
+                self.is_awaited.load(Relaxed),
+            );
         self.has_body.store(is_admitted, Relaxed);
         is_admitted
     }

@@ -241,14 +241,23 @@ impl Decoded {
 
     /// Reads the stored numbers of `region` into the end of `values`, which is dense, and converts them from its
     /// start on. A value is at least as long as its number, so none is overwritten before its turn.
-    fn read_in_place(&self, region: &Region, values: &mut [u8], workspace: &mut [u8]) -> Result<u64> {
+    fn read_in_place(
+        &self,
+        region: &Region,
+        values: &mut [u8],
+        workspace: &mut [u8],
+    ) -> Result<u64> {
         let stored_type = self.stored.info().dtype;
         let code_size = stored_type.size();
         let value_size = self.info.dtype.size();
         let (codes, workspace) = workspace.split_at_mut(self.piece_len * code_size);
         let codes_start = region.len() * (value_size - code_size);
         let layout = Layout::dense(stored_type, &region.shape, &self.info.order);
-        let total = self.stored.read(region, ViewMut { bytes: &mut values[codes_start..], layout }, workspace)?;
+        let total = self.stored.read(
+            region,
+            ViewMut { bytes: &mut values[codes_start..], layout },
+            workspace,
+        )?;
         for first in (0..region.len()).step_by(self.piece_len) {
             let len = self.piece_len.min(region.len() - first);
             let codes = &mut codes[..len * code_size];
@@ -278,9 +287,12 @@ impl Source for Decoded {
 
     fn read(&self, region: &Region, mut into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
         let dense = Layout::dense(self.info.dtype, &region.shape, &self.info.order);
-        let is_alike = |axis: usize| region.shape[axis] == 1 || into.layout.strides[axis] == dense.strides[axis];
+        let is_alike = |axis: usize| {
+            region.shape[axis] == 1 || into.layout.strides[axis] == dense.strides[axis]
+        };
         if self.reads_whole_boxes() && !region.is_empty() && (0..region.shape.len()).all(is_alike) {
-            let values = &mut into.bytes[into.layout.offset..][..region.len() * self.info.dtype.size()];
+            let values =
+                &mut into.bytes[into.layout.offset..][..region.len() * self.info.dtype.size()];
             return self.read_in_place(region, values, workspace);
         }
         let stored_type = self.stored.info().dtype;

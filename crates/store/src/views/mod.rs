@@ -85,7 +85,9 @@ impl Source for Viewed<'_> {
             IndexMap::Slice(strides) => strides.iter().all(|stride| stride.step == 1),
             _ => false,
         };
-        is_one_box && !region.is_empty() && self.inner.expect(&self.map.around(region, &self.inner.info().shape))
+        is_one_box
+            && !region.is_empty()
+            && self.inner.expect(&self.map.around(region, &self.inner.info().shape))
     }
 
     fn is_zero(&self, region: &Region) -> bool {

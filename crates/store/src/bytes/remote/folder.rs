@@ -18,8 +18,8 @@ use super::inquiry::Inquiry;
 use super::object::{BLOCK_BYTES, Opening, RemoteObject};
 use super::requests::{Multipart, stamp_of};
 use super::tasks::Pending;
-use crate::bytes::bucket::StartChange;
 use crate::bytes::Expected;
+use crate::bytes::bucket::StartChange;
 use crate::bytes::window::{Body, Room, Window};
 use crate::bytes::{
     Bucket, Caller, Change, Folder, Kind, Listed, Object, Origin, Portion, Refusals, RemoteWitness,
@@ -71,7 +71,10 @@ impl<T> InFlight<T> {
     }
 
     fn finish_all(self, finish: &mut dyn FnMut(T) -> Result<()>) -> Result<()> {
-        self.requests.into_iter().try_for_each(|(request, room)| { room.hurry(); finish(request) })
+        self.requests.into_iter().try_for_each(|(request, room)| {
+            room.hurry();
+            finish(request)
+        })
     }
 }
 
@@ -272,7 +275,11 @@ impl RemoteFolder {
         for (number, part) in (&mut *upload.parts).enumerate() {
             let part = part?;
             bytes += part.len();
-            in_flight.add(Body::Upload(part.len()), || multipart.put_part(number, part), &mut finish)?;
+            in_flight.add(
+                Body::Upload(part.len()),
+                || multipart.put_part(number, part),
+                &mut finish,
+            )?;
         }
         in_flight.finish_all(&mut finish)?;
         (upload.seal)()?;

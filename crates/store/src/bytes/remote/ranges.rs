@@ -104,7 +104,9 @@ impl<'a> ReadAhead<'a> {
     fn try_start(&mut self, number: usize) -> bool {
         let range = self.requests[number].clone();
         let len = (range.end - range.start) as usize;
-        let Some(room) = self.window.take(Body::Download(len), self.held.is_empty()) else { return false };
+        let Some(room) = self.window.take(Body::Download(len), self.held.is_empty()) else {
+            return false;
+        };
         let pending = Some(Caller::start_in(&room, || self.object.start_range(range)));
         self.held.push_back(Held { number, pending, bytes: Vec::new(), room });
         true

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
+use memmap2::MmapOptions;
 use object_store::list::{PaginatedListOptions, PaginatedListResult};
 use object_store::multipart::PartId;
 use object_store::path::Path as Key;
@@ -22,6 +23,9 @@ const MARK: &str = "einstream";
 
 /// Joining parts takes a server about as long as receiving this share of them would.
 const JOINING_SHARE: usize = 100;
+
+/// A body that is shorter than this stays on the heap.
+const MIN_MAPPED_BYTES: usize = 128 << 10;
 
 /// Bytes of an object, and what the server has said of it.
 pub struct Fetched {
@@ -50,6 +54,18 @@ pub fn stamp_of(meta: &ObjectMeta) -> u64 {
         Some(e_tag) => fingerprint(&(e_tag.trim_start_matches("W/").trim_matches('"'), meta.size)),
         None => fingerprint(&(meta.last_modified.timestamp(), meta.size)),
     }
+}
+
+/// `bytes` as the body of a request. Long ones move to pages that go back to the system once they are sent. On the
+/// heap, each of a run's many threads would keep as much as it ever had in flight.
+fn payload_of(bytes: Vec<u8>) -> PutPayload {
+    if bytes.len() >= MIN_MAPPED_BYTES
+        && let Ok(mut pages) = MmapOptions::new().len(bytes.len()).populate().map_anon()
+    {
+        pages.copy_from_slice(&bytes);
+        return bytes::Bytes::from_owner(pages).into();
+    }
+    bytes.into()
 }
 
 fn mark_attribute() -> Attribute {
@@ -134,7 +150,7 @@ impl Client {
         mode: PutMode,
         mark: Option<u64>,
     ) -> Pending<PutResult> {
-        let payload = PutPayload::from(bytes);
+        let payload = payload_of(bytes);
         let options = PutOptions { mode, attributes: marked(mark), ..PutOptions::default() };
         self.start(payload.content_length(), move |store| {
             let key = key.clone();
@@ -198,7 +214,7 @@ impl Multipart {
 
     pub fn put_part(&self, number: usize, bytes: Vec<u8>) -> Pending<PartId> {
         let upload = self.clone();
-        let payload = PutPayload::from(bytes);
+        let payload = payload_of(bytes);
         self.client.start(payload.content_length(), move |store| {
             let Self { key, id, .. } = upload.clone();
             let payload = payload.clone();

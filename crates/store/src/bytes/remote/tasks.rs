@@ -10,8 +10,9 @@ use tokio::task::AbortHandle;
 use super::failure::{Answer, Failure};
 use crate::bytes::Caller;
 
-/// A thread decrypts and copies about a gigabyte a second, so this many keep up with any network.
-const MAX_THREADS: usize = 8;
+/// A thread decrypts and copies about a gigabyte a second. The allocator gives each a heap of its own, in which
+/// the responses that it has freed stay, so more would overrun the budget.
+const MAX_THREADS: usize = 2;
 
 /// How often a thread that waits asks whether it should stop.
 const PULSE: Duration = Duration::from_millis(25);

@@ -50,7 +50,12 @@ tokio::task_local! {
 
 impl Attempt {
     pub fn new(caller: &Caller) -> Self {
-        Self { meter: Arc::clone(&caller.meter), room: caller.room.clone(), progress: AtomicU64::new(0), heard: Mutex::default() }
+        Self {
+            meter: Arc::clone(&caller.meter),
+            room: caller.room.clone(),
+            progress: AtomicU64::new(0),
+            heard: Mutex::default(),
+        }
     }
 
     pub fn heard(&self) -> MutexGuard<'_, Heard> {

@@ -294,7 +294,9 @@ impl RemoteFiles {
             if !self.may_have(number) || self.open_shard(number).is_some() {
                 continue;
             }
-            if let Entry::Vacant(entry) = locked(&self.expected).entry((number, first_portion(metadata, &part))) {
+            if let Entry::Vacant(entry) =
+                locked(&self.expected).entry((number, first_portion(metadata, &part)))
+            {
                 let path = self.folder.join(metadata.key(&part.position));
                 let Some(expected) = self.bucket.expect(path, &entry.key().1) else { return false };
                 entry.insert(expected);
@@ -304,14 +306,19 @@ impl RemoteFiles {
     }
 
     /// An error unless `file`, which has just come for `part`, is as it was known. A shard is kept open.
-    fn take_note(&self, array: &Array, part: &ChunkPart, file: Option<&SharedObject>) -> Result<()> {
+    fn take_note(
+        &self,
+        array: &Array,
+        part: &ChunkPart,
+        file: Option<&SharedObject>,
+    ) -> Result<()> {
         let metadata = &array.metadata;
         let number = array.grid.position(&part.position);
         if !self.is_as_known(number, file.map(|file| file.version().stamp)) {
             return Err(changed_error(&self.folder.join(metadata.key(&part.position))));
         }
-        let is_index =
-            metadata.shards.is_some() && !matches!(first_portion(metadata, part), Portion::Whole(_));
+        let is_index = metadata.shards.is_some()
+            && !matches!(first_portion(metadata, part), Portion::Whole(_));
         if let Some(shard) = file.filter(|_| is_index) {
             self.keep_open(metadata, number, shard);
         }
@@ -342,7 +349,8 @@ impl RemoteFiles {
             let mut wanted = Vec::new();
             for part in parts.by_ref().take(BATCH_LEN) {
                 let number = array.grid.position(&part.position);
-                let expected = locked(&self.expected).remove(&(number, first_portion(metadata, &part)));
+                let expected =
+                    locked(&self.expected).remove(&(number, first_portion(metadata, &part)));
                 if let Some(expected) = expected {
                     let file = expected()?;
                     self.take_note(array, &part, file.as_ref())?;
