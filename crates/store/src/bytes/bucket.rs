@@ -48,15 +48,15 @@ pub struct Tag {
 }
 
 /// One of many changes that may happen in any order.
-pub enum Change {
+pub enum Change<'a> {
     /// Makes these bytes the object at the path.
-    Put(PathBuf, Vec<u8>),
+    Put(PathBuf, &'a [u8]),
     /// Has the server copy the first object to the second.
     Copy(PathBuf, PathBuf),
 }
 
 /// Starts a change, and first waits for earlier ones if too many are in flight.
-pub type StartChange<'a> = &'a mut dyn FnMut(Change) -> Result<()>;
+pub type StartChange<'a> = &'a mut dyn FnMut(Change<'_>) -> Result<()>;
 
 /// A large object that is sent in parts, and appears in one step.
 pub struct Upload<'a> {
@@ -142,7 +142,7 @@ pub trait Bucket: Folder {
 
     /// Makes `bytes` the object at `path`, in one step.
     fn replace(&self, path: &Path, bytes: &[u8]) -> Result<()> {
-        self.change_many(&mut |start| start(Change::Put(path.into(), bytes.into())))
+        self.change_many(&mut |start| start(Change::Put(path.into(), bytes)))
     }
 
     /// Calls `visit` with every object at any depth below `path`. A bucket that cannot be listed is an error.

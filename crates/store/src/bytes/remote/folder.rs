@@ -480,13 +480,12 @@ impl Bucket for RemoteFolder {
             Some(Tag { e_tag, version }) => PutMode::Update(UpdateVersion { e_tag, version }),
             None => PutMode::Create,
         };
-        let failure =
-            match self.client.put(self.key_to_change(path)?, bytes.into(), mode, None).wait() {
-                Ok(result) => {
-                    return Ok(Some(Tag { e_tag: result.e_tag, version: result.version }));
-                }
-                Err(failure) => failure,
-            };
+        let failure = match self.client.put(self.key_to_change(path)?, bytes, mode, None).wait() {
+            Ok(result) => {
+                return Ok(Some(Tag { e_tag: result.e_tag, version: result.version }));
+            }
+            Err(failure) => failure,
+        };
         let conflicts =
             [StatusCode::PRECONDITION_FAILED, StatusCode::CONFLICT, StatusCode::NOT_MODIFIED];
         let is_gone = expected.is_some() && failure.is_absent();
@@ -541,7 +540,7 @@ impl Bucket for RemoteFolder {
             (upload.seal)()?;
             return self
                 .client
-                .put(key, bytes, PutMode::Overwrite, Some(upload.mark))
+                .put(key, &bytes, PutMode::Overwrite, Some(upload.mark))
                 .wait()
                 .map(drop)
                 .map_err(failed);

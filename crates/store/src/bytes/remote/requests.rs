@@ -56,16 +56,16 @@ pub fn stamp_of(meta: &ObjectMeta) -> u64 {
     }
 }
 
-/// `bytes` as the body of a request. Long ones move to pages that go back to the system once they are sent. On the
+/// `bytes` as the body of a request. Long ones are copied to pages that go back to the system once they are sent. On the
 /// heap, each of a run's many threads would keep as much as it ever had in flight.
-fn payload_of(bytes: Vec<u8>) -> PutPayload {
+fn payload_of(bytes: &[u8]) -> PutPayload {
     if bytes.len() >= MIN_MAPPED_BYTES
         && let Ok(mut pages) = MmapOptions::new().len(bytes.len()).populate().map_anon()
     {
-        pages.copy_from_slice(&bytes);
+        pages.copy_from_slice(bytes);
         return bytes::Bytes::from_owner(pages).into();
     }
-    bytes.into()
+    bytes.to_vec().into()
 }
 
 fn mark_attribute() -> Attribute {
@@ -146,7 +146,7 @@ impl Client {
     pub fn put(
         self: &Arc<Self>,
         key: Key,
-        bytes: Vec<u8>,
+        bytes: &[u8],
         mode: PutMode,
         mark: Option<u64>,
     ) -> Pending<PutResult> {
@@ -214,7 +214,7 @@ impl Multipart {
 
     pub fn put_part(&self, number: usize, bytes: Vec<u8>) -> Pending<PartId> {
         let upload = self.clone();
-        let payload = payload_of(bytes);
+        let payload = PutPayload::from(bytes);
         self.client.start(payload.content_length(), move |store| {
             let Self { key, id, .. } = upload.clone();
             let payload = payload.clone();

@@ -268,7 +268,7 @@ impl Sink for BucketSink {
                     let path = self.writer.path_of(position);
                     let existed = self.note_file(position, bytes.is_some());
                     match bytes {
-                        Some(bytes) => start(Change::Put(path, bytes.into_owned()))?,
+                        Some(bytes) => start(Change::Put(path, &bytes))?,
                         None if existed => emptied.push(path),
                         None => {}
                     }
