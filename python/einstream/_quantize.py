@@ -230,7 +230,8 @@ class Quantizer:
         overwrite: bool = False,
     ) -> QuantizedTensor:
         """Quantizes any operand: into memory, or within `memory` into the location `out`."""
-        node, location = _sources.to_node(values), None if out is None else location_of(out)
+        node = _sources.to_node(values)
+        location = None if out is None else location_of(_sources.reached(out, None, node))
         limits = _limits(memory, threads, overwrite)
         node, advice = self._recipe.quantize(node, location, limits)
         warn_if_inaccurate(advice)

@@ -57,6 +57,8 @@ def test_an_output_is_reached_like_an_operand_in_its_bucket(bucket, proxy, value
     first, second = es.compute(-tensor, tensor.T, out=[f"{bucket.url}/n.zarr", None])
     assert_close(first.compute(), -values)
     assert_close(second, values.T)
+    quantized = es.quantize(tensor, "int8", out=f"{bucket.url}/q.zarr")
+    np.testing.assert_array_equal(quantized.dequantize(), es.quantize(values, "int8").dequantize())
 
 
 def test_options_as_s3fs_takes_them(bucket, proxy, values):

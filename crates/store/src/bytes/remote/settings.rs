@@ -156,6 +156,14 @@ fn wrong_value(name: &str, wanted: &str) -> Error {
     Error::request(format!("the storage option {name} must be {wanted}"))
 }
 
+/// Whether the option `name` has a say in who a request is from.
+fn is_of_identity(name: &str) -> bool {
+    let words =
+        ["key", "secret", "token", "profile", "connection_string", "tenant_id", "client_id"];
+    name == "anon"
+        || (!name.starts_with(HEADER_PREFIX) && words.iter().any(|word| name.contains(word)))
+}
+
 /// An error for an option that no kind of server has. One job may give the same options to several kinds.
 fn check_names(options: &StorageOptions, usual: &[&str]) -> Result<()> {
     let all = [&SHARED_OPTIONS[..], aws::OPTIONS, google::OPTIONS, azure::OPTIONS].concat();
@@ -185,6 +193,10 @@ impl Settings {
             }
             None => StorageOptions::default(),
         };
+        // Credentials count as a whole: a key from here and a token from there are nobody's.
+        if given.0.keys().any(|name| is_of_identity(name)) {
+            options.0.retain(|name, _| !is_of_identity(name));
+        }
         options.0.extend(given.0.clone());
         check_names(&options, usual_options)?;
         let sources = Sources { options, variable };
@@ -267,6 +279,20 @@ mod tests {
         assert_eq!(keys("{}"), "abc");
         assert_eq!(keys(r#"{"key": "x", "secret": "y"}"#), "xy");
         assert_eq!(keys(r#"{"anon": true}"#), "");
+    }
+
+    #[test]
+    fn credentials_are_not_mixed_with_those_for_every_bucket() {
+        let given = r#"{"key": "x", "secret": "y"}"#;
+        let alone = resolved("s3://bucket", given, &[]).unwrap();
+        for usual in [
+            r#"{"key": "a", "secret": "b", "token": "c", "retries": 1}"#,
+            r#"{"anon": true, "retries": 1}"#,
+        ] {
+            let settings = resolved("s3://bucket", given, &[(OPTIONS_VARIABLE, usual)]).unwrap();
+            assert_eq!(settings.configuration, alone.configuration);
+            assert_eq!(settings.retries, 1);
+        }
     }
 
     #[test]
