@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use configparser::ini::Ini;
 use einstream_tensor::{Error, Result, printable};
 
-use super::settings::{Configuration, Credentials, Sources, checked_endpoint};
+use super::settings::{Configuration, Credentials, Supplied, checked_endpoint};
 
 pub const OPTIONS: &[&str] = &[
     "key",
@@ -27,8 +27,8 @@ struct Profile {
 }
 
 impl Profile {
-    fn read(sources: &Sources<'_>, name: &str) -> Result<Self> {
-        let home = sources.option_or_variable(&[], &["HOME", "USERPROFILE"]);
+    fn read(supplied: &Supplied<'_>, name: &str) -> Result<Self> {
+        let home = supplied.option_or_variable(&[], &["HOME", "USERPROFILE"]);
         let in_config = if name == "default" { name.into() } else { format!("profile {name}") };
         let files = [
             ("AWS_SHARED_CREDENTIALS_FILE", "credentials", name.to_owned()),
@@ -37,7 +37,7 @@ impl Profile {
         let mut sections = Vec::new();
         for (variable, file, section) in files {
             let usual = || Some(PathBuf::from_iter([home.as_deref()?, ".aws", file]));
-            let path = (sources.variable)(variable).map(PathBuf::from).or_else(usual);
+            let path = (supplied.variable)(variable).map(PathBuf::from).or_else(usual);
             let Some(path) = path.filter(|path| path.is_file()) else { continue };
             let mut parsed = Ini::new_cs();
             parsed.set_inline_comment_symbols(Some(&[]));
@@ -79,17 +79,18 @@ fn keys(get: &dyn Fn(&str) -> Option<String>) -> Result<Option<Configuration>> {
 
 /// The credentials of the first place that has any: the options, a profile that they name, the variables, the
 /// usual profile, or a role that Kubernetes gives a token for.
-fn find_credentials(sources: &Sources<'_>, profile: &Profile) -> Result<Option<Configuration>> {
+fn find_credentials(supplied: &Supplied<'_>, profile: &Profile) -> Result<Option<Configuration>> {
     let in_options = |name: &str| {
         let short_name = match name {
             "aws_access_key_id" => "key",
             "aws_secret_access_key" => "secret",
             _ => "token",
         };
-        sources.option(&[short_name, name])
+        supplied.option(&[short_name, name])
     };
     let in_variables = |name: &str| {
-        (sources.variable)(&name.to_uppercase()).filter(|_| sources.option(&["profile"]).is_none())
+        (supplied.variable)(&name.to_uppercase())
+            .filter(|_| supplied.option(&["profile"]).is_none())
     };
     let in_profile = |name: &str| profile.get(name);
     for place in [&in_options as &dyn Fn(&str) -> _, &in_variables, &in_profile] {
@@ -97,31 +98,31 @@ fn find_credentials(sources: &Sources<'_>, profile: &Profile) -> Result<Option<C
             return Ok(Some(found));
         }
     }
-    let token_file = (sources.variable)("AWS_WEB_IDENTITY_TOKEN_FILE");
-    let role = token_file.zip((sources.variable)("AWS_ROLE_ARN"));
+    let token_file = (supplied.variable)("AWS_WEB_IDENTITY_TOKEN_FILE");
+    let role = token_file.zip((supplied.variable)("AWS_ROLE_ARN"));
     Ok(role.map(|(file, role)| vec![("web_identity_token_file", file), ("role_arn", role)]))
 }
 
 /// Where a container's own service of credentials is, which counts as instance metadata.
-fn container_service(sources: &Sources<'_>) -> Configuration {
+fn container_service(supplied: &Supplied<'_>) -> Configuration {
     let names = [
         "aws_container_credentials_relative_uri",
         "aws_container_credentials_full_uri",
         "aws_container_authorization_token_file",
     ];
-    let setting = |name: &'static str| Some((name, (sources.variable)(&name.to_uppercase())?));
+    let setting = |name: &'static str| Some((name, (supplied.variable)(&name.to_uppercase())?));
     names.into_iter().filter_map(setting).collect()
 }
 
-pub fn configure(sources: &Sources<'_>) -> Result<(Configuration, Credentials)> {
-    let named = sources.option_or_variable(&["profile"], &["AWS_PROFILE"]);
-    let profile = Profile::read(sources, named.as_deref().unwrap_or("default"))?;
+pub fn configure(supplied: &Supplied<'_>) -> Result<(Configuration, Credentials)> {
+    let named = supplied.option_or_variable(&["profile"], &["AWS_PROFILE"]);
+    let profile = Profile::read(supplied, named.as_deref().unwrap_or("default"))?;
     if let Some(name) = named.filter(|_| !profile.exists()) {
         return Err(Error::request(format!("there is no AWS profile '{}'", printable(name))));
     }
 
     let mut configuration = Vec::new();
-    let region = sources
+    let region = supplied
         .option_or_variable(&["region_name", "region"], &["AWS_REGION", "AWS_DEFAULT_REGION"])
         .or_else(|| profile.get("region"));
     if let Some(region) = region {
@@ -130,7 +131,7 @@ pub fn configure(sources: &Sources<'_>) -> Result<(Configuration, Credentials)> 
         }
         configuration.push(("region", region));
     }
-    let endpoint = sources
+    let endpoint = supplied
         .option_or_variable(&["endpoint_url"], &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"])
         .or_else(|| profile.get("endpoint_url"));
     // TLS guards a body already, so hashing it for the signature would only cost time.
@@ -139,18 +140,18 @@ pub fn configure(sources: &Sources<'_>) -> Result<(Configuration, Credentials)> 
     if let Some(endpoint) = endpoint {
         configuration.push(("endpoint", checked_endpoint(endpoint)?));
     }
-    configuration.push(("request_payer", sources.is_on("requester_pays")?.to_string()));
+    configuration.push(("request_payer", supplied.is_on("requester_pays")?.to_string()));
 
-    if sources.wants_no_signature()? {
+    if supplied.wants_no_signature()? {
         return Ok((configuration, Credentials::Anonymous));
     }
-    if let Some(found) = find_credentials(sources, &profile)? {
+    if let Some(found) = find_credentials(supplied, &profile)? {
         configuration.extend(found);
         return Ok((configuration, Credentials::Given));
     }
-    let credentials = sources.without_credentials()?;
+    let credentials = supplied.without_credentials()?;
     if credentials == Credentials::InstanceMetadata {
-        configuration.extend(container_service(sources));
+        configuration.extend(container_service(supplied));
     }
     Ok((configuration, credentials))
 }

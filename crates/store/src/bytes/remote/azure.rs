@@ -2,7 +2,7 @@
 
 use einstream_tensor::{Error, Result};
 
-use super::settings::{Configuration, Credentials, Sources, checked_endpoint};
+use super::settings::{Configuration, Credentials, Supplied, checked_endpoint};
 
 pub const OPTIONS: &[&str] = &[
     "account_name",
@@ -14,12 +14,12 @@ pub const OPTIONS: &[&str] = &[
     "client_secret",
 ];
 
-pub fn configure(sources: &Sources<'_>) -> Result<(Configuration, Credentials)> {
+pub fn configure(supplied: &Supplied<'_>) -> Result<(Configuration, Credentials)> {
     // A setting is an option, or the variable of the same name with either prefix.
     let setting = |name: &str| {
         let variables =
             ["AZURE_STORAGE_", "AZURE_"].map(|prefix| prefix.to_owned() + &name.to_uppercase());
-        sources.option_or_variable(&[name], &variables.each_ref().map(String::as_str))
+        supplied.option_or_variable(&[name], &variables.each_ref().map(String::as_str))
     };
     let connection = setting("connection_string").unwrap_or_default();
     let field = |name: &str| {
@@ -27,7 +27,7 @@ pub fn configure(sources: &Sources<'_>) -> Result<(Configuration, Credentials)> 
         fields.find(|(known, _)| *known == name).map(|(_, value)| value.to_owned())
     };
     let either = |name: &str, field_name: &str| {
-        sources.option(&[name]).or_else(|| field(field_name)).or_else(|| setting(name))
+        supplied.option(&[name]).or_else(|| field(field_name)).or_else(|| setting(name))
     };
 
     let Some(account) = either("account_name", "AccountName") else {
@@ -37,7 +37,7 @@ pub fn configure(sources: &Sources<'_>) -> Result<(Configuration, Credentials)> 
     if let Some(endpoint) = either("endpoint_url", "BlobEndpoint") {
         configuration.push(("endpoint", checked_endpoint(endpoint)?));
     }
-    if sources.wants_no_signature()? {
+    if supplied.wants_no_signature()? {
         return Ok((configuration, Credentials::Anonymous));
     }
 
@@ -53,7 +53,7 @@ pub fn configure(sources: &Sources<'_>) -> Result<(Configuration, Credentials)> 
     } else if principal.iter().all(Option::is_some) {
         configuration.extend(principal.into_iter().flatten());
         "client_secret"
-    } else if sources.without_credentials()? == Credentials::InstanceMetadata {
+    } else if supplied.without_credentials()? == Credentials::InstanceMetadata {
         configuration.extend(setting("client_id").map(|identity| ("client_id", identity)));
         configuration.push(("credential_type", "managed_identity".into()));
         return Ok((configuration, Credentials::InstanceMetadata));

@@ -75,12 +75,12 @@ pub struct Settings {
 }
 
 /// The user's options and variables.
-pub struct Sources<'a> {
+pub struct Supplied<'a> {
     options: StorageOptions,
     pub variable: Variables<'a>,
 }
 
-impl Sources<'_> {
+impl Supplied<'_> {
     /// The first of the options `names` that is given.
     pub fn option(&self, names: &[&str]) -> Option<String> {
         names.iter().find_map(|&name| self.options.0.get(name).cloned())
@@ -199,8 +199,8 @@ impl Settings {
         }
         options.0.extend(given.0.clone());
         check_names(&options, usual_options)?;
-        let sources = Sources { options, variable };
-        if provider != Provider::Web && sources.option(&[BASIC_AUTH]).is_some() {
+        let supplied = Supplied { options, variable };
+        if provider != Provider::Web && supplied.option(&[BASIC_AUTH]).is_some() {
             let refusal = "a bucket's URL takes nothing before an @; give that as storage options";
             return Err(Error::request(refusal));
         }
@@ -208,22 +208,23 @@ impl Settings {
             return Err(Error::request("the URL names no bucket and no host"));
         }
         let (configuration, credentials) = match provider {
-            Provider::Aws => aws::configure(&sources)?,
-            Provider::Google => google::configure(&sources)?,
-            Provider::Azure => azure::configure(&sources)?,
+            Provider::Aws => aws::configure(&supplied)?,
+            Provider::Google => google::configure(&supplied)?,
+            Provider::Azure => azure::configure(&supplied)?,
             Provider::Web => (Vec::new(), Credentials::Anonymous),
         };
-        let read_timeout = sources.seconds("read_timeout")?.unwrap_or(DEFAULT_READ_TIMEOUT_SECONDS);
+        let read_timeout =
+            supplied.seconds("read_timeout")?.unwrap_or(DEFAULT_READ_TIMEOUT_SECONDS);
         Ok(Self {
             root: root.into(),
             provider,
             configuration,
             credentials,
-            query: sources.option(&[QUERY]),
-            headers: if provider == Provider::Web { sources.headers() } else { Vec::new() },
-            retries: sources.parsed("retries", "a whole number")?.unwrap_or(DEFAULT_RETRIES),
+            query: supplied.option(&[QUERY]),
+            headers: if provider == Provider::Web { supplied.headers() } else { Vec::new() },
+            retries: supplied.parsed("retries", "a whole number")?.unwrap_or(DEFAULT_RETRIES),
             read_timeout: Duration::from_secs_f64(read_timeout),
-            link: sources.link()?,
+            link: supplied.link()?,
         })
     }
 }
