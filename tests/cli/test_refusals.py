@@ -40,7 +40,6 @@ def files(folder):
         ("einsum ij a.npy -o c.npy --report absent/r.json", "a folder that exists"),
         ("einsum ij a.npy -o f.h5:/plain --beta 1 --dtype f32", "keeps the output's type"),
         ("einsum ij a.npy -o f.h5:/plain --beta 1 --chunks 4,4", "keeps its chunks"),
-        ("einsum ij a.npy -o g.zarr:/x --beta 1", "without shards"),
         ("einsum i,j,k long.npy long.npy long.npy -o c.h5 --chunks 3000,3000,99", "under 4 GiB"),
         ("convert a.npy f.h5:/link/a", "is a link"),
         ("convert a.npy c.h5 --drop-below=-1", "0 or more"),

@@ -203,13 +203,18 @@ impl<'a> Events<'a> {
         let add = |bits| Some((f64::from_bits(bits) + work).to_bits());
         _ = self.tally().work_done.fetch_update(Relaxed, Relaxed, add);
         if self.is_on_calling_thread() && self.claim_pulse() {
-            let work_done = |tally: &Tally| f64::from_bits(tally.work_done.load(Relaxed));
-            let share = self.tallies.iter().map(work_done).sum::<f64>() / self.total_work;
-            self.tell(Event::Progress(share.min(1.0)));
-            // A request to stop is in `is_stopped` afterwards.
-            _ = self.flush();
+            self.tell_progress();
         }
         !self.is_stopped.load(Relaxed)
+    }
+
+    /// Tells the observer how much is done, and so lets it stop the run. Only the calling thread may.
+    pub fn tell_progress(&self) {
+        let work_done = |tally: &Tally| f64::from_bits(tally.work_done.load(Relaxed));
+        let share = self.tallies.iter().map(work_done).sum::<f64>() / self.total_work;
+        self.tell(Event::Progress(share.min(1.0)));
+        // A request to stop is in `is_stopped` afterwards.
+        _ = self.flush();
     }
 
     /// Whether a progress event is due. If so, the next is due a [`PULSE`] from now.

@@ -106,6 +106,10 @@ pub fn run(execution: Execution<'_>) -> Result<()> {
             .with_window(plan.window_bytes, plan.io_threads)
             .enter(|| with_team(stages))?;
     }
+    // A file is about to be replaced, so a request to stop that came since the last pulse must be heard.
+    if matches!(run.output, Output::Sink { .. }) {
+        run.events.tell_progress();
+    }
     run.events.emit(Event::PeakMemory(run.pool.peak_bytes() + plan.outside_bytes))
 }
 

@@ -13,6 +13,9 @@ use crate::bytes::folder_of;
 use crate::bytes::local::os;
 use crate::{Built, Seal};
 
+/// Where, within a result that is being built, a new folder for outside it is made.
+const NEW_FOLDER: &str = ".einstream-new-folder";
+
 /// A result in a folder of files, while it is built. The format puts the files there itself.
 pub struct StagedFolder {
     /// What messages call it.
@@ -30,6 +33,7 @@ impl StagedFolder {
     /// that is resumed.
     pub fn begin(path: &Path, site: &Site) -> Result<Self> {
         let aside = site.hidden(PART);
+        _ = fs::remove_dir_all(aside.join(NEW_FOLDER));
         fs::create_dir_all(&aside)
             .map_err(|cause| Error::io(ErrorKind::Output, "write", path, &cause))?;
         Ok(Self { path: path.into(), aside, place: site.place.clone(), draft: site.hidden(SPOOL) })
@@ -77,8 +81,20 @@ impl StagedFolder {
         copy_tree_access(&self.aside, &folder, &file).map_err(|cause| self.write_error(&cause))
     }
 
-    /// Makes a file outside it at `path`, which appears whole or not at all.
+    /// Makes a file outside it at `path`, which appears whole or not at all, and so does its folder if that is new.
     pub fn create_outside(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+        let create_with_folder = || {
+            let folder = self.aside.join(NEW_FOLDER);
+            fs::create_dir(&folder)?;
+            let created =
+                write_draft(&folder.join(path.file_name().unwrap_or_default()), bytes, None)
+                    .and_then(|()| fs::rename(&folder, folder_of(path)));
+            created.inspect_err(|_| _ = fs::remove_dir_all(&folder))
+        };
+        // Another run may make the folder meanwhile.
+        if !folder_of(path).exists() && create_with_folder().is_ok() {
+            return Ok(());
+        }
         let create = || {
             write_draft(&self.draft, bytes, None)?;
             fs::create_dir_all(folder_of(path))?;
