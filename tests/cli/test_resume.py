@@ -184,7 +184,7 @@ def test_a_torn_header_starts_afresh(killed, size_bytes):
 
 
 def test_a_long_sum_goes_on_from_its_partial_sum(cli, rng):
-    rows, depth = 48, 50_000
+    rows, depth = 48, 300_000
     np.save("a.npy", sample(rng, (rows, depth), "float32"))
     job = ["ik,jk->ij", "a.npy", "a.npy", "--backend", "scalar", "--memory", "1MiB", "-o"]
     whole = cli.report(*job, "whole.npy")
