@@ -95,8 +95,7 @@ impl Observation {
         plan: &einstream_plan::Plan,
         seconds: f64,
     ) -> Self {
-        let nominal =
-            std::array::from_fn(|at| plan.totals.seconds_by_resource[at] / tuning.factors[at]);
+        let nominal = std::array::from_fn(|at| plan.forecast_seconds[at] / tuning.factors[at]);
         Self { backend: backend.into(), nominal, seconds }
     }
 

@@ -54,6 +54,7 @@ mod classes;
 mod effort;
 #[cfg(test)]
 mod example;
+mod forecast;
 mod forest;
 mod graph;
 mod interrupt;

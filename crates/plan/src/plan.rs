@@ -301,6 +301,8 @@ pub struct Plan {
     pub scratch_bytes: f64,
     /// Predicted costs.
     pub totals: Totals,
+    /// The time to [expect](crate::forecast), by what it goes into. That of `totals` only ranks plans.
+    pub forecast_seconds: ByResource,
     /// The order of its last einsum.
     pub path: crate::Path,
     /// Whether no other cut or order could be much faster.

@@ -214,7 +214,7 @@ impl<'a> PlannedJob<'a> {
             schema: report::SCHEMA,
             shape: computation.shape().to_vec(),
             dtype: computation.dtype(),
-            seconds: plan.totals.seconds,
+            seconds: plan.forecast_seconds.iter().sum(),
             flops: plan.totals.flops,
             bytes_read: plan.totals.bytes_read.round() as u64,
             bytes_written: (plan.totals.bytes_written.round() as u64).saturating_add(bytes_copied),

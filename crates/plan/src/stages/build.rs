@@ -6,6 +6,7 @@ use super::extract::{Extracted, extract};
 use super::outline::Outline;
 use super::threads::Threads;
 use crate::effort::Effort;
+use crate::forecast;
 use crate::forest::Forest;
 use crate::machine::Machine;
 use crate::order::Slices;
@@ -267,7 +268,13 @@ impl<'a> Builder<'a> {
         }
         let outside_bytes = self.request.outside_bytes();
         let scratch_bytes = outline.bytes_by_stage(Medium::Plain).into_iter().fold(0.0, f64::max);
+        let forecast_seconds = forecast::seconds_by_resource(
+            &tally.stages,
+            self.request.output.medium,
+            &self.request.machine,
+        );
         Plan {
+            forecast_seconds,
             stages: tally.stages,
             temporaries: outline.into_temporaries(),
             threads: threads.compute,
