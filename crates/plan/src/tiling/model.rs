@@ -45,6 +45,10 @@ use crate::term::{Label, Load, TermKind, points};
 /// I/O that arithmetic must wait for counts this much more than I/O that it overlaps.
 const WAIT_WEIGHT: f64 = 0.5;
 
+/// Nothing can be decoded into a buffer while arithmetic uses it. In a sum over compressed chunks, one of a
+/// load's buffers is in use for this share of the time, as measured.
+const BUFFER_IN_USE_SHARE: f64 = 0.3;
+
 /// A read or a write costs this many tasks, since it goes to an I/O thread and comes back.
 const TASKS_PER_TRANSFER: f64 = 2.0;
 
@@ -323,6 +327,8 @@ impl<'a> Model<'a> {
         // Lanes run short slices, at whose ends a second buffer is idle.
         let buffers = placement.buffers as f64;
         let buffers = if lanes.is_single() { buffers } else { buffers.midpoint(1.0) };
+        let is_decoded_ahead = lanes.is_single() && buffers > 1.0 && info.medium == Medium::Coded;
+        let buffers = if is_decoded_ahead { buffers - BUFFER_IN_USE_SHARE } else { buffers };
         let parts_in_flight = pass.parts * buffers;
         let movers = busy_lanes * parts_in_flight.min(lanes.transfers_each(self.io.count) as f64);
         let idle_share = (1.0 / movers - 1.0 / self.machine.threads as f64).max(0.0);

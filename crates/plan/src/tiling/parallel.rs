@@ -11,8 +11,8 @@ use crate::lanes::{Lanes, Sharing};
 use crate::machine::{Machine, Resource};
 use crate::plan::Totals;
 
-/// Fewer threads than this gain nothing from lanes, unless reading is much of their work, or orbits
-/// keep their tiles small.
+/// Fewer threads than this gain nothing from lanes, unless decoding or unpacking is much of their
+/// work, or orbits keep their tiles small.
 const MIN_THREADS_FOR_LANES: usize = 4;
 
 /// For compressed inputs, the number of lanes goes down in steps of itself over this...
@@ -114,7 +114,8 @@ pub fn lanes_to_try(tree: &Tree, uses_orbits: bool, machine: &Machine) -> Vec<La
         stored.is_sparse() || (load.info.medium == Medium::Coded && load.info.chunks.is_none())
     });
     let unpacks = tree.loads().any(|load| load.packed.is_some());
-    let min_threads = if unpacks || uses_orbits { 2 } else { MIN_THREADS_FOR_LANES };
+    let decodes = tree.loads().any(|load| load.info.medium == Medium::Coded);
+    let min_threads = if unpacks || decodes || uses_orbits { 2 } else { MIN_THREADS_FOR_LANES };
     // A lane's few threads would spend their time waiting for a server.
     let has_server =
         tree.target.link.is_some() || tree.loads().any(|load| load.info.link.is_some());
@@ -140,7 +141,7 @@ pub fn lanes_to_try(tree: &Tree, uses_orbits: bool, machine: &Machine) -> Vec<La
         counts.into_iter().map(|count| (count, machine.threads / count)).collect();
     // Where decoding is most of the work, as many lanes as have room for a chunk may be best, even
     // though some threads are then left over.
-    if tree.loads().any(|load| load.info.medium == Medium::Coded) {
+    if decodes {
         let fewer = |&count: &usize| Some(count - count.div_ceil(COUNT_STEP_DIVISOR));
         let counts = std::iter::successors(Some(machine.threads), fewer).skip(1);
         let least = (machine.threads / MAX_THREADS_PER_DECODER).max(2);
