@@ -149,7 +149,7 @@ impl<'a> Context<'a> {
     /// A thread that turns up late may never run `work`, so `work` must drain the queue.
     pub fn share(&mut self, items: usize, work: impl Fn(Context<'_>, &Queue) + Sync) {
         let Self { kernels, block_sizes, caches, progress, threads, .. } = *self;
-        let queue = Queue { next: AtomicUsize::new(0), items, threads: threads.min(items) };
+        let queue = Queue::new(items, threads);
         let bytes = self.bytes_per_thread();
         let start = Address::of_mut(self.workspace);
         let run_member = |member: usize| {
@@ -184,6 +184,10 @@ pub struct Queue {
 }
 
 impl Queue {
+    pub fn new(items: usize, threads: usize) -> Self {
+        Self { next: AtomicUsize::new(0), items, threads: threads.min(items) }
+    }
+
     /// The next item.
     pub fn take_one(&self) -> Option<usize> {
         self.take(1).map(|items| items.start)

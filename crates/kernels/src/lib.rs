@@ -252,7 +252,13 @@ pub fn ideal_workspace_bytes(threads: usize) -> usize {
     const SHARED_BYTES: usize = 13 << 20;
     /// For each thread's own blocks: one and a half times a second-level cache of 1 MiB.
     const THREAD_BYTES: usize = 3 << 19;
-    SHARED_BYTES + threads * THREAD_BYTES
+    /// Threads wait for each other whenever the shared blocks are packed anew, so more threads want more of
+    /// those at a time. This, for each beyond two, gained 5 to 10% on 16 cores.
+    const EXTRA_BYTES_PER_THREAD: usize = 7 << 19;
+    /// More would outgrow any last-level cache.
+    const MAX_EXTRA_BYTES: usize = 96 << 20;
+    let extra_bytes = (threads.saturating_sub(2) * EXTRA_BYTES_PER_THREAD).min(MAX_EXTRA_BYTES);
+    SHARED_BYTES + threads * THREAD_BYTES + extra_bytes
 }
 
 /// The workspace that each thread needs for products in reduced precision.

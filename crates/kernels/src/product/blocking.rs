@@ -5,7 +5,7 @@
 //! | MR × NR | `kernel.rows` × `kernel.width()` | The micro-tile of C fills the registers |
 //! | KC | `depth.block_len()` | A *strip* of A, MR × KC, stays in the first-level cache |
 //! | NC | `columns.block_len()` | A block of B, KC × NC, stays in the second-level cache |
-//! | MC | `rows.block_len()` | A block of A, MC × KC, takes at most a quarter of that cache |
+//! | MC | `rows.block_len()` | A block of A, MC × KC, takes at most a quarter of that cache; less on many threads |
 //!
 //! The sizes of the caches are the [system's](CacheSizes). KC shrinks with a first level of under
 //! 32 KiB. It does not grow with a larger one, unless `einstream tune` finds that this pays.
@@ -33,7 +33,7 @@ use einstream_tensor::{BlockSizes, DType};
 
 use super::form::{MatrixForm, Side, reals_per_element};
 use super::reduced::{MAX_INTEGER_DEPTH, WordPacking};
-use super::sharing::{Grid, Size};
+use super::sharing::{Grid, MANY_THREADS, Size};
 use super::{Product, symmetric};
 use crate::address::{CACHE_LINE, odd_lines};
 use crate::caches::CacheSizes;
@@ -72,6 +72,10 @@ const USUAL_L1_BYTES: usize = 32 << 10;
 
 /// With more rows than this, a block of B is read often enough to repay packing it.
 const MAX_ROWS_FOR_UNPACKED_B: usize = 64;
+
+/// The most for a block of an A that many threads share. They pack and multiply a block at a time, so with
+/// smaller ones they finish closer together.
+const FINE_BLOCK_BYTES: usize = 128 << 10;
 
 /// What the blocks must fit.
 #[derive(Clone, Copy)]
@@ -123,16 +127,18 @@ struct ByteLimits {
 }
 
 impl ByteLimits {
-    fn new(form: &MatrixForm<'_>, room: Room) -> Self {
+    fn new(form: &MatrixForm<'_>, room: Room, shared: Side) -> Self {
         let is_evaluated = !form.has_plain_factors() || form.words.is_some();
         let sixteenths = if is_evaluated { EVALUATED_SIXTEENTHS } else { PACKED_SIXTEENTHS };
         let block_bytes = room.thread_bytes() * sixteenths / 16;
         // Words are scaled block by block, so their depth must not depend on tuning.
         let depth_sizes = if form.words.is_some() { BlockSizes::default() } else { room.sizes };
         let l1_bytes = room.caches.l1_bytes.min(USUAL_L1_BYTES);
+        let is_finely_shared = shared == Side::A && room.threads >= MANY_THREADS;
+        let a_block = if is_finely_shared { FINE_BLOCK_BYTES } else { room.caches.l2_bytes / 4 };
         Self {
             a_row: depth_sizes.depth_bytes * l1_bytes / USUAL_L1_BYTES,
-            a_block: block_bytes.min(room.caches.l2_bytes / 4),
+            a_block: block_bytes.min(a_block),
             b_block: block_bytes.min(room.caches.l2_bytes * room.sizes.panel_percent / 100),
         }
     }
@@ -166,8 +172,8 @@ impl<'a> Blocking<'a> {
         mut form: MatrixForm<'a>,
         room: Room,
     ) -> Self {
-        let limits = ByteLimits::new(&form, room);
         let shared = Size::of(&form).shared();
+        let limits = ByteLimits::new(&form, room, shared);
         cut(nest, &mut form, &limits, room.grid, shared);
 
         let dtype = nest.output().dtype;

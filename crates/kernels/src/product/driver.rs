@@ -12,8 +12,8 @@
 //!                 for each packed block of A: multiply, and add to C
 //! ```
 //!
-//! Threads take work from a queue, but each element of C sees the blocks of the depth in order. So
-//! the bits do not depend on the threads' timing.
+//! Threads [take work from each other](super::schedule), but each element of C sees the blocks of the
+//! depth in order. So the bits do not depend on the threads' timing.
 //!
 //! Every `unsafe fn` here asks for a [valid](crate::nest#valid-nests) nest, and for a blocking that
 //! was made from it.
@@ -22,6 +22,7 @@ use std::ops::Range;
 
 use super::blocking::Blocking;
 use super::form::Side;
+use super::schedule::{Counts, Schedule};
 use super::worker::{Blocks, SlotPair, Worker};
 use super::{PerMatrix, symmetric};
 use crate::address::Address;
@@ -244,8 +245,7 @@ impl SharedBlocks<'_> {
         });
     }
 
-    /// Multiplies the packed blocks with the other factor's `private_blocks`. An item of the queue is
-    /// one block of C, through all of `self.depths`.
+    /// Multiplies the packed blocks with the other factor's `private_blocks`.
     ///
     /// # Safety
     /// See the top of the file. [`Self::pack`] must have filled the slots.
@@ -254,47 +254,50 @@ impl SharedBlocks<'_> {
         let form = &blocking.form;
         let private_side = blocking.shared.other();
         let shared_count = self.outer.len();
-        context.share(private_blocks.len() * shared_count, |mut solo, queue| {
+        let cells = private_blocks.len() * shared_count;
+        let counts = Counts { cells, run: shared_count, depths: self.depths.len() };
+        let schedule = Schedule::new(counts, context.threads());
+        context.share(schedule.shares(), |mut solo, queue| {
             let private_slot = solo.take(blocking.slot_bytes(private_side));
             let progress = solo.progress;
             let mut worker = Worker::new(blocking, solo);
-            // Items that are taken together have the same block of the private factor.
-            while let Some(items) = queue.take(shared_count) {
-                let number = private_blocks.start + items.start / shared_count;
+            // The numbers of the block that the private slot holds.
+            let mut packed = None;
+            for step in schedule.steps(queue) {
+                let number = private_blocks.start + step.cell / shared_count;
+                let outer = self.outer.start + step.cell % shared_count;
+                let depth_index = self.depths.start + step.depth;
                 let private = &form.outer(private_side).block(number);
-                for depth_index in self.depths.clone() {
-                    let depth = &form.depth.block(depth_index);
-                    let accumulate = blocking.product.accumulate || depth_index > 0;
-                    let completes_sums = depth_index + 1 == form.depth.blocks();
+                let shared = &form.outer(blocking.shared).block(outer);
+                let depth = &form.depth.block(depth_index);
+                if packed.replace((number, depth_index)) != Some((number, depth_index)) {
                     // SAFETY: a block of the nest, into this thread's slot.
                     unsafe { worker.pack(nest, private_side, private, depth, private_slot) };
-                    for item in items.clone() {
-                        let outer = self.outer.start + item % shared_count;
-                        let shared = &form.outer(blocking.shared).block(outer);
-                        let shared_slot = self.slot(outer, depth_index);
-                        let (blocks, slots) = match private_side {
-                            Side::A => (
-                                Blocks { rows: private, columns: shared, depth },
-                                SlotPair { a: private_slot, b: shared_slot },
-                            ),
-                            Side::B => (
-                                Blocks { rows: shared, columns: private, depth },
-                                SlotPair { a: shared_slot, b: private_slot },
-                            ),
-                        };
-                        let corners = worker.prepare_product(nest, &blocks);
-                        // SAFETY: the slots hold these blocks, nothing writes the shared ones now,
-                        // and the queue gives each block of C to one thread.
-                        unsafe {
-                            worker.multiply(corners, slots, accumulate);
-                            if completes_sums {
-                                worker.finish(nest, &blocks);
-                            }
-                        }
-                        if !progress.advance(private.len() * shared.len() * depth.len()) {
-                            return;
-                        }
+                }
+                let shared_slot = self.slot(outer, depth_index);
+                let (blocks, slots) = match private_side {
+                    Side::A => (
+                        Blocks { rows: private, columns: shared, depth },
+                        SlotPair { a: private_slot, b: shared_slot },
+                    ),
+                    Side::B => (
+                        Blocks { rows: shared, columns: private, depth },
+                        SlotPair { a: shared_slot, b: private_slot },
+                    ),
+                };
+                let corners = worker.prepare_product(nest, &blocks);
+                let accumulate = blocking.product.accumulate || depth_index > 0;
+                let completes_sums = depth_index + 1 == form.depth.blocks();
+                // SAFETY: the slots hold these blocks, nothing writes the shared ones now, and the
+                // schedule gives a block of C to one thread at a time.
+                unsafe {
+                    worker.multiply(corners, slots, accumulate);
+                    if completes_sums {
+                        worker.finish(nest, &blocks);
                     }
+                }
+                if !progress.advance(private.len() * shared.len() * depth.len()) {
+                    return;
                 }
             }
         });

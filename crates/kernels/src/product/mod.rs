@@ -24,6 +24,7 @@ mod form;
 mod micro;
 mod narrow;
 pub mod reduced;
+mod schedule;
 mod sharing;
 mod store;
 mod symmetric;

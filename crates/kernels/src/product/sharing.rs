@@ -26,7 +26,7 @@ const MIN_DEPTH_PER_SIDE: usize = 16;
 const MIN_CELL_LEN: usize = 64 * 64;
 
 /// ...provided that there are this many threads, and that each has this depth...
-const MANY_THREADS: usize = 8;
+pub const MANY_THREADS: usize = 8;
 const MIN_THREAD_DEPTH: usize = 512;
 
 /// ...or this many times the result's longer side.
