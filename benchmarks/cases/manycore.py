@@ -4,7 +4,6 @@ The rows marked as predicted come from `benchmarks/replay.py`. The others are me
 many threads, a job shows what its finer division costs.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 
@@ -38,7 +37,7 @@ def run(settings: Settings) -> Iterator[Row]:
             check_equal(sample(job(CROWD)), expected, "fewer threads")
             yield _crowded(settings, crowded_name, job)
         if wanted := {cores: row for cores, row in predicted.items() if settings.wants(row)}:
-            alone = min(timed(settings, functools.partial(job, 1))() for _ in range(2))
+            alone = min(scaling.one_core_seconds(job) for _ in range(2))
             # One slow item spoils the replay of a short job, so that is recorded several times.
             recordings = settings.pairs if alone < SHORT_SECONDS else 1
             for cores, row_name in wanted.items():
@@ -63,13 +62,13 @@ def _predicted(name: str, job_name: str, job: scaling.Job, cores: int, alone: fl
     target = EFFICIENCY_TARGETS.get(job_name, LIMIT_TARGET)
     return Row(
         name,
-        "one thread's time over the cores" if bound == alone / cores else "the memory's bandwidth",
+        "one core's time over the cores" if bound == alone / cores else "the memory's bandwidth",
         ours=prediction.seconds,
         peer=bound,
         ratio=bound / prediction.seconds,
         target=target if cores == TARGET_CORES else None,
         note=(
-            f"{alone / prediction.seconds:.1f} times one thread; work "
+            f"{alone / prediction.seconds:.1f} times one core; work "
             f"{prediction.work_seconds / alone:.2f} times its, span {span * 1e3:.1f} ms, "
             f"{prediction.bytes / 1e9:.1f} GB at {BANDWIDTHS[cores] / 1e9:.0f} GB/s"
         ),

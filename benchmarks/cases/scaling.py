@@ -1,7 +1,8 @@
-"""How well five kinds of job use all cores: the time on one thread over that on all, per thread."""
+"""How well five kinds of job use all cores: the time on one core over that on all, per thread."""
 
 import functools
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -74,19 +75,26 @@ def run(settings: Settings) -> Iterator[Row]:
             yield _measure(settings, name, prepare(settings))
 
 
+def one_core_seconds(job: Job) -> float:
+    """The processor time of a run on one thread. Its I/O threads would get cores of their own."""
+    start = time.process_time()
+    job(1)
+    return time.process_time() - start
+
+
 def _measure(settings: Settings, name: str, job: Job) -> Row:
     threads = machine.threads()
     check_equal(sample(job(threads)), sample(job(1)), "one thread")
-    sides = [timed(settings, lambda: job(threads)), timed(settings, lambda: job(1))]
+    sides = [timed(settings, lambda: job(threads)), lambda: one_core_seconds(job)]
     rounds = [[side() for side in sides] for _ in range(settings.pairs)]
     efficiencies = [alone / together / threads for together, alone in rounds]
     together, alone = map(statistics.median, zip(*rounds, strict=True))
     return Row(
         name,
-        f"one thread's time over {threads}",
+        f"one core's time over {threads}",
         ours=together,
         peer=alone / threads,
         ratio=statistics.median(efficiencies),
         spread=(min(efficiencies), max(efficiencies)),
-        note=f"{alone / together:.1f} times as fast as one thread",
+        note=f"{alone / together:.1f} times as fast as one core",
     )

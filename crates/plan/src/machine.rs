@@ -100,6 +100,12 @@ impl Machine {
         self.memory_bytes_per_second as f64 * self.memory_streams()
     }
 
+    /// Work on many threads ends sooner, but a wrong choice wastes more of them. So it deserves the search of
+    /// work that takes this many times as long.
+    pub(crate) fn search_factor(&self) -> f64 {
+        (self.threads as f64 / 2.0).sqrt()
+    }
+
     /// One thread's rate on large products in `precision`.
     pub fn rate(&self, precision: Precision) -> f64 {
         self.flops_per_second as f64 * f64::from(self.rung_percents[precision as usize]) / 100.0

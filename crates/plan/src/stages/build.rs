@@ -1,6 +1,6 @@
 //! The plan for one set of cuts.
 
-use einstream_tensor::Medium;
+use einstream_tensor::{ArrayInfo, Medium};
 
 use super::extract::{Extracted, extract};
 use super::outline::Outline;
@@ -22,7 +22,7 @@ const NEAR_IDEAL: f64 = 1.1;
 const TEMPORARIES_SHARE: f64 = 0.5;
 
 /// They may take this share if then none goes to scratch.
-const MAX_TEMPORARIES_SHARE: f64 = 0.8;
+pub const MAX_TEMPORARIES_SHARE: f64 = 0.8;
 
 /// Makes plans for one forest, with one way of sharing out the budget.
 pub struct Builder<'a> {
@@ -261,6 +261,19 @@ impl<'a> Builder<'a> {
         Some(TiledStage { stage, ideal_seconds, stored_share: model.result_stored_share() })
     }
 
+    /// The part of a plan's `seconds` by which a gain is judged to be worth having.
+    ///
+    /// The model's disk is slow and does not grow with the threads, so on a server the one pass that every plan
+    /// makes over its files would hide any gain. Yet those files may well be in the page cache. So of that pass,
+    /// only the share that it would have beside two threads is counted.
+    pub fn avoidable(&self, seconds: f64) -> f64 {
+        let is_local_file = |info: &&ArrayInfo| info.medium == Medium::Plain && info.link.is_none();
+        let bytes: f64 = self.request.arrays().filter(is_local_file).map(ArrayInfo::bytes).sum();
+        let pass_seconds = bytes / self.request.machine.disk_bytes_per_second as f64;
+        let counted_share = (2.0 / self.threads.compute as f64).min(1.0);
+        seconds - (1.0 - counted_share) * pass_seconds.min(seconds)
+    }
+
     fn assemble(&self, tally: Tally, outline: Outline) -> Plan {
         let mut threads = self.threads;
         if !tally.stages.iter().any(touches_files) {
@@ -268,6 +281,8 @@ impl<'a> Builder<'a> {
         }
         let outside_bytes = self.request.outside_bytes();
         let scratch_bytes = outline.bytes_by_stage(Medium::Plain).into_iter().fold(0.0, f64::max);
+        let ideal_seconds = self.avoidable(tally.ideal_seconds);
+        let is_near_ideal = self.avoidable(tally.totals.seconds) <= NEAR_IDEAL * ideal_seconds;
         let forecast_seconds = forecast::seconds_by_resource(
             &tally.stages,
             self.request.output.medium,
@@ -288,7 +303,7 @@ impl<'a> Builder<'a> {
             scratch_bytes,
             totals: tally.totals,
             path: Vec::new(),
-            is_near_ideal: tally.totals.seconds <= NEAR_IDEAL * tally.ideal_seconds,
+            is_near_ideal,
         }
     }
 }

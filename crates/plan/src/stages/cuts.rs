@@ -3,7 +3,7 @@
 
 use einstream_tensor::Medium;
 
-use super::build::{Builder, Candidate};
+use super::build::{Builder, Candidate, MAX_TEMPORARIES_SHARE};
 use crate::effort::Effort;
 use crate::forest::Forest;
 use crate::plan::ArrayId;
@@ -218,13 +218,18 @@ pub fn improve(builder: &Builder<'_>, mut best: Candidate, effort: &mut Effort) 
             best = next;
         }
     }
-    while !best.plan.is_near_ideal && effort.allows_more(best.seconds()) {
+    while !best.plan.is_near_ideal && is_worth_a_trial(builder, &best, effort) {
+        let to_beat = WINNING_SHARE * builder.avoidable(best.seconds());
         match best_with_more_cuts(builder, &best, effort) {
-            Some(next) if next.seconds() < WINNING_SHARE * best.seconds() => best = next,
+            Some(next) if builder.avoidable(next.seconds()) < to_beat => best = next,
             _ => break,
         }
     }
     best
+}
+
+fn is_worth_a_trial(builder: &Builder<'_>, present: &Candidate, effort: &Effort) -> bool {
+    effort.allows_more(present.seconds() * builder.request.machine.search_factor().max(1.0))
 }
 
 /// `best`, with each array that it would download again and again stored at the first time. A server charges for
@@ -274,7 +279,9 @@ fn best_with_more_cuts(
     effort: &mut Effort,
 ) -> Option<Candidate> {
     let oversize = oversize_steps(builder, present);
-    let singles = promising_terms(builder.forest, present);
+    let mut singles = promising_terms(builder.forest, present);
+    // The effort may last for only a trial or two.
+    singles.sort_by_key(|&term| spills_more_than_it_saves(builder, present, term));
     let mut trials: Vec<&[usize]> = Vec::new();
     // In a long chain, no single cut may gain enough, while storing all the large steps does.
     if oversize.len() > 1 {
@@ -284,7 +291,7 @@ fn best_with_more_cuts(
 
     let mut best: Option<Candidate> = None;
     for added in trials {
-        if !effort.allows_more(present.seconds()) {
+        if !is_worth_a_trial(builder, present, effort) {
             break;
         }
         let mut cuts = present.cuts.clone();
@@ -313,6 +320,14 @@ fn promising_terms(forest: &Forest, present: &Candidate) -> Vec<usize> {
     terms.sort_by(|&a, &b| present.regrets[b].total_cmp(&present.regrets[a]));
     terms.truncate(MAX_SINGLE_CUTS);
     terms
+}
+
+/// Whether the term at `at` is too large to keep, and takes longer to write than it is thought to waste.
+fn spills_more_than_it_saves(builder: &Builder<'_>, present: &Candidate, at: usize) -> bool {
+    let Request { budget_bytes, ref machine, .. } = *builder.request;
+    let bytes = builder.forest.bytes_of(at);
+    bytes > MAX_TEMPORARIES_SHARE * budget_bytes as f64
+        && bytes / machine.write_bytes_per_second as f64 > present.regrets[at]
 }
 
 fn oversize_steps(builder: &Builder<'_>, present: &Candidate) -> Vec<usize> {

@@ -66,6 +66,14 @@ const MIRRORING_TRAFFIC: f64 = 8.0;
 /// Handing unpacked tiles from one thread to others costs this many times the time to make them.
 const HANDOVER_COST: f64 = 2.0;
 
+/// In a lane of so many threads, as many I/O threads copy from the page cache. The two kinds contend for the
+/// cores, and each tile moves from the cache of one to that of another.
+const MIN_THREADS_TO_CONTEND: usize = 4;
+
+/// That takes as long as streaming the bytes this many times. On 16 cores, a sum over 1.35 GB took 65 ms
+/// in one lane, and 19 ms in 16.
+const CONTENTION_TRAFFIC: f64 = 2.0;
+
 /// A lane takes whole orbits, so lanes that share them out are only this busy.
 const ORBIT_BALANCE: f64 = 0.95;
 
@@ -254,6 +262,11 @@ impl<'a> Model<'a> {
             );
         }
         let bytes_read = passes * pass.bytes;
+        let lanes = self.parallelism.lanes;
+        if load.info.medium == Medium::Plain && lanes.threads >= MIN_THREADS_TO_CONTEND {
+            let seconds = CONTENTION_TRAFFIC * bytes_read / self.machine.memory_bandwidth();
+            totals.spend(Resource::Memory, seconds);
+        }
         let bytes_downloaded = if load.info.link.is_some() { bytes_read } else { 0.0 };
         Totals { bytes_read, bytes_downloaded, requests: passes * pass.requests, ..totals }
     }

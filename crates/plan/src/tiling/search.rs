@@ -283,7 +283,8 @@ impl<'a, 'b> Search<'a, 'b> {
 
     /// Fits the best tiling on one lane to each way of running several, and improves the best few.
     fn try_lanes(&mut self, best: &mut Judged) {
-        let allowance = self.effort.stage_allowance(best.seconds() * self.threads_factor());
+        let allowance =
+            self.effort.stage_allowance(best.seconds() * self.model.machine().search_factor());
         if allowance < MIN_TILINGS * self.tiling_effort {
             return;
         }
@@ -301,12 +302,6 @@ impl<'a, 'b> Search<'a, 'b> {
                 best.keep_better(improved);
             }
         }
-    }
-
-    /// A stage on many threads ends sooner, but a wrong choice wastes more of them. So it deserves the
-    /// search of one that takes this many times as long.
-    fn threads_factor(&self) -> f64 {
-        (self.model.machine().threads as f64 / 2.0).sqrt()
     }
 
     /// `present` on `lanes`, with tiles so small that each lane has work, and that all fit.
