@@ -8,7 +8,7 @@ use einstream_store::Sink;
 use einstream_tensor::{ErrorKind, Layout, Region, Result, View, ViewMut};
 
 use crate::event::{Event, Events, work_of};
-use crate::io::{Cuts, parts};
+use crate::io::parts_to_write;
 use crate::journal::{Journal, Record, part_checksum};
 use crate::pool::Pool;
 use crate::unit_set::UnitSet;
@@ -72,8 +72,7 @@ impl Recovery<'_, '_> {
     fn checksum_of(&mut self, region: &Region, buffer: &mut [u8]) -> Result<Option<u32>> {
         let info = self.sink.info();
         let mut sum = 0u32;
-        for (index, part) in parts(region, info, self.io_threads, Cuts::AnyAxis).iter().enumerate()
-        {
+        for (index, part) in parts_to_write(region, info, self.io_threads).iter().enumerate() {
             let layout = Layout::dense(info.dtype, &part.shape, &info.order);
             let into = ViewMut { bytes: buffer, layout: layout.clone() };
             let bytes_read = match self.sink.read_back(part, into, self.io_workspace) {

@@ -9,7 +9,7 @@ use einstream_tensor::{Error, ErrorKind, Layout, Region, Result, View};
 
 use super::{Executor, History, StageRun, Target, target_loops};
 use crate::event::Event;
-use crate::io::{Cuts, Transfer, logged, parts};
+use crate::io::{Transfer, logged, parts_to_write};
 use crate::journal::{self, Journal};
 use crate::pool::{Buffer, Pool};
 use crate::tiles::StepTile;
@@ -69,7 +69,7 @@ impl<'a> StageRun<'a, '_> {
         number: usize,
         tile: &FinishedTile,
     ) -> Vec<Transfer<'a>> {
-        let parts = parts(region, sink.info(), self.io_threads, Cuts::AnyAxis);
+        let parts = parts_to_write(region, sink.info(), self.io_threads);
         let unit = Arc::new(UnitWrite {
             buffer: Arc::clone(&tile.buffer),
             number,

@@ -20,7 +20,7 @@ use einstream_tensor::{Error, ErrorKind, Result};
 use crate::event::{Event, Events, PULSE};
 use crate::pool::Buffer;
 use crate::timeline::{Activity, Timeline, Track};
-pub use parts::{Cuts, parts, parts_on_server};
+pub use parts::{Cuts, parts, parts_on_server, parts_to_write};
 use queue::Queue;
 
 /// Work that is lent a workspace, and returns the bytes that it moved.

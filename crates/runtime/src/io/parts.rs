@@ -7,6 +7,9 @@ use einstream_tensor::{ArrayInfo, Link, Medium, Region};
 /// moves this much in some tens of milliseconds.
 const PART_BYTES: usize = 8 << 20;
 
+/// So many threads share the encoding of what is uploaded, even if none is then left to read.
+const MIN_UPLOADING_THREADS: usize = 2;
+
 /// Which cuts are allowed. None goes through a chunk, so that none is decoded twice.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Cuts {
@@ -27,6 +30,15 @@ pub fn parts(region: &Region, info: &ArrayInfo, threads: usize, cuts: Cuts) -> V
 /// So the threads had better be spread over the tiles.
 pub fn parts_on_server(region: &Region, info: &ArrayInfo, threads: usize) -> Vec<Region> {
     cut(region, info, threads.div_ceil(Link::TILES_IN_FLIGHT), Cuts::Contiguous)
+}
+
+/// The parts in which a unit is written. Those for a server leave one thread free: it takes long to answer,
+/// and meanwhile the next unit's reads would wait.
+pub fn parts_to_write(region: &Region, info: &ArrayInfo, threads: usize) -> Vec<Region> {
+    if info.link.is_some() && threads > MIN_UPLOADING_THREADS {
+        return cut(region, info, threads - 1, Cuts::AnyAxis);
+    }
+    parts(region, info, threads, Cuts::AnyAxis)
 }
 
 fn cut(region: &Region, info: &ArrayInfo, wanted: usize, cuts: Cuts) -> Vec<Region> {
