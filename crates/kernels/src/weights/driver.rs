@@ -42,6 +42,10 @@ const PREPARING_GRAIN: f64 = 4e3;
 /// the second-level cache.
 const FETCHED_BYTES: usize = 256 << 10;
 
+/// A product with streamed weights is small if it has no more than these.
+const FEW_ROWS: usize = 16;
+const FEW_FETCHES_PER_THREAD: usize = 4;
+
 /// Plain arithmetic on rotated weights leaves rows with larger values to the general product. Rotating them
 /// might overflow, and would turn an infinity into NaN.
 const MAX_ROTATED_VALUE: f32 = 1e30;
@@ -260,7 +264,25 @@ impl<'a> Driver<'a> {
         let item_rows = if is_ready { run_rows } else { rows.len() };
         let items_per_turn = if runs == 1 { strips.len() } else { items_per_strip };
 
-        context.share(strips.len() * items_per_strip, |mut solo, queue| {
+        // A fetch has a cost of its own. In a small product that outweighs finishing together, so threads take
+        // equal, whole fetches.
+        let least_fetches = strips.len().div_ceil(self.fetched_lines() / STRIP_LINES);
+        let takes_fetches = self.fetch_bytes() > 0
+            && rows.len() <= FEW_ROWS
+            && least_fetches <= FEW_FETCHES_PER_THREAD * context.threads();
+        let fetches = least_fetches.next_multiple_of(context.threads()).min(strips.len());
+        let strips_of =
+            |fetch: usize| strips.len() * fetch / fetches..strips.len() * (fetch + 1) / fetches;
+        let queue_len = if takes_fetches { fetches } else { strips.len() * items_per_strip };
+
+        context.share(queue_len, |mut solo, queue| {
+            let next_items = || {
+                if takes_fetches {
+                    queue.take_one().map(strips_of)
+                } else {
+                    queue.take(items_per_turn)
+                }
+            };
             let mut worker = Worker {
                 driver: self,
                 totals: solo.take_slice(run_rows),
@@ -273,7 +295,7 @@ impl<'a> Driver<'a> {
                 fetched: solo.take_slice(self.fetch_bytes()),
                 fetched_lines: 0..0,
             };
-            while let Some(items) = queue.take(items_per_turn) {
+            while let Some(items) = next_items() {
                 let mut points = 0;
                 let last_strip = strips.start + (items.end - 1) / items_per_strip;
                 for item in items {
