@@ -7,7 +7,7 @@ use std::time::Duration;
 use einstream_tensor::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 
-use crate::bytes::fingerprint;
+use super::unique_token;
 
 /// The time between two counts of a holder.
 pub const BEAT: Duration = Duration::from_secs(1);
@@ -56,10 +56,7 @@ impl Process {
 impl Holder {
     /// This process, for a new lease.
     pub fn new() -> Self {
-        // Not the thread's generator alone, whose state a forked child shares.
-        let token =
-            fingerprint(&(fastrand::u64(..), std::process::id(), std::time::SystemTime::now()));
-        Self { token, process: Process::find(std::process::id()), count: 0 }
+        Self { token: unique_token(), process: Process::find(std::process::id()), count: 0 }
     }
 
     pub fn read(bytes: &[u8]) -> Option<Self> {

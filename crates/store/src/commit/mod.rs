@@ -24,6 +24,12 @@ mod site;
 mod staged_file;
 mod staged_folder;
 
+use std::path::Path;
+use std::time::SystemTime;
+
+use einstream_tensor::{Error, ErrorKind};
+
+use crate::bytes::fingerprint;
 pub use bucket_lease::BucketLease;
 pub use bucket_site::{BucketSite, Upkeep};
 pub use claim::Claim;
@@ -33,3 +39,17 @@ pub use receipt::{Dependence, Receipt, Receipts};
 pub use site::{Site, open_hidden};
 pub use staged_file::{StagedFile, is_occupied};
 pub use staged_folder::{Replaceable, StagedFolder};
+
+/// The error for an output at `path` that is no longer as the run found it.
+pub(crate) fn changed_by_another(path: &Path) -> Error {
+    let path = path.display();
+    let message = format!(
+        "another program changed {path} during the run, so it was left as it is; run again"
+    );
+    Error::new(ErrorKind::Output, message)
+}
+
+/// A number that no other run draws. The thread's generator alone would not do: a forked child shares its state.
+pub(crate) fn unique_token() -> u64 {
+    fingerprint(&(fastrand::u64(..), std::process::id(), SystemTime::now()))
+}

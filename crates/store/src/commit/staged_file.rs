@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use einstream_tensor::{Error, ErrorKind, Result};
 
+use super::changed_by_another;
 use super::site::PART;
 use super::{Site, open_hidden};
 use crate::bytes::local::{is_locked, os};
@@ -137,11 +138,7 @@ impl StagedFile {
         if let Ok(now) = self.place.metadata()
             && !self.found.as_ref().is_some_and(|found| is_same_version(found, &now))
         {
-            let path = self.path().display();
-            let message = format!(
-                "another program changed {path} during the run, so it was left as it is; run again"
-            );
-            return Err(Error::new(ErrorKind::Output, message));
+            return Err(changed_by_another(self.path()));
         }
         if let Ok(old) = File::open(&self.place) {
             refuse_if_locked(&old, self.path())?;

@@ -286,11 +286,13 @@ impl Source for Decoded {
     }
 
     fn read(&self, region: &Region, mut into: ViewMut<'_>, workspace: &mut [u8]) -> Result<u64> {
-        let dense = Layout::dense(self.info.dtype, &region.shape, &self.info.order);
-        let is_alike = |axis: usize| {
-            region.shape[axis] == 1 || into.layout.strides[axis] == dense.strides[axis]
+        let is_dense = || {
+            let dense = Layout::dense(self.info.dtype, &region.shape, &self.info.order);
+            (0..region.shape.len()).all(|axis| {
+                region.shape[axis] == 1 || into.layout.strides[axis] == dense.strides[axis]
+            })
         };
-        if self.reads_whole_boxes() && !region.is_empty() && (0..region.shape.len()).all(is_alike) {
+        if self.reads_whole_boxes() && !region.is_empty() && is_dense() {
             let values =
                 &mut into.bytes[into.layout.offset..][..region.len() * self.info.dtype.size()];
             return self.read_in_place(region, values, workspace);

@@ -7,10 +7,11 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use einstream_tensor::{ArrayInfo, Dims, Error, ErrorKind, Layout, Region, Result, View, ViewMut};
+use einstream_tensor::{ArrayInfo, Dims, Layout, Region, Result, View, ViewMut};
 
-use crate::bytes::{Caller, Traffic, Upload, fingerprint};
+use crate::bytes::{Caller, Traffic, Upload};
 use crate::commit::BucketSite;
+use crate::commit::{changed_by_another, unique_token};
 use crate::formats::{FileStart, OutputArray};
 use crate::{Built, Seal, Sink};
 
@@ -154,15 +155,10 @@ impl Sink for UploadSink {
             least_part_bytes(file_bytes).max(quick_bytes.next_multiple_of(PART_MULTIPLE));
         let workspace = &mut vec![0; self.info.workspace_bytes];
         let part = |start: usize| self.part(start..file_bytes.min(start + part_bytes), workspace);
-        let mark =
-            fingerprint(&(fastrand::u64(..), std::process::id(), std::time::SystemTime::now()));
+        let mark = unique_token();
         let seal = || {
             if bucket.mark(&self.path)? != self.found {
-                let path = self.path.display();
-                let message = format!(
-                    "another program changed {path} during the run, so it was left as it is; run again"
-                );
-                return Err(Error::new(ErrorKind::Output, message));
+                return Err(changed_by_another(&self.path));
             }
             seal(Built::Stamped(mark))
         };

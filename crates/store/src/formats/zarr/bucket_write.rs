@@ -34,7 +34,7 @@ use super::store::{METADATA_FILES, Store, UNFINISHED};
 use super::write::missing_groups;
 use super::{folder_at, has_metadata};
 use crate::bytes::{Change, Listed, Refusals, SharedBucket, SharedFolder, fingerprint, inquire};
-use crate::commit::{BucketLease, BucketSite, Replaceable, Upkeep};
+use crate::commit::{BucketLease, BucketSite, Replaceable, Upkeep, changed_by_another};
 use crate::formats::OutputArray;
 use crate::formats::json::read_bytes;
 use crate::{Built, Seal, Sink, Site};
@@ -316,11 +316,7 @@ impl Sink for BucketSink {
             if metadata_files(bucket, &self.place)? != self.old_files
                 || !folder.has_object(&self.place.join(UNFINISHED))
             {
-                let path = self.place.display();
-                let message = format!(
-                    "another program changed {path} during the run, so it was left as it is; run again"
-                );
-                return Err(Error::new(ErrorKind::Output, message));
+                return Err(changed_by_another(&self.place));
             }
             let missing = missing_groups(&self.output, self.writer.array.metadata.version)?;
             Ok((groups_above(folder, &self.place, &self.output.location.path), missing))
