@@ -13,7 +13,7 @@ from torch import nn
 import einstream as es
 from codes import relative_error
 from einstream.torch import QuantizedLinear, load_model, quantize_model, save_model
-from manual import snippets
+from manual import GUIDES, follow, snippets
 
 
 @pytest.fixture(autouse=True)
@@ -170,6 +170,11 @@ def test_the_manual(text):
     names = {"model": llama(), "fresh_model": llama(), "batches": [torch.randint(300, (2, 50))]}
     exec(text, names)  # noqa: S102
     assert len(quantized_names(names["model"])) == 14
+
+
+@pytest.mark.usefixtures("smollm2")
+def test_the_guide_runs_as_pasted():
+    follow(GUIDES / "models.md")
 
 
 def test_mistakes_are_named_and_leave_the_model_alone():

@@ -14,7 +14,7 @@ import pytest
 
 import einstream as es
 from climate import sea_temperatures
-from manual import PAGES, snippets
+from manual import LESSONS, PAGES, follow, snippets
 from references import ROOT
 
 
@@ -43,7 +43,17 @@ def test_python(rng, text):
         runpy.run_path("snippet.py", names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# The guide to models runs in tests/models, and that to Rust among the crate's tests.
+@pytest.mark.parametrize(
+    "page",
+    [page for page in LESSONS if page.stem not in ("models", "rust")],
+    ids=lambda page: page.stem,
+)
+def test_lessons_run_as_pasted(page):
+    follow(page)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         path = page.parent / target if target else page

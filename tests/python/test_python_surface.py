@@ -3,8 +3,12 @@
 import inspect
 
 import einstream as es
+import einstream.xarray
 from einstream._keywords import Keywords
 from snapshot import check_surface
+
+# Their constructors are private.
+MADE_BY_FUNCTIONS = ("Array", "Plan", "QuantizedTensor", "Tensor")
 
 
 def parameters(name, function):
@@ -28,12 +32,13 @@ def test_names_and_arguments():
                 is_operator = (
                     key.startswith("__") and inspect.isfunction(own) and "annotate" not in key
                 )
-                # Tensors and plans are made by functions, not by their constructors.
-                is_hidden = key == "__init__" and name in ("Plan", "Tensor", "QuantizedTensor")
+                is_hidden = key == "__init__" and name in MADE_BY_FUNCTIONS
                 if not key.startswith("_") or (is_operator and not is_hidden):
                     members[f"{name}.{key}"] = own
         entries += members
         for key, own in members.items():
             if inspect.isfunction(own) and (key.endswith("__init__") or not key.endswith("__")):
                 entries += parameters(key, own)
+    for name in einstream.xarray.__all__:
+        entries += [f"xarray.{name}", *parameters(f"xarray.{name}", getattr(einstream.xarray, name))]
     check_surface("python", entries)

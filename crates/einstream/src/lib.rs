@@ -27,6 +27,11 @@
 // This crate is the stable face of einstream: builders and types, with the user's documentation. The
 // work is done in `einstream-engine`, which the command and the Python package use directly.
 
+/// Runs the programs of the guide as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/guides/rust.md")]
+mod guide {}
+
 mod backend;
 mod config;
 mod convolution;

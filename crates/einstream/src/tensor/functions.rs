@@ -152,9 +152,4 @@ impl<'a> Tensor<'a> {
     pub fn clip(&self, low: impl Into<Operand<'a>>, high: impl Into<Operand<'a>>) -> Result<Self> {
         self.maximum(low)?.minimum(high)
     }
-
-    /// The elements, with `value` for each NaN.
-    pub fn nan_to(&self, value: f64) -> Result<Self> {
-        self.0.nan_as(value).map(Self)
-    }
 }

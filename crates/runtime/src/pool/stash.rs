@@ -1,5 +1,5 @@
 //! Memory that outlives its pool, so that a small job that is repeated does not fault the same pages in
-//! each time. That is [`USUAL_BYTES`], or after a run on many threads a little over their workspace: 110 MiB for 64.
+//! each time. That is [`USUAL_BYTES`], or after a run on many threads a little over their workspace: 87 MiB for 16.
 //!
 //! The stash's lock is only ever tried, never waited for: a fork may have copied it while another
 //! thread held it. Whoever misses the lock does without the stash.
