@@ -28,7 +28,9 @@ def snippets(language, has_urls=False):
 def follow(page):
     """Runs a lesson's Python and its `einstream` commands in order, in a process of their own."""
     program = []
-    for language, text in re.findall("```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+    for language, text in re.findall(
+        "```(python|sh)\n(.*?)```", page.read_text("utf-8"), re.DOTALL
+    ):
         if language == "python":
             program.append(text)
             continue

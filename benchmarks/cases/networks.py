@@ -1,6 +1,7 @@
-"""The cost of the order found for a tensor network, against cotengra's after 10 seconds.
+"""The cost of the order found for a tensor network, against the best of cotengra's searches.
 
-Each search runs once. Both sides count 2 flops a multiply-add.
+einstream searches once. cotengra gets 10 seconds with each of three settings, and then twice more with the
+one that did best. Both sides count 2 flops a multiply-add.
 """
 
 import dataclasses
@@ -12,6 +13,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import cotengra
@@ -23,6 +25,16 @@ from benchmarks.harness import SHARED_DATA, Settings, check_equal
 from benchmarks.rows import Row, cost
 
 SEARCH_SECONDS = 10.0
+# No one is best for every network: many plain trials win on a lattice, and few refined ones on a circuit.
+PEER_SETTINGS: dict[str, dict[str, Any]] = {
+    "plain": {"reconf_opts": None, "simulated_annealing_opts": None},
+    "annealed": {"reconf_opts": {}, "simulated_annealing_opts": {}},
+    "random-greedy, annealed": {
+        "methods": ["random-greedy", "kahypar"],
+        "reconf_opts": {},
+        "simulated_annealing_opts": {},
+    },
+}
 # Networks cheaper than this are contracted too, to compare their values.
 CONTRACTED_FLOPS = 1e10
 
@@ -35,6 +47,20 @@ def run(settings: Settings) -> Iterator[Row]:
     for path in sorted(folder.glob(settings.size("*.json", "rtree*.json"))):
         if settings.wants(path.stem):
             yield from _measure(settings, path)
+
+
+def _search(settings: Settings, network: dict[str, Any], setting: str) -> Any:
+    # With a pool of our own, no trial runs on into the next timing.
+    with ProcessPoolExecutor(machine.threads()) as pool:
+        optimizer = cotengra.HyperOptimizer(
+            minimize="flops",
+            max_time=settings.size(SEARCH_SECONDS, 0.2),
+            max_repeats=10**9,  # The default would end the search before its time is up.
+            optlib="cmaes",
+            parallel=pool,
+            **{"methods": ["greedy", "kahypar"], **PEER_SETTINGS[setting]},
+        )
+        return optimizer.search(network["inputs"], network["output"], network["sizes"])
 
 
 def _measure(settings: Settings, path: Path) -> Iterator[Row]:
@@ -53,17 +79,10 @@ def _measure(settings: Settings, path: Path) -> Iterator[Row]:
             times.append(time.perf_counter())
     our_seconds, cached_seconds = np.diff(times).tolist()
 
-    # With a pool of our own, no trial runs on into the next timing.
-    with ProcessPoolExecutor(machine.threads()) as pool:
-        optimizer = cotengra.HyperOptimizer(
-            minimize="flops",
-            max_time=settings.size(SEARCH_SECONDS, 0.2),
-            max_repeats=10**9,  # The default would end the search before its time is up.
-            parallel=pool,
-        )
-        start = time.perf_counter()
-        tree = optimizer.search(inputs, output, sizes)
-        peer_seconds = time.perf_counter() - start
+    trees = {name: _search(settings, network, name) for name in PEER_SETTINGS}
+    setting = min(trees, key=lambda name: trees[name].contraction_cost())
+    repeats = [_search(settings, network, setting) for _ in range(2)]
+    tree = min([trees[setting], *repeats], key=lambda tree: tree.contraction_cost())
     peer_flops = 2.0 * tree.contraction_cost()
 
     note = "planned only"
@@ -77,9 +96,8 @@ def _measure(settings: Settings, path: Path) -> Iterator[Row]:
 
     target = 10.0 if peer_flops > 1e15 else 2.0
     flops = cost(f"{path.stem} flops", "cotengra", plan.flops, peer_flops, "flops", target)
-    yield dataclasses.replace(flops, note=note)
-    search = cost(f"{path.stem} search", "the limit", our_seconds, SEARCH_SECONDS, "seconds", 1.0)
-    yield dataclasses.replace(search, note=f"cotengra took {peer_seconds:.1f} s")
+    yield dataclasses.replace(flops, note=f"{setting}; {note}")
+    yield cost(f"{path.stem} search", "the limit", our_seconds, SEARCH_SECONDS, "seconds", 1.0)
     if our_seconds > 1:
         yield cost(
             f"{path.stem} cached", "its search", cached_seconds, our_seconds, "seconds", 0.05

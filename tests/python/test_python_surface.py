@@ -40,5 +40,8 @@ def test_names_and_arguments():
             if inspect.isfunction(own) and (key.endswith("__init__") or not key.endswith("__")):
                 entries += parameters(key, own)
     for name in einstream.xarray.__all__:
-        entries += [f"xarray.{name}", *parameters(f"xarray.{name}", getattr(einstream.xarray, name))]
+        entries += [
+            f"xarray.{name}",
+            *parameters(f"xarray.{name}", getattr(einstream.xarray, name)),
+        ]
     check_surface("python", entries)
