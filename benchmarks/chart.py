@@ -1,4 +1,4 @@
-"""Draws the headline ratios of a run as a bar chart."""
+"""Draws the whole jobs of a run as a bar chart."""
 
 import argparse
 import json

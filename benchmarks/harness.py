@@ -54,7 +54,7 @@ class Race:
     peer: list[float]
     peer_name: str
 
-    def row(self, name: str, target: float | None, *, charted: bool = False, note: str = "") -> Row:
+    def row(self, name: str, target: float | None, *, note: str = "") -> Row:
         ratios = [peer / ours for ours, peer in zip(self.ours, self.peer, strict=True)]
         return Row(
             name,
@@ -64,7 +64,6 @@ class Race:
             ratio=statistics.median(ratios),
             spread=(min(ratios), max(ratios)),
             target=target,
-            charted=charted,
             note=note,
         )
 

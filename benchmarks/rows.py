@@ -25,7 +25,6 @@ class Row:
     target: float | None = None
     # A speed is peer/ours and must reach its target; a cost is ours/peer and must not pass it.
     is_cost: bool = False
-    charted: bool = False
     note: str = ""
     # The measured relative errors of both results, where the sides trade accuracy for speed.
     error: float | None = None
@@ -84,9 +83,7 @@ def summary(rows: Sequence[Row], against: str, mean_target: float) -> Iterator[R
     if not ratios:
         return
     mean = statistics.geometric_mean(row.ratio for row in rows if row.ratio is not None)
-    yield Row(
-        f"geometric mean of {len(rows)}", against, ratio=mean, target=mean_target, charted=True
-    )
+    yield Row(f"geometric mean of {len(rows)}", against, ratio=mean, target=mean_target)
     worst = ratios[min(ratios)]
     yield Row(
         f"worst of {len(rows)}",
@@ -94,6 +91,5 @@ def summary(rows: Sequence[Row], against: str, mean_target: float) -> Iterator[R
         ratio=worst.ratio,
         # Where targets differ, the worst row may meet its own while a better one misses.
         target=worst.target if len({row.target for row in rows}) == 1 else None,
-        charted=True,
         note=worst.name,
     )

@@ -57,7 +57,7 @@ class Product:
 
     def row(self, name: str, call: Call, error: float, note: str, target: float | None) -> Row:
         times = self.race(call, self.numpy, NUMPY_F64)
-        row = times.row(name, target, charted="rtol=" in name, note=note)
+        row = times.row(name, target, note=note)
         return replace(row, error=error, peer_error=self.error(self.by_numpy))
 
 
@@ -104,7 +104,7 @@ def _from_disk(settings: Settings) -> Iterator[Row]:
     times = race_commands(settings, ours, peer, "h5py + numpy")
     error = relative_error(ours.sample, peer.sample)
     note = f"{_note(ours.report, error)}; {peer.rss_note()}"
-    yield replace(times.row(name, DISK_TARGET, charted=True, note=note), error=error)
+    yield replace(times.row(name, DISK_TARGET, note=note), error=error)
     yield ours.rss_row("peak RSS")
 
 

@@ -31,7 +31,7 @@ def run(settings: Settings) -> Iterator[Row]:
     job = Job("pqrs,pi,qa,rj,sb->iajb", source, ["eri", "c_occ", "c_vir", "c_occ", "c_vir"])
     ours, peer = Einstream(job, 128 * MIB), H5pyPeer(job)
     race = race_commands(settings, ours, peer, "h5py + opt_einsum")
-    yield race.row(name, 1.5, charted=True, note=peer.rss_note())
+    yield race.row(name, 1.5, note=peer.rss_note())
     # The margin is for the coefficient matrices, which are read too.
     yield cost(
         "bytes read", "the integrals", ours.report["bytes_read"], integral_bytes, "bytes", 1.01

@@ -84,7 +84,7 @@ def _on_dask(settings: Settings, out: Path, source: Path, n: int) -> Iterator[Ro
         )
         peer = _side(out, lambda: (a @ b).to_zarr(str(out)), samples)
         yield race(settings, ours, {"dask.array": peer}, fresh_bytes).row(
-            "two workers, against Dask", 1.3, charted=True
+            "two workers, against Dask", 1.3
         )
 
 

@@ -24,6 +24,6 @@ def run(settings: Settings) -> Iterator[Row]:
         job = Job("ik,kj->ij", matrices(settings, n), ["A", "B"], cold_cache=cache == "cold")
         ours, peer = Einstream(job, memory_mib * MIB), H5pyPeer(job)
         race = race_commands(settings, ours, peer, "h5py + numpy")
-        yield race.row(name, 1.0, charted=True, note=peer.rss_note())
+        yield race.row(name, 1.0, note=peer.rss_note())
         yield reads_row(f"bytes read, {cache} cache", ours, n)
         yield ours.rss_row(f"peak RSS, {cache} cache")

@@ -20,7 +20,7 @@ def run(settings: Settings) -> Iterator[Row]:
             {"numpy": lambda: (a * b + c * d).sum(axis=0)},
             fresh_bytes=3 * a.nbytes,
         )
-        yield race.row(name, 3.0, charted=True)
+        yield race.row(name, 3.0)
 
     if settings.wants(name := "repeated 8×8 product"):
         x, y = (random_array((8, 8), seed) for seed in range(2))
@@ -30,4 +30,4 @@ def run(settings: Settings) -> Iterator[Row]:
             {"einsum(optimize)": lambda: np.einsum("ik,kj->ij", x, y, optimize=True)},
             fresh_bytes=0,
         )
-        yield race.row(name, 1.0, charted=True)
+        yield race.row(name, 1.0)

@@ -32,7 +32,7 @@ def run(settings: Settings) -> Iterator[Row]:
         for label, dtype in DTYPES.items():
             if settings.wants(name := f"{size} {label}"):
                 race = _race(settings, shape, dtype, "numpy", with_mkl=mkl_peer.is_available())
-                yield race.row(name, 1.0, charted=shape == cube, note=_rates(race, shape, dtype))
+                yield race.row(name, 1.0, note=_rates(race, shape, dtype))
 
     if not machine.has_feature("avx2"):
         print("the AVX2 rows are skipped: this CPU has no AVX2")
@@ -45,7 +45,7 @@ def run(settings: Settings) -> Iterator[Row]:
                 ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child,
             ):
                 race = child.submit(_race_avx2, settings, n, dtype).result()
-            yield race.row(name, 0.95, charted=True, note=_rates(race, cube, dtype))
+            yield race.row(name, 0.95, note=_rates(race, cube, dtype))
 
 
 def _race(

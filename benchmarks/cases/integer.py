@@ -152,5 +152,5 @@ def _contest(
     sides = {peer: timed(settings, call) for peer, call in peers.items()}
     times = race(settings, timed(settings, ours), sides, fresh_bytes)
     peer_error = errors[times.peer_name]
-    row = times.row(name, 1.0, charted=True, note=f"error {error:.1e} vs {peer_error:.1e}")
+    row = times.row(name, 1.0, note=f"error {error:.1e} vs {peer_error:.1e}")
     return replace(row, error=error, peer_error=peer_error)

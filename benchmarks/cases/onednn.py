@@ -33,4 +33,4 @@ def run(settings: Settings) -> Iterator[Row]:
         plan = es.plan("ik,kj->ij", a, b, out=np.zeros((n, n), own), precision=precision)
         checked_error(plan.run(), peer(), 0 if precision == "int8" else 1e-5, "einstream")
         sides = timed(settings, plan.run), {peer_name: timed(settings, peer)}
-        yield race(settings, *sides, 0).row(name, 0.95, charted=True)
+        yield race(settings, *sides, 0).row(name, 0.95)

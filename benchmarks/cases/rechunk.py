@@ -41,7 +41,7 @@ def run(settings: Settings) -> Iterator[Row]:
         }
         result = _race(settings, ours(), dask)
         best = dask[result.peer_name]
-        yield result.row(f"{name}, Dask", 2.0, charted=True, note=best.rss_note())
+        yield result.row(f"{name}, Dask", 2.0, note=best.rss_note())
         synced = DaskRechunk(job(), best.block, best.suffix, syncs=True)
         result = _race(settings, ours(), {f"{result.peer_name}, synced": synced})
         yield result.row(f"{name}, both synced", 2.0)

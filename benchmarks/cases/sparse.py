@@ -19,5 +19,5 @@ def run(settings: Settings) -> Iterator[Row]:
     job = Job("ik,kj->ij", source, ["A", "B"], result_chunks=(chunk, chunk))
     ours, peer = Einstream(job, memory_mib * MIB), H5pyPeer(job)
     race = race_commands(settings, ours, peer, "h5py + numpy, which skip nothing")
-    yield race.row(name, 20.0, charted=True, note=peer.rss_note())
+    yield race.row(name, 20.0, note=peer.rss_note())
     yield ours.rss_row(f"peak RSS in {memory_mib} MiB")

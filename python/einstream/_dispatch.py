@@ -70,7 +70,7 @@ _LARGE_SHARE = 1 / 4
 
 _NO_LAZY_FORM = (
     "it has no lazy form for these arguments. Give it a slice, or use functions that stay lazy on "
-    "einstream.asarray(tensor); tensor.compute() loads it without this notice"
+    "einstream.asarray(...). Calling compute() first loads the data without this notice"
 )
 _GIVES_ARRAY = (
     "it gives a numpy array for a Tensor. It stays lazy on einstream.asarray(tensor), and "

@@ -164,8 +164,14 @@ def plan(
             for place, argument in enumerate(operands)
         )
         dtype = None
-    call = _Call(operands, out, dtype, order, casting, optimize, keywords.get("storage_options"))
-    job = call.job(keywords, client, shards)
+    storage_options = keywords.get("storage_options")
+    try:
+        call = _Call(operands, out, dtype, order, casting, optimize, storage_options)
+        job = call.job(keywords, client, shards)
+    except RequestError as error:
+        if shapes or not any(isinstance(operands[place], tuple) for place in _places(operands)):
+            raise
+        raise type(error)(f"{error}; if the tuples are shapes, add shapes=True") from None
     return Plan(job, _Repetition(call, job, keywords, client, shards, has_values=not shapes))
 
 

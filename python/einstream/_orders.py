@@ -38,6 +38,8 @@ def _is_step(step: Any) -> bool:
 
 def given_path(optimize: Any) -> Path | None:
     """The path that `optimize` is or holds. None if it names a search, or is one."""
+    if isinstance(optimize, type):
+        raise KindError(f"optimize is a class; make an optimiser of it: {optimize.__name__}()")
     if hasattr(optimize, "get_path"):
         optimize = list(optimize.get_path())
     if optimize is None or isinstance(optimize, (bool, str)) or callable(optimize):

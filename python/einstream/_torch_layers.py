@@ -261,6 +261,8 @@ def quantize_model(
     """
     patterns = [skip] if isinstance(skip, str) else list(skip)
     named = [pair for pair in model.named_modules(remove_duplicate=False) if _is_linear(pair[1])]
+    if not named and any(isinstance(layer, QuantizedLinear) for layer in model.modules()):
+        raise RequestError("the model is quantized already; start again from the one in floats")
     skipped = set()
     for pattern in patterns:
         # A name counts for all that is inside the module, and wherever that lies.
@@ -282,6 +284,8 @@ def quantize_model(
         options["bits"] = bits
 
     inputs = [] if batches is None else list(batches)
+    if batches is not None and not inputs:
+        raise RequestError("batches is empty; give some inputs, or None to do without")
     for layers in _in_passes(list(names)):
         calibrators = _calibrate(model, layers, names, inputs) if inputs else {}
         replacements = {}

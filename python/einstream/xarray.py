@@ -80,8 +80,11 @@ def _places(source: Any, storage_options: Mapping[str, Any] | None) -> list[Plac
 def _open_one(place: Place, is_one_of_many: bool, keywords: dict[str, Any]) -> Any:
     if _sources.is_url(place):
         source, usual = _served.for_xarray(place)
+    elif os.path.isdir(place):
+        # The engine reads each array's own metadata, and on a local disk that is quick.
+        source, usual = place.path, {"engine": "zarr", "consolidated": False}
     else:
-        source, usual = place.path, {"engine": "zarr"} if os.path.isdir(place) else {}
+        source, usual = place.path, {}
     dataset = xarray.open_dataset(source, **{**usual, **keywords})
     group = (keywords.get("group") or "").strip("/")
     for name in dataset.data_vars:

@@ -183,6 +183,7 @@ def test_mistakes_are_named_and_leave_the_model_alone():
         ({"skip": ["head"]}, "no linear layer"),
         ({"batches": torch.ones(2, 288)}, "into a list"),
         ({"batches": [torch.full((2, 288), torch.inf)]}, "not finite"),
+        ({"batches": iter([])}, "empty"),
         ({"precision": "bf16"}, "precision"),
         ({"format": "int5"}, "int5"),
         ({"bits": 0.1}, "bits"),
@@ -191,6 +192,8 @@ def test_mistakes_are_named_and_leave_the_model_alone():
             quantize_model(model, **options)
     assert quantized_names(model) == []
     save_model(quantize_model(model), "q.safetensors")
+    with pytest.raises(es.Error, match="quantized already"):
+        quantize_model(model, bits=2)
     with pytest.raises(es.Error, match="another model"):
         load_model(llama(), "q.safetensors")
     narrower = perceptron()

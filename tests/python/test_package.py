@@ -101,6 +101,8 @@ def test_a_keyword_of_the_wrong_type_is_named(name, value):
         (lambda a: es.einsum("i", a, lazy=True, memory=1), "computes nothing"),
         (lambda a: es.einsum("i,i", a, a, optimize=[(0, 0)]), "distinct operands"),
         (lambda a: es.einsum("i,i", a, a, optimize=3), "optimize must be"),
+        (lambda a: es.einsum("i,i", a, a, optimize=dict), r"optimiser of it: dict\(\)"),
+        (lambda _: es.plan("ij,jk", (2, 3), (3, 4)), "add shapes=True"),
         (lambda a: es.einsum(a, [["i"]]), "can be hashed"),
         (lambda a: es.open(a.astype(int)) ** -1, "no negative powers"),
         (lambda a: es.from_function(len, [6], "f8", chunks=[2, 2]), "do not suit the shape"),

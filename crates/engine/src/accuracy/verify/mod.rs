@@ -173,6 +173,9 @@ impl fmt::Display for Verification {
                 ranges.iter().map(|range| format!("{}:{}", range.start, range.end)).collect();
             write!(f, "\naxis {axis} differs at {}", ranges.join(", "))?;
         }
+        if !self.map.is_empty() {
+            f.write_str("\nthe first two axes, with # where it is wrong and ? where it may be:")?;
+        }
         for line in &self.map {
             write!(f, "\n  {line}")?;
         }
