@@ -239,7 +239,9 @@ def test_an_interrupt_ends_a_wait_for_the_server(
         if is_python
         else cli.line("einsum", "ij->ji", url, "-o", out)
     )
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background job starts with SIGINT ignored.
+    options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             assert is_waiting.wait(60)
             process.send_signal(signal.SIGINT)
