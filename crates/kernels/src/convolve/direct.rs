@@ -60,6 +60,7 @@ pub unsafe fn run(pass: &Pass<'_>, set: InstructionSet, mut context: Context<'_>
         .collect();
     let row_scales: Vec<RowScale> = (0..filters.shape[0])
         .map(|filter| RowScale {
+            offset: 0,
             scale: filters.scales[filter],
             bias: convolution.bias_of(filter),
             sum: filters.sums[filter],
@@ -138,6 +139,7 @@ pub unsafe fn run(pass: &Pass<'_>, set: InstructionSet, mut context: Context<'_>
                 kernel.lanes,
             );
             product.scales = Scales {
+                sums: Address::NULL,
                 rows: Address::of(&row_scales[filter..filter + count]),
                 columns: Address::of(&column_scales),
                 offsets: Address::of(&column_offsets),

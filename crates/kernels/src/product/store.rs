@@ -242,8 +242,10 @@ pub struct RowScale {
     pub scale: f64,
     /// Added to the row of C.
     pub bias: f64,
-    /// The sum of its integers.
+    /// The sum of its integers, as they are packed.
     pub sum: i32,
+    /// What was added to them to make them signed bytes.
+    pub offset: i32,
 }
 
 /// The way from sums of scaled words back to C: `(sum - offset × row's sum) × both scales + bias`.
@@ -255,6 +257,8 @@ pub struct Scales {
     pub columns: Address,
     /// Likewise an `i32`: what was added to the column's integers to make them unsigned.
     pub offsets: Address,
+    /// Likewise: the sum of the column's integers before that. It is read only for a row with an offset.
+    pub sums: Address,
     /// The type of C.
     pub dtype: DType,
 }
@@ -262,7 +266,13 @@ pub struct Scales {
 impl Default for Scales {
     fn default() -> Self {
         let nowhere = Address::NULL;
-        Self { rows: nowhere, columns: nowhere, offsets: nowhere, dtype: DType::F32 }
+        Self {
+            rows: nowhere,
+            columns: nowhere,
+            offsets: nowhere,
+            sums: Address::NULL,
+            dtype: DType::F32,
+        }
     }
 }
 
@@ -428,7 +438,15 @@ impl<V: MultiplyAdd, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
                 // The rescaled sums of row `i` of this vector.
                 let values = |i: usize| {
                     let row = rows.add(i).read_unaligned();
-                    let sums = read::<i32>(sums.add(i * V::LANES * WORD_BYTES), V::LANES);
+                    let mut sums = read::<i32>(sums.add(i * V::LANES * WORD_BYTES), V::LANES);
+                    if IS_INTEGER && row.offset != 0 {
+                        let of_columns =
+                            read::<i32>(scales.sums.add(size_of::<i32>() * first), V::LANES);
+                        for lane in 0..V::LANES {
+                            sums[lane] =
+                                sums[lane].wrapping_sub(row.offset.wrapping_mul(of_columns[lane]));
+                        }
+                    }
                     let mut values = [0.0; MAX_LANES];
                     for lane in 0..V::LANES {
                         let sum = if IS_INTEGER {

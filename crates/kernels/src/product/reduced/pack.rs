@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! a slot of A:  | words, row by row     | a RowScale for each row                      |
-//! a slot of B:  | words, panel by panel | an f64 scale for each column | an i32 offset for each |
+//! a slot of B:  | words, panel by panel | an f64 scale for each column | an i32 offset for each | an i32 sum |
 //! ```
 
 use einstream_tensor::{DType, Grid, Precision, Program};
@@ -99,12 +99,8 @@ impl WordPacking {
             ExactFactor::of(nest, factor.program).filter(|_| precision == Precision::Int8)
         });
         let has_kernel = |format| (kernels.words)(format).is_some();
-        // In quads the bytes of A are signed, and cannot take a zero point.
-        let a_fits_quads = exact[Side::A as usize].is_none_or(|exact| exact.is_symmetric);
         let format = match precision {
-            Precision::Int8 | Precision::Int4
-                if has_kernel(WordFormat::Int8Quads) && a_fits_quads =>
-            {
+            Precision::Int8 | Precision::Int4 if has_kernel(WordFormat::Int8Quads) => {
                 WordFormat::Int8Quads
             }
             Precision::Int8 | Precision::Int4 | Precision::Int16 => WordFormat::Int16Pairs,
@@ -118,7 +114,7 @@ impl WordPacking {
     pub fn scale_bytes(side: Side, lanes: usize) -> usize {
         let lane_bytes = match side {
             Side::A => size_of::<RowScale>(),
-            Side::B => size_of::<f64>() + size_of::<i32>(),
+            Side::B => size_of::<f64>() + 2 * size_of::<i32>(),
         };
         (lane_bytes * lanes).next_multiple_of(CACHE_LINE)
     }
@@ -130,7 +126,8 @@ impl Blocking<'_> {
         let rows = slots.a.add(self.packed_bytes(Side::A));
         let columns = slots.b.add(self.packed_bytes(Side::B));
         let offsets = columns.add(size_of::<f64>() * self.slot_len(Side::B));
-        Scales { rows, columns, offsets, dtype: self.dtype }
+        let sums = offsets.add(size_of::<i32>() * self.slot_len(Side::B));
+        Scales { rows, columns, offsets, sums, dtype: self.dtype }
     }
 }
 
@@ -257,14 +254,20 @@ impl WordBlock<'_> {
         })
     }
 
-    /// What is added to the integers of a lane on `grid`. In quads, those of B must be unsigned.
+    /// What is added to the integers of a lane on `grid`. In quads, those of A must be signed bytes, and those of
+    /// B unsigned ones.
     fn offset(&self, grid: Option<Grid>) -> i32 {
-        if self.block.side == Side::A || self.packing.format != WordFormat::Int8Quads {
+        const MIDDLE: i32 = 128;
+        if self.packing.format != WordFormat::Int8Quads {
             return 0;
         }
-        match grid.zip(self.exact()) {
-            Some((grid, exact)) => grid.zero_point - exact.min_code,
-            None => 128,
+        match (self.block.side, grid.zip(self.exact())) {
+            (Side::A, Some((grid, exact))) if !exact.is_symmetric => {
+                grid.zero_point - exact.min_code - MIDDLE
+            }
+            (Side::A, _) => 0,
+            (Side::B, Some((grid, exact))) => grid.zero_point - exact.min_code,
+            (Side::B, None) => MIDDLE,
         }
     }
 
@@ -300,11 +303,18 @@ impl WordBlock<'_> {
         unsafe {
             (kernels.round)(&lane);
             if side == Side::A {
-                let row = RowScale { scale: rounded.scale, bias: 0.0, sum: rounded.sum };
+                if offset != 0 {
+                    // What fills up the last word must add nothing, whatever B has there.
+                    let filling = lane.depth.next_multiple_of(WORD_BYTES) - lane.depth;
+                    to.add(lane.depth).0.write_bytes(0, filling);
+                }
+                let sum = rounded.sum.wrapping_add(offset.wrapping_mul(lane.depth as i32));
+                let row = RowScale { scale: rounded.scale, bias: 0.0, sum, offset };
                 return scales.rows.0.cast::<RowScale>().add(index).write(row);
             }
             scales.columns.0.cast::<f64>().add(index).write(rounded.scale);
             scales.offsets.0.cast::<i32>().add(index).write(offset);
+            scales.sums.0.cast::<i32>().add(index).write(rounded.sum);
             let panels = blocking.b_panels.expect("words are packed");
             let panel = self.slot.add(index / panels.width * panels.panel_pitch);
             let top = panel.add(index % panels.width * WORD_BYTES);
