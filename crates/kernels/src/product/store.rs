@@ -257,7 +257,7 @@ pub struct Scales {
     pub columns: Address,
     /// Likewise an `i32`: what was added to the column's integers to make them unsigned.
     pub offsets: Address,
-    /// Likewise: the sum of the column's integers before that. It is read only for a row with an offset.
+    /// Likewise: the sum of the column's integers before that. Null if no row has an offset.
     pub sums: Address,
     /// The type of C.
     pub dtype: DType,
@@ -395,6 +395,9 @@ impl<V: MultiplyAdd, const IS_INTEGER: bool> Routine for Rescale<V, IS_INTEGER> 
     unsafe fn run(tile: &Sums) {
         // SAFETY: passed on to the caller; `scales` names the type of C.
         unsafe {
+            if IS_INTEGER && (*tile.block).scales.sums != Address::NULL {
+                Self::undo_row_offsets(tile);
+            }
             match (*tile.block).scales.dtype {
                 DType::F32 => Self::store(tile, |old: f32, new| old + new as f32),
                 DType::F64 => Self::store(tile, |old: f64, new| old + new),
@@ -405,6 +408,32 @@ impl<V: MultiplyAdd, const IS_INTEGER: bool> Routine for Rescale<V, IS_INTEGER> 
 }
 
 impl<V: MultiplyAdd, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
+    /// Takes from each sum what the offset of its row has added: that times the sum of its column.
+    ///
+    /// # Safety
+    /// As for [`Store::store`], and the block's scales must have `sums`.
+    #[inline(always)]
+    unsafe fn undo_row_offsets(tile: &Sums) {
+        // SAFETY: the scales cover whole vectors, and the tile has a vector of sums for each row.
+        unsafe {
+            let scales = (*tile.block).scales;
+            let rows = scales.rows.0.cast::<RowScale>().add(tile.place.row);
+            for v in 0..tile.vectors {
+                let first = scales.sums.0.cast::<i32>().add((tile.place.vector + v) * V::LANES);
+                let mut of_columns = [0; MAX_LANES];
+                first.copy_to_nonoverlapping(of_columns.as_mut_ptr(), V::LANES);
+                for i in 0..tile.place.rows {
+                    let offset = rows.add(i).read_unaligned().offset;
+                    let sums = tile.sums.0.cast::<i32>().add((v * tile.height + i) * V::LANES);
+                    for (lane, of_column) in of_columns[..V::LANES].iter().enumerate() {
+                        *sums.add(lane) =
+                            (*sums.add(lane)).wrapping_sub(offset.wrapping_mul(*of_column));
+                    }
+                }
+            }
+        }
+    }
+
     /// `add` joins an element of C, or zero, with a rescaled sum.
     ///
     /// # Safety
@@ -438,15 +467,7 @@ impl<V: MultiplyAdd, const IS_INTEGER: bool> Rescale<V, IS_INTEGER> {
                 // The rescaled sums of row `i` of this vector.
                 let values = |i: usize| {
                     let row = rows.add(i).read_unaligned();
-                    let mut sums = read::<i32>(sums.add(i * V::LANES * WORD_BYTES), V::LANES);
-                    if IS_INTEGER && row.offset != 0 {
-                        let of_columns =
-                            read::<i32>(scales.sums.add(size_of::<i32>() * first), V::LANES);
-                        for lane in 0..V::LANES {
-                            sums[lane] =
-                                sums[lane].wrapping_sub(row.offset.wrapping_mul(of_columns[lane]));
-                        }
-                    }
+                    let sums = read::<i32>(sums.add(i * V::LANES * WORD_BYTES), V::LANES);
                     let mut values = [0.0; MAX_LANES];
                     for lane in 0..V::LANES {
                         let sum = if IS_INTEGER {

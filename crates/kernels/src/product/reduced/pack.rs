@@ -110,6 +110,12 @@ impl WordPacking {
         Self { precision, format, exact }
     }
 
+    /// Whether the integers of A need an offset to become signed bytes.
+    fn has_row_offsets(self) -> bool {
+        self.format == WordFormat::Int8Quads
+            && self.exact[Side::A as usize].is_some_and(|exact| !exact.is_symmetric)
+    }
+
     /// Bytes of scales after the words of a block of `lanes`.
     pub fn scale_bytes(side: Side, lanes: usize) -> usize {
         let lane_bytes = match side {
@@ -126,7 +132,12 @@ impl Blocking<'_> {
         let rows = slots.a.add(self.packed_bytes(Side::A));
         let columns = slots.b.add(self.packed_bytes(Side::B));
         let offsets = columns.add(size_of::<f64>() * self.slot_len(Side::B));
-        let sums = offsets.add(size_of::<i32>() * self.slot_len(Side::B));
+        let has_sums = self.form.words.is_some_and(WordPacking::has_row_offsets);
+        let sums = if has_sums {
+            offsets.add(size_of::<i32>() * self.slot_len(Side::B))
+        } else {
+            Address::NULL
+        };
         Scales { rows, columns, offsets, sums, dtype: self.dtype }
     }
 }
@@ -314,7 +325,9 @@ impl WordBlock<'_> {
             }
             scales.columns.0.cast::<f64>().add(index).write(rounded.scale);
             scales.offsets.0.cast::<i32>().add(index).write(offset);
-            scales.sums.0.cast::<i32>().add(index).write(rounded.sum);
+            if self.packing.has_row_offsets() {
+                scales.sums.0.cast::<i32>().add(index).write(rounded.sum);
+            }
             let panels = blocking.b_panels.expect("words are packed");
             let panel = self.slot.add(index / panels.width * panels.panel_pitch);
             let top = panel.add(index % panels.width * WORD_BYTES);
