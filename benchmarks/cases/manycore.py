@@ -55,6 +55,8 @@ def _crowded(settings: Settings, name: str, job: scaling.Job) -> Row:
 def _predicted(name: str, job_name: str, job: scaling.Job, cores: int, alone: float) -> Row:
     log = replay.record(lambda: job(cores))
     prediction = replay.replay(log, cores, BANDWIDTHS[cores])
+    # A slow run on one thread must not flatter the prediction.
+    alone = min(alone, prediction.work_seconds)
     span = replay.replay(log, 2**30, math.inf).seconds
     memory_seconds = prediction.bytes / BANDWIDTHS[cores]
     is_efficiency = job_name in EFFICIENCY_TARGETS
