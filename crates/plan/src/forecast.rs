@@ -33,7 +33,7 @@ fn of_stage(stage: &Stage, machine: &Machine) -> ByResource {
     // times, which is shared out between them.
     let overlapping = [Resource::Arithmetic as usize, Resource::Memory as usize];
     let both = seconds[overlapping[0]].hypot(seconds[overlapping[1]]);
-    if both > 0.0 {
+    if both.is_normal() {
         for resource in overlapping {
             seconds[resource] *= seconds[resource] / both;
         }
