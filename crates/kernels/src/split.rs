@@ -4,7 +4,7 @@
 
 use einstream_tensor::{Program, Reduction};
 
-use crate::context::{Context, MIN_SHARE_BYTES};
+use crate::context::{Context, MIN_SHARE_BYTES, even_part};
 use crate::nest::{Nest, Operand};
 use crate::sweep::{self, Sweep};
 
@@ -249,10 +249,9 @@ pub unsafe fn reduce(
     let mut copies = Operand::dense(address, output.dtype, &nest.extents, &output.axes());
     context.share(parts, |mut solo, queue| {
         while let Some(number) = queue.take_one() {
-            let start = extent * number / parts;
-            let end = extent * (number + 1) / parts;
+            let indices = even_part(extent, number, parts);
             let mut part = nest.clone();
-            part.narrow(axis, start, end - start);
+            part.narrow(axis, indices.start, indices.len());
             *part.output_mut() = copies.at(address.add(number * copy_bytes));
             run_part(&part, solo.reborrow());
         }

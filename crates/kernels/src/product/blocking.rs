@@ -135,7 +135,10 @@ impl ByteLimits {
         let depth_sizes = if form.words.is_some() { BlockSizes::default() } else { room.sizes };
         let l1_bytes = room.caches.l1_bytes.min(USUAL_L1_BYTES);
         let is_finely_shared = shared == Side::A && room.threads >= MANY_THREADS;
-        let a_block = if is_finely_shared { FINE_BLOCK_BYTES } else { room.caches.l2_bytes / 4 };
+        let mut a_block = room.caches.l2_bytes / 4;
+        if is_finely_shared {
+            a_block = a_block.min(FINE_BLOCK_BYTES);
+        }
         Self {
             a_row: depth_sizes.depth_bytes * l1_bytes / USUAL_L1_BYTES,
             a_block: block_bytes.min(a_block),

@@ -26,7 +26,7 @@ use super::schedule::{Counts, Schedule};
 use super::worker::{Blocks, SlotPair, Worker};
 use super::{PerMatrix, symmetric};
 use crate::address::Address;
-use crate::context::Context;
+use crate::context::{Context, even_part};
 use crate::nest::Nest;
 
 /// Multiply-adds between two looks at the queue and the watch, for small batches.
@@ -166,7 +166,7 @@ unsafe fn one_batch(
 ) -> bool {
     let form = &blocking.form;
     let private_blocks = form.outer(blocking.shared.other()).blocks();
-    let private = private_blocks * part / parts..private_blocks * (part + 1) / parts;
+    let private = even_part(private_blocks, part, parts);
     let nest = &mut nest.clone();
     nest.narrow_to(&form.batch, &form.batch.block(batch));
     let slots = context.take(blocking.shared_slots * blocking.slot_bytes(blocking.shared));
@@ -193,7 +193,7 @@ unsafe fn one_batch(
 /// Cuts `0..count` into the fewest ranges of at most `limit`, of nearly equal lengths.
 fn even_ranges(count: usize, limit: usize) -> impl Iterator<Item = Range<usize>> {
     let parts = count.div_ceil(limit);
-    (0..parts).map(move |part| count * part / parts..count * (part + 1) / parts)
+    (0..parts).map(move |part| even_part(count, part, parts))
 }
 
 /// The blocks of the shared factor that are packed at one time.

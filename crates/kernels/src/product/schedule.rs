@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::context::Queue;
+use crate::context::{Queue, even_part};
 use crate::work_log::{self, Mark};
 
 /// One cell times one block of the depth.
@@ -134,7 +134,7 @@ impl Schedule {
     pub fn new(counts: Counts, threads: usize) -> Self {
         let shares = threads.min(counts.cells);
         let offer = |number: usize| {
-            let cells = counts.cells * number / shares..counts.cells * (number + 1) / shares;
+            let cells = even_part(counts.cells, number, shares);
             Offer { share: Mutex::new(Share::fresh(cells)), steps: AtomicUsize::new(0) }
         };
         Self { counts, offers: (0..shares).map(offer).collect() }

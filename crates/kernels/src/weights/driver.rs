@@ -23,7 +23,7 @@ use super::panel::{
 };
 use super::rows::{self, RowLayout, RowMaker, SegmentGrid};
 use crate::address::{Address, CACHE_LINE, write};
-use crate::context::{Context, MIN_WORKSPACE_BYTES};
+use crate::context::{Context, MIN_WORKSPACE_BYTES, even_part};
 use crate::isa::Kernels;
 
 /// Rows whose totals a thread holds at a time: whole tiles of 5 or of 6.
@@ -271,14 +271,12 @@ impl<'a> Driver<'a> {
             && rows.len() <= FEW_ROWS
             && least_fetches <= FEW_FETCHES_PER_THREAD * context.threads();
         let fetches = least_fetches.next_multiple_of(context.threads()).min(strips.len());
-        let strips_of =
-            |fetch: usize| strips.len() * fetch / fetches..strips.len() * (fetch + 1) / fetches;
         let queue_len = if takes_fetches { fetches } else { strips.len() * items_per_strip };
 
         context.share(queue_len, |mut solo, queue| {
             let next_items = || {
                 if takes_fetches {
-                    queue.take_one().map(strips_of)
+                    queue.take_one().map(|fetch| even_part(strips.len(), fetch, fetches))
                 } else {
                     queue.take(items_per_turn)
                 }

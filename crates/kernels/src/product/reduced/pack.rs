@@ -273,7 +273,7 @@ impl WordBlock<'_> {
             return 0;
         }
         match (self.block.side, grid.zip(self.exact())) {
-            (Side::A, Some((grid, exact))) if !exact.is_symmetric => {
+            (Side::A, Some((grid, exact))) if self.packing.has_row_offsets() => {
                 grid.zero_point - exact.min_code - MIDDLE
             }
             (Side::A, _) => 0,
