@@ -6,6 +6,8 @@
 //!
 //! Every `unsafe fn` here asks what the methods of [`Keeper`] do, for elements and terms that exist.
 
+use std::hint::{black_box, select_unpredictable};
+
 use einstream_tensor::types::Complex64;
 use einstream_tensor::{Ranking, TOP_INDEX_BITS, TOP_LOW_BITS};
 
@@ -169,9 +171,11 @@ impl<T: Keyed> Top<T> {
     unsafe fn keys<const L: usize>(&self, values: &Values, row: usize, lane: usize) -> [T::Key; L] {
         // SAFETY: passed on to the caller.
         let numbers: [T; L] = unsafe { read(values.rows.row(row), lane) };
-        let mut keys = [self.nan_key; L];
+        let Self { flip, nan_key, .. } = *self;
+        let mut keys = [nan_key; L];
         for i in 0..L {
-            keys[i] = if numbers[i].is_nan() { self.nan_key } else { numbers[i].key() ^ self.flip };
+            // A branch here would keep the compiler from using vectors.
+            keys[i] = select_unpredictable(numbers[i].is_nan(), nan_key, numbers[i].key() ^ flip);
         }
         keys
     }
@@ -274,6 +278,16 @@ fn greater<K: Copy + Ord, const L: usize>(mut a: [K; L], b: [K; L]) -> [K; L] {
 /// A bit for each lane whose key reaches its threshold.
 #[inline(always)]
 fn reaching<K: Copy + Ord, const L: usize>(keys: [K; L], thresholds: [K; L]) -> u32 {
+    // Mostly none does, which one comparison of vectors tells.
+    let mut does_any = false;
+    for i in 0..L {
+        does_any |= keys[i] >= thresholds[i];
+    }
+    if !does_any {
+        return 0;
+    }
+    // Hidden from the optimiser, which would otherwise compute every key on its own for the sake of this loop.
+    let [keys, thresholds] = black_box([keys, thresholds]);
     let mut bits = 0;
     for i in 0..L {
         bits |= u32::from(keys[i] >= thresholds[i]) << i;
