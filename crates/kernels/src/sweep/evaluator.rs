@@ -8,7 +8,6 @@
 use einstream_tensor::{DType, Dims, Instruction, Op, Reduction};
 use smallvec::SmallVec;
 
-use super::Sweep;
 use super::access::Access;
 use super::casts::cast_function;
 use super::few::FEW_LANES;
@@ -16,6 +15,7 @@ use super::patch::{MAX_ROWS_IN_SUBTOTAL, Patch, Patches};
 use super::rows::{Direction, RowArguments, RowFunction, RowOp, Rows, Summand, row_function};
 use super::slots::{Slots, Treatment};
 use super::squares::Tallies;
+use super::{POINTS_PER_TURN, Sweep};
 use crate::address::Address;
 use crate::context::{Context, Progress};
 use crate::group::Block;
@@ -147,12 +147,13 @@ impl<'a> Evaluator<'a> {
             let most = (MAX_ROWS_IN_SUBTOTAL / reduced.block_len()).max(1);
             patches_per_subtotal = patches_per_subtotal.min(most);
         }
+        // Those that are done, but not reported yet.
+        let mut points = 0;
         // SAFETY: passed on to the caller. A block of the output is no longer than a slot.
         unsafe {
             for first in (0..patch_count).step_by(patches_per_subtotal) {
                 let into = if first == 0 { totals } else { subtotals };
                 self.clear(into, block.len());
-                let mut points = 0;
                 for index in first..patch_count.min(first + patches_per_subtotal) {
                     let terms = &reduced.block(index);
                     let patch = match direction {
@@ -165,7 +166,10 @@ impl<'a> Evaluator<'a> {
                 if first > 0 {
                     self.update_totals(join, totals, subtotals, block.len());
                 }
-                if !self.progress.advance(points) {
+                // All threads report to one counter, so they do it seldom.
+                let is_due =
+                    points >= POINTS_PER_TURN || first + patches_per_subtotal >= patch_count;
+                if is_due && !self.progress.advance(std::mem::take(&mut points)) {
                     return false;
                 }
             }

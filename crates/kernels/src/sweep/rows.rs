@@ -145,10 +145,10 @@ pub fn real_row_function<T: TargetFeatures>(op: RowOp, dtype: DType) -> Option<R
             Some(gauged_loop::<T, f64>(is_product, direction))
         }
         (RowOp::SumOfFew(summand, direction), DType::F32) => {
-            Some(few_loop::<f32>(summand, direction))
+            Some(few_loop::<T, f32>(summand, direction))
         }
         (RowOp::SumOfFew(summand, direction), DType::F64) => {
-            Some(few_loop::<f64>(summand, direction))
+            Some(few_loop::<T, f64>(summand, direction))
         }
         (_, DType::F32) => Some(select::<T, f32, 16>(op)),
         (_, DType::F64) => Some(select::<T, f64, 8>(op)),
@@ -235,18 +235,19 @@ where
     }
 }
 
-/// The loop for rows of few lanes. It gains nothing from wide vectors, so one serves every instruction set.
-fn few_loop<T: Number>(summand: Summand, direction: Direction) -> RowFunction {
-    fn of<S: Terms>(direction: Direction) -> RowFunction {
+/// The loop for rows of few lanes. Only weighted sums down gain from the features `X`, so the other loops
+/// serve every instruction set.
+fn few_loop<X: TargetFeatures, T: Number>(summand: Summand, direction: Direction) -> RowFunction {
+    fn of<S: Terms, DownFeatures: TargetFeatures>(direction: Direction) -> RowFunction {
         match direction {
             Direction::Across => Portable::enter::<Few<S, false>>,
-            Direction::Down => Portable::enter::<Few<S, true>>,
+            Direction::Down => DownFeatures::enter::<Few<S, true>>,
         }
     }
     match summand {
-        Summand::Value => of::<TermsOf<T, T, First>>(direction),
-        Summand::Product => of::<TermsOf<T, T, Multiply>>(direction),
-        Summand::Square => of::<TermsOf<T, T, Square>>(direction),
+        Summand::Value => of::<TermsOf<T, T, First>, Portable>(direction),
+        Summand::Product => of::<TermsOf<T, T, Multiply>, X>(direction),
+        Summand::Square => of::<TermsOf<T, T, Square>, Portable>(direction),
     }
 }
 
