@@ -4,6 +4,7 @@
 pub mod bitshuffle;
 mod blosc;
 mod checksum;
+pub mod zstd_pieces;
 
 use std::io::{self, Read, Write};
 

@@ -5,6 +5,7 @@ use einstream_tensor::{DType, Element, Result, Scalar, with_element};
 use serde_json::Value;
 
 use super::metadata::unsupported;
+use crate::formats::codec::zstd_pieces::PIECE_BYTES;
 use crate::formats::codec::{Checksum, Codec};
 use crate::formats::npy::parse_type;
 
@@ -173,9 +174,13 @@ impl Pipeline {
         self.stages.iter().fold(len, |len, stage| len.max(stage.longest_encoding(len)))
     }
 
-    /// The lengths of the two buffers that [`decode`](Self::decode) needs for a chunk of `len` bytes.
+    /// The lengths of the two buffers that [`decode`](Self::decode) needs for a chunk of `len` bytes. With zstd
+    /// alone the first may be too short for the stored chunk, which is then decoded in pieces.
     pub fn buffer_lens(&self, len: usize) -> [usize; 2] {
         let longest = self.longest_encoding(len);
+        if self.undone().eq([Stage::Bytes(Codec::Zstd)]) {
+            return [longest.min(PIECE_BYTES), len];
+        }
         [longest, if self.undone().count() > 1 { longest } else { len }]
     }
 

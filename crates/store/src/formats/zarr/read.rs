@@ -18,6 +18,7 @@ use super::store::{Store, StoredFile, child_key};
 use super::{key_at, name_of, names, xarray};
 use crate::bytes::{Fetch, Ranges, SharedObject, visit_together};
 use crate::formats::boxes::{ChunkPart, Spans, is_scattered_in_chunks};
+use crate::formats::codec::zstd_pieces::PieceDecoder;
 use crate::formats::codec::{CODEC_BYTES, Checksum};
 use crate::formats::{InputFile, Opened, Visitor, damaged, header_charge, json, which_array};
 use crate::{Location, Origin, Source, changed_error};
@@ -415,34 +416,48 @@ impl Array {
     ) -> Result<()> {
         let Metadata { chunk, codecs, .. } = &self.metadata;
         let chunk_bytes = self.metadata.chunk_bytes();
-        let len = (stored.end - stored.start) as usize;
         let [first_len, second_len] = codecs.buffer_lens(chunk_bytes);
         let (first, second) = workspace[..first_len + second_len].split_at_mut(first_len);
-        fetch(stored.start, &mut first[..len])?;
         // A whole chunk that lies in the tile as it is stored needs no copy.
         let mut steps = into.layout.strides.iter().zip(&chunk.strides).zip(&chunk.shape);
         let lies_alike = into.layout.shape == chunk.shape
             && steps.all(|((ours, stored), &extent)| extent == 1 || ours == stored);
         if lies_alike && codecs.decodes_in_one_step() {
-            self.decode(file, first, len, &mut into.bytes[into.layout.offset..][..chunk_bytes])?;
+            let place = &mut into.bytes[into.layout.offset..][..chunk_bytes];
+            self.decode(file, fetch, stored, first, place)?;
         } else {
-            let bytes = self.decode(file, first, len, second)?;
+            let bytes = self.decode(file, fetch, stored, first, second)?;
             into.copy_from(&View { bytes, layout: part.layout_in(chunk) });
         }
         Ok(())
     }
 
-    /// Decodes the chunk in the first `len` bytes of `from`, by way of that and `to`.
+    /// Fetches the chunk that is `stored` there into `from`, and decodes it by way of that and `to`.
     fn decode<'a>(
         &self,
         file: &ChunkFile<'_>,
+        fetch: Fetch<'_>,
+        stored: Range<u64>,
         from: &'a mut [u8],
-        len: usize,
         to: &'a mut [u8],
     ) -> Result<&'a [u8]> {
         let chunk_bytes = self.metadata.chunk_bytes();
-        let decoded = self.metadata.codecs.decode(from, len, to);
-        let chunk = decoded.map_err(|why| self.damaged_chunk(file, &why))?;
+        let len = (stored.end - stored.start) as usize;
+        let damaged = |why: String| self.damaged_chunk(file, &why);
+        let chunk = if len <= from.len() {
+            fetch(stored.start, &mut from[..len])?;
+            self.metadata.codecs.decode(from, len, to).map_err(damaged)?
+        } else {
+            // Only zstd is given so little room.
+            let mut decoder = PieceDecoder::new(to).map_err(damaged)?;
+            for done in (0..len).step_by(from.len()) {
+                let piece_len = from.len().min(len - done);
+                fetch(stored.start + done as u64, &mut from[..piece_len])?;
+                decoder.push(&from[..piece_len]).map_err(damaged)?;
+            }
+            let decoded_len = decoder.finish().map_err(damaged)?;
+            &to[..decoded_len]
+        };
         if chunk.len() != chunk_bytes {
             let why = format!("it does not decode to {chunk_bytes} bytes");
             return Err(self.damaged_chunk(file, &why));
