@@ -195,6 +195,13 @@ impl Pool {
         }
     }
 
+    /// Frees its idle memory.
+    pub(crate) fn free_idle(&self) {
+        let mut ledger = self.ledger();
+        let idle = std::mem::take(&mut ledger.idle);
+        ledger.held_bytes -= idle.iter().map(|allocation| allocation.len()).sum::<usize>();
+    }
+
     /// The most bytes that it may hold.
     pub fn limit_bytes(&self) -> usize {
         self.limit_bytes

@@ -66,6 +66,10 @@ const MIRRORING_TRAFFIC: f64 = 8.0;
 /// Handing unpacked tiles from one thread to others costs this many times the time to make them.
 const HANDOVER_COST: f64 = 2.0;
 
+/// Decoding into a buffer that other cores have just read takes this share longer, since each line must first
+/// leave their caches. It was from a tenth, between cores that share a cache, to four fifths.
+const DECODING_HANDOVER_COST: f64 = 0.25;
+
 /// In a lane of so many threads, as many I/O threads copy from the page cache. The two kinds contend for the
 /// cores, and each tile moves from the cache of one to that of another.
 const MIN_THREADS_TO_CONTEND: usize = 4;
@@ -253,12 +257,17 @@ impl<'a> Model<'a> {
         let passes = placement.turns / grid.turns(load.axes.iter().flatten());
         debug_assert!(passes <= placement.passes * 1.001);
         let mut totals = self.moving_cost(placement, &load.info, Resource::Reading, pass, passes);
-        if load.packed.is_some() && self.parallelism.lanes.reads_ahead() {
-            // The I/O threads that unpack take turns with the compute threads, which then wait for each
-            // other, and find the tile in another core's cache.
+        if self.parallelism.lanes.reads_ahead() {
+            // The I/O threads that unpack or decode take turns with the compute threads, which then wait for
+            // each other, and find the tile in another core's cache.
+            let cost = match load.info.medium {
+                _ if load.packed.is_some() => HANDOVER_COST,
+                Medium::Coded => DECODING_HANDOVER_COST,
+                Medium::Memory | Medium::Plain => 0.0,
+            };
             totals.spend(
                 Resource::Reading,
-                passes * HANDOVER_COST * pass.thread_seconds / self.machine.threads as f64,
+                passes * cost * pass.thread_seconds / self.machine.threads as f64,
             );
         }
         let bytes_read = passes * pass.bytes;
@@ -352,8 +361,13 @@ impl<'a> Model<'a> {
         // A lane that packs or unpacks for itself is at work meanwhile, and that is counted.
         let is_own_work = !lanes.reads_ahead() && !info.paired_axes.is_empty();
         let waited_share = if is_own_work { 0.0 } else { waited_share };
+        // So is one that decodes for itself, which waits only for the disk.
+        let decodes_itself = !lanes.reads_ahead() && info.medium == Medium::Coded;
+        let decoding_seconds =
+            if decodes_itself { pass.thread_seconds / self.machine.threads as f64 } else { 0.0 };
+        let waited_seconds = waited_share * (pass.seconds - decoding_seconds);
         let seconds =
-            pass.seconds * (1.0 + WAIT_WEIGHT * waited_share) + idle_share * pass.thread_seconds;
+            pass.seconds + WAIT_WEIGHT * waited_seconds + idle_share * pass.thread_seconds;
         totals.spend(file_resource, passes * seconds);
         totals
     }

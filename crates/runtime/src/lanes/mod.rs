@@ -109,7 +109,7 @@ impl LanesRun<'_, '_> {
         let units = stage.unit_count();
         let portions = stage.lanes.portion_count(units);
         let next_portion = AtomicUsize::new(0);
-        self.on_each_lane(|mut executor, lane, _| {
+        self.on_each_lane(true, |mut executor, lane, _| {
             let known = KnownNow::of(&run, false);
             // What a lane adds up for the riders must not depend on which thread is quicker.
             let mut fixed_portions =
@@ -128,9 +128,11 @@ impl LanesRun<'_, '_> {
     }
 
     /// Calls `work` for all lanes at once, with a new executor, the lane's number and its partial sum.
-    /// The first error stops the others.
+    /// The first error stops the others. If this work `is_last`, each lane frees its tiles as it ends, while
+    /// slower ones still run.
     fn on_each_lane(
         &mut self,
+        is_last: bool,
         work: impl Fn(Executor<'_, '_, '_>, usize, &mut Option<StepTile>) -> Result<()> + Sync,
     ) -> Result<()> {
         let Self { run, sink, needs_calling_thread, outside_bytes, .. } = *self;
@@ -170,6 +172,9 @@ impl LanesRun<'_, '_> {
             if let Err(error) = outcome {
                 _ = first_error.set(error);
                 events.stop();
+            }
+            if is_last {
+                pool.free_idle();
             }
         };
         let leaders = if needs_calling_thread { 1 } else { stage.lanes.count };

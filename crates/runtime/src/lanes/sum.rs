@@ -72,8 +72,9 @@ impl LanesRun<'_, '_> {
     fn run_round(&mut self, unit: usize, round: Range<usize>) -> Result<()> {
         let stage = self.run.stage;
         let known = &KnownNow::of(&self.run, false);
+        let is_last = unit + 1 == stage.unit_count() && round.end == stage.sum_turns();
         let slices = stage.slices(round);
-        self.on_each_lane(|executor, lane, sum| {
+        self.on_each_lane(is_last, |executor, lane, sum| {
             let slice = slices[lane].clone();
             let tasks = Tasks::of_turns(stage, known, unit, slice, sum.is_some());
             *sum = executor.sum_slice(tasks, sum.take())?;
