@@ -11,8 +11,17 @@ use crate::machine::Machine;
 const MIN_SIDE: f64 = 96.0;
 
 /// Summing the parts of a product is bound by memory. Strassen's method pays only for parts whose side is
-/// this many times the flops that the machine does while memory moves a byte: 2048 on two cores with AVX2.
+/// this many times the flops that the machine does while memory moves a byte: 2000 on two cores with AVX2.
 const FAST_SIDE_PER_BALANCE: f64 = 750.0;
+
+/// The least sides at which products use fewer multiplications.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct FastSides {
+    /// That of the parts which Strassen's method leaves.
+    parts: u16,
+    /// That of a complex product, for 3M.
+    complex: u16,
+}
 
 /// The rungs of a job's steps. By default each computes in its result's type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -25,9 +34,8 @@ pub struct Rungs {
     pub has_tolerance: bool,
     /// The rung of products.
     pub products: Option<Precision>,
-    /// Whether products in double precision may use fewer multiplications, and the least side that
-    /// Strassen's method then leaves.
-    fast_min_side: Option<u16>,
+    /// Whether products in double precision may use fewer multiplications, and which.
+    fast_sides: Option<FastSides>,
     /// The multiply-adds that a product needs to use that rung. With `None` every product uses it,
     /// even one that gains nothing.
     min_points: Option<u64>,
@@ -58,7 +66,7 @@ impl Rungs {
         is_wide: true,
         has_tolerance: false,
         products: None,
-        fast_min_side: None,
+        fast_sides: None,
         min_points: None,
     };
 
@@ -66,20 +74,24 @@ impl Rungs {
     pub(crate) const REFERENCE: Self = Self { has_tolerance: true, ..Self::WIDE };
 
     /// Double precision, with fewer multiplications in the products that are large enough on `machine`.
-    pub fn fast(machine: &Machine) -> Self {
+    /// Its cores draw `bandwidth_gain` times the typical bandwidth.
+    pub fn fast(machine: &Machine, bandwidth_gain: f64) -> Self {
         let flops_per_second = machine.flops_per_second as f64 * machine.threads as f64;
-        let min_side = FAST_SIDE_PER_BALANCE * flops_per_second / machine.memory_bandwidth();
-        Self { fast_min_side: Some(min_side as u16), ..Self::WIDE }
+        let side = FAST_SIDE_PER_BALANCE * flops_per_second / machine.memory_bandwidth();
+        // 3M pays from half that side. It mostly works in cache, and so gains nothing from more bandwidth.
+        let sides =
+            FastSides { parts: (side / bandwidth_gain) as u16, complex: (side / 2.0) as u16 };
+        Self { fast_sides: Some(sides), ..Self::WIDE }
     }
 
     /// Whether products may use fewer multiplications.
     pub fn is_fast(self) -> bool {
-        self.fast_min_side.is_some()
+        self.fast_sides.is_some()
     }
 
     /// The workspace that helps beyond a plain product's: room for the result of one of Strassen's terms.
     pub fn extra_workspace_bytes(self) -> usize {
-        let side = usize::from(self.fast_min_side.unwrap_or(0));
+        let side = self.fast_sides.map_or(0, |sides| usize::from(sides.parts));
         // The side of a part is up to twice the least, but a larger result is done in boxes at little cost.
         (side * side).saturating_mul(3 * size_of::<f64>() / 2)
     }
@@ -87,8 +99,8 @@ impl Rungs {
     /// The same arithmetic in every product, even one that gains nothing from it. That is how a small
     /// box of a result shows the error of the whole.
     pub fn on_every_product(self) -> Self {
-        let fast_min_side = self.fast_min_side.map(|_| 2);
-        Self { min_points: None, fast_min_side, ..self }
+        let fast_sides = self.fast_sides.map(|_| FastSides { parts: 2, complex: 1 });
+        Self { min_points: None, fast_sides, ..self }
     }
 
     /// Every product in `precision`.
@@ -116,11 +128,14 @@ impl Rungs {
 
     /// The arithmetic with fewer multiplications, if a product that is summed in `dtype` is to use it.
     pub(crate) fn fast_arithmetic(self, dtype: DType, size: ProductSize) -> Option<Arithmetic> {
-        let min_side = self.fast_min_side.filter(|_| dtype.real() == DType::F64)?;
-        // A complex product gains from 3M at half the least side. A real one needs two halvings: one alone
-        // gained under 8%.
-        let needed = f64::from(min_side) * if dtype.is_complex() { 0.5 } else { 4.0 };
-        (size.shortest_side() >= needed).then_some(Arithmetic::Fast { min_side })
+        let sides = self.fast_sides.filter(|_| dtype.real() == DType::F64)?;
+        // A real product needs two halvings: one alone gained under 8%.
+        let needed = if dtype.is_complex() {
+            f64::from(sides.complex)
+        } else {
+            4.0 * f64::from(sides.parts)
+        };
+        (size.shortest_side() >= needed).then_some(Arithmetic::Fast { min_side: sides.parts })
     }
 
     /// The rung of a product that is summed in `dtype`, or `None` if it is not to round its factors.
@@ -133,5 +148,19 @@ impl Rungs {
             }
         }
         Arithmetic::choose(dtype, self.products, false).rung()
+    }
+}
+
+#[test]
+fn more_bandwidth_lets_smaller_real_products_use_fewer_multiplications() {
+    let machine = Machine { flops_per_second: 64_000_000_000, ..Machine::typical(2) };
+    let is_fast = |bandwidth_gain, dtype, side| {
+        let size = ProductSize { batches: 1.0, rows: side, columns: side, depth: side };
+        Rungs::fast(&machine, bandwidth_gain).fast_arithmetic(dtype, size).is_some()
+    };
+    assert!(is_fast(1.0, DType::F64, 16384.0) && !is_fast(1.0, DType::F64, 8192.0));
+    assert!(is_fast(2.0, DType::F64, 8192.0) && !is_fast(2.0, DType::F64, 7000.0));
+    for gain in [1.0, 2.0] {
+        assert!(is_fast(gain, DType::C128, 2048.0) && !is_fast(gain, DType::C128, 1500.0));
     }
 }

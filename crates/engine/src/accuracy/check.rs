@@ -110,7 +110,8 @@ impl<'a> Checker<'a> {
         norm: f64,
     ) -> Result<Option<Sighting>> {
         let headroom = self.tolerance.allowed(norm) / norm / self.ladder.nominal_error(level);
-        let (Some(axes), Some(glance)) = (&self.ladder.probed_axes, Glance::for_headroom(headroom))
+        let (Some(axes), Some(glance)) =
+            (self.ladder.probed_axes(), Glance::for_headroom(headroom))
         else {
             return Ok(None);
         };
@@ -147,7 +148,7 @@ impl<'a> Checker<'a> {
         retries: u32,
     ) -> Result<Verdict> {
         let exact = &self.ladder.expected.exact;
-        let Some(axes) = &self.ladder.probed_axes else {
+        let Some(axes) = self.ladder.probed_axes() else {
             let error = runs.norm(&derived::difference(exact, stored)?)?;
             return Ok(Verdict::of(norm, error, error));
         };
@@ -179,7 +180,7 @@ impl<'a> Checker<'a> {
     /// Computes the norm of the magnitude, with a probe if the job has one.
     fn settle_magnitude(&mut self, runs: &mut Runs<'_, '_>) -> Result<()> {
         let magnitude = self.ladder.expected.magnitude();
-        let measured = match &self.ladder.probed_axes {
+        let measured = match self.ladder.probed_axes() {
             Some(axes) => Probe::new(magnitude.shape(), axes, MAGNITUDE_SEED)
                 .and_then(|probe| probe.norm(runs, &magnitude)),
             None => runs.norm(&magnitude),

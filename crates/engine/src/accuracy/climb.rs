@@ -71,7 +71,7 @@ pub fn climb(
     let nominal_errors = (0..ladder.rungs.len()).map(|level| ladder.nominal_error(level)).collect();
     let mut strips = Strips::new(&job.output.info, ladder.strip_axis, first_level, nominal_errors);
     let rungs = ladder.rungs[first_level];
-    let (mut steps, mut sighting) = match &ladder.rides[first_level] {
+    let (mut steps, mut sighting) = match ladder.ride(runs.planner, &job.output.info, first_level) {
         Some(ride) => {
             let (steps, sighting) =
                 ride.run(runs, &ladder.expected, &job.output.info, rungs, output)?;

@@ -1,6 +1,8 @@
 //! The rungs that are worth trying for a job, and how its result will be checked. All of this comes
 //! from plans, and reads no data.
 
+use std::sync::OnceLock;
+
 use einstream_plan::{Rungs, Totals};
 use einstream_tensor::{ArrayInfo, DType, Error, OptionName, Precision, Result, message};
 
@@ -12,6 +14,7 @@ use super::riding::Ride;
 use super::rounding::Roundings;
 use super::runs::{Planner, SPARE_BYTES, wide_memory};
 use crate::computation::Computation;
+use crate::options::Tolerance;
 use crate::session::OutputSpec;
 
 /// A rung that a tolerance may choose.
@@ -39,6 +42,9 @@ const FAST_ERROR: f64 = 2.5e-13;
 /// A check reports [`MARGIN`] times the error that its probe shows. A rung is expected to pass if it
 /// would with a tenth to spare, since a probe scatters.
 pub const MARGIN_TO_PASS: f64 = 1.1 * MARGIN;
+
+/// Data is not expected to make a rung this many times more accurate than normal data does.
+const MAX_LUCK: f64 = 10.0;
 
 /// A job that is quicker than this in `f64` runs in `f64`: choosing would take longer than it saves.
 const MIN_SECONDS: f64 = 3e-3;
@@ -80,10 +86,10 @@ pub struct Ladder<'a> {
     pub rungs: Vec<Rungs>,
     /// The predicted time on the first of them.
     pub fastest_seconds: f64,
-    /// The axes of the result that probes go on, if probing is cheaper than computing it again.
-    pub probed_axes: Option<Vec<usize>>,
-    /// By level: the probe that rides on the job, if that is quicker than one that follows it.
-    pub rides: Vec<Option<Ride>>,
+    /// How the result is probed, if that is cheaper than computing it again.
+    probe: Option<ProbeChoice>,
+    /// By level. Planning one takes as long as planning the job, so each is left until it is needed.
+    first_checks: Vec<OnceLock<FirstCheck>>,
     /// Another axis, along which the result is cut into strips.
     pub strip_axis: Option<usize>,
     /// Those of the job in `f64`.
@@ -99,7 +105,9 @@ struct ProbeChoice {
 }
 
 /// How a job on one rung is first checked.
+#[derive(Default)]
 struct FirstCheck {
+    /// The probe that rides on the job, if that is quicker than one that follows it.
     ride: Option<Ride>,
     /// The time that it adds to the job's.
     seconds: f64,
@@ -127,8 +135,8 @@ impl<'a> Ladder<'a> {
             expected,
             rungs: vec![last_resort],
             fastest_seconds: wide.totals.seconds,
-            probed_axes: None,
-            rides: vec![None],
+            probe: None,
+            first_checks: vec![FirstCheck::default().into()],
             strip_axis: None,
             roundings: Roundings::of(&wide),
         };
@@ -146,15 +154,14 @@ impl<'a> Ladder<'a> {
             ladder.strip_axis = choose_strip_axis(planner, &output.info, &probe.axes);
             ladder.add_fast_rungs(planner, &output.info, &wide.totals, &probe);
         } else if last_resort != Rungs::WIDE {
-            let seconds = planner.seconds(result, &output.info, last_resort);
-            let check = ladder.first_check(planner, &output.info, last_resort, seconds, &probe);
-            ladder.rides = vec![check.ride];
+            let check = ladder.first_check(planner, &output.info, last_resort, &probe);
             check_seconds = check.seconds;
+            ladder.first_checks = vec![check.into()];
         }
-        if ladder.top_level() > 0 || check_seconds < MAX_PROBE_SHARE * wide.totals.seconds {
-            ladder.probed_axes = Some(probe.axes);
-        } else {
-            ladder.rides = vec![None];
+        // A job in `f64` is probed only to size its rounding or to verify it, and there any saving counts.
+        let max_share = if forced.is_none() { PROBE_MUST_BEAT } else { MAX_PROBE_SHARE };
+        if ladder.top_level() > 0 || check_seconds < max_share * wide.totals.seconds {
+            ladder.probe = Some(probe);
         }
         Ok(ladder)
     }
@@ -168,7 +175,7 @@ impl<'a> Ladder<'a> {
         probe: &ProbeChoice,
     ) {
         let min_multiply_adds = MIN_STEP_SHARE * in_f64.flops / 2.0;
-        let mut seconds_to_beat = in_f64.seconds;
+        let tolerance = planner.session.options().tolerance();
         let machine = &planner.platform.basis.machine;
         let may_be_fast = machine.is_built_in
             && self.expected.result.dtype().real() == DType::F64
@@ -176,31 +183,48 @@ impl<'a> Ladder<'a> {
         let rounding = CANDIDATES
             .iter()
             .map(|candidate| Rungs::where_it_pays(candidate.precision, min_multiply_adds));
-        for rungs in may_be_fast.then(|| Rungs::fast(machine)).into_iter().chain(rounding) {
+        let bandwidth_gain =
+            planner.platform.scheduler.instruction_set().map_or(1.0, |set| set.bandwidth_gain());
+        let fast = may_be_fast.then(|| Rungs::fast(machine, bandwidth_gain));
+        for rungs in fast.into_iter().chain(rounding) {
+            if tolerance.is_some_and(|tolerance| !has_hope(rungs, tolerance)) {
+                break;
+            }
+            // The rival is the fastest rung so far. Each check takes between no time and that of a probe
+            // which follows the job, and those bounds mostly decide without any being planned.
             let seconds = planner.seconds(&self.expected.result, output, rungs);
-            // Planning a check takes time too, so it is left out where none could be quick enough.
-            if seconds >= RUNG_MUST_BEAT * seconds_to_beat {
+            let wins = |check_seconds: f64, rival_check_seconds: f64| {
+                seconds
+                    < RUNG_MUST_BEAT * (self.fastest_seconds + rival_check_seconds - check_seconds)
+            };
+            let seconds_of = |check: &OnceLock<FirstCheck>, rungs| {
+                check.get_or_init(|| self.first_check(planner, output, rungs, probe)).seconds
+            };
+            let rival_check = &self.first_checks[0];
+            if !wins(0.0, rival_check.get().map_or(probe.seconds, |check| check.seconds)) {
                 continue;
             }
-            let check = self.first_check(planner, output, rungs, seconds, probe);
-            if seconds < RUNG_MUST_BEAT * (seconds_to_beat - check.seconds) {
+            let check = OnceLock::new();
+            if wins(probe.seconds, 0.0)
+                || wins(seconds_of(&check, rungs), 0.0)
+                || wins(seconds_of(&check, rungs), seconds_of(rival_check, self.rungs[0]))
+            {
                 self.rungs.insert(0, rungs);
-                self.rides.insert(0, check.ride);
+                self.first_checks.insert(0, check);
                 self.fastest_seconds = seconds;
-                seconds_to_beat = seconds + check.seconds;
             }
         }
     }
 
-    /// The quickest check of the job on `rungs`, which alone takes `job_seconds`.
+    /// The quickest check of the job on `rungs`.
     fn first_check(
         &self,
         planner: Planner<'_>,
         output: &ArrayInfo,
         rungs: Rungs,
-        job_seconds: f64,
         probe: &ProbeChoice,
     ) -> FirstCheck {
+        let job_seconds = planner.seconds(&self.expected.result, output, rungs);
         let rtol = planner.session.options().tolerance().map_or(0.0, |tolerance| tolerance.rtol);
         let headroom = rtol / nominal_error(rungs);
         let opposite_axes = probe.opposite_axes.as_deref();
@@ -213,6 +237,18 @@ impl<'a> Ladder<'a> {
             }
         }
         best
+    }
+
+    /// The axes of the result that probes go on, if it is probed.
+    pub fn probed_axes(&self) -> Option<&[usize]> {
+        self.probe.as_ref().map(|probe| &probe.axes[..])
+    }
+
+    /// The probe that rides on the job at `level`, if that is quicker than one that follows it.
+    pub fn ride(&self, planner: Planner<'_>, output: &ArrayInfo, level: usize) -> Option<&Ride> {
+        let probe = self.probe.as_ref()?;
+        let plan = || self.first_check(planner, output, self.rungs[level], probe);
+        self.first_checks[level].get_or_init(plan).ride.as_ref()
     }
 
     /// The level of the last resort.
@@ -241,6 +277,13 @@ impl<'a> Ladder<'a> {
     pub fn rounding_per_magnitude(&self, unit_roundoff: f64) -> f64 {
         unit_roundoff * (self.roundings.likely + self.expected.reference.operations as f64)
     }
+}
+
+/// Whether some data might let a job on `rungs` meet `tolerance`.
+fn has_hope(rungs: Rungs, tolerance: Tolerance) -> bool {
+    // Most of the fast level's error is what the check allows for rounding, which no data reduces.
+    let luck = if rungs.is_fast() { 1.0 } else { MAX_LUCK };
+    tolerance.atol > 0.0 || MARGIN_TO_PASS * nominal_error(rungs) <= luck * tolerance.rtol
 }
 
 /// The relative error of a job on `rungs`, on normally distributed data.

@@ -25,23 +25,15 @@ const SAMPLE_TIME_SHARE: f64 = 0.04;
 /// without the size of the result.
 const TIME_FACTOR_WITH_ATOL: f64 = 5.0;
 
-/// Data is not expected to make a rung this many times more accurate than normal data does.
-const MAX_LUCK: f64 = 10.0;
-
 /// The level to start on: the first that does well enough on the sample.
 pub fn first_level(
     runs: &mut Runs<'_, '_>,
     ladder: &Ladder<'_>,
     tolerance: Tolerance,
 ) -> Result<usize> {
-    let top = ladder.top_level();
-    let first_hope = (0..top).find(|&level| {
-        // Most of the fast level's error is what the check allows for rounding, which no data reduces.
-        let luck = if ladder.rungs[level].is_fast() { 1.0 } else { MAX_LUCK };
-        tolerance.atol > 0.0
-            || MARGIN_TO_PASS * ladder.nominal_error(level) <= luck * tolerance.rtol
-    });
-    let Some(first_hope) = first_hope else { return Ok(top) };
+    if ladder.top_level() == 0 {
+        return Ok(0);
+    }
     let nominal = ladder.nominal_level(tolerance.rtol);
     let region = middle_of(ladder.expected.result.shape());
     let exact = derived::slice(&ladder.expected.exact, &region)?;
@@ -54,9 +46,8 @@ pub fn first_level(
     }
     // The exact sample and one on a rung are held at a time.
     let held_bytes = 2 * region.len() * wide_memory(&exact).dtype.size();
-    let found = runs.holding(held_bytes, |runs| {
-        first_to_pass(runs, ladder, first_hope, &region, &exact, tolerance)
-    });
+    let found =
+        runs.holding(held_bytes, |runs| first_to_pass(runs, ladder, &region, &exact, tolerance));
     match found {
         Err(error) if error.kind() == ErrorKind::Memory => Ok(nominal),
         found => found,
@@ -71,12 +62,11 @@ fn middle_of(shape: &[usize]) -> Region {
     }
 }
 
-/// The first level from `first_hope` on, on which the box `region` of the result is near enough to
+/// The first level on which the box `region` of the result is near enough to
 /// `exact`, the same box of the exact result.
 fn first_to_pass(
     runs: &mut Runs<'_, '_>,
     ladder: &Ladder<'_>,
-    first_hope: usize,
     region: &Region,
     exact: &Computation<'_>,
     tolerance: Tolerance,
@@ -89,7 +79,7 @@ fn first_to_pass(
         region.shape.iter().zip(result.shape()).map(|(&part, &all)| part as f64 / all as f64);
     let share = shares.product::<f64>().sqrt();
     let allowed = share * tolerance.allowed(runs.norm(&exact)? / share);
-    for level in first_hope..ladder.top_level() {
+    for level in 0..ladder.top_level() {
         // The sample's products are too small for a rung to pay, so it is forced on them.
         let rungs = ladder.rungs[level].on_every_product();
         let error = derived::difference(&runs.computed(&sample, rungs)?, &exact)?;

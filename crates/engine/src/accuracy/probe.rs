@@ -101,16 +101,22 @@ fn vectors_shape(shape: &[usize], axes: &[usize], count: usize) -> Dims<usize> {
     axes.iter().map(|&axis| shape[axis]).chain([count]).collect()
 }
 
-/// Two independent draws from the standard normal distribution, by Marsaglia's polar method.
-fn gaussian_pair(rng: &mut fastrand::Rng) -> [f64; 2] {
-    loop {
+/// Fills `pairs` with independent draws from the standard normal distribution, by Marsaglia's polar method.
+fn fill_with_gaussians(pairs: &mut [[f64; 2]], rng: &mut fastrand::Rng) {
+    // First points in the unit circle: one that lies outside is overwritten by the next. In a single loop,
+    // each rejection would be a mispredicted branch that waits for a logarithm.
+    let mut filled = 0;
+    while filled < pairs.len() {
         let x = 2.0 * rng.f64() - 1.0;
         let y = 2.0 * rng.f64() - 1.0;
-        let square = x * x + y * y;
-        if (f64::MIN_POSITIVE..1.0).contains(&square) {
-            let gain = (-2.0 * square.ln() / square).sqrt();
-            return [x * gain, y * gain];
-        }
+        pairs[filled] = [x, y];
+        filled += usize::from((f64::MIN_POSITIVE..1.0).contains(&(x * x + y * y)));
+    }
+    for [x, y] in pairs {
+        let square = *x * *x + *y * *y;
+        let gain = (-2.0 * square.ln() / square).sqrt();
+        *x *= gain;
+        *y *= gain;
     }
 }
 
@@ -125,9 +131,7 @@ impl<'a> Probe<'a> {
         let shape = vectors_shape(shape, axes, count);
         let mut bytes = Allocation::new(checked_bytes(DType::F64, &shape)?)?;
         let mut rng = fastrand::Rng::with_seed(SEED_OFFSET + u64::from(seed));
-        for pair in bytes.chunks_exact_mut(size_of::<[f64; 2]>()) {
-            pair.copy_from_slice(bytemuck::bytes_of(&gaussian_pair(&mut rng)));
-        }
+        fill_with_gaussians(bytemuck::cast_slice_mut(&mut bytes), &mut rng);
         Ok(Self { axes, vectors: Array::from_bytes(bytes, Layout::row_major(DType::F64, &shape))? })
     }
 

@@ -13,6 +13,8 @@
 //!
 //! A table gives every processor of one type the same plans, and so the same bits. Timing would not.
 
+use std::sync::OnceLock;
+
 /// A kind of x86-64 core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Core {
@@ -24,8 +26,14 @@ pub enum Core {
 
 impl Core {
     /// That of this processor.
+    pub fn present() -> Self {
+        // A hypervisor takes long to answer CPUID.
+        static CORE: OnceLock<Core> = OnceLock::new();
+        *CORE.get_or_init(Self::detect)
+    }
+
     #[cfg(target_arch = "x86_64")]
-    pub fn detect() -> Self {
+    fn detect() -> Self {
         use std::arch::x86_64::{__cpuid, __cpuid_count};
 
         let names = __cpuid(0);
@@ -35,9 +43,8 @@ impl Core {
         Self::of(vendor.as_flattened(), __cpuid(1).eax, has_clflushopt)
     }
 
-    /// That of this processor.
     #[cfg(not(target_arch = "x86_64"))]
-    pub fn detect() -> Self {
+    fn detect() -> Self {
         Self::Other
     }
 
@@ -59,6 +66,12 @@ impl Core {
             Self::IntelFromSkylake if vector_bytes < 64 => 1.5,
             Self::IntelFromSkylake | Self::Other => 1.0,
         }
+    }
+
+    /// The bandwidth that it draws from memory in vectors of `vector_bytes`, over a typical core's. Zen 5
+    /// streams 30 GB/s, while Intel's server cores gained no bandwidth with their wider vectors.
+    pub fn bandwidth_gain(self, vector_bytes: usize) -> f64 {
+        if self == Self::AmdFromZen3 && vector_bytes >= 64 { 2.0 } else { 1.0 }
     }
 }
 

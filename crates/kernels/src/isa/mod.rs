@@ -252,9 +252,12 @@ impl InstructionSet {
     /// The peak rate of its products of 16-bit integers on this processor, over that of `f32`, if it has
     /// no VNNI.
     pub fn gain_of_int16_pairs(self) -> f64 {
-        // A hypervisor takes long to answer CPUID.
-        static CORE: OnceLock<cores::Core> = OnceLock::new();
-        CORE.get_or_init(cores::Core::detect).gain_of_pairs(self.vector_bytes())
+        cores::Core::present().gain_of_pairs(self.vector_bytes())
+    }
+
+    /// The bandwidth that it draws from memory on one core of this processor, over a typical core's.
+    pub fn bandwidth_gain(self) -> f64 {
+        cores::Core::present().bandwidth_gain(self.vector_bytes())
     }
 
     /// Does `rounds` of `f64` arithmetic at the processor's peak rate. Returns the flops.

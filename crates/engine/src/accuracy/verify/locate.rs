@@ -77,7 +77,7 @@ impl Locator<'_, '_, '_> {
 
     /// Whether the job is so large that probing is cheaper than computing it again.
     fn uses_probes(&self) -> bool {
-        self.ladder.probed_axes.is_some()
+        self.ladder.probed_axes().is_some()
     }
 
     /// The first two axes as lines of text, given the `wrong` indices on each axis. A cell is a suspect

@@ -122,7 +122,7 @@ fn measure(
 ) -> Result<Measured> {
     let expected = &ladder.expected;
     let norm = runs.norm(stored)?;
-    let Some(axes) = &ladder.probed_axes else {
+    let Some(axes) = ladder.probed_axes() else {
         let error = runs.norm(&derived::difference(&expected.exact, stored)?)?;
         return Ok(Measured { norm, error, magnitude: runs.norm(&expected.magnitude())? });
     };
