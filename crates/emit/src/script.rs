@@ -3,6 +3,7 @@
 use einstream_plan::{ArrayId, Function, Graph, Label, NodeId, NodeKind, Plan, Stage, TermKind};
 use einstream_tensor::{
     ArrayInfo, DType, Dims, Error, IndexMap, Op, Operation, Program, Reduction, Result, Scalar,
+    Summary,
 };
 
 /// A whole computation. The code calls array number `n` of it `xn`.
@@ -148,6 +149,10 @@ impl Step {
     /// The name of something in it that no target has.
     fn unexportable(&self) -> Option<&'static str> {
         let programs = match &self.operation {
+            // These three are one operation by now.
+            Operation::Summary { summary: Summary::Top { .. }, .. } => {
+                return Some("argmax, argmin or topk");
+            }
             Operation::Summary { summary, .. } => return Some(summary.name()),
             Operation::Sweep { reduction: Reduction::Product, .. } => return Some("prod"),
             Operation::Sweep { program, .. } => vec![program],
