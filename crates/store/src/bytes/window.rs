@@ -6,7 +6,7 @@
 //!
 //! Connections and bodies each have a part of the window, since a connection keeps its buffer while it is idle.
 //! A request that a thread is waiting for always gets its room, or threads could wait for each other. So the
-//! others leave room for one such body for each thread.
+//! others, the *early* ones, leave room for one such body for each thread.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -36,6 +36,8 @@ pub struct Window {
     threads: usize,
     connections: Part,
     bodies: Part,
+    /// Those of the bodies that were let in early. They count in both parts.
+    early_bodies: Part,
 }
 
 struct Part {
@@ -56,6 +58,8 @@ pub struct Room {
     connection_bytes: usize,
     body_bytes: usize,
     has_body: AtomicBool,
+    /// Whether the body was let in before a thread waited for it.
+    is_early: AtomicBool,
     is_awaited: AtomicBool,
 }
 
@@ -72,6 +76,10 @@ impl Part {
         };
         self.used_bytes.fetch_update(Relaxed, Relaxed, grown).is_ok()
     }
+
+    fn give_back(&self, bytes: usize) {
+        self.used_bytes.fetch_sub(bytes, Relaxed);
+    }
 }
 
 impl Window {
@@ -83,6 +91,7 @@ impl Window {
             threads: threads.clamp(1, MAX_THREADS),
             connections: Part::new(connection_bytes),
             bodies: Part::new(limit_bytes - connection_bytes),
+            early_bodies: Part::new(limit_bytes - connection_bytes),
         })
     }
 
@@ -108,6 +117,7 @@ impl Window {
             connection_bytes,
             body_bytes,
             has_body: false.into(),
+            is_early: false.into(),
             is_awaited: is_awaited.into(),
         };
         (matches!(body, Body::Download(_)) || room.admits_body()).then(|| Arc::new(room))
@@ -122,23 +132,33 @@ impl Room {
 
     /// Whether the body has its room, or can take it now.
     pub fn admits_body(&self) -> bool {
-        let Window { threads, bodies, .. } = &*self.window;
-        let is_admitted = self.has_body.load(Relaxed)
-            || bodies.take(
-                self.body_bytes,
-                threads * self.body_bytes,
-                self.is_awaited.load(Relaxed),
-            );
-        self.has_body.store(is_admitted, Relaxed);
-        is_admitted
+        if self.has_body.load(Relaxed) {
+            return true;
+        }
+        let Window { threads, bodies, early_bodies, .. } = &*self.window;
+        let bytes = self.body_bytes;
+        let is_early = !self.is_awaited.load(Relaxed);
+        if is_early && !early_bodies.take(bytes, threads * bytes, false) {
+            return false;
+        }
+        if !bodies.take(bytes, 0, !is_early) {
+            early_bodies.give_back(bytes);
+            return false;
+        }
+        self.is_early.store(is_early, Relaxed);
+        self.has_body.store(true, Relaxed);
+        true
     }
 }
 
 impl Drop for Room {
     fn drop(&mut self) {
-        self.window.connections.used_bytes.fetch_sub(self.connection_bytes, Relaxed);
+        self.window.connections.give_back(self.connection_bytes);
         if *self.has_body.get_mut() {
-            self.window.bodies.used_bytes.fetch_sub(self.body_bytes, Relaxed);
+            self.window.bodies.give_back(self.body_bytes);
+        }
+        if *self.is_early.get_mut() {
+            self.window.early_bodies.give_back(self.body_bytes);
         }
     }
 }
@@ -167,6 +187,17 @@ mod tests {
         drop(rooms);
         assert_eq!(window.bodies.used_bytes.load(Relaxed), 0);
         assert_eq!(window.connections.used_bytes.load(Relaxed), 0);
+    }
+
+    #[test]
+    fn awaited_bodies_take_the_room_that_was_left_for_them_and_no_other() {
+        let window = Window::new(16 * MIB, 4);
+        for (awaited_count, early_count) in [(3, 4), (4, 4), (6, 2), (9, 0), (0, 4)] {
+            let awaited: Vec<_> =
+                (0..awaited_count).map(|_| window.take(Body::Upload(MIB), true).unwrap()).collect();
+            assert_eq!(filled(&window, Body::Upload(MIB)).len(), early_count);
+            drop(awaited);
+        }
     }
 
     #[test]
