@@ -14,9 +14,16 @@ pub const OPTIONS: &[&str] = &[
     "client_secret",
 ];
 
+/// The options that prove who the user is. If one is given, no variable stands in for another.
+const SECRETS: [&str; 4] = ["account_key", "sas_token", "connection_string", "client_secret"];
+
 pub fn configure(supplied: &Supplied<'_>) -> Result<(Configuration, Credentials)> {
     // A setting is an option, or the variable of the same name with either prefix.
+    let is_secret_given = supplied.option(&SECRETS).is_some();
     let setting = |name: &str| {
+        if is_secret_given && SECRETS.contains(&name) {
+            return supplied.option(&[name]);
+        }
         let variables =
             ["AZURE_STORAGE_", "AZURE_"].map(|prefix| prefix.to_owned() + &name.to_uppercase());
         supplied.option_or_variable(&[name], &variables.each_ref().map(String::as_str))

@@ -283,6 +283,23 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_for_azure_in_the_options_beats_one_of_any_kind_in_a_variable() {
+        let principal = r#""tenant_id": "t", "client_id": "c", "client_secret": "x""#;
+        for given in [r#""sas_token": "x""#, principal] {
+            let options = format!(r#"{{"account_name": "account", {given}}}"#);
+            let alone = resolved("az://container", &options, &[]).unwrap();
+            for variable in [
+                ("AZURE_STORAGE_ACCOUNT_KEY", "a"),
+                ("AZURE_STORAGE_SAS_TOKEN", "b"),
+                ("AZURE_STORAGE_CONNECTION_STRING", "AccountName=other;AccountKey=a"),
+            ] {
+                let settings = resolved("az://container", &options, &[variable]).unwrap();
+                assert_eq!(settings.configuration, alone.configuration, "{variable:?}");
+            }
+        }
+    }
+
+    #[test]
     fn credentials_are_not_mixed_with_those_for_every_bucket() {
         let given = r#"{"key": "x", "secret": "y"}"#;
         let alone = resolved("s3://bucket", given, &[]).unwrap();
