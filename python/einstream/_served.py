@@ -29,13 +29,19 @@ def for_xarray(place: Place) -> tuple[Any, dict[str, Any]]:
     """What `xarray.open_dataset` is given for a URL, and the keywords that it needs for that."""
     url = os.fspath(place)
     try:
-        return _through_engine(_native.Server((url, None, place.options)), url)
+        source, keywords = _through_engine(_native.Server((url, None, place.options)), url)
     except Error:
-        if url.partition(":")[0] in _BUCKET_SCHEMES:
+        # A query may be a signature, which other libraries would quote in their errors.
+        if url.partition(":")[0] in _BUCKET_SCHEMES or "query" in json.loads(place.options):
             raise
-    # Such as OPeNDAP, which xarray knows and the engine does not.
-    query = json.loads(place.options).get("query")
-    return url if query is None else f"{url}?{query}", {}
+        # Such as OPeNDAP, which xarray knows and the engine does not.
+        return url, {}
+    if isinstance(source, io.BufferedReader) and source.peek().startswith(_CLASSIC_NETCDF):
+        raise RequestError(
+            f"xarray would download all of {url}, which is classic netCDF; open its variables "
+            "with einstream.open"
+        )
+    return source, keywords
 
 
 def _through_engine(server: _native.Server, url: str) -> tuple[Any, dict[str, Any]]:
@@ -48,11 +54,6 @@ def _through_engine(server: _native.Server, url: str) -> tuple[Any, dict[str, An
     if length is None:
         raise RequestError(f"{url} is neither a file nor a Zarr group")
     file = io.BufferedReader(_ServedFile(server, url, length), _BUFFER_BYTES)
-    if file.peek().startswith(_CLASSIC_NETCDF):
-        raise RequestError(
-            f"xarray would download all of {url}, which is classic netCDF; open its variables "
-            "with einstream.open"
-        )
     return file, {"engine": "h5netcdf"}
 
 

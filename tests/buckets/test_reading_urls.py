@@ -126,6 +126,14 @@ def test_absent_chunks_hold_the_fill_value(rng, publish, shards):
     np.testing.assert_array_equal(es.open(publish("a.zarr")).compute(), array[...])
 
 
+@pytest.mark.parametrize("shards", [None, (1024, 768)])
+@pytest.mark.parametrize("memory", ["16MiB", "256MiB"])
+def test_chunks_that_are_decoded_in_pieces(rng, publish, shards, memory):
+    values = sample(rng, (1100, 700))
+    zarr.create_array("a.zarr", data=values, chunks=(512, 384), shards=shards)
+    assert_close(es.einsum("ij->j", publish("a.zarr"), memory=memory), values.sum(axis=0))
+
+
 def test_a_part_of_a_large_file_takes_few_bytes(rng, publish):
     values = sample(rng, (2000, 1000))
     np.save("a.npy", values)
@@ -223,6 +231,18 @@ def test_xarray_datasets(rng, publish, name):
     found = einstream.xarray.open_dataset(publish(name))
     assert isinstance(found.sst.data, es.Array)
     xarray.testing.assert_allclose(found.groupby("time.month").mean().compute(), expected)
+
+
+def test_xarray_is_not_given_classic_netcdf(publish):
+    xarray.Dataset({"x": ("t", np.arange(3.0))}).to_netcdf("a.nc", format="NETCDF3_CLASSIC")
+    with pytest.raises(es.Error, match="classic netCDF; open its variables"):
+        einstream.xarray.open_dataset(publish("a.nc"))
+
+
+def test_a_signature_is_not_passed_on_to_xarray(web):
+    with pytest.raises(es.Error, match=r"absent\.nc") as caught:
+        einstream.xarray.open_dataset(f"{web.url}/absent.nc?signature=hunter2")
+    assert "hunter2" not in str(caught.value)
 
 
 def test_xarray_joins_a_pattern_with_storage_options(rng, bucket, proxy):
