@@ -70,7 +70,9 @@ impl Sparsity {
                 if is_factor && terms[input].as_step().is_some() {
                     run_share /= stored_share;
                 }
-                self.run_shares[input] = run_share.min(1.0);
+                // Whatever its reader does with a tile of zeros, that tile is not read.
+                let most = if terms[input].as_load().is_some() { stored_share } else { 1.0 };
+                self.run_shares[input] = run_share.min(most);
             }
         }
     }
