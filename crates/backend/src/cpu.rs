@@ -78,7 +78,7 @@ impl Backend for Cpu {
     fn arithmetic_rates(&self, threads: usize) -> ArithmeticRates {
         let support = self.instruction_set.narrow_support();
         let integers = if support.int8_quads {
-            IntegerKernels::Int8Quads
+            IntegerKernels::Int8Quads { has_fused_pairs: cfg!(target_arch = "x86_64") }
         } else if support.int16_pairs {
             IntegerKernels::Int16Pairs { gain: self.instruction_set.gain_of_int16_pairs() }
         } else {

@@ -85,6 +85,10 @@ pub struct Machine {
     /// The NUMA nodes that the threads are spread over, beyond the first.
     #[serde(default)]
     pub remote_nodes: usize,
+    /// Whether its cores stream from memory at about twice the typical rate. Only the choice of Strassen's
+    /// method heeds this.
+    #[serde(default)]
+    pub has_fast_streams: bool,
 }
 
 impl Machine {
@@ -183,6 +187,7 @@ impl Machine {
             block_sizes: BlockSizes::default(),
             is_built_in: true,
             remote_nodes: 0,
+            has_fast_streams: false,
         }
     }
 }
@@ -201,16 +206,20 @@ mod tests {
 
     #[test]
     fn int16_is_slower_than_f32_on_a_core_that_gains_nothing_from_pairs() {
-        let integers = IntegerKernels::Int16Pairs { gain: 1.0 };
-        let processor = ArithmeticRates::of_processor(2, 64, integers, Bf16Kernel::None);
-        let machine = Machine::typical(2).with_arithmetic(&[processor]);
-        assert!(machine.rate(Precision::Int16) < machine.rate(Precision::F32));
+        for integers in [
+            IntegerKernels::Int16Pairs { gain: 1.0 },
+            IntegerKernels::Int8Quads { has_fused_pairs: false },
+        ] {
+            let processor = ArithmeticRates::of_processor(2, 64, integers, Bf16Kernel::None);
+            let machine = Machine::typical(2).with_arithmetic(&[processor]);
+            assert!(machine.rate(Precision::Int16) < machine.rate(Precision::F32));
+        }
     }
 
     #[test]
     fn devices_add_up_and_measurements_correct_them() {
-        let processor =
-            ArithmeticRates::of_processor(2, 64, IntegerKernels::Int8Quads, Bf16Kernel::Vectorised);
+        let integers = IntegerKernels::Int8Quads { has_fused_pairs: true };
+        let processor = ArithmeticRates::of_processor(2, 64, integers, Bf16Kernel::Vectorised);
         let alone = Machine::typical(2).with_arithmetic(&[processor]);
         assert_eq!(alone.flops_per_second, 64_000_000_000);
         assert_eq!(alone.rung_percents, [100, 190, 370, 190, 300, 700, 190, 700]);

@@ -74,10 +74,10 @@ impl Rungs {
     pub(crate) const REFERENCE: Self = Self { has_tolerance: true, ..Self::WIDE };
 
     /// Double precision, with fewer multiplications in the products that are large enough on `machine`.
-    /// Its cores draw `bandwidth_gain` times the typical bandwidth.
-    pub fn fast(machine: &Machine, bandwidth_gain: f64) -> Self {
+    pub fn fast(machine: &Machine) -> Self {
         let flops_per_second = machine.flops_per_second as f64 * machine.threads as f64;
         let side = FAST_SIDE_PER_BALANCE * flops_per_second / machine.memory_bandwidth();
+        let bandwidth_gain = if machine.has_fast_streams { 2.0 } else { 1.0 };
         // 3M pays from half that side. It mostly works in cache, and so gains nothing from more bandwidth.
         let sides =
             FastSides { parts: (side / bandwidth_gain) as u16, complex: (side / 2.0) as u16 };
@@ -153,14 +153,16 @@ impl Rungs {
 
 #[test]
 fn more_bandwidth_lets_smaller_real_products_use_fewer_multiplications() {
-    let machine = Machine { flops_per_second: 64_000_000_000, ..Machine::typical(2) };
-    let is_fast = |bandwidth_gain, dtype, side| {
+    let is_fast = |has_fast_streams, dtype, side| {
+        let machine =
+            Machine { flops_per_second: 64_000_000_000, has_fast_streams, ..Machine::typical(2) };
         let size = ProductSize { batches: 1.0, rows: side, columns: side, depth: side };
-        Rungs::fast(&machine, bandwidth_gain).fast_arithmetic(dtype, size).is_some()
+        Rungs::fast(&machine).fast_arithmetic(dtype, size).is_some()
     };
-    assert!(is_fast(1.0, DType::F64, 16384.0) && !is_fast(1.0, DType::F64, 8192.0));
-    assert!(is_fast(2.0, DType::F64, 8192.0) && !is_fast(2.0, DType::F64, 7000.0));
-    for gain in [1.0, 2.0] {
-        assert!(is_fast(gain, DType::C128, 2048.0) && !is_fast(gain, DType::C128, 1500.0));
+    assert!(is_fast(false, DType::F64, 16384.0) && !is_fast(false, DType::F64, 8192.0));
+    assert!(is_fast(true, DType::F64, 8192.0) && !is_fast(true, DType::F64, 7000.0));
+    for has_fast_streams in [false, true] {
+        assert!(is_fast(has_fast_streams, DType::C128, 2048.0));
+        assert!(!is_fast(has_fast_streams, DType::C128, 1500.0));
     }
 }

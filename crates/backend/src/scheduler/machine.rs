@@ -19,8 +19,15 @@ impl Scheduler {
             ideal_workspace_bytes += needs.ideal_bytes;
         }
         let is_built_in = matches!(self.members(), &[member] if cpu::is_built_in(member));
+        let has_fast_streams = self.instruction_set().is_some_and(|set| set.has_fast_streams());
         let typical = Machine::typical(threads);
-        Machine { min_workspace_bytes, ideal_workspace_bytes, is_built_in, ..typical }
-            .with_arithmetic(&rates)
+        Machine {
+            min_workspace_bytes,
+            ideal_workspace_bytes,
+            is_built_in,
+            has_fast_streams,
+            ..typical
+        }
+        .with_arithmetic(&rates)
     }
 }

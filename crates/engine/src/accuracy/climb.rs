@@ -15,7 +15,8 @@ use crate::report::{Report, Step};
 use crate::session::BoundPlan;
 
 /// After this many probes have failed, all goes to the top rung. Each may pass a bad result with a
-/// chance of 9e-11, and so may a glance, or a probe that rode, before them. Together they stay under 1e-9.
+/// chance of 9e-11, and so may a glance, or a probe that rode, before them. A job that starts over keeps its
+/// count, and so adds at most two. Together they stay under 1e-9.
 const MAX_CHECKS: u32 = 6;
 
 /// Where a climb has ended.
@@ -92,7 +93,7 @@ pub fn climb(
         }
 
         runs.report.retries += 1;
-        for retry in strips.raise(&verdict, tolerance, runs.report.retries == MAX_CHECKS) {
+        for retry in strips.raise(&verdict, tolerance, runs.report.retries >= MAX_CHECKS) {
             // The report has only the steps whose work is still in the result.
             if retry.region.shape == job.output.info.shape {
                 steps.clear();

@@ -62,6 +62,10 @@ pub const RUNG_MUST_BEAT: f64 = 0.95;
 /// A probe is used only if it takes less than this share of the job's time in `f64`.
 const MAX_PROBE_SHARE: f64 = 0.45;
 
+/// The same with its reads of files, for a job that has no faster rung. That is probed only to size its
+/// rounding or to verify it, and there any saving counts.
+const MAX_WIDE_PROBE_SHARE: f64 = 0.9;
+
 /// A probe must take less than this share of the time of the best one so far.
 const PROBE_MUST_BEAT: f64 = 0.9;
 
@@ -158,8 +162,7 @@ impl<'a> Ladder<'a> {
             check_seconds = check.seconds;
             ladder.first_checks = vec![check.into()];
         }
-        // A job in `f64` is probed only to size its rounding or to verify it, and there any saving counts.
-        let max_share = if forced.is_none() { PROBE_MUST_BEAT } else { MAX_PROBE_SHARE };
+        let max_share = if forced.is_none() { MAX_WIDE_PROBE_SHARE } else { MAX_PROBE_SHARE };
         if ladder.top_level() > 0 || check_seconds < max_share * wide.totals.seconds {
             ladder.probe = Some(probe);
         }
@@ -183,10 +186,7 @@ impl<'a> Ladder<'a> {
         let rounding = CANDIDATES
             .iter()
             .map(|candidate| Rungs::where_it_pays(candidate.precision, min_multiply_adds));
-        let bandwidth_gain =
-            planner.platform.scheduler.instruction_set().map_or(1.0, |set| set.bandwidth_gain());
-        let fast = may_be_fast.then(|| Rungs::fast(machine, bandwidth_gain));
-        for rungs in fast.into_iter().chain(rounding) {
+        for rungs in may_be_fast.then(|| Rungs::fast(machine)).into_iter().chain(rounding) {
             if tolerance.is_some_and(|tolerance| !has_hope(rungs, tolerance)) {
                 break;
             }

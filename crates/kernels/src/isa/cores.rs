@@ -68,10 +68,10 @@ impl Core {
         }
     }
 
-    /// The bandwidth that it draws from memory in vectors of `vector_bytes`, over a typical core's. Zen 5
-    /// streams 30 GB/s, while Intel's server cores gained no bandwidth with their wider vectors.
-    pub fn bandwidth_gain(self, vector_bytes: usize) -> f64 {
-        if self == Self::AmdFromZen3 && vector_bytes >= 64 { 2.0 } else { 1.0 }
+    /// Whether it streams from memory at about twice the typical rate, in vectors of `vector_bytes`. Zen 5
+    /// draws 30 GB/s, while Intel's server cores gained no bandwidth with their wider vectors.
+    pub fn has_fast_streams(self, vector_bytes: usize) -> bool {
+        self == Self::AmdFromZen3 && vector_bytes >= 64
     }
 }
 

@@ -255,9 +255,9 @@ impl InstructionSet {
         cores::Core::present().gain_of_pairs(self.vector_bytes())
     }
 
-    /// The bandwidth that it draws from memory on one core of this processor, over a typical core's.
-    pub fn bandwidth_gain(self) -> f64 {
-        cores::Core::present().bandwidth_gain(self.vector_bytes())
+    /// Whether it streams from memory at about twice the typical rate on this processor.
+    pub fn has_fast_streams(self) -> bool {
+        cores::Core::present().has_fast_streams(self.vector_bytes())
     }
 
     /// Does `rounds` of `f64` arithmetic at the processor's peak rate. Returns the flops.

@@ -9,7 +9,7 @@
 //! | `f32` | 1.9 | f32, f16, fp8; bf16 without a kernel of its own | f32 |
 //! | pairs of bfloat16s | 3 | bf16 | bf16 |
 //! | pairs of 16-bit integers | 1.5, 2.25 or 3, by the kind of core | int16, int8, int4 without quads | |
-//! | the same, where the processor has quads too | 3.7 | int16 | |
+//! | the same, with VNNI | 3.7 | int16 | |
 //! | quads of 8-bit integers | 7 | int8, int4 | int8 |
 //! | a scalar kernel, or a fall-back | 0.5 | | all that it lacks |
 //!
@@ -24,7 +24,7 @@ const BF16_PAIRS: f64 = 3.0;
 /// For each time that the core's peak on pairs is that on `f32`. Scaling and rounding the factors take the
 /// rest: Zen 3, whose peak is twice, runs at 3.
 const INT16_PAIRS_PER_GAIN: f64 = 1.5;
-/// A processor with quads also multiplies and adds pairs in one instruction.
+/// VNNI multiplies and adds pairs in one instruction.
 const FUSED_INT16_PAIRS: f64 = 3.7;
 const INT8_QUADS: f64 = 7.0;
 /// Slower than `f64`, so that a tolerance never picks such a rung.
@@ -47,7 +47,10 @@ pub enum IntegerKernels {
         gain: f64,
     },
     /// Those, and sums of four products of bytes, as in VNNI.
-    Int8Quads,
+    Int8Quads {
+        /// Whether one instruction multiplies and adds pairs too, as in VNNI. NEON takes four.
+        has_fused_pairs: bool,
+    },
 }
 
 /// The kernel on pairs of bfloat16s that an instruction set has.
@@ -126,12 +129,13 @@ fn processor_speedup(rung: Precision, integers: IntegerKernels, bf16: Bf16Kernel
         Precision::Int16 => match integers {
             IntegerKernels::Scalar => EMULATED,
             IntegerKernels::Int16Pairs { gain } => gain * INT16_PAIRS_PER_GAIN,
-            IntegerKernels::Int8Quads => FUSED_INT16_PAIRS,
+            IntegerKernels::Int8Quads { has_fused_pairs: true } => FUSED_INT16_PAIRS,
+            IntegerKernels::Int8Quads { has_fused_pairs: false } => INT16_PAIRS_PER_GAIN,
         },
         Precision::Int8 | Precision::Int4 => match integers {
             IntegerKernels::Scalar => EMULATED,
             IntegerKernels::Int16Pairs { gain } => gain * INT16_PAIRS_PER_GAIN,
-            IntegerKernels::Int8Quads => INT8_QUADS,
+            IntegerKernels::Int8Quads { .. } => INT8_QUADS,
         },
         Precision::BF16 => match bf16 {
             Bf16Kernel::None => F32,
