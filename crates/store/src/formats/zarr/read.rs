@@ -102,6 +102,11 @@ fn open_array(store: Store, key: String, mut origin: Option<Origin>) -> Result<O
         array.listing = remote.listing(files);
         array.info.index_bytes = remote.bytes(&array.metadata, files);
         array.remote = Some(remote);
+        // A response holds all of a stored chunk, even one that is decoded in pieces.
+        let codecs = &array.metadata.codecs;
+        let chunk_bytes = array.metadata.chunk_bytes();
+        let [fetched_bytes, _] = codecs.buffer_lens(chunk_bytes);
+        array.info.workspace_bytes += codecs.longest_encoding(chunk_bytes) - fetched_bytes;
     } else {
         array.listing = Listing::read(&array.store, &array.key, &array.metadata, &array.grid)?;
     }
