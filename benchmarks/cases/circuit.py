@@ -18,7 +18,7 @@ import numpy as np
 import opt_einsum
 
 from benchmarks import machine
-from benchmarks.harness import Array, Settings, check_equal, race, timed
+from benchmarks.harness import Array, Call, Settings, Side, check_equal, race, timed
 from benchmarks.rows import Row
 
 QUBITS = 26
@@ -84,11 +84,22 @@ def _measure(settings: Settings, name: str, circuit: Any) -> Row:
             f"the first call, which searches for an order, took {time.perf_counter() - start:.1f} s"
         )
     check_equal(state[::1021], simulate(4)[::1021], "qsim")
-    state_bytes = state.nbytes
     del state
     peers = {
-        f"qsim, fusing {n}": timed(settings, functools.partial(simulate, n)) for n in (3, 4, 5)
+        f"qsim, fusing {n}": _repeated(settings, functools.partial(simulate, n)) for n in (3, 4, 5)
     }
-    return race(settings, timed(settings, ours), peers, 3 * state_bytes).cost_row(
-        name, 1.5, note=note
-    )
+    return race(settings, _repeated(settings, ours), peers, 0).cost_row(name, 1.5, note=note)
+
+
+def _repeated(settings: Settings, call: Call) -> Side:
+    """Times the second of two calls, which gets the pages that the first has just freed.
+
+    On a virtual machine, other pages for a state can take longer to fault in than the circuit does.
+    """
+    side = timed(settings, call)
+
+    def second() -> float:
+        call()
+        return side()
+
+    return second
