@@ -14,7 +14,7 @@ import pytest
 import zarr
 
 import einstream as es
-from command import TIMEOUT_SECONDS
+from command import TIMEOUT_SECONDS, heed_interrupts
 from references import assert_close, sample
 from servers import KEY, SECRET
 
@@ -239,9 +239,12 @@ def test_an_interrupt_ends_a_wait_for_the_server(
         if is_python
         else cli.line("einsum", "ij->ji", url, "-o", out)
     )
-    # A shell's background job starts with SIGINT ignored.
-    options = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, **options) as process:
+    with subprocess.Popen(
+        line,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=heed_interrupts,  # noqa: PLW1509
+    ) as process:
         try:
             assert is_waiting.wait(60)
             process.send_signal(signal.SIGINT)

@@ -47,7 +47,11 @@ def test_kills_at_random_moments(cli, rng, kind, mode):
         reused = scene.resume()
         assert reused or not finished, f"kill {number}: {finished} finished tiles were not reused"
         reusing += reused > 0 and not is_done
-    assert reusing >= kills // 5
+    # On a busy machine too few of those fall between the first tile and the commit.
+    for _ in range(kills // 5 - reusing):
+        scene.reset()
+        scene.kill_midway()
+        assert scene.resume() > 0
 
 
 @pytest.mark.parametrize("kind", FORMATS)

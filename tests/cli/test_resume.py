@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from command import TIMEOUT_SECONDS
+from command import TIMEOUT_SECONDS, heed_interrupts
 from references import sample
 from scenes import FORMATS, RECORD_BYTES, SCENES, SIDE, Scene, read_arrays, write_arrays
 
@@ -40,8 +40,7 @@ def stop(process, number):
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_a_signal_stops_a_run_and_says_how_to_resume(cli, rng, kind, name):
     scene = Scene(cli, rng, kind, "adding")
-    # A shell's background job starts with SIGINT ignored.
-    with scene.paused(preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+    with scene.paused(preexec_fn=heed_interrupts) as process:
         finished = scene.finished_tiles()
         # A run looks for signals only now and then, and this one is nearly too short for that.
         time.sleep(0.2)

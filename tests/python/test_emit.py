@@ -58,6 +58,8 @@ def test_what_cannot_be_exported_is_named():
         es.plan("i->", np.ones(3, complex)).emit("cuda")
     with pytest.raises(ValueError, match="pack_tril cannot be exported"):
         es.open(np.ones((3, 3))).pack_tril().plan().emit("jax")
+    with pytest.raises(ValueError, match="argmax, argmin or topk cannot be exported"):
+        es.open(np.ones((3, 3))).argmax(axis=0).plan().emit("jax")
 
 
 @pytest.mark.parametrize("target", ["stablehlo", "jax", "torch", "triton", "cuda", "hip"])

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import zarr
 
 import einstream as es
 
@@ -25,3 +26,10 @@ def test_many_threads_read_a_large_file_in_lanes():
         plan = es.plan(*job, memory="192MiB", threads=16, backend="scalar")
         assert re.search("(16|8) lanes", str(plan))
         assert (plan.bytes_read, plan.bytes_written) == (8 * 114**4, 0)
+
+
+def test_two_threads_each_sum_the_chunks_that_they_decode():
+    zarr.create_array(
+        "x.zarr", shape=(2190, 180, 360), chunks=(10, 180, 360), dtype="f4", fill_value=1
+    )
+    assert "2 lanes" in str(es.plan("tij->ij", "x.zarr", threads=2, backend="scalar"))

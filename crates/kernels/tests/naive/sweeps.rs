@@ -56,7 +56,7 @@ fn few_columns_and_reversed_axes() {
     for seed in seeds(240) {
         let rng = &mut Rng::with_seed(seed);
         let rows = if seed % 3 == 0 { rng.usize(4000..4700) } else { rng.usize(1..700) };
-        let shape = [rows, [2, 3, 4, 5, 9, 37][rng.usize(..6)]];
+        let shape = [rows, [2, 3, 4, 5, 6, 7, 9, 37][rng.usize(..8)]];
         let dtype = ARITHMETIC[rng.usize(..5)];
         let mut dense = |stored: bool, axes: &[usize]| {
             let stored = if stored { stored_type(rng, dtype) } else { dtype };
@@ -111,12 +111,38 @@ fn reductions_down_a_few_columns() {
     }
 }
 
+/// Each number of columns has a loop of its own, for rows and weights without gaps.
+#[test]
+fn weighted_sums_down_a_few_columns() {
+    let program = |dtype| Program::input(0, dtype).times(&Program::input(1, dtype));
+    for seed in seeds(48) {
+        let rng = &mut Rng::with_seed(seed);
+        let shape = [rng.usize(1..5000), 2 + seed as usize % 6];
+        let dtype = [DType::F32, DType::F64][seed as usize / 6 % 2];
+        let mut dense = |extents: &[usize], axes: &[Option<usize>]| {
+            let mut bytes = vec![0; extents.iter().product::<usize>() * dtype.size()];
+            for element in bytes.chunks_mut(dtype.size()) {
+                Scalar::Real(6.0 * rng.f64() - 2.0).write(dtype, element);
+            }
+            Array {
+                bytes,
+                layout: Layout::row_major(dtype, extents).along(axes.iter().copied(), &shape),
+            }
+        };
+        let matrix = &dense(&shape, &[Some(0), Some(1)]);
+        let weights = &dense(&shape[..1], &[Some(0)]);
+        let output = &dense(&shape[1..], &[Some(1)]);
+        let operation = &Operation::Sweep { program: program(dtype), reduction: Reduction::Sum };
+        Case { operation, inputs: &[matrix, weights], output, accumulate: rng.bool() }.check(seed);
+    }
+}
+
 /// The axes below `rank`, each with a chance of `tenths` in ten.
 fn some_axes(rng: &mut Rng, rank: usize, tenths: u8) -> Vec<usize> {
     (0..rank).filter(|_| rng.u8(..10) < tenths).collect()
 }
 
-/// These have loops of their own, as have sums in `f64` of `f32`, and rows of two or three lanes.
+/// These have loops of their own, as have sums in `f64` of `f32`, and rows of a few lanes.
 #[test]
 fn sums_of_values_squares_and_products() {
     for seed in seeds(400) {
