@@ -258,6 +258,10 @@ impl<'a> Builder<'a> {
         stage.tile_bytes = (in_use_bytes + cache_bytes) as usize;
         stage.lane_bytes =
             (stage.tile_bytes - model.workspace_bytes() as usize) / stage.lanes.count;
+        if estimate.memory.comfortable > model.budget_bytes() {
+            let room_bytes = stage.lane_bytes as f64 - model.riders_bytes();
+            tiling::match_sizes(&stage.terms, &stage.riders, &mut stage.placements, room_bytes);
+        }
         Some(TiledStage { stage, ideal_seconds, stored_share: model.result_stored_share() })
     }
 

@@ -22,6 +22,15 @@ pub struct Memory {
     pub comfortable: f64,
 }
 
+/// Whether the buffers of the term at `at` stay for the whole stage.
+pub fn stays(terms: &[Term], placements: &[Placement], at: usize) -> bool {
+    let placement = &placements[at];
+    terms[at].as_load().is_some()
+        || placement.stays()
+        || placement.orbit_class.is_some()
+        || at == terms.len() - 1
+}
+
 /// The memory of a stage. `peaks` is working space, which the caller keeps to save allocating it.
 pub fn measure(
     terms: &[Term],
@@ -30,13 +39,7 @@ pub fn measure(
     peaks: &mut Vec<f64>,
 ) -> Memory {
     let result = terms.len() - 1;
-    let stays = |at: usize| {
-        let placement = &placements[at];
-        terms[at].as_load().is_some()
-            || placement.stays()
-            || placement.orbit_class.is_some()
-            || at == result
-    };
+    let stays = |at: usize| stays(terms, placements, at);
     let transient_bytes = |at: usize| if stays(at) { 0.0 } else { placements[at].held_bytes() };
 
     // By term: the most transient bytes at any time while one tile of it is computed.

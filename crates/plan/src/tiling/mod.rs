@@ -14,7 +14,8 @@
 //! | `step_cost` | the cost of a step's arithmetic and memory traffic |
 //! | `model` | the sum of all that |
 //!
-//! `search` looks for the fastest tiling that fits, among the extents that `choices` offers.
+//! `search` looks for the fastest tiling that fits, among the extents that `choices` offers. If memory
+//! is then tight, `reuse` lets steps share buffers.
 //!
 //! # The example
 //!
@@ -37,6 +38,7 @@ mod memory;
 mod model;
 mod parallel;
 mod placement;
+mod reuse;
 mod search;
 mod sharing;
 mod sparsity;
@@ -50,6 +52,7 @@ use einstream_tensor::{ArrayInfo, Dims, IndexMap, Operation};
 pub use model::Estimate;
 pub use model::Model;
 pub use parallel::IoThreads;
+pub use reuse::match_sizes;
 pub use search::{least_bytes, optimise};
 pub use transfer::MIN_PART_BYTES;
 

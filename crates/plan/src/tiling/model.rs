@@ -226,7 +226,7 @@ impl<'a> Model<'a> {
     }
 
     /// What each of several lanes holds for the riders: a whole array for each, which it alone adds to.
-    fn riders_bytes(&self) -> f64 {
+    pub fn riders_bytes(&self) -> f64 {
         if self.parallelism.lanes.is_single() {
             return 0.0;
         }
