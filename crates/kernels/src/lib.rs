@@ -190,7 +190,8 @@ pub fn run(
 /// [`run`], which adds to `gauges` the squares of its operands: the inputs, and then the output.
 ///
 /// An element counts once for each point at which a sweep reads it, or writes it without reducing. So a
-/// gauge gives a norm only for an operand that moves along every axis of a sweep. Products measure nothing.
+/// gauge gives a norm only for an operand that moves along every axis of a sweep. A product measures each
+/// element at most once, and [counts](Gauge::elements) them.
 ///
 /// # Panics
 /// As [`run`] does, or if a gauge does not [suit](Gauge::suits) its operand.
@@ -214,7 +215,11 @@ pub fn run_gauged(
         }
         Operation::Product { left, right, finish, roles, arithmetic } => {
             let finish = finish.as_ref().filter(|_| last);
+            // The output is measured when its sums are complete.
+            let measured = if last { gauges.len() } else { inputs.len().min(gauges.len()) };
+            let gauges = if *arithmetic == Arithmetic::Plain { &gauges[..measured] } else { &[] };
             let product = Product {
+                gauges,
                 left,
                 right,
                 finish,

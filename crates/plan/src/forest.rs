@@ -35,6 +35,8 @@ pub struct Forest {
     pub roots: Vec<Root>,
     /// By term: the first of its [class](crate::classes).
     pub classes: Vec<usize>,
+    /// The class of the largest product that is computed for several readers. Riders may share its tiles.
+    pub ridden_class: Option<usize>,
     /// The order of the einsum that was lowered last.
     pub path: Path,
     /// Those that the orders of its einsums were found for.

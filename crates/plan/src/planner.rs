@@ -86,6 +86,9 @@ pub fn plan_with(request: &Request, cache: OrderCache, interrupt: &Interrupt) ->
         }
         if tries_forms && graph.has_shared_work() {
             forms.push(Form { graph, manner: Manner::Recomputing });
+            if !graph.side_results().is_empty() {
+                forms.push(Form { graph, manner: Manner::RidingOnProduct });
+            }
         }
     }
     let mut best = match forms[..] {
@@ -143,7 +146,7 @@ fn best_of<'a>(
     let mut best: Option<Attempt<'a>> = None;
     for (form, forest) in forms.iter().zip(&forests) {
         let term_count = || forest.occurrences().into_iter().fold(0, usize::saturating_add);
-        if form.manner == Manner::Recomputing && term_count() > MAX_RECOMPUTED_TERMS {
+        if form.manner.recomputes() && term_count() > MAX_RECOMPUTED_TERMS {
             continue;
         }
         effort

@@ -48,6 +48,33 @@ struct Sightings {
 }
 
 impl Subscripts {
+    /// The number of terms in each element of the result.
+    pub(crate) fn terms(&self) -> f64 {
+        let summed = (0..self.extents.len()).filter(|index| !self.output.contains(index));
+        summed.map(|index| self.extents[index] as f64).product()
+    }
+
+    /// By Cauchy–Schwarz, the norm of the result is at most the product of the operands' norms, times this. An index
+    /// that is summed within one operand meets a vector of ones, whose norm is the root of its extent.
+    pub(crate) fn norm_of_ones<'s>(&self, shapes: impl Iterator<Item = &'s [usize]>) -> f64 {
+        // By index: the number of operands that vary along it.
+        let mut holders = vec![0; self.extents.len()];
+        for (shape, indices) in shapes.zip(&self.inputs) {
+            let mut counted = Dims::new();
+            for (&index, &extent) in indices.iter().zip(shape) {
+                if extent > 1 && !counted.contains(&index) {
+                    counted.push(index);
+                    holders[index] += 1;
+                }
+            }
+        }
+        let is_lone = |index: &usize| holders[*index] < 2 && !self.output.contains(index);
+        (0..self.extents.len())
+            .filter(is_lone)
+            .map(|index| (self.extents[index] as f64).sqrt())
+            .product()
+    }
+
     /// Checks `expression` against `shapes`. `describe` names an operand for messages.
     pub fn bind(
         expression: &Expression,

@@ -244,8 +244,8 @@ impl<'a> PlanRun<'a> {
             loads.push(load.map(|load| einstream_store::view(array(load.array), &load.views)));
         }
 
-        let gauges = match self.norms {
-            Some(_) => Gauges::new(stage, self.sources, self.scheduler),
+        let gauges = match &self.norms {
+            Some(norms) => Gauges::new(stage, self.sources, self.scheduler, norms),
             None => Gauges::default(),
         };
         let stage_run = StageRun {

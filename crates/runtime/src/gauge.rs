@@ -2,9 +2,10 @@
 //!
 //! The check of a tolerance needs those norms, and a pass for each would double the time of a job that is
 //! bound by its files or by memory. So whoever moves some elements also sums their squares, while they are
-//! in its cache. That is the kernel, if it sweeps over them once, and else for a file an I/O thread.
+//! in its cache. That is the kernel, if it sweeps over them once; or else for a file an I/O thread, and for an
+//! array in memory the kernel of a product.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use einstream_backend::{Gauge, MIN_WORKSPACE_BYTES, Resources, Scheduler, Task, Team};
 use einstream_plan::{ArrayId, Stage, Term};
@@ -21,8 +22,14 @@ pub struct Norms {
     /// By source: the norm of what was read of it. If several loads read it, that is the largest of theirs. It is
     /// only a bound from above where turns are passed over, or a triangle is unpacked.
     pub sources: BTreeMap<usize, f64>,
+    /// By source: a bound on the size of each element that was read, if its norm is finite.
+    pub peaks: BTreeMap<usize, f64>,
     /// That of what was written to the output.
     pub output: Option<f64>,
+    /// Whether the run is to measure the output alone.
+    pub skips_sources: bool,
+    /// The sources of which one load has measured every element.
+    pub whole_sources: BTreeSet<usize>,
 }
 
 /// Who measures a term.
@@ -32,6 +39,8 @@ enum Measurer {
     Transfers,
     /// The kernel that sweeps over it.
     Kernel,
+    /// The kernel of a product, which may miss some of it.
+    Product,
 }
 
 /// The gauges of one stage. By default it has none.
@@ -50,10 +59,16 @@ pub struct TransferGauge<'a> {
 }
 
 impl<'a> Gauges<'a> {
-    /// Gauges for all that can be measured of the `sources` that `stage` reads, and of the output.
-    pub fn new(stage: &Stage, sources: &[&dyn Source], scheduler: &'a Scheduler) -> Self {
+    /// Gauges for all that can be measured of the `sources` that `stage` reads, and of the output, as far as
+    /// `norms` asks for it.
+    pub fn new(
+        stage: &Stage,
+        sources: &[&dyn Source],
+        scheduler: &'a Scheduler,
+        norms: &Norms,
+    ) -> Self {
         let mut measurers = vec![None; stage.terms.len()];
-        for step in stage.live_steps().map(|at| &stage.terms[at]) {
+        for step in stage.live_steps().filter(|_| !norms.skips_sources).map(|at| &stage.terms[at]) {
             for &input in step.inputs() {
                 let Some(number) = source_of(&stage.terms[input]) else { continue };
                 if !stage.placements[input].is_live() {
@@ -64,6 +79,10 @@ impl<'a> Gauges<'a> {
                 } else if sources[number].info().medium != Medium::Memory {
                     // The transfers of an array in memory would see only its views without strides.
                     measurers[input] = Some(Measurer::Transfers);
+                } else if stage.placements[input].passes == 1.0
+                    && can_measure_in_product(stage, step, input)
+                {
+                    measurers[input] = Some(Measurer::Product);
                 }
             }
         }
@@ -89,13 +108,19 @@ impl<'a> Gauges<'a> {
 
     /// The gauge that the kernel which reads or writes a term adds to.
     pub fn for_kernel(&self, term: usize) -> Option<&Gauge> {
-        self.of(term, Measurer::Kernel)
+        self.of(term, Measurer::Kernel).or(self.of(term, Measurer::Product))
     }
 
     /// Enters what they have measured in `norms`.
     pub fn note(self, stage: &Stage, norms: &mut Norms) {
-        let by_term: Vec<Option<f64>> =
-            self.gauges.into_iter().map(|gauge| gauge?.1.norm()).collect();
+        let norm_of = |(gauge, term): (&Option<(Measurer, Gauge)>, &Term)| {
+            let (measurer, gauge) = gauge.as_ref()?;
+            let len: f64 = term.labels.iter().map(|&label| stage.extents[label] as f64).product();
+            gauge
+                .norm()
+                .filter(|_| *measurer != Measurer::Product || gauge.elements() as f64 == len)
+        };
+        let by_term: Vec<Option<f64>> = self.gauges.iter().zip(&stage.terms).map(norm_of).collect();
         if stage.target == ArrayId::Output {
             norms.output = by_term[stage.result()];
         }
@@ -104,14 +129,36 @@ impl<'a> Gauges<'a> {
         for (at, term) in stage.terms.iter().enumerate() {
             if let Some(number) = source_of(term)
                 && stage.placements[at].is_live()
+                && !norms.whole_sources.contains(&number)
             {
+                if by_term[at].is_some() && is_whole(term) && !stage.passes_over_turns() {
+                    norms.whole_sources.insert(number);
+                    norms.sources.remove(&number);
+                    norms.peaks.remove(&number);
+                }
                 // What other loads have read of the source says nothing of this one's part.
                 let norm = by_term[at].map_or(f64::INFINITY, |norm| norm * loss_to_halving(term));
                 let so_far = norms.sources.entry(number).or_insert(0.0);
                 *so_far = join(*so_far, norm);
+                let peak = self.gauges[at]
+                    .as_ref()
+                    .map_or(norm, |(_, gauge)| gauge.peak() * loss_to_halving(term));
+                let so_far = norms.peaks.entry(number).or_insert(0.0);
+                *so_far = so_far.max(peak);
             }
         }
     }
+}
+
+/// Whether `term` loads every element of its array.
+fn is_whole(term: &Term) -> bool {
+    let is_whole_axis = |(axis, &extent): (&Option<usize>, &usize)| axis.is_some() || extent == 1;
+    term.as_load().is_some_and(|load| {
+        let is_diagonal = load.axes.iter().flatten().count() > term.labels.len();
+        load.views.is_empty()
+            && !is_diagonal
+            && load.axes.iter().zip(&load.info.shape).all(is_whole_axis)
+    })
 }
 
 /// The most by which the views of the load `term` have made an element smaller.
@@ -145,6 +192,13 @@ fn is_swept_once(stage: &Stage, step: &Term, input: usize) -> bool {
         && step.nest_labels().all(|label| load.labels.contains(label))
 }
 
+/// Whether `step` is a product that can measure the term at `at`, which is one of its inputs or itself.
+fn can_measure_in_product(stage: &Stage, step: &Term, at: usize) -> bool {
+    step.as_step().is_some_and(|step| matches!(step.operation, Operation::Product { .. }))
+        && Gauge::suits(stage.terms[at].dtype)
+        && !stage.passes_over_turns()
+}
+
 fn measurer_of_result(stage: &Stage) -> Option<Measurer> {
     let result = &stage.terms[stage.result()];
     let step = result.as_step()?;
@@ -155,6 +209,8 @@ fn measurer_of_result(stage: &Stage) -> Option<Measurer> {
         None
     } else if stage.placements[stage.result()].buffers > 0 {
         Some(Measurer::Transfers)
+    } else if can_measure_in_product(stage, result, stage.result()) {
+        Some(Measurer::Product)
     } else {
         (is_element_wise && !stage.passes_over_turns() && Gauge::suits(result.dtype))
             .then_some(Measurer::Kernel)

@@ -118,7 +118,7 @@ impl Scheduler {
         arithmetic
     }
 
-    /// Runs a sweep on the built-in kernels, and has `gauges` measure its operands.
+    /// [`Self::run`], in which the built-in kernels have `gauges` measure the task's operands.
     /// See [`einstream_kernels::run_gauged`].
     pub fn run_gauged(
         &self,
@@ -127,9 +127,22 @@ impl Scheduler {
         gauges: &[Option<&Gauge>],
         resources: Resources<'_>,
     ) -> Arithmetic {
+        let is_product = matches!(operation, Operation::Product { .. });
+        if is_product && self.instruction_set().is_none() {
+            return self.run(operation, task, resources);
+        }
         let member = self.members.iter().find_map(|&member| cpu::as_built_in(member));
         let set = member.unwrap_or(cpu::best()).instruction_set;
-        einstream_kernels::run_gauged(set, operation, task, gauges, resources)
+        let start = Instant::now();
+        let points = points(&task.output.layout.shape);
+        let arithmetic = einstream_kernels::run_gauged(set, operation, task, gauges, resources);
+        if is_product {
+            let seconds = start.elapsed().as_secs_f64();
+            let account = &mut self.state().account;
+            account.add_member_work(0, points, seconds);
+            account.add_product(points, seconds);
+        }
+        arithmetic
     }
 
     /// The axis along which to cut a product into `output`, if it is to be shared. That is the output's

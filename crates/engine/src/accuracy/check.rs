@@ -4,14 +4,15 @@
 //! other is the rounding in `f64` itself, which no such reference can show: `[2^70, 1, -2^70]` sums to 0
 //! in both. That part is *bounded*, in proportion to the norm of the job's magnitude.
 
-use einstream_plan::rewrite::NormBounds;
+use einstream_plan::Rungs;
+use einstream_plan::rewrite::{Enclosing, NormBounds};
 use einstream_tensor::elementwise::UNIT_ROUNDOFF;
 use einstream_tensor::{ErrorKind, Result};
 
 use super::derived;
 use super::ladder::Ladder;
 use super::probe::{Glance, MARGIN, Probe, Sighting};
-use super::rounding::storage_error;
+use super::rounding::{at_least_one_way, storage_error};
 use super::runs::Runs;
 use super::verdict::Verdict;
 use crate::computation::Computation;
@@ -37,21 +38,17 @@ pub struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    /// Measures the operands. With `overwrites_operand`, call it before the job runs and loses one.
+    /// Measures the operands. `magnitude` is the norm of the job's magnitude, if that has been computed.
     pub fn new(
         runs: &mut Runs<'_, '_>,
         ladder: &'a Ladder<'a>,
         tolerance: Tolerance,
-        overwrites_operand: bool,
+        magnitude: Option<f64>,
     ) -> Result<Self> {
         let norm_bounds = ladder.expected.norm_bounds(runs)?;
-        let magnitude = if overwrites_operand {
-            runs.norm(&ladder.expected.magnitude())?
-        } else {
-            norm_bounds.magnitude(None)
-        };
+        let is_magnitude_settled = magnitude.is_some();
+        let magnitude = magnitude.unwrap_or_else(|| norm_bounds.magnitude());
         let underflow = norm_bounds.underflow();
-        let is_magnitude_settled = overwrites_operand;
         Ok(Self { ladder, tolerance, norm_bounds, underflow, magnitude, is_magnitude_settled })
     }
 
@@ -163,18 +160,29 @@ impl<'a> Checker<'a> {
     /// bound from the operands' norms is tried first, and the magnitude computed if that is over `room`.
     fn rounding(&mut self, runs: &mut Runs<'_, '_>, room: f64, norm: f64) -> Result<f64> {
         let per_magnitude = self.ladder.rounding_per_magnitude(UNIT_ROUNDOFF);
+        let roundings = self.ladder.roundings;
         if !self.is_magnitude_settled {
-            self.magnitude = self.norm_bounds.magnitude(Some(norm));
+            if let Some(enclosed) = self.enclosed_rounding().filter(|&enclosed| enclosed <= room) {
+                return Ok(at_least_one_way(enclosed, roundings, norm));
+            }
             let fits = per_magnitude * self.magnitude <= room;
             if !fits {
                 self.settle_magnitude(runs)?;
             }
         }
-        let likely = per_magnitude * self.magnitude + self.underflow;
-        // Where nothing cancels, every rounding may go the same way.
-        let one_way = UNIT_ROUNDOFF * self.ladder.roundings.worst * norm;
-        // Unlike `max`, this keeps a NaN.
-        Ok(if one_way > likely { one_way } else { likely })
+        Ok(at_least_one_way(per_magnitude * self.magnitude + self.underflow, roundings, norm))
+    }
+
+    /// The cheap bound for a job with more than sums and products.
+    fn enclosed_rounding(&self) -> Option<f64> {
+        let expected = &self.ladder.expected;
+        (!expected.reference.is_linear).then(|| {
+            let enclosing =
+                Enclosing { graph: &expected.result.graph, rungs: Rungs::WIDE, has_probes: false };
+            let mut evidence = enclosing.no_evidence(self.ladder.roundings);
+            evidence.note_norms(&self.norm_bounds);
+            enclosing.error(&evidence)
+        })
     }
 
     /// Computes the norm of the magnitude, with a probe if the job has one.

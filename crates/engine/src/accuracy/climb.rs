@@ -1,7 +1,7 @@
 //! The loop that meets a tolerance: run, check, and run again on higher rungs what is at fault.
 
 use einstream_runtime::Output;
-use einstream_tensor::{DType, Medium, Result};
+use einstream_tensor::{DType, Result};
 
 use super::check::Checker;
 use super::ladder::Ladder;
@@ -48,6 +48,18 @@ pub fn climb(
     tolerance: Tolerance,
     output: &mut Output<'_>,
 ) -> Result<Climbed> {
+    climb_from(None, runs, job, ladder, tolerance, output)
+}
+
+/// The same from the level `start`, or else from the first that is predicted to do.
+pub fn climb_from(
+    start: Option<usize>,
+    runs: &mut Runs<'_, '_>,
+    job: &BoundPlan<'_>,
+    ladder: &Ladder<'_>,
+    tolerance: Tolerance,
+    output: &mut Output<'_>,
+) -> Result<Climbed> {
     let is_empty = job.plan.stages.is_empty();
     if is_empty || ladder.expected.reference.is_integral {
         let steps = runs.compute_result(job, ladder.rungs[0], output)?;
@@ -56,15 +68,18 @@ pub fn climb(
 
     // The run itself measures much of what it reads, so the norms are best left until after it. But a
     // product does not measure operands in memory, and their norms may tell that no fast rung will do.
-    let is_also_read = job.output.is_also_read;
-    let reads_files =
-        job.computation.arrays.iter().any(|array| array.info().medium != Medium::Memory);
-    let early_checker = if is_also_read || (!reads_files && ladder.top_level() > 0) {
-        Some(Checker::new(runs, ladder, tolerance, is_also_read)?)
+    let early_checker = if job.output.is_also_read {
+        // The job is about to lose an operand.
+        let magnitude = runs.norm(&ladder.expected.magnitude())?;
+        Some(Checker::new(runs, ladder, tolerance, Some(magnitude))?)
+    } else if !job.computation.reads_files() && ladder.top_level() > 0 && start.is_none() {
+        Some(Checker::new(runs, ladder, tolerance, None)?)
     } else {
         None
     };
-    let first_level = if early_checker.as_ref().is_some_and(Checker::has_non_finite_operand) {
+    let first_level = if let Some(level) = start {
+        level
+    } else if early_checker.as_ref().is_some_and(Checker::has_non_finite_operand) {
         ladder.top_level()
     } else {
         predict::first_level(runs, ladder, tolerance)?
@@ -82,7 +97,7 @@ pub fn climb(
     };
     let mut checker = match early_checker {
         Some(checker) => checker,
-        None => Checker::new(runs, ladder, tolerance, false)?,
+        None => Checker::new(runs, ladder, tolerance, None)?,
     };
     loop {
         let retries = runs.report.retries;

@@ -47,3 +47,8 @@ pub fn norms<'a>(x: &Computation<'a>, axes: &[usize]) -> Result<Computation<'a>>
 pub fn norm<'a>(x: &Computation<'a>) -> Result<Computation<'a>> {
     norms(x, &(0..x.shape().len()).collect::<Vec<_>>())
 }
+
+/// The square of that.
+pub fn sum_of_squares<'a>(x: &Computation<'a>) -> Result<Computation<'a>> {
+    Ok(Computation::rewritten(rewrite::sum_of_squares(&x.graph)?, &x.arrays))
+}

@@ -3,6 +3,7 @@
 
 use std::sync::OnceLock;
 
+use einstream_plan::rewrite::Roundings;
 use einstream_plan::{Rungs, Totals};
 use einstream_tensor::{ArrayInfo, DType, Error, OptionName, Precision, Result, message};
 
@@ -11,7 +12,7 @@ use super::expected::Expected;
 use super::output::unwritten;
 use super::probe::{self, MARGIN, Probe};
 use super::riding::Ride;
-use super::rounding::Roundings;
+use super::rounding::roundings_of;
 use super::runs::{Planner, SPARE_BYTES, wide_memory};
 use crate::computation::Computation;
 use crate::options::Tolerance;
@@ -26,11 +27,14 @@ struct Candidate {
 
 /// From the most accurate to the least.
 const CANDIDATES: [Candidate; 4] = [
-    Candidate { precision: Precision::F32, error: 4e-7 },
+    Candidate { precision: Precision::F32, error: F32_ERROR },
     Candidate { precision: Precision::Int16, error: 2.7e-4 },
     Candidate { precision: Precision::BF16, error: 2.4e-3 },
     Candidate { precision: Precision::Int8, error: 1.1e-2 },
 ];
+
+/// That of `f32`.
+pub const F32_ERROR: f64 = 4e-7;
 
 /// The same error for `f64`.
 const F64_ERROR: f64 = 1e-15;
@@ -98,6 +102,13 @@ pub struct Ladder<'a> {
     pub strip_axis: Option<usize>,
     /// Those of the job in `f64`.
     pub roundings: Roundings,
+    pub in_f64: Cost,
+}
+
+/// What a plan is predicted to take.
+pub struct Cost {
+    pub seconds: f64,
+    pub scratch_bytes: f64,
 }
 
 /// The axes to probe, and what a check on them costs after the job.
@@ -142,10 +153,11 @@ impl<'a> Ladder<'a> {
             probe: None,
             first_checks: vec![FirstCheck::default().into()],
             strip_axis: None,
-            roundings: Roundings::of(&wide),
+            roundings: roundings_of(&wide),
+            in_f64: Cost { seconds: wide.totals.seconds, scratch_bytes: wide.scratch_bytes },
         };
         // An output that is also an operand is gone once it is written, so there is no second try.
-        if wide.totals.seconds < MIN_SECONDS || output.is_also_read {
+        if ladder.is_quick() || output.is_also_read {
             return Ok(ladder);
         }
         let Some(probe) = choose_probe(planner, &ladder.expected, &output.info, &wide.totals)?
@@ -249,6 +261,11 @@ impl<'a> Ladder<'a> {
         let probe = self.probe.as_ref()?;
         let plan = || self.first_check(planner, output, self.rungs[level], probe);
         self.first_checks[level].get_or_init(plan).ride.as_ref()
+    }
+
+    /// Whether the job is over too soon in `f64` for a choice to pay.
+    pub fn is_quick(&self) -> bool {
+        self.in_f64.seconds < MIN_SECONDS
     }
 
     /// The level of the last resort.

@@ -19,6 +19,7 @@
 //! | `verdict.rs` | Whether that is good enough, and the warning if not |
 //! | `strips.rs` | Which parts to compute again, and on which rung |
 //! | `sized.rs` | The absolute values or the norms of a product, checked by way of the product |
+//! | `unprobed.rs`, `enclosed.rs` | Any other job that no probe can check as a whole, such as `tanh(a @ b)` |
 //! | `screen/`, `dropped.rs` | Leaving out the tiles of operands, and the chunks of a result, that cannot matter |
 //! | `verify/` | The same check for a result that anyone computed, and where that is wrong |
 //! | `expected.rs`, `derived.rs` | The computations that checks are made of, from [`einstream_plan::rewrite`] |
@@ -28,6 +29,7 @@ mod check;
 mod climb;
 mod derived;
 mod dropped;
+mod enclosed;
 mod expected;
 mod ladder;
 mod output;
@@ -39,6 +41,7 @@ mod runs;
 mod screen;
 mod sized;
 mod strips;
+mod unprobed;
 mod verdict;
 mod verify;
 
@@ -52,6 +55,7 @@ use crate::computation::Computation;
 use crate::report::Report;
 use crate::session::{BoundPlan, Monitor, OutputSpec, Session};
 pub(crate) use dropped::note_dropped;
+use enclosed::EnclosedJob;
 use ladder::Ladder;
 use runs::{Planner, Runs};
 pub(crate) use screen::norms_to_keep;
@@ -67,6 +71,8 @@ pub struct CheckedPlan<'a> {
     ladder: Option<Box<Ladder<'a>>>,
     /// A quicker way, which is tried first.
     sized: Option<Box<SizedProduct<'a>>>,
+    /// The same for a job that is likely to need `f64` otherwise.
+    in_own_types: Option<Box<EnclosedJob<'a>>>,
 }
 
 impl<'a> CheckedPlan<'a> {
@@ -91,7 +97,7 @@ impl<'a> CheckedPlan<'a> {
         let Some(tolerance) = session.options().tolerance() else {
             let bound =
                 session.plan(&platform, computation, output.clone(), session.plain_rungs())?;
-            return Ok(Self { bound, ladder: None, sized: None });
+            return Ok(Self { bound, ladder: None, sized: None, in_own_types: None });
         };
         let tolerance = tolerance.check()?;
         let planner =
@@ -99,12 +105,25 @@ impl<'a> CheckedPlan<'a> {
         let ladder = Ladder::new(planner, computation, output)?;
         let sized =
             SizedProduct::new(planner, computation, output, tolerance, ladder.fastest_seconds);
-        let likely_rungs = match &sized {
-            Some(sized) => sized.likely_rungs,
-            None => ladder.rungs[ladder.nominal_level(tolerance.rtol)],
+        let tries_own_types = sized.is_none()
+            && ladder.is_wide(ladder.nominal_level(tolerance.rtol))
+            && can_be_enclosed(&ladder, output)
+            && !ladder.is_quick()
+            && session.options().precision.is_none();
+        let in_own_types = tries_own_types
+            .then(|| EnclosedJob::in_own_types(planner, &ladder, &output.info, tolerance))
+            .flatten();
+        let likely_rungs = match (&sized, &in_own_types) {
+            (Some(sized), _) => sized.likely_rungs,
+            (None, Some(enclosed)) => enclosed.rungs,
+            (None, None) => ladder.rungs[ladder.nominal_level(tolerance.rtol)],
         };
-        let bound = session.plan(&platform, computation, output.clone(), likely_rungs)?;
-        Ok(Self { bound, ladder: Some(Box::new(ladder)), sized: sized.map(Box::new) })
+        Ok(Self {
+            bound: session.plan(&platform, computation, output.clone(), likely_rungs)?,
+            ladder: Some(Box::new(ladder)),
+            sized: sized.map(Box::new),
+            in_own_types: in_own_types.map(Box::new),
+        })
     }
 
     /// Whether the result is checked against a tolerance.
@@ -139,6 +158,12 @@ impl<'a> CheckedPlan<'a> {
         };
         let climbed = match quickly {
             Some(climbed) => climbed,
+            None if self.in_own_types.is_some()
+                || (ladder.is_wide(0) && can_be_enclosed(ladder, &self.bound.output)) =>
+            {
+                let in_own_types = self.in_own_types.as_deref();
+                unprobed::run(&mut runs, &self.bound, ladder, in_own_types, tolerance, &mut output)?
+            }
             None => climb::climb(&mut runs, &self.bound, ladder, tolerance, &mut output)?,
         };
         let mut report = climbed.report(runs.report, tolerance, self.bound.computation.dtype());
@@ -146,4 +171,11 @@ impl<'a> CheckedPlan<'a> {
         report.seconds = start.elapsed().as_secs_f64();
         Ok(report)
     }
+}
+
+/// Whether the job of `ladder` has rounding to check, and leaves its operands as they are.
+fn can_be_enclosed(ladder: &Ladder<'_>, output: &OutputSpec) -> bool {
+    !ladder.expected.reference.is_integral
+        && !output.is_also_read
+        && !output.info.shape.contains(&0)
 }

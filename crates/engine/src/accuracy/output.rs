@@ -31,6 +31,14 @@ pub fn lend<'a>(output: &'a mut Output<'_>) -> Output<'a> {
     }
 }
 
+/// Has `write` replace all that another plan has written to `output`. A file no longer holds zeros, and its journal
+/// is of that plan.
+pub fn written_anew<T>(output: &mut Output<'_>, write: impl FnOnce(&mut Output<'_>) -> T) -> T {
+    let &mut Output::Sink(sink, _) = output else { return write(output) };
+    let whole = Region::whole(&sink.info().shape);
+    write(&mut Output::Sink(&Window::new(sink, &whole), None))
+}
+
 /// What has been written to a sink, as a source.
 struct Written<'a>(&'a dyn Sink);
 

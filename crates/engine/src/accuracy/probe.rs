@@ -45,6 +45,11 @@ impl Glance {
         Self { vectors: 64, margin: 4.2 },
     ];
 
+    /// All those with one side, a whole probe too.
+    pub fn quickest_first() -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter().chain([Self::WHOLE])
+    }
+
     /// The quickest that would pass a result whose error is `headroom` times under what is allowed.
     pub fn for_headroom(headroom: f64) -> Option<Self> {
         Self::ALL.into_iter().find(|glance| glance.would_pass(headroom))
@@ -141,6 +146,10 @@ impl<'a> Probe<'a> {
         Self { axes, vectors: Array::stand_in(&ArrayInfo::strided(layout, Medium::Memory)) }
     }
 
+    pub fn vectors(&self) -> &Array<'static> {
+        &self.vectors
+    }
+
     /// The memory that the vectors take.
     pub fn bytes(&self) -> usize {
         size_of::<f64>() * self.vectors.info().shape.iter().product::<usize>()
@@ -228,7 +237,7 @@ fn each_margin_is_passed_with_a_chance_under_1e_10() {
             |events: usize| (1..=events).fold((-x).exp(), |chance, n| chance * x / n as f64);
         (vectors / 2..200).map(poisson).sum()
     };
-    for Glance { vectors, margin } in Glance::ALL.into_iter().chain([Glance::WHOLE]) {
+    for Glance { vectors, margin } in Glance::quickest_first() {
         let chance = chance_of(vectors, margin);
         assert!((5e-11..1e-10).contains(&chance), "{chance} with {vectors} vectors");
     }

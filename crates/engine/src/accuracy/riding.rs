@@ -109,16 +109,13 @@ impl Ride {
             Joint::plan(runs.planner, expected, info, &probes, rungs)?;
         let mut bytes = Allocation::new(checked_bytes(layout.dtype, &layout.shape)?)?;
         let side = ViewMut { bytes: &mut bytes, layout: layout.clone() };
-        let steps = runs.run_result(&bound, output, vec![side])?.into_iter();
-        let is_of_result = bound.plan.steps_of_result();
-        let steps =
-            steps.zip(is_of_result).filter_map(|(step, is_of_result)| is_of_result.then_some(step));
+        let steps = runs.run_result(&bound, output, vec![side], true)?;
 
         let reference = derived::of_array(Array::from_bytes(bytes, layout)?);
         let difference = difference(&probes, &reference, &contents(output)?)?;
         let norm = runs.holding(held_bytes, |runs| runs.norm(&difference))?;
         let error = norm / probes.iter().map(Probe::count).product::<f64>().sqrt();
-        Ok((steps.collect(), Sighting { error, margin: self.glance.margin }))
+        Ok((steps, Sighting { error, margin: self.glance.margin }))
     }
 }
 
@@ -135,8 +132,12 @@ impl<'a> Joint<'a> {
         let vector_bytes: usize = probes.iter().map(Probe::bytes).sum();
         let held_bytes = vector_bytes.saturating_add(checked_bytes(layout.dtype, &layout.shape)?);
         let both = expected.result.with_reference(&reference);
-        let bound =
-            planner.holding(held_bytes).plan_with_reference(&both, output, &layout, rungs)?;
+        let bound = planner.holding(held_bytes).plan_with_sides(
+            &both,
+            output,
+            std::slice::from_ref(&layout),
+            rungs,
+        )?;
         Ok(Self { bound, layout, held_bytes })
     }
 }

@@ -1,8 +1,9 @@
 //! How much rounding to allow for: in the arithmetic, and in storing the result.
 
-use einstream_plan::Plan;
+use einstream_plan::rewrite::Roundings;
+use einstream_plan::{Plan, Step};
 use einstream_tensor::elementwise::UNIT_ROUNDOFF;
-use einstream_tensor::{DType, Summary};
+use einstream_tensor::{DType, Reduction, Summary};
 
 /// The kernels add in blocks, and then add the blocks' sums. So a term goes through at most this many
 /// additions within its block...
@@ -11,22 +12,20 @@ const ADDITIONS_IN_BLOCK: f64 = 1024.0;
 /// ...and through one more for each this many terms.
 const TERMS_PER_BLOCK: f64 = 256.0;
 
-/// How many roundings the error of one element of a result comes to, along its plan's sums.
-#[derive(Clone, Copy)]
-pub struct Roundings {
-    /// If they fall either way at random, so that k additions come to 2√k.
-    pub likely: f64,
-    /// If they all go one way.
-    pub worst: f64,
+/// How many roundings the error of one element of a result comes to, along the sums of `plan`.
+pub fn roundings_of(plan: &Plan) -> Roundings {
+    Roundings {
+        likely: count(plan, |additions| additions.min(2.0 * additions.sqrt())),
+        worst: count(plan, |additions| additions),
+    }
 }
 
-impl Roundings {
-    pub fn of(plan: &Plan) -> Self {
-        Self {
-            likely: count(plan, |additions| additions.min(2.0 * additions.sqrt())),
-            worst: count(plan, |additions| additions),
-        }
-    }
+/// The `likely` rounding error of a result of this `norm`, or more: where nothing cancels, all its `roundings` may
+/// go the same way.
+pub fn at_least_one_way(likely: f64, roundings: Roundings, norm: f64) -> f64 {
+    let one_way = UNIT_ROUNDOFF * roundings.worst * norm;
+    // Unlike `max`, this keeps a NaN.
+    if one_way > likely { one_way } else { likely }
 }
 
 /// The roundings in all steps of `plan`, if `of_additions` gives those of so many additions in a row.
@@ -34,7 +33,10 @@ fn count(plan: &Plan, of_additions: fn(f64) -> f64) -> f64 {
     let mut in_plan = 0.0;
     for stage in &plan.stages {
         let mut in_stage = 0.0;
-        for term in stage.terms.iter().filter(|term| term.as_step().is_some()) {
+        // To find the least or the greatest rounds nothing.
+        let rounds =
+            |step: &Step| !matches!(step.reduction(), Some(Reduction::Min | Reduction::Max));
+        for term in stage.terms.iter().filter(|term| term.as_step().is_some_and(rounds)) {
             let summed: f64 =
                 term.reduced().iter().map(|&label| stage.extents[label] as f64).product();
             // A tile that is thinner than a block is added on its own all the same.

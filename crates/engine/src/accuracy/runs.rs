@@ -18,7 +18,7 @@ use crate::report::{self, Report, Step};
 use crate::session::{BoundPlan, Monitor, OutputSpec, Platform, Session};
 
 /// A norm under this may have lost elements whose squares vanish, as those under 1e-162 do.
-const LEAST_PLAIN_NORM: f64 = 1e-130;
+pub const LEAST_PLAIN_NORM: f64 = 1e-130;
 
 /// The power of two by which elements are scaled if their squares vanish or overflow. It brings both
 /// ends of the range of `f64` to where squares fit, and it rounds nothing.
@@ -58,17 +58,18 @@ impl Planner<'_> {
         self.session.plan(self.platform, computation, output, rungs)
     }
 
-    /// The plan for a `computation` that has a reference, which goes to memory of `layout`.
-    pub fn plan_with_reference<'c>(
+    /// The plan for a `computation` that has side results, which go to memory of these `layouts`.
+    pub fn plan_with_sides<'c>(
         self,
         computation: &Computation<'c>,
         output: &ArrayInfo,
-        layout: &Layout,
+        layouts: &[Layout],
         rungs: Rungs,
     ) -> Result<BoundPlan<'c>> {
+        let in_memory = |layout: &Layout| ArrayInfo::strided(layout.clone(), Medium::Memory);
         let output = OutputSpec {
             reserved_bytes: self.reserved_bytes,
-            side_outputs: vec![ArrayInfo::strided(layout.clone(), Medium::Memory)],
+            side_outputs: layouts.iter().map(in_memory).collect(),
             ..OutputSpec::new(output.clone())
         };
         self.session.plan(self.platform, computation, output, rungs)
@@ -150,7 +151,7 @@ impl<'a, 'm> Runs<'a, 'm> {
 
     /// Forgets what was measured, for a retry by another way.
     pub fn start_over(&mut self) {
-        self.norms = Norms { sources: self.surveyed_norms.clone(), output: None };
+        self.norms = Norms { sources: self.surveyed_norms.clone(), ..Norms::default() };
         self.report.retries += 1;
     }
 
@@ -197,21 +198,23 @@ impl Runs<'_, '_> {
         output: &mut Output<'_>,
     ) -> Result<Vec<Step>> {
         let bound = self.planner.plan(&job.computation, &job.output.info, rungs)?;
-        self.run_result(&bound, output, Vec::new())
+        self.run_result(&bound, output, Vec::new(), true)
     }
 
-    /// The same by the plan `bound`, whose side results go to `sides`.
+    /// The same by the plan `bound`, whose side results go to `sides`. Only if it `measures_sources` are their norms known
+    /// afterwards.
     pub fn run_result(
         &mut self,
         bound: &BoundPlan<'_>,
         output: &mut Output<'_>,
         sides: Vec<ViewMut<'_>>,
+        measures_sources: bool,
     ) -> Result<Vec<Step>> {
         // Progress does not begin again if another way to the result has failed.
         if self.report.retries == 0 {
             self.monitor.held_share = None;
         }
-        self.monitor.norms = Some(Norms::default());
+        self.monitor.norms = Some(Norms { skips_sources: !measures_sources, ..Norms::default() });
         let run = self.run(bound, lend(output), sides);
         let mut norms = self.monitor.norms.take().unwrap_or_default();
         let run = run?;
@@ -222,10 +225,13 @@ impl Runs<'_, '_> {
         let is_in_range =
             |norm: &f64| run.tiles_reused == 0 && (LEAST_PLAIN_NORM..f64::INFINITY).contains(norm);
         norms.sources.retain(|_, norm| is_in_range(norm) && !has_skipped_chunks);
+        norms.peaks.retain(|source, _| norms.sources.contains_key(source));
         norms.sources.extend(&self.surveyed_norms);
         self.norms = Norms { output: norms.output.filter(is_in_range), ..norms };
         self.monitor.held_share = Some(1.0);
-        Ok(report::measured_steps(&bound.plan, &run))
+        let steps =
+            report::measured_steps(&bound.plan, &run).into_iter().zip(bound.plan.steps_of_result());
+        Ok(steps.filter_map(|(step, is_of_result)| is_of_result.then_some(step)).collect())
     }
 
     /// Computes the box `region` of `result` again. The journal does not hear of it.

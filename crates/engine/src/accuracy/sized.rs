@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use einstream_plan::Rungs;
-use einstream_plan::rewrite::Size;
+use einstream_plan::rewrite::{Roundings, Size};
 use einstream_runtime::Output;
 use einstream_tensor::elementwise::UNIT_ROUNDOFF;
 use einstream_tensor::{Allocation, DType, Layout, Medium, Region, Result, ViewMut, checked_bytes};
@@ -15,7 +15,7 @@ use einstream_tensor::{Allocation, DType, Layout, Medium, Region, Result, ViewMu
 use super::climb::{Climbed, climb};
 use super::ladder::{Ladder, RUNG_MUST_BEAT};
 use super::output::{contents, unwritten};
-use super::rounding::{Roundings, storage_error};
+use super::rounding::{roundings_of, storage_error};
 use super::runs::{Planner, Runs};
 use crate::computation::Computation;
 use crate::options::Tolerance;
@@ -71,7 +71,7 @@ impl<'a> SizedProduct<'a> {
         let sizing = planner.plan(&sizing, &output.info, Rungs::WIDE).ok()?.plan;
         let seconds = product.plan.totals.seconds + sizing.totals.seconds;
         let pays = likely_rungs != Rungs::WIDE && seconds < RUNG_MUST_BEAT * wide_seconds;
-        let roundings = Roundings::of(&sizing);
+        let roundings = roundings_of(&sizing);
         pays.then_some(Self { product, likely_rungs, layout, ladder, size, roundings })
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use einstream_plan::Graph;
 use einstream_plan::rewrite::{self, Rewritten};
 use einstream_store::bytes::visit_together;
-use einstream_tensor::{DType, Result};
+use einstream_tensor::{DType, Medium, Result};
 
 use crate::array::Array;
 pub(crate) use copies::SourceCopy;
@@ -51,6 +51,11 @@ impl<'a> Computation<'a> {
     /// Its arrays, with each that is joined from others replaced by those.
     pub fn leaves(&self) -> impl Iterator<Item = &Array<'a>> {
         self.arrays.iter().flat_map(Array::leaves)
+    }
+
+    /// Whether one of its arrays is not plainly in memory.
+    pub fn reads_files(&self) -> bool {
+        self.arrays.iter().any(|array| array.info().medium != Medium::Memory)
     }
 
     /// The result's shape.

@@ -7,7 +7,7 @@ use super::portable::Array;
 use super::portable::words::{Bf16Pair, Int8Quad, Int16Pair, SignedInt8Quad};
 use super::{Kernels, Portable, TargetFeatures, WordFormat};
 use crate::convolve::Points;
-use crate::product::MicroKernel;
+use crate::product::{MicroKernel, ThinKernel};
 use crate::weights::{RoundedKernel, WeightKernels};
 
 pub static ALL: [Kernels; 7] = [
@@ -58,6 +58,7 @@ static AVX_WORDS: WordTable = WordTable {
 
 const AVX2: Kernels = Kernels {
     whole: Some(MicroKernel::whole::<Portable, Array<f64, 4>, 6, 3, 2>()),
+    thin: Some(ThinKernel::new::<Portable, Array<f64, 4>, 4, 3>()),
     winograd: Some(Portable::enter::<Points<Array<Int16Pair, 8>>>),
     ..Kernels::new::<Portable, Array<u32, 8>, Array<u64, 4>>(
         "",
@@ -76,6 +77,7 @@ static AVX2_WORDS: WordTable = WordTable {
 
 const AVX512: Kernels = Kernels {
     whole: Some(MicroKernel::whole::<Portable, Array<f64, 8>, 8, 4, 3>()),
+    thin: Some(ThinKernel::new::<Portable, Array<f64, 8>, 8, 6>()),
     ..Kernels::new::<Portable, Array<u32, 8>, Array<u64, 8>>(
         "",
         MicroKernel::new::<Portable, Array<f32, 16>, 8, 4, 3>(),
@@ -102,6 +104,7 @@ const AVX512_WEIGHTS: WeightKernels =
 
 const NEON: Kernels = Kernels {
     whole: Some(MicroKernel::whole::<Portable, Array<f64, 2>, 8, 4, 3>()),
+    thin: Some(ThinKernel::new::<Portable, Array<f64, 2>, 2, 6>()),
     ..Kernels::new::<Portable, Array<u32, 4>, Array<u64, 2>>(
         "",
         MicroKernel::new::<Portable, Array<f32, 4>, 8, 4, 3>(),

@@ -20,8 +20,8 @@ use std::sync::OnceLock;
 use einstream_tensor::DType;
 
 use crate::pack::{Pack, Packer};
-use crate::product::MicroKernel;
 use crate::product::reduced::{Lane, Round};
+use crate::product::{MicroKernel, ThinKernel};
 use crate::sweep::{RowFunction, RowOp, real_row_function, vectorised_cast_function};
 use crate::weights::WeightKernels;
 use portable::Array;
@@ -106,6 +106,8 @@ pub struct Kernels {
     i64: MicroKernel,
     /// Multiplies doubles that are whole numbers into `i64`, where that is quicker than `i64` itself.
     pub whole: Option<MicroKernel>,
+    /// Multiplies a large matrix of `f32` by a few columns, in `f64`.
+    pub thin: Option<ThinKernel>,
     pub words: WordKernels,
     /// Whether those on integers are vectorised. The portable ones are there to be right, not fast.
     has_fast_words: bool,
@@ -147,6 +149,7 @@ impl Kernels {
             f64,
             i64,
             whole: None,
+            thin: None,
             words,
             has_fast_words: false,
             winograd: None,

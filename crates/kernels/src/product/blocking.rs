@@ -365,6 +365,7 @@ mod tests {
         let matrix = |axes: [usize; 2]| Operand::dense(Address::NULL, DType::F64, &extents, &axes);
         let nest = Nest::of(&extents, [matrix([2, 0]), matrix([1, 2]), matrix([1, 0])]);
         let product = Product {
+            gauges: &[],
             left: &Program::input(0, DType::F64),
             right: &Program::input(1, DType::F64),
             finish: None,

@@ -22,6 +22,7 @@ use std::ops::Range;
 
 use super::blocking::Blocking;
 use super::form::Side;
+use super::gauging::Gauging;
 use super::schedule::{Counts, Schedule};
 use super::worker::{Blocks, SlotPair, Worker};
 use super::{PerMatrix, symmetric};
@@ -94,10 +95,15 @@ pub unsafe fn batches_in_parallel(
             b: solo.take(blocking.slot_bytes(Side::B)),
         };
         let progress = solo.progress;
+        let mut gauging = Gauging::new(nest, &blocking.product, form, &solo);
         let mut worker = Worker::new(blocking, solo);
         while let Some(batches) = queue.take(BATCH_GRAIN.div_ceil(batch_points)) {
             // SAFETY: as above, and the slots are this thread's.
             unsafe { small_batches(nest, blocking, &mut worker, slots, batches.clone()) };
+            if let Some(gauging) = &mut gauging {
+                // SAFETY: as above.
+                unsafe { measure_small_batches(nest, blocking, gauging, batches.clone()) };
+            }
             if !progress.advance(batches.len() * batch_points) {
                 return;
             }
@@ -151,6 +157,35 @@ unsafe fn small_batches(
             };
         }
         batch += count;
+    }
+}
+
+/// Measures the matrices of batches that [`small_batches`] has just computed.
+///
+/// # Safety
+/// As for that.
+unsafe fn measure_small_batches(
+    nest: &Nest<'_>,
+    blocking: &Blocking<'_>,
+    gauging: &mut Gauging<'_>,
+    batches: Range<usize>,
+) {
+    let form = &blocking.form;
+    let [rows, columns, depth] =
+        &[&form.rows, &form.columns, &form.depth].map(|group| group.block(0));
+    let blocks = &Blocks { rows, columns, depth };
+    let mut one = nest.clone();
+    for batch in batches {
+        let block = form.batch.block(batch);
+        for (moved, operand) in one.operands.iter_mut().zip(&nest.operands) {
+            moved.address = operand.address.offset(form.batch.offset(&block, operand));
+        }
+        // SAFETY: `one` begins at this batch.
+        unsafe {
+            gauging.factor(&one, Side::A, blocks);
+            gauging.factor(&one, Side::B, blocks);
+            gauging.result(&one, blocks);
+        }
     }
 }
 
@@ -260,6 +295,7 @@ impl SharedBlocks<'_> {
         context.share(schedule.shares(), |mut solo, queue| {
             let private_slot = solo.take(blocking.slot_bytes(private_side));
             let progress = solo.progress;
+            let mut gauging = Gauging::new(nest, &blocking.product, form, &solo);
             let mut worker = Worker::new(blocking, solo);
             // The numbers of the block that the private slot holds.
             let mut packed = None;
@@ -294,6 +330,18 @@ impl SharedBlocks<'_> {
                     worker.multiply(corners, slots, accumulate);
                     if completes_sums {
                         worker.finish(nest, &blocks);
+                    }
+                    // Each block of a factor is measured where it meets the first block of the other.
+                    if let Some(gauging) = &mut gauging {
+                        if outer == 0 {
+                            gauging.factor(nest, private_side, &blocks);
+                        }
+                        if number == 0 {
+                            gauging.factor(nest, blocking.shared, &blocks);
+                        }
+                        if completes_sums && !blocking.is_symmetric {
+                            gauging.result(nest, &blocks);
+                        }
                     }
                 }
                 if !progress.advance(private.len() * shared.len() * depth.len()) {

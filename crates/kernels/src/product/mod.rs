@@ -12,8 +12,10 @@
 //! | `driver` | Loops over the blocks, and hands them to the threads |
 //! | `worker` | Packs and multiplies single blocks, on one thread |
 //! | `micro`, `store` | The micro-kernel: sums in registers, and their way into C |
+//! | `gauging` | Measures the matrices' norms on the way, for the check of a tolerance |
 //!
-//! `narrow` (many tiny products), `symmetric` (a matrix times its transpose), `whole` (narrow integers),
+//! `narrow` (many tiny products), `thin` (`f32` times a few columns of `f64`),
+//! `symmetric` (a matrix times its transpose), `whole` (narrow integers),
 //! `reduced` (less than the result's precision), and `fast` (fewer multiplications) are
 //! special cases, and can be read last.
 
@@ -21,6 +23,7 @@ mod blocking;
 mod driver;
 mod fast;
 mod form;
+mod gauging;
 mod micro;
 mod narrow;
 pub mod reduced;
@@ -28,6 +31,7 @@ mod schedule;
 mod sharing;
 mod store;
 mod symmetric;
+mod thin;
 mod whole;
 mod worker;
 
@@ -37,11 +41,12 @@ use einstream_tensor::{Arithmetic, DType, Dims, Precision, Program, Reduction, R
 
 pub use micro::{BlockProduct, MicroKernel, add_products};
 pub use store::{ImageLines, RowScale, Scales};
+pub use thin::ThinKernel;
 
 use crate::context::Context;
 use crate::nest::Nest;
 use crate::split::{self, Joining};
-use crate::sweep::{self, Sweep};
+use crate::sweep::{self, Gauge, Sweep};
 use crate::weights;
 use blocking::{Blocking, Room};
 use form::MatrixForm;
@@ -64,6 +69,8 @@ pub struct Product<'a> {
     pub arithmetic: Arithmetic,
     pub accumulate: bool,
     pub is_symmetric: bool,
+    /// By operand, as far as it goes: what measures it, in plain arithmetic.
+    pub gauges: &'a [Option<&'a Gauge>],
 }
 
 impl Product<'_> {
@@ -188,6 +195,9 @@ unsafe fn blocked(nest: &Nest<'_>, product: &Product<'_>, context: Context<'_>) 
         {
             return arithmetic;
         }
+        if thin::run(nest, product, &form, context.reborrow()) {
+            return arithmetic;
+        }
         if let Sharing::BatchParts(parts) = size.sharing(threads, work) {
             let blocking = Blocking::new(nest, product, form, room.of_one_thread(parts));
             driver::batches_in_parallel(nest, &blocking, parts, context);
@@ -223,7 +233,9 @@ unsafe fn split_depth(
     product: &Product<'_>,
     mut context: Context<'_>,
 ) -> Option<Arithmetic> {
-    let partial = Product { finish: None, accumulate: false, ..*product };
+    // The parts' sums are not the result.
+    let gauges = &product.gauges[..product.gauges.len().min(nest.output_position())];
+    let partial = Product { finish: None, accumulate: false, gauges, ..*product };
     let used_words = AtomicBool::new(false);
     let run_part = |part: &Nest<'_>, solo: Context<'_>| {
         // SAFETY: `split::reduce` gives out valid nests.

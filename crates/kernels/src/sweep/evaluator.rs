@@ -214,6 +214,11 @@ impl<'a> Evaluator<'a> {
                         }
                         self.join_terms(Summand::Product, direction, totals, a, Some(b));
                     }
+                    Treatment::WidenedTerm { argument } => {
+                        let terms = self.spread(self.values[argument], DType::F32);
+                        let op = RowOp::WideningSum(Summand::Value, direction);
+                        self.apply(op, DType::F32, totals, terms, terms);
+                    }
                     Treatment::Addition => {}
                 }
             }

@@ -41,7 +41,7 @@ use einstream_tensor::{Op, Program, Reduction, Scalar};
 pub use casts::vectorised_cast_function;
 pub use functions::Number;
 pub use rows::{RowFunction, RowOp, real_row_function};
-pub use squares::Gauge;
+pub use squares::{Gauge, Tallies};
 
 use crate::context::Context;
 use crate::nest::Nest;

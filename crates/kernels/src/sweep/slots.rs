@@ -19,6 +19,8 @@ pub enum Treatment {
     ProductTerm { left: usize, right: usize },
     /// It is the square of the real instruction `argument`, and is summed without being stored.
     SquareTerm { argument: usize },
+    /// It widens the `f32` instruction `argument`, which is converted in registers as it is summed.
+    WidenedTerm { argument: usize },
     /// It adds two terms, which are summed apart instead.
     Addition,
 }
@@ -48,6 +50,10 @@ fn treatments(sweep: &Sweep<'_>) -> SmallVec<[Treatment; 8]> {
             && matches!(instructions[argument].dtype, DType::F32 | DType::F64)
         {
             treatments[at] = Treatment::SquareTerm { argument };
+        } else if let Op::Cast(argument, DType::F64) = instruction.op
+            && (instructions[argument].dtype, instruction.dtype) == (DType::F32, DType::F64)
+        {
+            treatments[at] = Treatment::WidenedTerm { argument };
         } else if let Op::Binary(Binary::Add, left, right) = instruction.op
             && can_be_summed_apart(left)
             && can_be_summed_apart(right)

@@ -5,8 +5,10 @@
 //! a sum does it for its first argument in the same loop.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
+use bytemuck::Pod;
 use einstream_tensor::DType;
 use smallvec::SmallVec;
 
@@ -23,16 +25,27 @@ const ROWS_PER_CALL: usize = 64;
 /// The loop is fastest on this many rows at a time.
 const ROWS_PER_TURN: usize = 4;
 
+/// A sum in `f32` of more squares than this might be off by over a thousandth.
+const MAX_RUN_LEN: usize = 1 << 16;
+
+/// A sum of squares in `f32` that lies here has not overflowed, and has lost nothing that matters to underflow.
+const TRUSTED_SINGLE_SQUARES: Range<f64> = 1e-25..1e38;
+
 /// A sum of sizes. It is exact, so their order makes no difference.
 #[derive(Default)]
 struct ExactSum {
     /// By the bits of an exponent: the sum of the significands that have it.
     significands: BTreeMap<u64, u128>,
+    /// The greatest of the terms.
+    greatest: f64,
+    /// The number of elements whose squares the terms are, as far as they were counted.
+    elements: usize,
 }
 
 impl ExactSum {
     /// Adds the absolute value of `term`. A NaN counts as infinite.
     fn add(&mut self, term: f64) {
+        self.greatest = self.greatest.max(term.abs());
         let bits = term.abs().to_bits();
         let significand = bits & ((1 << FRACTION_BITS) - 1) | 1 << FRACTION_BITS;
         *self.significands.entry(bits >> FRACTION_BITS).or_default() += u128::from(significand);
@@ -63,8 +76,18 @@ impl Gauge {
     }
 
     /// The norm of all that was added, if anything was. It is infinite if that has a NaN.
-    pub fn norm(self) -> Option<f64> {
-        self.0.into_inner().unwrap_or_else(PoisonError::into_inner).rounded().map(f64::sqrt)
+    pub fn norm(&self) -> Option<f64> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).rounded().map(f64::sqrt)
+    }
+
+    /// The number of elements that products have measured.
+    pub fn elements(&self) -> usize {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).elements
+    }
+
+    /// The greatest norm among the pieces that were added, which bounds every element if [`Self::norm`] is finite.
+    pub fn peak(&self) -> f64 {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).greatest.sqrt()
     }
 }
 
@@ -74,26 +97,77 @@ struct Part {
     values: Rows,
 }
 
+/// What one thread has measured of one operand.
+struct Tally<'a> {
+    gauge: &'a Gauge,
+    dtype: DType,
+    sum: ExactSum,
+}
+
 /// What one thread has measured of a nest's operands. It goes to their gauges when this is dropped.
 pub struct Tallies<'a> {
-    nest: &'a Nest<'a>,
     kernels: &'a Kernels,
-    /// By operand. It is empty until one is measured.
-    sums: Vec<ExactSum>,
+    /// By operand, if it has a gauge. It is empty if none has.
+    tallies: Vec<Option<Tally<'a>>>,
     /// The parts of the present patch that are still to be measured.
     deferred: SmallVec<[Part; 4]>,
 }
 
 impl<'a> Tallies<'a> {
-    pub fn new(nest: &'a Nest<'a>, kernels: &'a Kernels) -> Self {
-        Self { nest, kernels, sums: Vec::new(), deferred: SmallVec::new() }
+    /// For the gauges that `nest` has.
+    pub fn new(nest: &Nest<'a>, kernels: &'a Kernels) -> Self {
+        let gauges: SmallVec<[_; 4]> =
+            nest.operands.iter().map(|operand| nest.gauge(operand)).collect();
+        Self::of(nest, &gauges, kernels)
+    }
+
+    /// For `gauges`, by operand of `nest`.
+    pub fn of(nest: &Nest<'_>, gauges: &[Option<&'a Gauge>], kernels: &'a Kernels) -> Self {
+        let mut tallies = Vec::new();
+        if gauges.iter().any(Option::is_some) {
+            tallies.extend(gauges.iter().zip(&nest.operands).map(|(&gauge, operand)| {
+                Some(Tally { gauge: gauge?, dtype: operand.dtype, sum: ExactSum::default() })
+            }));
+        }
+        Self { kernels, tallies, deferred: SmallVec::new() }
+    }
+
+    /// The type of the operand of this number, if it has a gauge.
+    #[inline]
+    fn gauged_type(&self, operand: usize) -> Option<DType> {
+        Some(self.tallies.get(operand)?.as_ref()?.dtype)
+    }
+
+    fn sum_of(&mut self, operand: usize) -> &mut ExactSum {
+        &mut self.tallies[operand].as_mut().expect("the operand has a gauge").sum
+    }
+
+    /// Measures and counts `rows` by `lanes` elements from `address` on, if the operand of this number has a gauge.
+    ///
+    /// # Safety
+    /// They must be readable, as the operand's type, in rows that are `pitch` bytes apart.
+    pub unsafe fn add_matrix(
+        &mut self,
+        operand: usize,
+        address: Address,
+        pitch: isize,
+        rows: usize,
+        lanes: usize,
+    ) {
+        let Some(dtype) = self.gauged_type(operand) else { return };
+        // Rows without gaps are one long row, as long as that is no longer than those of a sweep.
+        let is_one_run = pitch == (lanes * dtype.size()) as isize && rows * lanes <= MAX_RUN_LEN;
+        let (rows, lanes) = if is_one_run { (1, rows * lanes) } else { (rows, lanes) };
+        self.sum_of(operand).elements += rows * lanes;
+        // SAFETY: passed on to the caller.
+        unsafe { self.measure(operand, Rows::new(address, pitch), rows, lanes) };
     }
 
     /// Notes that `values`, the present patch of the operand of this number, are to be measured if it
     /// has a gauge.
     #[inline]
     pub fn defer(&mut self, operand: usize, values: Rows) {
-        if self.nest.operands[operand].gauge.is_some() {
+        if self.gauged_type(operand).is_some() {
             self.deferred.push(Part { operand, values });
         }
     }
@@ -103,7 +177,7 @@ impl<'a> Tallies<'a> {
     #[inline]
     pub fn take_deferred(&mut self, values: Rows, dtype: DType) -> Option<usize> {
         let at = self.deferred.iter().position(|part| {
-            part.values == values && self.nest.operands[part.operand].dtype == dtype
+            part.values == values && self.gauged_type(part.operand) == Some(dtype)
         })?;
         Some(self.deferred.swap_remove(at).operand)
     }
@@ -122,8 +196,7 @@ impl<'a> Tallies<'a> {
 
     /// Adds a sum of the `squares` of the operand of this number.
     pub fn add_squares(&mut self, operand: usize, squares: f64) {
-        self.sums.resize_with(self.nest.operands.len(), ExactSum::default);
-        self.sums[operand].add(squares);
+        self.sum_of(operand).add(squares);
     }
 
     /// Adds the squares of `rows` by `lanes` of `values`, if the operand of this number has a gauge.
@@ -132,7 +205,7 @@ impl<'a> Tallies<'a> {
     /// They must be readable, as the operand's type.
     #[inline]
     pub unsafe fn add(&mut self, operand: usize, values: Rows, rows: usize, lanes: usize) {
-        if self.nest.operands[operand].gauge.is_some() {
+        if self.gauged_type(operand).is_some() {
             // SAFETY: passed on to the caller.
             unsafe { self.measure(operand, values, rows, lanes) };
         }
@@ -141,7 +214,7 @@ impl<'a> Tallies<'a> {
     /// # Safety
     /// As for [`Self::add`].
     unsafe fn measure(&mut self, operand: usize, values: Rows, rows: usize, lanes: usize) {
-        let dtype = self.nest.operands[operand].dtype;
+        let dtype = self.gauged_type(operand).expect("the operand has a gauge");
         let (lanes, repeats) = if values.is_splat { (1, lanes) } else { (lanes, 1) };
         // A complex number is two real ones.
         let real = dtype.real();
@@ -167,12 +240,36 @@ impl<'a> Tallies<'a> {
     /// # Safety
     /// They must be readable as `real`, which is `f32` or `f64`.
     unsafe fn squares(&self, real: DType, values: Rows, rows: usize, lanes: usize) -> f64 {
-        let op = match real {
-            DType::F32 => RowOp::WideningSum(Summand::Square, Direction::Across),
-            _ => RowOp::Sum(Summand::Square, Direction::Across),
-        };
+        let plain = RowOp::Sum(Summand::Square, Direction::Across);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if real == DType::F64 {
+                return self.sum::<f64>(plain, real, values, rows, lanes);
+            }
+            // Single precision is good to a few digits here, and several times as quick.
+            let squares = self.sum::<f32>(plain, real, values, rows, lanes);
+            if TRUSTED_SINGLE_SQUARES.contains(&squares) || squares.is_nan() {
+                return squares;
+            }
+            let widening = RowOp::WideningSum(Summand::Square, Direction::Across);
+            self.sum::<f64>(widening, real, values, rows, lanes)
+        }
+    }
+
+    /// The sum of the totals, each a `T`, that `op` makes of `rows` by `lanes` of `values`.
+    ///
+    /// # Safety
+    /// As for [`Self::squares`].
+    unsafe fn sum<T: Pod + Into<f64>>(
+        &self,
+        op: RowOp,
+        real: DType,
+        values: Rows,
+        rows: usize,
+        lanes: usize,
+    ) -> f64 {
         let function = row_function(self.kernels, op, real);
-        let mut totals = [0f64; ROWS_PER_CALL];
+        let mut totals = [T::zeroed(); ROWS_PER_CALL];
         for first in (0..rows).step_by(ROWS_PER_CALL) {
             let a = Rows { address: values.row(first), ..values };
             let out = Rows::new(Address::of_mut(&mut totals), 0);
@@ -180,15 +277,16 @@ impl<'a> Tallies<'a> {
             // SAFETY: passed on to the caller, and `totals` has an element for each of these rows.
             unsafe { function(&RowArguments::new(out, a, a, rows, lanes)) };
         }
-        totals[..ROWS_PER_CALL.min(rows)].iter().sum()
+        totals[..ROWS_PER_CALL.min(rows)].iter().map(|&total| total.into()).sum()
     }
 }
 
 impl Drop for Tallies<'_> {
     fn drop(&mut self) {
-        for (operand, sum) in self.nest.operands.iter().zip(&self.sums) {
-            let Some(gauge) = self.nest.gauge(operand) else { continue };
+        for Tally { gauge, sum, .. } in self.tallies.iter().flatten() {
             let mut total = gauge.0.lock().unwrap_or_else(PoisonError::into_inner);
+            total.elements += sum.elements;
+            total.greatest = total.greatest.max(sum.greatest);
             for (&exponent, &significand) in &sum.significands {
                 *total.significands.entry(exponent).or_default() += significand;
             }

@@ -1,7 +1,7 @@
 //! Products over any layouts, in every arithmetic.
 
+use einstream_kernels::{Gauge, Resources, Task, Team, run};
 use einstream_kernels::{InstructionSet, MIN_REDUCED_WORKSPACE_BYTES, MIN_WORKSPACE_BYTES};
-use einstream_kernels::{Resources, Task, Team, run};
 use einstream_tensor::types::Complex64 as C;
 use einstream_tensor::{
     Arithmetic, Binary, DType, Dims, Element, Layout, Operation, Precision, Program, Region, Role,
@@ -76,6 +76,66 @@ fn many_small_products() {
         let operation = &plain_product(dtype, &ROLES, Arithmetic::Plain);
         Case { operation, inputs: &[a, b], output, accumulate: rng.bool() }.check(seed);
     }
+}
+
+#[test]
+fn a_large_matrix_of_singles_times_a_few_columns() {
+    for seed in seeds(60) {
+        let rng = &mut Rng::with_seed(seed);
+        // Rows that end in a part of a tile, and sometimes several stretches of the depth.
+        let depth = if seed % 4 == 0 { rng.usize(2000..2200) } else { rng.usize(30..300) };
+        let shape = [rng.usize(48..130), rng.usize(2..if seed % 4 == 0 { 7 } else { 34 }), depth];
+        // Mostly contiguous along the rows or the depth, as the thin kernel needs.
+        let along = [0, 2][rng.usize(..2)];
+        let tries = (0..6).map(|_| Array::random(rng, DType::F32, &shape, &[0, 2]));
+        let large = &tries.min_by_key(|array| array.layout.strides[along] != 4).unwrap();
+        let stored = stored_type(rng, DType::F64);
+        let thin = &Array::random(rng, stored, &shape, &[1, 2]);
+        let output = &Array::random(rng, DType::F64, &shape, &[0, 1]);
+        let operation = &plain_product(DType::F64, &ROLES[..3], Arithmetic::Plain);
+        Case { operation, inputs: &[large, thin], output, accumulate: rng.bool() }.check(seed);
+    }
+}
+
+#[test]
+fn a_gauge_that_has_counted_every_element_has_the_norm() {
+    let mut complete_gauges = 0;
+    for seed in seeds(300) {
+        let rng = &mut Rng::with_seed(seed);
+        let rank = rng.usize(3..5);
+        let shape = random_shape(rng, rank, if seed % 4 == 0 { 3_000_000 } else { 40_000 });
+        let roles = &ROLES[..rank];
+        let dtype = [DType::F32, DType::F64, DType::C64, DType::C128][rng.usize(..4)];
+        let stored = if dtype == DType::F64 && rng.bool() { DType::F32 } else { dtype };
+        let [a, b, output] = &[(Role::Column, stored), (Role::Row, dtype), (Role::Depth, dtype)]
+            .map(|(role, dtype)| Array::random(rng, dtype, &shape, &axes_without(roles, role)));
+        let operation = &plain_product(dtype, roles, Arithmetic::Plain);
+        let case = Case { operation, inputs: &[a, b], output, accumulate: rng.bool() };
+        for set in sets() {
+            let gauges = [(); 3].map(|()| Gauge::default());
+            let workspace_bytes = MIN_WORKSPACE_BYTES << rng.usize(..9);
+            let (found, _) =
+                case.run_gauged(set, workspace_bytes, &gauges.each_ref().map(Some), rng);
+            for (number, (gauge, array)) in gauges.iter().zip([a, b, output]).enumerate() {
+                let elements = Region::whole(&kept_shape(&array.layout));
+                assert!(gauge.elements() <= elements.len(), "seed {seed}: operand {number}");
+                if gauge.elements() == elements.len() {
+                    let value = |index: Dims<usize>| {
+                        if number == 2 { found.get(&index) } else { array.get(&index) }
+                    };
+                    let norm =
+                        elements.indices().map(|index| value(index).norm_sqr()).sum::<f64>().sqrt();
+                    let error = (gauge.norm().unwrap() - norm).abs();
+                    assert!(error <= 1e-5 * norm, "seed {seed}: operand {number}");
+                    complete_gauges += 1;
+                }
+            }
+        }
+    }
+    assert!(
+        complete_gauges > seeds(300).count(),
+        "only {complete_gauges} gauges had every element"
+    );
 }
 
 #[test]

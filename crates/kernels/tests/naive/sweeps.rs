@@ -191,6 +191,7 @@ fn gauges_count_each_point_once() {
         let operation = &Operation::Sweep { program, reduction: Reduction::Sum };
         let case = Case { operation, inputs: &[a, b], output, accumulate: false };
         let points = Region::whole(&shape);
+        let rounding = if stored.real() == DType::F32 { 1e-5 } else { 1e-11 };
         for set in sets() {
             let [of_input, of_output] = <[Gauge; 2]>::default();
             let gauges = [Some(&of_input), None, Some(&of_output).filter(|_| is_map)];
@@ -199,7 +200,7 @@ fn gauges_count_each_point_once() {
             let assert_reads = |gauge: Gauge, squares: f64| {
                 let norm = gauge.norm().unwrap();
                 assert!(
-                    (norm - squares.sqrt()).abs() <= 1e-11 * norm,
+                    (norm - squares.sqrt()).abs() <= rounding * norm,
                     "seed {seed} on {}",
                     set.name()
                 );

@@ -52,8 +52,16 @@ impl Lowering<'_> {
             }
             _ => {}
         }
-        let labels = values
-            .iter()
+        // Of equally large values, one that reads a term of its own size decides the order. That of an outer sum is arbitrary.
+        let has_stored_order = |value: &&Value| {
+            value
+                .inputs
+                .iter()
+                .any(|&term| self.forest.terms[term].labels.len() == value.labels.len())
+        };
+        let (stored, others): (Vec<&Value>, Vec<&Value>) =
+            values.iter().partition(has_stored_order);
+        let labels = (stored.iter().chain(&others))
             .fold(Dims::new(), |labels, value| self.joint_labels(&labels, &value.labels));
         let is_too_long =
             values.iter().map(Value::instruction_count).sum::<usize>() >= MAX_INSTRUCTIONS;

@@ -63,6 +63,15 @@ pub enum Manner {
     Recomputing,
     /// Like `Storing`, but no product takes in the work that follows it, so that any can be a rider.
     Riding,
+    /// Like `Recomputing`, for side results that ride on the tiles of a product which the result needs too.
+    RidingOnProduct,
+}
+
+impl Manner {
+    /// Whether what is needed in several ways is computed in each of them.
+    pub fn recomputes(self) -> bool {
+        matches!(self, Self::Recomputing | Self::RidingOnProduct)
+    }
 }
 
 /// What a consumer wants of one axis of a node.
@@ -228,6 +237,11 @@ impl<'a> Lowering<'a> {
         self.rungs = job_rungs;
         self.root(result, ArrayId::Output, &self.request.output)?;
         self.forest.classes = classes(&self.forest.terms, &self.forest.extents);
+        let Forest { terms, classes, .. } = &self.forest;
+        let products = self.shared_products.iter().filter(|&&at| !terms[at].reduced().is_empty());
+        let largest =
+            products.max_by(|&&a, &&b| self.forest.bytes_of(a).total_cmp(&self.forest.bytes_of(b)));
+        self.forest.ridden_class = largest.map(|&at| classes[at]);
         Ok(self.forest)
     }
 

@@ -3,7 +3,7 @@
 use einstream_tensor::{DType, Dims, Elementwise, IndexMap, Op, Picks, Reduction, Scalar, Stride};
 
 use super::value::Value;
-use super::{Axis, Lowered, Lowering, Manner, MustStore};
+use super::{Axis, Lowered, Lowering, MustStore};
 use crate::graph::{Function, NodeId, NodeKind};
 use crate::term::Label;
 
@@ -25,9 +25,7 @@ impl Lowering<'_> {
             return Ok(value.clone());
         }
         let value = match self.new_value(id, axes) {
-            Ok(value) if self.manner == Manner::Recomputing && self.uses[id] > 1 => {
-                self.shareable(value)
-            }
+            Ok(value) if self.manner.recomputes() && self.uses[id] > 1 => self.shareable(value),
             Ok(value) => value,
             Err(MustStore(stored)) => {
                 let Some(to_store) = &mut self.to_store else { return Err(MustStore(stored)) };
@@ -81,7 +79,7 @@ impl Lowering<'_> {
     /// Notes that a node is computed once more. It must be stored if that is over `limit` times.
     pub(super) fn visit(&mut self, id: NodeId, limit: usize) -> Lowered<()> {
         self.visits[id] += 1;
-        let limit = if self.manner == Manner::Recomputing { MAX_RECOMPUTING_VISITS } else { limit };
+        let limit = if self.manner.recomputes() { MAX_RECOMPUTING_VISITS } else { limit };
         if self.visits[id] > limit { Err(MustStore(id)) } else { Ok(()) }
     }
 

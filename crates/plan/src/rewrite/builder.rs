@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use einstream_tensor::{ArrayInfo, Binary, DType, Dims, Region, Result, Scalar, Unary};
+use einstream_tensor::{ArrayInfo, Binary, DType, Dims, Reduction, Region, Result, Scalar, Unary};
 
 use super::Rewritten;
 use crate::{Expression, Graph, Node, NodeId, NodeKind, Path, Subscript};
@@ -76,6 +76,19 @@ impl Builder {
             }
         }
         Rewritten { graph, origins }
+    }
+
+    /// `graph`, which this builder [started with](Self::starting_with), and all that was added since. Nodes and
+    /// sources keep their numbers.
+    pub fn appended_to(&self, graph: &Graph) -> Graph {
+        let mut graph = graph.clone();
+        for (node, arguments) in &self.nodes[graph.nodes().len()..] {
+            match node.kind {
+                NodeKind::Source(number) => graph.add_source(&self.sources[number]),
+                _ => graph.add(node.clone(), arguments.clone()),
+            };
+        }
+        graph
     }
 
     pub fn node(&self, id: NodeId) -> &Node {
@@ -155,6 +168,16 @@ impl Builder {
             a = self.slice(a, axis, region.start[axis]..region.end(axis))?;
         }
         Ok(a)
+    }
+
+    pub fn reduce(&mut self, reduction: Reduction, a: NodeId, axes: &[usize]) -> Result<NodeId> {
+        Ok(self.add(Node::reduce(reduction, self.node(a), axes)?, &[a]))
+    }
+
+    /// All the elements of `a`, reduced to one.
+    pub fn reduce_all(&mut self, reduction: Reduction, a: NodeId) -> Result<NodeId> {
+        let axes: Dims<usize> = (0..self.node(a).shape.len()).collect();
+        self.reduce(reduction, a, &axes)
     }
 
     pub fn norm(&mut self, mut a: NodeId, axes: &[usize]) -> Result<NodeId> {

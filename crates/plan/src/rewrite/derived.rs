@@ -1,6 +1,6 @@
 //! The small rewrites: one more operation on a graph's result.
 
-use einstream_tensor::{Binary, DType, Region, Result};
+use einstream_tensor::{Binary, DType, Reduction, Region, Result, Unary};
 
 use super::Rewritten;
 use super::builder::Builder;
@@ -32,6 +32,15 @@ pub fn norm(graph: &Graph, axes: &[usize]) -> Result<Rewritten> {
     let mut builder = Builder::starting_with(graph);
     let norms = builder.norm(graph.result_id(), axes)?;
     Ok(builder.extract(norms))
+}
+
+/// The sum of the squares of the result's absolute values. Unlike a norm, it can share another job's pass.
+pub fn sum_of_squares(graph: &Graph) -> Result<Rewritten> {
+    let mut builder = Builder::starting_with(graph);
+    let widened = builder.widened(graph.result_id());
+    let squares = builder.unary(Unary::AbsSquared, widened);
+    let sum = builder.reduce_all(Reduction::Sum, squares)?;
+    Ok(builder.extract(sum))
 }
 
 /// `operation` of the result and `number`, such as the result times 2.

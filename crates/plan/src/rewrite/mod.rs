@@ -4,7 +4,8 @@
 //! |---|---|
 //! | `derived.rs` | A box of it, its norm, its difference from another, and the like |
 //! | `reference.rs` | The exact result, and the magnitude that its rounding errors are proportional to |
-//! | `norm_bounds.rs` | No graph, but a cheap bound on that magnitude |
+//! | `norm_bounds.rs` | No graph, but a cheap bound on that magnitude, for sums and products |
+//! | `enclosing/` | The same job with side results, from which the error of any job is bounded |
 //! | `terms.rs`, `probe.rs` | Its product with random vectors, which checks a result cheaply |
 //! | `screening.rs` | No graph, but a bound on what leaving out small tiles does to it |
 //! | `size.rs` | The array whose absolute values or norms it takes |
@@ -22,6 +23,7 @@
 
 mod builder;
 mod derived;
+mod enclosing;
 mod gradient;
 #[cfg(test)]
 mod naive;
@@ -33,7 +35,10 @@ mod shards;
 mod size;
 mod terms;
 
-pub use derived::{astype, difference, norm, slice, widened, with_number};
+pub use derived::{astype, difference, norm, slice, sum_of_squares, widened, with_number};
+pub use enclosing::{
+    Enclosing, Evidence, Outlook, ProductError, Roundings, Witness, in_own_types, root_of_squares,
+};
 pub use gradient::{Gradient, Ones, gradients};
 pub use norm_bounds::NormBounds;
 pub use probe::Probe;

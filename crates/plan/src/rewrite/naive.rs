@@ -92,16 +92,27 @@ pub fn evaluate(rewritten: &Rewritten, offered: &[Array]) -> Array {
 
 /// The result of `graph`. Only conversions round.
 pub fn evaluate_graph(graph: &Graph, sources: &[Array]) -> Array {
+    evaluate_all(graph, sources, |_, value| value).swap_remove(graph.result_id())
+}
+
+/// Every node of `graph`, if `hold` gives what becomes of each of its exact elements.
+pub fn evaluate_all(
+    graph: &Graph,
+    sources: &[Array],
+    hold: impl Fn(&Node, Complex64) -> Complex64,
+) -> Vec<Array> {
     let mut arrays: Vec<Array> = Vec::new();
     for (node, arguments) in graph.nodes() {
         let inputs: Vec<&Array> = arguments.iter().map(|&id| &arrays[id]).collect();
-        let array = match &node.kind {
+        let mut array = match &node.kind {
             NodeKind::Source(number) => sources[*number].clone(),
             NodeKind::Constant(value) => Array::from_fn(&[], |_| Complex64::from_scalar(*value)),
             NodeKind::View(IndexMap::Slice(strides)) => Array::from_fn(&node.shape, |point| {
                 let point: Vec<usize> = strides.iter().zip(point).map(|(s, &i)| s.at(i)).collect();
                 inputs[0].at(&point)
             }),
+            // A graph with side results ends in such a view.
+            NodeKind::View(IndexMap::Axes(axes)) if axes.is_sorted() => inputs[0].clone(),
             NodeKind::View(map) => panic!("no rewrite makes the view {map:?}"),
             NodeKind::Map(function) => Array::from_fn(&node.shape, |point| {
                 let values: Vec<Complex64> = inputs.iter().map(|input| input.at(point)).collect();
@@ -115,12 +126,13 @@ pub fn evaluate_graph(graph: &Graph, sources: &[Array]) -> Array {
             NodeKind::Summarise(summary, _) => panic!("no test here makes the summary {summary:?}"),
         };
         assert_eq!(array.shape, node.shape[..]);
+        array.values.iter_mut().for_each(|value| *value = hold(node, *value));
         arrays.push(array);
     }
-    arrays.swap_remove(graph.result_id())
+    arrays
 }
 
-fn rounded(value: Complex64, dtype: DType) -> Complex64 {
+pub fn rounded(value: Complex64, dtype: DType) -> Complex64 {
     let mut bytes = [0; size_of::<Complex64>()];
     value.to_scalar().write(dtype, &mut bytes);
     Complex64::from_scalar(Scalar::read(dtype, &bytes))

@@ -2,17 +2,16 @@
 //!
 //! Computing a job's magnitude costs as much as the job. Its operands' norms take one pass over each,
 //! and bound it: for `a @ b`, the norm of `|a| @ |b|` is at most that of `a` times that of `b`. All
-//! norms here are Frobenius norms.
+//! norms here are Frobenius norms. A job with more than sums and products is bounded in `enclosing/`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::f64::consts::SQRT_2;
 
-use einstream_tensor::elementwise::{ArgumentNorm, Norms, Underflow};
-use einstream_tensor::{Dims, Element, IndexMap, Reduction, Result, Scalar};
+use einstream_tensor::elementwise::{Algebra, Underflow, times};
+use einstream_tensor::{IndexMap, Reduction, Result};
 
 use super::{Reference, Rewritten};
-use crate::subscripts::Subscripts;
-use crate::{Function, NodeId, NodeKind};
+use crate::{NodeId, NodeKind};
 
 /// Where small values begin to vanish, and how much is then lost.
 struct Vanishing {
@@ -123,103 +122,69 @@ impl Reference {
 
 /// The bound on the magnitude.
 impl NormBounds<'_> {
-    /// A bound on the norm of the job's magnitude. It is infinite if norms give none, and NaN if an
-    /// operand is not finite. `result_norm` is that of the computed result, once there is one.
-    pub fn magnitude(&self, result_norm: Option<f64>) -> f64 {
-        let last_computed = self.last_computed();
+    /// By node of the job: its norm, if it is an operand. It is NaN if an element is not finite.
+    pub(super) fn norms(&self) -> &[Option<f64>] {
+        &self.norms
+    }
+
+    /// A bound on the norm of the job's magnitude. It is infinite if the job has more than sums and products, and
+    /// NaN if an operand is not finite.
+    pub fn magnitude(&self) -> f64 {
         // By node: a bound on the norm of its magnitude.
         let mut bounds: Vec<f64> = Vec::with_capacity(self.norms.len());
         for id in 0..self.norms.len() {
             bounds.push(if self.reference.is_stored[id] {
                 self.norms[id].unwrap_or(f64::INFINITY)
             } else {
-                self.bound_of(id, &bounds, result_norm.filter(|_| id == last_computed))
+                self.bound_of(id, &bounds)
             });
         }
         bounds[bounds.len() - 1]
     }
 
-    /// The node whose value the result is, but for conversions and views.
-    fn last_computed(&self) -> NodeId {
+    /// The bound for the computed node at `id`, from `bounds` of earlier ones.
+    fn bound_of(&self, id: NodeId, bounds: &[f64]) -> f64 {
         let job = &self.reference.builder;
-        let mut id = self.norms.len() - 1;
-        while matches!(job.node(id).kind, NodeKind::Map(Function::Cast) | NodeKind::View(_)) {
-            id = job.arguments(id)[0];
-        }
-        id
-    }
-
-    /// The bound for the computed node at `id`, from `bounds` of earlier ones and its `norm`, if known.
-    fn bound_of(&self, id: NodeId, bounds: &[f64], norm: Option<f64>) -> f64 {
-        let job = &self.reference.builder;
-        let len = self.len_of(id);
-        let describe = |&argument: &NodeId| ArgumentNorm {
-            bound: bounds[argument],
-            growth: (len / self.len_of(argument).max(1.0)).sqrt(),
-            is_stored_number: self.reference.is_stored[argument] && self.len_of(argument) == 1.0,
-            constant: match job.node(argument).kind {
-                NodeKind::Constant(Scalar::Complex(..)) => None,
-                NodeKind::Constant(value) => Some(f64::from_scalar(value)),
-                _ => None,
-            },
-        };
-        let arguments: Dims<ArgumentNorm> = job.arguments(id).iter().map(describe).collect();
-        let first = arguments[0];
+        let arguments = job.arguments(id);
+        let first = bounds[arguments[0]];
+        // By how much an argument's norm grows as it is broadcast: the root of the number of copies.
+        let growth = |argument: NodeId| (self.len_of(id) / self.len_of(argument).max(1.0)).sqrt();
+        let product = || arguments.iter().map(|&argument| bounds[argument]).fold(1.0, times);
         match &job.node(id).kind {
-            NodeKind::Map(function) => match function.elementwise() {
-                Some(operation) => {
-                    let known_result = norm.filter(|&norm| len == 1.0 && norm > 0.0);
-                    (operation.row().error.norm)(&Norms {
-                        arguments: &arguments,
-                        len,
-                        known_result,
-                    })
+            NodeKind::Map(function) => {
+                match function.elementwise().map(|each| each.row().error.algebra) {
+                    None | Some(Algebra::Negation | Algebra::Conjugation) => first,
+                    Some(Algebra::Sum | Algebra::Difference) => {
+                        arguments.iter().map(|&argument| bounds[argument] * growth(argument)).sum()
+                    }
+                    Some(Algebra::Product) => product(),
+                    // A norm does not say how small a divisor's least element is, unless it has only one.
+                    Some(Algebra::Quotient) if job.node(arguments[1]).is_constant() => {
+                        times(first, 1.0 / bounds[arguments[1]])
+                    }
+                    Some(Algebra::Quotient | Algebra::Nonlinear) => f64::INFINITY,
                 }
-                None => first.bound,
-            },
-            NodeKind::Contract(subscripts, _) => self.bound_of_einsum(id, subscripts, bounds),
+            }
+            NodeKind::Contract(subscripts, _) => {
+                let shapes = arguments.iter().map(|&argument| &job.node(argument).shape[..]);
+                times(product(), subscripts.norm_of_ones(shapes))
+            }
             // A sum of n terms is at most √n times their norm, and `growth` is 1/√n.
             NodeKind::Reduce(Reduction::Sum, _) => {
-                first.bound / first.growth.max(f64::MIN_POSITIVE)
+                first / growth(arguments[0]).max(f64::MIN_POSITIVE)
             }
-            NodeKind::Reduce(Reduction::Min | Reduction::Max, _) => first.bound,
-            NodeKind::Reduce(Reduction::Product, _) | NodeKind::Summarise(..) => f64::INFINITY,
-            NodeKind::View(IndexMap::Take(_, picks)) => first.bound * (picks.len() as f64).sqrt(),
+            NodeKind::Reduce(..) | NodeKind::Summarise(..) => f64::INFINITY,
+            NodeKind::View(IndexMap::Take(_, picks)) => first * (picks.len() as f64).sqrt(),
             // An element of the triangle appears twice at most.
-            NodeKind::View(IndexMap::UnpackTril(..)) => first.bound * SQRT_2,
+            NodeKind::View(IndexMap::UnpackTril(..)) => first * SQRT_2,
             NodeKind::View(
                 IndexMap::Slice(_)
                 | IndexMap::Axes(_)
                 | IndexMap::Reshape(_)
                 | IndexMap::PackTril(..),
-            ) => first.bound,
+            ) => first,
             NodeKind::Source(_) | NodeKind::Constant(_) => unreachable!("these are stored"),
         }
-    }
-
-    /// By Cauchy–Schwarz, the product of the operands' bounds. An index that is summed within one
-    /// operand meets a vector of ones, whose norm is the root of its extent.
-    fn bound_of_einsum(&self, id: NodeId, subscripts: &Subscripts, bounds: &[f64]) -> f64 {
-        let job = &self.reference.builder;
-        let mut bound = 1.0;
-        // By index: the number of operands that vary along it.
-        let mut holders = vec![0; subscripts.extents.len()];
-        for (&operand, indices) in job.arguments(id).iter().zip(&subscripts.inputs) {
-            bound = Norms::product(bound, bounds[operand]);
-            let mut counted = Dims::new();
-            for (&index, &extent) in indices.iter().zip(&job.node(operand).shape) {
-                if extent > 1 && !counted.contains(&index) {
-                    counted.push(index);
-                    holders[index] += 1;
-                }
-            }
-        }
-        for (index, &extent) in subscripts.extents.iter().enumerate() {
-            if holders[index] < 2 && !subscripts.output.contains(&index) {
-                bound = Norms::product(bound, (extent as f64).sqrt());
-            }
-        }
-        bound
     }
 
     /// The number of elements of the node at `id`.
@@ -292,7 +257,7 @@ impl Scale {
         // Where nothing is lost, an infinite factor must not make NaN of it.
         let scaled = |lost: f64, by: f64| if lost == 0.0 { 0.0 } else { lost * by };
         Self {
-            small: Norms::product(self.small, other.small),
+            small: times(self.small, other.small),
             large: self.large * other.large,
             lost: scaled(self.lost, other.large) + scaled(other.lost, self.large),
         }
@@ -322,11 +287,11 @@ mod tests {
     }
 
     #[test]
-    fn norms_bound_the_magnitude_under_every_operation() {
+    fn norms_bound_the_magnitude_if_they_give_a_bound() {
         for (graph, sources) in Bench::every_operation_on_products() {
             let reference = Reference::of(&graph);
             let magnitude = evaluate(&reference.magnitude(), &sources).norm();
-            assert!(magnitude <= measured(&reference, &sources).magnitude(None), "{graph:?}");
+            assert!(magnitude <= measured(&reference, &sources).magnitude(), "{graph:?}");
         }
     }
 
@@ -340,7 +305,7 @@ mod tests {
             let (graph, sources) = bench.finish(product);
             let reference = Reference::of(&graph);
             let magnitude = evaluate(&reference.magnitude(), &sources).norm();
-            let bound = measured(&reference, &sources).magnitude(None);
+            let bound = measured(&reference, &sources).magnitude();
             assert!((bound / magnitude - 1.0).abs() < 1e-12, "{expression}: {bound}, {magnitude}");
         }
     }

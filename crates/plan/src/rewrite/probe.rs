@@ -58,7 +58,12 @@ impl Probe<'_> {
     }
 
     /// `array` times `vectors`, as one einsum.
-    fn add_product(&self, builder: &mut Builder, array: NodeId, vectors: NodeId) -> Result<NodeId> {
+    pub(super) fn add_product(
+        &self,
+        builder: &mut Builder,
+        array: NodeId,
+        vectors: NodeId,
+    ) -> Result<NodeId> {
         // Each axis of the array has the index of its own number, and the vectors have the next.
         let rank = builder.node(array).shape.len();
         let factors = [

@@ -110,7 +110,7 @@ impl Reference {
                 count += 1;
                 Ok(measured[count - 1])
             })?;
-            Ok(bounds.magnitude(None))
+            Ok(bounds.magnitude())
         };
         let plain = magnitude(1.0)?;
         let slope = (magnitude(1.0 + MAX_SCREENED_SHARE)? - plain) / MAX_SCREENED_SHARE;

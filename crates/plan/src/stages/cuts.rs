@@ -64,6 +64,11 @@ pub fn at_shared_steps(forest: &Forest) -> Vec<bool> {
 
 /// A cut at each sum whose class is needed several times, if it has at most `max_bytes`.
 fn at_equal_sums(forest: &Forest, max_bytes: f64) -> Vec<bool> {
+    at_equal_sums_where(forest, |class| forest.bytes_of(class) <= max_bytes)
+}
+
+/// The same for the classes that `may_cut` allows.
+fn at_equal_sums_where(forest: &Forest, may_cut: impl Fn(usize) -> bool) -> Vec<bool> {
     // By class: how often it is computed, given the cuts above it.
     let mut counts = vec![0usize; forest.terms.len()];
     for root in &forest.roots {
@@ -71,8 +76,7 @@ fn at_equal_sums(forest: &Forest, max_bytes: f64) -> Vec<bool> {
     }
     let mut cuts = none(forest);
     for (class, term) in forest.terms.iter().enumerate().rev() {
-        cuts[class] =
-            counts[class] > 1 && !term.reduced().is_empty() && forest.bytes_of(class) <= max_bytes;
+        cuts[class] = counts[class] > 1 && !term.reduced().is_empty() && may_cut(class);
         let count = if cuts[class] { 1 } else { counts[class] };
         for &input in term.inputs() {
             let input = forest.classes[input];
@@ -109,10 +113,14 @@ pub fn with_final_sums(forest: &Forest, cuts: &[bool]) -> Vec<bool> {
     cuts
 }
 
-/// The shared steps, and for each of several reads of one file the small sum that it goes into. Each such
-/// sum then has a stage of its own, and can ride on another's.
+/// The shared steps, and for each of several reads of one file, or of the ridden product, the small sum that it goes
+/// into. Each such sum then has a stage of its own, and can ride on another's.
 pub fn for_riders(forest: &Forest, request: &Request) -> Vec<bool> {
-    let mut cuts = at_shared_steps(forest);
+    let is_ridden = |at: usize| forest.ridden_class == Some(forest.classes[at]);
+    let mut cuts = match forest.ridden_class {
+        Some(_) => at_equal_sums_where(forest, |class| !is_ridden(class)),
+        None => at_shared_steps(forest),
+    };
     let occurrences = forest.occurrences();
     let mut reads = vec![0usize; forest.terms.len()];
     // By term: its readers.
@@ -123,23 +131,28 @@ pub fn for_riders(forest: &Forest, request: &Request) -> Vec<bool> {
     }
     let is_small_sum = |&at: &usize| {
         !forest.terms[at].reduced().is_empty()
+            && !is_ridden(at)
             && forest.bytes_of(at) <= RIDER_SHARE * request.budget_bytes as f64
     };
-    let files = files_below(forest);
+    let files = files_below(forest, RIDER_SHARE * request.budget_bytes as f64);
     for (at, term) in forest.terms.iter().enumerate() {
         let is_file = term.as_load().is_some() && files[at] != Files::None;
-        let Some(slowest) =
-            term.labels.first().filter(|_| is_file && reads[forest.classes[at]] > 1)
+        let Some(slowest) = term
+            .labels
+            .first()
+            .filter(|_| (is_file || is_ridden(at)) && reads[forest.classes[at]] > 1)
         else {
             continue;
         };
-        for &reader in &readers[at] {
+        for &reader in readers[at].iter().filter(|&&reader| !is_ridden(reader)) {
             let above =
                 || std::iter::successors(Some(reader), |&below| readers[below].first().copied());
             // A pass loops over the file's slowest label, so a rider must still have that in its nest.
             let last_with_it = above().find(|&step| forest.terms[step].reduced().contains(slowest));
             // A sum over two files would have to wait for the pass over the other one.
             let suits = |step: &usize| is_small_sum(step) && files[*step] == files[at];
+            // A rider on a product shares all of that one's labels, so it is the first sum.
+            let last_with_it = last_with_it.filter(|_| is_file && forest.ridden_class.is_none());
             if let Some(sum) = last_with_it.filter(suits).or_else(|| above().find(is_small_sum))
                 && !readers[sum].is_empty()
             {
@@ -158,11 +171,17 @@ enum Files {
     Several,
 }
 
-/// By term.
-fn files_below(forest: &Forest) -> Vec<Files> {
+/// By term. A temporary of up to `max_kept_bytes` is taken to be in memory.
+fn files_below(forest: &Forest, max_kept_bytes: f64) -> Vec<Files> {
     let mut files: Vec<Files> = Vec::with_capacity(forest.terms.len());
     for term in &forest.terms {
         let own = match term.as_load() {
+            Some(load)
+                if matches!(load.array, ArrayId::Temporary(_))
+                    && load.info.bytes() <= max_kept_bytes =>
+            {
+                Files::None
+            }
             Some(load) if load.info.medium != Medium::Memory => Files::One(load.array),
             _ => Files::None,
         };

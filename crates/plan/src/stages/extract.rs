@@ -74,14 +74,15 @@ pub fn extract(forest: &Forest, outline: &Outline, stage: usize, request: &Reque
 /// The labels of a rider that become the host's, each with the host's. Both are given as the positions of
 /// their terms in the forest.
 ///
-/// They are those of the largest load that both have, as far as they are in the nests of both results.
+/// They are those of the ridden product, or else of the largest load that both have, as far as they are in the nests of both results.
 fn shared_labels(forest: &Forest, host: &[usize], rider: &[usize]) -> HashMap<Label, Label> {
     let is_in_nest = |tree: &[usize], label: &Label| {
         forest.terms[tree[tree.len() - 1]].nest_labels().any(|known| known == label)
     };
     let mut best = HashMap::new();
-    let mut best_rank = (0.0, 0.0);
-    for &load in rider.iter().filter(|&&at| forest.terms[at].as_load().is_some()) {
+    let mut best_rank = (false, 0.0, 0.0);
+    let is_ridden = |at: usize| forest.ridden_class == Some(forest.classes[at]);
+    for &load in rider.iter().filter(|&&at| forest.terms[at].as_load().is_some() || is_ridden(at)) {
         for &other in host.iter().filter(|&&at| forest.classes[at] == forest.classes[load]) {
             let pairs = forest.terms[load].labels.iter().zip(&forest.terms[other].labels);
             let shared: HashMap<Label, Label> = pairs
@@ -91,7 +92,7 @@ fn shared_labels(forest: &Forest, host: &[usize], rider: &[usize]) -> HashMap<La
             let shared_len = forest.len_of(
                 forest.terms[load].labels.iter().filter(|label| shared.contains_key(label)),
             );
-            let rank = (forest.bytes_of(load), shared_len);
+            let rank = (is_ridden(load), forest.bytes_of(load), shared_len);
             if rank > best_rank {
                 best = shared;
                 best_rank = rank;

@@ -41,10 +41,11 @@ pub fn schedule(
     effort: &mut Effort,
 ) -> Result<Plan> {
     let roomy = Builder::roomy(forest, request);
-    if manner == Manner::Riding {
+    if matches!(manner, Manner::Riding | Manner::RidingOnProduct) {
         let builder = roomy.with_riders();
-        let start = builder.build(&cuts::for_riders(forest, request), effort);
-        let start = start.ok_or_else(|| Error::request("no results can share a pass"))?;
+        let has_host = manner == Manner::Riding || forest.ridden_class.is_some();
+        let start = has_host.then(|| builder.build(&cuts::for_riders(forest, request), effort));
+        let start = start.flatten().ok_or_else(|| Error::request("no results can share a pass"))?;
         return Ok(cuts::improve(&builder, start, effort).plan);
     }
     let starts = if manner == Manner::Recomputing {

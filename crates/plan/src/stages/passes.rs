@@ -35,12 +35,15 @@ impl Outline {
         }
     }
 
-    /// The classes of the loads of `root` that are not plainly in memory.
+    /// The classes of the loads of `root` that are not plainly in memory, and that of the ridden product if it
+    /// computes that. Its tiles are shared as those of a file are.
     fn files_of(&self, forest: &Forest, root: &Root) -> Vec<usize> {
         let is_file = |&(at, array): &(usize, Option<ArrayId>)| {
-            forest.terms[at]
-                .as_load()
-                .is_some_and(|load| load.info.medium != Medium::Memory && Some(load.array) == array)
+            let is_ridden = array.is_none() && forest.ridden_class == Some(forest.classes[at]);
+            is_ridden
+                || forest.terms[at].as_load().is_some_and(|load| {
+                    load.info.medium != Medium::Memory && Some(load.array) == array
+                })
         };
         self.tree_of(forest, root).filter(is_file).map(|(at, _)| forest.classes[at]).collect()
     }

@@ -7,7 +7,7 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{Binary, Ternary, Unary};
+use super::{Binary, Rule, Ternary, Unary};
 
 /// The relative error of one rounding in `f64`.
 pub const UNIT_ROUNDOFF: f64 = f64::EPSILON / 2.0;
@@ -32,9 +32,9 @@ pub struct ErrorBound {
     /// and at the argument itself if `f` has a pole at zero, as `1 / x` and `log(x)` do. At a pole, add
     /// [`Quantity::nan_if_infinite`].
     pub magnitude: Magnitude,
-    /// A bound on the Frobenius norm of that magnitude, from norms alone. Infinity is always safe:
-    /// the magnitude is then computed, which costs a pass over the data.
-    pub norm: fn(&Norms<'_>) -> f64,
+    /// What is certain of the result, from what is certain of the arguments. `propagation::if_exact` is always
+    /// safe: the magnitude is then computed, which costs as much as the job.
+    pub enclosure: Rule,
     /// Which law of sums and products it obeys.
     pub algebra: Algebra,
     /// How the result's scale follows from the arguments'.
@@ -76,37 +76,6 @@ pub enum Underflow {
     LikeProduct,
     /// It is the first argument's scale over the second's.
     LikeQuotient,
-}
-
-/// What [`ErrorBound::norm`] has to go on.
-#[derive(Clone, Copy, Debug)]
-pub struct Norms<'a> {
-    /// One for each argument.
-    pub arguments: &'a [ArgumentNorm],
-    /// The number of elements in the result.
-    pub len: f64,
-    /// The absolute value of the result, if it is one number, other than zero, that has been computed.
-    pub known_result: Option<f64>,
-}
-
-/// What is known of one argument without a pass over it.
-#[derive(Clone, Copy, Debug)]
-pub struct ArgumentNorm {
-    /// A bound on the norm of its magnitude.
-    pub bound: f64,
-    /// By how much its norm grows as it is broadcast: the root of the number of copies.
-    pub growth: f64,
-    /// Whether it is a single number that is stored, not computed. `bound` is then its absolute value.
-    pub is_stored_number: bool,
-    /// Its value, if it is a real constant.
-    pub constant: Option<f64>,
-}
-
-impl Norms<'_> {
-    /// `a * b`, but not zero unless one of them is. A bound of zero would say that a result is exact.
-    pub fn product(a: f64, b: f64) -> f64 {
-        if a * b == 0.0 && a != 0.0 && b != 0.0 { f64::MIN_POSITIVE } else { a * b }
-    }
 }
 
 /// What carries out the formula for a magnitude. The planner's adds nodes to a graph, and that of

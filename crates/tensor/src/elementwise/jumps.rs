@@ -6,7 +6,7 @@
 use super::table::magnitude_of_quotient;
 use super::{
     Algebra, Argument, AtZero, Binary, Cost, Definition, ErrorBound, Magnitude, Quantity, Row,
-    Types, UNIT_ROUNDOFF, Unary, Underflow,
+    Rule, Types, UNIT_ROUNDOFF, Unary, Underflow,
 };
 
 /// The magnitude of a value that may be wrong by 1.
@@ -19,6 +19,7 @@ pub struct Function {
     pub types: Types,
     pub at_zero: AtZero,
     pub magnitude: Magnitude,
+    pub enclosure: Rule,
 }
 
 impl Function {
@@ -30,18 +31,18 @@ impl Function {
             types: self.types,
             at_zero: self.at_zero,
             has_pole: false,
-            error: bound(self.magnitude),
+            error: bound(self.magnitude, self.enclosure),
             cost: Cost::CHEAP,
             spelling: None,
         }
     }
 }
 
-/// The bound of an operation that does not round. Norms cannot tell how near a jump its arguments are.
-pub const fn bound(magnitude: Magnitude) -> ErrorBound {
+/// The bound of an operation that does not round.
+pub const fn bound(magnitude: Magnitude, enclosure: Rule) -> ErrorBound {
     ErrorBound {
         magnitude,
-        norm: |_| f64::INFINITY,
+        enclosure,
         algebra: Algebra::Nonlinear,
         underflow: Underflow::LikeLargest,
         rounds: false,

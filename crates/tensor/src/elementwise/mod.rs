@@ -3,8 +3,9 @@
 //! - `table.rs` has one row for each operation. Start there.
 //! - `row.rs` says what the columns mean.
 //! - `error_bound.rs` has the words in which a row states its error bound.
+//! - `enclosure.rs` and `propagation.rs` have the bounds that need no pass over the data.
 //! - `smooth.rs` and `jumps.rs` have what two large families of rows share.
-//! - `tests.rs` holds the claims of every row against the row's own definition.
+//! - `tests.rs` and `enclosure_tests.rs` hold the claims of every row against the row's own definition.
 //!
 //! # Adding an operation
 //!
@@ -16,18 +17,23 @@
 //! crate, `kernels` and `emit` cover it with no new code. `CONTRIBUTING.md` lists what is left to do
 //! before users can call it.
 
+mod enclosure;
+#[cfg(test)]
+mod enclosure_tests;
 mod error_bound;
 mod jumps;
+mod propagation;
 mod row;
 mod smooth;
 mod table;
 #[cfg(test)]
 mod tests;
 
+pub use enclosure::{Deviation, Enclosure, Format, Measurement, Range, times};
 pub use error_bound::{
-    Algebra, Argument, ArgumentNorm, Calculator, ErrorBound, Magnitude, Norms, Quantity,
-    UNIT_ROUNDOFF, Underflow,
+    Algebra, Argument, Calculator, ErrorBound, Magnitude, Quantity, UNIT_ROUNDOFF, Underflow,
 };
+pub use propagation::Rule;
 pub use row::{ArrayCall, AtZero, Code, Cost, Definition, Row, Spelling, Types};
 pub use table::{Binary, Ternary, Unary};
 

@@ -32,6 +32,24 @@ pub struct Row {
     pub spelling: Option<Spelling>,
 }
 
+impl Row {
+    /// The most that the kernels' result is off by, in roundings, for arguments of type `dtype`.
+    pub const fn roundings(&self, dtype: DType) -> f64 {
+        /// A series, and the reduction of its argument.
+        const OF_TRANSCENDENTAL: f64 = 8.0;
+        /// Each part of a complex result takes a few real operations.
+        const COMPLEX_FACTOR: f64 = 4.0;
+        let real = if self.cost.is_worth_storing { OF_TRANSCENDENTAL } else { 1.0 };
+        if !self.error.rounds {
+            0.0
+        } else if dtype.is_complex() {
+            COMPLEX_FACTOR * real
+        } else {
+            real
+        }
+    }
+}
+
 /// The types that an operation takes and gives. Its arguments are first promoted to one type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Types {

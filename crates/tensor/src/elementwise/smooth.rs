@@ -1,7 +1,7 @@
 //! What the rows of logarithms, trigonometric functions and their like have in common.
 
 use super::{
-    Algebra, Argument, AtZero, Cost, Definition, ErrorBound, Magnitude, Quantity, Row, Types,
+    Algebra, Argument, AtZero, Cost, Definition, ErrorBound, Magnitude, Quantity, Row, Rule, Types,
     Unary, Underflow,
 };
 
@@ -13,6 +13,7 @@ pub struct Function {
     pub at_zero: AtZero,
     pub has_pole: bool,
     pub magnitude: Magnitude,
+    pub enclosure: Rule,
 }
 
 impl Function {
@@ -26,7 +27,7 @@ impl Function {
             has_pole: self.has_pole,
             error: ErrorBound {
                 magnitude: self.magnitude,
-                norm: |_| f64::INFINITY,
+                enclosure: self.enclosure,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
                 rounds: true,

@@ -7,8 +7,8 @@
 
 use super::error_bound::MAX_ROUNDINGS;
 use super::{
-    Algebra, Argument, ArrayCall, AtZero, Code, Cost, ErrorBound, Norms, Quantity, Row, Spelling,
-    Types, UNIT_ROUNDOFF, Underflow, jumps, smooth,
+    Algebra, Argument, ArrayCall, AtZero, Code, Cost, ErrorBound, Quantity, Row, Spelling, Types,
+    UNIT_ROUNDOFF, Underflow, jumps, propagation, smooth,
 };
 use crate::types::Complex64;
 
@@ -51,7 +51,7 @@ operations! {
             has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude,
-                norm: |norms| norms.arguments[0].bound,
+                enclosure: propagation::of_negation,
                 algebra: Algebra::Negation,
                 underflow: Underflow::LikeLargest,
                 rounds: false,
@@ -74,7 +74,7 @@ operations! {
             has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude,
-                norm: |norms| norms.arguments[0].bound,
+                enclosure: propagation::of_absolute,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
                 rounds: true,
@@ -97,10 +97,7 @@ operations! {
             has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude * 2.0 * x[0].nonzero_abs(),
-                norm: |norms| {
-                    let bound = norms.arguments[0].bound;
-                    2.0 * Norms::product(bound, bound)
-                },
+                enclosure: propagation::of_square,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
                 rounds: true,
@@ -123,7 +120,7 @@ operations! {
             has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude,
-                norm: |norms| norms.arguments[0].bound,
+                enclosure: |x, _| x[0],
                 algebra: Algebra::Conjugation,
                 underflow: Underflow::LikeLargest,
                 rounds: false,
@@ -146,7 +143,7 @@ operations! {
             has_pole: false,
             error: ErrorBound {
                 magnitude: magnitude_of_exponential,
-                norm: |_| f64::INFINITY,
+                enclosure: propagation::of_exponential,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
                 rounds: true,
@@ -169,7 +166,7 @@ operations! {
             has_pole: true,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude / x[0].nonzero_abs().unary(Unary::Sqrt),
-                norm: norm_of_root,
+                enclosure: propagation::of_root,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
                 rounds: true,
@@ -190,6 +187,7 @@ operations! {
             at_zero: AtZero::NotZero,
             has_pole: true,
             magnitude: smooth::of_logarithm,
+            enclosure: propagation::of_logarithm,
         }
         .row(),
 
@@ -201,6 +199,7 @@ operations! {
             at_zero: AtZero::NotZero,
             has_pole: true,
             magnitude: smooth::of_logarithm,
+            enclosure: propagation::of_logarithm,
         }
         .row(),
 
@@ -212,6 +211,7 @@ operations! {
             at_zero: AtZero::NotZero,
             has_pole: true,
             magnitude: smooth::of_logarithm,
+            enclosure: propagation::of_logarithm,
         }
         .row(),
 
@@ -223,6 +223,7 @@ operations! {
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: true,
             magnitude: |result, x| smooth::near_pole(result, x[0], x[0].value.widened() + 1.0),
+            enclosure: propagation::of_log1p,
         }
         .row(),
 
@@ -234,6 +235,7 @@ operations! {
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: false,
             magnitude: smooth::like_exponential,
+            enclosure: propagation::under_exponential,
         }
         .row(),
 
@@ -245,6 +247,7 @@ operations! {
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: false,
             magnitude: smooth::like_exponential,
+            enclosure: propagation::of_wave,
         }
         .row(),
 
@@ -256,6 +259,7 @@ operations! {
             at_zero: AtZero::NotZero,
             has_pole: false,
             magnitude: smooth::like_exponential,
+            enclosure: propagation::of_wave,
         }
         .row(),
 
@@ -267,6 +271,7 @@ operations! {
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: false,
             magnitude: smooth::of_tangent,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -278,6 +283,7 @@ operations! {
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: false,
             magnitude: smooth::like_exponential,
+            enclosure: propagation::under_exponential,
         }
         .row(),
 
@@ -289,6 +295,7 @@ operations! {
             at_zero: AtZero::NotZero,
             has_pole: false,
             magnitude: smooth::like_exponential,
+            enclosure: propagation::under_exponential,
         }
         .row(),
 
@@ -300,6 +307,7 @@ operations! {
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: false,
             magnitude: smooth::of_tangent,
+            enclosure: propagation::of_tanh,
         }
         .row(),
 
@@ -311,6 +319,7 @@ operations! {
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: true,
             magnitude: smooth::of_arcsine,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -322,6 +331,7 @@ operations! {
             at_zero: AtZero::NotZero,
             has_pole: true,
             magnitude: smooth::of_arcsine,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -333,6 +343,7 @@ operations! {
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: false,
             magnitude: smooth::with_slope_under_one,
+            enclosure: propagation::of_arctan,
         }
         .row(),
 
@@ -344,6 +355,7 @@ operations! {
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: false,
             magnitude: smooth::with_slope_under_one,
+            enclosure: propagation::of_arcsinh,
         }
         .row(),
 
@@ -355,6 +367,7 @@ operations! {
             at_zero: AtZero::NotZero,
             has_pole: true,
             magnitude: smooth::of_arcsine,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -366,6 +379,7 @@ operations! {
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: true,
             magnitude: |result, x| smooth::near_pole(result, x[0], smooth::one_less_square(x[0])),
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -376,6 +390,7 @@ operations! {
             types: Types::RealToSame,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: jumps::at_zero,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -386,6 +401,7 @@ operations! {
             types: Types::RealToSame,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: |result, x| jumps::at_integers(result, x[0], 0.0),
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -396,6 +412,7 @@ operations! {
             types: Types::RealToSame,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: |result, x| jumps::at_integers(result, x[0], 0.0),
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -406,6 +423,7 @@ operations! {
             types: Types::RealToSame,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: |result, x| jumps::at_integers(result, x[0], 0.0),
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -416,6 +434,7 @@ operations! {
             types: Types::RealToSame,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: |result, x| jumps::at_integers(result, x[0], 0.5),
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -426,6 +445,7 @@ operations! {
             types: Types::AnyToReal,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: |_, x| x[0].magnitude,
+            enclosure: propagation::of_part,
         }
         .row(),
 
@@ -436,6 +456,7 @@ operations! {
             types: Types::AnyToReal,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: |_, x| x[0].magnitude,
+            enclosure: propagation::of_part,
         }
         .row(),
 
@@ -446,6 +467,7 @@ operations! {
             types: Types::AnyToBool,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: jumps::beyond_rounding,
+            enclosure: propagation::of_finiteness,
         }
         .row(),
 
@@ -456,6 +478,7 @@ operations! {
             types: Types::AnyToBool,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: jumps::beyond_rounding,
+            enclosure: propagation::of_finiteness,
         }
         .row(),
 
@@ -466,6 +489,7 @@ operations! {
             types: Types::AnyToBool,
             at_zero: AtZero::NotZero,
             magnitude: jumps::beyond_rounding,
+            enclosure: propagation::of_finiteness,
         }
         .row(),
 
@@ -476,6 +500,7 @@ operations! {
             types: Types::AnyToBool,
             at_zero: AtZero::NotZero,
             magnitude: jumps::at_zero,
+            enclosure: propagation::if_exact,
         }
         .row(),
     }
@@ -494,7 +519,7 @@ operations! {
             has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude + x[1].magnitude,
-                norm: norm_of_sum,
+                enclosure: propagation::of_sum,
                 algebra: Algebra::Sum,
                 underflow: Underflow::LikeLargest,
                 rounds: true,
@@ -517,7 +542,7 @@ operations! {
             has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude + x[1].magnitude,
-                norm: norm_of_sum,
+                enclosure: propagation::of_difference,
                 algebra: Algebra::Difference,
                 underflow: Underflow::LikeLargest,
                 rounds: true,
@@ -540,7 +565,7 @@ operations! {
             has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude * x[1].magnitude,
-                norm: |norms| Norms::product(norms.arguments[0].bound, norms.arguments[1].bound),
+                enclosure: propagation::of_product,
                 algebra: Algebra::Product,
                 underflow: Underflow::LikeProduct,
                 rounds: true,
@@ -565,7 +590,7 @@ operations! {
             has_pole: true,
             error: ErrorBound {
                 magnitude: magnitude_of_quotient,
-                norm: norm_of_quotient,
+                enclosure: propagation::of_quotient,
                 algebra: Algebra::Quotient,
                 underflow: Underflow::LikeQuotient,
                 rounds: true,
@@ -588,7 +613,7 @@ operations! {
             has_pole: true,
             error: ErrorBound {
                 magnitude: magnitude_of_power,
-                norm: norm_of_power,
+                enclosure: propagation::if_exact,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeFirst,
                 rounds: true,
@@ -615,7 +640,7 @@ operations! {
             has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude + x[1].magnitude,
-                norm: norm_of_sum,
+                enclosure: propagation::of_minimum,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
                 rounds: false,
@@ -638,7 +663,7 @@ operations! {
             has_pole: false,
             error: ErrorBound {
                 magnitude: |_, x| x[0].magnitude + x[1].magnitude,
-                norm: norm_of_sum,
+                enclosure: propagation::of_maximum,
                 algebra: Algebra::Nonlinear,
                 underflow: Underflow::LikeLargest,
                 rounds: false,
@@ -658,6 +683,7 @@ operations! {
             types: Types::AnyToBool,
             at_zero: AtZero::NotZero,
             magnitude: jumps::of_comparison,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -668,6 +694,7 @@ operations! {
             types: Types::AnyToBool,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: jumps::of_comparison,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -678,6 +705,7 @@ operations! {
             types: Types::RealToBool,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: jumps::of_comparison,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -688,6 +716,7 @@ operations! {
             types: Types::RealToBool,
             at_zero: AtZero::NotZero,
             magnitude: jumps::of_comparison,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -698,6 +727,7 @@ operations! {
             types: Types::AnyToBool,
             at_zero: AtZero::ZeroIfAnyIs,
             magnitude: jumps::at_zero,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -708,6 +738,7 @@ operations! {
             types: Types::AnyToBool,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: jumps::at_zero,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -718,6 +749,7 @@ operations! {
             types: Types::AnyToBool,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: jumps::at_zero,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -728,6 +760,7 @@ operations! {
             types: Types::IntegerToSame,
             at_zero: AtZero::ZeroIfAnyIs,
             magnitude: smooth::with_slope_under_one,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -738,6 +771,7 @@ operations! {
             types: Types::IntegerToSame,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: smooth::with_slope_under_one,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -748,6 +782,7 @@ operations! {
             types: Types::IntegerToSame,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: smooth::with_slope_under_one,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -759,6 +794,7 @@ operations! {
             at_zero: AtZero::ZeroIfDividendIs,
             has_pole: true,
             magnitude: |result, x| jumps::at_integers(result, jumps::quotient(x), 0.0),
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -770,6 +806,7 @@ operations! {
             at_zero: AtZero::ZeroIfDividendIs,
             has_pole: true,
             magnitude: jumps::of_remainder,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -781,6 +818,7 @@ operations! {
             at_zero: AtZero::NotZero,
             has_pole: false,
             magnitude: jumps::of_angle,
+            enclosure: propagation::if_exact,
         }
         .row(),
 
@@ -792,6 +830,7 @@ operations! {
             at_zero: AtZero::ZeroIfAllAre,
             has_pole: false,
             magnitude: smooth::with_slope_under_one,
+            enclosure: propagation::of_hypot,
         }
         .row(),
     }
@@ -808,7 +847,7 @@ operations! {
             types: Types::AnyToSame,
             at_zero: AtZero::ZeroIfChosenIs,
             has_pole: false,
-            error: jumps::bound(jumps::of_selection),
+            error: jumps::bound(jumps::of_selection, propagation::of_selection),
             cost: Cost::CHEAP,
             spelling: None,
         },
@@ -852,7 +891,11 @@ pub(super) fn magnitude_of_quotient<'c>(
     }
     let size = divisor.value.widened().abs();
     let pole = (f64::MIN_POSITIVE / size).nan_if_infinite();
-    (dividend.magnitude + result.abs() * divisor.finite_magnitude()) / size + pole
+    // A computed number under the least normal one has as large a rounding error as that has.
+    let underflow =
+        |argument: Argument<'c>| if argument.is_exact { 0.0 } else { f64::MIN_POSITIVE };
+    let of_divisor = divisor.finite_magnitude() + underflow(divisor);
+    (dividend.magnitude + underflow(dividend) + result.abs() * of_divisor) / size + pole
 }
 
 /// The derivative of `a^b` by `a` is `a^b * b / a`. That by `b` has no term of its own here, so an
@@ -867,41 +910,4 @@ fn magnitude_of_power<'c>(result: Quantity<'c>, arguments: &[Argument<'c>]) -> Q
     let power = moved.abs().binary(Binary::Max, result.abs());
     let relative = exponent.magnitude * (base.magnitude / nonzero_base) + 1.0;
     power * relative + power.nan_if_infinite()
-}
-
-/// The triangle inequality, on the arguments as they are broadcast.
-fn norm_of_sum(norms: &Norms<'_>) -> f64 {
-    let a = norms.arguments[0];
-    let b = norms.arguments[1];
-    a.bound * a.growth + b.bound * b.growth
-}
-
-fn norm_of_root(norms: &Norms<'_>) -> f64 {
-    let bound = norms.arguments[0].bound;
-    match norms.known_result {
-        // Rounding has certainly not doubled the root that was computed.
-        Some(root) => 2.0 * bound / root,
-        // At worst, everything under the root has cancelled.
-        None => (norms.len.sqrt() * bound / UNIT_ROUNDOFF).sqrt(),
-    }
-}
-
-/// A norm does not say how small a divisor's least element is, unless it has only one.
-fn norm_of_quotient(norms: &Norms<'_>) -> f64 {
-    let dividend = norms.arguments[0];
-    let divisor = norms.arguments[1];
-    if divisor.is_stored_number {
-        Norms::product(dividend.bound, 1.0 / divisor.bound)
-    } else {
-        f64::INFINITY
-    }
-}
-
-/// Only a constant exponent of at least 1 keeps the derivative bounded near zero.
-fn norm_of_power(norms: &Norms<'_>) -> f64 {
-    let base = norms.arguments[0].bound;
-    match norms.arguments[1].constant {
-        Some(power) if power >= 1.0 => (power + 1.0) * Norms::product(base, base.powf(power - 1.0)),
-        _ => f64::INFINITY,
-    }
 }

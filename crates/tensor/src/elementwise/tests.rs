@@ -261,27 +261,6 @@ fn the_magnitude_covers_an_argument_that_has_cancelled() {
 }
 
 #[test]
-fn the_norm_bounds_the_magnitude() {
-    for case in Case::all() {
-        let argument = |at: usize| {
-            let is_constant = case.constant == Some(at);
-            ArgumentNorm {
-                bound: case.magnitudes[at],
-                growth: 1.0,
-                is_stored_number: is_constant,
-                constant: Some(case.values[at].re).filter(|_| is_constant && is_real(&case.values)),
-            }
-        };
-        let arguments: Vec<_> = (0..case.values.len()).map(argument).collect();
-        for known_result in [None, Some(case.result().norm()).filter(|&result| result > 0.0)] {
-            let norms = Norms { arguments: &arguments, len: 1.0, known_result };
-            let bound = (case.operation.row().error.norm)(&norms);
-            assert!(case.magnitude() <= SLACK * bound, "{bound} for {case:?}");
-        }
-    }
-}
-
-#[test]
 fn the_algebra_is_that_of_the_definition() {
     for case in Case::all() {
         let x = &case.values;

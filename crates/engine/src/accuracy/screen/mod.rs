@@ -21,11 +21,11 @@ use std::collections::BTreeMap;
 use einstream_plan::Graph;
 use einstream_plan::rewrite::{MAX_SCREENED_SHARE, lone_factors, screenable_sources};
 use einstream_runtime::Output;
-use einstream_tensor::{ArrayInfo, ErrorKind, Region, Result};
+use einstream_tensor::{ArrayInfo, ErrorKind, Result};
 
 use super::climb::{Climbed, climb};
 use super::ladder::Ladder;
-use super::output::{Window, lend};
+use super::output::written_anew;
 use super::runs::Runs;
 use crate::array::Array;
 use crate::computation::Computation;
@@ -105,17 +105,7 @@ pub fn run(
 
     runs.start_over();
     runs.report.cell_norms = None;
-    let whole = Region::whole(&job.output.info.shape);
-    let window;
-    let mut output = match lend(output) {
-        // The file no longer holds zeros, and the journal is of the first plan.
-        Output::Sink(sink, _) => {
-            window = Window::new(sink, &whole);
-            Output::Sink(&window, None)
-        }
-        in_memory => in_memory,
-    };
-    climb(runs, job, ladder, tolerance, &mut output).map(Some)
+    written_anew(output, |output| climb(runs, job, ladder, tolerance, output)).map(Some)
 }
 
 /// Has `compute` write `output`, and notes the norms of its cells in the report if they are worth keeping.

@@ -9,11 +9,12 @@ use std::arch::x86_64::*;
 use super::vector::{target_features, x86_vector};
 use super::{Kernels, MAX_TRANSPOSE, Transpose};
 use crate::address::Address;
-use crate::product::MicroKernel;
+use crate::product::{MicroKernel, ThinKernel};
 
 const PLAIN: Kernels = Kernels {
     has_fast_words: true,
     whole: Some(MicroKernel::whole::<Avx2, F64x4, 6, 3, 2>()),
+    thin: Some(ThinKernel::new::<Avx2, F64x4, 4, 3>()),
     weights: weights::PLAIN,
     winograd: Some(words::WINOGRAD),
     ..Kernels::new::<Avx2, F32x8, F64x4>(

@@ -9,11 +9,12 @@ use super::avx2::transpose_8x8;
 use super::vector::{target_features, x86_vector};
 use super::{Kernels, MAX_TRANSPOSE, Transpose};
 use crate::address::Address;
-use crate::product::MicroKernel;
+use crate::product::{MicroKernel, ThinKernel};
 
 static KERNELS: Kernels = Kernels {
     has_fast_words: true,
     whole: Some(MicroKernel::whole::<Avx512, F64x8, 8, 4, 3>()),
+    thin: Some(ThinKernel::new::<Avx512, F64x8, 8, 6>()),
     weights: weights::KERNELS,
     ..Kernels::new::<Avx512, F32x8, F64x8>(
         "avx512",

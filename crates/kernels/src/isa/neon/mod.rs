@@ -9,12 +9,13 @@ use std::arch::aarch64::*;
 use super::portable::Array;
 use super::{Kernels, MAX_TRANSPOSE, MultiplyAdd, Portable, Transpose, Vector};
 use crate::address::Address;
-use crate::product::MicroKernel;
+use crate::product::{MicroKernel, ThinKernel};
 
 pub static KERNELS: Kernels = Kernels {
     has_fast_words: true,
     weights: weights::KERNELS,
     whole: Some(MicroKernel::whole::<Portable, F64x2, 8, 4, 3>()),
+    thin: Some(ThinKernel::new::<Portable, F64x2, 2, 6>()),
     ..Kernels::new::<Portable, F32x4, F64x2>(
         "neon",
         MicroKernel::new::<Portable, F32x4, 8, 4, 3>(),

@@ -324,6 +324,7 @@ unsafe fn add_outliers(
         copy
     });
     let product = Product {
+        gauges: &[],
         left: &Program::input(0, dtype),
         right: &Program::input(1, dtype),
         finish: None,
