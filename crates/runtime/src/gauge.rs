@@ -5,7 +5,7 @@
 //! in its cache. That is the kernel, if it sweeps over them once; or else for a file an I/O thread, and for an
 //! array in memory the kernel of a product.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use einstream_backend::{Gauge, MIN_WORKSPACE_BYTES, Resources, Scheduler, Task, Team};
 use einstream_plan::{ArrayId, Stage, Term};
@@ -19,17 +19,33 @@ use einstream_tensor::{
 /// measured. It may be too small if they vanish, or if the run has skipped or reused tiles.
 #[derive(Clone, Debug, Default)]
 pub struct Norms {
-    /// By source: the norm of what was read of it. If several loads read it, that is the largest of theirs. It is
-    /// only a bound from above where turns are passed over, or a triangle is unpacked.
-    pub sources: BTreeMap<usize, f64>,
-    /// By source: a bound on the size of each element that was read, if its norm is finite.
-    pub peaks: BTreeMap<usize, f64>,
+    /// By source.
+    pub sources: BTreeMap<usize, SourceNorm>,
     /// That of what was written to the output.
     pub output: Option<f64>,
     /// Whether the run is to measure the output alone.
     pub skips_sources: bool,
-    /// The sources of which one load has measured every element.
-    pub whole_sources: BTreeSet<usize>,
+}
+
+/// What a run has measured of the elements that it read of a source.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SourceNorm {
+    /// Their norm. If several loads read parts of it, that is the largest of theirs. It is only a bound from above
+    /// where turns are passed over, or a triangle is unpacked.
+    pub norm: f64,
+    /// A bound on the size of each, if the norm is finite.
+    pub peak: f64,
+    /// Whether there are NaNs among them, which those two leave out.
+    pub skips_nans: bool,
+    /// Whether they are all that the source has.
+    pub is_whole: bool,
+}
+
+impl SourceNorm {
+    /// That of a whole source without NaNs, of which only the `norm` is known.
+    pub fn whole(norm: f64) -> Self {
+        Self { norm, peak: norm, skips_nans: false, is_whole: true }
+    }
 }
 
 /// Who measures a term.
@@ -113,38 +129,38 @@ impl<'a> Gauges<'a> {
 
     /// Enters what they have measured in `norms`.
     pub fn note(self, stage: &Stage, norms: &mut Norms) {
-        let norm_of = |(gauge, term): (&Option<(Measurer, Gauge)>, &Term)| {
-            let (measurer, gauge) = gauge.as_ref()?;
+        let measured = |at: usize| {
+            let (measurer, gauge) = self.gauges.get(at)?.as_ref()?;
+            let term = &stage.terms[at];
             let len: f64 = term.labels.iter().map(|&label| stage.extents[label] as f64).product();
-            gauge
-                .norm()
-                .filter(|_| *measurer != Measurer::Product || gauge.elements() as f64 == len)
+            let is_complete = *measurer != Measurer::Product || gauge.elements() as f64 == len;
+            Some(SourceNorm {
+                norm: gauge.norm().filter(|_| is_complete)? * loss_to_halving(term),
+                peak: gauge.peak() * loss_to_halving(term),
+                skips_nans: gauge.skips_nans(),
+                is_whole: is_whole(term) && !stage.passes_over_turns(),
+            })
         };
-        let by_term: Vec<Option<f64>> = self.gauges.iter().zip(&stage.terms).map(norm_of).collect();
         if stage.target == ArrayId::Output {
-            norms.output = by_term[stage.result()];
+            norms.output =
+                measured(stage.result()).filter(|found| !found.skips_nans).map(|found| found.norm);
         }
         // Where turns are passed over, the loads of a source read it between them.
         let join = if stage.passes_over_turns() { f64::hypot } else { f64::max };
         for (at, term) in stage.terms.iter().enumerate() {
-            if let Some(number) = source_of(term)
-                && stage.placements[at].is_live()
-                && !norms.whole_sources.contains(&number)
-            {
-                if by_term[at].is_some() && is_whole(term) && !stage.passes_over_turns() {
-                    norms.whole_sources.insert(number);
-                    norms.sources.remove(&number);
-                    norms.peaks.remove(&number);
-                }
-                // What other loads have read of the source says nothing of this one's part.
-                let norm = by_term[at].map_or(f64::INFINITY, |norm| norm * loss_to_halving(term));
-                let so_far = norms.sources.entry(number).or_insert(0.0);
-                *so_far = join(*so_far, norm);
-                let peak = self.gauges[at]
-                    .as_ref()
-                    .map_or(norm, |(_, gauge)| gauge.peak() * loss_to_halving(term));
-                let so_far = norms.peaks.entry(number).or_insert(0.0);
-                *so_far = so_far.max(peak);
+            let Some(number) = source_of(term).filter(|_| stage.placements[at].is_live()) else {
+                continue;
+            };
+            // What other loads have read of a part of the source says nothing of this one's part.
+            let found =
+                measured(at).unwrap_or(SourceNorm { norm: f64::INFINITY, ..SourceNorm::default() });
+            let so_far = norms.sources.entry(number).or_default();
+            if found.is_whole && found.norm.is_finite() {
+                *so_far = found;
+            } else if !so_far.is_whole {
+                so_far.norm = join(so_far.norm, found.norm);
+                so_far.peak = so_far.peak.max(found.peak);
+                so_far.skips_nans |= found.skips_nans;
             }
         }
     }

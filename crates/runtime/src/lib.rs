@@ -60,7 +60,7 @@ mod unit_set;
 
 pub use event::{Event, Observer, PULSE};
 pub use execution::{Execution, Output, run};
-pub use gauge::{Norms, sum_of_squares};
+pub use gauge::{Norms, SourceNorm, sum_of_squares};
 pub use journal::Journal;
 pub use lanes::memory_nodes;
 pub use pass::{ComputeBox, Elements, Pass, Slab};

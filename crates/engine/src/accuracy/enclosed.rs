@@ -236,20 +236,22 @@ impl<'a> EnclosedJob<'a> {
     ) -> Result<()> {
         let Computation { graph, arrays } = &self.computation;
         let reference = Reference::of(graph);
-        let bounds = reference.norm_bounds(&runs.norms.sources.clone(), &mut |operand| {
-            let operand = Computation::rewritten(operand, arrays);
-            let needed = if operand.reads_files() { Passes::OverFiles } else { Passes::OverMemory };
-            if needed == passes { runs.norm(&operand) } else { Ok(f64::INFINITY) }
-        })?;
+        let bounds =
+            reference.norm_bounds(&runs.norms_read(|found| found.norm), &mut |operand| {
+                let operand = Computation::rewritten(operand, arrays);
+                let needed =
+                    if operand.reads_files() { Passes::OverFiles } else { Passes::OverMemory };
+                if needed == passes { runs.norm(&operand) } else { Ok(f64::INFINITY) }
+            })?;
         evidence.note_norms(&bounds);
         for ((node, _), measured) in graph.nodes().iter().zip(&mut evidence.measurements) {
             if let NodeKind::Source(number) = node.kind
-                && let Some(&peak) = runs.norms.peaks.get(&number)
+                && let Some(found) = runs.norms.sources.get(&number)
             {
-                measured.peak = measured.peak.min(peak);
+                measured.peak = measured.peak.min(found.peak);
                 // That of all of a source also bounds those of its slices.
-                if runs.norms.whole_sources.contains(&number) {
-                    measured.norm = measured.norm.min(runs.norms.sources[&number]);
+                if found.is_whole {
+                    measured.norm = measured.norm.min(found.norm);
                 }
             }
         }

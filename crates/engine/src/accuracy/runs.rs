@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use einstream_plan::Rungs;
-use einstream_runtime::{Measured, Norms, Output, Survey};
+use einstream_runtime::{Measured, Norms, Output, SourceNorm, Survey};
 use einstream_store::Sink;
 use einstream_tensor::{
     Allocation, ArrayInfo, Binary, DType, Layout, Medium, Region, Result, ViewMut, checked_bytes,
@@ -101,7 +101,7 @@ pub struct Runs<'a, 'm> {
     /// left out, and so is the output's once that is written again.
     pub norms: Norms,
     /// By source: the norms that a survey has found, which no run need measure.
-    surveyed_norms: BTreeMap<usize, f64>,
+    surveyed_norms: BTreeMap<usize, SourceNorm>,
 }
 
 impl<'a, 'm> Runs<'a, 'm> {
@@ -128,8 +128,14 @@ impl<'a, 'm> Runs<'a, 'm> {
 
     /// Notes the `norms` of whole sources, by number.
     pub fn know_norms(&mut self, norms: BTreeMap<usize, f64>) {
-        self.norms.sources.clone_from(&norms);
-        self.surveyed_norms = norms;
+        self.surveyed_norms =
+            norms.into_iter().map(|(number, norm)| (number, SourceNorm::whole(norm))).collect();
+        self.norms.sources.clone_from(&self.surveyed_norms);
+    }
+
+    /// By source: what `norm_of` makes of what the run of the result has measured.
+    pub fn norms_read(&self, norm_of: fn(&SourceNorm) -> f64) -> BTreeMap<usize, f64> {
+        self.norms.sources.iter().map(|(&number, found)| (number, norm_of(found))).collect()
     }
 
     /// The norms that `measure` finds with a survey under the job's budget.
@@ -224,8 +230,7 @@ impl Runs<'_, '_> {
             && bound.computation.arrays.iter().any(|array| array.info().is_sparse());
         let is_in_range =
             |norm: &f64| run.tiles_reused == 0 && (LEAST_PLAIN_NORM..f64::INFINITY).contains(norm);
-        norms.sources.retain(|_, norm| is_in_range(norm) && !has_skipped_chunks);
-        norms.peaks.retain(|source, _| norms.sources.contains_key(source));
+        norms.sources.retain(|_, found| is_in_range(&found.norm) && !has_skipped_chunks);
         norms.sources.extend(&self.surveyed_norms);
         self.norms = Norms { output: norms.output.filter(is_in_range), ..norms };
         self.monitor.held_share = Some(1.0);

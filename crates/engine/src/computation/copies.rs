@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use einstream_plan::NodeKind;
+use einstream_runtime::SourceNorm;
 use einstream_tensor::{Dims, IndexMap, Layout};
 
 use super::Computation;
@@ -38,8 +39,12 @@ impl Computation<'_> {
     }
 
     /// Gives each of `copies` the norm that a run has measured of its original. With slices, the two may
-    /// be different parts of the array, and then neither has one.
-    pub(crate) fn share_norms(&self, copies: &[SourceCopy], norms: &mut BTreeMap<usize, f64>) {
+    /// be different parts of the array, and then neither has one unless all of it was measured.
+    pub(crate) fn share_norms(
+        &self,
+        copies: &[SourceCopy],
+        norms: &mut BTreeMap<usize, SourceNorm>,
+    ) {
         let has_slices = self.graph.nodes().iter().any(|(node, _)| {
             matches!(
                 node.kind,
@@ -49,7 +54,7 @@ impl Computation<'_> {
         // A reference reads what the job does.
         let of_job = copies.iter().filter(|each| !self.graph.is_reference_source(each.copy));
         for SourceCopy { copy, original, .. } in of_job {
-            if has_slices {
+            if has_slices && !norms.get(original).is_some_and(|norm| norm.is_whole) {
                 norms.remove(original);
             } else if let Some(&norm) = norms.get(original) {
                 norms.insert(*copy, norm);

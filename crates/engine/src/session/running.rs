@@ -67,7 +67,6 @@ impl Session {
         });
         if let Some(norms) = &mut norms {
             computation.share_norms(&bound.copies, &mut norms.sources);
-            computation.share_norms(&bound.copies, &mut norms.peaks);
         }
         monitor.norms = norms;
         for source in &sources {

@@ -230,6 +230,20 @@ impl<T: Number> Function<T> for Square {
     }
 }
 
+/// The same, but zero for a NaN.
+pub struct SquareOfNumber;
+
+impl Function<f64> for SquareOfNumber {
+    type Output = f64;
+    const READS_BOTH: bool = false;
+    const TAKES_SPLATS: bool = false;
+
+    #[inline(always)]
+    fn apply(a: f64, _: f64) -> f64 {
+        if a.is_nan() { 0.0 } else { a * a }
+    }
+}
+
 /// A type that arithmetic is done in: `f32`, `f64`, their complex forms, and `i64`, which wraps.
 pub trait Number: Element + PartialEq {
     type Real: Element + PartialOrd;

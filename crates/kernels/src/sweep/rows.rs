@@ -12,7 +12,8 @@ use super::casts::Convert;
 use super::few::Few;
 use super::fold::{Across, Down, Terms, TermsOf};
 use super::functions::{
-    Add, First, Function, Max, Min, Multiply, Number, Square, binary_loop, unary_loop,
+    Add, First, Function, Max, Min, Multiply, Number, Square, SquareOfNumber, binary_loop,
+    unary_loop,
 };
 use super::select::Select;
 use crate::address::{Address, read, write};
@@ -108,6 +109,8 @@ pub enum RowOp {
         is_product: bool,
         direction: Direction,
     },
+    /// Adds the squares in each row of `a` into an `out` of `f64`, and leaves out the NaNs.
+    SquaresOfNumbers,
     /// The same as `Sum`, for real numbers in rows of [`FEW_LANES`](super::few::FEW_LANES).
     SumOfFew(Summand, Direction),
 }
@@ -143,6 +146,12 @@ pub fn real_row_function<T: TargetFeatures>(op: RowOp, dtype: DType) -> Option<R
         }
         (RowOp::GaugedSum { is_product, direction }, DType::F64) => {
             Some(gauged_loop::<T, f64>(is_product, direction))
+        }
+        (RowOp::SquaresOfNumbers, DType::F32) => {
+            Some(T::enter::<Across<TermsOf<f32, f64, SquareOfNumber>, Add, 8>>)
+        }
+        (RowOp::SquaresOfNumbers, DType::F64) => {
+            Some(T::enter::<Across<TermsOf<f64, f64, SquareOfNumber>, Add, 8>>)
         }
         (RowOp::SumOfFew(summand, direction), DType::F32) => {
             Some(few_loop::<T, f32>(summand, direction))
@@ -192,7 +201,7 @@ fn select<X: TargetFeatures, T: Number, const N: usize>(op: RowOp) -> RowFunctio
         RowOp::Sum(summand, direction) | RowOp::SumOfFew(summand, direction) => {
             sum_loop::<X, T, T, N>(summand, direction)
         }
-        RowOp::WideningSum(..) | RowOp::GaugedSum { .. } => {
+        RowOp::WideningSum(..) | RowOp::GaugedSum { .. } | RowOp::SquaresOfNumbers => {
             unreachable!("these are only for real floats")
         }
     }

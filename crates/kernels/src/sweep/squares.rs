@@ -40,6 +40,8 @@ struct ExactSum {
     greatest: f64,
     /// The number of elements whose squares the terms are, as far as they were counted.
     elements: usize,
+    /// Whether NaNs were left out of those squares.
+    skips_nans: bool,
 }
 
 impl ExactSum {
@@ -75,9 +77,15 @@ impl Gauge {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).add(squares);
     }
 
-    /// The norm of all that was added, if anything was. It is infinite if that has a NaN.
+    /// The norm of all that was added, if anything was. It is infinite if that has a NaN which was not
+    /// [left out](Self::skips_nans).
     pub fn norm(&self) -> Option<f64> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).rounded().map(f64::sqrt)
+    }
+
+    /// Whether there were NaNs that were left out.
+    pub fn skips_nans(&self) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).skips_nans
     }
 
     /// The number of elements that products have measured.
@@ -221,7 +229,7 @@ impl<'a> Tallies<'a> {
         let lanes = lanes * dtype.size() / real.size();
         let values = Rows { is_splat: false, ..values };
         // SAFETY: passed on to the caller. The quarters of a row and its rest lie within it.
-        let squares = unsafe {
+        let mut squares = unsafe {
             if rows == 1 {
                 let quarter = lanes / ROWS_PER_TURN;
                 let quarters = Rows { pitch: (quarter * real.size()) as isize, ..values };
@@ -232,6 +240,13 @@ impl<'a> Tallies<'a> {
                 self.squares(real, values, rows, lanes)
             }
         };
+        if squares.is_nan() {
+            // A job that skips NaNs needs the norm of the other elements.
+            self.sum_of(operand).skips_nans = true;
+            // SAFETY: passed on to the caller.
+            squares =
+                unsafe { self.sum::<f64>(RowOp::SquaresOfNumbers, real, values, rows, lanes) };
+        }
         self.add_squares(operand, squares * repeats as f64);
     }
 
@@ -286,6 +301,7 @@ impl Drop for Tallies<'_> {
         for Tally { gauge, sum, .. } in self.tallies.iter().flatten() {
             let mut total = gauge.0.lock().unwrap_or_else(PoisonError::into_inner);
             total.elements += sum.elements;
+            total.skips_nans |= sum.skips_nans;
             total.greatest = total.greatest.max(sum.greatest);
             for (&exponent, &significand) in &sum.significands {
                 *total.significands.entry(exponent).or_default() += significand;

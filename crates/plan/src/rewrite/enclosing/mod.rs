@@ -219,7 +219,7 @@ impl Enclosing<'_> {
         let node = self.graph.node(id);
         let ids = self.graph.arguments(id);
         let promoted = DType::promote(ids.iter().map(|&id| self.graph.node(id).dtype));
-        let (operation, arity) = self.as_computed(id, promoted);
+        let (operation, arity) = self.as_computed(id);
         let row = operation.row();
         let working_type = self.rungs.arithmetic(row.types.computed(promoted));
         let len = len_of(node);
@@ -241,13 +241,19 @@ impl Enclosing<'_> {
         ((row.error.enclosure)(&arguments, Format::of(working_type)), roundings)
     }
 
-    /// The operation that computes the node `id`, whose arguments promote to `promoted`, and how many of them it takes.
-    fn as_computed(self, id: NodeId, promoted: DType) -> (Elementwise, usize) {
+    /// The operation whose rule suits the element-wise node `id`, and how many of its arguments that takes.
+    fn as_computed(self, id: NodeId) -> (Elementwise, usize) {
         let operation = self.graph.node(id).elementwise().expect("the node is element-wise");
         let arguments = self.graph.arguments(id);
         let last = &self.graph.node(arguments[arguments.len() - 1]).kind;
         let unary = match (operation, last) {
-            _ if promoted.is_complex() => None,
+            // Only a NaN differs from itself.
+            (Elementwise::Binary(Binary::Equal | Binary::NotEqual), _)
+                if arguments[0] == arguments[1] =>
+            {
+                Some(Unary::IsNan)
+            }
+            _ if self.graph.node(id).dtype.is_complex() => None,
             (Elementwise::Binary(Binary::Multiply), _) if arguments[0] == arguments[1] => {
                 Some(Unary::AbsSquared)
             }

@@ -229,10 +229,9 @@ impl Enclosing<'_> {
                     );
                 }
                 Measure::Norms => {
-                    let is_searched = self.searched_for_nans();
                     let is_source =
                         |&id: &NodeId| matches!(self.graph.node(id).kind, NodeKind::Source(_));
-                    for id in (0..samples.len()).filter(is_source).filter(|&id| !is_searched[id]) {
+                    for id in (0..samples.len()).filter(is_source) {
                         let measured = &mut evidence.measurements[id];
                         let peak = measured.peak.min(GAUGED_PIECE_LEN.sqrt() * samples[id].size());
                         *measured = Measurement { peak, norm: norm(id), ..*measured };
@@ -244,18 +243,16 @@ impl Enclosing<'_> {
     }
 
     /// By node: whether the job looks for NaNs in it, or in element-wise work on it. It is then likely to have some,
-    /// and so no norm and no peak.
+    /// which a witness of its peak would show in place of that.
     fn searched_for_nans(self) -> Vec<bool> {
         let nodes = self.graph.nodes();
         let mut is_searched = vec![false; nodes.len()];
         for (id, (node, arguments)) in nodes.iter().enumerate().rev() {
-            let is_test = match node.elementwise() {
-                Some(Elementwise::Unary(Unary::IsNan | Unary::IsFinite)) => true,
-                Some(Elementwise::Binary(Binary::Equal | Binary::NotEqual)) => {
-                    arguments[0] == arguments[1]
-                }
-                _ => false,
-            };
+            let is_test = node.elementwise().is_some()
+                && matches!(
+                    self.as_computed(id).0,
+                    Elementwise::Unary(Unary::IsNan | Unary::IsFinite)
+                );
             if is_test
                 || (is_searched[id] && matches!(node.kind, NodeKind::View(_) | NodeKind::Map(_)))
             {
