@@ -1,4 +1,4 @@
-"""The jobs of `scaling` on far more threads than this machine has cores.
+"""The jobs of `scaling`, and some of `tolerance`, on far more threads than this machine has cores.
 
 The rows marked as predicted come from `benchmarks/replay.py`. The others are measured: with too
 many threads, a job shows what its finer division costs.
@@ -6,9 +6,12 @@ many threads, a job shows what its finer division costs.
 
 import math
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
 
 from benchmarks import machine, replay
-from benchmarks.cases import scaling
+from benchmarks.cases import scaling, tolerance
 from benchmarks.harness import Settings, check_equal, race, sample, timed
 from benchmarks.rows import Row
 
@@ -23,6 +26,16 @@ LIMIT_TARGET = 0.8
 SHORT_SECONDS = 10
 
 CROWD, CROWD_TARGET = 32, 0.85
+
+# These jobs with a tolerance still take over 10 ms on so many cores.
+CHECKED_CORES = 16
+CHECKED_JOBS = {
+    "4096³ f32": (tolerance.product(4096, "float32"), 1e-5),
+    "4096³ f64": (tolerance.product(4096), 1e-12),
+    "f32 tanh of a 4096³ product": (tolerance.layer(np.tanh, "float32", 4096), 1e-4),
+    "Gram matrix of an f32 file": tolerance.JOBS["Gram matrix of an f32 file"],
+    "2J - K from a packed file": tolerance.JOBS["2J - K from a packed file"],
+}
 
 
 def run(settings: Settings) -> Iterator[Row]:
@@ -44,6 +57,20 @@ def run(settings: Settings) -> Iterator[Row]:
                 check_equal(sample(job(cores)), expected, "fewer threads")
                 rows = [_predicted(row_name, name, job, cores, alone) for _ in range(recordings)]
                 yield min(rows, key=lambda row: row.ours or math.inf)
+    for label, (make, rtol) in CHECKED_JOBS.items():
+        if settings.wants(name := f"{label}, rtol={rtol:g}, {CHECKED_CORES} cores, predicted"):
+            yield _predicted_cost(settings, name, make(settings), rtol)
+
+
+def _predicted_cost(settings: Settings, name: str, tensor: Any, rtol: float) -> Row:
+    def seconds(rtol: float | None) -> float:
+        log = replay.record(lambda: tensor.compute(threads=CHECKED_CORES, rtol=rtol))
+        return replay.replay(log, CHECKED_CORES, BANDWIDTHS[CHECKED_CORES]).seconds
+
+    # The first pair also fills the caches of plans and of memory.
+    pairs = [(seconds(rtol), seconds(None)) for _ in range(settings.pairs + 1)]
+    checked, plain = (min(side) for side in zip(*pairs, strict=True))
+    return Row(name, "no rtol", ours=checked, peer=plain, ratio=checked / plain, target=tolerance.TARGET, is_cost=True)
 
 
 def _crowded(settings: Settings, name: str, job: scaling.Job) -> Row:

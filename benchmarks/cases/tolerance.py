@@ -26,7 +26,7 @@ def _factors(settings: Settings, n: int, dtype: str = "float64") -> list[Any]:
     return [es.open(random_array((side, side), seed, dtype)) for seed in range(2)]
 
 
-def _product(n: int, dtype: str = "float64") -> Job:
+def product(n: int, dtype: str = "float64") -> Job:
     return lambda settings: np.matmul(*_factors(settings, n, dtype))
 
 
@@ -46,9 +46,48 @@ def _matrix_vector(settings: Settings) -> Any:
     return matrix @ es.open(random_array(matrix.shape[1:], 2))
 
 
-def _element_wise(settings: Settings) -> Any:
-    a, b = _factors(settings, 4096)
-    return a * b + a
+def _element_wise(n: int, dtype: str) -> Job:
+    def job(settings: Settings) -> Any:
+        a, b = _factors(settings, n, dtype)
+        return a * b + a
+
+    return job
+
+
+def layer(function: Callable[[Any], Any], dtype: str, n: int = 2048) -> Job:
+    """`function` of an n³ product whose elements are of size 1."""
+
+    def job(settings: Settings) -> Any:
+        side = settings.size(n, 128)
+        x, weights = (random_array((side, side), seed, dtype) for seed in range(2))
+        return es.open(function(es.asarray(x) @ (weights / side**0.5)))
+
+    return job
+
+
+def _softmax(x: Any) -> Any:
+    exponentials = np.exp(x - x.max(axis=1, keepdims=True))
+    return exponentials / exponentials.sum(axis=1, keepdims=True)
+
+
+def _shaped_product(left: tuple[int, ...], right: tuple[int, ...], dtype: str) -> Job:
+    def job(settings: Settings) -> Any:
+        shapes = [[settings.size(n, min(n, 64)) for n in shape] for shape in (left, right)]
+        a, b = (random_array(tuple(shape), seed, dtype) for seed, shape in enumerate(shapes))
+        return es.open(a) @ es.open(b)
+
+    return job
+
+
+def _distances(settings: Settings) -> Any:
+    x = es.asarray(random_array(settings.size((20000, 256), (200, 64)), 0, "float32"))
+    centres = es.asarray(random_array(settings.size((1024, 256), (100, 64)), 1, "float32"))
+    squares = (x * x).sum(axis=1)[:, None] + (centres * centres).sum(axis=1) - 2 * (x @ centres.T)
+    return es.open(np.sqrt(squares))
+
+
+def _of_file(function: Callable[[Any], Any], dtype: str) -> Job:
+    return lambda settings: es.open(function(es.asarray(_file(settings, dtype))))
 
 
 def _file(settings: Settings, dtype: str) -> Any:
@@ -81,16 +120,16 @@ def _packed_fock_matrix(settings: Settings) -> Any:
 
 
 JOBS: dict[str, tuple[Job, float]] = {
-    "1024³ f32": (_product(1024, "float32"), 1e-5),
-    "2048³ f32": (_product(2048, "float32"), 1e-5),
-    "768³ f64": (_product(768), 1e-12),
-    "2048³ f64": (_product(2048), 1e-12),
+    "1024³ f32": (product(1024, "float32"), 1e-5),
+    "2048³ f32": (product(2048, "float32"), 1e-5),
+    "768³ f64": (product(768), 1e-12),
+    "2048³ f64": (product(2048), 1e-12),
     "2048³ f64, heavy tails": (_heavy_tails, 2e-3),
     "Gram matrix": (_gram, 1e-5),
-    "abs of an f64 product": (lambda settings: abs(_product(2048)(settings)), 1e-5),
-    "norm of an f64 product": (lambda settings: _product(2048)(settings).norm(), 1e-5),
-    "abs of an f32 product": (lambda settings: abs(_product(2048, "float32")(settings)), 1e-3),
-    "norm of an f32 product": (lambda settings: _product(2048, "float32")(settings).norm(), 1e-3),
+    "abs of an f64 product": (lambda settings: abs(product(2048)(settings)), 1e-5),
+    "norm of an f64 product": (lambda settings: product(2048)(settings).norm(), 1e-5),
+    "abs of an f32 product": (lambda settings: abs(product(2048, "float32")(settings)), 1e-3),
+    "norm of an f32 product": (lambda settings: product(2048, "float32")(settings).norm(), 1e-3),
     "sum over an f64 file": (lambda settings: _file(settings, "float64").sum(axis=0), 1e-5),
     "sum over an f32 file": (lambda settings: _file(settings, "float32").sum(axis=0), 1e-5),
     "Gram matrix of an f32 file": (_gram_of_file, 1e-5),
@@ -101,7 +140,24 @@ JOBS: dict[str, tuple[Job, float]] = {
         1e-5,
     ),
     "matrix × vector": (_matrix_vector, 1e-5),
-    "a * b + a": (_element_wise, 1e-5),
+    "a * b + a": (_element_wise(4096, "float64"), 1e-5),
+    "f32 a * b + a": (_element_wise(6000, "float32"), 1e-4),
+    "f64 exp of a product": (layer(np.exp, "float64"), 1e-9),
+    "f32 exp of a product": (layer(np.exp, "float32"), 1e-3),
+    "f32 exp of a product, too tight for f32": (layer(np.exp, "float32"), 1e-4),
+    "f32 tanh of a product": (layer(np.tanh, "float32"), 1e-4),
+    "f32 max of a product": (layer(lambda x: x.max(axis=1), "float32"), 1e-4),
+    "f64 softmax of a product": (layer(_softmax, "float64"), 1e-9),
+    "f32 softmax of a product": (layer(_softmax, "float32"), 1e-3),
+    "f32 distances": (_distances, 1e-4),
+    "f64 sum of exp over a file": (_of_file(lambda x: np.exp(x).sum(axis=0), "float64"), 1e-9),
+    "f32 sum of exp over a file": (_of_file(lambda x: np.exp(x).sum(axis=0), "float32"), 1e-4),
+    "f32 std over a file": (_of_file(lambda x: x.std(axis=0), "float32"), 1e-4),
+    "f32 nanmean over a file": (_of_file(lambda x: np.nanmean(x, axis=0), "float32"), 1e-4),
+    "f64 batch of 64³": (_shaped_product((4000, 64, 64), (4000, 64, 64), "float64"), 1e-9),
+    "f32 batch of 64³": (_shaped_product((8000, 64, 64), (8000, 64, 64), "float32"), 1e-4),
+    "f64 product with 32 columns": (_shaped_product((20000, 2048), (2048, 32), "float64"), 1e-9),
+    "f32 product with 32 columns": (_shaped_product((40000, 2048), (2048, 32), "float32"), 1e-4),
 }
 
 

@@ -71,6 +71,14 @@ def run(tensor, **options):
     return np.load(options["out"]) if "out" in options else np.asarray(found), plan.report
 
 
+def with_warnings(tensor, **options):
+    """The result, and whether it came with a warning."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found, _ = run(es.open(tensor), **options)
+    return found, any(each.category is es.AccuracyWarning for each in caught)
+
+
 def relative_error(found, exact):
     return np.linalg.norm(np.ravel(found - exact)) / np.linalg.norm(np.ravel(exact))
 
@@ -146,14 +154,12 @@ HARD_DATA = {
 @pytest.mark.parametrize("data", HARD_DATA)
 def test_hard_data_meets_the_tolerance_or_warns(rng, name, data):
     x, w = HARD_DATA[data](rng, *operands(rng, "f4"))
-    with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
-        warnings.simplefilter("always")
-        found, _ = run(lazy(JOBS[name], x, w), rtol=1e-3)
+    found, has_warned = with_warnings(lazy(JOBS[name], x, w), rtol=1e-3)
+    with np.errstate(all="ignore"):
         exact = JOBS[name](x.astype("f8"), w.astype("f8"))
         error = relative_error(found, exact)
         # The only excuse is that the exact result, once it is put in f32, is not good enough itself.
         is_storable = relative_error(np.asarray(exact).astype("f4"), exact) < 1e-6
-    has_warned = any(each.category is es.AccuracyWarning for each in caught)
     assert error <= 1e-3 or np.array_equal(found, exact) or (has_warned and not is_storable)
 
 
@@ -234,6 +240,31 @@ def test_a_quotient_of_numbers_that_have_underflowed_warns(rng, size):
     x = es.asarray(rng.uniform(-742, -740, size))
     with pytest.warns(es.AccuracyWarning):
         es.open(np.exp(x) / np.exp(x - 1)).compute(rtol=1e-6)
+
+
+@pytest.mark.parametrize("columns", [256, 512, 768, 1024])
+def test_a_factor_that_meets_several_tiles_is_measured_whole(rng, columns):
+    """Its last third may be measured three times, and the rest never."""
+    a, b = rng.standard_normal((384, 256)), rng.standard_normal((256, columns)) / 16
+    b[-1] = -b[0]
+    a[:256, 0] = a[:256, -1] = 1e15
+    options = {"out": "c.zarr", "chunks": (128, 256), "memory": "10MiB", "threads": 2}
+    with pytest.warns(es.AccuracyWarning):
+        (es.open(a) @ b).compute(rtol=1e-8, **options)
+
+
+def test_an_overflow_on_the_way_is_not_hidden(rng):
+    """`tanh` makes 1 of an infinity, which a sum or a scaled factor has become."""
+    lone_sum = np.einsum("i,j->j", es.asarray(np.full(10000, 1e305)), np.full(4, 1e-309))
+    found, has_warned = with_warnings(np.tanh(lone_sum), rtol=1e-8)
+    assert has_warned or relative_error(found, np.tanh(np.ones(4))) <= 1e-8
+
+    a, b, c, d = rng.standard_normal((4, 64, 64)) / 8
+    c *= 1e-310
+    d[0, 0] = 1e306
+    chain = es.asarray(a) @ b + 1000 * (es.asarray(c) @ d)
+    found, has_warned = with_warnings(np.tanh(chain[None] + np.zeros((2, 1, 1))), rtol=1e-6)
+    assert has_warned or relative_error(found[0], np.tanh(a @ b + 1000 * (c @ d))) <= 1e-6
 
 
 # Each with the least and the greatest argument to try. Their bound is `Row::roundings`.

@@ -27,6 +27,17 @@ pub struct Norms {
     pub skips_sources: bool,
 }
 
+impl Norms {
+    /// Leaves out the sources that a finished run has not measured enough of. What one load has read says nothing
+    /// of another's part, unless it is the whole source. If the run `has_skipped_tiles`, none is sure to be that.
+    pub fn settle(&mut self, has_skipped_tiles: bool) {
+        self.sources.retain(|_, found| {
+            found.is_whole &= !has_skipped_tiles;
+            found.is_whole || !found.has_unmeasured_load
+        });
+    }
+}
+
 /// What a run has measured of the elements that it read of a source.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SourceNorm {
@@ -39,12 +50,14 @@ pub struct SourceNorm {
     pub skips_nans: bool,
     /// Whether they are all that the source has.
     pub is_whole: bool,
+    /// Whether some load of it had no gauge, or one that missed elements.
+    has_unmeasured_load: bool,
 }
 
 impl SourceNorm {
     /// That of a whole source without NaNs, of which only the `norm` is known.
     pub fn whole(norm: f64) -> Self {
-        Self { norm, peak: norm, skips_nans: false, is_whole: true }
+        Self { norm, peak: norm, is_whole: true, ..Self::default() }
     }
 }
 
@@ -84,7 +97,8 @@ impl<'a> Gauges<'a> {
         norms: &Norms,
     ) -> Self {
         let mut measurers = vec![None; stage.terms.len()];
-        for step in stage.live_steps().filter(|_| !norms.skips_sources).map(|at| &stage.terms[at]) {
+        for at in stage.live_steps().filter(|_| !norms.skips_sources) {
+            let step = &stage.terms[at];
             for &input in step.inputs() {
                 let Some(number) = source_of(&stage.terms[input]) else { continue };
                 if !stage.placements[input].is_live() {
@@ -95,9 +109,7 @@ impl<'a> Gauges<'a> {
                 } else if sources[number].info().medium != Medium::Memory {
                     // The transfers of an array in memory would see only its views without strides.
                     measurers[input] = Some(Measurer::Transfers);
-                } else if stage.placements[input].passes == 1.0
-                    && can_measure_in_product(stage, step, input)
-                {
+                } else if is_multiplied_once(stage, at, input) {
                     measurers[input] = Some(Measurer::Product);
                 }
             }
@@ -139,6 +151,7 @@ impl<'a> Gauges<'a> {
                 peak: gauge.peak() * loss_to_halving(term),
                 skips_nans: gauge.skips_nans(),
                 is_whole: is_whole(term) && !stage.passes_over_turns(),
+                has_unmeasured_load: false,
             })
         };
         if stage.target == ArrayId::Output {
@@ -151,17 +164,15 @@ impl<'a> Gauges<'a> {
             let Some(number) = source_of(term).filter(|_| stage.placements[at].is_live()) else {
                 continue;
             };
-            // What other loads have read of a part of the source says nothing of this one's part.
-            let found =
-                measured(at).unwrap_or(SourceNorm { norm: f64::INFINITY, ..SourceNorm::default() });
             let so_far = norms.sources.entry(number).or_default();
-            if found.is_whole && found.norm.is_finite() {
-                *so_far = found;
-            } else if !so_far.is_whole {
-                so_far.norm = join(so_far.norm, found.norm);
-                so_far.peak = so_far.peak.max(found.peak);
-                so_far.skips_nans |= found.skips_nans;
-            }
+            let Some(found) = measured(at) else {
+                so_far.has_unmeasured_load = true;
+                continue;
+            };
+            so_far.norm = join(so_far.norm, found.norm);
+            so_far.peak = so_far.peak.max(found.peak);
+            so_far.skips_nans |= found.skips_nans;
+            so_far.is_whole |= found.is_whole;
         }
     }
 }
@@ -206,6 +217,16 @@ fn is_swept_once(stage: &Stage, step: &Term, input: usize) -> bool {
         && placement.passes == 1.0
         && !stage.passes_over_turns()
         && step.nest_labels().all(|label| load.labels.contains(label))
+}
+
+/// Whether the step at `at` is a product whose kernel, in all its turns, is given each element of the load at `input`
+/// once. Only then does a count of the measured elements show that none was missed.
+fn is_multiplied_once(stage: &Stage, at: usize, input: usize) -> bool {
+    let step = &stage.terms[at];
+    let mut lacked = step.nest_labels().filter(|label| !stage.terms[input].labels.contains(label));
+    can_measure_in_product(stage, step, input)
+        && [at, input].iter().all(|&term| stage.placements[term].passes == 1.0)
+        && lacked.all(|&label| stage.tile_count(label) == 1)
 }
 
 /// Whether `step` is a product that can measure the term at `at`, which is one of its inputs or itself.

@@ -52,6 +52,10 @@ struct Ledger {
 }
 
 impl Ledger {
+    fn idle_bytes(&self) -> usize {
+        self.idle.iter().map(|allocation| allocation.len()).sum()
+    }
+
     fn add(&mut self, bytes: usize) {
         self.held_bytes += bytes;
         self.peak_bytes = self.peak_bytes.max(self.held_bytes);
@@ -198,8 +202,8 @@ impl Pool {
     /// Frees its idle memory.
     pub(crate) fn free_idle(&self) {
         let mut ledger = self.ledger();
-        let idle = std::mem::take(&mut ledger.idle);
-        ledger.held_bytes -= idle.iter().map(|allocation| allocation.len()).sum::<usize>();
+        ledger.held_bytes -= ledger.idle_bytes();
+        ledger.idle.clear();
     }
 
     /// The most bytes that it may hold.
@@ -210,8 +214,7 @@ impl Pool {
     /// The bytes in buffers and reservations that are alive.
     pub fn used_bytes(&self) -> usize {
         let ledger = self.ledger();
-        let idle_bytes: usize = ledger.idle.iter().map(|allocation| allocation.len()).sum();
-        ledger.held_bytes - idle_bytes
+        ledger.held_bytes - ledger.idle_bytes()
     }
 
     /// The bytes that it holds now, idle memory included.

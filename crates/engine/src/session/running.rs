@@ -66,6 +66,7 @@ impl Session {
             norms: norms.as_mut(),
         });
         if let Some(norms) = &mut norms {
+            norms.settle(report.tiles_skipped > 0);
             computation.share_norms(&bound.copies, &mut norms.sources);
         }
         monitor.norms = norms;

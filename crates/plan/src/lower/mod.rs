@@ -44,6 +44,7 @@ use crate::plan::ArrayId;
 use crate::request::Request;
 use crate::rungs::Rungs;
 use crate::term::{Label, Load, viewed};
+pub use sums::MAX_SCALING;
 use value::Value;
 
 /// A chain of nodes is broken by a temporary at this length, which bounds the recursion.

@@ -9,6 +9,9 @@ use super::Lowering;
 use super::value::Value;
 use crate::term::{Label, Step};
 
+/// A coefficient that moves into a factor must not bring that near the ends of its range.
+pub const MAX_SCALING: f64 = 1024.0;
+
 /// A term of a sum.
 struct Summand {
     /// The number of the value's input.
@@ -78,8 +81,6 @@ fn collect_summands(
     coefficient: f64,
     summands: &mut Vec<Summand>,
 ) -> Option<()> {
-    /// A coefficient that moves into a factor must not bring that near the ends of its range.
-    const MAX_SCALING: f64 = 1024.0;
     let constant = |at: usize| match program.instructions[at].op {
         Op::Constant(number @ (Scalar::Int(_) | Scalar::Real(_))) => Some(f64::from_scalar(number)),
         _ => None,

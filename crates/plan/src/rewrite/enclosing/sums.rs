@@ -9,6 +9,7 @@ use einstream_tensor::{DType, Dims, Element, Reduction, Summary};
 
 use super::own_types::{Matrices, is_single};
 use super::{Enclosing, Evidence, ProductError, Roundings, len_of};
+use crate::lower::MAX_SCALING;
 use crate::subscripts::Subscripts;
 use crate::{Node, NodeId, NodeKind};
 
@@ -24,7 +25,8 @@ struct Sums {
     enclosure: Enclosure,
     /// The most terms in one.
     terms: f64,
-    /// The most by which a partial result that underflows may be multiplied later.
+    /// A bound on the partial results that the planner may make of their factors, and on what multiplies those later.
+    /// That decides what an overflow or an underflow on the way can do.
     gain: f64,
 }
 
@@ -52,7 +54,7 @@ impl Enclosing<'_> {
                 self.of_einsum(id, subscripts, enclosures, evidence)
             }
             NodeKind::Reduce(Reduction::Sum, axes) => {
-                let gain = self.gain_of(arguments[0], enclosures);
+                let gain = self.gain_of(arguments[0], enclosures) * along(axes).sqrt();
                 Sums { gain, ..of_disjoint_sums(first, along(axes), len) }
             }
             NodeKind::Reduce(Reduction::Min | Reduction::Max, _) => return of_extremes(first, len),
@@ -88,12 +90,7 @@ impl Enclosing<'_> {
             }
             None if Matrices::of(self.graph, id).is_some() => {
                 let worst = self.worst_single_roundings();
-                // A coefficient may have moved into one factor, and have underflowed there.
-                let gain =
-                    arguments.iter().map(|&id| enclosures[id].range.norm).fold(1.0, f64::max);
-                Sums { gain, ..sums }
-                    .rounded(Format::of(dtype), Roundings { likely: worst, worst })
-                    .enclosure
+                sums.rounded(Format::of(dtype), Roundings { likely: worst, worst }).enclosure
             }
             None => unknown,
         }
@@ -113,20 +110,25 @@ impl Enclosing<'_> {
         if roundings <= MAX_SINGLE_ROUNDINGS { COMPOUNDING * roundings } else { f64::INFINITY }
     }
 
-    /// The product of the norms over 1 among the factors of the node `id`, if that is an einsum. The planner may
-    /// order those together with whatever sums it.
+    /// The [gain](Sums::gain) of the node `id`, if that is an einsum. The planner may order its factors together with
+    /// those of einsums among them, sum an index of one factor first, and move a coefficient into one.
     fn gain_of(self, id: NodeId, enclosures: &[Enclosure]) -> f64 {
         /// Beyond this many factors, nothing is taken to be known.
         const MAX_VISITS: usize = 1000;
         if !matches!(self.graph.node(id).kind, NodeKind::Contract(..)) {
             return 1.0;
         }
-        let mut gain = 1.0;
-        let mut waiting = self.graph.arguments(id).to_vec();
+        let mut gain = MAX_SCALING;
+        let mut waiting = vec![id];
         for _ in 0..MAX_VISITS {
             let Some(id) = waiting.pop() else { return gain };
-            match self.graph.node(id).kind {
-                NodeKind::Contract(..) => waiting.extend(self.graph.arguments(id)),
+            match &self.graph.node(id).kind {
+                NodeKind::Contract(subscripts, _) => {
+                    let arguments = self.graph.arguments(id);
+                    gain *= subscripts
+                        .norm_of_ones(arguments.iter().map(|&id| &self.graph.node(id).shape[..]));
+                    waiting.extend(arguments);
+                }
                 _ => gain *= enclosures[id].range.norm.max(1.0),
             }
         }
@@ -192,12 +194,7 @@ impl Enclosing<'_> {
             },
             ceiling: Enclosure::ceiling_after(&factors),
         };
-        // Two factors have no partial product.
-        let is_plain_pair = arguments.len() <= 2
-            && !arguments
-                .iter()
-                .any(|&id| matches!(self.graph.node(id).kind, NodeKind::Contract(..)));
-        let gain = if is_plain_pair { 1.0 } else { self.gain_of(id, enclosures) };
+        let gain = self.gain_of(id, enclosures);
         Sums { enclosure: enclosure.tightened(), terms, gain }
     }
 }

@@ -19,25 +19,28 @@ const SECRETS: [&str; 4] = ["account_key", "sas_token", "connection_string", "cl
 
 pub fn configure(supplied: &Supplied<'_>) -> Result<(Configuration, Credentials)> {
     // A setting is an option, or the variable of the same name with either prefix.
-    let is_secret_given = supplied.option(&SECRETS).is_some();
-    let setting = |name: &str| {
-        if is_secret_given && SECRETS.contains(&name) {
-            return supplied.option(&[name]);
-        }
+    let any_setting = |name: &str| {
         let variables =
             ["AZURE_STORAGE_", "AZURE_"].map(|prefix| prefix.to_owned() + &name.to_uppercase());
         supplied.option_or_variable(&[name], &variables.each_ref().map(String::as_str))
     };
-    let connection = setting("connection_string").unwrap_or_default();
-    let field = |name: &str| {
-        let mut fields = connection.split(';').filter_map(|field| field.split_once('='));
-        fields.find(|(known, _)| *known == name).map(|(_, value)| value.to_owned())
+    let is_secret_given = supplied.option(&SECRETS).is_some();
+    let setting = |name: &str| {
+        if is_secret_given && SECRETS.contains(&name) {
+            supplied.option(&[name])
+        } else {
+            any_setting(name)
+        }
     };
+    let field = |name: &str| field_of(&setting("connection_string")?, name);
     let either = |name: &str, field_name: &str| {
         supplied.option(&[name]).or_else(|| field(field_name)).or_else(|| setting(name))
     };
 
-    let Some(account) = either("account_name", "AccountName") else {
+    // A connection string whose secret is overruled may still name the account.
+    let account = either("account_name", "AccountName")
+        .or_else(|| field_of(&any_setting("connection_string")?, "AccountName"));
+    let Some(account) = account else {
         return Err(Error::request("Azure needs the storage option account_name"));
     };
     let mut configuration = vec![("account_name", account)];
@@ -69,4 +72,10 @@ pub fn configure(supplied: &Supplied<'_>) -> Result<(Configuration, Credentials)
     };
     configuration.push(("credential_type", kind.into()));
     Ok((configuration, Credentials::Given))
+}
+
+/// The value of the field `name` in a connection string.
+fn field_of(connection: &str, name: &str) -> Option<String> {
+    let mut fields = connection.split(';').filter_map(|field| field.split_once('='));
+    fields.find(|(known, _)| *known == name).map(|(_, value)| value.to_owned())
 }

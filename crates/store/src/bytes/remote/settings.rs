@@ -300,6 +300,15 @@ mod tests {
     }
 
     #[test]
+    fn an_overruled_connection_string_still_names_the_account() {
+        let variable = ("AZURE_STORAGE_CONNECTION_STRING", "AccountName=account;AccountKey=a");
+        let found = resolved("az://container", r#"{"sas_token": "x"}"#, &[variable]).unwrap();
+        let named =
+            resolved("az://container", r#"{"account_name": "account", "sas_token": "x"}"#, &[]);
+        assert_eq!(found.configuration, named.unwrap().configuration);
+    }
+
+    #[test]
     fn credentials_are_not_mixed_with_those_for_every_bucket() {
         let given = r#"{"key": "x", "secret": "y"}"#;
         let alone = resolved("s3://bucket", given, &[]).unwrap();
