@@ -70,7 +70,15 @@ def _predicted_cost(settings: Settings, name: str, tensor: Any, rtol: float) -> 
     # The first pair also fills the caches of plans and of memory.
     pairs = [(seconds(rtol), seconds(None)) for _ in range(settings.pairs + 1)]
     checked, plain = (min(side) for side in zip(*pairs, strict=True))
-    return Row(name, "no rtol", ours=checked, peer=plain, ratio=checked / plain, target=tolerance.TARGET, is_cost=True)
+    return Row(
+        name,
+        "no rtol",
+        ours=checked,
+        peer=plain,
+        ratio=checked / plain,
+        target=tolerance.TARGET,
+        is_cost=True,
+    )
 
 
 def _crowded(settings: Settings, name: str, job: scaling.Job) -> Row:

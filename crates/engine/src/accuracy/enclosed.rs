@@ -135,10 +135,14 @@ impl<'a> EnclosedJob<'a> {
         slowdown: f64,
     ) -> bool {
         let products = self.enclosing().probed_products();
-        let stand_in = |(id, axes)| {
-            Probe::stand_in(self.glance.vectors, &self.computation.graph.node(id).shape, axes)
-        };
-        let probes: Vec<_> = products.iter().map(|(id, axes)| stand_in((*id, &axes[..]))).collect();
+        let mut probes = Vec::new();
+        for (id, axes) in &products {
+            probes.push(Probe::stand_in(
+                self.glance.vectors,
+                &self.computation.graph.node(*id).shape,
+                axes,
+            ));
+        }
         self.plan(planner, output, &probes).is_ok_and(|Joint { bound, .. }| {
             let plan = &bound.plan;
             plan.totals.seconds <= slowdown * in_f64.seconds
@@ -161,7 +165,9 @@ impl<'a> EnclosedJob<'a> {
         let layouts: Vec<Layout> = graph.side_results().iter().map(scalar).collect();
         let mut arrays = self.computation.arrays.clone();
         arrays.extend(probes.iter().map(|probe| probe.vectors().clone()));
-        let held_bytes = probes.iter().map(Probe::bytes).sum::<usize>() + SPARE_BYTES;
+        // Without side results it is the job itself, which has been planned already.
+        let side_bytes = if layouts.is_empty() { 0 } else { SPARE_BYTES };
+        let held_bytes = probes.iter().map(Probe::bytes).sum::<usize>() + side_bytes;
         let joint = Computation::new(graph, arrays);
         let bound =
             planner.holding(held_bytes).plan_with_sides(&joint, output, &layouts, self.rungs)?;

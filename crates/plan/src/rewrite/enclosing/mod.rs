@@ -268,12 +268,18 @@ impl Enclosing<'_> {
     }
 
     /// Whether the node `id` is a summary of the first values, or a view of one.
-    fn is_top(self, mut id: NodeId) -> bool {
-        while matches!(self.graph.node(id).kind, NodeKind::View(_)) {
-            id = self.graph.arguments(id)[0];
-        }
-        matches!(self.graph.node(id).kind, NodeKind::Summarise(Summary::Top { .. }, _))
+    fn is_top(self, id: NodeId) -> bool {
+        let node = self.graph.node(beneath_views(self.graph, id));
+        matches!(node.kind, NodeKind::Summarise(Summary::Top { .. }, _))
     }
+}
+
+/// The node that `id` is, or is a view of.
+fn beneath_views(graph: &Graph, mut id: NodeId) -> NodeId {
+    while matches!(graph.node(id).kind, NodeKind::View(_)) {
+        id = graph.arguments(id)[0];
+    }
+    id
 }
 
 fn len_of(node: &Node) -> f64 {

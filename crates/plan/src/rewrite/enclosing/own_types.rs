@@ -13,7 +13,7 @@ use crate::subscripts::Subscripts;
 use crate::{Function, Graph, Node, NodeId, NodeKind};
 
 /// A product with a shorter side than this takes about as long to probe as to compute in `f64`.
-const MIN_PROBED_SIDE: f64 = 96.0;
+const MIN_PROBED_SIDE: f64 = 24.0;
 
 /// With a shorter side than this, a product is bound by memory, and as quick in `f64`.
 const MIN_SINGLE_SIDE: f64 = 4.0;

@@ -8,7 +8,7 @@ use einstream_tensor::elementwise::Enclosure;
 use einstream_tensor::types::Complex64;
 use einstream_tensor::{Dims, Element, Reduction, Summary};
 
-use super::len_of;
+use super::{beneath_views, len_of};
 use crate::{Function, Graph, NodeId, NodeKind};
 
 /// The root mean squares of eight equally likely ranges of the standard normal distribution, with their signs.
@@ -111,13 +111,6 @@ pub(super) fn samples(graph: &Graph, enclosures: &[Enclosure]) -> Vec<Sample> {
         samples.push(if is_telling { sample } else { Sample::normal(0.0, 1.0, id) });
     }
     samples
-}
-
-fn beneath_views(graph: &Graph, mut id: NodeId) -> NodeId {
-    while matches!(graph.node(id).kind, NodeKind::View(_)) {
-        id = graph.arguments(id)[0];
-    }
-    id
 }
 
 /// By node, if it is a source: the standard deviation with which an einsum of it has elements of size 1.
