@@ -223,7 +223,7 @@ class Scene:
         settings = self.settings if settings is None else settings
         self.cli.run(*self.job, *settings, *flags, *reporting)
         assert self.is_done()
-        assert self.names() == self.names_after
+        assert self.names() == self.names_after, self.names() ^ self.names_after
         assert not [name for name in self.names() if "/." in name]
         return json.loads(report.read_text()) if reporting else None
 

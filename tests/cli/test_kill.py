@@ -1,13 +1,18 @@
 """A kill or a full disk loses nothing and shows no partial result, and the run can be resumed."""
 
+import itertools
 import math
+import os
 import resource
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 
 from command import TIMEOUT_SECONDS
+from references import ROOT
 from scenes import FORMATS, SCENES, Scene
 
 KILLS_PER_FORMAT = 100
@@ -52,6 +57,46 @@ def test_kills_at_random_moments(cli, rng, kind, mode):
         scene.reset()
         scene.kill_midway()
         assert scene.resume() > 0
+
+
+@pytest.fixture(scope="module")
+def killed_at(tmp_path_factory):
+    """Runs a job, and kills it before its `step`-th change to a hidden file, if it makes so many."""
+    library = tmp_path_factory.mktemp("shim") / "kill_at.so"
+    source = ROOT / "tests" / "kill_at.c"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+
+    def run(scene, step, *flags):
+        environment = os.environ | {"LD_PRELOAD": str(library), "KILL_AT": str(step)}
+        with scene.started(*flags, env=environment) as process:
+            status = process.wait(TIMEOUT_SECONDS)
+            assert status in (0, -signal.SIGKILL), process.stderr.read()
+        return status != 0
+
+    return run
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it takes LD_PRELOAD and /proc")
+@pytest.mark.parametrize("kind", ["zarr", "hdf5-gzip"])
+def test_two_kills_at_every_step_of_claiming_and_publishing(cli, rng, killed_at, kind):
+    """A random moment seldom falls between two of these steps, which take microseconds."""
+    scene = Scene(cli, rng, kind, "joining")
+    first_steps = {}
+    for step in itertools.count(1):
+        scene.reset()
+        if not killed_at(scene, step):
+            break
+        first_steps.setdefault((frozenset(scene.names()), scene.is_done()), step)
+    assert {is_done for _, is_done in first_steps} == {False, True}
+
+    for first in first_steps.values():
+        for second in itertools.count(1):
+            scene.reset()
+            killed_at(scene, first)
+            was_killed = killed_at(scene, second, "--resume")
+            scene.resume()
+            if not was_killed:
+                break
 
 
 @pytest.mark.parametrize("kind", FORMATS)

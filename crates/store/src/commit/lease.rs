@@ -109,9 +109,10 @@ impl Lease {
         }
     }
 
-    /// Removes the lock at `path` if its holder was killed, by taking it and letting go.
+    /// Removes the lock at `path` if its holder was killed, by taking it and letting go. A run that was
+    /// killed just after it removed such a lock has left only the ending lock, which goes the same way.
     pub fn clear_if_dead(path: &Path) {
-        if path.exists() {
+        if path.exists() || ending_lock(path).exists() {
             _ = Self::take(path);
         }
     }
@@ -208,6 +209,10 @@ mod tests {
         let path = folder.path().join("lease");
         abandon(&ending_lock(&path));
         drop(Lease::take(&path).unwrap().unwrap());
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+
+        abandon(&ending_lock(&path));
+        Lease::clear_if_dead(&path);
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     }
 
