@@ -176,11 +176,6 @@ impl<'a> Context<'a> {
     }
 }
 
-/// The part `number` of `0..count`, if that is cut into `parts` whose lengths differ by at most one.
-pub fn even_part(count: usize, number: usize, parts: usize) -> Range<usize> {
-    count * number / parts..count * (number + 1) / parts
-}
-
 /// Numbered items of work that threads take in order. Each item is given out once.
 pub struct Queue {
     next: AtomicUsize,

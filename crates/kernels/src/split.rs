@@ -2,9 +2,9 @@
 //! copy of the output in the workspace, and the copies are joined in a fixed order. So the bits do
 //! not depend on which thread took which part.
 
-use einstream_tensor::{Program, Reduction};
+use einstream_tensor::{Program, Reduction, even_part};
 
-use crate::context::{Context, MIN_SHARE_BYTES, even_part};
+use crate::context::{Context, MIN_SHARE_BYTES};
 use crate::nest::{Nest, Operand};
 use crate::sweep::{self, Sweep};
 

@@ -49,6 +49,11 @@ impl Forest {
         points(labels, &self.extents)
     }
 
+    /// Whether the term at `at` is of the [ridden class](Self::ridden_class).
+    pub fn is_ridden(&self, at: usize) -> bool {
+        self.ridden_class == Some(self.classes[at])
+    }
+
     /// The size of all of the term at `at`.
     pub fn bytes_of(&self, at: usize) -> f64 {
         let term = &self.terms[at];

@@ -16,6 +16,8 @@
 
 use std::ops::Range;
 
+use einstream_tensor::even_part;
+
 /// A lane with at least this many threads has I/O threads too, and reads ahead. A smaller one reads for
 /// itself, into its own cache, while other lanes keep the cores busy.
 const MIN_THREADS_TO_READ_AHEAD: usize = 4;
@@ -81,7 +83,7 @@ impl Lanes {
 
     /// The units of the portion `number`.
     pub fn portion(self, units: usize, number: usize) -> Range<usize> {
-        even_part(0..units, number, self.portion_count(units))
+        even_part(units, number, self.portion_count(units))
     }
 
     /// How many rounds a sum of `turns` takes.
@@ -91,21 +93,15 @@ impl Lanes {
 
     /// The turns of the round `number`. Only the last round may be uneven among the lanes.
     pub fn round(self, turns: usize, number: usize) -> Range<usize> {
-        let waves = even_part(0..turns.div_ceil(self.count), number, self.round_count(turns));
+        let waves = even_part(turns.div_ceil(self.count), number, self.round_count(turns));
         waves.start * self.count..turns.min(waves.end * self.count)
     }
 
     /// The turns that `lane` does of `round`. There are some, if the sum has a turn for each lane.
     pub fn slice(self, round: Range<usize>, lane: usize) -> Range<usize> {
-        even_part(round, lane, self.count)
+        let part = even_part(round.len(), lane, self.count);
+        round.start + part.start..round.start + part.end
     }
-}
-
-/// The part `number` of `whole`, if that is cut into `parts` whose lengths differ by at most one.
-fn even_part(whole: Range<usize>, number: usize, parts: usize) -> Range<usize> {
-    let edge =
-        |at: usize| whole.start + (whole.len() as u128 * at as u128 / parts as u128) as usize;
-    edge(number)..edge(number + 1)
 }
 
 #[cfg(test)]

@@ -50,7 +50,7 @@ pub use operation::{Arithmetic, Operation, Presence, Role};
 pub use picks::{Picks, Run};
 pub use precision::Precision;
 pub use program::{Instruction, Op, Program, Reduction};
-pub use region::{Region, advance};
+pub use region::{Region, advance, even_part};
 pub use size::{format_shape, format_size, parse_size};
 pub use summary::{Numbering, Ranking, Summary, TOP_INDEX_BITS, TOP_LOW_BITS};
 pub use text::printable;

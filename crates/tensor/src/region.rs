@@ -11,6 +11,12 @@ pub struct Region {
     pub shape: Dims<usize>,
 }
 
+/// The part `number` of `0..count`, if that is cut into `parts` whose lengths differ by at most one.
+pub fn even_part(count: usize, number: usize, parts: usize) -> std::ops::Range<usize> {
+    let edge = |at: usize| (count as u128 * at as u128 / parts as u128) as usize;
+    edge(number)..edge(number + 1)
+}
+
 /// Steps `index` to the next position in `shape`, last axis fastest. Returns false on wrapping.
 #[inline]
 pub fn advance(index: &mut [usize], shape: &[usize]) -> bool {

@@ -69,10 +69,7 @@ impl<'a> Checker<'a> {
     ) -> Result<Verdict> {
         // If all of it was computed in `f64`, measuring would show nothing.
         let is_wide = self.ladder.is_wide(level);
-        let norm = match runs.norms.output {
-            Some(norm) => norm,
-            None => runs.norm(stored)?,
-        };
+        let norm = runs.output_norm(stored)?;
         if sighting.is_none() && retries == 0 && !is_wide {
             sighting = self.glance(runs, stored, level, norm)?;
         }

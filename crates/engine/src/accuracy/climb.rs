@@ -67,7 +67,8 @@ pub fn climb_from(
     }
 
     // The run itself measures much of what it reads, so the norms are best left until after it. But a
-    // product does not measure operands in memory, and their norms may tell that no fast rung will do.
+    // product that is large enough for a fast rung does not measure operands in memory, and their norms may
+    // tell that no such rung will do.
     let early_checker = if job.output.is_also_read {
         // The job is about to lose an operand.
         let magnitude = runs.norm(&ladder.expected.magnitude())?;

@@ -199,11 +199,7 @@ impl<'a> EnclosedJob<'a> {
         let mut evidence = enclosing.no_evidence(roundings_of(&bound.plan));
         drop((bound, probes));
 
-        let norm = match runs.norms.output {
-            Some(norm) => norm,
-            None => runs.norm(&contents(output)?)?,
-        };
-        runs.norms.output = Some(norm);
+        let norm = runs.output_norm(&contents(output)?)?;
         if !norm.is_finite() || !is_witnessed {
             return Ok((steps, Verdict::of(norm, f64::INFINITY, f64::INFINITY)));
         }
@@ -223,8 +219,9 @@ impl<'a> EnclosedJob<'a> {
 
         // What the run has not measured takes a pass, which the bound may well do without.
         let mut verdict = Verdict::of(norm, f64::INFINITY, f64::INFINITY);
+        let reference = Reference::of(&self.computation.graph);
         for passes in [Passes::None, Passes::OverMemory, Passes::OverFiles] {
-            self.note_norms(runs, &mut evidence, passes)?;
+            self.note_norms(runs, &reference, &mut evidence, passes)?;
             verdict = self.verdict(&evidence, info, norm);
             if verdict.meets(tolerance) {
                 break;
@@ -237,11 +234,11 @@ impl<'a> EnclosedJob<'a> {
     fn note_norms(
         &self,
         runs: &mut Runs<'_, '_>,
+        reference: &Reference,
         evidence: &mut Evidence,
         passes: Passes,
     ) -> Result<()> {
         let Computation { graph, arrays } = &self.computation;
-        let reference = Reference::of(graph);
         let bounds =
             reference.norm_bounds(&runs.norms_read(|found| found.norm), &mut |operand| {
                 let operand = Computation::rewritten(operand, arrays);
@@ -274,7 +271,10 @@ impl<'a> EnclosedJob<'a> {
             }
             stored + at_least_one_way(self.enclosing().error(&evidence), evidence.roundings, norm)
         };
-        Verdict::of(norm, with_margin(1.0), with_margin(self.glance.margin))
+        let estimate = with_margin(1.0);
+        let bound =
+            if evidence.products.is_empty() { estimate } else { with_margin(self.glance.margin) };
+        Verdict::of(norm, estimate, bound)
     }
 }
 

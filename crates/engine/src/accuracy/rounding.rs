@@ -56,15 +56,6 @@ fn count(plan: &Plan, of_additions: fn(f64) -> f64) -> f64 {
     in_plan
 }
 
-/// The relative error of one rounding in the arithmetic that is done on `dtype`.
-pub fn unit_roundoff(dtype: DType) -> f64 {
-    if dtype.arithmetic().real() == DType::F32 {
-        f64::from(f32::EPSILON) / 2.0
-    } else {
-        UNIT_ROUNDOFF
-    }
-}
-
 /// The norm of the error of rounding `len` doubles, whose norm is `norm`, to `dtype`.
 pub fn storage_error(dtype: DType, norm: f64, len: f64) -> f64 {
     // The bits of the significand, and the exponent of the least number above zero.

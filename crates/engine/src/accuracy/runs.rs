@@ -284,6 +284,16 @@ impl Runs<'_, '_> {
         Ok(bytes.as_chunks().0.iter().copied().map(f64::from_ne_bytes).collect())
     }
 
+    /// The norm of the job's result, which is `stored`. It takes a pass only if no run has measured it.
+    pub fn output_norm(&mut self, stored: &Computation<'_>) -> Result<f64> {
+        let norm = match self.norms.output {
+            Some(norm) => norm,
+            None => self.norm(stored)?,
+        };
+        self.norms.output = Some(norm);
+        Ok(norm)
+    }
+
     /// The Frobenius norm, also where squares would overflow or vanish.
     pub fn norm(&mut self, x: &Computation<'_>) -> Result<f64> {
         let x = derived::widened(x);

@@ -20,6 +20,8 @@
 
 use std::ops::Range;
 
+use einstream_tensor::even_part;
+
 use super::blocking::Blocking;
 use super::form::Side;
 use super::gauging::Gauging;
@@ -27,7 +29,7 @@ use super::schedule::{Counts, Schedule};
 use super::worker::{Blocks, SlotPair, Worker};
 use super::{PerMatrix, symmetric};
 use crate::address::Address;
-use crate::context::{Context, even_part};
+use crate::context::Context;
 use crate::nest::Nest;
 
 /// Multiply-adds between two looks at the queue and the watch, for small batches.

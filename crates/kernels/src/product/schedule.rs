@@ -12,7 +12,9 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::context::{Queue, even_part};
+use einstream_tensor::even_part;
+
+use crate::context::Queue;
 use crate::work_log::{self, Mark};
 
 /// One cell times one block of the depth.

@@ -7,13 +7,13 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use einstream_tensor::DType;
+use einstream_tensor::{DType, even_part};
 
 use super::Product;
 use super::form::{MatrixForm, Side};
 use crate::MIN_WORKSPACE_BYTES;
 use crate::address::{Address, CACHE_LINE, read, write};
-use crate::context::{Context, even_part};
+use crate::context::Context;
 use crate::isa::{MultiplyAdd, Routine, TargetFeatures, keep_turns_apart, prefetch};
 use crate::nest::{Nest, Operand};
 use crate::sweep::{self, Sweep, Tallies};

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
 use einstream_tensor::DType;
@@ -72,30 +72,34 @@ impl Gauge {
         matches!(dtype.real(), DType::F32 | DType::F64)
     }
 
+    fn sum(&self) -> MutexGuard<'_, ExactSum> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Adds a sum of squares.
     pub fn add(&self, squares: f64) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).add(squares);
+        self.sum().add(squares);
     }
 
     /// The norm of all that was added, if anything was. It is infinite if that has a NaN which was not
     /// [left out](Self::skips_nans).
     pub fn norm(&self) -> Option<f64> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).rounded().map(f64::sqrt)
+        self.sum().rounded().map(f64::sqrt)
     }
 
     /// Whether there were NaNs that were left out.
     pub fn skips_nans(&self) -> bool {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).skips_nans
+        self.sum().skips_nans
     }
 
     /// The number of elements that products have measured.
     pub fn elements(&self) -> usize {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).elements
+        self.sum().elements
     }
 
     /// The greatest norm among the pieces that were added, which bounds every element if [`Self::norm`] is finite.
     pub fn peak(&self) -> f64 {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).greatest.sqrt()
+        self.sum().greatest.sqrt()
     }
 }
 
@@ -299,7 +303,7 @@ impl<'a> Tallies<'a> {
 impl Drop for Tallies<'_> {
     fn drop(&mut self) {
         for Tally { gauge, sum, .. } in self.tallies.iter().flatten() {
-            let mut total = gauge.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut total = gauge.sum();
             total.elements += sum.elements;
             total.skips_nans |= sum.skips_nans;
             total.greatest = total.greatest.max(sum.greatest);

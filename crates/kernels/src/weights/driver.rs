@@ -12,7 +12,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use einstream_tensor::{Allocation, Encoded, LineCodes, LineFormat};
+use einstream_tensor::{Allocation, Encoded, LineCodes, LineFormat, even_part};
 
 use super::Weights;
 use super::expand::{self, Levels, OutlierProduct};
@@ -23,7 +23,7 @@ use super::panel::{
 };
 use super::rows::{self, RowLayout, RowMaker, SegmentGrid};
 use crate::address::{Address, CACHE_LINE, write};
-use crate::context::{Context, MIN_WORKSPACE_BYTES, even_part};
+use crate::context::{Context, MIN_WORKSPACE_BYTES};
 use crate::isa::Kernels;
 
 /// Rows whose totals a thread holds at a time: whole tiles of 5 or of 6.

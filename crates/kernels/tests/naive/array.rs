@@ -15,6 +15,24 @@ pub struct Array {
 
 impl Array {
     pub fn random(rng: &mut Rng, dtype: DType, shape: &[usize], axes: &[usize]) -> Self {
+        let scale = if dtype.is_exact() { 9.0 } else { 1.0 };
+        let draw = |rng: &mut Rng| Scalar::Complex(scale * (rng.f64() - 0.4), rng.f64() - 0.5);
+        Self::drawn(rng, dtype, shape, axes, draw)
+    }
+
+    /// One of so few distinct numbers, none of them zero, that sums of their squares are exact even in `f32`.
+    pub fn coarse(rng: &mut Rng, dtype: DType, shape: &[usize], axes: &[usize]) -> Self {
+        let part = |rng: &mut Rng| [-1.0, -0.5, 0.5, 1.5][rng.usize(..4)];
+        Self::drawn(rng, dtype, shape, axes, |rng| Scalar::Complex(part(rng), part(rng)))
+    }
+
+    fn drawn(
+        rng: &mut Rng,
+        dtype: DType,
+        shape: &[usize],
+        axes: &[usize],
+        draw: impl Fn(&mut Rng) -> Scalar,
+    ) -> Self {
         let mut axes = axes.to_vec();
         rng.shuffle(&mut axes);
         let strides = Dims::from_elem(0, shape.len());
@@ -29,10 +47,8 @@ impl Array {
             span *= shape[axis].max(1) + usize::from(rng.u8(..5) == 0);
         }
         let mut bytes = vec![0; span + 1];
-        let scale = if dtype.is_exact() { 9.0 } else { 1.0 };
         for at in (layout.offset % dtype.size()..span + 2 - dtype.size()).step_by(dtype.size()) {
-            Scalar::Complex(scale * (rng.f64() - 0.4), rng.f64() - 0.5)
-                .write(dtype, &mut bytes[at..]);
+            draw(rng).write(dtype, &mut bytes[at..]);
         }
         Self { bytes, layout }
     }

@@ -180,8 +180,8 @@ fn gauges_count_each_point_once() {
         let dtype = if rng.bool() { stored } else { DType::promote([stored, DType::F64]) };
         let is_map = rng.bool();
         let axes = [9, 6, if is_map { 10 } else { 4 }].map(|tenths| some_axes(rng, rank, tenths));
-        let a = &Array::random(rng, stored, &shape, &axes[0]);
-        let b = &Array::random(rng, stored, &shape, &axes[1]);
+        let a = &Array::coarse(rng, stored, &shape, &axes[0]);
+        let b = &Array::coarse(rng, stored, &shape, &axes[1]);
         let output = &Array::random(rng, if is_map { stored } else { dtype }, &shape, &axes[2]);
         let program = match rng.u8(..3) {
             0 => Program::input(0, dtype),
@@ -191,7 +191,6 @@ fn gauges_count_each_point_once() {
         let operation = &Operation::Sweep { program, reduction: Reduction::Sum };
         let case = Case { operation, inputs: &[a, b], output, accumulate: false };
         let points = Region::whole(&shape);
-        let rounding = if stored.real() == DType::F32 { 1e-5 } else { 1e-11 };
         for set in sets() {
             let [of_input, of_output] = <[Gauge; 2]>::default();
             let gauges = [Some(&of_input), None, Some(&of_output).filter(|_| is_map)];
@@ -200,7 +199,7 @@ fn gauges_count_each_point_once() {
             let assert_reads = |gauge: Gauge, squares: f64| {
                 let norm = gauge.norm().unwrap();
                 assert!(
-                    (norm - squares.sqrt()).abs() <= rounding * norm,
+                    (norm - squares.sqrt()).abs() <= 1e-14 * norm,
                     "seed {seed} on {}",
                     set.name()
                 );

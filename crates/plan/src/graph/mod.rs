@@ -22,7 +22,7 @@ mod views;
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 
-use einstream_tensor::{ArrayInfo, DType, Dims, IndexMap, Medium};
+use einstream_tensor::{ArrayInfo, DType, Dims, IndexMap, Medium, Summary};
 
 pub use node::{Function, Node, NodeKind};
 use reference::ReferenceSources;
@@ -277,4 +277,18 @@ impl Graph {
         merged.take_results(self, &moved);
         merged
     }
+}
+
+/// The one among `nodes` that `id` is, or is a view of.
+pub(crate) fn beneath_views(nodes: &[(Node, Dims<NodeId>)], mut id: NodeId) -> NodeId {
+    while let (Node { kind: NodeKind::View(_), .. }, arguments) = &nodes[id] {
+        id = arguments[0];
+    }
+    id
+}
+
+/// Whether `id` among `nodes` is a summary of the first values, or a view of one.
+pub(crate) fn is_top(nodes: &[(Node, Dims<NodeId>)], id: NodeId) -> bool {
+    let (node, _) = &nodes[beneath_views(nodes, id)];
+    matches!(node.kind, NodeKind::Summarise(Summary::Top { .. }, _))
 }

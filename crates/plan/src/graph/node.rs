@@ -95,6 +95,11 @@ impl Node {
     pub fn is_constant(&self) -> bool {
         matches!(self.kind, NodeKind::Constant(_))
     }
+
+    /// The number of its elements, which may be too large for an integer.
+    pub(crate) fn elements(&self) -> f64 {
+        self.shape.iter().map(|&extent| extent as f64).product()
+    }
 }
 
 /// Element-wise work.

@@ -33,6 +33,11 @@ impl Builder {
         builder
     }
 
+    /// All its nodes, each with its arguments.
+    pub fn nodes(&self) -> &[(Node, Dims<NodeId>)] {
+        &self.nodes
+    }
+
     /// Copies `graph` in, and returns the position of its result.
     pub fn import(&mut self, graph: &Graph) -> NodeId {
         let first_node = self.nodes.len();

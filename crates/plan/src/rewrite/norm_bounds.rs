@@ -73,7 +73,7 @@ impl Reference {
             let is_telling = !is_number && (!is_sliced || sharers[&source] == 1);
             norms_read.get(&source).map(|norm| growth * norm).filter(|_| is_telling)
         };
-        let len = |id: NodeId| self.builder.node(id).shape.iter().product::<usize>();
+        let len = |id: NodeId| self.builder.node(id).elements();
         let mut norms = vec![None; count];
         // By the node of a source: its norm, once that is measured.
         let mut source_norms: BTreeMap<NodeId, f64> = BTreeMap::new();
@@ -148,7 +148,9 @@ impl NormBounds<'_> {
         let arguments = job.arguments(id);
         let first = bounds[arguments[0]];
         // By how much an argument's norm grows as it is broadcast: the root of the number of copies.
-        let growth = |argument: NodeId| (self.len_of(id) / self.len_of(argument).max(1.0)).sqrt();
+        let growth = |argument: NodeId| {
+            (job.node(id).elements() / job.node(argument).elements().max(1.0)).sqrt()
+        };
         let product = || arguments.iter().map(|&argument| bounds[argument]).fold(1.0, times);
         match &job.node(id).kind {
             NodeKind::Map(function) => {
@@ -185,11 +187,6 @@ impl NormBounds<'_> {
             ) => first,
             NodeKind::Source(_) | NodeKind::Constant(_) => unreachable!("these are stored"),
         }
-    }
-
-    /// The number of elements of the node at `id`.
-    fn len_of(&self, id: NodeId) -> f64 {
-        self.reference.builder.node(id).shape.iter().map(|&extent| extent as f64).product()
     }
 }
 
@@ -275,10 +272,11 @@ impl Scale {
 
 #[cfg(test)]
 mod tests {
-    use einstream_tensor::DType;
+    use einstream_tensor::{Binary, DType, Scalar};
 
     use super::super::naive::{Array, Bench, evaluate};
     use super::*;
+    use crate::{Graph, Node};
 
     fn measured<'a>(reference: &'a Reference, sources: &[Array]) -> NormBounds<'a> {
         reference
@@ -286,12 +284,40 @@ mod tests {
             .unwrap()
     }
 
+    /// Whether the norms give a bound on the magnitude of `graph`, which is then checked.
+    fn has_true_bound(graph: &Graph, sources: &[Array]) -> bool {
+        let reference = Reference::of(graph);
+        let magnitude = evaluate(&reference.magnitude(), sources).norm();
+        let bound = measured(&reference, sources).magnitude();
+        assert!(magnitude <= bound, "{graph:?}");
+        bound.is_finite()
+    }
+
     #[test]
-    fn norms_bound_the_magnitude_if_they_give_a_bound() {
+    fn norms_bound_the_magnitude_of_sums_and_products_alone() {
+        let mut bounded = 0;
         for (graph, sources) in Bench::every_operation_on_products() {
-            let reference = Reference::of(&graph);
-            let magnitude = evaluate(&reference.magnitude(), &sources).norm();
-            assert!(magnitude <= measured(&reference, &sources).magnitude(), "{graph:?}");
+            let has_bound = has_true_bound(&graph, &sources);
+            assert_eq!(has_bound, Reference::of(&graph).is_linear, "{graph:?}");
+            bounded += usize::from(has_bound);
+        }
+        // At least the sums of a + b, a - b, a * b and -a.
+        assert!(bounded >= 4, "{bounded}");
+    }
+
+    #[test]
+    fn norms_bound_the_magnitude_beside_a_number() {
+        for function in [Binary::Add, Binary::Subtract, Binary::Multiply, Binary::Divide] {
+            for value in [-300.0, 0.004] {
+                let mut bench = Bench::default();
+                let [a, b] = [[2, 3], [3, 4]].map(|shape| bench.random(&shape, DType::F64));
+                let product = bench.einsum("ik,kj->ij", &[a, b]);
+                let number = Node::constant(Scalar::Real(value), DType::F64);
+                let number = bench.builder.add(number, &[]);
+                let result = bench.builder.binary(function, product, number).unwrap();
+                let (graph, sources) = bench.finish(result);
+                assert!(has_true_bound(&graph, &sources), "{function:?} with {value}");
+            }
         }
     }
 

@@ -18,6 +18,7 @@ use einstream_tensor::{
 
 use super::Rewritten;
 use super::builder::Builder;
+use crate::graph::is_top;
 use crate::{Function, Graph, Node, NodeId, NodeKind};
 
 /// The exact graph and the magnitude of one job. Every graph that it gives is offered the job's sources.
@@ -161,7 +162,9 @@ impl Reference {
         let inputs: Dims<NodeId> = arguments.iter().map(|&id| magnitudes[id]).collect();
         let kind = match &node.kind {
             // Rounding may change which values are the first, and nothing bounds how far their indices then move.
-            NodeKind::Map(Function::Unary(Unary::Imag)) if self.is_top(arguments[0]) => {
+            NodeKind::Map(Function::Unary(Unary::Imag))
+                if is_top(self.builder.nodes(), arguments[0]) =>
+            {
                 return self.calculate(|quantity| quantity(inputs[0]) * f64::NAN);
             }
             NodeKind::Reduce(Reduction::Product, _) | NodeKind::Summarise(..) => {
@@ -229,14 +232,6 @@ impl Reference {
     ) -> NodeId {
         let calculator = NodeCalculator(RefCell::new(&mut self.builder));
         formula(&|id| Quantity::new(&calculator, id)).id()
-    }
-
-    /// Whether the job's node `id` is a summary of the first values, or a view of one.
-    fn is_top(&self, mut id: NodeId) -> bool {
-        while matches!(self.builder.node(id).kind, NodeKind::View(_)) {
-            id = self.builder.arguments(id)[0];
-        }
-        matches!(self.builder.node(id).kind, NodeKind::Summarise(Summary::Top { .. }, _))
     }
 }
 

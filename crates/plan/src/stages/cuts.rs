@@ -116,9 +116,8 @@ pub fn with_final_sums(forest: &Forest, cuts: &[bool]) -> Vec<bool> {
 /// The shared steps, and for each of several reads of one file, or of the ridden product, the small sum that it goes
 /// into. Each such sum then has a stage of its own, and can ride on another's.
 pub fn for_riders(forest: &Forest, request: &Request) -> Vec<bool> {
-    let is_ridden = |at: usize| forest.ridden_class == Some(forest.classes[at]);
     let mut cuts = match forest.ridden_class {
-        Some(_) => at_equal_sums_where(forest, |class| !is_ridden(class)),
+        Some(_) => at_equal_sums_where(forest, |class| !forest.is_ridden(class)),
         None => at_shared_steps(forest),
     };
     let occurrences = forest.occurrences();
@@ -131,7 +130,7 @@ pub fn for_riders(forest: &Forest, request: &Request) -> Vec<bool> {
     }
     let is_small_sum = |&at: &usize| {
         !forest.terms[at].reduced().is_empty()
-            && !is_ridden(at)
+            && !forest.is_ridden(at)
             && forest.bytes_of(at) <= RIDER_SHARE * request.budget_bytes as f64
     };
     let files = files_below(forest, RIDER_SHARE * request.budget_bytes as f64);
@@ -140,11 +139,11 @@ pub fn for_riders(forest: &Forest, request: &Request) -> Vec<bool> {
         let Some(slowest) = term
             .labels
             .first()
-            .filter(|_| (is_file || is_ridden(at)) && reads[forest.classes[at]] > 1)
+            .filter(|_| (is_file || forest.is_ridden(at)) && reads[forest.classes[at]] > 1)
         else {
             continue;
         };
-        for &reader in readers[at].iter().filter(|&&reader| !is_ridden(reader)) {
+        for &reader in readers[at].iter().filter(|&&reader| !forest.is_ridden(reader)) {
             let above =
                 || std::iter::successors(Some(reader), |&below| readers[below].first().copied());
             // A pass loops over the file's slowest label, so a rider must still have that in its nest.

@@ -81,8 +81,9 @@ fn shared_labels(forest: &Forest, host: &[usize], rider: &[usize]) -> HashMap<La
     };
     let mut best = HashMap::new();
     let mut best_rank = (false, 0.0, 0.0);
-    let is_ridden = |at: usize| forest.ridden_class == Some(forest.classes[at]);
-    for &load in rider.iter().filter(|&&at| forest.terms[at].as_load().is_some() || is_ridden(at)) {
+    for &load in
+        rider.iter().filter(|&&at| forest.terms[at].as_load().is_some() || forest.is_ridden(at))
+    {
         for &other in host.iter().filter(|&&at| forest.classes[at] == forest.classes[load]) {
             let pairs = forest.terms[load].labels.iter().zip(&forest.terms[other].labels);
             let shared: HashMap<Label, Label> = pairs
@@ -92,7 +93,7 @@ fn shared_labels(forest: &Forest, host: &[usize], rider: &[usize]) -> HashMap<La
             let shared_len = forest.len_of(
                 forest.terms[load].labels.iter().filter(|label| shared.contains_key(label)),
             );
-            let rank = (is_ridden(load), forest.bytes_of(load), shared_len);
+            let rank = (forest.is_ridden(load), forest.bytes_of(load), shared_len);
             if rank > best_rank {
                 best = shared;
                 best_rank = rank;

@@ -39,8 +39,7 @@ impl Outline {
     /// computes that. Its tiles are shared as those of a file are.
     fn files_of(&self, forest: &Forest, root: &Root) -> Vec<usize> {
         let is_file = |&(at, array): &(usize, Option<ArrayId>)| {
-            let is_ridden = array.is_none() && forest.ridden_class == Some(forest.classes[at]);
-            is_ridden
+            (array.is_none() && forest.is_ridden(at))
                 || forest.terms[at].as_load().is_some_and(|load| {
                     load.info.medium != Medium::Memory && Some(load.array) == array
                 })

@@ -6,13 +6,13 @@ use std::fmt;
 use std::ops::Range;
 
 use einstream_plan::NodeKind;
-use einstream_tensor::elementwise::UNIT_ROUNDOFF;
+use einstream_tensor::elementwise::{Format, UNIT_ROUNDOFF};
 use einstream_tensor::{ArrayInfo, Medium, Result};
 use serde::Serialize;
 
 use super::ladder::Ladder;
 use super::probe::Probe;
-use super::rounding::{storage_error, unit_roundoff};
+use super::rounding::storage_error;
 use super::runs::Runs;
 use super::{CheckedPlan, derived};
 use crate::computation::Computation;
@@ -157,7 +157,8 @@ fn allowed_error(
     }
     // Whoever made the result may have computed it in the arithmetic of its type.
     let len = stored.shape().iter().product::<usize>() as f64;
-    2.0 * storage_error(dtype, norm, len) + rounding(unit_roundoff(dtype) + UNIT_ROUNDOFF)
+    2.0 * storage_error(dtype, norm, len)
+        + rounding(Format::of(dtype).unit_roundoff + UNIT_ROUNDOFF)
 }
 
 impl fmt::Display for Verification {

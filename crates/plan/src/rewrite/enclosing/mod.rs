@@ -24,10 +24,9 @@ use std::collections::BTreeMap;
 
 use einstream_tensor::elementwise::{Deviation, Enclosure, Format, Measurement, Range};
 use einstream_tensor::types::Complex64;
-use einstream_tensor::{
-    Binary, DType, Dims, Element, Elementwise, IndexMap, Picks, Scalar, Summary, Unary,
-};
+use einstream_tensor::{Binary, DType, Dims, Element, Elementwise, IndexMap, Picks, Scalar, Unary};
 
+use crate::graph::is_top;
 use crate::{Function, Graph, Node, NodeId, NodeKind, Rungs};
 pub use own_types::in_own_types;
 pub use witnesses::{Outlook, Witness, root_of_squares};
@@ -222,7 +221,7 @@ impl Enclosing<'_> {
         let (operation, arity) = self.as_computed(id);
         let row = operation.row();
         let working_type = self.rungs.arithmetic(row.types.computed(promoted));
-        let len = len_of(node);
+        let len = node.elements();
         let argument = |(&id, &enclosure): (&NodeId, &Enclosure)| {
             self.converted(id, enclosure, working_type).repeated(len, len / enclosure.len.max(1.0))
         };
@@ -230,7 +229,7 @@ impl Enclosing<'_> {
         // Rounding may change which values are the first, and nothing bounds how far their indices then move.
         let is_unsure_index = operation == Elementwise::Unary(Unary::Imag)
             && !arguments[0].is_exact()
-            && self.is_top(ids[0]);
+            && is_top(self.graph.nodes(), ids[0]);
         // Real numbers in a complex type would take the rule of a real function, such as `sqrt(-1)`.
         let is_secretly_complex = promoted.is_complex() && !arguments.iter().any(|x| x.is_complex);
         if is_unsure_index || (is_secretly_complex && row.cost.is_worth_storing) {
@@ -266,24 +265,6 @@ impl Enclosing<'_> {
         };
         unary.map_or((operation, arguments.len()), |unary| (Elementwise::Unary(unary), 1))
     }
-
-    /// Whether the node `id` is a summary of the first values, or a view of one.
-    fn is_top(self, id: NodeId) -> bool {
-        let node = self.graph.node(beneath_views(self.graph, id));
-        matches!(node.kind, NodeKind::Summarise(Summary::Top { .. }, _))
-    }
-}
-
-/// The node that `id` is, or is a view of.
-fn beneath_views(graph: &Graph, mut id: NodeId) -> NodeId {
-    while matches!(graph.node(id).kind, NodeKind::View(_)) {
-        id = graph.arguments(id)[0];
-    }
-    id
-}
-
-fn len_of(node: &Node) -> f64 {
-    node.shape.iter().map(|&extent| extent as f64).product()
 }
 
 /// What its type alone says of `node`, if that is exact.
@@ -294,7 +275,7 @@ fn of_type(node: &Node) -> Enclosure {
         dtype if dtype.is_exact() => Range::between(-limit, limit),
         _ => Range::ANY,
     };
-    Enclosure { range, ..Enclosure::exact(len_of(node), node.dtype.is_complex()) }
+    Enclosure { range, ..Enclosure::exact(node.elements(), node.dtype.is_complex()) }
 }
 
 /// `enclosure`, which a rule gave for `node`, as the type of that holds it.
@@ -302,7 +283,7 @@ fn as_type_of(node: &Node, enclosure: Enclosure) -> Enclosure {
     /// Up to this size, arithmetic on integers has not wrapped around.
     const MAX_UNWRAPPED: f64 = (1u64 << 62) as f64;
     let is_complex = node.dtype.is_complex();
-    let enclosure = Enclosure { len: len_of(node), is_complex, ..enclosure };
+    let enclosure = Enclosure { len: node.elements(), is_complex, ..enclosure };
     if is_complex {
         Enclosure { range: enclosure.range.with_any_sign(), ..enclosure }
     } else if !node.dtype.is_exact() {
@@ -317,7 +298,7 @@ fn as_type_of(node: &Node, enclosure: Enclosure) -> Enclosure {
 }
 
 fn of_view(map: &IndexMap, given: Enclosure, node: &Node) -> Enclosure {
-    let len = len_of(node);
+    let len = node.elements();
     match map {
         IndexMap::Slice(_) | IndexMap::Axes(_) | IndexMap::Reshape(_) | IndexMap::PackTril(..) => {
             given.repeated(len, 1.0)

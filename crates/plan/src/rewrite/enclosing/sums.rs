@@ -8,7 +8,7 @@ use einstream_tensor::elementwise::{Deviation, Enclosure, Format, Range, times};
 use einstream_tensor::{DType, Dims, Element, Reduction, Summary};
 
 use super::own_types::{Matrices, is_single};
-use super::{Enclosing, Evidence, ProductError, Roundings, len_of};
+use super::{Enclosing, Evidence, ProductError, Roundings};
 use crate::lower::MAX_SCALING;
 use crate::subscripts::Subscripts;
 use crate::{Node, NodeId, NodeKind};
@@ -41,7 +41,7 @@ impl Enclosing<'_> {
         let node = self.graph.node(id);
         let arguments = self.graph.arguments(id);
         let dtype = self.arithmetic_of(id);
-        let len = len_of(node);
+        let len = node.elements();
         let first = self.converted(arguments[0], enclosures[arguments[0]], dtype);
         let unknown = Enclosure { len, ..first.unknown() };
         // A sum that has only some of its possible terms has zeros for the others.
@@ -177,7 +177,7 @@ impl Enclosing<'_> {
             norm = norm.min(times(greatest, factors[1 - smaller].range.norm));
         }
         let enclosure = Enclosure {
-            len: len_of(self.graph.node(id)),
+            len: self.graph.node(id).elements(),
             is_complex: factors.iter().any(|factor| factor.is_complex),
             // The norms are bounded by Cauchy–Schwarz.
             range: Range { norm, ..Range::between(if is_positive { 0.0 } else { -peak }, peak) },

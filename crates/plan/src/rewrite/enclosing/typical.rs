@@ -8,7 +8,7 @@ use einstream_tensor::elementwise::Enclosure;
 use einstream_tensor::types::Complex64;
 use einstream_tensor::{Dims, Element, Reduction, Summary};
 
-use super::{beneath_views, len_of};
+use crate::graph::beneath_views;
 use crate::{Function, Graph, NodeId, NodeKind};
 
 /// The root mean squares of eight equally likely ranges of the standard normal distribution, with their signs.
@@ -61,7 +61,7 @@ pub(super) fn samples(graph: &Graph, enclosures: &[Enclosure]) -> Vec<Sample> {
     let mut samples: Vec<Sample> = Vec::with_capacity(graph.nodes().len());
     for (id, (node, arguments)) in graph.nodes().iter().enumerate() {
         let given: Dims<Sample> = arguments.iter().map(|&id| samples[id]).collect();
-        let terms = |argument: NodeId| len_of(graph.node(argument)) / len_of(node).max(1.0);
+        let terms = |argument: NodeId| graph.node(argument).elements() / node.elements().max(1.0);
         // The mean of so few numbers of both signs is chance.
         let sums_of = |terms: f64, mean: f64, deviation: f64| {
             let mean = if enclosures[id].range.has_one_sign() { mean } else { 0.0 };
@@ -84,9 +84,9 @@ pub(super) fn samples(graph: &Graph, enclosures: &[Enclosure]) -> Vec<Sample> {
                 let mut size: f64 = given.iter().map(|factor| factor.size()).product();
                 // Nothing cancels on the diagonal of a Gram matrix.
                 if let [left, right] = arguments[..]
-                    && beneath_views(graph, left) == beneath_views(graph, right)
+                    && beneath_views(graph.nodes(), left) == beneath_views(graph.nodes(), right)
                 {
-                    size *= (1.0 + subscripts.terms() / len_of(node).sqrt()).sqrt();
+                    size *= (1.0 + subscripts.terms() / node.elements().sqrt()).sqrt();
                 }
                 sums_of(subscripts.terms(), given.iter().map(|x| x.mean()).product(), size)
             }

@@ -9,7 +9,7 @@ use super::super::builder::Builder;
 use super::super::{NormBounds, Probe};
 use super::own_types::{Matrices, is_single};
 use super::typical::{Sample, samples};
-use super::{Enclosing, Evidence, ProductError, Roundings, len_of};
+use super::{Enclosing, Evidence, ProductError, Roundings};
 use crate::{Function, Graph, Node, NodeId, NodeKind, Plan};
 
 /// The choice takes quadratic time, so a graph of more nodes has no witnesses.
@@ -99,7 +99,7 @@ impl Enclosing<'_> {
             self.error(&self.typical_evidence(&samples, measures, outlook))
         };
         let result_norm =
-            len_of(self.graph.result()).sqrt() * samples[self.graph.result_id()].size();
+            self.graph.result().elements().sqrt() * samples[self.graph.result_id()].size();
         let allowed = (outlook.allowed)(result_norm);
 
         // All are taken, and then each is left out that can be, the dearest first.
@@ -136,10 +136,10 @@ impl Enclosing<'_> {
         let node = self.graph.node(id);
         match &node.kind {
             NodeKind::Contract(subscripts, _) => {
-                len_of(node) * (1.0 + subscripts.terms() / POINTS_PER_SWEPT_ELEMENT)
+                node.elements() * (1.0 + subscripts.terms() / POINTS_PER_SWEPT_ELEMENT)
             }
             NodeKind::View(_) => 0.0,
-            _ => len_of(node),
+            _ => node.elements(),
         }
     }
 
@@ -156,11 +156,11 @@ impl Enclosing<'_> {
         for (id, (node, arguments)) in nodes.iter().enumerate() {
             let is_repeated = matches!(node.kind, NodeKind::Map(_) | NodeKind::View(_));
             let inputs = || arguments.iter().filter(|_| is_repeated);
-            costs.push(len_of(node) + inputs().map(|&id| costs[id]).sum::<f64>());
+            costs.push(node.elements() + inputs().map(|&id| costs[id]).sum::<f64>());
             let has_peak = match node.kind {
                 NodeKind::Source(_) => {
                     // The squares are summed while the elements are in the cache.
-                    norms_cost += len_of(node) / 4.0;
+                    norms_cost += node.elements() / 4.0;
                     true
                 }
                 // A sum may add its two terms apart, and its rounding then goes by their sizes.
@@ -185,7 +185,7 @@ impl Enclosing<'_> {
             }
         }
         let priced = candidates.into_iter().filter_map(|(id, witness)| {
-            (len_of(&nodes[id].0) > 0.0).then_some((costs[id], Measure::Witness(witness)))
+            (nodes[id].0.elements() > 0.0).then_some((costs[id], Measure::Witness(witness)))
         });
         priced.chain([(norms_cost, Measure::Norms)]).collect()
     }
@@ -197,7 +197,7 @@ impl Enclosing<'_> {
         measures: impl Iterator<Item = Measure>,
         outlook: Outlook<'_>,
     ) -> Evidence {
-        let len = |id: NodeId| len_of(self.graph.node(id));
+        let len = |id: NodeId| self.graph.node(id).elements();
         let norm = |id: NodeId| len(id).sqrt() * samples[id].size();
         let mut evidence = self.no_evidence(outlook.roundings);
         evidence.result_norm = norm(self.graph.result_id());
