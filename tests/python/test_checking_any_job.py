@@ -2,6 +2,7 @@
 
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -28,6 +29,13 @@ def distances(x, w):
     return np.sqrt((x * x).sum(axis=1)[:, None] + (w * w).sum(axis=0) - 2 * (x @ w))
 
 
+def weighted_mean(x, w):
+    """As xarray has it: the weights of the missing elements are left out, and may sum to zero."""
+    weights = abs(w[:, 0])
+    total = (~np.isnan(x) * weights).sum(axis=1)
+    return (np.where(np.isnan(x), 0, x) * weights).sum(axis=1) / np.where(total != 0, total, np.nan)
+
+
 # Each takes a matrix and weights, as numpy arrays or as lazy ones.
 JOBS = {
     "exp": lambda x, w: np.exp(x),
@@ -49,6 +57,11 @@ JOBS = {
     "two layers": lambda x, w: np.maximum(x @ w, 0) @ w.T,
     "attention": lambda x, w: softmax(x @ w),
     "distances": distances,
+    "picked rows": lambda x, w: x[np.arange(ROWS, 0, -3) - 1].sum(axis=0),
+    "product of halves": lambda x, w: (x[: ROWS // 2] * x[ROWS // 2 :]).sum(axis=0),
+    "weighted mean": weighted_mean,
+    "narrow product": lambda x, w: x @ w[:, :32],
+    "sums of groups": lambda x, w: np.stack([x[at::40].sum(axis=0) for at in range(40)]),
     "covariance": lambda x, w: covariance(x),
     "batch of products": lambda x, w: x.reshape(-1, 50, 20) @ x.reshape(-1, 20, 50),
 }
@@ -161,6 +174,105 @@ def test_hard_data_meets_the_tolerance_or_warns(rng, name, data):
         # The only excuse is that the exact result, once it is put in f32, is not good enough itself.
         is_storable = relative_error(np.asarray(exact).astype("f4"), exact) < 1e-6
     assert error <= 1e-3 or np.array_equal(found, exact) or (has_warned and not is_storable)
+
+
+def with_hard_data_too(test):
+    return pytest.mark.parametrize("change", [lambda rng, x, w: (x, w), cancelling, one_bad_row])(
+        test
+    )
+
+
+@with_hard_data_too
+def test_the_greatest_values_of_a_product(rng, change):
+    x, w = change(rng, *operands(rng, "f4"))
+    values, _ = (es.open(x) @ es.open(w)).topk(5)
+    found, _ = run(values, rtol=1e-4)
+    assert relative_error(found, -np.sort(-x.astype("f8") @ w)[:, :5]) < 1e-4
+
+
+@with_hard_data_too
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_weights_in_narrow_floats(rng, change, dtype):
+    x, w = change(rng, *operands(rng, "f4"))
+    w = w.astype(dtype)
+    found, _ = run(lazy(JOBS["tanh of a product"], x, w), rtol=1e-4)
+    assert relative_error(found, np.tanh(x.astype("f8") @ w.astype("f8") + 0.1)) < 1e-4
+
+
+@with_hard_data_too
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_quantized_weights(rng, change, format):
+    x, w = change(rng, *operands(rng, "f4"))
+    weights = es.quantize(w.T.copy(), format)
+    product = es.einsum("ik,jk->ij", x, weights, lazy=True)
+    found, _ = run(es.open(np.tanh(es.asarray(product))), rtol=1e-4)
+    assert relative_error(found, np.tanh(x.astype("f8") @ weights.dequantize().T)) < 1e-4
+
+
+@with_hard_data_too
+@pytest.mark.parametrize("name", ["tanh of a product", "distances", "loss"])
+def test_shards_meet_the_tolerance_together(rng, change, name):
+    x, w = change(rng, *operands(rng, "f4"))
+    tensor = lazy(JOBS[name], x, w)
+    results = [tensor.compute("c.zarr", shard=(index, 3), rtol=1e-4) for index in range(3)]
+    exact = JOBS[name](x.astype("f8"), w.astype("f8"))
+    assert relative_error(np.asarray(results[-1]), exact) < 1e-4
+
+
+@pytest.mark.parametrize("spread", [1, 1e-1, 1e-2, 1e-3])
+def test_distances_between_near_points(rng, spread):
+    """The nearer they are, the more of their squares cancels. Only the result shows how near."""
+    centre = rng.standard_normal(DEPTH)
+    x = (centre + spread * rng.standard_normal((ROWS, DEPTH))).astype("f4")
+    w = (centre + spread * rng.standard_normal((COLUMNS, DEPTH))).T.astype("f4")
+    found, report = run(lazy(distances, x, w), rtol=1e-3)
+    assert (
+        relative_error(found, distances(x.astype("f8"), w.astype("f8")))
+        <= report["error_estimate"]
+        < 1e-3
+    )
+    assert precisions_of_products(report) == {"f32" if spread == 1 else "f64"}
+
+
+def test_indices_and_counts_are_exact_in_f32_unless_a_number_is_not(rng):
+    x, _ = operands(rng, "f4")
+    x[0] = 0.1
+    np.save("x.npy", x)
+    tensor = es.open("x.npy")
+    found, report = run(tensor.topk(1)[1], rtol=1e-6)
+    np.testing.assert_array_equal(found[:, 0], x.argmax(axis=1))
+    assert "f64" not in {step["precision"] for step in report["steps"]}
+    assert report["error_estimate"] == 0
+
+    # In f32 all of these are equal.
+    near = es.open(1 + 1e-12 * np.arange(100.0)).astype("f4")
+    assert near.topk(1)[1].compute(rtol=1e-6) == [99]
+
+
+@pytest.mark.parametrize(
+    "parts", [lambda x: (x[:500], x[500:1000]), lambda x: (x[[3, 1]], x[[4, 0]])]
+)
+def test_small_parts_of_a_large_array_that_underflow_warn(rng, parts):
+    x = rng.standard_normal((1500, 300))
+    x[:1000] *= 1e-200
+    np.save("x.npy", x)
+    x = es.asarray("x.npy")
+    left, right = parts(x)
+    _, has_warned = with_warnings(
+        (left * right * 1e300).sum(axis=0) + x[1000:].sum(axis=0) * 1e-120, rtol=1e-6
+    )
+    assert has_warned
+
+
+def test_a_guard_against_zero_that_rounding_decides_is_not_trusted(rng):
+    x, _ = operands(rng, "f4")
+    x = abs(x) + 1
+    # In f32 these elements vanish beside the one, and the guard then takes its other branch.
+    x[::2] = 1e-9
+    difference = (es.asarray(x) + 1) - 1
+    found, has_warned = with_warnings(np.where(difference != 0, difference, 7), rtol=1e-4)
+    assert not has_warned
+    assert relative_error(found, x) < 1e-4
 
 
 def test_a_file_that_failed_in_f32_is_written_again(rng):

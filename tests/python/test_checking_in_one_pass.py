@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import einstream as es
+from blocks import BLOCK, STORES, random_mask, sparse, spread, store_blocks
 from references import sample
 
 pytestmark = pytest.mark.filterwarnings("error::einstream.AccuracyWarning")
@@ -146,3 +147,37 @@ def test_a_huge_element_that_cancels_is_found_anywhere_in_a_packed_file(rng, sym
         warnings.simplefilter("always")
         (total - again + 1).compute(rtol=1e-3, memory="2MiB")
     assert [warning.category for warning in seen] == [es.AccuracyWarning]
+
+
+SPARSE_JOBS = {
+    "sum": lambda a, b: a.sum(axis=0),
+    "product": lambda a, b: a @ b,
+    "product with itself": lambda a, b: a @ a.T,
+    "masked sum": lambda a, b: (a * b).sum(axis=0),
+    "function of a product": lambda a, b: abs(a @ b).max(axis=0),
+}
+
+
+@pytest.mark.parametrize("store", STORES)
+@pytest.mark.parametrize("job", SPARSE_JOBS)
+def test_a_job_that_skips_absent_chunks_reads_no_more_for_its_check(rng, store, job):
+    location, a = sparse(rng, f"a.{store}", random_mask(rng, (6, 6), 0.2))
+    b = sample(rng, a.shape)
+    tensor = SPARSE_JOBS[job](es.open(location), saved("b.npy", b))
+    _, unchecked = run(tensor, memory="64MiB")
+    found, checked = run(tensor, memory="64MiB", rtol=1e-10)
+    assert checked["tiles_skipped"] > 0
+    assert checked["bytes_read"] < 1.1 * unchecked["bytes_read"]
+    assert relative_error(found, SPARSE_JOBS[job](a, b)) < checked["error_estimate"] < 1e-10
+
+
+@pytest.mark.parametrize("memory", ["600KiB", "1MiB"])
+@pytest.mark.parametrize("block", range(3))
+def test_huge_elements_that_cancel_are_found_beside_absent_chunks(rng, block, memory):
+    """Their tile is read for several rows of tiles, but skipped for the first."""
+    mask = np.eye(3, dtype=bool)
+    a = store_blocks("a.h5", spread(mask).astype("f8"), mask)
+    b = sample(rng, (3 * BLOCK, 500))
+    b[[block * BLOCK, block * BLOCK + 77], 5] = 2.0**70, -(2.0**70)
+    with pytest.warns(es.AccuracyWarning):
+        es.matmul(a, saved("b.npy", b), out="c.npy", rtol=1e-3, memory=memory, threads=1)

@@ -12,6 +12,9 @@ use crate::cache::disk;
 /// A shorter run says more about the noise than about the machine.
 const MIN_RECORDED_SECONDS: f64 = 0.25;
 
+/// To keep a run takes a look at every entry of the cache, and so up to 3 ms, which a loop should not pay at each turn.
+const REST_BETWEEN_RECORDS: std::time::Duration = std::time::Duration::from_secs(60);
+
 /// The settings that are searched.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Knobs {
@@ -104,9 +107,12 @@ impl Observation {
         seconds >= MIN_RECORDED_SECONDS
     }
 
-    /// Keeps it for the next `tune`, in place of any earlier run of the same plan.
+    /// Keeps it for the next `tune`, in place of any earlier run of the same plan, unless that was just now.
     pub(crate) fn record(&self) {
-        _ = disk::put("run", &format!("{} {:?}", self.backend, self.nominal), self);
+        let key = format!("{} {:?}", self.backend, self.nominal);
+        if disk::age("run", &key).is_none_or(|age| age >= REST_BETWEEN_RECORDS) {
+            _ = disk::put("run", &key, self);
+        }
     }
 
     /// The runs on `backend` that were kept.

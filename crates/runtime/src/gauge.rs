@@ -16,7 +16,8 @@ use einstream_tensor::{
 };
 
 /// The norms that a run has measured. One is infinite if its squares overflow, or if it could not be
-/// measured. It may be too small if they vanish, or if the run has skipped or reused tiles.
+/// measured. It may be too small if they vanish, or if the run has reused tiles. It leaves out the tiles that
+/// were skipped, which only meet zeros.
 #[derive(Clone, Debug, Default)]
 pub struct Norms {
     /// By source.
@@ -52,12 +53,21 @@ pub struct SourceNorm {
     pub is_whole: bool,
     /// Whether some load of it had no gauge, or one that missed elements.
     has_unmeasured_load: bool,
+    /// The least of its loads' norms, if any was measured. It is zero if a load's is only a bound.
+    least_norm: Option<f64>,
 }
 
 impl SourceNorm {
     /// That of a whole source without NaNs, of which only the `norm` is known.
     pub fn whole(norm: f64) -> Self {
         Self { norm, peak: norm, is_whole: true, ..Self::default() }
+    }
+
+    /// Whether each of the source's loads was measured, and has nearly so large a norm.
+    pub fn has_like_parts(&self) -> bool {
+        const LEAST_SHARE: f64 = 1e-3;
+        !self.has_unmeasured_load
+            && self.least_norm.is_some_and(|least| least >= LEAST_SHARE * self.norm)
     }
 }
 
@@ -89,7 +99,7 @@ pub struct TransferGauge<'a> {
 
 impl<'a> Gauges<'a> {
     /// Gauges for all that can be measured of the `sources` that `stage` reads, and of the output, as far as
-    /// `norms` asks for it.
+    /// `norms` asks for it and an earlier stage has not found it.
     pub fn new(
         stage: &Stage,
         sources: &[&dyn Source],
@@ -101,7 +111,8 @@ impl<'a> Gauges<'a> {
             let step = &stage.terms[at];
             for &input in step.inputs() {
                 let Some(number) = source_of(&stage.terms[input]) else { continue };
-                if !stage.placements[input].is_live() {
+                let is_known = norms.sources.get(&number).is_some_and(|found| found.is_whole);
+                if is_known || !stage.placements[input].is_live() {
                     continue;
                 }
                 if is_swept_once(stage, step, input) {
@@ -151,7 +162,7 @@ impl<'a> Gauges<'a> {
                 peak: gauge.peak() * loss_to_halving(term),
                 skips_nans: gauge.skips_nans(),
                 is_whole: is_whole(term) && !stage.passes_over_turns(),
-                has_unmeasured_load: false,
+                ..SourceNorm::default()
             })
         };
         if stage.target == ArrayId::Output {
@@ -170,6 +181,9 @@ impl<'a> Gauges<'a> {
                 continue;
             };
             so_far.norm = join(so_far.norm, found.norm);
+            let own_norm = if stage.passes_over_turns() { 0.0 } else { found.norm };
+            so_far.least_norm =
+                Some(so_far.least_norm.map_or(own_norm, |least| least.min(own_norm)));
             so_far.peak = so_far.peak.max(found.peak);
             so_far.skips_nans |= found.skips_nans;
             so_far.is_whole |= found.is_whole;

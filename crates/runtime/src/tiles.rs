@@ -399,7 +399,14 @@ impl<'a, 'io> Tiles<'a, 'io> {
         matches!(self.holder(term).present, Some(Tile { elements: Elements::Zero, .. }))
     }
 
-    /// Takes away a step's tile, to add to it or to write it.
+    /// Whether a load's present tile is in a buffer of its own, and will not be needed again.
+    pub fn is_last_use_of_buffer(&self, term: usize) -> bool {
+        let Slot { present, present_read, .. } = &self.slots[term];
+        matches!(present, Some(Tile { elements: Elements::Pinned(_), .. }))
+            && present_read.as_ref().is_some_and(|read| read.next_use.is_none())
+    }
+
+    /// Takes away a term's tile, to add to it or to write it.
     pub fn take(&mut self, term: usize) -> Option<StepTile> {
         let Tile { elements, layout } = self.slots[term].present.take()?;
         match elements {

@@ -62,29 +62,29 @@ pub fn climb_from(
 ) -> Result<Climbed> {
     let is_empty = job.plan.stages.is_empty();
     if is_empty || ladder.expected.reference.is_integral {
-        let steps = runs.compute_result(job, ladder.rungs[0], output)?;
+        let bound = runs.planner.plan(&job.computation, &job.output.info, ladder.rungs[0])?;
+        let steps = runs.run_result(&bound, output, Vec::new(), false)?;
         return Ok(Climbed { verdict: Verdict::of(0.0, 0.0, 0.0), steps, is_wide: true });
     }
 
+    let mut first_level = match start {
+        Some(level) => level,
+        None => predict::first_level(runs, ladder, tolerance)?,
+    };
     // The run itself measures much of what it reads, so the norms are best left until after it. But a
-    // product that is large enough for a fast rung does not measure operands in memory, and their norms may
-    // tell that no such rung will do.
+    // product on a rung does not measure operands in memory, and their norms may tell that no rung will do.
     let early_checker = if job.output.is_also_read {
         // The job is about to lose an operand.
         let magnitude = runs.norm(&ladder.expected.magnitude())?;
         Some(Checker::new(runs, ladder, tolerance, Some(magnitude))?)
-    } else if !job.computation.reads_files() && ladder.top_level() > 0 && start.is_none() {
+    } else if !job.computation.reads_files() && !ladder.is_plain(first_level) && start.is_none() {
         Some(Checker::new(runs, ladder, tolerance, None)?)
     } else {
         None
     };
-    let first_level = if let Some(level) = start {
-        level
-    } else if early_checker.as_ref().is_some_and(Checker::has_non_finite_operand) {
-        ladder.top_level()
-    } else {
-        predict::first_level(runs, ladder, tolerance)?
-    };
+    if early_checker.as_ref().is_some_and(Checker::has_non_finite_operand) {
+        first_level = ladder.top_level();
+    }
     let nominal_errors = (0..ladder.rungs.len()).map(|level| ladder.nominal_error(level)).collect();
     let mut strips = Strips::new(&job.output.info, ladder.strip_axis, first_level, nominal_errors);
     let rungs = ladder.rungs[first_level];

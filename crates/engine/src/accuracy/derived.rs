@@ -52,3 +52,8 @@ pub fn norm<'a>(x: &Computation<'a>) -> Result<Computation<'a>> {
 pub fn sum_of_squares<'a>(x: &Computation<'a>) -> Result<Computation<'a>> {
     Ok(Computation::rewritten(rewrite::sum_of_squares(&x.graph)?, &x.arrays))
 }
+
+/// The least element of `x`.
+pub fn least<'a>(x: &Computation<'a>) -> Result<Computation<'a>> {
+    Ok(Computation::rewritten(rewrite::least(&x.graph)?, &x.arrays))
+}

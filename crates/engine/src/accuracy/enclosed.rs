@@ -8,8 +8,9 @@ use einstream_plan::rewrite::{
 };
 use einstream_plan::{NodeKind, Rungs};
 use einstream_runtime::Output;
-use einstream_tensor::{Allocation, ArrayInfo, Element, Layout, Result, Scalar, ViewMut};
+use einstream_tensor::{Allocation, ArrayInfo, Element, Layout, Medium, Result, Scalar, ViewMut};
 
+use super::derived;
 use super::ladder::{Cost, F32_ERROR, Ladder};
 use super::output::contents;
 use super::probe::{Glance, Probe};
@@ -28,8 +29,15 @@ const SEED: u32 = 300;
 /// limits both, the model does not see what conversions cost.
 const MAX_SLOWDOWN_IN_OWN_TYPES: f64 = 1.05;
 
+/// The same for one with probes. The model adds each pass over memory to the arithmetic, which in truth hides it. For a
+/// product with 32 columns it predicts 1.2 times the time in `f64`, and 0.7 was measured.
+const MAX_SLOWDOWN_WITH_PROBES: f64 = 1.25;
+
 /// The same for a job in `f64` with its witnesses. Without them, its magnitude would take at least as long again.
 const MAX_SLOWDOWN_BY_WITNESSES: f64 = 2.0;
+
+/// The square of a computed root is within this share of its argument, by a wide margin even in `f32`.
+const ROUNDING_OF_ROOTS: f64 = 1e-5;
 
 /// A job, and what its run will measure.
 pub struct EnclosedJob<'a> {
@@ -37,7 +45,10 @@ pub struct EnclosedJob<'a> {
     computation: Computation<'a>,
     /// The arithmetic of that.
     pub rungs: Rungs,
+    /// Those that are side results.
     witnesses: Vec<Witness>,
+    /// The one that is [read off the result](Enclosing::witness_in_result) afterwards.
+    witness_in_result: Option<Witness>,
     /// Whether the run measures the operands' norms.
     needs_norms: bool,
     /// Whether its products in `f32` are probed.
@@ -73,10 +84,10 @@ impl<'a> EnclosedJob<'a> {
         let attempt = |has_probes: bool| {
             let rewritten = rewrite::in_own_types(&result.graph, has_probes)?;
             let computation = Computation::rewritten(rewritten, &result.arrays);
+            let slowdown =
+                if has_probes { MAX_SLOWDOWN_WITH_PROBES } else { MAX_SLOWDOWN_IN_OWN_TYPES };
             Self::chosen(ladder, computation, Rungs::default(), has_probes, output, tolerance)
-                .filter(|job| {
-                    job.costs_at_most(planner, output, &ladder.in_f64, MAX_SLOWDOWN_IN_OWN_TYPES)
-                })
+                .filter(|job| job.costs_at_most(planner, output, &ladder.in_f64, slowdown))
         };
         // The worst case holds of plain sums of products. A plugin, or a kernel on codes, may round in other ways.
         let has_codes = result.arrays.iter().any(|array| array.info().encoded_millibytes.is_some());
@@ -108,7 +119,7 @@ impl<'a> EnclosedJob<'a> {
     ) -> Option<Self> {
         let enclosing = Enclosing { graph: &computation.graph, rungs, has_probes };
         let glances = if enclosing.probed_products().is_empty() { 1 } else { usize::MAX };
-        let (glance, (witnesses, needs_norms)) =
+        let (glance, (mut witnesses, needs_norms)) =
             Glance::quickest_first().take(glances).find_map(|glance| {
                 let outlook = Outlook {
                     allowed: &|norm| {
@@ -119,7 +130,19 @@ impl<'a> EnclosedJob<'a> {
                 };
                 Some((glance, enclosing.choose_witnesses(outlook)?))
             })?;
-        Some(Self { computation, rungs, witnesses, needs_norms, has_probes, glance })
+        let is_read_off =
+            |witness: &Witness| output.medium == Medium::Memory && witnesses.contains(witness);
+        let witness_in_result = enclosing.witness_in_result().filter(is_read_off);
+        witnesses.retain(|&witness| Some(witness) != witness_in_result);
+        Some(Self {
+            computation,
+            rungs,
+            witnesses,
+            witness_in_result,
+            needs_norms,
+            has_probes,
+            glance,
+        })
     }
 
     fn enclosing(&self) -> Enclosing<'_> {
@@ -208,6 +231,9 @@ impl<'a> EnclosedJob<'a> {
         for (&witness, value) in self.witnesses.iter().zip(&mut values) {
             evidence.note(witness, value);
         }
+        if let Some(witness) = self.witness_in_result {
+            evidence.note(witness, least_under_roots(runs, &contents(output)?)?);
+        }
         // A mean square over the vectors is that of the error, on average.
         let mut errors =
             values.map(|squares| root_of_squares(squares / self.glance.vectors as f64));
@@ -285,4 +311,12 @@ fn error_of_storing(output: &ArrayInfo, rungs: Rungs, norm: f64) -> f64 {
         return 0.0;
     }
     storage_error(output.dtype, norm, output.shape.iter().map(|&extent| extent as f64).product())
+}
+
+/// A bound from below on the numbers whose square roots are `stored`.
+fn least_under_roots(runs: &mut Runs<'_, '_>, stored: &Computation<'_>) -> Result<f64> {
+    let least = runs.computed(&derived::least(stored)?, Rungs::default())?;
+    let least = runs.values(&least)?[0];
+    let root = (least - storage_error(stored.dtype(), least, 1.0)).max(0.0);
+    Ok(root * root * (1.0 - ROUNDING_OF_ROOTS))
 }

@@ -90,7 +90,8 @@ const AMPLE_BYTES: usize = 1 << 30;
 /// How a job may be run and checked. A *level* is a position among its rungs.
 pub struct Ladder<'a> {
     pub expected: Expected<'a>,
-    /// From the fastest to the last resort, which is `f64` unless the user forces a precision.
+    /// From the fastest to the last resort, which is `f64` unless the user forces a precision or the job is exact
+    /// without.
     pub rungs: Vec<Rungs>,
     /// The predicted time on the first of them.
     pub fastest_seconds: f64,
@@ -136,8 +137,14 @@ impl<'a> Ladder<'a> {
         output: &OutputSpec,
     ) -> Result<Self> {
         let forced = planner.session.options().precision;
-        let last_resort = forced.map_or(Rungs::WIDE, Rungs::forced);
         let expected = Expected::of(result);
+        let last_resort = match forced {
+            Some(precision) => Rungs::forced(precision),
+            None if expected.reference.is_integral_in_own_types && !output.is_also_read => {
+                Rungs::default()
+            }
+            None => Rungs::WIDE,
+        };
         refuse_if_check_cannot_fit(planner, &expected, &output.info, last_resort)?;
         let wide = planner.plan(result, &output.info, Rungs::WIDE)?.plan;
         if output.is_also_read && last_resort != Rungs::WIDE {
@@ -276,6 +283,12 @@ impl<'a> Ladder<'a> {
     /// Whether a level is plain `f64`.
     pub fn is_wide(&self, level: usize) -> bool {
         self.rungs[level] == Rungs::WIDE
+    }
+
+    /// Whether the products of a level take their factors as they are: it is `f64`, or the job's own `f32`.
+    pub fn is_plain(&self, level: usize) -> bool {
+        let is_single = self.expected.result.dtype().real() == DType::F32;
+        self.is_wide(level) || (is_single && self.rungs[level].products == Some(Precision::F32))
     }
 
     /// The relative error of a level, on normally distributed data.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use einstream_plan::Rungs;
+use einstream_plan::rewrite::NormRead;
 use einstream_runtime::{Measured, Norms, Output, SourceNorm, Survey};
 use einstream_store::Sink;
 use einstream_tensor::{
@@ -134,8 +135,12 @@ impl<'a, 'm> Runs<'a, 'm> {
     }
 
     /// By source: what `norm_of` makes of what the run of the result has measured.
-    pub fn norms_read(&self, norm_of: fn(&SourceNorm) -> f64) -> BTreeMap<usize, f64> {
-        self.norms.sources.iter().map(|(&number, found)| (number, norm_of(found))).collect()
+    pub fn norms_read(&self, norm_of: fn(&SourceNorm) -> f64) -> BTreeMap<usize, NormRead> {
+        let read = |found: &SourceNorm| NormRead {
+            norm: norm_of(found),
+            has_like_parts: found.has_like_parts(),
+        };
+        self.norms.sources.iter().map(|(&number, found)| (number, read(found))).collect()
     }
 
     /// The norms that `measure` finds with a survey under the job's budget.
@@ -224,13 +229,10 @@ impl Runs<'_, '_> {
         let run = self.run(bound, lend(output), sides);
         let mut norms = self.monitor.norms.take().unwrap_or_default();
         let run = run?;
-        // A run that resumes has not seen everything, and one that skips absent chunks may have missed a NaN
-        // that they multiply.
-        let has_skipped_chunks = run.tiles_skipped > 0
-            && bound.computation.arrays.iter().any(|array| array.info().is_sparse());
+        // A run that resumes has not seen everything.
         let is_in_range =
             |norm: &f64| run.tiles_reused == 0 && (LEAST_PLAIN_NORM..f64::INFINITY).contains(norm);
-        norms.sources.retain(|_, found| is_in_range(&found.norm) && !has_skipped_chunks);
+        norms.sources.retain(|_, found| is_in_range(&found.norm));
         norms.sources.extend(&self.surveyed_norms);
         self.norms = Norms { output: norms.output.filter(is_in_range), ..norms };
         self.monitor.held_share = Some(1.0);

@@ -7,7 +7,7 @@
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use einstream_tensor::{Error, ErrorKind, Result};
 use serde::Serialize;
@@ -75,6 +75,11 @@ pub fn get<T: DeserializeOwned>(kind: &str, key: &str) -> Option<T> {
         .open(&path)
         .and_then(|file| file.set_modified(SystemTime::now()));
     Some(value)
+}
+
+/// How long ago the entry under `key` was stored or used, if there is one.
+pub fn age(kind: &str, key: &str) -> Option<Duration> {
+    path_of(kind, key)?.metadata().ok()?.modified().ok()?.elapsed().ok()
 }
 
 /// All of one kind that is stored for this machine and version.

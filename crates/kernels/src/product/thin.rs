@@ -43,7 +43,7 @@ const ROWS_ALONG_DEPTH: usize = 96;
 /// If it runs along its rows, so many indices of the depth are streamed side by side.
 const STREAMS: usize = 16;
 
-/// How far ahead in a stream memory is asked for.
+/// How far ahead in each of those streams memory is asked for.
 const AHEAD_BYTES: usize = 512;
 
 /// One instruction set's loops.
@@ -260,6 +260,7 @@ impl<V: MultiplyAdd, const N: usize, const R: usize> Routine for AlongDepth<V, N
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
     unsafe fn run(&block: &ThinBlock) {
         let whole_depth = block.depth / N * N;
+        let groups = block.columns.div_ceil(GROUP);
         for first_row in (0..block.rows).step_by(R) {
             // The last tile moves back to fit, and computes some rows again.
             let first_row = first_row.min(block.rows - R);
@@ -268,12 +269,12 @@ impl<V: MultiplyAdd, const N: usize, const R: usize> Routine for AlongDepth<V, N
             });
             for first_column in (0..block.columns).step_by(GROUP) {
                 let columns = block.group(first_column);
-                // The first group reads these rows from memory, and the others ask for the next ones meanwhile.
-                let ahead = if first_column == 0 {
-                    AHEAD_BYTES as isize
-                } else {
-                    R as isize * block.row_step
-                };
+                // Each group asks for its share of the next tile's rows, so that memory is never idle.
+                let is_share = |i: usize| i % groups == first_column / GROUP;
+                let ahead: [isize; R] =
+                    std::array::from_fn(
+                        |i| if is_share(i) { R as isize * block.row_step } else { 0 },
+                    );
                 // SAFETY: every row, column and index of the depth is within the block.
                 unsafe {
                     let mut sums = [[V::zero(); GROUP]; R];
@@ -285,7 +286,7 @@ impl<V: MultiplyAdd, const N: usize, const R: usize> Routine for AlongDepth<V, N
                         }
                         for i in 0..R {
                             let from = rows[i].add(k * size_of::<f32>());
-                            prefetch(from.offset(ahead));
+                            prefetch(from.offset(ahead[i]));
                             let large = load_widened::<V, N>(from);
                             for j in 0..GROUP {
                                 sums[i][j] = sums[i][j].add_product(large, thin[j]);

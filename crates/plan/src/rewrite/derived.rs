@@ -34,6 +34,13 @@ pub fn norm(graph: &Graph, axes: &[usize]) -> Result<Rewritten> {
     Ok(builder.extract(norms))
 }
 
+/// The least element of the result.
+pub fn least(graph: &Graph) -> Result<Rewritten> {
+    let mut builder = Builder::starting_with(graph);
+    let least = builder.reduce_all(Reduction::Min, graph.result_id())?;
+    Ok(builder.extract(least))
+}
+
 /// The sum of the squares of the result's absolute values. Unlike a norm, it can share another job's pass.
 pub fn sum_of_squares(graph: &Graph) -> Result<Rewritten> {
     let mut builder = Builder::starting_with(graph);

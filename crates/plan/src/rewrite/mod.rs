@@ -35,12 +35,12 @@ mod shards;
 mod size;
 mod terms;
 
-pub use derived::{astype, difference, norm, slice, sum_of_squares, widened, with_number};
+pub use derived::{astype, difference, least, norm, slice, sum_of_squares, widened, with_number};
 pub use enclosing::{
     Enclosing, Evidence, Outlook, ProductError, Roundings, Witness, in_own_types, root_of_squares,
 };
 pub use gradient::{Gradient, Ones, gradients};
-pub use norm_bounds::NormBounds;
+pub use norm_bounds::{NormBounds, NormRead};
 pub use probe::Probe;
 pub use reference::Reference;
 pub use screening::{MAX_SCREENED_SHARE, Sensitivity, lone_factors, screenable_sources};

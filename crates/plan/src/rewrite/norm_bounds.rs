@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::f64::consts::SQRT_2;
 
 use einstream_tensor::elementwise::{Algebra, Underflow, times};
-use einstream_tensor::{IndexMap, Reduction, Result};
+use einstream_tensor::{IndexMap, Picks, Reduction, Result};
 
 use super::{Reference, Rewritten};
 use crate::{NodeId, NodeKind};
@@ -33,6 +33,15 @@ pub struct NormBounds<'a> {
     norms: Vec<Option<f64>>,
 }
 
+/// What a run of a job has measured of one source.
+#[derive(Clone, Copy)]
+pub struct NormRead {
+    /// That of the elements that it read; or, if it read several parts, the largest of theirs.
+    pub norm: f64,
+    /// Whether the norm of each part is known to be within a few powers of ten of that.
+    pub has_like_parts: bool,
+}
+
 /// How an operand comes from a source.
 struct Origin {
     source: usize,
@@ -40,17 +49,18 @@ struct Origin {
     node: NodeId,
     /// Whether it may be only a part of that.
     is_sliced: bool,
-    /// The most by which its norm is over that of the source's elements: it shows those of a triangle twice.
+    /// The most by which its norm is over that of the source's elements: it shows those of a triangle twice,
+    /// and picks may repeat one.
     growth: f64,
 }
 
 impl Reference {
     /// The job with the norm of each operand: each stored array, or view of one, that it computes with.
-    /// `norms_read` has, by source, the norm of what a run of the job read of it. `norm_of` measures the
+    /// `norms_read` has, by source, what a run of the job measured of it. `norm_of` measures the
     /// operands for which that does not do.
     pub fn norm_bounds(
         &self,
-        norms_read: &BTreeMap<usize, f64>,
+        norms_read: &BTreeMap<usize, NormRead>,
         norm_of: &mut dyn FnMut(Rewritten) -> Result<f64>,
     ) -> Result<NormBounds<'_>> {
         let count = self.is_stored.len();
@@ -70,8 +80,9 @@ impl Reference {
         let norm_read = |id: NodeId| {
             let Origin { source, is_sliced, growth, .. } = self.origin_of(id)?;
             let is_number = self.builder.node(id).shape.iter().all(|&extent| extent == 1);
-            let is_telling = !is_number && (!is_sliced || sharers[&source] == 1);
-            norms_read.get(&source).map(|norm| growth * norm).filter(|_| is_telling)
+            let NormRead { norm, has_like_parts } = *norms_read.get(&source)?;
+            let is_telling = !is_number && (!is_sliced || sharers[&source] == 1 || has_like_parts);
+            is_telling.then_some(growth * norm)
         };
         let len = |id: NodeId| self.builder.node(id).elements();
         let mut norms = vec![None; count];
@@ -99,8 +110,7 @@ impl Reference {
         Ok(NormBounds { reference: self, norms })
     }
 
-    /// The source that the stored node `id` is a view of, if it is of one. Picks may repeat an element, so
-    /// they have none.
+    /// The source that the stored node `id` is a view of, if it is of one.
     fn origin_of(&self, mut id: NodeId) -> Option<Origin> {
         let mut is_sliced = false;
         let mut growth = 1.0;
@@ -112,6 +122,10 @@ impl Reference {
                 NodeKind::View(IndexMap::UnpackTril(..)) => growth *= SQRT_2,
                 // A run reads only the triangle of what it packs, and other operands may be all of it.
                 NodeKind::View(IndexMap::Slice(_) | IndexMap::PackTril(..)) => is_sliced = true,
+                NodeKind::View(IndexMap::Take(_, picks)) => {
+                    is_sliced = true;
+                    growth *= max_repeats(picks).sqrt();
+                }
                 NodeKind::View(IndexMap::Axes(_) | IndexMap::Reshape(_)) => {}
                 _ => return None,
             }
@@ -176,7 +190,7 @@ impl NormBounds<'_> {
                 first / growth(arguments[0]).max(f64::MIN_POSITIVE)
             }
             NodeKind::Reduce(..) | NodeKind::Summarise(..) => f64::INFINITY,
-            NodeKind::View(IndexMap::Take(_, picks)) => first * (picks.len() as f64).sqrt(),
+            NodeKind::View(IndexMap::Take(_, picks)) => first * max_repeats(picks).sqrt(),
             // An element of the triangle appears twice at most.
             NodeKind::View(IndexMap::UnpackTril(..)) => first * SQRT_2,
             NodeKind::View(
@@ -268,6 +282,11 @@ impl Scale {
             lost: self.lost + other.lost,
         }
     }
+}
+
+/// A bound on how often `picks` has one index.
+pub(super) fn max_repeats(picks: &Picks) -> f64 {
+    picks.picked().map(|run| if run.step == 0 { run.len as f64 } else { 1.0 }).sum()
 }
 
 #[cfg(test)]

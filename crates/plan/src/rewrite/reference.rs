@@ -12,8 +12,9 @@ mod reductions;
 use std::cell::RefCell;
 
 use einstream_tensor::elementwise::{Algebra, Argument, Calculator, Quantity, Row};
+use einstream_tensor::types::Complex64;
 use einstream_tensor::{
-    Binary, DType, Dims, IndexMap, Reduction, Summary, Ternary, Triangle, Unary,
+    Binary, DType, Dims, Element, IndexMap, Reduction, Scalar, Summary, Ternary, Triangle, Unary,
 };
 
 use super::Rewritten;
@@ -37,6 +38,8 @@ pub struct Reference {
     pub is_linear: bool,
     /// Whether its result is of integers that no rounding has touched.
     pub is_integral: bool,
+    /// Whether it is, and would be in the job's own types too, as the index of a greatest element is.
+    pub is_integral_in_own_types: bool,
     /// Whether it converts floats that may have been rounded to integers, which may then be off by one.
     pub truncates: bool,
     /// The number of its element-wise operations.
@@ -55,6 +58,7 @@ impl Reference {
             is_linear: true,
             is_exact: Vec::with_capacity(graph.nodes().len()),
             is_integral: false,
+            is_integral_in_own_types: false,
             truncates: false,
             operations: nodes().filter(|node| matches!(node.kind, NodeKind::Map(_))).count(),
         };
@@ -81,6 +85,8 @@ impl Reference {
         }
         reference.is_integral =
             graph.result().dtype.is_exact() && reference.is_exact[graph.result_id()];
+        reference.is_integral_in_own_types =
+            reference.is_integral && (0..graph.nodes().len()).all(|id| fits_its_type(graph, id));
         let mut magnitudes = Vec::with_capacity(graph.nodes().len());
         for (id, (node, arguments)) in graph.nodes().iter().enumerate() {
             magnitudes.push(reference.add_magnitude(id, node, arguments, &magnitudes));
@@ -254,6 +260,23 @@ fn rounds(graph: &Graph, id: NodeId) -> bool {
                 || function.elementwise().is_some_and(|operation| operation.row().error.rounds)
         }
         NodeKind::Contract(..) | NodeKind::Reduce(..) | NodeKind::Summarise(..) => true,
+    }
+}
+
+/// Whether the node `id` is no number or conversion that loses digits in its own type.
+fn fits_its_type(graph: &Graph, id: NodeId) -> bool {
+    let Node { kind, dtype, .. } = graph.node(id);
+    match kind {
+        _ if dtype.is_exact() => true,
+        &NodeKind::Constant(value) => {
+            let mut bytes = [0; size_of::<Complex64>()];
+            value.write(*dtype, &mut bytes);
+            Complex64::from_scalar(Scalar::read(*dtype, &bytes)) == Complex64::from_scalar(value)
+        }
+        NodeKind::Map(Function::Cast) => {
+            DType::promote([graph.node(graph.arguments(id)[0]).dtype, *dtype]) == *dtype
+        }
+        _ => true,
     }
 }
 

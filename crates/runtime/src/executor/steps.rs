@@ -56,8 +56,11 @@ impl Executor<'_, '_, '_> {
             }
             Event::Skipped(1)
         } else {
-            let Computed { arithmetic, seconds, points } =
-                self.compute(turn, step, work_per_point(term))?;
+            let Computed { arithmetic, seconds, points } = if self.can_hand_over(turn, step) {
+                self.hand_over(turn, step.inputs[0])?
+            } else {
+                self.compute(turn, step, work_per_point(term))?
+            };
             Event::Computed {
                 step: self.step_numbers[turn.term].expect("only steps are run"),
                 flops: points * term.flops_per_point(),
@@ -89,6 +92,44 @@ impl Executor<'_, '_, '_> {
             && !must_finish
             && term.adds_zero(|input| self.tiles.is_zero(input))
             && step.inputs.iter().all(|&input| self.tiles.is_zero(input) || self.is_finite(input))
+    }
+
+    /// Whether a turn would only copy a tile that was read, as it lies, into the result's buffer. Every turn of a
+    /// change of format or of chunks does.
+    fn can_hand_over(&self, turn: Turn<'_>, step: &Step) -> bool {
+        let Stage { terms, placements, .. } = self.stage;
+        let (Operation::Sweep { program, .. }, &[input]) = (&step.operation, &step.inputs[..])
+        else {
+            return false;
+        };
+        let term = &terms[turn.term];
+        let is_copy = turn.term == self.stage.result()
+            && step.reduced.is_empty()
+            && program.as_input().is_some()
+            && self.stage.target_views.is_empty()
+            && self.run.gauges.for_kernel(input).is_none();
+        let has_like_buffers = placements[turn.term].buffers > 0
+            && placements[turn.term].buffer_bytes == placements[input].buffer_bytes
+            && !placements[input].stays();
+        is_copy
+            && has_like_buffers
+            && self.tiles.is_last_use_of_buffer(input)
+            && view_along(&self.tiles, input, terms, term, turn.region).layout
+                == Layout::row_major(term.dtype, &turn.region.shape)
+    }
+
+    /// Makes the buffer of the load at `input` the result's tile, in place of a copy.
+    fn hand_over(&mut self, turn: Turn<'_>, input: usize) -> Result<Computed> {
+        let term = &self.stage.terms[turn.term];
+        // The result holds no more buffers than it would have.
+        self.await_writes(self.stage.placements[turn.term].buffers - 1)?;
+        let StepTile { buffer, .. } = self.tiles.take(input).expect("the tile has a buffer");
+        let layout = Layout::row_major(term.dtype, &turn.region.shape);
+        self.tiles.put(turn.term, StepTile { buffer, layout });
+        let points = points(turn.region);
+        self.events.advance(points * work_per_point(term));
+        self.events.check()?;
+        Ok(Computed { arithmetic: Arithmetic::Plain, seconds: 0.0, points })
     }
 
     /// Whether the present tile of `term` is known to hold only finite numbers. All threads look.

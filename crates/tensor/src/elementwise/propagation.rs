@@ -24,6 +24,16 @@ pub fn of_finiteness(x: &[Enclosure], _: Format) -> Enclosure {
     if x[0].is_intact() { Enclosure::exact(x[0].len, false) } else { x[0].unknown() }
 }
 
+/// For `a != b`. It is sure to hold if `b` is zero and `a` stays away from that, as a divisor does that is guarded by
+/// `where(a != 0, a, nan)`.
+pub fn of_inequality(x: &[Enclosure], format: Format) -> Enclosure {
+    let [a, b] = [x[0], x[1]];
+    if a.is_intact() && a.range.least > 0.0 && b.is_exact() && b.range.peak() == 0.0 {
+        return Enclosure { range: Range::between(1.0, 1.0), ..Enclosure::exact(a.len, false) };
+    }
+    if_exact(x, format)
+}
+
 pub fn of_negation(x: &[Enclosure], _: Format) -> Enclosure {
     negated(x[0])
 }
@@ -313,7 +323,14 @@ pub fn of_minimum(x: &[Enclosure], format: Format) -> Enclosure {
 }
 
 pub fn of_selection(x: &[Enclosure], _: Format) -> Enclosure {
-    if x[0].is_exact() { either(x[1], x[2]) } else { x[1].unknown() }
+    let condition = x[0];
+    if !condition.is_exact() {
+        x[1].unknown()
+    } else if condition.range.least > 0.0 {
+        Enclosure { is_complex: x[1].is_complex || x[2].is_complex, ..x[1] }
+    } else {
+        either(x[1], x[2])
+    }
 }
 
 pub fn of_hypot(x: &[Enclosure], format: Format) -> Enclosure {

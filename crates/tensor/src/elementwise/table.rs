@@ -694,7 +694,7 @@ operations! {
             types: Types::AnyToBool,
             at_zero: AtZero::ZeroIfAllAre,
             magnitude: jumps::of_comparison,
-            enclosure: propagation::if_exact,
+            enclosure: propagation::of_inequality,
         }
         .row(),
 

@@ -24,8 +24,9 @@ use std::collections::BTreeMap;
 
 use einstream_tensor::elementwise::{Deviation, Enclosure, Format, Measurement, Range};
 use einstream_tensor::types::Complex64;
-use einstream_tensor::{Binary, DType, Dims, Element, Elementwise, IndexMap, Picks, Scalar, Unary};
+use einstream_tensor::{Binary, DType, Dims, Element, Elementwise, IndexMap, Scalar, Unary};
 
+use super::norm_bounds::max_repeats;
 use crate::graph::is_top;
 use crate::{Function, Graph, Node, NodeId, NodeKind, Rungs};
 pub use own_types::in_own_types;
@@ -290,7 +291,9 @@ fn as_type_of(node: &Node, enclosure: Enclosure) -> Enclosure {
         enclosure
     } else if !enclosure.is_exact() {
         enclosure.unknown()
-    } else if node.dtype == DType::I64 && enclosure.range.peak() <= MAX_UNWRAPPED {
+    } else if (node.dtype == DType::I64 && enclosure.range.peak() <= MAX_UNWRAPPED)
+        || (enclosure.range.low, enclosure.range.high) == (1.0, 1.0)
+    {
         enclosure
     } else {
         of_type(node)
@@ -313,9 +316,4 @@ fn of_view(map: &IndexMap, given: Enclosure, node: &Node) -> Enclosure {
             Enclosure { range, ..given }.repeated(len, max_repeats(picks))
         }
     }
-}
-
-/// A bound on how often `picks` has one index.
-fn max_repeats(picks: &Picks) -> f64 {
-    picks.picked().map(|run| if run.step == 0 { run.len as f64 } else { 1.0 }).sum()
 }

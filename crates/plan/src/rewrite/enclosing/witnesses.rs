@@ -1,8 +1,9 @@
 //! Witnesses: the numbers that a run measures for its enclosure, as side results.
 
 use einstream_tensor::elementwise::Measurement;
+use einstream_tensor::types::Complex64;
 use einstream_tensor::{
-    ArrayInfo, Binary, DType, Dims, Elementwise, Operation, Reduction, Result, Unary,
+    ArrayInfo, Binary, DType, Dims, Element, Elementwise, Operation, Reduction, Result, Unary,
 };
 
 use super::super::builder::Builder;
@@ -131,6 +132,17 @@ impl Enclosing<'_> {
         Some((witnesses, needs_norms))
     }
 
+    /// The witness that the result itself shows, if that is a real square root: the least of its argument. A side
+    /// result for it would keep a product from taking the root as it stores its sums.
+    pub fn witness_in_result(self) -> Option<Witness> {
+        let id = self.graph.result_id();
+        let node = self.graph.node(id);
+        let is_root = node.elementwise().is_some()
+            && !node.dtype.is_complex()
+            && self.as_computed(id).0 == Elementwise::Unary(Unary::Sqrt);
+        is_root.then(|| Witness::Least(self.graph.arguments(id)[0]))
+    }
+
     /// About the time that the node `id` takes, in that of a sweep over one element.
     fn work_of(self, id: NodeId) -> f64 {
         let node = self.graph.node(id);
@@ -173,6 +185,12 @@ impl Enclosing<'_> {
             }
             if let Some((factor, _)) = self.smaller_factor(id) {
                 candidates.push((factor, Witness::BatchSquares(id)));
+            }
+            if node.elementwise() == Some(Elementwise::Binary(Binary::NotEqual))
+                && matches!(nodes[arguments[1]].0.kind, NodeKind::Constant(value) if Complex64::from_scalar(value) == Complex64::ZERO)
+                && !nodes[arguments[0]].0.dtype.is_exact()
+            {
+                candidates.push((arguments[0], Witness::Least(arguments[0])));
             }
             // An operation's pole is where its last argument is zero.
             if let (Some(operation), Some(&last)) = (node.elementwise(), arguments.last())
