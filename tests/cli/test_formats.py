@@ -125,6 +125,8 @@ def test_every_code_of_a_narrow_float_in_a_sharded_model(cli, dtype):
 )
 @pytest.mark.parametrize("extra", [{}, {"shuffle": True, "fletcher32": True}], ids=str)
 def test_hdf5_plugin_filters(cli, rng, options, extra):
+    # If netCDF4 was imported first, h5py has found its Blosc, which belongs to another libhdf5.
+    hdf5plugin.register(force=True)
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("A", data=(values := smooth(rng)), chunks=CHUNKS, **options, **extra)
     np.testing.assert_array_equal(read_back(cli, "a.h5"), values)
