@@ -24,11 +24,17 @@ pub struct Norms {
     pub sources: BTreeMap<usize, SourceNorm>,
     /// That of what was written to the output.
     pub output: Option<f64>,
-    /// Whether the run is to measure the output alone.
-    pub skips_sources: bool,
+    /// The sources that the run is to measure, unless it is all of them.
+    pub wanted_sources: Option<Vec<usize>>,
 }
 
 impl Norms {
+    /// Whether the source of this number is wanted, and no earlier stage has measured all of it.
+    fn lack(&self, number: usize) -> bool {
+        self.wanted_sources.as_ref().is_none_or(|wanted| wanted.contains(&number))
+            && !self.sources.get(&number).is_some_and(|found| found.is_whole)
+    }
+
     /// Leaves out the sources that a finished run has not measured enough of. What one load has read says nothing
     /// of another's part, unless it is the whole source. If the run `has_skipped_tiles`, none is sure to be that.
     pub fn settle(&mut self, has_skipped_tiles: bool) {
@@ -107,12 +113,11 @@ impl<'a> Gauges<'a> {
         norms: &Norms,
     ) -> Self {
         let mut measurers = vec![None; stage.terms.len()];
-        for at in stage.live_steps().filter(|_| !norms.skips_sources) {
+        for at in stage.live_steps() {
             let step = &stage.terms[at];
             for &input in step.inputs() {
                 let Some(number) = source_of(&stage.terms[input]) else { continue };
-                let is_known = norms.sources.get(&number).is_some_and(|found| found.is_whole);
-                if is_known || !stage.placements[input].is_live() {
+                if !norms.lack(number) || !stage.placements[input].is_live() {
                     continue;
                 }
                 if is_swept_once(stage, step, input) {

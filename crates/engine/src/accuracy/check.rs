@@ -10,8 +10,9 @@ use einstream_tensor::elementwise::UNIT_ROUNDOFF;
 use einstream_tensor::{ErrorKind, Result};
 
 use super::derived;
+use super::expected::Expected;
 use super::ladder::Ladder;
-use super::probe::{Glance, MARGIN, Probe, Sighting};
+use super::probe::{Glance, MARGIN, Probe, Residual, Sighting};
 use super::rounding::{at_least_one_way, storage_error};
 use super::runs::Runs;
 use super::verdict::Verdict;
@@ -28,33 +29,31 @@ const GLANCE_SEED: u32 = 100;
 pub struct Checker<'a> {
     ladder: &'a Ladder<'a>,
     tolerance: Tolerance,
-    norm_bounds: NormBounds<'a>,
-    /// What may have vanished on the way.
-    underflow: f64,
-    /// The norm of the job's magnitude, or a bound on it. It is NaN if an operand is not finite.
-    magnitude: f64,
-    /// Whether `magnitude` is as sharp as it will get.
-    is_magnitude_settled: bool,
+    /// The operands' norms, once they have been needed.
+    norm_bounds: Option<NormBounds<'a>>,
+    /// The norm of the job's magnitude, once it is as sharp as it will get. It is NaN if an operand is not finite.
+    settled_magnitude: Option<f64>,
 }
 
 impl<'a> Checker<'a> {
-    /// Measures the operands. `magnitude` is the norm of the job's magnitude, if that has been computed.
-    pub fn new(
-        runs: &mut Runs<'_, '_>,
-        ladder: &'a Ladder<'a>,
-        tolerance: Tolerance,
-        magnitude: Option<f64>,
-    ) -> Result<Self> {
-        let norm_bounds = ladder.expected.norm_bounds(runs)?;
-        let is_magnitude_settled = magnitude.is_some();
-        let magnitude = magnitude.unwrap_or_else(|| norm_bounds.magnitude());
-        let underflow = norm_bounds.underflow();
-        Ok(Self { ladder, tolerance, norm_bounds, underflow, magnitude, is_magnitude_settled })
+    /// `magnitude` is the norm of the job's magnitude, if that has been computed.
+    pub fn new(ladder: &'a Ladder<'a>, tolerance: Tolerance, magnitude: Option<f64>) -> Self {
+        Self { ladder, tolerance, norm_bounds: None, settled_magnitude: magnitude }
     }
 
-    /// Whether an operand has a NaN or an infinity.
-    pub fn has_non_finite_operand(&self) -> bool {
-        self.magnitude.is_nan()
+    /// Measures all that a check in `f64` may need of the operands.
+    pub fn measure_now(&mut self, runs: &mut Runs<'_, '_>) -> Result<()> {
+        self.settled_magnitude = Some(runs.norm(&self.ladder.expected.magnitude())?);
+        self.norm_bounds(runs).map(drop)
+    }
+
+    /// The operands' norms. Each takes a pass, unless a run or a probe has measured it.
+    fn norm_bounds(&mut self, runs: &mut Runs<'_, '_>) -> Result<&NormBounds<'a>> {
+        let bounds = match self.norm_bounds.take() {
+            Some(bounds) => bounds,
+            None => self.ladder.expected.norm_bounds(runs)?,
+        };
+        Ok(self.norm_bounds.insert(bounds))
     }
 
     /// Checks `stored`, whose least accurate part is of `level`, after so many `retries`. A probe that
@@ -110,7 +109,7 @@ impl<'a> Checker<'a> {
             return Ok(None);
         };
         let probe = Probe::of_vectors(glance.vectors, stored.shape(), axes, GLANCE_SEED)?;
-        let error = probe.residual(runs, &self.ladder.expected.exact, stored, norm, None)?.error;
+        let error = self.residual(runs, &probe, stored, norm, None)?.error;
         Ok(Some(Sighting { error, margin: glance.margin }))
     }
 
@@ -122,7 +121,7 @@ impl<'a> Checker<'a> {
         let room = if verdict.bound <= allowed { allowed - verdict.bound } else { allowed / 2.0 };
         let rounding = self.rounding(runs, room, norm)?;
         verdict.has_room = rounding < allowed;
-        if rounding == 0.0 && self.magnitude == 0.0 {
+        if rounding == 0.0 && self.magnitude(runs)? == 0.0 {
             // Nothing but zeros can come of nothing but zeros, so the whole result is its error.
             verdict.estimate = norm;
             verdict.bound = norm;
@@ -148,9 +147,31 @@ impl<'a> Checker<'a> {
         };
         // What is computed again depends on the last probe, so only a fresh one proves anything.
         let probe = Probe::new(stored.shape(), axes, MAGNITUDE_SEED + 1 + retries)?;
-        let residual = probe.residual(runs, exact, stored, norm, self.ladder.strip_axis)?;
+        let residual = self.residual(runs, &probe, stored, norm, self.ladder.strip_axis)?;
         let verdict = Verdict::of(norm, residual.error, MARGIN * residual.error);
         Ok(Verdict { squares: residual.squares, ..verdict })
+    }
+
+    /// What `probe` shows of `stored`. It goes over every operand, and so measures their norms too.
+    fn residual(
+        &self,
+        runs: &mut Runs<'_, '_>,
+        probe: &Probe<'_>,
+        stored: &Computation<'_>,
+        norm: f64,
+        kept: Option<usize>,
+    ) -> Result<Residual> {
+        let Expected { result, exact, .. } = &self.ladder.expected;
+        let operands = if self.norm_bounds.is_none() { &result.arrays[..] } else { &[] };
+        probe.residual(runs, exact, stored, norm, kept, operands)
+    }
+
+    /// The norm of the job's magnitude, or a bound on it. It is NaN if an operand is not finite.
+    fn magnitude(&mut self, runs: &mut Runs<'_, '_>) -> Result<f64> {
+        match self.settled_magnitude {
+            Some(magnitude) => Ok(magnitude),
+            None => Ok(self.norm_bounds(runs)?.magnitude()),
+        }
     }
 
     /// How far rounding in `f64` may have moved a result of this `norm`, or its reference. The cheap
@@ -158,28 +179,32 @@ impl<'a> Checker<'a> {
     fn rounding(&mut self, runs: &mut Runs<'_, '_>, room: f64, norm: f64) -> Result<f64> {
         let per_magnitude = self.ladder.rounding_per_magnitude(UNIT_ROUNDOFF);
         let roundings = self.ladder.roundings;
-        if !self.is_magnitude_settled {
-            if let Some(enclosed) = self.enclosed_rounding().filter(|&enclosed| enclosed <= room) {
+        if self.settled_magnitude.is_none() {
+            if let Some(enclosed) =
+                self.enclosed_rounding(runs)?.filter(|&enclosed| enclosed <= room)
+            {
                 return Ok(at_least_one_way(enclosed, roundings, norm));
             }
-            let fits = per_magnitude * self.magnitude <= room;
+            let fits = per_magnitude * self.magnitude(runs)? <= room;
             if !fits {
                 self.settle_magnitude(runs)?;
             }
         }
-        Ok(at_least_one_way(per_magnitude * self.magnitude + self.underflow, roundings, norm))
+        let likely = per_magnitude * self.magnitude(runs)? + self.norm_bounds(runs)?.underflow();
+        Ok(at_least_one_way(likely, roundings, norm))
     }
 
     /// The cheap bound for a job with more than sums and products.
-    fn enclosed_rounding(&self) -> Option<f64> {
-        let expected = &self.ladder.expected;
-        (!expected.reference.is_linear).then(|| {
-            let enclosing =
-                Enclosing { graph: &expected.result.graph, rungs: Rungs::WIDE, has_probes: false };
-            let mut evidence = enclosing.no_evidence(self.ladder.roundings);
-            evidence.note_norms(&self.norm_bounds);
-            enclosing.error(&evidence)
-        })
+    fn enclosed_rounding(&mut self, runs: &mut Runs<'_, '_>) -> Result<Option<f64>> {
+        let Ladder { expected, roundings, .. } = self.ladder;
+        if expected.reference.is_linear {
+            return Ok(None);
+        }
+        let enclosing =
+            Enclosing { graph: &expected.result.graph, rungs: Rungs::WIDE, has_probes: false };
+        let mut evidence = enclosing.no_evidence(*roundings);
+        evidence.note_norms(self.norm_bounds(runs)?);
+        Ok(Some(enclosing.error(&evidence)))
     }
 
     /// Computes the norm of the magnitude, with a probe if the job has one.
@@ -190,13 +215,12 @@ impl<'a> Checker<'a> {
                 .and_then(|probe| probe.norm(runs, &magnitude)),
             None => runs.norm(&magnitude),
         };
-        match measured {
-            Ok(norm) => self.magnitude = norm,
+        self.settled_magnitude = Some(match measured {
+            Ok(norm) => norm,
             // The result is there, and must not be lost for want of room to sharpen its bound.
-            Err(error) if error.kind() == ErrorKind::Memory => {}
+            Err(error) if error.kind() == ErrorKind::Memory => self.magnitude(runs)?,
             Err(error) => return Err(error),
-        }
-        self.is_magnitude_settled = true;
+        });
         Ok(())
     }
 }

@@ -67,23 +67,14 @@ pub fn climb_from(
         return Ok(Climbed { verdict: Verdict::of(0.0, 0.0, 0.0), steps, is_wide: true });
     }
 
-    let mut first_level = match start {
+    let first_level = match start {
         Some(level) => level,
         None => predict::first_level(runs, ladder, tolerance)?,
     };
-    // The run itself measures much of what it reads, so the norms are best left until after it. But a
-    // product on a rung does not measure operands in memory, and their norms may tell that no rung will do.
-    let early_checker = if job.output.is_also_read {
-        // The job is about to lose an operand.
-        let magnitude = runs.norm(&ladder.expected.magnitude())?;
-        Some(Checker::new(runs, ladder, tolerance, Some(magnitude))?)
-    } else if !job.computation.reads_files() && !ladder.is_plain(first_level) && start.is_none() {
-        Some(Checker::new(runs, ladder, tolerance, None)?)
-    } else {
-        None
-    };
-    if early_checker.as_ref().is_some_and(Checker::has_non_finite_operand) {
-        first_level = ladder.top_level();
+    // The operands are measured on the way, by the run or by its probe, unless the job is about to lose one.
+    let mut checker = Checker::new(ladder, tolerance, None);
+    if job.output.is_also_read {
+        checker.measure_now(runs)?;
     }
     let nominal_errors = (0..ladder.rungs.len()).map(|level| ladder.nominal_error(level)).collect();
     let mut strips = Strips::new(&job.output.info, ladder.strip_axis, first_level, nominal_errors);
@@ -95,10 +86,6 @@ pub fn climb_from(
             (steps, Some(sighting))
         }
         None => (runs.compute_result(job, rungs, output)?, None),
-    };
-    let mut checker = match early_checker {
-        Some(checker) => checker,
-        None => Checker::new(runs, ladder, tolerance, None)?,
     };
     loop {
         let retries = runs.report.retries;

@@ -285,12 +285,6 @@ impl<'a> Ladder<'a> {
         self.rungs[level] == Rungs::WIDE
     }
 
-    /// Whether the products of a level take their factors as they are: it is `f64`, or the job's own `f32`.
-    pub fn is_plain(&self, level: usize) -> bool {
-        let is_single = self.expected.result.dtype().real() == DType::F32;
-        self.is_wide(level) || (is_single && self.rungs[level].products == Some(Precision::F32))
-    }
-
     /// The relative error of a level, on normally distributed data.
     pub fn nominal_error(&self, level: usize) -> f64 {
         nominal_error(self.rungs[level])

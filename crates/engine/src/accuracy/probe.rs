@@ -172,7 +172,7 @@ impl<'a> Probe<'a> {
     }
 
     /// Measures the error of `stored`. With a `unit` near its norm, the errors' squares neither
-    /// overflow nor vanish.
+    /// overflow nor vanish. The norms of the job's `operands` are [noted](Runs::values_measuring) on the way.
     pub fn residual(
         &self,
         runs: &mut Runs<'_, '_>,
@@ -180,10 +180,12 @@ impl<'a> Probe<'a> {
         stored: &Computation<'_>,
         unit: f64,
         kept: Option<usize>,
+        operands: &[Array<'_>],
     ) -> Result<Residual> {
         let unit = unit.max(LEAST_UNIT);
         let errors = self.errors(exact, stored, unit, kept)?;
-        let mut squares = runs.holding(self.bytes(), |runs| runs.values(&errors))?;
+        let mut squares =
+            runs.holding(self.bytes(), |runs| runs.values_measuring(&errors, operands))?;
         for error in &mut squares {
             *error *= *error;
         }

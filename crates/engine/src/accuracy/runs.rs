@@ -1,6 +1,7 @@
 //! The runs that one job with a tolerance is made of. They share its budget, threads and report.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
 use einstream_plan::Rungs;
@@ -19,7 +20,10 @@ use crate::report::{self, Report, Step};
 use crate::session::{BoundPlan, Monitor, OutputSpec, Platform, Session};
 
 /// A norm under this may have lost elements whose squares vanish, as those under 1e-162 do.
-pub const LEAST_PLAIN_NORM: f64 = 1e-130;
+const LEAST_PLAIN_NORM: f64 = 1e-130;
+
+/// The norms whose squares have neither vanished nor overflowed.
+pub const PLAIN_NORMS: Range<f64> = LEAST_PLAIN_NORM..f64::INFINITY;
 
 /// The power of two by which elements are scaled if their squares vanish or overflow. It brings both
 /// ends of the range of `f64` to where squares fit, and it rounds nothing.
@@ -225,13 +229,13 @@ impl Runs<'_, '_> {
         if self.report.retries == 0 {
             self.monitor.held_share = None;
         }
-        self.monitor.norms = Some(Norms { skips_sources: !measures_sources, ..Norms::default() });
+        self.monitor.norms =
+            Some(Norms { wanted_sources: (!measures_sources).then(Vec::new), ..Norms::default() });
         let run = self.run(bound, lend(output), sides);
         let mut norms = self.monitor.norms.take().unwrap_or_default();
         let run = run?;
         // A run that resumes has not seen everything.
-        let is_in_range =
-            |norm: &f64| run.tiles_reused == 0 && (LEAST_PLAIN_NORM..f64::INFINITY).contains(norm);
+        let is_in_range = |norm: &f64| run.tiles_reused == 0 && PLAIN_NORMS.contains(norm);
         norms.sources.retain(|_, found| is_in_range(&found.norm));
         norms.sources.extend(&self.surveyed_norms);
         self.norms = Norms { output: norms.output.filter(is_in_range), ..norms };
@@ -284,6 +288,32 @@ impl Runs<'_, '_> {
     pub fn values(&mut self, small: &Computation<'_>) -> Result<Vec<f64>> {
         let bytes = self.bytes_of(small, DType::F64, Rungs::WIDE)?;
         Ok(bytes.as_chunks().0.iter().copied().map(f64::from_ne_bytes).collect())
+    }
+
+    /// The same. Of the job's `operands`, by number, those that it reads whole have their norms noted.
+    pub fn values_measuring(
+        &mut self,
+        small: &Computation<'_>,
+        operands: &[Array<'_>],
+    ) -> Result<Vec<f64>> {
+        // By source of `small`: the numbers of the unmeasured operands that it is.
+        let unmeasured = |array: &Array<'_>| -> Vec<usize> {
+            let is_wanted = |number: &usize| {
+                operands[*number].is(array) && !self.norms.sources.contains_key(number)
+            };
+            (0..operands.len()).filter(is_wanted).collect()
+        };
+        let numbers: Vec<Vec<usize>> = small.arrays.iter().map(unmeasured).collect();
+        let wanted = (0..numbers.len()).filter(|&source| !numbers[source].is_empty());
+        self.monitor.norms =
+            Some(Norms { wanted_sources: Some(wanted.collect()), ..Norms::default() });
+        let values = self.values(small);
+        for (source, found) in self.monitor.norms.take().unwrap_or_default().sources {
+            if found.is_whole && PLAIN_NORMS.contains(&found.norm) {
+                self.norms.sources.extend(numbers[source].iter().map(|&number| (number, found)));
+            }
+        }
+        values
     }
 
     /// The norm of the job's result, which is `stored`. It takes a pass only if no run has measured it.

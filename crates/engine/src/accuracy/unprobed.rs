@@ -14,7 +14,7 @@ use super::derived;
 use super::enclosed::EnclosedJob;
 use super::ladder::Ladder;
 use super::output::{contents, written_anew};
-use super::runs::{LEAST_PLAIN_NORM, Runs, SPARE_BYTES, wide_memory};
+use super::runs::{PLAIN_NORMS, Runs, SPARE_BYTES, wide_memory};
 use crate::options::Tolerance;
 use crate::report::Step;
 use crate::session::BoundPlan;
@@ -62,7 +62,7 @@ fn in_f64(
         }
         None => run_with_magnitude(runs, job, ladder, output)?,
     };
-    let mut checker = Checker::new(runs, ladder, tolerance, magnitude)?;
+    let mut checker = Checker::new(ladder, tolerance, magnitude);
     let verdict = checker.check(runs, &contents(output)?, ladder.top_level(), 0, None)?;
     Ok(Climbed { verdict, steps, is_wide: true })
 }
@@ -94,7 +94,7 @@ fn run_with_magnitude(
                 runs.run_result(&bound, output, vec![ViewMut { bytes: &mut bytes, layout }], true)?;
             let norm = f64::from_scalar(Scalar::read(DType::F64, &bytes)).sqrt();
             // Squares that vanish or overflow are summed again with a scale. A NaN is no better the second time.
-            let is_in_range = (LEAST_PLAIN_NORM..f64::INFINITY).contains(&norm) || norm.is_nan();
+            let is_in_range = PLAIN_NORMS.contains(&norm) || norm.is_nan();
             return Ok((steps, is_in_range.then_some(norm)));
         }
     }

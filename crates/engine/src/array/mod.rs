@@ -25,6 +25,11 @@ struct Shared<'a> {
 }
 
 impl<'a> Array<'a> {
+    /// Whether `other` is a clone of it.
+    pub(crate) fn is(&self, other: &Array<'_>) -> bool {
+        std::ptr::addr_eq(Arc::as_ptr(&self.0), Arc::as_ptr(&other.0))
+    }
+
     /// The array that `source` reads, which is not in a file that could change.
     pub fn from_source(source: impl Source + 'a) -> Self {
         Self(Arc::new(Shared { source: Box::new(source), file: None, joined: None }))

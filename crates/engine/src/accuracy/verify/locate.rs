@@ -66,7 +66,7 @@ impl Locator<'_, '_, '_> {
             let probed = [longest];
             let probe = Probe::new(shape, &probed, LOCATING_SEED)?;
             return Ok(probe
-                .residual(self.runs, exact, self.stored, self.unit, Some(axis))?
+                .residual(self.runs, exact, self.stored, self.unit, Some(axis), &[])?
                 .squares);
         }
         let difference = derived::widened(&derived::difference(exact, self.stored)?);

@@ -127,7 +127,7 @@ fn measure(
         return Ok(Measured { norm, error, magnitude: runs.norm(&expected.magnitude())? });
     };
     let probe = Probe::new(stored.shape(), axes, DECIDING_SEED)?;
-    let error = probe.residual(runs, &expected.exact, stored, unit_for(norm), None)?.error;
+    let error = probe.residual(runs, &expected.exact, stored, unit_for(norm), None, &[])?.error;
     Ok(Measured { norm, error, magnitude: probe.norm(runs, &expected.magnitude())? })
 }
 
