@@ -65,6 +65,8 @@ class Prediction:
     # The processor time of all items, and the bytes that they move.
     work_seconds: float
     bytes: float
+    # The part of that time in which the calling thread works between its teams and transfers.
+    serial_seconds: float
 
 
 def record(job: Callable[[], object]) -> Strand:
@@ -164,7 +166,12 @@ def _spread(moved: float, strand: Strand) -> None:
 def replay(root: Strand, cores: int, bytes_per_second: float) -> Prediction:
     works = list(_all_work(root))
     seconds = _Replay(cores, bytes_per_second).run(root)
-    return Prediction(seconds, sum(w.seconds for w in works), sum(w.bytes for w in works))
+    return Prediction(
+        seconds,
+        work_seconds=sum(work.seconds for work in works),
+        bytes=sum(work.bytes for work in works),
+        serial_seconds=sum(step.seconds for step in root if isinstance(step, Work)),
+    )
 
 
 @dataclass

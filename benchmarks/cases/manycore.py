@@ -107,6 +107,7 @@ def _predicted(name: str, job_name: str, job: scaling.Job, cores: int, alone: fl
         note=(
             f"{alone / prediction.seconds:.1f} times one core; work "
             f"{prediction.work_seconds / alone:.2f} times its, span {span * 1e3:.1f} ms, "
+            f"serial {prediction.serial_seconds * 1e3:.1f} ms, "
             f"{prediction.bytes / 1e9:.1f} GB at {BANDWIDTHS[cores] / 1e9:.0f} GB/s"
         ),
     )

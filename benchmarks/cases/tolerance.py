@@ -79,11 +79,22 @@ def _shaped_product(left: tuple[int, ...], right: tuple[int, ...], dtype: str) -
     return job
 
 
-def _distances(settings: Settings) -> Any:
-    x = es.asarray(random_array(settings.size((20000, 256), (200, 64)), 0, "float32"))
-    centres = es.asarray(random_array(settings.size((1024, 256), (100, 64)), 1, "float32"))
+def _distances(dtype: str, settings: Settings) -> Any:
+    x = es.asarray(random_array(settings.size((20000, 256), (200, 64)), 0, dtype))
+    centres = es.asarray(random_array(settings.size((1024, 256), (100, 64)), 1, dtype))
     squares = (x * x).sum(axis=1)[:, None] + (centres * centres).sum(axis=1) - 2 * (x @ centres.T)
     return es.open(np.sqrt(squares))
+
+
+def _weighted_mean(x: Any) -> Any:
+    """Of each row, as xarray writes it."""
+    weights = np.linspace(0.1, 1, x.shape[1])
+    total = (~np.isnan(x) * weights).sum(axis=1)
+    return (np.where(np.isnan(x), 0, x) * weights).sum(axis=1) / np.where(total != 0, total, np.nan)
+
+
+def _sum_of_picked_rows(x: Any) -> Any:
+    return x[np.random.default_rng(0).permutation(len(x))[: len(x) // 2]].sum(axis=0)
 
 
 def _of_file(function: Callable[[Any], Any], dtype: str) -> Job:
@@ -149,15 +160,24 @@ JOBS: dict[str, tuple[Job, float]] = {
     "f32 max of a product": (layer(lambda x: x.max(axis=1), "float32"), 1e-4),
     "f64 softmax of a product": (layer(_softmax, "float64"), 1e-9),
     "f32 softmax of a product": (layer(_softmax, "float32"), 1e-3),
-    "f32 distances": (_distances, 1e-4),
+    "f64 distances": (functools.partial(_distances, "float64"), 1e-9),
+    "f32 distances": (functools.partial(_distances, "float32"), 1e-4),
     "f64 sum of exp over a file": (_of_file(lambda x: np.exp(x).sum(axis=0), "float64"), 1e-9),
     "f32 sum of exp over a file": (_of_file(lambda x: np.exp(x).sum(axis=0), "float32"), 1e-4),
     "f32 std over a file": (_of_file(lambda x: x.std(axis=0), "float32"), 1e-4),
     "f32 nanmean over a file": (_of_file(lambda x: np.nanmean(x, axis=0), "float32"), 1e-4),
+    "f32 weighted mean over a file": (_of_file(_weighted_mean, "float32"), 1e-4),
+    "f32 argmax over a file": (_of_file(lambda x: x.argmax(axis=1), "float32"), 1e-4),
+    "sum of picked rows of a file": (_of_file(_sum_of_picked_rows, "float64"), 1e-9),
     "f64 batch of 64³": (_shaped_product((4000, 64, 64), (4000, 64, 64), "float64"), 1e-9),
     "f32 batch of 64³": (_shaped_product((8000, 64, 64), (8000, 64, 64), "float32"), 1e-4),
     "f64 product with 32 columns": (_shaped_product((20000, 2048), (2048, 32), "float64"), 1e-9),
     "f32 product with 32 columns": (_shaped_product((40000, 2048), (2048, 32), "float32"), 1e-4),
+    "f32 product with 128 columns": (_shaped_product((40000, 2048), (2048, 128), "float32"), 1e-4),
+    "f32 product of depth 200,000": (
+        _shaped_product((100, 200000), (200000, 100), "float32"),
+        1e-4,
+    ),
 }
 
 

@@ -275,6 +275,26 @@ def test_a_guard_against_zero_that_rounding_decides_is_not_trusted(rng):
     assert relative_error(found, x) < 1e-4
 
 
+PARTS_OF_A_COPY = {
+    "two slices": lambda x: (x.reshape(-1)[:150000], x.reshape(-1)[150000:300000]),
+    "one slice": lambda x: (x.reshape(-1)[:150000],) * 2,
+    "picks": lambda x: (x.reshape(900, 500)[np.arange(600) * 7 % 600],) * 2,
+    "many picks": lambda x: (x.reshape(900, 500)[np.arange(1000) % 600],) * 2,
+}
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("name", PARTS_OF_A_COPY)
+def test_small_parts_of_a_reshaped_array_that_underflow_warn(name, order):
+    """In Fortran's order all of the array is copied for the reshape, and measured then."""
+    x = np.ones((1500, 300), order=order)
+    x[:1000] = 1e-200
+    np.save("x.npy", x)
+    left, right = PARTS_OF_A_COPY[name](es.asarray("x.npy"))
+    found, has_warned = with_warnings(left * right * 1e300, rtol=1e-6)
+    assert has_warned or np.allclose(found * 1e100, 1)
+
+
 def test_a_file_that_failed_in_f32_is_written_again(rng):
     x, w = cancelling(rng, *operands(rng, "f4"))
     job = JOBS["tanh of a product"]

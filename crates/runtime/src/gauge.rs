@@ -57,6 +57,8 @@ pub struct SourceNorm {
     pub skips_nans: bool,
     /// Whether they are all that the source has.
     pub is_whole: bool,
+    /// The number of elements of the largest load that was measured.
+    pub load_len: f64,
     /// Whether some load of it had no gauge, or one that missed elements.
     has_unmeasured_load: bool,
     /// The least of its loads' norms, if any was measured. It is zero if a load's is only a bound.
@@ -66,7 +68,7 @@ pub struct SourceNorm {
 impl SourceNorm {
     /// That of a whole source without NaNs, of which only the `norm` is known.
     pub fn whole(norm: f64) -> Self {
-        Self { norm, peak: norm, is_whole: true, ..Self::default() }
+        Self { norm, peak: norm, is_whole: true, load_len: f64::INFINITY, ..Self::default() }
     }
 
     /// Whether each of the source's loads was measured, and has nearly so large a norm.
@@ -167,6 +169,7 @@ impl<'a> Gauges<'a> {
                 peak: gauge.peak() * loss_to_halving(term),
                 skips_nans: gauge.skips_nans(),
                 is_whole: is_whole(term) && !stage.passes_over_turns(),
+                load_len: len,
                 ..SourceNorm::default()
             })
         };
@@ -189,6 +192,7 @@ impl<'a> Gauges<'a> {
             let own_norm = if stage.passes_over_turns() { 0.0 } else { found.norm };
             so_far.least_norm =
                 Some(so_far.least_norm.map_or(own_norm, |least| least.min(own_norm)));
+            so_far.load_len = so_far.load_len.max(found.load_len);
             so_far.peak = so_far.peak.max(found.peak);
             so_far.skips_nans |= found.skips_nans;
             so_far.is_whole |= found.is_whole;

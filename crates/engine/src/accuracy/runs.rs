@@ -143,6 +143,7 @@ impl<'a, 'm> Runs<'a, 'm> {
         let read = |found: &SourceNorm| NormRead {
             norm: norm_of(found),
             has_like_parts: found.has_like_parts(),
+            part_len: found.load_len,
         };
         self.norms.sources.iter().map(|(&number, found)| (number, read(found))).collect()
     }

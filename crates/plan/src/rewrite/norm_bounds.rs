@@ -40,6 +40,8 @@ pub struct NormRead {
     pub norm: f64,
     /// Whether the norm of each part is known to be within a few powers of ten of that.
     pub has_like_parts: bool,
+    /// The number of elements in the largest part.
+    pub part_len: f64,
 }
 
 /// How an operand comes from a source.
@@ -49,6 +51,8 @@ struct Origin {
     node: NodeId,
     /// Whether it may be only a part of that.
     is_sliced: bool,
+    /// Whether that part is taken of a reshaped array. A run may copy that first, and so measure all of it.
+    is_sliced_after_reshape: bool,
     /// The most by which its norm is over that of the source's elements: it shows those of a triangle twice,
     /// and picks may repeat one.
     growth: f64,
@@ -76,15 +80,18 @@ impl Reference {
                 *sharers.entry(source).or_default() += 1;
             }
         }
+        let len = |id: NodeId| self.builder.node(id).elements();
+        // A larger norm would bound the rounding too, but would hide that an operand is small enough to underflow.
         // Two slices of a source may differ widely in size, and of a single number its value is needed.
         let norm_read = |id: NodeId| {
-            let Origin { source, is_sliced, growth, .. } = self.origin_of(id)?;
-            let is_number = self.builder.node(id).shape.iter().all(|&extent| extent == 1);
-            let NormRead { norm, has_like_parts } = *norms_read.get(&source)?;
-            let is_telling = !is_number && (!is_sliced || sharers[&source] == 1 || has_like_parts);
-            is_telling.then_some(growth * norm)
+            let Origin { source, is_sliced, is_sliced_after_reshape, growth, .. } =
+                self.origin_of(id)?;
+            let NormRead { norm, has_like_parts, part_len } = *norms_read.get(&source)?;
+            let is_number = len(id) == 1.0;
+            let may_be_of_another = is_sliced && sharers[&source] > 1 && !has_like_parts;
+            let may_be_of_a_copy = is_sliced_after_reshape && (part_len > len(id) || growth > 1.0);
+            (!is_number && !may_be_of_another && !may_be_of_a_copy).then_some(growth * norm)
         };
-        let len = |id: NodeId| self.builder.node(id).elements();
         let mut norms = vec![None; count];
         // By the node of a source: its norm, once that is measured.
         let mut source_norms: BTreeMap<NodeId, f64> = BTreeMap::new();
@@ -113,11 +120,18 @@ impl Reference {
     /// The source that the stored node `id` is a view of, if it is of one.
     fn origin_of(&self, mut id: NodeId) -> Option<Origin> {
         let mut is_sliced = false;
+        let mut is_sliced_after_reshape = false;
         let mut growth = 1.0;
         loop {
             match &self.builder.node(id).kind {
                 &NodeKind::Source(source) => {
-                    return Some(Origin { source, node: id, is_sliced, growth });
+                    return Some(Origin {
+                        source,
+                        node: id,
+                        is_sliced,
+                        is_sliced_after_reshape,
+                        growth,
+                    });
                 }
                 NodeKind::View(IndexMap::UnpackTril(..)) => growth *= SQRT_2,
                 // A run reads only the triangle of what it packs, and other operands may be all of it.
@@ -126,7 +140,8 @@ impl Reference {
                     is_sliced = true;
                     growth *= max_repeats(picks).sqrt();
                 }
-                NodeKind::View(IndexMap::Axes(_) | IndexMap::Reshape(_)) => {}
+                NodeKind::View(IndexMap::Reshape(_)) => is_sliced_after_reshape = is_sliced,
+                NodeKind::View(IndexMap::Axes(_)) => {}
                 _ => return None,
             }
             id = self.builder.arguments(id)[0];
