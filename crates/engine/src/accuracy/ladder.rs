@@ -371,12 +371,13 @@ fn choose_probe(
     Ok(best)
 }
 
-/// The sets of axes that a probe might go on: the last few, the longest, and the first few.
+/// The sets of axes that a probe might go on: the last few, the longest, and the first few. For a tall matrix the last
+/// few are its columns alone, although those are not ample.
 fn axes_to_try(shape: &[usize], max_points: usize) -> Vec<Vec<usize>> {
     let rank = shape.len();
     let longest = (0..rank).max_by_key(|&axis| shape[axis]);
     let mut sets = vec![
-        take_until_ample(shape, (0..rank).rev()),
+        take_until_ample(shape, (usize::from(rank > 1)..rank).rev()),
         longest.into_iter().collect(),
         take_until_ample(shape, 0..rank),
     ];
@@ -423,6 +424,7 @@ mod tests {
         assert_eq!(axes_to_try(&[2000, 1500], 4000), [[1], [0]]);
         assert_eq!(axes_to_try(&[2000, 1500], 1800), [[1]]);
         assert_eq!(axes_to_try(&[40, 40, 40, 40], 4000), [[2, 3], [0, 1]]);
+        assert_eq!(axes_to_try(&[40000, 200], 50000), [[1], [0]]);
         assert!(axes_to_try(&[10, 10], 4000).is_empty());
         assert!(axes_to_try(&[], 4000).is_empty());
     }
