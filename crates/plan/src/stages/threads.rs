@@ -30,6 +30,11 @@ const MIN_THREADS_TO_STAGE: usize = 4;
 /// The I/O threads' workspaces take at most the budget divided by this.
 const IO_BUDGET_DIVISOR: usize = 3;
 
+/// An uncompressed chunk is gathered and written in pieces of up to this size, if all threads' pieces then take at most the
+/// budget divided by that. The system needs a quarter less time for such pieces than for those of a sieve.
+const MAX_GATHERED_BYTES: usize = 1 << 20;
+const GATHERING_BUDGET_DIVISOR: usize = 32;
+
 /// A job on a server has up to this many, within that share of the budget. They mostly wait, each for the many
 /// requests of one tile.
 const REMOTE_IO_THREADS: usize = Link::TILES_IN_FLIGHT;
@@ -110,7 +115,8 @@ impl Threads {
             .min(affordable_bytes as usize)
             .min(useful_workspace_bytes(forest, request))
             .max(least.workspace_bytes);
-        let io_workspace_bytes = least.io_workspace_bytes + staging_bytes(forest, request);
+        let io_workspace_bytes = (least.io_workspace_bytes + staging_bytes(forest, request))
+            .max(gathering_bytes(request));
         let affordable_io_threads = budget_bytes / IO_BUDGET_DIVISOR / io_workspace_bytes;
         let mut io = useful_io_threads(forest, request).min(affordable_io_threads).max(1);
         let mut window_bytes = 0;
@@ -194,6 +200,15 @@ fn staging_bytes(forest: &Forest, request: &Request) -> usize {
         }
     }
     most
+}
+
+/// The room in which each I/O thread would best gather its pieces of the output's chunks, if those are uncompressed.
+fn gathering_bytes(request: &Request) -> usize {
+    let output = &request.output;
+    let chunk_bytes = output.chunk_bytes().filter(|_| output.medium == Medium::Plain).unwrap_or(0);
+    let budget_bytes = request.budget_bytes.saturating_sub(request.reserved_bytes);
+    let threads = request.machine.threads.max(MIN_IO_THREADS);
+    chunk_bytes.min(MAX_GATHERED_BYTES).min(budget_bytes / GATHERING_BUDGET_DIVISOR / threads)
 }
 
 /// The arrays as the loads see them, through their views, and then the output.
