@@ -181,6 +181,11 @@ impl Site {
         Ok(WorkFile::new(open_hidden(&self.hidden(SPOOL))?, path))
     }
 
+    /// The length of the spool. It is zero if there is none.
+    pub(crate) fn spool_len(&self) -> u64 {
+        self.hidden(SPOOL).metadata().map_or(0, |found| found.len())
+    }
+
     /// Throws away the spool, if there is one.
     pub(crate) fn remove_spool(&self) {
         _ = fs::remove_file(self.hidden(SPOOL));

@@ -28,3 +28,9 @@ pub fn open(staged: &StagedFile, start: Start) -> rust_hdf5::Result<H5File> {
         Start::NewWithOrder => options.libver(LibverBound::V18).track_order(true).create(path),
     }
 }
+
+/// Has the datasets that are added to `file` indexed by a version 1 B-tree, which is the kind that einstream writes.
+pub fn index_by_first_btree(file: &H5File) {
+    // Only a file of the oldest format refuses this, and that has no other kind.
+    _ = file.set_libver_bound(LibverBound::V18);
+}

@@ -129,6 +129,16 @@ impl BlockReader for &Objects {
 }
 
 impl Objects {
+    /// Whether the file has the settings that einstream's own index of chunks is written for: no user block, addresses
+    /// of 8 bytes, and nodes of the usual size. Only a superblock of version 1, or an extension, can change those nodes.
+    pub fn has_usual_settings(&self) -> bool {
+        let FormatContext { sizeof_addr, sizeof_size } = self.context;
+        self.base == 0
+            && (sizeof_addr, sizeof_size) == (8, 8)
+            && self.version != 1
+            && self.extension.is_none()
+    }
+
     pub fn open(file: SharedObject) -> Result<Self> {
         let mut objects = Self {
             base: superblock_offset(&*file).unwrap_or(0),

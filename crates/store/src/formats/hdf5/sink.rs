@@ -334,10 +334,11 @@ impl Sink for ChunkedSink {
     fn commit(mut self: Box<Self>, seal: Seal<'_>) -> Result<()> {
         let library = self.library.take();
         let name = &self.survey.name;
-        match library {
-            Some(library) => self.copy_chunks(library)?,
-            None => self.index_chunks(name)?,
-        }
+        let Some(library) = library else {
+            self.index_chunks(name)?;
+            return self.staged.commit(seal);
+        };
+        self.copy_chunks(library)?;
         if self.has_stand_in {
             zstd::replace_stand_in(&self.staged, name)?;
         }

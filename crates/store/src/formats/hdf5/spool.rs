@@ -69,6 +69,11 @@ impl Spool {
         Ok(spool)
     }
 
+    /// Whether an earlier run left chunks behind the table for so many `chunks`.
+    pub fn holds_chunks(site: &Site, chunks: usize) -> bool {
+        site.spool_len() > (chunks * size_of::<Slot>()) as u64
+    }
+
     /// Where the last chunk ends.
     pub fn end(&self) -> u64 {
         self.end.load(Relaxed)

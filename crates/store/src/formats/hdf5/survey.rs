@@ -30,6 +30,8 @@ pub struct Survey {
     pub replaces: bool,
     /// The length of the file, if it holds anything else.
     pub kept_bytes: u64,
+    /// Whether such a file lacks the [usual settings](Objects::has_usual_settings).
+    pub is_unusual: bool,
     /// The memory that the library takes to open such a file for writing.
     pub catalogue_bytes: usize,
     /// The dataset that is there, if it takes the new values itself and so keeps its attributes.
@@ -235,6 +237,7 @@ pub fn survey(output: &OutputArray) -> Result<Survey> {
     }
     if way.holds_more || options.updates || survey.hands_on_attributes {
         survey.kept_bytes = container.objects.file.len();
+        survey.is_unusual = !container.objects.has_usual_settings();
         survey.catalogue_bytes =
             container.guarded(path.display(), || catalogue_bytes(&container.objects))?;
     }

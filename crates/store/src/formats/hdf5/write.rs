@@ -4,7 +4,8 @@
 //! the indexes of everything in it.
 
 use einstream_tensor::{
-    ArrayInfo, DType, Error, ErrorKind, Layout, OptionName, Order, Result, checked_bytes, message,
+    ArrayInfo, DType, Error, ErrorKind, Layout, OptionName, Order, Region, Result, checked_bytes,
+    message,
 };
 use rust_hdf5::format::messages::data_layout::DataLayoutMessage;
 use rust_hdf5::{DatatypeMessage, FillTime, FilterPipeline, H5Dataset, H5File, H5Group};
@@ -14,6 +15,7 @@ use super::dataset::{Dataset, NO_ADDRESS};
 use super::edit::Editor;
 use super::library::{self, Start};
 use super::sink::{ChunkedSink, InLibrary, chunked_info};
+use super::spool::Spool;
 use super::survey::{Survey, survey};
 use super::{components, datatype, guarded, netcdf, wide};
 use crate::commit::StagedFile;
@@ -68,10 +70,10 @@ pub fn prepare(output: &OutputArray) -> Result<Prepared> {
     })
 }
 
-/// Whether chunks wait in a spool, rather than go straight into the file. Another program's file may
-/// want another kind of index than the one that einstream writes, and so may an axis that can grow.
+/// Whether chunks wait in a spool for the library to copy them, rather than go straight into the file. A dataset that
+/// is updated has an index already, and an unusual file may want another kind than einstream writes.
 fn spools(survey: &Survey) -> bool {
-    survey.kept_bytes > 0 || survey.attachment.is_some()
+    survey.updated.is_some() || survey.is_unusual
 }
 
 fn describe(output: &OutputArray, survey: &Survey) -> Result<ArrayInfo> {
@@ -119,7 +121,13 @@ fn begin_in(
         let library = create(&staged, output, &survey, info.chunks.as_deref())?;
         return ChunkedSink::begin(staged, site, Some(library), info, output, survey);
     }
-    if !resumes || !has_dataset(&staged, &survey.name) {
+    // An earlier version spooled more kinds of output, and its file aside has none of its work.
+    let was_spooled = || {
+        info.chunks.as_ref().is_some_and(|chunks| {
+            Spool::holds_chunks(site, Region::whole(&info.shape).cells(chunks).len())
+        })
+    };
+    if !resumes || was_spooled() || !has_dataset(&staged, &survey.name) {
         // Its slots would point into the file that is emptied.
         site.remove_spool();
         start_file(&staged, &survey)?;
@@ -238,6 +246,9 @@ fn create(
     }
     guarded(ErrorKind::Output, format_args!("cannot write {}", output.location), || {
         let file = open_file(staged, survey)?;
+        if chunks.is_some() && !spools(survey) {
+            library::index_by_first_btree(&file);
+        }
         let dataset = if survey.updated.is_some() {
             file.dataset_writer(&survey.name)?
         } else {

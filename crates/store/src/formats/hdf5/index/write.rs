@@ -64,8 +64,8 @@ impl Chunks<'_> {
         Ok((children[0], start))
     }
 
-    /// Indexes the chunks, which end at `end`, as those of the dataset `name`. The file must be one
-    /// that einstream began.
+    /// Indexes the chunks, which end at `end`, as those of the dataset `name`. The file must have
+    /// the usual settings.
     pub fn attach(&self, staged: &StagedFile, name: &str, end: u64) -> Result<()> {
         let file = staged.file();
         let (root, end) =
