@@ -87,7 +87,7 @@ pub fn plan_with(request: &Request, cache: OrderCache, interrupt: &Interrupt) ->
         if tries_forms && graph.has_shared_work() {
             forms.push(Form { graph, manner: Manner::Recomputing });
             if !graph.side_results().is_empty() {
-                forms.push(Form { graph, manner: Manner::RidingOnProduct });
+                forms.push(Form { graph, manner: Manner::RidingOnSharedWork });
             }
         }
     }

@@ -64,14 +64,14 @@ pub enum Manner {
     Recomputing,
     /// Like `Storing`, but no product takes in the work that follows it, so that any can be a rider.
     Riding,
-    /// Like `Recomputing`, for side results that ride on the tiles of a product which the result needs too.
-    RidingOnProduct,
+    /// Like `Recomputing`, for side results that ride on the tiles of a product or a sum which the result needs too.
+    RidingOnSharedWork,
 }
 
 impl Manner {
     /// Whether what is needed in several ways is computed in each of them.
     pub fn recomputes(self) -> bool {
-        matches!(self, Self::Recomputing | Self::RidingOnProduct)
+        matches!(self, Self::Recomputing | Self::RidingOnSharedWork)
     }
 }
 

@@ -21,7 +21,7 @@ mod passes;
 mod refusal;
 mod threads;
 
-use einstream_tensor::{Error, Result};
+use einstream_tensor::{Error, Operation, Result};
 
 pub use refusal::check_graph_fits;
 
@@ -41,11 +41,12 @@ pub fn schedule(
     effort: &mut Effort,
 ) -> Result<Plan> {
     let roomy = Builder::roomy(forest, request);
-    if matches!(manner, Manner::Riding | Manner::RidingOnProduct) {
+    if matches!(manner, Manner::Riding | Manner::RidingOnSharedWork) {
         let builder = roomy.with_riders();
-        let has_host = manner == Manner::Riding || forest.ridden_class.is_some();
-        let start = has_host.then(|| builder.build(&cuts::for_riders(forest, request), effort));
-        let start = start.flatten().ok_or_else(|| Error::request("no results can share a pass"))?;
+        let starts = starts_with_riders(forest, manner, request);
+        let built = starts.iter().filter_map(|cuts| builder.build(cuts, effort));
+        let start = built.min_by(|a, b| a.seconds().total_cmp(&b.seconds()));
+        let start = start.ok_or_else(|| Error::request("no results can share a pass"))?;
         return Ok(cuts::improve(&builder, start, effort).plan);
     }
     let starts = if manner == Manner::Recomputing {
@@ -68,4 +69,19 @@ pub fn schedule(
     let least_bytes =
         starts.iter().map(|cuts| frugal.least_bytes(cuts)).fold(f64::INFINITY, f64::min);
     Err(refusal::budget_too_small(request, least_bytes))
+}
+
+/// The sets of cuts from which a plan with riders may start.
+fn starts_with_riders(forest: &Forest, manner: Manner, request: &Request) -> Vec<Vec<bool>> {
+    if manner == Manner::Riding {
+        return vec![cuts::for_riders(forest, request)];
+    }
+    let Some(ridden) = forest.ridden_class else { return Vec::new() };
+    let mut starts = vec![cuts::for_riders(forest, request)];
+    // In `(x - x.mean(0)) / x.std(0)`, one pass over some columns serves all. A stored sum would take another.
+    if !matches!(forest.terms[ridden].operation(), Some(Operation::Product { .. })) {
+        starts.push(cuts::none(forest));
+    }
+    starts.dedup();
+    starts
 }
