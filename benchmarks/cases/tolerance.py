@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,24 @@ def _file(settings: Settings, dtype: str) -> Any:
     return es.open(cached(settings.data / f"noise-{shape[0]}-{dtype}.npy", make))
 
 
+def _of_sea(function: Callable[[Any], Any]) -> Job:
+    """`function` of a file of temperatures in f32, by day and place, with NaN on land."""
+
+    def job(settings: Settings) -> Any:
+        shape = settings.size((2048, 32768), (64, 1024))
+
+        def make(path: Path) -> None:
+            temperatures = 290 + random_array(shape, 0, "float32")
+            temperatures[:, np.arange(shape[1]) % 360 < 100] = np.nan
+            with path.open("wb") as file:
+                np.save(file, temperatures)
+
+        file = es.open(cached(settings.data / f"sea-{shape[0]}.npy", make))
+        return es.open(function(es.asarray(file)))
+
+    return job
+
+
 def _gram_of_file(settings: Settings) -> Any:
     x = _file(settings, "float32").reshape(-1, settings.size(1024, 64))
     return x.T @ x
@@ -168,6 +187,9 @@ JOBS: dict[str, tuple[Job, float]] = {
     "f32 nanmean over a file": (_of_file(lambda x: np.nanmean(x, axis=0), "float32"), 1e-4),
     "f32 weighted mean over a file": (_of_file(_weighted_mean, "float32"), 1e-4),
     "f32 argmax over a file": (_of_file(lambda x: x.argmax(axis=1), "float32"), 1e-4),
+    "f32 mean with NaN on land": (_of_sea(lambda x: np.nanmean(x, axis=0)), 1e-4),
+    "f32 std with NaN on land": (_of_sea(lambda x: np.nanstd(x, axis=0)), 1e-4),
+    "f32 anomalies with NaN on land": (_of_sea(lambda x: x - np.nanmean(x, axis=0)), 1e-4),
     "sum of picked rows of a file": (_of_file(_sum_of_picked_rows, "float64"), 1e-9),
     "f64 batch of 64³": (_shaped_product((4000, 64, 64), (4000, 64, 64), "float64"), 1e-9),
     "f32 batch of 64³": (_shaped_product((8000, 64, 64), (8000, 64, 64), "float32"), 1e-4),
@@ -188,9 +210,15 @@ def run(settings: Settings) -> Iterator[Row]:
 
 
 def _measure(settings: Settings, name: str, tensor: Any, rtol: float) -> Row:
-    checked = functools.partial(tensor.compute, rtol=rtol)
+    def checked() -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*the result has a NaN", es.AccuracyWarning)
+            return tensor.compute(rtol=rtol)
+
     result, expected = (sample(np.atleast_1d(call())) for call in (checked, tensor.compute))
-    check_equal(result, expected, "no tolerance", max(3 * rtol, 1e-10))
+    np.testing.assert_array_equal(np.isnan(result), np.isnan(expected))
+    is_number = ~np.isnan(expected)
+    check_equal(result[is_number], expected[is_number], "no tolerance", max(3 * rtol, 1e-10))
     peers = {"no rtol": timed(settings, tensor.compute)}
     times = race(settings, timed(settings, checked), peers, 2 * result.nbytes)
     return times.cost_row(name, TARGET if statistics.median(times.peer) > LEAST_SECONDS else None)

@@ -109,9 +109,7 @@ def test_ordinary_data_takes_one_run_and_no_more_reads(rng, name, dtype, rtol):
     _, unchecked = run(tensor)
     found, checked = run(tensor, rtol=rtol)
     assert checked["retries"] == 0
-    # This job holds all of so small a file, and its least divisor then takes a pass of its own.
-    passes = 2 if name == "standardized" else 1
-    assert checked["bytes_read"] <= SAMPLING * passes * unchecked["bytes_read"]
+    assert checked["bytes_read"] <= SAMPLING * unchecked["bytes_read"]
     assert found.dtype == dtype
     error = relative_error(found, JOBS[name](x.astype("f8"), w.astype("f8")))
     # A probe's estimate scatters, and numpy rounds too.
@@ -356,6 +354,73 @@ def test_nans_that_are_skipped_take_no_second_read(rng):
     x[x > 1] = np.nan
     found, report = run(lazy(JOBS["nanmean"], x, w), rtol=1e-4)
     assert report["bytes_read"] <= SAMPLING * x.nbytes
+    assert relative_error(found, np.nanmean(x.astype("f8"), axis=0)) <= report["error_estimate"]
+
+
+def sea_temperatures(rng, dtype):
+    """By day and place. Every fifth place is land, and one is under ice on all days but one."""
+    x = 290 + rng.standard_normal((ROWS, DEPTH))
+    x[:, ::5] = np.nan
+    x[1:, 1] = np.nan
+    return x.astype(dtype)
+
+
+WITH_LAND = {
+    "sum": lambda x, w: x.sum(axis=0),
+    "std": lambda x, w: x.std(axis=0),
+    "nanmean": JOBS["nanmean"],
+    "nanmean in other units": lambda x, w: np.nanmean(x, axis=0, keepdims=True) * 1.75 - 459.5,
+    "nanstd": lambda x, w: np.nanstd(x, axis=0),
+    "nanmax": lambda x, w: np.nanmax(x, axis=0),
+    "masked mean": lambda x, w: np.nanmean(np.where(x > 289, x, np.nan), axis=0),
+    "anomalies": lambda x, w: x - np.nanmean(x, axis=0),
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", WITH_LAND)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_result_with_nans_from_its_operand_is_computed_once(rng, name, dtype):
+    x = sea_temperatures(rng, dtype)
+    tensor = lazy(WITH_LAND[name], x, x[0])
+    _, unchecked = run(tensor, out="unchecked.npy")
+    with pytest.warns(es.AccuracyWarning, match="the result has a NaN"):
+        found, checked = run(tensor, out="c.npy", rtol=1e-4)
+    assert checked["retries"] == 0
+    assert checked["bytes_read"] <= SAMPLING * unchecked["bytes_read"]
+    # No more than the result's own rounding is lost.
+    exact = WITH_LAND[name](x.astype("f8"), None)
+    np.testing.assert_allclose(found, exact, rtol=np.finfo("f4").eps, atol=1e-9)
+
+
+def ratio_of_exponentials(x):
+    """It is e, but in f32 both terms overflow at 290."""
+    return np.exp(x) / np.exp(x - 1)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda x, w: ratio_of_exponentials(x),
+        lambda x, w: ratio_of_exponentials(x).mean(axis=0),
+        lambda x, w: ratio_of_exponentials(np.nanmean(x, axis=0)),
+    ],
+)
+def test_a_nan_that_f32_has_made_is_mended_beside_those_of_the_operand(rng, job):
+    x = sea_temperatures(rng, "f4")
+    assert np.isnan(job(x, None)).all()
+    with pytest.warns(es.AccuracyWarning, match="the result has a NaN"):
+        found, _ = run(lazy(job, x, x[0]), rtol=1e-3)
+    exact = job(x.astype("f8"), None)
+    assert np.isfinite(exact).mean() > 0.7
+    np.testing.assert_allclose(found, exact, rtol=1e-6)
+
+
+def test_a_mean_of_few_numbers_among_means_of_many_takes_one_run(rng):
+    x = np.delete(sea_temperatures(rng, "f4"), np.s_[::5], axis=1)
+    found, report = run(lazy(JOBS["nanmean"], x, x[0]), rtol=1e-6)
+    assert report["retries"] == 0
     assert relative_error(found, np.nanmean(x.astype("f8"), axis=0)) <= report["error_estimate"]
 
 

@@ -22,7 +22,7 @@ use einstream_tensor::{
 pub struct Norms {
     /// By source.
     pub sources: BTreeMap<usize, SourceNorm>,
-    /// That of what was written to the output.
+    /// That of what was written to the output. It is NaN if an element is.
     pub output: Option<f64>,
     /// The sources that the run is to measure, unless it is all of them.
     pub wanted_sources: Option<Vec<usize>>,
@@ -53,8 +53,8 @@ pub struct SourceNorm {
     pub norm: f64,
     /// A bound on the size of each, if the norm is finite.
     pub peak: f64,
-    /// Whether there are NaNs among them, which those two leave out.
-    pub skips_nans: bool,
+    /// Whether there are NaNs among them, which those two leave out if they are finite.
+    pub has_nans: bool,
     /// Whether they are all that the source has.
     pub is_whole: bool,
     /// The number of elements of the largest load that was measured.
@@ -167,15 +167,15 @@ impl<'a> Gauges<'a> {
             Some(SourceNorm {
                 norm: gauge.norm().filter(|_| is_complete)? * loss_to_halving(term),
                 peak: gauge.peak() * loss_to_halving(term),
-                skips_nans: gauge.skips_nans(),
+                has_nans: gauge.has_nans(),
                 is_whole: is_whole(term) && !stage.passes_over_turns(),
                 load_len: len,
                 ..SourceNorm::default()
             })
         };
         if stage.target == ArrayId::Output {
-            norms.output =
-                measured(stage.result()).filter(|found| !found.skips_nans).map(|found| found.norm);
+            norms.output = measured(stage.result())
+                .map(|found| if found.has_nans { f64::NAN } else { found.norm });
         }
         // Where turns are passed over, the loads of a source read it between them.
         let join = if stage.passes_over_turns() { f64::hypot } else { f64::max };
@@ -194,7 +194,7 @@ impl<'a> Gauges<'a> {
                 Some(so_far.least_norm.map_or(own_norm, |least| least.min(own_norm)));
             so_far.load_len = so_far.load_len.max(found.load_len);
             so_far.peak = so_far.peak.max(found.peak);
-            so_far.skips_nans |= found.skips_nans;
+            so_far.has_nans |= found.has_nans;
             so_far.is_whole |= found.is_whole;
         }
     }

@@ -69,6 +69,10 @@ impl<'a> Checker<'a> {
         // If all of it was computed in `f64`, measuring would show nothing.
         let is_wide = self.ladder.is_wide(level);
         let norm = runs.output_norm(stored)?;
+        // No bound can help such a result, so the operands are not read for one.
+        if !norm.is_finite() {
+            return Ok(Verdict::of(norm, f64::INFINITY, f64::INFINITY));
+        }
         if sighting.is_none() && retries == 0 && !is_wide {
             sighting = self.glance(runs, stored, level, norm)?;
         }
@@ -81,7 +85,7 @@ impl<'a> Checker<'a> {
                 }
             }
         }
-        let verdict = if is_wide || !norm.is_finite() {
+        let verdict = if is_wide {
             let len = stored.shape().iter().product::<usize>() as f64;
             let is_stored_exactly =
                 stored.dtype().is_exact() && !self.ladder.expected.reference.truncates;

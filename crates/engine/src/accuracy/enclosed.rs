@@ -145,6 +145,11 @@ impl<'a> EnclosedJob<'a> {
         })
     }
 
+    /// Whether `f64` would give it no better a result.
+    pub fn is_as_good_as_f64(&self) -> bool {
+        rewrite::rounds_only_its_result(&self.computation.graph)
+    }
+
     fn enclosing(&self) -> Enclosing<'_> {
         Enclosing { graph: &self.computation.graph, rungs: self.rungs, has_probes: self.has_probes }
     }

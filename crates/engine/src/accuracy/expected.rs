@@ -31,7 +31,7 @@ impl<'a> Expected<'a> {
     /// Measures the operands' norms, which takes one pass over each that no run has measured.
     pub fn norm_bounds(&self, runs: &mut Runs<'_, '_>) -> Result<NormBounds<'_>> {
         let norms_read =
-            runs.norms_read(|found| if found.skips_nans { f64::NAN } else { found.norm });
+            runs.norms_read(|found| if found.has_nans { f64::NAN } else { found.norm });
         self.reference.norm_bounds(&norms_read, &mut |operand| {
             runs.norm(&Computation::rewritten(operand, &self.result.arrays))
         })

@@ -239,7 +239,8 @@ impl Runs<'_, '_> {
         let is_in_range = |norm: &f64| run.tiles_reused == 0 && PLAIN_NORMS.contains(norm);
         norms.sources.retain(|_, found| is_in_range(&found.norm));
         norms.sources.extend(&self.surveyed_norms);
-        self.norms = Norms { output: norms.output.filter(is_in_range), ..norms };
+        let output = norms.output.filter(|norm| norm.is_nan() || is_in_range(norm));
+        self.norms = Norms { output, ..norms };
         self.monitor.held_share = Some(1.0);
         let steps =
             report::measured_steps(&bound.plan, &run).into_iter().zip(bound.plan.steps_of_result());

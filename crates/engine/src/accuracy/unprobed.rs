@@ -36,6 +36,10 @@ pub fn run(
     if verdict.meets(tolerance) {
         return Ok(Climbed { verdict, steps, is_wide: false });
     }
+    // So it is with the mean over time of a field that has NaN on land.
+    if !verdict.norm.is_finite() && enclosed.is_as_good_as_f64() {
+        return Ok(Climbed { verdict, steps, is_wide: true });
+    }
     runs.start_over();
     written_anew(output, |output| in_f64(runs, job, ladder, tolerance, output))
 }

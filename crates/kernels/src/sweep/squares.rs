@@ -40,8 +40,8 @@ struct ExactSum {
     greatest: f64,
     /// The number of elements whose squares the terms are, as far as they were counted.
     elements: usize,
-    /// Whether NaNs were left out of those squares.
-    skips_nans: bool,
+    /// Whether there were NaNs among those elements.
+    has_nans: bool,
 }
 
 impl ExactSum {
@@ -78,18 +78,20 @@ impl Gauge {
 
     /// Adds a sum of squares.
     pub fn add(&self, squares: f64) {
-        self.sum().add(squares);
+        let mut sum = self.sum();
+        sum.has_nans |= squares.is_nan();
+        sum.add(squares);
     }
 
-    /// The norm of all that was added, if anything was. It is infinite if that has a NaN which was not
-    /// [left out](Self::skips_nans).
+    /// The norm of all that was added, if anything was. A sweep leaves NaNs out of it. Any other NaN makes it
+    /// infinite.
     pub fn norm(&self) -> Option<f64> {
         self.sum().rounded().map(f64::sqrt)
     }
 
-    /// Whether there were NaNs that were left out.
-    pub fn skips_nans(&self) -> bool {
-        self.sum().skips_nans
+    /// Whether there were NaNs.
+    pub fn has_nans(&self) -> bool {
+        self.sum().has_nans
     }
 
     /// The number of elements that products have measured.
@@ -246,7 +248,7 @@ impl<'a> Tallies<'a> {
         };
         if squares.is_nan() {
             // A job that skips NaNs needs the norm of the other elements.
-            self.sum_of(operand).skips_nans = true;
+            self.sum_of(operand).has_nans = true;
             // SAFETY: passed on to the caller.
             squares =
                 unsafe { self.sum::<f64>(RowOp::SquaresOfNumbers, real, values, rows, lanes) };
@@ -305,7 +307,7 @@ impl Drop for Tallies<'_> {
         for Tally { gauge, sum, .. } in self.tallies.iter().flatten() {
             let mut total = gauge.sum();
             total.elements += sum.elements;
-            total.skips_nans |= sum.skips_nans;
+            total.has_nans |= sum.has_nans;
             total.greatest = total.greatest.max(sum.greatest);
             for (&exponent, &significand) in &sum.significands {
                 *total.significands.entry(exponent).or_default() += significand;

@@ -38,6 +38,7 @@ mod terms;
 pub use derived::{astype, difference, least, norm, slice, sum_of_squares, widened, with_number};
 pub use enclosing::{
     Enclosing, Evidence, Outlook, ProductError, Roundings, Witness, in_own_types, root_of_squares,
+    rounds_only_its_result,
 };
 pub use gradient::{Gradient, Ones, gradients};
 pub use norm_bounds::{NormBounds, NormRead};

@@ -242,7 +242,7 @@ impl Reference {
 }
 
 /// Whether the node `id` may round, also in double precision. Arithmetic on integers never does.
-fn rounds(graph: &Graph, id: NodeId) -> bool {
+pub(super) fn rounds(graph: &Graph, id: NodeId) -> bool {
     let node = graph.node(id);
     // An `f64` cannot hold every integer of 64 bits.
     let is_long = |&argument: &NodeId| {
@@ -264,14 +264,15 @@ fn rounds(graph: &Graph, id: NodeId) -> bool {
 }
 
 /// Whether the node `id` is no number or conversion that loses digits in its own type.
-fn fits_its_type(graph: &Graph, id: NodeId) -> bool {
+pub(super) fn fits_its_type(graph: &Graph, id: NodeId) -> bool {
     let Node { kind, dtype, .. } = graph.node(id);
     match kind {
         _ if dtype.is_exact() => true,
         &NodeKind::Constant(value) => {
             let mut bytes = [0; size_of::<Complex64>()];
             value.write(*dtype, &mut bytes);
-            Complex64::from_scalar(Scalar::read(*dtype, &bytes)) == Complex64::from_scalar(value)
+            let given = Complex64::from_scalar(value);
+            given.is_nan() || given == Complex64::from_scalar(Scalar::read(*dtype, &bytes))
         }
         NodeKind::Map(Function::Cast) => {
             DType::promote([graph.node(graph.arguments(id)[0]).dtype, *dtype]) == *dtype

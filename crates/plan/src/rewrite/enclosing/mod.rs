@@ -29,7 +29,7 @@ use einstream_tensor::{Binary, DType, Dims, Element, Elementwise, IndexMap, Scal
 use super::norm_bounds::max_repeats;
 use crate::graph::is_top;
 use crate::{Function, Graph, Node, NodeId, NodeKind, Rungs};
-pub use own_types::in_own_types;
+pub use own_types::{in_own_types, rounds_only_its_result};
 pub use witnesses::{Outlook, Witness, root_of_squares};
 
 /// How many roundings the error of one element of a result comes to, along its plan's sums.

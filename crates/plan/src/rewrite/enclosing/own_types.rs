@@ -3,12 +3,15 @@
 //! Element-wise work rounds once or a few times, which `f32` can afford. A sum of a thousand terms rounds a
 //! thousand times, so sums are moved to `f64`. That costs little where memory limits their speed. A matrix
 //! product would take twice as long, so it stays as it is: a witness measures its error, or else it is allowed the
-//! worst that its sums can come to.
+//! worst that its sums can come to. What little element-wise work follows a sum, such as the division of a mean, stays
+//! in `f64` with it.
 
-use einstream_tensor::{DType, Dims, IndexMap, Reduction, Summary};
+use einstream_tensor::{Binary, DType, Dims, IndexMap, Reduction, Summary};
 
 use super::super::Rewritten;
 use super::super::builder::Builder;
+use super::super::reference::{fits_its_type, rounds};
+use crate::graph::beneath_views;
 use crate::subscripts::Subscripts;
 use crate::{Function, Graph, Node, NodeId, NodeKind};
 
@@ -21,6 +24,9 @@ const MIN_SINGLE_SIDE: f64 = 4.0;
 /// The most products that are probed. Each has two bounds that fail with a chance of 9e-11, so that all together
 /// stay under 1e-9.
 const MAX_PROBED_PRODUCTS: usize = 4;
+
+/// Element-wise work on at most this share of the elements of a job's largest step costs next to nothing in `f64`.
+const MAX_WIDENED_SHARE: f64 = 1.0 / 16.0;
 
 /// `graph` with its sums in double precision, except for its matrix products. With `has_probes` only those stay
 /// that are worth probing. Gives `None` if nothing would be left in single precision.
@@ -36,19 +42,24 @@ pub fn in_own_types(graph: &Graph, has_probes: bool) -> Option<Rewritten> {
     } else {
         largest_products(graph, MIN_SINGLE_SIDE, usize::MAX)
     };
+    let most_elements = graph.nodes().iter().map(|(node, _)| node.elements()).fold(0.0, f64::max);
     let mut builder = Builder::starting_with(graph);
     // By node of `graph`: its new node, and the same before it was narrowed again.
     let mut narrow: Vec<NodeId> = Vec::with_capacity(graph.nodes().len());
     let mut unnarrowed: Vec<NodeId> = Vec::with_capacity(graph.nodes().len());
     let mut has_single_work = false;
     for (id, (node, arguments)) in graph.nodes().iter().enumerate() {
-        let inputs: Dims<NodeId> = arguments.iter().map(|&id| narrow[id]).collect();
-        let is_widened = is_single(node.dtype) && is_sum(node) && !kept.contains(&id);
+        let follows_a_sum = arguments.iter().any(|&id| unnarrowed[id] != narrow[id]);
+        let is_small = node.elements() <= MAX_WIDENED_SHARE * most_elements;
+        let is_widened = match node.kind {
+            NodeKind::Map(_) | NodeKind::View(_) => {
+                follows_a_sum && (is_small || is_anomaly(graph, id))
+            }
+            _ => is_single(node.dtype) && is_sum(node) && !kept.contains(&id),
+        };
         if is_widened {
-            let inputs: Dims<NodeId> =
-                arguments.iter().map(|&id| builder.widened(unnarrowed[id])).collect();
-            let dtype = DType::promote([node.dtype, DType::F64]);
-            let wide = builder.add(Node { dtype, ..node.clone() }, &inputs);
+            let inputs: Dims<NodeId> = arguments.iter().map(|&id| unnarrowed[id]).collect();
+            let wide = add_in_double(&mut builder, node, &inputs);
             unnarrowed.push(wide);
             narrow.push(builder.astype(wide, node.dtype));
             continue;
@@ -58,6 +69,7 @@ pub fn in_own_types(graph: &Graph, has_probes: bool) -> Option<Rewritten> {
             NodeKind::Map(Function::Cast) => false,
             _ => arguments.iter().any(|&id| is_single(graph.node(id).dtype)),
         };
+        let inputs: Dims<NodeId> = arguments.iter().map(|&id| narrow[id]).collect();
         let new = if arguments.is_empty() { id } else { builder.add(node.clone(), &inputs) };
         narrow.push(new);
         unnarrowed.push(new);
@@ -65,9 +77,51 @@ pub fn in_own_types(graph: &Graph, has_probes: bool) -> Option<Rewritten> {
     has_single_work.then(|| builder.extract(narrow[graph.result_id()]))
 }
 
+/// Adds `node` on `arguments`, with all floats in double precision.
+fn add_in_double(builder: &mut Builder, node: &Node, arguments: &[NodeId]) -> NodeId {
+    let in_double =
+        |dtype: DType| if dtype.is_exact() { dtype } else { DType::promote([dtype, DType::F64]) };
+    let mut inputs: Dims<NodeId> = Dims::new();
+    for (at, &id) in arguments.iter().enumerate() {
+        let argument = builder.node(id).clone();
+        // The rules know `x * x` and `x ** 2` by their arguments, which a conversion of each would hide.
+        inputs.push(if let Some(first) = arguments[..at].iter().position(|&other| other == id) {
+            inputs[first]
+        } else if argument.is_constant() {
+            builder.add(Node { dtype: in_double(argument.dtype), ..argument }, &[])
+        } else if argument.dtype.is_exact() && !is_sum(node) {
+            id
+        } else {
+            builder.widened(id)
+        });
+    }
+    builder.add(Node { dtype: in_double(node.dtype), ..node.clone() }, &inputs)
+}
+
+/// Whether single precision loses nothing in `graph` but by the conversion of its result. It then has nothing to gain
+/// from `f64`.
+pub fn rounds_only_its_result(graph: &Graph) -> bool {
+    let is_last_conversion = |id: NodeId| {
+        id == graph.result_id() && matches!(graph.node(id).kind, NodeKind::Map(Function::Cast))
+    };
+    (0..graph.nodes().len())
+        .filter(|&id| is_single(graph.node(id).dtype) && !is_last_conversion(id))
+        .all(|id| !rounds(graph, id) && fits_its_type(graph, id))
+}
+
 /// Whether work on `dtype` is done in single precision.
 pub(super) fn is_single(dtype: DType) -> bool {
     dtype.arithmetic().real() == DType::F32
+}
+
+/// Whether the node `id` is the result, and subtracts something from an operand. In `f32`, most digits of a mean
+/// would cancel there.
+fn is_anomaly(graph: &Graph, id: NodeId) -> bool {
+    let is_operand =
+        |id| matches!(graph.node(beneath_views(graph.nodes(), id)).kind, NodeKind::Source(_));
+    id == graph.result_id()
+        && matches!(graph.node(id).kind, NodeKind::Map(Function::Binary(Binary::Subtract)))
+        && is_operand(graph.arguments(id)[0])
 }
 
 fn is_sum(node: &Node) -> bool {

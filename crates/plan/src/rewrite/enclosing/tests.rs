@@ -107,6 +107,34 @@ fn the_bound_covers_the_error_whatever_was_measured() {
     assert!(sharp_cases > 6000, "only {sharp_cases} bounds were of use");
 }
 
+#[test]
+fn a_job_in_its_own_types_has_the_same_exact_value() {
+    let exact_value = |graph: &Graph, sources: &[Array]| {
+        let exact = Reference::of(graph).exact();
+        evaluate_all(&exact.graph, &exact.pick(sources), held).pop().unwrap()
+    };
+    let rng = &mut Rng::with_seed(1);
+    let mut cases_as_good_as_f64 = 0;
+    for _ in 0..20_000 {
+        let (job, sources) = random_job(rng);
+        let Some(rewritten) = in_own_types(&job, false) else { continue };
+        let exact = exact_value(&job, &sources);
+        if !exact.norm().is_finite() {
+            continue;
+        }
+        let sources = rewritten.pick(&sources);
+        let graph = &rewritten.graph;
+        assert_eq!(exact_value(graph, &sources).values, exact.values, "{job:?}");
+        if rounds_only_its_result(graph) {
+            let computed = evaluate_all(graph, &sources, held).pop().unwrap();
+            let stored: Vec<_> = exact.values.iter().map(|&x| rounded(x, DType::F32)).collect();
+            assert_eq!(computed.values, stored, "{job:?}");
+            cases_as_good_as_f64 += 1;
+        }
+    }
+    assert!(cases_as_good_as_f64 > 100, "only {cases_as_good_as_f64} cases");
+}
+
 /// `tanh(a @ b)` in `f32`, with sides that are long enough to probe.
 fn tanh_of_product() -> (Graph, Vec<Array>) {
     let mut bench = Bench::default();
