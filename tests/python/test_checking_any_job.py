@@ -424,6 +424,22 @@ def test_a_mean_of_few_numbers_among_means_of_many_takes_one_run(rng):
     assert relative_error(found, np.nanmean(x.astype("f8"), axis=0)) <= report["error_estimate"]
 
 
+@pytest.mark.parametrize("column", [0, 54_321, 99_999])
+@pytest.mark.parametrize("threads", [1, 2, 16])
+def test_a_witness_that_shares_the_pass_sees_every_tile(rng, column, threads):
+    """One column hardly varies, so that f32 leaves nothing of its deviations."""
+    x = rng.standard_normal((60, 100_000)).astype("f4")
+    job = JOBS["standardized"]
+    options = {"rtol": 1e-3, "threads": threads, "memory": "24MiB", "out": "c.npy"}
+    _, ordinary = run(lazy(job, x, x[0]), **options)
+    assert ordinary["retries"] == 0
+    assert ordinary["bytes_read"] <= SAMPLING * x.nbytes
+    x[:, column] = 1 + 1e-7 * x[:, column]
+    found, report = run(lazy(job, x, x[0]), overwrite=True, **options)
+    assert report["retries"] == 1
+    assert relative_error(found, job(x.astype("f8"), None)) <= report["error_estimate"] <= 1e-3
+
+
 def test_a_magnitude_that_is_sure_to_be_needed_shares_the_reads(rng):
     """Norms cannot tell how near a jump the elements of a product are."""
     x, w = operands(rng, "f8")
