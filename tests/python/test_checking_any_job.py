@@ -417,6 +417,21 @@ def test_a_nan_that_f32_has_made_is_mended_beside_those_of_the_operand(rng, job)
     np.testing.assert_allclose(found, exact, rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_weights_that_happen_to_be_positive_need_no_magnitude(rng, dtype):
+    def job(x, weights):
+        total = (~np.isnan(x) * weights).sum(axis=1)
+        sums = (np.where(np.isnan(x), 0, x) * weights).sum(axis=1)
+        return sums / np.where(total != 0, total, np.nan)
+
+    x = rng.standard_normal((4096, 2048)).astype("f4")
+    weights = np.linspace(0.1, 1, x.shape[1], dtype=dtype)
+    _, unchecked = run(lazy(job, x, weights))
+    found, checked = run(lazy(job, x, weights), rtol=1e-6)
+    assert checked["flops"] <= 1.1 * unchecked["flops"]
+    assert relative_error(found, job(x.astype("f8"), weights)) <= checked["error_estimate"]
+
+
 def test_a_mean_of_few_numbers_among_means_of_many_takes_one_run(rng):
     x = np.delete(sea_temperatures(rng, "f4"), np.s_[::5], axis=1)
     found, report = run(lazy(JOBS["nanmean"], x, x[0]), rtol=1e-6)

@@ -50,8 +50,22 @@ impl Sample {
     }
 
     /// The least. It is near zero if they are spread around that.
-    pub fn least(self, len: f64) -> f64 {
+    fn least(self, len: f64) -> f64 {
         (self.mean().abs() - self.reach(len)).max(self.size() / len)
+    }
+}
+
+/// The least absolute value of the node `id`, which is like `sample` and is divided by.
+///
+/// A job divides by a sum, such as that of some weights, where its terms have one sign. Nothing in the graph shows that.
+pub(super) fn least_of_divisor(graph: &Graph, id: NodeId, sample: Sample) -> f64 {
+    const LEAST_SHARE_OF_SUM: f64 = 0.1;
+    let least = sample.least(graph.node(id).elements());
+    match graph.node(beneath_views(graph.nodes(), id)).kind {
+        NodeKind::Reduce(Reduction::Sum, _) | NodeKind::Contract(..) => {
+            least.max(LEAST_SHARE_OF_SUM * sample.size())
+        }
+        _ => least,
     }
 }
 

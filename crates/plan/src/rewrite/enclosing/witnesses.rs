@@ -9,7 +9,7 @@ use einstream_tensor::{
 use super::super::builder::Builder;
 use super::super::{NormBounds, Probe};
 use super::own_types::{Matrices, is_single};
-use super::typical::{Sample, samples};
+use super::typical::{Sample, least_of_divisor, samples};
 use super::{Enclosing, Evidence, ProductError, Roundings};
 use crate::{Function, Graph, Node, NodeId, NodeKind, Plan};
 
@@ -234,7 +234,7 @@ impl Enclosing<'_> {
                     evidence.note(witness, samples[id].peak(len(id)))
                 }
                 Measure::Witness(witness @ Witness::Least(id)) => {
-                    evidence.note(witness, samples[id].least(len(id)));
+                    evidence.note(witness, least_of_divisor(self.graph, id, samples[id]));
                 }
                 Measure::Witness(witness @ Witness::BatchSquares(id)) => {
                     let (factor, axes) =
