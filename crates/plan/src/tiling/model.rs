@@ -66,8 +66,8 @@ const MIRRORING_TRAFFIC: f64 = 8.0;
 /// Handing unpacked tiles from one thread to others costs this many times the time to make them.
 const HANDOVER_COST: f64 = 2.0;
 
-/// Decoding into a buffer that other cores have just read takes this share longer, since each line must first
-/// leave their caches. It was from a tenth, between cores that share a cache, to four fifths.
+/// Decoding tiles for other cores takes this share longer, since each line moves between their caches. It was up
+/// to a fifth, and most for the quickest codec.
 const DECODING_HANDOVER_COST: f64 = 0.25;
 
 /// In a lane of so many threads, as many I/O threads copy from the page cache. The two kinds contend for the

@@ -429,6 +429,10 @@ impl Array {
             && steps.all(|((ours, stored), &extent)| extent == 1 || ours == stored);
         if lies_alike && codecs.decodes_in_one_step() {
             let place = &mut into.bytes[into.layout.offset..][..chunk_bytes];
+            // Other cores may still have the tile's last contents in their caches. A decoder's small stores would
+            // wait for each line in turn: between two of AMD's chiplets, zstd then takes three times as long.
+            // Clearing claims all the lines at once, in a hundredth of zstd's time.
+            place.fill(0);
             self.decode(file, fetch, stored, first, place)?;
         } else {
             let bytes = self.decode(file, fetch, stored, first, second)?;
